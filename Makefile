@@ -1,0 +1,44 @@
+# Each target sets up what it needs in .venv. The pinned versions need Python 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+.PHONY: demo test test-slow lint benchmark proto pins
+
+demo: .venv/.run
+	@$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+proto:
+	PYTHON=$(PYTHON) proto/generate.sh
+
+pins: .venv/.dev
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+	mv constraints.new constraints.txt
+
+.venv/.run: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or later: make PYTHON=python3.11 ...")'
+	@echo "Installing ckptd and PyTorch into .venv. This takes a few minutes, once."
+	@$(PYTHON) -m venv .venv
+	@$(INSTALL) --editable '.[torch]'
+	@touch $@
+
+.venv/.dev: .venv/.run
+	@echo "Installing the test tools into .venv."
+	@$(INSTALL) --editable '.[torch,dev]'
+	@touch $@

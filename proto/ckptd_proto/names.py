@@ -1,0 +1,119 @@
+"""The spelling of runs, tags, ids and refs. Each check raises `ValueError` with the remedy."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+MAX_NAME_BYTES = 200
+MAX_STEP = 10**12 - 1
+MAX_REPEAT = 10**4 - 1
+MAX_TAGS = 64
+MAX_METRICS = 1000
+MAX_CHUNK = 4 << 20
+RESERVED_TAGS = ("latest", "best")
+
+# Fixed widths make ids sort as text. A rollback's suffix starts with "r", above every hex digit.
+ATTEMPT_PATTERN = r"[0-9]{6}-[0-9a-fr][0-9a-f]{7}"
+CHECKPOINT_PATTERN = ATTEMPT_PATTERN + r"-[0-9]{12}-[0-9]{4}"
+_ATTEMPT = re.compile(ATTEMPT_PATTERN)
+_CHECKPOINT = re.compile(CHECKPOINT_PATTERN)
+_NUMBER = re.compile(r"[+-]?[0-9]+")
+
+
+class CheckpointId(NamedTuple):
+    attempt: str
+    step: int
+    repeat: int
+
+    def __str__(self) -> str:
+        return f"{self.attempt}-{self.step:012d}-{self.repeat:04d}"
+
+    @classmethod
+    def parse(cls, text: str) -> "CheckpointId":
+        if not is_checkpoint_id(text):
+            raise ValueError(f"{text[:80]!r} is not a checkpoint id. `ckptd ls RUN` lists them.")
+        attempt, step, repeat = text.rsplit("-", 2)
+        return cls(attempt, int(step), int(repeat))
+
+
+def is_attempt_id(text: str) -> bool:
+    return _ATTEMPT.fullmatch(text) is not None
+
+
+def is_checkpoint_id(text: str) -> bool:
+    return _CHECKPOINT.fullmatch(text) is not None
+
+
+def attempt_of(checkpoint: str) -> str:
+    return checkpoint.rsplit("-", 2)[0]
+
+
+def step_of(checkpoint: str) -> int:
+    return int(checkpoint.rsplit("-", 2)[1])
+
+
+def _check_text(what: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise ValueError(f"a {what} must be a string, not {type(text).__name__}.")
+    if not text.strip():
+        raise ValueError(f"a {what} can't be empty.")
+    if any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") for char in text):
+        raise ValueError(f"the {what} {text[:80]!r} has a control character. Remove it.")
+    if len(text.encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"the {what} {text[:40]!r}... is longer than {MAX_NAME_BYTES} bytes. Shorten it.")
+    return text
+
+
+def _check_segment(what: str, text: object, remedy: str) -> str:
+    # One spelling for an accented name, whichever system typed it.
+    name = _check_text(what, unicodedata.normalize("NFC", text).strip() if isinstance(text, str) else text)
+    if "/" in name or "\\" in name or name.startswith("."):
+        raise ValueError(f"the {what} {name!r} can't contain a slash or start with a dot. {remedy}")
+    return name
+
+
+def run_name(text: object) -> str:
+    """Return the run's name as stored. A trailing slash, as a shell completes it, is dropped."""
+    if isinstance(text, str):
+        text = text.strip().rstrip("/") or text
+    return _check_segment("run name", text, "Use a plain name, and put folders in the store's URL.")
+
+
+def tag_name(text: object) -> str:
+    name = _check_segment("tag", text, "Use a plain name such as 'epoch-3'.")
+    if name.lower() in RESERVED_TAGS:
+        raise ValueError(f"{name!r} is reserved, so it can't be a tag or an alias. Choose another name.")
+    if _NUMBER.fullmatch(name) or is_checkpoint_id(name):
+        raise ValueError(f"the tag {name!r} would read as a step or an id. Add a word, as in 'v{name}'.")
+    return name
+
+
+def tag_names(tags: Iterable[object]) -> tuple[str, ...]:
+    names = tuple(sorted({tag_name(tag) for tag in tags}))
+    if len(names) > MAX_TAGS:
+        raise ValueError(f"a save takes at most {MAX_TAGS} tags, and this one has {len(names)}.")
+    return names
+
+
+def check_metric_names(metrics: Mapping[str, object]) -> None:
+    if len(metrics) > MAX_METRICS:
+        raise ValueError(
+            f"a save takes at most {MAX_METRICS} metrics, and this one has {len(metrics)}. Put the rest in the state."
+        )
+    for name in metrics:
+        _check_text("metric name", name)
+
+
+def ref_name(text: str) -> str:
+    """Return a ref in its one spelling: `latest`, `best`, an id, a step in decimal, or a tag."""
+    text = text.strip()
+    if text.lower() in RESERVED_TAGS:
+        return text.lower()
+    if is_checkpoint_id(text):
+        return text
+    if _NUMBER.fullmatch(text):
+        if len(text) > 20 or not 0 <= int(text) <= MAX_STEP:
+            raise ValueError(f"{text[:40]} is not a step. For the newest checkpoint, use 'latest'.")
+        return str(int(text))
+    return _check_segment("ref", text, "A ref is 'latest', 'best', a step, a tag or an id.")

@@ -1,0 +1,125 @@
+"""The spelling of stores and addresses, and where a store's own sidecar lives on a host."""
+
+import hashlib
+import ipaddress
+import os
+import re
+import stat
+import tempfile
+from pathlib import Path
+from urllib.parse import unquote
+
+DEFAULT_STORE = "./checkpoints"
+SHARED_MEMORY = Path("/dev/shm")
+_MAX_SOCKET_BYTES = 107
+
+
+def store_url(text: str | os.PathLike[str]) -> str:
+    """Return a store's one spelling: `s3://bucket[/prefix]`, or an absolute folder."""
+    text = os.fspath(text).strip()
+    if not text:
+        raise ValueError("the store is empty. Give a folder or s3://bucket/prefix.")
+    # pathlib squeezes "s3://bucket" into "s3:/bucket", which must not become a local folder.
+    match = re.fullmatch(r"([A-Za-z][A-Za-z0-9+]+):(/+)(.*)", text, re.DOTALL)
+    if match is None:
+        return os.path.realpath(os.path.expanduser(text))
+    scheme, slashes, rest = match.groups()
+    if scheme.lower() == "file":
+        if len(slashes) == 2 and not rest.startswith("localhost/"):
+            raise ValueError(f"the store {text!r} names a host. Write file:///absolute/path, or the path alone.")
+        return os.path.realpath("/" + unquote(rest.removeprefix("localhost/") if len(slashes) == 2 else rest))
+    if scheme.lower() not in ("s3", "s3a"):
+        raise ValueError(
+            f"the store {text!r} is neither a folder nor s3://bucket/prefix. "
+            "For another service that speaks S3, use s3:// and set AWS_ENDPOINT_URL."
+        )
+    parts = [part for part in rest.split("/") if part]
+    if not parts or not re.fullmatch(r"[A-Za-z0-9._-]{1,255}", parts[0]) or {".", ".."} & set(parts):
+        raise ValueError(
+            f"the store {text!r} has no valid bucket and prefix. Write s3://bucket/prefix; "
+            "the endpoint goes in AWS_ENDPOINT_URL."
+        )
+    return "s3://" + "/".join(parts)
+
+
+def chosen_store(given: str | os.PathLike[str] | None) -> str:
+    return store_url(given if given is not None else os.environ.get("CKPTD_STORE") or DEFAULT_STORE)
+
+
+def host_port(text: str) -> tuple[str, int]:
+    """Parse `HOST:PORT`. A port alone means loopback."""
+    bare = re.sub(r"^(grpc|tcp|http)://", "", text.strip(), flags=re.IGNORECASE).rstrip("/")
+    match = re.fullmatch(r"(?:(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]*):)?([0-9]{1,5})", bare)
+    if match is None or int(match[2]) > 65535:
+        raise ValueError(f"{text!r} is not an address. Write HOST:PORT, or unix:PATH for gRPC.")
+    return (match[1] or "127.0.0.1").strip("[]"), int(match[2])
+
+
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def address(text: str | os.PathLike[str]) -> str:
+    """Return a gRPC address in its one spelling: `unix:/absolute/path` or `HOST:PORT`."""
+    text = os.fspath(text).strip()
+    if not text.startswith(("unix:", "/", ".", "~")) and not text.endswith(".sock"):
+        return join_host_port(*host_port(text))
+    path = re.sub(r"^unix:(//)?", "", text)
+    if not path:
+        raise ValueError(f"{text!r} names no socket. Write unix:PATH.")
+    path = os.path.abspath(os.path.expanduser(path))
+    if len(os.fsencode(path)) > _MAX_SOCKET_BYTES:
+        raise ValueError(f"the socket path {path} is longer than {_MAX_SOCKET_BYTES} bytes. Choose a shorter one.")
+    return f"unix:{path}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()[:12]
+
+
+def environment_digest(store: str) -> str:
+    """Tells whether two processes would reach `store` with the same settings."""
+    names = sorted(name for name in os.environ if name.startswith("AWS_") and store.startswith("s3://"))
+    return _digest(*(f"{name}={os.environ[name]}" for name in names))
+
+
+def home(store: str) -> Path:
+    """The folder for the socket of this user's sidecar for `store` on this host."""
+    endpoint = ""
+    if store.startswith("s3://"):
+        # The same bucket name at another endpoint is another store.
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
+    # Not TMPDIR if it can be helped: schedulers give each job its own.
+    root = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else Path(tempfile.gettempdir())
+    return root / f"ckptd-{os.getuid()}-{_digest(store, endpoint.rstrip('/'))}"
+
+
+def home_address(store: str) -> str:
+    return address(home(store) / "grpc.sock")
+
+
+def log_file(store: str) -> Path:
+    """Where an embedded sidecar logs. It is on disk, so that it can outlive the sidecar."""
+    return Path(tempfile.gettempdir(), f"ckptd-{os.getuid()}", f"{home(store).name.rsplit('-')[-1]}.log")
+
+
+def check_private(folder: Path) -> None:
+    """Refuse a folder with a guessable name that someone else made first."""
+    try:
+        info = folder.lstat()
+    except FileNotFoundError:
+        return
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o022:
+        raise ValueError(f"{folder} is not a folder that only this user can write. Have it removed.")
+
+
+def make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    check_private(folder)
