@@ -1,0 +1,1 @@
+"""The ckptd sidecar and command line. Its modules are not a public interface."""

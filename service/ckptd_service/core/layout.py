@@ -1,0 +1,79 @@
+"""Joins the ranks' lists of pieces into one layout, and refuses one that leaves a gap."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pydantic
+
+from ckptd_proto import text
+
+from .records import Count, LayoutRecord, Piece, SharedTensor
+
+# Beyond this many split dimensions the corners are too many to count.
+_MAX_SPLIT_DIMENSIONS = 10
+
+
+class Held(NamedTuple):
+    """An entry of a shard's list of pieces. A rank that leaves a tensor to its replicas has no box."""
+
+    key: str
+    dtype: str
+    shape: tuple[Count, ...]
+    # Each is an offset in the shard, a start and a size.
+    boxes: tuple[tuple[Count, tuple[Count, ...], tuple[Count, ...]], ...]
+
+
+_LIST = pydantic.TypeAdapter(tuple[Held, ...])
+
+
+def merge(lists: Sequence[bytes]) -> LayoutRecord | None:
+    """`lists` has each rank's JSON, by rank. Raises `ValueError` unless the pieces tile every tensor."""
+    first: dict[str, tuple[int, Held]] = {}
+    pieces: dict[str, list[Piece]] = defaultdict(list)
+    for rank, data in enumerate(lists):
+        try:
+            entries = _LIST.validate_json(data) if data else ()
+        except pydantic.ValidationError:
+            raise ValueError(f"rank {rank}'s list of pieces is malformed.") from None
+        for held in entries:
+            other_rank, other = first.setdefault(held.key, (rank, held))
+            if (held.dtype, held.shape) != (other.dtype, other.shape):
+                raise ValueError(
+                    f"{held.key} is {other.dtype} {list(other.shape)} on rank {other_rank}, but {held.dtype} "
+                    f"{list(held.shape)} on rank {rank}. A tensor that spans ranks must be the same on all."
+                )
+            pieces[held.key] += [Piece(rank, *box) for box in held.boxes]
+    for key, (_, held) in first.items():
+        if not tiles(held.shape, pieces[key]):
+            holders = {piece.rank for piece in pieces[key]}
+            sent = f"the pieces from {text.ranks(holders)}" if holders else "the ranks' pieces"
+            raise ValueError(
+                f"{sent} leave a gap or overlap in {key} {list(held.shape)}. Every rank that holds a part or "
+                "a replica of it must have it in its state, under the same key."
+            )
+    tensors = {key: SharedTensor(held.dtype, held.shape, tuple(pieces[key])) for key, (_, held) in first.items()}
+    return LayoutRecord(tensors=tensors) if tensors else None
+
+
+def tiles(shape: Sequence[int], pieces: Sequence[Piece]) -> bool:
+    """Whether the pieces cover every element of `shape` exactly once.
+
+    They do if and only if their corners, counted with alternating signs, cancel those of the whole.
+    """
+    if any(len(piece.start) != len(shape) or len(piece.size) != len(shape) for piece in pieces):
+        return False
+    split = [d for d, n in enumerate(shape) if any(p.start[d] != 0 or p.size[d] != n for p in pieces)]
+    if not split:
+        return len(pieces) == 1 or math.prod(shape) == 0
+    if len(split) > _MAX_SPLIT_DIMENSIONS:
+        return False
+    corners: Counter[tuple[int, ...]] = Counter()
+    boxes = [(1, piece.start, piece.size) for piece in pieces] + [(-1, (0,) * len(shape), tuple(shape))]
+    for sign, start, size in boxes:
+        for far in itertools.product((0, 1), repeat=len(split)):
+            corner = tuple(start[d] + size[d] * is_far for d, is_far in zip(split, far, strict=True))
+            corners[corner] += sign * (-1) ** sum(far)
+    return not any(corners.values())

@@ -1,0 +1,344 @@
+"""The leader of one attempt: it decides what is buffered, what to flush, what to drop and when to commit.
+
+Its state is soft: a new leader that is given the same reports comes to the same decisions. A report costs
+it time in proportion to that report, and only a change of stage costs time in proportion to the ranks.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ckptd_proto import text
+from ckptd_proto.names import step_of
+
+from . import layout
+from .messages import Announcement, Commit, Flush, Report, Trouble
+from .models import Checkpoint, Problem, Status
+from .records import AttemptRecord, CommitRecord, digest, encode
+from .tally import Tally
+
+_VERDICTS_KEPT = 1024
+
+
+@dataclass(frozen=True)
+class Team:
+    """The other nodes that hold the attempt's shards, and how many copies of each to wait for."""
+
+    nodes: frozenset[str]
+    replicas: int
+
+
+@dataclass(frozen=True)
+class Gone:
+    """A node has stopped answering, so what only it holds no longer counts."""
+
+    node: str
+
+
+@dataclass(frozen=True)
+class Began:
+    checkpoint: str
+    base: CommitRecord | None
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What the store has made of a checkpoint: it is durable, or has a problem."""
+
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class NotStored:
+    checkpoint: str
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed. Changes too small to announce at once are announced now."""
+
+
+@dataclass(frozen=True)
+class Begin:
+    """Prepare the store for this flush, then answer with `Began` or `Settled`."""
+
+    checkpoint: str
+
+
+@dataclass(frozen=True)
+class LookUp:
+    """See whether an earlier leader committed this, then answer with `Settled` or `NotStored`."""
+
+    checkpoint: str
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Send each node its `view`."""
+
+
+Event = Report | Team | Gone | Began | Settled | NotStored | Tick
+Action = Announce | Begin | LookUp | Commit
+
+
+@dataclass
+class _Pending:
+    tally: Tally
+    # Ranks whose shard will never come, each with whether that is because it was lost.
+    passed: dict[int, bool]
+    problem: Problem | None = None
+    shown: Checkpoint | None = None
+    outdated: bool = True
+    layout: tuple[str, bytes] | None = None
+    began: Began | None = None
+    not_stored: bool = False
+    asked: set[type] = field(default_factory=set)
+
+    @property
+    def buffered(self) -> bool:
+        return self.shown is not None and self.shown.status == "buffered"
+
+
+class Leader:
+    def __init__(self, attempt: AttemptRecord) -> None:
+        self.reports: dict[str, Report] = {}
+        # Members of the team that have not reported.
+        self.away: set[str] = set()
+        self.newest_durable = ""
+        self._attempt = attempt
+        self._team = Team(frozenset(), 0)
+        # Until rank 0 has said who takes part, other nodes may have copies of what this one has lost.
+        self._knows_team = attempt.world_size == 1
+        self._pending: dict[str, _Pending] = {}
+        self._verdicts: dict[str, Checkpoint] = {}
+        self._reached: dict[int, str] = {}
+        self._draining: set[str] = set()
+        self._hurried: set[str] = set()
+        self._troubles: dict[str, Trouble] = {}
+        self._last_merge: tuple[list[str], tuple[str, bytes] | None] | None = None
+        self._duplicate: tuple[str, int] | None = None
+        self._flush: str | None = None
+        self._flush_is_last = False
+        self._flush_chosen_at = float("-inf")
+        self._news = False
+
+    @property
+    def unsettled(self) -> set[str]:
+        return set(self._pending)
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        if isinstance(event, Report):
+            self._take(event)
+            self.reports[event.node] = event
+            self._news |= event.node in self.away
+            self.away.discard(event.node)
+        elif isinstance(event, Gone):
+            self._take(Report(event.node))
+            for rank in self.reports.pop(event.node, Report(event.node)).reached:
+                self._reached.pop(rank, None)
+            self.away.add(event.node)
+            self._news = True
+        elif isinstance(event, Team):
+            self._knows_team = True
+            self._team, self.away, self._news = event, set(event.nodes - self.reports.keys()), True
+            for pending in self._pending.values():
+                pending.tally.set_replicas(event.replicas)
+        elif isinstance(event, Settled):
+            self._settle(event.checkpoint)
+        elif not isinstance(event, Tick) and (known := self._pending.get(event.checkpoint)):
+            if isinstance(event, Began):
+                known.began, self._news = event, True
+            else:
+                known.not_stored = True
+        return self._decide(now, refresh=isinstance(event, Tick) or not self._team.nodes)
+
+    def _open(self, id: str) -> _Pending | None:
+        if id not in self._pending and id not in self._verdicts:
+            passed = {rank: False for rank, last in self._reached.items() if last > id}
+            self._pending[id] = _Pending(Tally(id, self._attempt, self._team.replicas), passed)
+        return self._pending.get(id)
+
+    def _take(self, report: Report) -> None:
+        node = report.node
+        held = {(shard.checkpoint, shard.rank) for shard in report.shards}
+        for shard in self.reports[node].shards if node in self.reports else ():
+            if (shard.checkpoint, shard.rank) not in held and (pending := self._pending.get(shard.checkpoint)):
+                pending.tally.remove(node, shard.rank)
+                # Another node may have to upload it now.
+                pending.outdated = self._news = True
+        self._reached |= report.reached
+        for shard in report.shards:
+            if pending := self._open(shard.checkpoint):
+                pending.outdated |= shard.rank not in pending.tally.copies
+                pending.tally.add(node, shard, report.piece_lists)
+                pending.passed.pop(shard.rank, None)
+        for id, problem in report.failures.items():
+            if pending := self._open(id):
+                pending.problem = problem
+        for id in report.wanted:
+            if pending := self._open(id):
+                pending.tally.must_flush = True
+        for id, rank in report.lost:
+            if (pending := self._open(id)) and rank not in pending.tally.copies:
+                pending.passed[rank] = True
+        for id, pending in self._pending.items():
+            for rank, last in report.reached.items():
+                if last > id and rank not in pending.tally.copies:
+                    pending.passed.setdefault(rank, False)
+        for nodes, is_in in ((self._draining, report.draining), (self._hurried, report.hurry)):
+            (nodes.add if is_in else nodes.discard)(node)
+        shown = self._trouble
+        if report.trouble:
+            self._troubles[node] = report.trouble
+        else:
+            self._troubles.pop(node, None)
+        self._news |= shown != self._trouble
+
+    @property
+    def _trouble(self) -> Trouble | None:
+        return next(iter(self._troubles.values()), None)
+
+    def _decide(self, now: float, *, refresh: bool) -> list[Action]:
+        actions: list[Action] = []
+        for id in sorted(self._pending):
+            actions += self._judge(self._pending[id], refresh)
+        self._choose(now)
+        self._supersede()
+        if self._flush:
+            pending = self._pending[self._flush]
+            if pending.began is None:
+                actions += self._once(pending, Begin(self._flush))
+            elif len(pending.tally.uploaded) == self._attempt.world_size and Commit not in pending.asked:
+                actions += self._once(pending, pending.tally.commit(pending.layout))
+        if self._news:
+            self._news = False
+            actions.append(Announce())
+        return actions
+
+    @staticmethod
+    def _once(pending: _Pending, action: Action) -> list[Action]:
+        asked = type(action) in pending.asked
+        pending.asked.add(type(action))
+        return [] if asked else [action]
+
+    def _show(self, pending: _Pending, status: Status, problem: Problem | None = None) -> None:
+        pending.shown, pending.outdated, self._news = pending.tally.describe(status, problem), False, True
+        if problem:
+            self._settle(pending.shown)
+
+    def _judge(self, pending: _Pending, refresh: bool) -> list[Action]:
+        tally, step = pending.tally, step_of(pending.tally.id)
+        if problem := pending.problem:
+            # Ranks that never came leave it incomplete. Anything else went wrong.
+            self._show(pending, "incomplete" if problem.error == "timeout" and not tally.whole else "failed", problem)
+        elif not tally.whole:
+            if pending.buffered or (pending.outdated and refresh):
+                self._show(pending, "incomplete")
+            # A node that is away may have a copy.
+            if pending.passed and not self.away:
+                return self._give_up(pending)
+        elif not pending.buffered:
+            try:
+                pending.layout = self._layout(tally)
+            except ValueError as error:
+                message = f"step {step} was not saved: {error}"
+                self._show(pending, "failed", Problem(error="state_mismatch", message=message))
+            else:
+                self._show(pending, "buffered")
+                self._look_for_duplicate(tally)
+        elif pending.shown and pending.shown.replicated != tally.replicated:
+            self._show(pending, "buffered")
+        return []
+
+    def _give_up(self, pending: _Pending) -> list[Action]:
+        id, lost = pending.tally.id, any(pending.passed.values())
+        # Its shards may be missing only because their nodes have heard that it is durable.
+        if (lost or self._team.nodes) and not pending.not_stored:
+            return self._once(pending, LookUp(id))
+        if lost and not self._knows_team:
+            return []
+        if self._is_outdone(pending):
+            self._pass_over(pending)
+        elif lost:
+            message = f"step {step_of(id)} was lost with the sidecar's buffer before it was flushed."
+            self._show(pending, "failed", Problem(error="unavailable", message=message))
+        else:
+            message = f"step {step_of(id)} will never be buffered: {text.silent(pending.passed)}"
+            self._show(pending, "incomplete", Problem(error="timeout", message=message))
+        return []
+
+    def _layout(self, tally: Tally) -> tuple[str, bytes] | None:
+        """The layout's digest and bytes. They rarely change within an attempt, so the last ones are kept."""
+        lists = [shard.pieces for shard in tally.shards()]
+        if self._last_merge is None or self._last_merge[0] != lists:
+            record = layout.merge([tally.piece_lists[name] for name in lists])
+            data = encode(record) if record else None
+            self._last_merge = lists, (digest(data), data) if data else None
+        return self._last_merge[1]
+
+    def _look_for_duplicate(self, tally: Tally) -> None:
+        if self._duplicate is None and len(shards := tally.shards()) > 1:
+            common = set(shards[0].sample).intersection(*(shard.sample for shard in shards))
+            if common:
+                self._duplicate = tally.id, min(shards[0].sample[name] for name in common)
+
+    def _choose(self, now: float) -> None:
+        owed = sorted(id for id, pending in self._pending.items() if pending.buffered)
+        # A drain turns to the newest once only, or a trainer that saves on would keep every flush from ending.
+        if self._flush in owed and (self._flush_is_last or not self._draining):
+            return
+        pace, chosen = self._attempt.persist_every, None
+        if owed and self._draining:
+            chosen = owed[-1]
+        elif due := [id for id in owed if pace is None or self._pending[id].tally.must_flush]:
+            chosen = due[0]
+        elif owed and pace is not None and (self._hurried or now >= self._flush_chosen_at + pace):
+            chosen = owed[-1]
+        self._news |= chosen != self._flush
+        self._flush, self._flush_is_last = chosen, bool(self._draining)
+        if chosen:
+            self._flush_chosen_at = now
+
+    @property
+    def _newest_safe(self) -> str:
+        return max([self.newest_durable, *(id for id, p in self._pending.items() if p.buffered and p.tally.safe)])
+
+    def _is_outdone(self, pending: _Pending) -> bool:
+        paced = self._attempt.persist_every is not None
+        return paced and not pending.tally.must_flush and pending.tally.id < self._newest_safe
+
+    def _pass_over(self, pending: _Pending) -> None:
+        message = (
+            f"step {step_of(pending.tally.id)} was passed over for step {step_of(self._newest_safe)}, as "
+            "persist_every allows. Save with persist=True to have a step flushed for certain."
+        )
+        self._show(pending, "failed", Problem(error="superseded", message=message))
+
+    def _supersede(self) -> None:
+        for id, pending in list(self._pending.items()):
+            if pending.buffered and id != self._flush and self._is_outdone(pending):
+                self._pass_over(pending)
+
+    def _settle(self, checkpoint: Checkpoint) -> None:
+        self._pending.pop(checkpoint.id, None)
+        self._verdicts[checkpoint.id] = checkpoint
+        if len(self._verdicts) > _VERDICTS_KEPT:
+            del self._verdicts[next(iter(self._verdicts))]
+        if checkpoint.status == "durable":
+            self.newest_durable = max(checkpoint.id, self.newest_durable)
+        self._news = True
+
+    def verdicts_for(self, node: str) -> Mapping[str, Checkpoint]:
+        """Those that the node has not heard, as its last report shows."""
+        mentioned = self.reports[node].mentions if node in self.reports else ()
+        return {id: self._verdicts[id] for id in mentioned if id in self._verdicts}
+
+    def view(self, node: str) -> Announcement:
+        checkpoints = {id: pending.shown for id, pending in self._pending.items() if pending.shown}
+        flush = None
+        if self._flush and (began := self._pending[self._flush].began) and node in self.reports:
+            tally = self._pending[self._flush].tally
+            held = (shard.rank for shard in self.reports[node].shards if shard.checkpoint == tally.id)
+            flush = Flush(tally.id, tuple(rank for rank in held if tally.uploader(rank) == node))
+            if base := began.base:
+                flush = Flush(tally.id, flush.ranks, base.id, {rank: base.indexes[rank] for rank in flush.ranks})
+        return Announcement({**checkpoints, **self.verdicts_for(node)}, flush, self._duplicate, trouble=self._trouble)

@@ -1,0 +1,61 @@
+"""Which checkpoints make up a run's current line. Clocks and step numbers play no part."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from ckptd_proto.names import attempt_of
+
+from ..errors import Corrupt
+
+ParentOf = Callable[[str], str | None]
+
+
+def next_attempt(known: Iterable[str], suffix: str) -> str:
+    return f"{int(max(known, default='0')[:6]) + 1:06d}-{suffix}"
+
+
+def stretches(attempts: Iterable[str], complete: Iterable[str], parent_of: ParentOf) -> Iterator[tuple[str, str]]:
+    """Yield the line's attempts, newest first, each with the last of its positions that is on the line.
+
+    `parent_of` may cost a store request, so it is asked as late and as rarely as possible.
+    """
+    fruitful = {attempt_of(checkpoint) for checkpoint in complete}
+    # A launch from nothing must not hide the run before it has something to offer in its place.
+    attempt = next((a for a in sorted({*attempts, *fruitful}, reverse=True) if a in fruitful or parent_of(a)), None)
+    if attempt is None:
+        return
+    yield attempt, "~"
+    while parent := parent_of(attempt):
+        if attempt_of(parent) >= attempt:
+            raise Corrupt(f"attempt {attempt} claims to continue {parent}, which is not older.")
+        attempt = attempt_of(parent)
+        yield attempt, parent
+
+
+def on_line(line: Iterable[tuple[str, str]], checkpoints: Iterable[str]) -> Iterator[str]:
+    """Yield those of `checkpoints` that lie on the line, newest first."""
+    by_attempt = defaultdict(list)
+    for checkpoint in checkpoints:
+        by_attempt[attempt_of(checkpoint)].append(checkpoint)
+    if not by_attempt:
+        return
+    oldest = min(by_attempt)
+    for attempt, last in line:
+        yield from sorted((c for c in by_attempt[attempt] if c <= last), reverse=True)
+        if attempt <= oldest:
+            return
+
+
+def predecessors(checkpoints: Iterable[str], parent_of: ParentOf) -> dict[str, str | None]:
+    """For each checkpoint, the nearest of the others that it descends from."""
+    by_attempt = defaultdict(list)
+    for checkpoint in sorted(checkpoints):
+        by_attempt[attempt_of(checkpoint)].append(checkpoint)
+    before: dict[str, str | None] = {}
+    for attempt, ids in by_attempt.items():
+        found = None
+        while found is None and (parent := parent_of(attempt)) and attempt_of(parent) < attempt:
+            attempt = attempt_of(parent)
+            found = max((id for id in by_attempt.get(attempt, ()) if id <= parent), default=None)
+        before |= zip(ids, [found, *ids], strict=False)
+    return before

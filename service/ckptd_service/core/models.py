@@ -1,0 +1,158 @@
+"""What users are told about checkpoints, runs and a sidecar: the JSON of REST and of `--json`."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from .records import Metric, Model
+
+Status = Literal["incomplete", "buffered", "durable", "failed"]
+Stage = Literal["unknown", "idle", "copying", "sealed", "uploaded", "durable", "failed", "unreachable"]
+
+
+class Problem(Model):
+    error: str = Field(description="The kind of error, such as `not_found`, `corrupt` or `unavailable`.")
+    message: str
+
+
+class Checkpoint(Model):
+    id: str
+    step: int
+    status: Status
+    tags: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = Field(default=(), description="The names that it was saved under.")
+    abandoned: bool = Field(default=False, description="It is off the run's current line.")
+    metrics: dict[str, Metric] = Field(default={}, description='Values that are not finite are "NaN" or "[-]Infinity".')
+    world_size: int = 0
+    nbytes: int = Field(default=0, description="The size of its shards.")
+    stored_bytes: int = Field(default=0, description="What it added to the store.")
+    source: None = Field(default=None, description="Only the library's `restore` sets it.")
+    missing_ranks: tuple[int, ...] = ()
+    replicated: bool = Field(
+        default=False, description="It is buffered, and every shard has its copies on other nodes."
+    )
+    saved_at: datetime | None = None
+    problem: Problem | None = Field(default=None, description="Why it will never be durable, or can't be read.")
+
+    @property
+    def superseded(self) -> bool:
+        return self.problem is not None and self.problem.error == "superseded"
+
+    @property
+    def settled(self) -> bool:
+        return self.status == "durable" or self.problem is not None
+
+    @property
+    def complete(self) -> bool:
+        return self.status in ("buffered", "durable")
+
+
+class Run(Model):
+    name: str
+    latest: Checkpoint | None
+    latest_durable: Checkpoint | None
+    checkpoint_count: int
+    tags: dict[str, str] = Field(description="The id that each tag names.")
+    stale: str | None = Field(
+        default=None, description="Why this comes from an earlier listing of the store, if it does."
+    )
+
+
+class BufferStatus(Model):
+    folder: str
+    budget_bytes: int
+    used_bytes: int
+    slots: int
+
+
+class StoreStatus(Model):
+    url: str
+    healthy: bool
+    error: str | None
+    failing_since: datetime | None
+
+
+class Owed(Model):
+    run: str
+    id: str
+    step: int
+    nbytes: int
+    replicated: bool
+
+
+class AtRisk(Model):
+    """What the loss of this sidecar's buffer would cost."""
+
+    checkpoints: int
+    nbytes: int
+    oldest_seconds: float | None
+
+
+class RankStatus(Model):
+    rank: int
+    host: str | None = None
+    connected: bool = False
+    stage: Stage = Field(
+        default="unknown", description="How far its last save has got; `unreachable` if its sidecar does not answer."
+    )
+    step: int | None = None
+    nbytes: int = 0
+    last_activity: datetime | None = None
+    last_error: str | None = None
+
+
+class Job(Model):
+    run: str
+    attempt: str
+    world_size: int
+    leader: str | None = Field(description="The host of the sidecar that leads.")
+    ranks: tuple[RankStatus, ...]
+    error: str | None = Field(default=None, description="Why only this node's ranks are known, if so.")
+
+
+class Removal(Model):
+    """What a deletion removed, or would remove."""
+
+    run: str
+    deleted: tuple[str, ...] = Field(description="The ids.")
+    spared: dict[str, str] = Field(default={}, description="Ids that the policy does not keep, and why each stays.")
+    freed_bytes: int = 0
+    dry_run: bool = False
+
+
+class Damage(Model):
+    object: str
+    message: str
+    checkpoints: tuple[str, ...] = Field(description="The ids of those that it affects.")
+
+
+class Verification(Model):
+    run: str
+    checkpoints: int
+    objects: int
+    nbytes: int
+    damage: tuple[Damage, ...]
+
+
+class AttemptStatus(Model):
+    run: str
+    id: str
+    world_size: int
+    role: Literal["leader", "follower"]
+    connected_ranks: tuple[int, ...]
+    unfinished: tuple[Checkpoint, ...] = Field(description="Its incomplete and failed checkpoints.")
+    error: str | None
+
+
+class SidecarStatus(Model):
+    version: str
+    pid: int
+    state: Literal["serving", "draining"]
+    embedded: bool
+    buffer: BufferStatus
+    store: StoreStatus
+    queue: tuple[Owed, ...] = Field(description="Checkpoints that are buffered and not yet durable.")
+    at_risk: AtRisk
+    attempts: tuple[AttemptStatus, ...]
+    warnings: tuple[str, ...]

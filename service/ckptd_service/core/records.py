@@ -1,0 +1,293 @@
+"""The stored records, and the checksummed envelope around each. docs/format.md specifies them."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Annotated, Literal, NamedTuple, TypeVar
+
+import pydantic
+import xxhash
+from pydantic import Field, StringConstraints
+
+from ckptd_proto import names
+
+from ..errors import Corrupt, NewerFormat
+
+FORMAT = 1
+
+Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
+AttemptId = Annotated[str, StringConstraints(pattern=f"^{names.ATTEMPT_PATTERN}$")]
+CheckpointId = Annotated[str, StringConstraints(pattern=f"^{names.CHECKPOINT_PATTERN}$")]
+# "OWNER/DIGEST": the checkpoint that uploaded a pack or a layout, and the object's name.
+PackName = Annotated[str, StringConstraints(pattern=f"^{names.CHECKPOINT_PATTERN}/[0-9a-f]{{32}}$")]
+# These become parts of keys, whoever wrote the record.
+RunName = Annotated[str, pydantic.AfterValidator(names.run_name)]
+TagName = Annotated[str, pydantic.AfterValidator(names.tag_name)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[int, Field(gt=0, lt=2**63)]
+ChunkSize = Annotated[int, Field(gt=0, le=names.MAX_CHUNK)]
+
+# JSON has no NaN, and a diverged loss must still be saved.
+Metric = Annotated[
+    float, pydantic.PlainSerializer(lambda v: v if math.isfinite(v) else json.dumps(v), float | str, when_used="json")
+]
+
+_HEAD = b'{"xxh3":"%s","record":'
+_ENVELOPE = re.compile(rb'\{"xxh3":"([0-9a-f]{32})","record":(.*)\}\n', re.DOTALL)
+
+
+def digest(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+class Cutter:
+    """Digests a stream of bytes in chunks of given sizes."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.chunks: list[tuple[int, str]] = []
+        self._sizes = sizes
+        self._hash, self._taken = xxhash.xxh3_128(), 0
+
+    def feed(self, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        while view and len(self.chunks) < len(self._sizes):
+            size = self._sizes[len(self.chunks)]
+            part, view = view[: size - self._taken], view[size - self._taken :]
+            self._hash.update(part)
+            self._taken += len(part)
+            if self._taken == size:
+                self.chunks.append((size, self._hash.hexdigest()))
+                self._hash, self._taken = xxhash.xxh3_128(), 0
+
+
+class Model(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True)
+
+
+class Record(Model):
+    format: int = FORMAT
+
+
+class Best(Model):
+    metric: str
+    mode: Literal["min", "max"] = "min"
+    count: Positive = 1
+    pending: Count = 8
+
+
+class Retention(Model):
+    """With no rule set, everything is kept."""
+
+    keep_last: Positive | None = None
+    keep_every: Positive | None = None
+    keep_best: Best | None = None
+
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.keep_last or self.keep_every or self.keep_best)
+
+
+class AttemptRecord(Record):
+    kind: Literal["attempt"] = "attempt"
+    id: AttemptId
+    parent: CheckpointId | None
+    world_size: Count
+    # The user chose the parent, or chose to have none. What that leaves behind is not a crash's litter.
+    deliberate: bool = False
+    retention: Retention = Retention()
+    compress: bool = False
+    persist_every: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    replicas: Count = 0
+
+
+class Chunk(NamedTuple):
+    """A run of a shard's bytes, as it lies in a slot."""
+
+    size: ChunkSize
+    digest: Digest
+    float_size: Count
+
+
+class StoredChunk(NamedTuple):
+    """A chunk and where a pack holds it. `size` and `digest` are those of the decoded bytes."""
+
+    size: ChunkSize
+    digest: Digest
+    pack: Count
+    offset: Count
+    stored_size: ChunkSize
+    codec: str
+
+
+class Pack(NamedTuple):
+    name: PackName
+    size: Count
+
+
+class Shard(Model):
+    """All that is known of a shard apart from its chunks."""
+
+    attempt: AttemptRecord
+    checkpoint: CheckpointId
+    rank: Count
+    # Each is an offset and a size within the shard.
+    tree: tuple[Count, Count]
+    pieces: tuple[Count, Count]
+    tags: tuple[TagName, ...]
+    metrics: dict[str, Metric]
+    saved_at: float
+    persist: bool = False
+    aliases: tuple[str, ...] = ()
+
+
+class IndexRecord(Record):
+    kind: Literal["index"] = "index"
+    shard: Shard
+    packs: tuple[Pack, ...]
+    chunks: tuple[StoredChunk, ...]
+
+    @pydantic.model_validator(mode="after")
+    def _chunks_lie_in_packs(self) -> "IndexRecord":
+        for chunk in self.chunks:
+            if chunk.pack >= len(self.packs) or chunk.offset + chunk.stored_size > self.packs[chunk.pack].size:
+                raise ValueError("a chunk lies outside its pack")
+        return self
+
+
+class Piece(NamedTuple):
+    """A box of a tensor, stored row-major at `offset` in `rank`'s shard."""
+
+    rank: Count
+    offset: Count
+    start: tuple[Count, ...]
+    size: tuple[Count, ...]
+
+
+class SharedTensor(NamedTuple):
+    dtype: str
+    shape: tuple[Count, ...]
+    pieces: tuple[Piece, ...]
+
+
+class LayoutRecord(Record):
+    kind: Literal["layout"] = "layout"
+    tensors: dict[str, SharedTensor]
+
+
+class CommitRecord(Record):
+    kind: Literal["commit"] = "commit"
+    id: CheckpointId
+    # A second copy, so that a damaged attempt record does not break the lineage.
+    attempt: AttemptRecord
+    # By rank.
+    indexes: tuple[Digest, ...]
+    layout: PackName | None
+    # The packs and layouts of earlier checkpoints that must stay for as long as this one does.
+    older_packs: tuple[PackName, ...]
+    # If set, no later commit uses an object of an earlier checkpoint unless this one does.
+    in_order: bool = False
+    aliases: tuple[str, ...] = ()
+    metrics: dict[str, Metric]
+    nbytes: Count
+    stored_bytes: Count
+    saved_at: float
+
+
+class MetricsRecord(Record):
+    """Metrics that came after the save."""
+
+    kind: Literal["metrics"] = "metrics"
+    metrics: dict[str, Metric]
+
+
+class ScoresRecord(Record):
+    """A cache of one metric, by the id of a commit or the name of a metrics record. `None` if that lacks it."""
+
+    kind: Literal["scores"] = "scores"
+    metric: str
+    values: dict[str, Metric | None]
+
+
+class MarkRecord(Record):
+    """The body of an object whose key says everything."""
+
+    kind: Literal["mark"] = "mark"
+    written_at: float
+
+
+class SealRecord(Record):
+    """Lies beside a slot. It is all that a restarted sidecar knows of the shard."""
+
+    kind: Literal["seal"] = "seal"
+    store: str
+    run: RunName
+    client: str
+    shard: Shard
+    chunks: tuple[Chunk, ...]
+    # A copy of a shard that another node's rank saved.
+    replica: bool = False
+
+
+class Contact(Model):
+    """How one sidecar reaches another."""
+
+    node: str
+    host: str
+    address: str
+    # Empty if the sidecars share CKPTD_TOKEN.
+    key: str = Field(default="", repr=False)
+
+
+class Member(Model):
+    contact: Contact
+    ranks: tuple[Count, ...]
+
+
+class TeamRecord(Record):
+    """Lies in the buffer, for an attempt that spans nodes. It lets a restarted sidecar find the others."""
+
+    kind: Literal["team"] = "team"
+    run: RunName
+    attempt: AttemptRecord
+    own: Contact
+    # A follower knows its leader; the leader knows its members.
+    leader: Contact | None
+    members: tuple[Member, ...]
+    # The attempt whose restore appointed the leader. Of two leaders, the one with the higher term wins.
+    term: AttemptId
+
+
+R = TypeVar("R", bound=Record)
+
+
+def encode(record: Record) -> bytes:
+    body = record.model_dump_json().encode()
+    return _HEAD % digest(body).encode() + body + b"}\n"
+
+
+def decode(kind: type[R], data: bytes, name: str) -> R:
+    """Parse the object called `name`. Raises `Corrupt` or `NewerFormat`."""
+    match = _ENVELOPE.fullmatch(data)
+    if match is None or digest(match[2]) != match[1].decode():
+        raise Corrupt(f"{name} is damaged: it does not match its checksum.")
+    try:
+        record = kind.model_validate_json(match[2])
+    except pydantic.ValidationError as error:
+        _check_format(_claimed_format(match[2]), name)
+        first = error.errors()[0]
+        raise Corrupt(f"{name} is not a valid record: {first['msg']} at {first['loc']}.") from None
+    _check_format(record.format, name)
+    return record
+
+
+def _claimed_format(body: bytes) -> int:
+    try:
+        return int(json.loads(body)["format"])
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return FORMAT
+
+
+def _check_format(version: int, name: str) -> None:
+    if version > FORMAT:
+        raise NewerFormat(f"{name} has format {version}, and this ckptd reads up to {FORMAT}. Upgrade ckptd.")

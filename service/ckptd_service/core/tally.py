@@ -1,0 +1,116 @@
+"""Where the shards of one unsettled checkpoint are. Adding or removing one takes constant time."""
+
+from collections.abc import Collection, Mapping
+from datetime import datetime, timezone
+
+from ckptd_proto.names import step_of
+
+from .messages import Commit, Summary
+from .models import Checkpoint, Problem, Status
+from .records import AttemptRecord, CommitRecord
+
+# Stands for a node in the place of an uploaded shard, which outlives the node that sent it.
+STORE = ""
+# More than a message or a page would show, and few enough to send to every node.
+_MISSING_LISTED = 1024
+
+
+class Tally:
+    def __init__(self, id: str, attempt: AttemptRecord, replicas: int = 0) -> None:
+        self.id = id
+        self.attempt = attempt
+        # By rank, then by node.
+        self.copies: dict[int, dict[str, Summary]] = {}
+        self.uploaded: set[int] = set()
+        self.piece_lists: dict[str, bytes] = {}
+        # Whether `persist_every` may not pass it over.
+        every = attempt.retention.keep_every
+        self.must_flush = every is not None and step_of(id) % every == 0
+        self._replicas = replicas
+        self._safe: set[int] = set()
+
+    def add(self, node: str, shard: Summary, piece_lists: Mapping[str, bytes]) -> None:
+        copies = self.copies.setdefault(shard.rank, {})
+        copies[node] = shard
+        if shard.upload:
+            copies.setdefault(STORE, shard)
+            self.uploaded.add(shard.rank)
+        self.piece_lists[shard.pieces] = piece_lists[shard.pieces]
+        self.must_flush |= shard.persist or bool(shard.tags)
+        self._count(shard.rank)
+
+    def remove(self, node: str, rank: int) -> None:
+        if self.copies.get(rank, {}).pop(node, None):
+            self._count(rank)
+            if not self.copies[rank]:
+                del self.copies[rank]
+
+    def _count(self, rank: int) -> None:
+        safe = rank in self.uploaded or len(self.copies[rank]) > self._replicas
+        (self._safe.add if safe else self._safe.discard)(rank)
+
+    def set_replicas(self, replicas: int) -> None:
+        self._replicas = replicas
+        for rank in self.copies:
+            self._count(rank)
+
+    @property
+    def whole(self) -> bool:
+        return len(self.copies) == self.attempt.world_size
+
+    @property
+    def safe(self) -> bool:
+        """Whether every shard has all the copies that were asked for."""
+        return len(self._safe) == self.attempt.world_size
+
+    @property
+    def replicated(self) -> bool:
+        return self._replicas > 0 and self.safe
+
+    def uploader(self, rank: int) -> str:
+        """The store if it has the shard, else the rank's own node, else one with a copy."""
+        return min(self.copies[rank], key=lambda node: (node != STORE, self.copies[rank][node].replica, node))
+
+    def shards(self) -> list[Summary]:
+        return [next(iter(self.copies[rank].values())) for rank in sorted(self.copies)]
+
+    def describe(self, status: Status, problem: Problem | None = None) -> Checkpoint:
+        shards = self.shards()
+        saved_at = min((shard.saved_at for shard in shards), default=None)
+        missing = [rank for rank in range(self.attempt.world_size) if rank not in self.copies]
+        return Checkpoint(
+            id=self.id,
+            step=step_of(self.id),
+            status=status,
+            tags=_tags(shards),
+            aliases=shards[0].aliases if 0 in self.copies else (),
+            metrics=dict(shards[0].metrics) if 0 in self.copies else {},
+            world_size=self.attempt.world_size,
+            nbytes=sum(shard.nbytes for shard in shards),
+            missing_ranks=tuple(missing[:_MISSING_LISTED]),
+            replicated=status == "buffered" and self.replicated,
+            saved_at=None if saved_at is None else datetime.fromtimestamp(saved_at, timezone.utc),
+            problem=problem,
+        )
+
+    def commit(self, layout: tuple[str, bytes] | None) -> Commit:
+        """Once every shard is uploaded."""
+        shards = [self.copies[rank][STORE] for rank in range(self.attempt.world_size)]
+        uploads = [shard.upload for shard in shards if shard.upload]
+        record = CommitRecord(
+            id=self.id,
+            attempt=self.attempt,
+            indexes=tuple(upload.index for upload in uploads),
+            layout=None,
+            aliases=shards[0].aliases,
+            older_packs=tuple(sorted({pack for upload in uploads for pack in upload.older_packs})),
+            metrics=dict(shards[0].metrics),
+            nbytes=sum(shard.nbytes for shard in shards),
+            stored_bytes=sum(upload.stored_bytes for upload in uploads),
+            saved_at=min(shard.saved_at for shard in shards),
+        )
+        return Commit(record, layout, _tags(shards))
+
+
+def _tags(shards: Collection[Summary]) -> tuple[str, ...]:
+    return tuple(sorted({tag for shard in shards for tag in shard.tags}))

@@ -1,0 +1,84 @@
+"""The sidecar's errors. Bad arguments are plain `ValueError`s."""
+
+from typing import Literal
+
+
+class ServiceError(Exception):
+    # The suffix of the protocol's ErrorKind, and the `error` of a REST reply.
+    kind = "unspecified"
+
+
+class NotFound(ServiceError):
+    kind = "not_found"
+
+
+class Deleted(NotFound):
+    """The checkpoint was there when it was looked up, and has been deleted since."""
+
+    kind = "deleted"
+
+
+class Corrupt(ServiceError):
+    kind = "corrupt"
+
+
+class NewerFormat(ServiceError):
+    kind = "newer_format"
+
+
+class StoreError(ServiceError):
+    """The store did not do what was asked. It never means that an object is missing."""
+
+    kind = "unavailable"
+
+    def __init__(self, message: str, cause: Literal["refused", "unreachable", "busy"]) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class PeerError(ServiceError):
+    """Another node's sidecar does not answer, or refuses."""
+
+    kind = "unavailable"
+
+
+class Timeout(ServiceError):
+    kind = "timeout"
+
+
+class Protected(ServiceError):
+    """The checkpoint may not be deleted."""
+
+    kind = "protected"
+
+
+class BufferFull(ServiceError):
+    kind = "buffer_full"
+
+
+class NoRoom(ServiceError):
+    kind = "no_room"
+
+
+class SlotGone(ServiceError):
+    kind = "slot_gone"
+
+
+class Fenced(ServiceError):
+    kind = "fenced"
+
+
+class Unauthorized(ServiceError):
+    kind = "unauthorized"
+
+
+class ReadOnly(ServiceError):
+    kind = "read_only"
+
+
+class Stopping(ServiceError):
+    """The sidecar is about to exit. Clients treat it as a dropped connection."""
+
+
+class InUse(ValueError):
+    """Another sidecar holds the buffer or the socket."""

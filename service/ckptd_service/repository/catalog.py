@@ -1,0 +1,162 @@
+"""Lists a store's runs, and reads their records, each at most once."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from ckptd_proto import names
+
+from ..core.models import Checkpoint, Problem
+from ..core.records import AttemptRecord, CommitRecord, ScoresRecord
+from ..core.tags import TagEntry
+from ..errors import Corrupt, NotFound, StoreError
+from ..stores import Store
+from .parallel import each
+from .run import StoredRun
+
+_CACHED_RECORDS = 50_000
+# With this many records to read, the stored cache of scores is worth its own request.
+_MANY = 20
+
+
+@dataclass(frozen=True)
+class Listing:
+    attempts: frozenset[str] = frozenset()
+    # Without the deleted ones.
+    commits: frozenset[str] = frozenset()
+    tags: frozenset[TagEntry] = frozenset()
+    metrics: frozenset[str] = frozenset()
+    deleted: frozenset[str] = frozenset()
+    # Deleted checkpoints whose commit is still there.
+    unswept: frozenset[str] = frozenset()
+
+
+def describe(commit: CommitRecord) -> Checkpoint:
+    return Checkpoint(
+        id=commit.id,
+        step=names.step_of(commit.id),
+        status="durable",
+        aliases=commit.aliases,
+        metrics=commit.metrics,
+        world_size=len(commit.indexes),
+        nbytes=commit.nbytes,
+        stored_bytes=commit.stored_bytes,
+        saved_at=datetime.fromtimestamp(commit.saved_at, timezone.utc),
+    )
+
+
+class Catalog:
+    """Thread-safe. It caches only what never changes once written."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._attempts: dict[tuple[str, str], AttemptRecord] = {}
+        self._described: dict[tuple[str, str], Checkpoint] = {}
+        self._late: dict[tuple[str, str], Mapping[str, float]] = {}
+        # By run: the scores that were last asked for, and how many of them the stored cache lacks.
+        self._scores: dict[str, tuple[ScoresRecord, int]] = {}
+
+    def run(self, name: str) -> StoredRun:
+        return StoredRun(self.store, name)
+
+    def run_names(self) -> list[str]:
+        return [name for name in self.store.folders("") if self._is_run(name)]
+
+    def _is_run(self, name: str) -> bool:
+        try:
+            if names.run_name(name) != name:
+                return False
+            return bool(self.run(name).attempts() or self.run(name).commits())
+        except ValueError:
+            return False
+        except StoreError as error:
+            # A volume's root has folders such as lost+found that are nobody's run.
+            if error.cause == "refused":
+                return False
+            raise
+
+    def listing(self, name: str) -> Listing:
+        run = self.run(name)
+        # In this order, a checkpoint that is deleted meanwhile is never dropped without its successor being seen.
+        deleted, commits = run.deleted(), run.commits()
+        # Attempts and tags are written before the commits that need them, so they are listed after.
+        attempts, tags, metrics = run.attempts(), run.tag_entries(), run.metrics_entries()
+        return Listing(attempts, commits - deleted, tags, metrics, deleted, commits & deleted)
+
+    def remember(self, name: str, commit: CommitRecord) -> Checkpoint:
+        if len(self._described) >= _CACHED_RECORDS:
+            self.clear()
+        self._attempts[name, commit.attempt.id] = commit.attempt
+        self._described[name, commit.id] = checkpoint = describe(commit)
+        return checkpoint
+
+    def clear(self) -> None:
+        for cache in (self._described, self._attempts, self._late, self._scores):
+            cache.clear()
+
+    def forget(self, name: str, id: str) -> None:
+        self._described.pop((name, id), None)
+
+    def cached(self, name: str, id: str) -> Checkpoint | None:
+        return self._described.get((name, id))
+
+    def described(self, name: str, id: str) -> Checkpoint:
+        try:
+            return self.cached(name, id) or self.remember(name, self.run(name).commit(id))
+        except (Corrupt, NotFound) as error:
+            problem = Problem(error=error.kind, message=str(error))
+            return Checkpoint(id=id, step=names.step_of(id), status="failed", problem=problem)
+
+    def late_metrics(self, name: str, entry: str) -> Mapping[str, float]:
+        """Raises `Corrupt`. A record that went with its checkpoint since the listing has none."""
+        if (found := self._late.get((name, entry))) is None:
+            if len(self._late) >= _CACHED_RECORDS:
+                self._late.clear()
+            try:
+                found = self._late[name, entry] = self.run(name).late_metrics(entry)
+            except NotFound:
+                return {}
+        return found
+
+    def attempt(self, name: str, attempt: str, commits: Collection[str]) -> AttemptRecord:
+        if cached := self._attempts.get((name, attempt)):
+            return cached
+        try:
+            self._attempts[name, attempt] = record = self.run(name).attempt(attempt)
+            return record
+        except (Corrupt, NotFound) as error:
+            for id in commits:
+                if names.attempt_of(id) == attempt and not self.described(name, id).problem:
+                    return self.run(name).commit(id).attempt
+            raise Corrupt(f"the lineage of run {name!r} is broken: {error} Restore a checkpoint by its id.") from None
+
+    def scores(self, name: str, metric: str, sources: Collection[str]) -> dict[str, float | None]:
+        """A metric in each of these commits and metrics records. Those that are damaged are left out."""
+        last, unsaved = self._scores.get(name, (None, 0))
+        known = dict(last.values) if last and last.metric == metric else {}
+        run = self.run(name)
+        if sum(source not in known for source in sources) >= _MANY:
+            with contextlib.suppress(NotFound, Corrupt):
+                stored = run.read(ScoresRecord, run.scores_key)
+                known |= stored.values if stored.metric == metric else {}
+
+        def read(source: str) -> None:
+            if names.is_checkpoint_id(source):
+                if not (checkpoint := self.described(name, source)).problem:
+                    known[source] = checkpoint.metrics.get(metric)
+            else:
+                with contextlib.suppress(Corrupt):
+                    known[source] = self.late_metrics(name, source).get(metric)
+
+        unsaved += len(each(read, [source for source in sources if source not in known]))
+        values = {source: known[source] for source in sources if source in known}
+        self._scores[name] = ScoresRecord.model_construct(metric=metric, values=values), unsaved
+        return values
+
+    def save_scores(self, name: str) -> None:
+        """Spare the next process the reading that `scores` has done, if that was much."""
+        record, unsaved = self._scores.get(name, (None, 0))
+        if record and min(unsaved, len(record.values)) >= _MANY:
+            self.run(name).write(self.run(name).scores_key, record)
+            self._scores[name] = record, 0

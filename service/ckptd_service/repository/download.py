@@ -1,0 +1,94 @@
+"""Reads chunks from packs and verifies them."""
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from ..core import records
+from ..core.records import IndexRecord, StoredChunk
+from ..errors import Corrupt, NewerFormat, NotFound
+from . import codec
+from .run import StoredRun
+
+RANGE_BYTES = 8 << 20
+
+
+def plan_ranges(
+    chunks: Sequence[StoredChunk], positions: Sequence[int], limit: int | None = None
+) -> Iterator[list[int]]:
+    """Group the positions, in order, into those that one request can fetch."""
+    group: list[int] = []
+    size, next_byte = 0, (-1, -1)
+    for position in positions:
+        chunk = chunks[position]
+        larger = max(chunk.size, chunk.stored_size)
+        if group and ((chunk.pack, chunk.offset) != next_byte or size + larger > (limit or RANGE_BYTES)):
+            yield group
+            group, size = [], 0
+        group.append(position)
+        size += larger
+        next_byte = chunk.pack, chunk.offset + chunk.stored_size
+    if group:
+        yield group
+
+
+def _decode(name: str, chunk: StoredChunk, stored: memoryview) -> memoryview | Corrupt:
+    if not codec.is_known(chunk.codec):
+        raise NewerFormat(f"{name} uses the codec {chunk.codec!r}, which this ckptd lacks. Upgrade ckptd.")
+    if len(stored) < chunk.stored_size:
+        return Corrupt(f"{name} is damaged: it is too short.")
+    try:
+        data = codec.decode(chunk.codec, stored, chunk.size)
+    except ValueError:
+        return Corrupt(f"{name} is damaged: the chunk at byte {chunk.offset} can't be decompressed.")
+    if len(data) != chunk.size or records.digest(data) != chunk.digest:
+        return Corrupt(f"{name} is damaged: the chunk at byte {chunk.offset} does not match its checksum.")
+    return data
+
+
+def examine(
+    run: StoredRun, pack: str, chunks: Sequence[StoredChunk], scratch: memoryview
+) -> list[memoryview | Corrupt]:
+    """Each chunk of one of `plan_ranges`' groups, or what is wrong with it. They may lie in `scratch`."""
+    key, start = run.pack_key(pack), chunks[0].offset
+    wanted = scratch[: sum(chunk.stored_size for chunk in chunks)]
+    try:
+        read = wanted[: run.store.read_into(key, start, wanted)]
+    except NotFound as error:
+        return [Corrupt(str(error))] * len(chunks)
+    return [_decode(run.store.name(key), chunk, read[chunk.offset - start :][: chunk.stored_size]) for chunk in chunks]
+
+
+def fetch(run: StoredRun, index: IndexRecord, group: Sequence[int], scratch: memoryview) -> list[memoryview]:
+    """As `examine`, but it raises. `scratch` has `RANGE_BYTES`."""
+    chunks = [index.chunks[position] for position in group]
+    parts = []
+    for part in examine(run, index.packs[chunks[0].pack].name, chunks, scratch):
+        if isinstance(part, Corrupt):
+            raise part
+        parts.append(part)
+    return parts
+
+
+def copy_raw(run: StoredRun, index: IndexRecord, positions: Sequence[int], into: memoryview) -> None:
+    """Put chunks that are not compressed end to end, unchecked. What the store lacks is left as it was."""
+    for group in plan_ranges(index.chunks, positions, len(into)):
+        first, size = index.chunks[group[0]], sum(index.chunks[position].size for position in group)
+        with contextlib.suppress(NotFound):
+            run.store.read_into(run.pack_key(index.packs[first.pack].name), first.offset, into[:size])
+        into = into[size:]
+
+
+def read_range(run: StoredRun, index: IndexRecord, offset: int, size: int) -> bytes:
+    """Verified bytes of a stored shard."""
+    starts = [0, *itertools.accumulate(chunk.size for chunk in index.chunks)]
+    if offset + size > starts[-1]:
+        raise Corrupt(f"the index of rank {index.shard.rank} of {index.shard.checkpoint} points outside its shard.")
+    if size == 0:
+        return b""
+    first = bisect.bisect_right(starts, offset) - 1
+    scratch = memoryview(bytearray(RANGE_BYTES))
+    groups = plan_ranges(index.chunks, range(first, bisect.bisect_left(starts, offset + size)))
+    data = b"".join(b"".join(fetch(run, index, group, scratch)) for group in groups)
+    return data[offset - starts[first] :][:size]

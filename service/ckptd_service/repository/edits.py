@@ -1,0 +1,74 @@
+"""Changes to a run's history, other than saving and deleting."""
+
+import contextlib
+import math
+import secrets
+from collections.abc import Mapping
+
+from ckptd_proto import names
+
+from ..core import lineage
+from ..core.records import AttemptRecord, MetricsRecord
+from ..core.tags import REMOVED, TagEntry
+from ..errors import Fenced, NotFound, StoreError
+from . import holds
+from .history import History
+
+_ROLLBACK_TRIES = 10
+
+
+def _set_tag(history: History, name: str, target: str) -> None:
+    run = history.run
+    entry = TagEntry.by_hand(name, target, history.tag_entries, history.known)
+    run.mark(run.tag_key(entry))
+    # While the target is only buffered, the store must keep what the tag named before.
+    if target == REMOVED or target in history.durable:
+        with contextlib.suppress(StoreError):
+            run.store.delete([run.tag_key(old) for old in history.listing.tags if old.name == name])
+
+
+def tag(history: History, name: str, id: str) -> None:
+    with holds.held(history.run, id):
+        _set_tag(history, name, id)
+
+
+def untag(history: History, name: str) -> None:
+    history.tagged(name)
+    _set_tag(history, name, REMOVED)
+
+
+def record(history: History, id: str, metrics: Mapping[str, float]) -> None:
+    names.check_metric_names({**history.checkpoint(id).metrics, **metrics})
+    if nans := [name for name, value in metrics.items() if math.isnan(value)]:
+        raise ValueError(f"the metric {nans[0]!r} is NaN, so nothing was recorded. Leave it out.")
+    earlier = history.late_entries.get(id)
+    sequence = int(earlier[-1].split(".")[1]) + 1 if earlier else 0
+    with holds.held(history.run, id):
+        key = history.run.metrics_key(f"{id}.{sequence:06d}.{secrets.token_hex(4)}")
+        history.run.write(key, MetricsRecord(metrics=dict(metrics)))
+
+
+def rollback(history: History, id: str) -> AttemptRecord:
+    """Make a durable checkpoint the latest, by writing an attempt that continues it and saves nothing."""
+    run = history.run
+    with holds.held(run, id):
+        try:
+            world_size = len(run.commit(id).indexes)
+        except NotFound:
+            raise holds.deleted(run, id) from None
+        known = history.attempts
+        for _ in range(_ROLLBACK_TRIES):
+            attempt = AttemptRecord(
+                id=lineage.next_attempt(known, "r" + secrets.token_hex(4)[1:]),
+                parent=id,
+                world_size=world_size,
+                deliberate=True,
+                retention=history.retention(),
+            )
+            run.write(run.attempt_key(attempt.id), attempt)
+            known = run.attempts()
+            if max(known) == attempt.id:
+                with contextlib.suppress(StoreError):
+                    run.set_hint(id)
+                return attempt
+    raise Fenced(f"new attempts of run {run.name!r} keep overtaking the rollback. Stop the job, and try again.")

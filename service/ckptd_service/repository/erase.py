@@ -1,0 +1,37 @@
+"""Removes a whole run: every object that ckptd wrote for it, and nothing else."""
+
+import time
+
+from ..core.models import Removal
+from ..errors import Protected
+from .catalog import Catalog
+from .parallel import each
+from .prune import View
+
+
+def erase(catalog: Catalog, name: str, *, dry_run: bool, force: bool) -> Removal:
+    view = View.of(catalog, name, thorough=True)
+    run, listing = view.history.require().run, view.history.listing
+    if not force and (view.holds.being_read(time.time()) or view.unfinished & {h.holder for h in view.holds.flushes}):
+        raise Protected(
+            f"run {name!r} is being read or flushed, or a flush of it was cut off. "
+            "Make sure that no job uses it, then add --force."
+        )
+    objects = [item for found in each(run.data, view.strays) for item in found]
+    if not dry_run:
+        latest = next(view.history.line(listing.commits), None)
+        # If this is cut off, what is still listed restores, and `latest` has not gone back.
+        for keys in (
+            [run.hint_key, run.scores_key],
+            [run.commit_key(id) for id in (listing.commits | listing.unswept) - {latest}],
+            [run.commit_key(latest)] if latest else [],
+            [item.key for item in objects],
+            [*map(run.tag_key, listing.tags), *map(run.metrics_key, listing.metrics)],
+            [*map(run.hold_key, view.holds.readers | view.holds.flushes), *map(run.notice_key, run.notices())],
+            [run.tombstone_key(id) for id in listing.deleted],
+            [run.attempt_key(attempt) for attempt in listing.attempts],
+        ):
+            run.store.delete(keys)
+        run.store.discard_partial(f"{name}/")
+    freed = sum(item.size for item in objects)
+    return Removal(run=name, deleted=tuple(sorted(listing.commits)), freed_bytes=freed, dry_run=dry_run)

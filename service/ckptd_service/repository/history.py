@@ -1,0 +1,305 @@
+"""Answers questions about a run from one listing of the store, reading as few records as it can."""
+
+import contextlib
+import difflib
+import functools
+import itertools
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ckptd_proto import names, text
+
+from ..core import lineage, retention, tags
+from ..core.models import Checkpoint, Problem, Run
+from ..core.records import AttemptRecord, Best, Retention
+from ..core.tags import TagEntry
+from ..errors import Corrupt, NotFound, StoreError
+from .catalog import Catalog, Listing
+from .parallel import each
+
+
+@dataclass(frozen=True)
+class Unflushed:
+    """What a sidecar knows of a run that the store may not. Take it before listing the store."""
+
+    attempts: Mapping[str, AttemptRecord] = field(default_factory=dict)
+    checkpoints: Mapping[str, Checkpoint] = field(default_factory=dict)
+
+
+class History:
+    """One run at one moment. Its methods may read records from the store."""
+
+    def __init__(
+        self, catalog: Catalog, name: str, listing: Listing, unflushed: Unflushed, stale: StoreError | None = None
+    ) -> None:
+        self.name = name
+        self.listing = listing
+        self.catalog = catalog
+        self.run = catalog.run(name)
+        self._unflushed = unflushed
+        self._stale = stale
+        # Only the store can vouch for a durable checkpoint: its folder may have been removed since.
+        self._local = {
+            id: c
+            for id, c in unflushed.checkpoints.items()
+            if (stale or c.status != "durable") and id not in listing.deleted and not c.superseded
+        }
+        self.durable = listing.commits | {id for id, c in self._local.items() if c.status == "durable"}
+        self.complete = self.durable | {id for id, c in self._local.items() if c.complete}
+        self.attempts = listing.attempts | {names.attempt_of(id) for id in (*self.durable, *self._local)}
+        travelling = {TagEntry.of_save(tag, id) for id, c in self._local.items() for tag in c.tags}
+        self.tag_entries = listing.tags | travelling
+        self.tags = tags.current(self.tag_entries, self.complete)
+        self._lock = threading.Lock()
+        self._unwalked: Iterator[tuple[str, str]] | None = self.stretches()
+        self._ends: dict[str, str] = {}
+
+    @classmethod
+    def stored(cls, catalog: Catalog, name: str) -> "History":
+        """The run as the store alone has it."""
+        return cls(catalog, name, catalog.listing(name), Unflushed())
+
+    def with_buffered(self, found: Unflushed) -> "History":
+        """`found` takes the place of what was believed to be buffered, as nodes may have gone since."""
+        others = {id: c for id, c in self._unflushed.checkpoints.items() if c.status != "buffered"}
+        both = Unflushed({**self._unflushed.attempts, **found.attempts}, {**others, **found.checkpoints})
+        return History(self.catalog, self.name, self.listing, both, self._stale)
+
+    @property
+    def known(self) -> set[str]:
+        return {*self.complete, *self._local}
+
+    def attempt(self, attempt: str) -> AttemptRecord:
+        return self._unflushed.attempts.get(attempt) or self.catalog.attempt(self.name, attempt, self.listing.commits)
+
+    def next_attempt(self) -> str:
+        """An id that any attempt or rollback written after this listing can fence."""
+        return lineage.next_attempt([*self.attempts, *self._unflushed.attempts], secrets.token_hex(4))
+
+    def parent(self, attempt: str) -> str | None:
+        return self.attempt(attempt).parent
+
+    def stretches(self) -> Iterator[tuple[str, str]]:
+        return lineage.stretches(self.attempts, self.complete, self.parent)
+
+    def line(self, among: Collection[str]) -> Iterator[str]:
+        """Those of `among` that are on the current line, newest first."""
+        return lineage.on_line(self.stretches(), among)
+
+    def retention(self) -> Retention:
+        """The policy of the line's newest attempt."""
+        head = next(self.stretches(), None)
+        return self.attempt(head[0]).retention if head else Retention()
+
+    @functools.cached_property
+    def late_entries(self) -> Mapping[str, list[str]]:
+        """Each checkpoint's metrics records, oldest first."""
+        entries = defaultdict(list)
+        for entry in sorted(self.listing.metrics):
+            entries[entry.partition(".")[0]].append(entry)
+        return dict(entries)
+
+    def scores(self, metric: str, ids: Collection[str]) -> tuple[dict[str, float], set[str]]:
+        """The metric of those checkpoints that have it, and the ids for which damage hides the answer."""
+        sources = {id: [id] * (id in self.listing.commits) + self.late_entries.get(id, []) for id in ids}
+        values = self.catalog.scores(self.name, metric, [source for some in sources.values() for source in some])
+        scores, unknown = {}, set()
+        for id, some in sources.items():
+            if id in self._local and metric in self._local[id].metrics:
+                scores[id] = self._local[id].metrics[metric]
+            for source in some:
+                if source not in values:
+                    unknown.add(id)
+                elif (value := values[source]) is not None:
+                    scores[id] = value
+        return scores, unknown
+
+    def _best(self, rule: Best | None) -> str | None:
+        if self._stale:
+            raise self._stale
+        line = list(self.line(self.complete))
+        rules = (self.attempt(attempt).retention.keep_best for attempt, _ in self.stretches())
+        if line and not (rule := rule or next(filter(None, rules), None)):
+            tagged = "".join(f", or use the tag {tag!r}" for tag in sorted(self.tags) if "best" in tag)
+            raise NotFound(
+                f"run {self.name!r} has no rule for 'best'. "
+                f"Make the Checkpointer with keep_best=ckptd.Best(metric){tagged}."
+            )
+        if not (line and rule):
+            return None
+        scores, unknown = self.scores(rule.metric, line)
+        if unknown:
+            raise Corrupt(
+                f"'best' is unknown, as the metrics of step {names.step_of(max(unknown))} are damaged. "
+                f"`ckptd verify {self.name}` names the object."
+            )
+        if not (ranked := retention.ranked(rule, scores)):
+            has = text.listing([repr(name) for name in self.checkpoint(line[0]).metrics]) or "none"
+            raise NotFound(
+                f"no checkpoint of run {self.name!r} has a number for the metric {rule.metric!r}; the latest has "
+                f"{has}. Give it to save(metrics=...) or record()."
+            )
+        return ranked[0]
+
+    def latest(self, skip: Collection[str] = ()) -> str | None:
+        found = next(self.line(self.complete.difference(skip)), None)
+        if found is None and not skip:
+            self._prove_new()
+        return found
+
+    def _prove_new(self) -> None:
+        """Training starts from nothing on this answer, so anything doubtful is an error instead."""
+        if self._stale:
+            raise self._stale
+        run = self.run
+        if self.complete:
+            raise NotFound(
+                f"run {self.name!r} has checkpoints, but none is left on its current line. "
+                f"Choose one from `ckptd ls {self.name}` and restore it by its id."
+            )
+        # The hint follows the commit, which may have landed since the listing.
+        if self.attempts and (hint := run.hint()) and hint not in run.commits():
+            raise Corrupt(f"{run.store.name(run.commit_key(hint))} is missing, though the run once had it.")
+
+    def resolve(self, ref: str, best: Best | None = None) -> str:
+        """The id that `ref` names. It may be that of an incomplete checkpoint, unless `ref` is `latest`."""
+        ref = names.ref_name(ref)
+        if ref == "latest":
+            found = self.latest()
+        elif ref == "best":
+            found = self._best(best)
+        elif names.is_checkpoint_id(ref):
+            found = ref if ref in self.complete or ref in self._local else None
+        elif ref.isascii() and ref.isdigit():
+            found = self._at_step(int(ref))
+        else:
+            found = self.tags.get(ref) or self._with_alias(ref)
+        if found is None:
+            raise self._stale or NotFound(self._not_found(ref))
+        return found
+
+    def tagged(self, name: str) -> str:
+        """As `resolve`, for a tag alone."""
+        id = self.resolve(name)
+        if name not in self.tags:
+            raise NotFound(f"{name!r} is an alias of step {names.step_of(id)}, not a tag. It goes with its checkpoint.")
+        return id
+
+    def resolve_complete(self, ref: str) -> str:
+        id = self.resolve(ref)
+        if id not in self.complete:
+            raise NotFound(
+                f"step {names.step_of(id)} of run {self.name!r} is {self._local[id].status}. Choose another."
+            )
+        return id
+
+    def _with_alias(self, name: str) -> str | None:
+        """Only commits have the aliases, so they are read from the newest on, more at a time."""
+        line, count = self.line(self.complete), 1
+        while ids := list(itertools.islice(line, count)):
+            for checkpoint in each(self._as_saved, ids):
+                if checkpoint.problem and not self.run.is_deleted(checkpoint.id):
+                    raise Corrupt(
+                        f"{checkpoint.problem.message} It may be the one called {name!r}. Use a step or an id."
+                    )
+                if name in checkpoint.aliases:
+                    return checkpoint.id
+            count *= 4
+        return None
+
+    def _is_abandoned(self, id: str) -> bool:
+        """False if that can't be told."""
+        attempt = names.attempt_of(id)
+        if self._stale or id not in self.complete:
+            return False
+        with self._lock:
+            # The line is walked only as far back as it is asked about.
+            while self._unwalked and not (self._ends and next(reversed(self._ends)) <= attempt):
+                unwalked, self._unwalked = self._unwalked, None
+                with contextlib.suppress(Corrupt):
+                    older, last = next(unwalked, ("", ""))
+                    self._ends[older], self._unwalked = last, unwalked
+            reached = bool(self._ends) and next(reversed(self._ends)) <= attempt
+            return reached and id > self._ends.get(attempt, "")
+
+    def _at_step(self, step: int) -> str | None:
+        on_line = next(self.line([id for id in self.complete if names.step_of(id) == step]), None)
+        unfinished = (id for id in self._local if names.step_of(id) == step and id not in self.complete)
+        return on_line or max(unfinished, default=None)
+
+    def _not_found(self, ref: str) -> str:
+        if not self.complete:
+            return f"run {self.name!r} has no checkpoints in {self.catalog.store.url}. `ckptd ls` lists the runs."
+        if ref.isascii() and ref.isdigit():
+            if abandoned := [id for id in self.complete if names.step_of(id) == int(ref)]:
+                return f"step {ref} of run {self.name!r} is not on its current line. Use the id {max(abandoned)}."
+            steps = list(dict.fromkeys(names.step_of(id) for id in self.line(self.complete)))
+            gone = " any more" * any(names.step_of(id) == int(ref) for id in self.listing.deleted)
+            paced = not gone and any(a.persist_every is not None for a in self._unflushed.attempts.values())
+            remedy = " Under persist_every, only a save with persist=True is sure to stay." * paced
+            return f"run {self.name!r} has no checkpoint at step {ref}{gone}. Its steps: {text.listing(steps)}.{remedy}"
+        if ref in self.listing.deleted:
+            return f"checkpoint {ref} of run {self.name!r} was deleted. `ckptd ls {self.name}` lists those left."
+        if names.is_checkpoint_id(ref):
+            return f"run {self.name!r} has no checkpoint {ref}. `ckptd ls {self.name}` lists them."
+        known = (
+            f"Its tags: {text.listing(sorted(self.tags))}."
+            if self.tags
+            else "A ref is 'latest', 'best', a step, a tag or an id."
+        )
+        if near := difflib.get_close_matches(ref, names.RESERVED_TAGS, 1, 0.8):
+            known = f"Did you mean {near[0]!r}?"
+        return f"run {self.name!r} has no tag {ref!r}, and no such alias on its line. {known}"
+
+    def _as_saved(self, id: str) -> Checkpoint:
+        if id not in self.listing.commits:
+            return self._local[id]
+        if self._stale:
+            return self.catalog.cached(self.name, id) or Checkpoint(id=id, step=names.step_of(id), status="durable")
+        return self.catalog.described(self.name, id)
+
+    def checkpoint(self, id: str) -> Checkpoint:
+        found = self._as_saved(id)
+        changes: dict[str, object] = {"tags": tuple(self._tags_of.get(id, ())), "abandoned": self._is_abandoned(id)}
+        if id in self.late_entries and not self._stale:
+            metrics = dict(found.metrics)
+            for entry in self.late_entries[id]:
+                try:
+                    metrics |= self.catalog.late_metrics(self.name, entry)
+                except Corrupt as error:
+                    changes["problem"] = found.problem or Problem(error=error.kind, message=str(error))
+            changes["metrics"] = dict(sorted(metrics.items()))
+        return found.model_copy(update=changes)
+
+    @functools.cached_property
+    def _tags_of(self) -> Mapping[str, list[str]]:
+        found = defaultdict(list)
+        for tag, target in self.tags.items():
+            found[target].append(tag)
+        return dict(found)
+
+    def checkpoints(self, ids: Collection[str] | None = None) -> Sequence[Checkpoint]:
+        """These or all of them, oldest first, without any that were deleted since the listing."""
+        found = each(self.checkpoint, sorted(self.known if ids is None else ids))
+        return [c for c in found if not (c.problem and c.problem.error == "not_found" and self.run.is_deleted(c.id))]
+
+    def require(self) -> "History":
+        if not self.attempts:
+            raise self._stale or NotFound(
+                f"there is no run {self.name!r} in {self.catalog.store.url}. `ckptd ls` lists the runs."
+            )
+        return self
+
+    def summary(self) -> Run:
+        latest, durable = (next(self.line(among), None) for among in (self.complete, self.durable))
+        return Run(
+            name=self.name,
+            latest=self.checkpoint(latest) if latest else None,
+            latest_durable=self.checkpoint(durable) if durable else None,
+            checkpoint_count=len(self.complete),
+            tags=self.tags,
+            stale=str(self._stale) if self._stale else None,
+        )

@@ -1,0 +1,21 @@
+"""Many small store calls at once."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from ..stores import RECORD_CALLS
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def each(work: Callable[[T], R], items: Collection[T], threads: int = RECORD_CALLS) -> list[R]:
+    """The results, in order. After a failure, work that has not begun is dropped."""
+    if len(items) <= 1:
+        return [work(item) for item in items]
+    with ThreadPoolExecutor(threads, thread_name_prefix="store") as pool:
+        try:
+            return list(pool.map(work, items))
+        finally:
+            pool.shutdown(cancel_futures=True)

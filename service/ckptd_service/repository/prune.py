@@ -1,0 +1,257 @@
+"""Decides what to delete, and deletes it without losing a race. docs/format.md gives the order and its reasons."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Set
+from dataclasses import dataclass, field, replace
+
+from ckptd_proto.names import attempt_of, step_of
+
+from ..core import retention, tags
+from ..core.holds import Holds
+from ..core.models import Removal
+from ..core.records import Retention
+from ..errors import Corrupt, NotFound, Protected, StoreError
+from . import holds, sweep
+from .catalog import Catalog
+from .history import History, Unflushed
+from .parallel import each
+
+# Far below the life of a notice, so that clocks may differ and requests be slow.
+_DECIDE_WITHIN = 120.0
+_BATCH = 1000
+_TRIES = 5
+
+
+@dataclass(frozen=True)
+class View:
+    """A run as a deleter sees it. Holds are listed first, as one goes only once its writer's record is there."""
+
+    holds: Holds
+    history: History
+    # Checkpoints with data but no hold or commit, which only a thorough look finds.
+    strays: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, catalog: Catalog, name: str, *, thorough: bool = False) -> "View":
+        run = catalog.run(name)
+        strays = run.data_owners() if thorough else frozenset()
+        return cls(run.holds(), History.stored(catalog, name), strays)
+
+    @property
+    def begun(self) -> set[str]:
+        return {hold.holder for hold in self.holds.flushes} | self.strays
+
+    @property
+    def unfinished(self) -> set[str]:
+        """Flushes that have neither a commit nor a tombstone."""
+        return self.begun - self.history.listing.commits - self.history.listing.deleted
+
+    @property
+    def unswept(self) -> set[str]:
+        listing = self.history.listing
+        return ((self.begun | self.history.late_entries.keys()) & listing.deleted) | listing.unswept
+
+    def protected(self, abandoned: bool) -> dict[str, str]:
+        """The checkpoints that may not be deleted, and why. With `abandoned`, a tag must be in force to count."""
+        history, listing = self.history, self.history.listing
+        reasons = dict.fromkeys(self.holds.bases(listing.commits | listing.deleted), "a flush is building on it")
+        reasons |= dict.fromkeys(self.holds.being_read(time.time()), "it is being read")
+        tagged = tags.protected(listing.tags, history.durable).items()
+        reasons |= {id: f"it has the tag {tag!r}" for id, tag in tagged if id in history.durable or not abandoned}
+        if latest := next(history.line(history.durable), None):
+            reasons[latest] = "it is the latest"
+        return reasons
+
+
+@dataclass(frozen=True)
+class Rules:
+    # `None` means the policy that the run was last saved with.
+    policy: Retention | None = None
+    abandoned: bool = False
+    # Set by a leader: its newest durable checkpoint, and the earlier ones that may yet be flushed.
+    newest: str | None = None
+    owed: Set[str] = field(default_factory=frozenset)
+    # Set once the user has agreed to a list.
+    only: Set[str] | None = None
+
+    @property
+    def attempt(self) -> str | None:
+        return attempt_of(self.newest) if self.newest else None
+
+
+def _beyond_policy(history: History, policy: Retention, line: list[str]) -> set[str]:
+    if policy.keeps_all or not line:
+        return set()
+    scores, unknown = history.scores(policy.keep_best.metric, line) if policy.keep_best else ({}, set())
+    beyond = set(line) - retention.kept(policy, line, scores) - unknown
+    if beyond:
+        try:
+            history.run.commit(line[0])
+        except NotFound:
+            raise sweep.Vanished from None
+        except Corrupt as error:
+            raise Corrupt(f"{error} As that is the latest checkpoint, nothing was deleted.") from None
+    return beyond
+
+
+def _litter(view: View, rules: Rules, latest: str | None) -> set[str]:
+    """Checkpoints that left something in the store and never became durable, and that nobody will want."""
+    history, listing = view.history, view.history.listing
+    unfinished = (view.unfinished | (history.late_entries.keys() - listing.commits - listing.deleted)) - rules.owed
+    if not (unfinished and latest):
+        return set()
+    on_line = set(history.line(unfinished))
+    attempts = [attempt for attempt, _ in history.stretches()]
+    found = set()
+    for id in (id for id in unfinished if id < latest):
+        if rules.abandoned or (attempt_of(id) == rules.attempt and id < (rules.newest or "")):
+            found.add(id)
+        elif id not in on_line:
+            following = min(attempt for attempt in attempts if attempt > attempt_of(id))
+            if not history.attempt(following).deliberate:
+                found.add(id)
+    if rules.abandoned:
+        # A launch from nothing is off the line until its first commit, so newer attempts are left alone.
+        found.update(id for id in unfinished - on_line if attempt_of(id) < attempts[0])
+    return found
+
+
+def _choose(view: View, rules: Rules) -> set[str]:
+    history = view.history
+    if rules.attempt and max(history.attempts, default="") != rules.attempt:
+        return set()
+    line = list(history.line(history.durable))
+    chosen = _beyond_policy(history, rules.policy or history.retention(), line)
+    chosen |= _litter(view, rules, line[0] if line else None)
+    if rules.abandoned and line:
+        chosen |= history.durable.difference(line)
+    return chosen if rules.only is None else chosen & rules.only
+
+
+def _condemn(view: View, ids: Collection[str], abandoned: bool) -> list[str]:
+    """Write the tombstones of those of `ids` that nobody has come to need since `view`."""
+    history, run = view.history, view.history.run
+    began = time.monotonic()
+    notices = [holds.new_lease(id) for id in ids]
+    doubtful: set[str] = set()
+    try:
+        each(lambda notice: run.touch(run.notice_key(notice)), notices)
+        # Commits are not listed again, as a new one can only lift a protection, unless it is one of `ids`.
+        before, held = history.listing, run.holds()
+        after = replace(before, attempts=run.attempts(), tags=run.tag_entries(), metrics=run.metrics_entries())
+        if before.attempts != after.attempts:
+            # The line may have changed.
+            return []
+        spared = set(View(held, History(history.catalog, history.name, after, Unflushed())).protected(abandoned))
+        spared.update(entry.partition(".")[0] for entry in after.metrics - before.metrics)
+        spared.update(id for id in ids if id not in before.commits and run.exists(run.commit_key(id)))
+
+        def bury(id: str) -> bool:
+            if id in spared or time.monotonic() - began > _DECIDE_WITHIN:
+                return False
+            doubtful.add(id)
+            run.touch(run.tombstone_key(id))
+            doubtful.discard(id)
+            return True
+
+        return [id for id, buried in zip(ids, each(bury, ids), strict=True) if buried]
+    finally:
+        # A tombstone whose write failed may still land, so its notice stays until it lapses.
+        with contextlib.suppress(StoreError):
+            run.store.delete([run.notice_key(notice) for notice in notices if notice.checkpoint not in doubtful])
+
+
+def _remove(
+    catalog: Catalog, name: str, choose: Callable[[View], set[str]], *, thorough: bool, abandoned: bool = False
+) -> Removal:
+    deleted: list[str] = []
+    freed = setbacks = 0
+    view = View.of(catalog, name, thorough=thorough)
+    run, strays = view.history.run, view.strays
+    while setbacks < _TRIES:
+        try:
+            if unswept := view.unswept | (strays & view.history.listing.deleted):
+                freed += sweep.sweep(run, unswept, view.history.listing, view.holds)
+                strays -= unswept
+            protected, chosen = view.protected(abandoned), choose(view)
+        except sweep.Vanished:
+            setbacks += 1
+        else:
+            doomed = sorted(chosen - protected.keys())[:_BATCH]
+            if not doomed:
+                _drop_void_holds(view)
+                spared = {id: protected[id] for id in sorted(chosen)}
+                return Removal(run=name, deleted=tuple(sorted(deleted)), spared=spared, freed_bytes=freed)
+            buried = _condemn(view, doomed, abandoned)
+            setbacks += not buried
+            deleted += buried
+            for id in buried:
+                catalog.forget(name, id)
+        view = View.of(catalog, name)
+        view = View(view.holds, view.history, strays)
+    raise StoreError(f"run {name!r} kept changing, so its pruning is unfinished. Try again.", "busy")
+
+
+def _drop_void_holds(view: View) -> None:
+    run, now = view.history.run, time.time()
+    keys = [run.hold_key(lease) for lease in view.holds.readers if lease.expiry < now]
+    keys += [run.hold_key(hold) for hold in view.holds.flushes if hold.holder in view.history.listing.commits]
+    run.store.delete(keys)
+
+
+def _foresee(view: View, chosen: set[str], abandoned: bool) -> Removal:
+    history, listing = view.history, view.history.listing
+    # A base is free once the unfinished flush that holds it is gone.
+    flushes = frozenset(
+        hold for hold in view.holds.flushes if hold.holder not in chosen - view.protected(abandoned).keys()
+    )
+    protected = View(view.holds._replace(flushes=flushes), history).protected(abandoned)
+    doomed = chosen - protected.keys()
+    objects = sweep.unused(history.run, doomed | view.unswept, listing.deleted | doomed, listing.commits - doomed)
+    return Removal(
+        run=history.name,
+        deleted=tuple(sorted(doomed)),
+        spared={id: protected[id] for id in sorted(chosen - doomed)},
+        freed_bytes=sum(item.size for item in objects),
+        dry_run=True,
+    )
+
+
+def preview(catalog: Catalog, name: str, choose: Callable[[View], set[str]], *, abandoned: bool = False) -> Removal:
+    for _ in range(_TRIES):
+        with contextlib.suppress(sweep.Vanished):
+            view = View.of(catalog, name, thorough=True)
+            return _foresee(view, choose(view), abandoned)
+    raise StoreError(f"run {name!r} keeps changing. Try again.", "busy")
+
+
+def prune(catalog: Catalog, name: str, rules: Rules, *, dry_run: bool = False) -> Removal:
+    """Apply retention. Unless a leader asks, it also looks for what interrupted deleters left."""
+    if dry_run:
+        return preview(catalog, name, lambda view: _choose(view, rules), abandoned=rules.abandoned)
+    done = _remove(
+        catalog, name, lambda view: _choose(view, rules), thorough=rules.attempt is None, abandoned=rules.abandoned
+    )
+    catalog.save_scores(name)
+    if rules.attempt is None:
+        run = catalog.run(name)
+        run.store.delete([run.notice_key(notice) for notice in run.notices() if notice.expiry < time.time()])
+    return done
+
+
+def delete(catalog: Catalog, name: str, id: str, *, dry_run: bool = False) -> Removal:
+    """Delete one durable checkpoint. Raises `Protected`."""
+
+    def choose(view: View) -> set[str]:
+        return {id} & view.history.durable
+
+    done = preview(catalog, name, choose) if dry_run else _remove(catalog, name, choose, thorough=False)
+    if reason := done.spared.get(id):
+        remedy = "Try again when that has ended."
+        if reason == "it is the latest":
+            remedy = "Roll back to an earlier one first, or remove the whole run."
+        elif "the tag" in reason:
+            remedy = "Move or remove the tag first."
+        raise Protected(f"step {step_of(id)} of run {name!r} was not deleted, as {reason}. {remedy}")
+    return done

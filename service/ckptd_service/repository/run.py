@@ -1,0 +1,193 @@
+"""One run's objects in a store: their keys, and reading and writing its records."""
+
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from ckptd_proto import names
+
+from ..core import records
+from ..core.holds import FlushHold, Holds, Lease
+from ..core.records import AttemptRecord, CommitRecord, IndexRecord, LayoutRecord, MarkRecord, MetricsRecord, Record
+from ..core.tags import TagEntry
+from ..errors import Corrupt, NotFound
+from ..stores import Body, Store
+
+R = TypeVar("R", bound=Record)
+
+_DATA = re.compile(r"(?:([0-9]+)-|layout-)?([0-9a-f]{32})\.(?:json|pack)")
+_METRICS = re.compile(rf"{names.CHECKPOINT_PATTERN}\.[0-9]{{6}}\.[0-9a-f]{{8}}")
+
+
+class DataObject(NamedTuple):
+    """A pack, an index or a layout."""
+
+    key: str
+    size: int
+    digest: str
+    # Set for an index.
+    rank: int | None
+
+
+def owner_of(pack: str) -> str:
+    return pack.partition("/")[0]
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    store: Store
+    name: str
+
+    def attempt_key(self, attempt: str) -> str:
+        return f"{self.name}/attempts/{attempt}.json"
+
+    def commit_key(self, checkpoint: str) -> str:
+        return f"{self.name}/commits/{checkpoint}.json"
+
+    def index_key(self, checkpoint: str, rank: int, digest: str) -> str:
+        return f"{self.name}/data/{checkpoint}/{rank}-{digest}.json"
+
+    def pack_key(self, pack: str) -> str:
+        return f"{self.name}/data/{pack}.pack"
+
+    def layout_key(self, layout: str) -> str:
+        return f"{self.name}/data/{layout.replace('/', '/layout-')}.json"
+
+    def metrics_key(self, entry: str) -> str:
+        return f"{self.name}/metrics/{entry}.json"
+
+    def hold_key(self, hold: Lease | FlushHold) -> str:
+        return f"{self.name}/holds/{hold}"
+
+    def notice_key(self, notice: Lease) -> str:
+        return f"{self.name}/deleting/{notice}"
+
+    def tombstone_key(self, checkpoint: str) -> str:
+        return f"{self.name}/deleted/{checkpoint}"
+
+    @property
+    def scores_key(self) -> str:
+        return f"{self.name}/scores.json"
+
+    def tag_key(self, entry: TagEntry) -> str:
+        return f"{self.name}/tags/{entry}"
+
+    @property
+    def hint_key(self) -> str:
+        return f"{self.name}/latest"
+
+    def write(self, key: str, record: Record) -> None:
+        self.store.put(key, Body.of(records.encode(record)))
+
+    def mark(self, key: str) -> None:
+        self.write(key, MarkRecord(written_at=time.time()))
+
+    def touch(self, key: str) -> None:
+        self.store.put(key, Body.of(b""))
+
+    def exists(self, key: str) -> bool:
+        try:
+            self.store.get(key)
+        except NotFound:
+            return False
+        return True
+
+    def read(self, kind: type[R], key: str) -> R:
+        return records.decode(kind, self.store.get(key), self.store.name(key))
+
+    def _read_named(self, kind: type[R], key: str, digest: str) -> R:
+        """Read a record that a commit names by its digest."""
+        try:
+            data = self.store.get(key)
+        except NotFound as error:
+            raise Corrupt(str(error)) from None
+        if records.digest(data) != digest:
+            raise Corrupt(f"{self.store.name(key)} is damaged: it does not match its checksum.")
+        return records.decode(kind, data, self.store.name(key))
+
+    def attempt(self, attempt: str) -> AttemptRecord:
+        record = self.read(AttemptRecord, self.attempt_key(attempt))
+        if record.id != attempt:
+            raise Corrupt(f"{self.store.name(self.attempt_key(attempt))} holds the record of {record.id}.")
+        return record
+
+    def commit(self, checkpoint: str) -> CommitRecord:
+        record = self.read(CommitRecord, self.commit_key(checkpoint))
+        if record.id != checkpoint:
+            raise Corrupt(f"{self.store.name(self.commit_key(checkpoint))} holds the commit of {record.id}.")
+        return record
+
+    def index(self, commit: CommitRecord, rank: int) -> IndexRecord:
+        if rank >= len(commit.indexes):
+            raise NotFound(f"checkpoint {commit.id} has no rank {rank}: {len(commit.indexes)} saved it.")
+        return self.index_named(commit.id, rank, commit.indexes[rank])
+
+    def index_named(self, checkpoint: str, rank: int, digest: str) -> IndexRecord:
+        return self._read_named(IndexRecord, self.index_key(checkpoint, rank, digest), digest)
+
+    def layout(self, name: str) -> LayoutRecord:
+        return self._read_named(LayoutRecord, self.layout_key(name), name.partition("/")[2])
+
+    def late_metrics(self, entry: str) -> dict[str, float]:
+        return self.read(MetricsRecord, self.metrics_key(entry)).metrics
+
+    def is_deleted(self, checkpoint: str) -> bool:
+        return self.exists(self.tombstone_key(checkpoint))
+
+    def set_hint(self, checkpoint: str) -> None:
+        self.store.put(self.hint_key, Body.of(f"{checkpoint}\n".encode()))
+
+    def hint(self) -> str | None:
+        """The id in `latest`. It only ever serves as evidence that the run had a checkpoint."""
+        try:
+            text = self.store.get(self.hint_key).decode(errors="replace").strip()
+        except NotFound:
+            return None
+        return text if names.is_checkpoint_id(text) else None
+
+    def _stems(self, folder: str) -> Iterator[str]:
+        return (key.removesuffix(".json") for key in self.store.list(f"{self.name}/{folder}/") if key.endswith(".json"))
+
+    def attempts(self) -> frozenset[str]:
+        return frozenset(filter(names.is_attempt_id, self._stems("attempts")))
+
+    def commits(self) -> frozenset[str]:
+        return frozenset(filter(names.is_checkpoint_id, self._stems("commits")))
+
+    def tag_entries(self, name: str = "") -> frozenset[TagEntry]:
+        below = name and name + "/"
+        entries = (TagEntry.parse(below + key) for key in self.store.list(f"{self.name}/tags/{below}"))
+        return frozenset(entry for entry in entries if entry)
+
+    def deleted(self) -> frozenset[str]:
+        return frozenset(filter(names.is_checkpoint_id, self.store.list(f"{self.name}/deleted/")))
+
+    def metrics_entries(self) -> frozenset[str]:
+        """Each is "ID.SEQUENCE.TOKEN"."""
+        return frozenset(filter(_METRICS.fullmatch, self._stems("metrics")))
+
+    def holds(self) -> Holds:
+        keys = self.store.list(f"{self.name}/holds/")
+        return Holds(
+            frozenset(filter(None, map(Lease.parse, keys))), frozenset(filter(None, map(FlushHold.parse, keys)))
+        )
+
+    def notices(self) -> frozenset[Lease]:
+        return frozenset(filter(None, map(Lease.parse, self.store.list(f"{self.name}/deleting/"))))
+
+    def data_owners(self) -> frozenset[str]:
+        return frozenset(filter(names.is_checkpoint_id, self.store.folders(f"{self.name}/data/")))
+
+    def data_prefix(self, checkpoint: str) -> str:
+        return f"{self.name}/data/{checkpoint}/"
+
+    def data(self, checkpoint: str) -> list[DataObject]:
+        """The objects that ckptd wrote for a checkpoint. Other files among them are not its business."""
+        prefix = self.data_prefix(checkpoint)
+        return [
+            DataObject(prefix + name, size, match[2], int(match[1]) if match[1] else None)
+            for name, size in self.store.list(prefix).items()
+            if (match := _DATA.fullmatch(name))
+        ]

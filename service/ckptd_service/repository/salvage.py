@@ -1,0 +1,104 @@
+"""Finds the checkpoints that have no commit although every shard is in some buffer or in the store."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from ..core import layout, records
+from ..core.messages import Holding, Summary
+from ..core.models import Checkpoint
+from ..core.records import AttemptRecord, CommitRecord, LayoutRecord, Shard
+from ..core.tally import STORE, Tally
+from ..errors import Corrupt
+from . import download, upload
+from .commits import Commits
+from .history import History
+from .parallel import each
+from .run import DataObject, StoredRun
+
+
+@dataclass(frozen=True)
+class Salvaged:
+    tally: Tally
+    checkpoint: Checkpoint
+    layout: LayoutRecord | None
+
+    @property
+    def is_uploaded(self) -> bool:
+        return len(self.tally.uploaded) == self.tally.attempt.world_size
+
+
+def summarize(shard: Shard, nbytes: int, piece_list: bytes) -> Summary:
+    return Summary(
+        checkpoint=shard.checkpoint,
+        rank=shard.rank,
+        nbytes=nbytes,
+        pieces=records.digest(piece_list),
+        tags=shard.tags,
+        metrics=shard.metrics,
+        saved_at=shard.saved_at,
+        persist=shard.persist,
+        aliases=shard.aliases,
+    )
+
+
+def indexes(run: StoredRun, id: str) -> dict[int, DataObject]:
+    """An index for each rank that has one. Any will do, as an index is written after its packs."""
+    return {item.rank: item for item in run.data(id) if item.rank is not None}
+
+
+def stored_shard(run: StoredRun, id: str, rank: int, item: DataObject) -> Holding:
+    index = run.index_named(id, rank, item.digest)
+    piece_list = download.read_range(run, index, *index.shard.pieces)
+    summary = summarize(index.shard, sum(chunk.size for chunk in index.chunks), piece_list)
+    uploaded = replace(summary, upload=upload.upload_of(index, item.digest, item.size))
+    return Holding(index.shard.attempt, (uploaded,), {summary.pieces: piece_list})
+
+
+def _fill_from_store(run: StoredRun, id: str, tally: Tally | None) -> Tally | None:
+    found = indexes(run, id)
+    if tally is None:
+        if 0 not in found:
+            return None
+        tally = Tally(id, run.index_named(id, 0, found[0].digest).shard.attempt)
+    missing = [rank for rank in range(tally.attempt.world_size) if rank not in tally.copies]
+    if all(rank in found for rank in missing):
+        for holding in each(lambda rank: stored_shard(run, id, rank, found[rank]), missing):
+            tally.add(STORE, holding.shards[0], holding.piece_lists)
+    return tally
+
+
+def find(history: History, begun: Collection[str], holdings: Iterable[tuple[str, Holding]]) -> dict[str, Salvaged]:
+    """`begun` are the ids with a flush's hold, and `holdings` come with their nodes. Both are older than `history`."""
+    tallies: dict[str, Tally] = {}
+    for node, holding in holdings:
+        for shard in holding.shards:
+            if shard.checkpoint not in tallies:
+                tallies[shard.checkpoint] = Tally(shard.checkpoint, holding.attempt)
+            tallies[shard.checkpoint].add(node, shard, holding.piece_lists)
+    found = {}
+    for id in {*begun, *tallies} - history.durable - history.listing.deleted:
+        tally = tallies.get(id)
+        try:
+            if id in begun and not (tally and tally.whole):
+                tally = _fill_from_store(history.run, id, tally)
+            if tally and tally.whole:
+                merged = layout.merge([tally.piece_lists[shard.pieces] for shard in tally.shards()])
+                found[id] = Salvaged(tally, tally.describe("buffered"), merged)
+        except (Corrupt, ValueError):
+            # It was never reported durable, so passing it over hides nothing.
+            continue
+    return found
+
+
+def commit(run: StoredRun, salvaged: Salvaged, *, is_latest: bool) -> CommitRecord:
+    """Finish a flush whose shards are all in the store. Raises `Deleted`."""
+    commits, id = Commits(run, salvaged.tally.attempt, adopted=True), salvaged.tally.id
+    data = records.encode(salvaged.layout) if salvaged.layout else None
+    plan = salvaged.tally.commit((records.digest(data), data) if data else None)
+    record = commits.found(id) or commits.commit(plan)
+    commits.tidy(id, plan.tags, is_latest=is_latest)
+    return record
+
+
+def attempts_of(found: Mapping[str, Salvaged]) -> dict[str, AttemptRecord]:
+    return {salvaged.tally.attempt.id: salvaged.tally.attempt for salvaged in found.values()}

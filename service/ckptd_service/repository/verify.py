@@ -1,0 +1,118 @@
+"""Reads every byte that a run's checkpoints need, and finds which of them any damage affects."""
+
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
+
+from ckptd_proto.names import attempt_of
+
+from ..core.models import Damage, Verification
+from ..core.records import IndexRecord, StoredChunk
+from ..errors import Corrupt, NotFound
+from ..stores import TRANSFERS
+from . import download
+from .history import History
+from .parallel import each
+
+T = TypeVar("T")
+
+
+class _Check:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._run = history.run
+        self._lock = threading.Lock()
+        self.objects: set[str] = set()
+        # By key: what is wrong, and the checkpoints that it affects.
+        self.damage: dict[str, tuple[str, set[str]]] = {}
+        self.chunks: dict[str, set[StoredChunk]] = defaultdict(set)
+        self._users: dict[str, list[tuple[str, int, str]]] = defaultdict(list)
+        self._layouts: dict[str, list[str]] = defaultdict(list)
+
+    def note(self, key: str, error: Exception, ids: Iterable[str]) -> None:
+        self.damage.setdefault(key, (str(error), set()))[1].update(ids)
+
+    def record(self, key: str, read: Callable[[], T], ids: Iterable[str]) -> T | None:
+        self.objects.add(key)
+        try:
+            return read()
+        except (Corrupt, NotFound) as error:
+            self.note(key, error, ids)
+            return None
+
+    def checkpoint(self, id: str) -> None:
+        run = self._run
+        for entry in self._history.late_entries.get(id, ()):
+            self.record(run.metrics_key(entry), functools.partial(run.late_metrics, entry), [id])
+        if (commit := self.record(run.commit_key(id), lambda: run.commit(id), [id])) is None:
+            return
+        if commit.layout:
+            with self._lock:
+                self._layouts[commit.layout].append(id)
+        for rank, digest in enumerate(commit.indexes):
+            if index := self.record(run.index_key(id, rank, digest), functools.partial(run.index, commit, rank), [id]):
+                with self._lock:
+                    for pack in index.packs:
+                        self._users[pack.name].append((id, rank, digest))
+                    for chunk in index.chunks:
+                        self.chunks[index.packs[chunk.pack].name].add(chunk._replace(pack=0))
+
+    def layouts(self) -> None:
+        for name, ids in self._layouts.items():
+            self.record(self._run.layout_key(name), functools.partial(self._run.layout, name), ids)
+
+    def pack(self, name: str, advance: Callable[[int], None]) -> None:
+        chunks = sorted(self.chunks[name], key=lambda chunk: chunk.offset)
+        scratch = memoryview(bytearray(min(download.RANGE_BYTES, sum(chunk.stored_size for chunk in chunks))))
+        bad: dict[int, Corrupt] = {}
+        for group in download.plan_ranges(chunks, range(len(chunks))):
+            some = [chunks[position] for position in group]
+            for chunk, result in zip(some, download.examine(self._run, name, some, scratch), strict=True):
+                if isinstance(result, Corrupt):
+                    bad[chunk.offset] = result
+            advance(sum(chunk.stored_size for chunk in some))
+        self.objects.add(self._run.pack_key(name))
+        if bad:
+            affected = [user[0] for user in self._users[name] if self._uses(user, name, bad)]
+            self.note(self._run.pack_key(name), bad[min(bad)], affected)
+
+    def _uses(self, user: tuple[str, int, str], pack: str, offsets: Collection[int]) -> bool:
+        index: IndexRecord | None = self.record(
+            self._run.index_key(*user), lambda: self._run.index_named(*user), user[:1]
+        )
+        return not index or any(c.offset in offsets and index.packs[c.pack].name == pack for c in index.chunks)
+
+
+def verify(history: History, only: str | None, on_progress: Callable[[int, int], None]) -> Verification:
+    """Check one checkpoint, or all. `on_progress` is told the bytes done and the bytes in all."""
+    run, check = history.run, _Check(history)
+    ids = {only} if only else set(history.durable)
+    # The hint follows the commit, so it shows one that has gone missing.
+    if not only and (hint := run.hint()) and attempt_of(hint) in history.attempts:
+        ids.add(hint)
+    each(check.checkpoint, ids)
+    check.layouts()
+    for attempt in {attempt_of(only)} if only else history.attempts:
+        check.record(run.attempt_key(attempt), functools.partial(run.attempt, attempt), [])
+    total = sum(chunk.stored_size for chunks in check.chunks.values() for chunk in chunks)
+    done, lock = 0, threading.Lock()
+
+    def advance(size: int) -> None:
+        nonlocal done
+        with lock:
+            done += size
+            on_progress(done, total)
+
+    each(lambda name: check.pack(name, advance), list(check.chunks), TRANSFERS)
+    # It takes no holds, so retention may have been at work meanwhile.
+    deleted = run.deleted() if check.damage else frozenset()
+    damage = [
+        Damage(object=run.store.name(key), message=message, checkpoints=tuple(sorted(affected - deleted)))
+        for key, (message, affected) in sorted(check.damage.items())
+        if not affected or affected - deleted
+    ]
+    return Verification(
+        run=history.name, checkpoints=len(ids - deleted), objects=len(check.objects), nbytes=total, damage=tuple(damage)
+    )

@@ -1,0 +1,62 @@
+"""What ckptd needs of a store: put, ranged get, list and delete, all strongly consistent."""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+TRANSFERS = 8
+RECORD_CALLS = 16
+
+
+@dataclass(frozen=True)
+class Body:
+    """An object's bytes, which can be gone through more than once. A part lasts until the next is asked for."""
+
+    size: int
+    parts: Callable[[], Iterator[bytes | memoryview]]
+
+    @classmethod
+    def of(cls, data: bytes) -> "Body":
+        return cls(len(data), lambda: iter([data]))
+
+
+class Store(abc.ABC):
+    """Methods are thread-safe. They raise `StoreError` when the store fails."""
+
+    url: str
+
+    @abc.abstractmethod
+    def put(self, key: str, body: Body) -> None:
+        """Write a whole object, durably. Readers see the old object or the new one."""
+
+    @abc.abstractmethod
+    def get(self, key: str) -> bytes:
+        """Raises `NotFound` if there is no such object."""
+
+    @abc.abstractmethod
+    def read_into(self, key: str, offset: int, into: memoryview) -> int:
+        """Read a range, and return its size, which is short at the object's end. Raises `NotFound`."""
+
+    @abc.abstractmethod
+    def list(self, prefix: str) -> dict[str, int]:
+        """The size of every object below `prefix`, which ends in a slash, by the rest of its key."""
+
+    @abc.abstractmethod
+    def folders(self, prefix: str) -> Sequence[str]:
+        """The names directly below `prefix` that may have objects below them."""
+
+    @abc.abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Missing objects are no error."""
+
+    def discard_partial(self, prefix: str) -> None:
+        """Remove what unfinished writes have left below `prefix`, in a store where they leave anything."""
+        return
+
+    def local_path(self, key: str) -> str | None:
+        """The object's file, if it has one that a process on this host could read."""
+        return None
+
+    def name(self, key: str) -> str:
+        """How messages refer to an object."""
+        return f"{self.url}/{key}"

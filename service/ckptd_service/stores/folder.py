@@ -1,0 +1,141 @@
+"""A store in a local or network folder."""
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..errors import NotFound, StoreError
+from .base import Body, Store
+
+_PARTIAL = ".ckptd-partial-"
+_TRIES = 5
+_REFUSALS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENOENT}
+
+
+def _sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        # Some network file systems can't sync a folder, and don't need to.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(fd)
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except FileNotFoundError:
+        return []
+
+
+def _files(folder: str | Path, prefix: str) -> Iterator[tuple[str, int]]:
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from _files(entry.path, f"{prefix}{entry.name}/")
+        elif not entry.name.startswith(_PARTIAL):
+            try:
+                size = entry.stat().st_size
+            except FileNotFoundError:
+                # Still listed: what replaced it may have come too late for this listing.
+                size = 0
+            yield prefix + entry.name, size
+
+
+class FolderStore(Store):
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._root = Path(url)
+
+    @contextlib.contextmanager
+    def _errors(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if verb == "read" and isinstance(error, FileNotFoundError):
+                raise NotFound(f"{self.name(key)} is missing.") from None
+            refused = error.errno in _REFUSALS
+            raise StoreError(
+                f"can't {verb} {self.name(key)}: {error.strerror}. "
+                + ("Check the store's path and permissions." if refused else "Check the store's volume."),
+                "refused" if refused else "unreachable",
+            ) from error
+
+    def put(self, key: str, body: Body) -> None:
+        path = self._root / key
+        with self._errors("write", key):
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    self._write(path, body)
+                    return
+                except (FileNotFoundError, FileExistsError):
+                    # A deleter has just removed the folder, as it was empty.
+                    if not tries_left:
+                        raise
+
+    def _write(self, path: Path, body: Body) -> None:
+        partial = path.with_name(_PARTIAL + secrets.token_hex(8))
+        # Another writer may have made a folder without having synced it yet, so all are synced.
+        folders = [f for f in path.parents if f.is_relative_to(self._root) or not f.exists()]
+        if not self._root.exists():
+            folders.append(folders[-1].parent)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial, "xb") as file:
+                for part in body.parts():
+                    file.write(part)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+        for folder in folders:
+            _sync_folder(folder)
+
+    def get(self, key: str) -> bytes:
+        with self._errors("read", key):
+            return (self._root / key).read_bytes()
+
+    def read_into(self, key: str, offset: int, into: memoryview) -> int:
+        with self._errors("read", key), open(self._root / key, "rb") as file:
+            file.seek(offset)
+            return file.readinto(into)
+
+    def list(self, prefix: str) -> dict[str, int]:
+        with self._errors("list", prefix):
+            return dict(_files(self._root / prefix, ""))
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        with self._errors("list", prefix):
+            return sorted(entry.name for entry in _entries(self._root / prefix) if entry.is_dir())
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with self._errors("delete", key):
+                (self._root / key).unlink(missing_ok=True)
+        for folder in {Path(key).parent for key in keys}:
+            with self._errors("delete", str(folder)), contextlib.suppress(FileNotFoundError):
+                _sync_folder(self._root / folder)
+            self._remove_if_empty(folder)
+
+    def _remove_if_empty(self, folder: Path) -> None:
+        with contextlib.suppress(OSError):
+            for inside in (folder, *folder.parents)[:-1]:
+                (self._root / inside).rmdir()
+
+    def discard_partial(self, prefix: str) -> None:
+        with self._errors("delete", prefix):
+            for partial in (self._root / prefix).rglob(_PARTIAL + "*"):
+                partial.unlink(missing_ok=True)
+                self._remove_if_empty(partial.parent.relative_to(self._root))
+        self._remove_if_empty(Path(prefix))
+
+    def local_path(self, key: str) -> str:
+        return str(self._root / key)

@@ -1,0 +1,280 @@
+"""A store in S3, or in a service that speaks its protocol."""
+
+import base64
+import contextlib
+import hashlib
+import http.client
+import io
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+
+import boto3
+import botocore.config
+import botocore.exceptions as boto_errors
+import urllib3.exceptions
+from zlib_ng import zlib_ng
+
+from ..errors import NotFound, ServiceError, StoreError
+from .base import RECORD_CALLS, TRANSFERS, Body, Store
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import ListObjectsV2OutputTypeDef
+
+_ATTEMPTS = 5
+_BATCH = 1000
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "RequestExpired"}
+_BUSY = {"RequestTimeout", "BadDigest", "IncompleteBody", "OperationAborted", "XAmzContentChecksumMismatch"}
+# How a service that lacks CRC32 checksums or unsigned bodies may turn them down.
+_UNSUPPORTED = {"NotImplemented", "InvalidArgument", "InvalidRequest", "XAmzContentSHA256Mismatch"}
+
+T = TypeVar("T")
+
+
+class _Reader(io.RawIOBase):
+    """A `Body` as the rewindable file that botocore wants, without a copy."""
+
+    def __init__(self, body: Body) -> None:
+        self._body = body
+        self.error: ServiceError | None = None
+        self.seek(0)
+
+    def __len__(self) -> int:
+        return self._body.size
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if offset != 0 or whence != io.SEEK_SET:
+            raise io.UnsupportedOperation("a body can only be rewound")
+        self._parts, self._position = self._body.parts(), 0
+        return 0
+
+    def read(self, size: int = -1) -> Any:
+        # Whole parts, whatever `size` is: the callers loop until the end, and small writes cost CPU.
+        try:
+            part = next(self._parts, b"")
+        except ServiceError as error:
+            self.error = error
+            raise
+        self._position += len(part)
+        return part
+
+
+def _code(error: boto_errors.ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _drain(body: Any, into: memoryview, *, whole: bool) -> int:
+    """botocore and urllib3 would each copy the bytes, even in their `readinto`. The response below them does not."""
+    wrapper = getattr(body, "_raw_stream", None)
+    response, done = getattr(wrapper, "_fp", None), 0
+    with contextlib.closing(body):
+        if whole and wrapper and isinstance(response, http.client.HTTPResponse):
+            while done < len(into) and (count := response.readinto(into[done:])):
+                done += count
+            if done == len(into):
+                wrapper.release_conn()
+        else:
+            while done < len(into) and (data := body.read(min(len(into) - done, 1 << 20))):
+                into[done : done + len(data)] = data
+                done += len(data)
+    return done
+
+
+def _add_content_md5(request: Any, **_: object) -> None:
+    # Older servers demand it of a batch delete, and botocore no longer sends it.
+    if "Content-MD5" not in request.headers:
+        request.headers["Content-MD5"] = _base64(hashlib.md5(request.body, usedforsecurity=False).digest())
+
+
+class S3Store(Store):
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = prefix and prefix + "/"
+        self._lock = threading.Lock()
+        self._clients: dict[bool, S3Client] = {}
+        # Whether the server checks CRC32. If not, uploads carry MD5 and are signed, which costs more CPU.
+        self._checks_crc = True
+
+    def _client(self, signed: bool) -> "S3Client":
+        with self._lock:
+            if signed not in self._clients:
+                config = botocore.config.Config(
+                    connect_timeout=5,
+                    read_timeout=60,
+                    max_pool_connections=2 * TRANSFERS + RECORD_CALLS,
+                    retries={
+                        "mode": "standard",
+                        "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS),
+                    },
+                    request_checksum_calculation="when_required",
+                    response_checksum_validation="when_required",
+                    s3={"payload_signing_enabled": signed},
+                )
+                client = boto3.Session().client("s3", config=config)
+                client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
+                self._clients[signed] = client
+            return self._clients[signed]
+
+    def _call(self, call: Callable[["S3Client"], T], *, signed: bool = True) -> T:
+        try:
+            return call(self._client(signed))
+        except (boto_errors.ClientError, boto_errors.NoCredentialsError) as error:
+            expired = isinstance(error, boto_errors.ClientError) and _code(error) in _EXPIRED
+            if expired or self._cause(error) == "refused":
+                # A new session reads the credentials again, which someone may have renewed.
+                with self._lock:
+                    self._clients.clear()
+            if not expired:
+                raise
+        return call(self._client(signed))
+
+    @staticmethod
+    def _cause(error: Exception) -> Literal["refused", "unreachable", "busy"] | None:
+        if isinstance(error, boto_errors.ClientError):
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+            if _code(error) in ("NoSuchKey", "InvalidRange"):
+                return None
+            return "busy" if status >= 500 or status in (408, 429) or _code(error) in _BUSY else "refused"
+        if isinstance(error, boto_errors.ConnectionError | boto_errors.ReadTimeoutError):
+            return "unreachable"
+        broken = (boto_errors.HTTPClientError, boto_errors.IncompleteReadError, urllib3.exceptions.HTTPError, OSError)
+        return "busy" if isinstance(error, broken) else "refused"
+
+    @contextlib.contextmanager
+    def _errors(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (
+            boto_errors.ClientError,
+            boto_errors.BotoCoreError,
+            urllib3.exceptions.HTTPError,
+            OSError,
+            # botocore's answer to a malformed endpoint.
+            ValueError,
+        ) as error:
+            cause = self._cause(error)
+            if cause is None:
+                raise NotFound(f"{self.name(key)} is missing.") from None
+            said = str(error)
+            if isinstance(error, boto_errors.ClientError):
+                status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+                said = f"{status} {_code(error)} ({error.response.get('Error', {}).get('Message')})"
+            remedy = {
+                "refused": " Check the bucket's name, the credentials and their permissions.",
+                "unreachable": " Check the network and AWS_ENDPOINT_URL.",
+                "busy": "",
+            }[cause]
+            raise StoreError(f"can't {verb} {self.name(key)}: {said.rstrip('.')}.{remedy}", cause) from error
+
+    def put(self, key: str, body: Body) -> None:
+        with self._errors("write", key):
+            if self._checks_crc and self._put_with_crc(key, body):
+                return
+            md5 = hashlib.md5(usedforsecurity=False)
+            for part in body.parts():
+                md5.update(part)
+            self._put(key, body, signed=True, ContentMD5=_base64(md5.digest()))
+            self._checks_crc = False
+
+    def _put_with_crc(self, key: str, body: Body) -> bool:
+        crc = 0
+        for part in body.parts():
+            crc = zlib_ng.crc32(part, crc)
+        checksum = _base64(crc.to_bytes(4, "big"))
+        try:
+            # A server that does not repeat the checksum has not checked it.
+            return self._put(key, body, signed=False, ChecksumCRC32=checksum) == checksum
+        except boto_errors.ClientError as error:
+            if _code(error) not in _UNSUPPORTED:
+                raise
+            return False
+
+    def _put(self, key: str, body: Body, *, signed: bool, **checksum: Any) -> str | None:
+        def send(client: "S3Client") -> str | None:
+            reader = _Reader(body)
+            try:
+                reply = client.put_object(
+                    Bucket=self._bucket,
+                    Key=self._prefix + key,
+                    Body=cast(Any, reader),
+                    ContentLength=body.size,
+                    **checksum,
+                )
+            except Exception:
+                # botocore would report a damaged slot as a network error.
+                if reader.error:
+                    raise reader.error from None
+                raise
+            return reply.get("ChecksumCRC32")
+
+        return self._call(send, signed=signed)
+
+    def get(self, key: str) -> bytes:
+        with self._errors("read", key):
+            return self._call(lambda s3: s3.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"].read())
+
+    def read_into(self, key: str, offset: int, into: memoryview) -> int:
+        span = f"bytes={offset}-{offset + len(into) - 1}"
+        with self._errors("read", key):
+            try:
+                reply = self._call(lambda s3: s3.get_object(Bucket=self._bucket, Key=self._prefix + key, Range=span))
+            except boto_errors.ClientError as error:
+                if _code(error) == "InvalidRange":
+                    return 0
+                raise
+            size = min(reply["ContentLength"], len(into))
+            if _drain(reply["Body"], into[:size], whole=size == reply["ContentLength"]) < size:
+                raise ConnectionError("the connection closed early")
+            return size
+
+    def _pages(self, prefix: str, **options: Any) -> Iterator["ListObjectsV2OutputTypeDef"]:
+        with self._errors("list", prefix):
+            while True:
+                page = self._call(
+                    lambda s3: s3.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + prefix, **options)
+                )
+                yield page
+                if not page.get("IsTruncated"):
+                    return
+                options["ContinuationToken"] = page["NextContinuationToken"]
+
+    def list(self, prefix: str) -> dict[str, int]:
+        skip = len(self._prefix + prefix)
+        return {item["Key"][skip:]: item["Size"] for page in self._pages(prefix) for item in page.get("Contents", [])}
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        skip = len(self._prefix + prefix)
+        pages = self._pages(prefix, Delimiter="/")
+        return sorted({item["Prefix"][skip:-1] for page in pages for item in page.get("CommonPrefixes", [])})
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for start in range(0, len(keys), _BATCH):
+            self._delete_batch(keys[start : start + _BATCH])
+
+    def _delete_batch(self, keys: Sequence[str]) -> None:
+        with self._errors("delete", keys[0]):
+            reply = self._call(
+                lambda s3: s3.delete_objects(
+                    Bucket=self._bucket,
+                    Delete={"Objects": [{"Key": self._prefix + key} for key in keys], "Quiet": True},
+                )
+            )
+        for failure in reply.get("Errors", []):
+            if failure.get("Code") != "NoSuchKey":
+                raise StoreError(
+                    f"can't delete s3://{self._bucket}/{failure.get('Key')}: {failure.get('Code')}.",
+                    "refused" if failure.get("Code") == "AccessDenied" else "busy",
+                )
