@@ -1,0 +1,1 @@
+"""The gRPC and REST faces of a node."""

@@ -1,0 +1,209 @@
+"""The gRPC service. sidecar.proto says what each call means."""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf.message import Message
+
+from ckptd_proto import names, wire
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from ..buffer.slot import Slot
+from ..core.models import Checkpoint
+from ..core.records import Contact
+from ..node import status, watch
+from ..node.services import Services
+from ..repository.history import History
+from . import handlers, messages
+
+_PAGE = 500
+_PATIENCE = 10.0
+_LONGEST_WAIT = 3600.0
+
+# How long the call that is being served may wait, so that it can still say what for.
+_patience: contextvars.ContextVar[float] = contextvars.ContextVar("patience")
+
+Introduce = Callable[[str, bool, Contact | None], Awaitable[Contact]]
+
+
+def _slot(slot: Slot) -> pb.Slot:
+    return pb.Slot(id=slot.id, file=slot.path.name, capacity=slot.capacity)
+
+
+class Calls:
+    """One method for each call of the service, under the same name."""
+
+    def __init__(
+        self, services: Services, hello: Callable[[pb.HelloRequest], pb.HelloReply], introduce: Introduce
+    ) -> None:
+        self._node = services.node
+        self._runs = services.runs
+        self._reads = services.reads
+        self._saves = services.saves
+        self._edits = services.edits
+        self._surveys = services.surveys
+        self._hello = hello
+        self._introduce = introduce
+
+    async def Hello(self, request: pb.HelloRequest) -> pb.HelloReply:
+        return self._hello(request)
+
+    async def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
+        return pb.StatusReply(json=status.status(self._node, self._runs).model_dump_json())
+
+    async def Begin(self, request: pb.BeginRequest) -> pb.BeginReply:
+        attempt, used = await self._runs.begin(names.run_name(request.run))
+        return pb.BeginReply(attempt=attempt, has_checkpoints=used)
+
+    async def Watch(self, request: pb.WatchRequest) -> AsyncIterator[pb.Progress]:
+        writer = messages.writer(self._node, request.writer)
+        sealed = [messages.own_checkpoint(writer, id) for id in request.sealed]
+        persisting = set(request.persisting).intersection(sealed)
+        async with contextlib.aclosing(watch.watch(self._node, writer, sealed, persisting)) as updates:
+            async for progress in updates:
+                yield messages.progress(progress)
+
+    async def Prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
+        writer = messages.writer(self._node, request.writer)
+        slots = await self._saves.prepare(writer, messages.size(request.size), request.growth)
+        return pb.PrepareReply(slots=map(_slot, slots))
+
+    async def Reserve(self, request: pb.ReserveRequest) -> pb.ReserveReply:
+        writer = messages.writer(self._node, request.writer)
+        id = messages.own_checkpoint(writer, request.checkpoint)
+        patience = request.wait_seconds if request.wait_seconds > 0 else 0.0
+        slot = await self._saves.reserve(writer, id, messages.size(request.size), patience)
+        return pb.ReserveReply(slot=_slot(slot), kept=[kept.id for kept in self._node.buffer.owned_by(writer.owner)])
+
+    async def Write(self, requests: AsyncIterator[bytes]) -> pb.WriteReply:
+        first = pb.WriteRequest.FromString(await anext(requests, b""))
+
+        async def parts() -> AsyncIterator[bytes | memoryview]:
+            yield first.data
+            async for message in requests:
+                framed = wire.unframe(pb.WriteRequest.DATA_FIELD_NUMBER, message)
+                yield framed[0] if framed and not framed[1] else pb.WriteRequest.FromString(message).data
+
+        await self._saves.write(messages.writer(self._node, first.writer), first.slot, parts(), list(first.chunk_sizes))
+        return pb.WriteReply()
+
+    async def Seal(self, request: pb.SealRequest) -> pb.SealReply:
+        writer = messages.writer(self._node, request.writer)
+        await self._saves.seal(writer, request.slot, messages.shard(writer, request), messages.chunks(request))
+        return pb.SealReply()
+
+    async def Abandon(self, request: pb.AbandonRequest) -> pb.AbandonReply:
+        writer = messages.writer(self._node, request.writer)
+        id = messages.own_checkpoint(writer, request.checkpoint)
+        self._saves.abandon(
+            writer, id, messages.error_name(request.error.kind), request.error.message[: handlers.DETAIL_BYTES]
+        )
+        return pb.AbandonReply()
+
+    async def Leave(self, request: pb.LeaveRequest) -> pb.LeaveReply:
+        self._saves.leave(messages.writer(self._node, request.writer))
+        return pb.LeaveReply()
+
+    async def Persist(self, request: pb.PersistRequest) -> pb.PersistReply:
+        writer = messages.writer(self._node, request.writer)
+        writer.attempt.want(messages.own_checkpoint(writer, request.checkpoint))
+        return pb.PersistReply()
+
+    async def Introduce(self, request: pb.IntroduceRequest) -> pb.Contact:
+        previous = messages.contact(request.previous) if request.HasField("previous") else None
+        return pb.Contact(**(await self._introduce(request.toward, request.remote, previous)).model_dump())
+
+    async def Join(self, request: pb.JoinRequest) -> pb.JoinReply:
+        writer = messages.writer(self._node, request.writer)
+        writer.attempt.lead(messages.members(writer, request))
+        return pb.JoinReply()
+
+    async def Tag(self, request: pb.TagRequest) -> pb.Checkpoint:
+        run, name = names.run_name(request.run), names.tag_name(request.name)
+        return messages.checkpoint(await self._edits.tag(run, name, request.ref, _patience.get()))
+
+    async def Untag(self, request: pb.UntagRequest) -> pb.Checkpoint:
+        return messages.checkpoint(await self._edits.untag(names.run_name(request.run), names.tag_name(request.name)))
+
+    async def Record(self, request: pb.RecordRequest) -> pb.Checkpoint:
+        run, metrics = names.run_name(request.run), dict(request.metrics)
+        await self._reads.released(_PATIENCE)
+        return messages.checkpoint(await self._edits.record(run, request.ref, metrics))
+
+    async def Rollback(self, request: pb.RollbackRequest) -> pb.Checkpoint:
+        return messages.checkpoint(
+            await self._edits.rollback(names.run_name(request.run), request.ref, _patience.get())
+        )
+
+    async def Delete(self, request: pb.DeleteRequest) -> pb.DeleteReply:
+        await self._reads.released(_PATIENCE)
+        await self._edits.delete(*messages.checkpoint_of(request), _patience.get())
+        return pb.DeleteReply()
+
+    async def List(self, request: pb.ListRequest) -> AsyncIterator[pb.ListReply]:
+        found = await self._runs.read(names.run_name(request.run), History.checkpoints, patience=_PATIENCE)
+        for start in range(0, len(found), _PAGE):
+            yield pb.ListReply(checkpoints=map(messages.checkpoint, found[start : start + _PAGE]))
+
+    async def Resolve(self, request: pb.ResolveRequest) -> pb.ResolveReply:
+        run, ref = names.run_name(request.run), names.ref_name(request.ref)
+        best = messages.best(request.best) if request.HasField("best") else None
+
+        def question(history: History) -> tuple[Checkpoint | None, str]:
+            id = history.latest(request.skip) if ref == "latest" else history.resolve(ref, best)
+            return history.checkpoint(id) if id else None, history.next_attempt()
+
+        if request.fresh:
+            found, attempt = await self._surveys.for_restore(run, list(map(messages.contact, request.peers)), question)
+        else:
+            found, attempt = await self._runs.read(run, question, patience=_PATIENCE)
+        return pb.ResolveReply(checkpoint=messages.checkpoint(found) if found else None, attempt=attempt)
+
+    async def Open(self, request: pb.OpenRequest) -> AsyncIterator[pb.OpenReply]:
+        guide = messages.contact(request.guide) if request.HasField("guide") else None
+        async with self._reads.open(*messages.checkpoint_of(request), guide) as outline:
+            yield pb.OpenReply(layout=outline.layout, world_size=outline.world_size)
+            await asyncio.Event().wait()
+
+    async def Index(self, request: pb.IndexRequest) -> pb.IndexReply:
+        return messages.index(await self._reads.index(*messages.checkpoint_of(request), request.rank))
+
+    async def Read(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
+        run, id = messages.checkpoint_of(request)
+        async with contextlib.aclosing(self._reads.read(run, id, request.rank, list(request.chunks))) as chunks:
+            async for data, source in chunks:
+                view, rest = memoryview(data), pb.ReadReply(source=messages.SOURCES[source]).SerializeToString()
+                for start in range(0, len(view), wire.MESSAGE_BYTES):
+                    yield wire.frame(pb.ReadReply.DATA_FIELD_NUMBER, view[start : start + wire.MESSAGE_BYTES], rest)
+
+    async def Stage(self, request: pb.StageRequest) -> pb.StageReply:
+        read = request.read
+        staged = await self._reads.stage(*messages.checkpoint_of(read), read.rank, list(read.chunks), request.reader)
+        return pb.StageReply(file=staged[0], source=messages.SOURCES[staged[1]]) if staged else pb.StageReply()
+
+
+def _serialized(reply: Message | bytes) -> bytes:
+    return reply if isinstance(reply, bytes) else reply.SerializeToString()
+
+
+def handler(calls: Calls, admit: Callable[[str, Mapping[str, Any]], None]) -> grpc.GenericRpcHandler:
+    service = pb.DESCRIPTOR.services_by_name["Sidecar"]
+    described = descriptor_pb2.ServiceDescriptorProto()
+    service.CopyToProto(described)
+
+    def wrap(method: descriptor_pb2.MethodDescriptorProto) -> "grpc.RpcMethodHandler[Any, Any]":
+        parse = message_factory.GetMessageClass(service.methods_by_name[method.name].input_type).FromString
+
+        def call(request: Any, context: handlers.Context) -> Any:
+            _patience.set(0.9 * min(context.time_remaining() or _LONGEST_WAIT, _LONGEST_WAIT))
+            return getattr(calls, method.name)(request if method.client_streaming else parse(request))
+
+        kind = "_".join("stream" if many else "unary" for many in (method.client_streaming, method.server_streaming))
+        return handlers.method(method.name, kind, admit, call, _serialized)
+
+    return grpc.method_handlers_generic_handler(service.full_name, {m.name: wrap(m) for m in described.method})

@@ -1,0 +1,82 @@
+"""Wraps every gRPC call in the token check and in error translation, so that none can lack them."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from ckptd_proto import wire
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from ..errors import ServiceError, Stopping
+from . import messages
+
+log = logging.getLogger(__name__)
+
+# gRPC drops the whole answer if its details pass about 8 KB, and each byte may be escaped as three.
+DETAIL_BYTES = 2000
+_CODES = {
+    "invalid": grpc.StatusCode.INVALID_ARGUMENT,
+    "not_found": grpc.StatusCode.NOT_FOUND,
+    "deleted": grpc.StatusCode.NOT_FOUND,
+    "corrupt": grpc.StatusCode.DATA_LOSS,
+    "unavailable": grpc.StatusCode.UNAVAILABLE,
+    "buffer_full": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "no_room": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "unauthorized": grpc.StatusCode.UNAUTHENTICATED,
+    "unspecified": grpc.StatusCode.INTERNAL,
+}
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+async def _refuse(context: Context, call: str, error: Exception) -> None:
+    if isinstance(error, Stopping):
+        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+    if isinstance(error, ServiceError):
+        kind, message = error.kind, str(error)
+    elif isinstance(error, DecodeError):
+        kind, message = "invalid", f"the message is not a valid ckptd.v1 request for {call}."
+    elif isinstance(error, ValueError):
+        kind, message = "invalid", str(error)
+    else:
+        log.error("%s failed", call, exc_info=error)
+        kind, message = "unspecified", f"the sidecar failed with {error!r}. Its log has the details."
+    await context.abort(
+        _CODES.get(kind, grpc.StatusCode.FAILED_PRECONDITION),
+        message.encode(errors="replace")[:DETAIL_BYTES].decode(errors="ignore"),
+        ((wire.ERROR_KEY, pb.ErrorKind.Name(messages.error_kind(kind))),),
+    )
+
+
+def method(
+    name: str,
+    kind: str,
+    admit: Callable[[str, Mapping[str, Any]], None],
+    call: Callable[[Any, Context], Awaitable[Any] | AsyncGenerator[Any]],
+    encode: Callable[[Any], bytes],
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    """`kind` is such as "unary_stream". `admit` is given the call's name and metadata, and raises to refuse it."""
+
+    async def serve(request: Any, context: Context) -> bytes | None:
+        try:
+            admit(name, dict(context.invocation_metadata() or ()))
+            result = call(request, context)
+            if isinstance(result, Awaitable):
+                return encode(await result)
+            async with contextlib.aclosing(result):
+                async for reply in result:
+                    await context.write(encode(reply))
+        except (grpc.aio.BaseError, grpc.aio.InternalError):
+            # The client has gone, so there is nobody to tell.
+            raise asyncio.CancelledError from None
+        except Exception as error:
+            await _refuse(context, name, error)
+        return None
+
+    handler: grpc.RpcMethodHandler[Any, Any] = getattr(grpc, f"{kind}_rpc_method_handler")(serve)
+    return handler

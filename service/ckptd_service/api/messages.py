@@ -1,0 +1,180 @@
+"""Checks gRPC requests and turns them into the node's values, and back."""
+
+import math
+import time
+
+from ckptd_proto import names, places
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from ..core.models import Checkpoint
+from ..core.records import AttemptRecord, Best, Chunk, Contact, Member, Retention, Shard
+from ..node.node import Node
+from ..node.opened import Index
+from ..node.saves import Writer
+from ..node.watch import Progress
+
+_MAX_WORLD_SIZE = 1 << 20
+_MAX_BYTES = 1 << 50
+SOURCES = {"memory": pb.SOURCE_MEMORY, "peer": pb.SOURCE_PEER, "store": pb.SOURCE_STORE}
+
+
+def best(message: pb.Best) -> Best:
+    names.check_metric_names({message.metric: 0})
+    if not 0 < message.count <= _MAX_BYTES or message.pending > _MAX_BYTES:
+        raise ValueError("the rule for the best checkpoints needs a count of 1 or more.")
+    mode = "max" if message.maximize else "min"
+    return Best.model_validate(
+        {"metric": message.metric, "mode": mode, "count": message.count, "pending": message.pending}
+    )
+
+
+def _attempt(message: pb.Writer) -> AttemptRecord:
+    rules, pace = message.retention, message.persist_every if message.HasField("persist_every") else None
+    if pace is not None and not 0 <= pace < math.inf:
+        raise ValueError(f"persist_every must be a number of seconds, not {pace}.")
+    if max(rules.keep_last, rules.keep_every) > _MAX_BYTES:
+        raise ValueError("keep_last or keep_every is out of range.")
+    return AttemptRecord(
+        id=message.attempt,
+        parent=message.parent or None,
+        world_size=message.world_size,
+        deliberate=message.deliberate,
+        retention=Retention(
+            keep_last=rules.keep_last or None,
+            keep_every=rules.keep_every or None,
+            keep_best=best(rules.keep_best) if rules.HasField("keep_best") else None,
+        ),
+        compress=message.compress,
+        persist_every=pace,
+        replicas=message.replicas,
+    )
+
+
+def contact(message: pb.Contact) -> Contact:
+    address = message.address and places.join_host_port(*places.host_port(message.address))
+    return Contact(node=message.node, host=message.host, address=address, key=message.key)
+
+
+def members(writer: Writer, request: pb.JoinRequest) -> list[Member]:
+    ranks = [rank for member in request.members for rank in member.ranks]
+    if writer.rank != 0 or len(set(ranks)) < len(ranks) or max(ranks, default=0) >= writer.attempt.record.world_size:
+        raise ValueError("only rank 0 says who takes part, and it names each rank at most once.")
+    return [Member(contact=contact(member.contact), ranks=tuple(sorted(member.ranks))) for member in request.members]
+
+
+def writer(node: Node, message: pb.Writer) -> Writer:
+    run = names.run_name(message.run)
+    if not names.is_attempt_id(message.attempt):
+        raise ValueError(f"{message.attempt[:40]!r} is not an attempt id. Get one from Begin.")
+    if message.parent and names.CheckpointId.parse(message.parent).attempt >= message.attempt:
+        raise ValueError(f"the parent {message.parent} is not older than attempt {message.attempt}.")
+    if not message.rank < message.world_size <= _MAX_WORLD_SIZE:
+        raise ValueError(f"rank {message.rank} does not fit a world size of {message.world_size}.")
+    if not 0 < len(message.client) <= 64:
+        raise ValueError("the writer needs a client id of 1 to 64 characters.")
+    attempt = node.attempt(run, _attempt(message))
+    attempt.admit(message.rank, message.client)
+    attempt.expected_ranks = message.local_ranks or message.world_size
+    return Writer(attempt, message.rank, message.client)
+
+
+def own_checkpoint(writer: Writer, id: str) -> str:
+    if names.CheckpointId.parse(id).attempt != writer.attempt.record.id:
+        raise ValueError(f"checkpoint {id} does not belong to attempt {writer.attempt.record.id}.")
+    return id
+
+
+def checkpoint_of(request: pb.OpenRequest | pb.IndexRequest | pb.ReadRequest | pb.DeleteRequest) -> tuple[str, str]:
+    return names.run_name(request.run), str(names.CheckpointId.parse(request.checkpoint))
+
+
+def size(value: int) -> int:
+    if not 0 < value <= _MAX_BYTES:
+        raise ValueError(f"{value} is not a shard's size.")
+    return value
+
+
+def _range(message: pb.Range) -> tuple[int, int]:
+    if max(message.offset, message.size) > _MAX_BYTES:
+        raise ValueError("a range lies outside the shard.")
+    return message.offset, message.size
+
+
+def shard(writer: Writer, request: pb.SealRequest) -> Shard:
+    metrics = dict(sorted(request.metrics.items()))
+    names.check_metric_names(metrics)
+    return Shard(
+        attempt=writer.attempt.record,
+        checkpoint=own_checkpoint(writer, request.checkpoint),
+        rank=writer.rank,
+        tree=_range(request.tree),
+        pieces=_range(request.pieces),
+        tags=names.tag_names(request.tags),
+        metrics=metrics,
+        saved_at=time.time(),
+        persist=request.persist,
+        aliases=names.tag_names(request.aliases),
+    )
+
+
+def chunks(request: pb.SealRequest) -> list[Chunk]:
+    if any(not 0 < chunk.size <= names.MAX_CHUNK or len(chunk.digest) not in (0, 16) for chunk in request.chunks):
+        raise ValueError(f"a chunk has 1 to {names.MAX_CHUNK} bytes, and a digest of 16 bytes or none.")
+    return [Chunk(chunk.size, chunk.digest.hex(), chunk.float_size) for chunk in request.chunks]
+
+
+def error_kind(kind: str) -> "pb.ErrorKind.ValueType":
+    return pb.ErrorKind.Value(f"ERROR_KIND_{kind.upper()}")
+
+
+def error_name(kind: "pb.ErrorKind.ValueType") -> str:
+    known = kind in pb.ErrorKind.values()
+    return pb.ErrorKind.Name(kind).removeprefix("ERROR_KIND_").lower() if known else "unspecified"
+
+
+def checkpoint(value: Checkpoint) -> pb.Checkpoint:
+    problem = value.problem
+    return pb.Checkpoint(
+        id=value.id,
+        step=value.step,
+        status=value.status,
+        tags=value.tags,
+        metrics=value.metrics,
+        world_size=value.world_size,
+        nbytes=value.nbytes,
+        stored_bytes=value.stored_bytes,
+        missing_ranks=value.missing_ranks,
+        replicated=value.replicated,
+        aliases=value.aliases,
+        abandoned=value.abandoned,
+        error=pb.Error(kind=error_kind(problem.error), message=problem.message) if problem else None,
+    )
+
+
+def progress(value: Progress) -> pb.Progress:
+    duplicate = value.duplicate
+    return pb.Progress(
+        checkpoints=map(checkpoint, value.checkpoints),
+        store_error=value.store_error,
+        store_refusals=value.store_refusals,
+        notice=value.notice,
+        replicating=value.replicating,
+        pruning=value.pruning,
+        prune_error=value.prune_error,
+        duplicate=pb.Duplicate(checkpoint=duplicate[0], offset=duplicate[1]) if duplicate else None,
+    )
+
+
+def index(value: Index) -> pb.IndexReply:
+    tree, located = value.tree, value.chunks
+    files = {file: number for number, file in enumerate(dict.fromkeys(c.file for c in located if c.file), 1)}
+    return pb.IndexReply(
+        tree=pb.Range(offset=tree[0], size=tree[1]),
+        files=[pb.File(path=path, source=SOURCES[source]) for path, source in files],
+        chunks=[
+            pb.Chunk(
+                size=c.size, digest=bytes.fromhex(c.digest), file=files[c.file] if c.file else 0, file_offset=c.offset
+            )
+            for c in located
+        ],
+    )

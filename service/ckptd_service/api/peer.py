@@ -1,0 +1,169 @@
+"""What a sidecar offers to those of other nodes, and the port that it opens for them once a job spans nodes."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import secrets
+import socket
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from typing import Any
+
+import grpc
+
+from ckptd_proto import places, wire
+
+from ..core import records
+from ..core.records import Contact, SealRecord
+from ..errors import NotFound, PeerError, Unauthorized
+from ..node import peers, status
+from ..node.peers import Appointment, Question, dump, parse
+from ..node.services import Services
+from . import auth, handlers
+
+log = logging.getLogger(__name__)
+
+# Reserved for documentation, so the way there is the default route. Nothing is sent.
+_ANYWHERE = ("203.0.113.1", "2001:db8::1")
+
+
+class _Calls:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._node = services.node
+
+    async def Lead(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+        appointment = parse(Appointment, await anext(requests, b""))
+        attempt = self._node.attempt(appointment.run, appointment.attempt)
+        async with contextlib.aclosing(attempt.follow(appointment, requests)) as reports:
+            async for report in reports:
+                yield report
+
+    async def Replicate(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+        seal = records.decode(SealRecord, await anext(requests, b""), "the replica's record")
+        async with contextlib.aclosing(self._services.saves.keep_replica(seal, requests)) as answers:
+            async for answer in answers:
+                yield answer
+
+    async def Inventory(self, request: bytes) -> bytes:
+        return dump(self._services.surveys.inventory(parse(Question, request).run))
+
+    async def Outline(self, request: bytes) -> bytes:
+        asked = parse(Question, request)
+        outline = (await self._services.surveys.of(asked.run, asked.checkpoint)).outline(asked.checkpoint)
+        return dump(outline) if outline else b""
+
+    async def Place(self, request: bytes) -> bytes:
+        asked = parse(Question, request)
+        return dump((await self._services.surveys.of(asked.run, asked.checkpoint)).place(asked.checkpoint, asked.rank))
+
+    async def Index(self, request: bytes) -> bytes:
+        return dump(self._services.reads.index_for_peer(parse(Question, request)))
+
+    def Read(self, request: bytes) -> AsyncGenerator[bytes]:
+        return self._services.reads.read_for_peer(parse(Question, request))
+
+    async def Job(self, request: bytes) -> bytes:
+        asked = parse(Question, request)
+        attempt = self._node.attempts.get((asked.run, asked.attempt))
+        if attempt is None or attempt.coordinator is None:
+            raise NotFound(f"it no longer leads attempt {asked.attempt}.")
+        return dump(status.job_as_known_here(self._node, attempt))
+
+
+_KINDS = {"Lead": "stream_stream", "Replicate": "stream_stream", "Read": "unary_stream"} | dict.fromkeys(
+    ["Inventory", "Outline", "Place", "Index", "Job"], "unary_unary"
+)
+
+
+def _routes(*hosts: str) -> Iterator[str]:
+    """This host's address on the way to each of `hosts`."""
+    for host in hosts:
+        with contextlib.suppress(OSError, UnicodeError):
+            for family, *_, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
+                with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+                    probe.connect(address)
+                    yield probe.getsockname()[0]
+
+
+def default_host(toward: str, remote: bool) -> str:
+    """The address that reaches the job's master is one that the job's other nodes can reach too."""
+    for host in _routes(toward or "127.0.0.1", *((socket.gethostname(), *_ANYWHERE) if remote else ("127.0.0.1",))):
+        address = ipaddress.ip_address(host)
+        if not (address.is_link_local or (remote and address.is_loopback)):
+            return host
+    raise PeerError("this host has no address that other nodes could reach. Set --advertise (CKPTD_ADVERTISE).")
+
+
+def _bindable(host: str) -> str:
+    """Only the advertised address, unless it is not this host's own, as behind NAT."""
+    with contextlib.suppress(OSError):
+        family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.bind(address)
+            return host
+    return "::" if ":" in host else "0.0.0.0"
+
+
+class PeerPort:
+    def __init__(self, services: Services, on_call: Callable[[str], None]) -> None:
+        self._node = services.node
+        self._settings = services.node.settings
+        self._calls = _Calls(services)
+        self._on_call = on_call
+        self._servers: dict[str, grpc.aio.Server] = {}
+        self._keys = set(filter(None, [self._settings.token]))
+        self._lock = asyncio.Lock()
+
+    def _admit(self, name: str, metadata: Mapping[str, Any]) -> None:
+        if not any(auth.matches(key, metadata.get("authorization")) for key in self._keys):
+            raise Unauthorized("this port is for the sidecars of a job, and needs their token.")
+        if metadata.get(peers.ADDRESSEE_KEY) != peers.addressee(self._node.peers.node, self._settings.store):
+            raise PeerError(
+                f"it is another sidecar than the one meant, or serves another store ({self._settings.store})."
+            )
+        self._on_call(name)
+
+    async def _listen(self, host: str, port: int) -> str:
+        def wrap(name: str) -> "grpc.RpcMethodHandler[Any, Any]":
+            call = getattr(self._calls, name)
+            return handlers.method(name, _KINDS[name], self._admit, lambda request, _: call(request), bytes)
+
+        handler = grpc.method_handlers_generic_handler(peers.SERVICE, {name: wrap(name) for name in _KINDS})
+        server = grpc.aio.server(handlers=[handler], options=wire.SERVER_OPTIONS)
+        bound = await self._node.pools.cpu.run(lambda: _bindable(host))
+        try:
+            port = server.add_insecure_port(places.join_host_port(bound, port))
+        except RuntimeError:
+            address = places.join_host_port(host, port)
+            raise PeerError(f"--advertise: can't listen on {address} for other nodes. Is it in use?") from None
+        await server.start()
+        address = places.join_host_port(host, port)
+        self._servers[address] = server
+        log.info("listening for other nodes' sidecars on %s", address)
+        return address
+
+    async def resume(self) -> None:
+        """After a restart, be where the others last saw this node."""
+        if self._node.peers.own.address:
+            try:
+                await self.introduce("", False, self._node.peers.own)
+            except PeerError as error:
+                log.error("%s", error)
+
+    async def introduce(self, toward: str, remote: bool, previous: Contact | None) -> Contact:
+        async with self._lock:
+            own = self._node.peers.own
+            if previous:
+                host, port = places.host_port(previous.address)
+                address = previous.address if previous.address in self._servers else await self._listen(host, port)
+                key = previous.key
+            else:
+                advertised, port = self._settings.advertise
+                host = advertised or await self._node.pools.cpu.run(lambda: default_host(toward, remote))
+                known = (address for address in self._servers if places.host_port(address)[0] == host)
+                address = next(known, None) or await self._listen(host, port)
+                key = "" if self._settings.token else own.key or secrets.token_hex(32)
+            self._keys.update(filter(None, [key]))
+            self._node.peers.own = Contact(node=self._node.peers.node, host=own.host, address=address, key=key)
+            return self._node.peers.own

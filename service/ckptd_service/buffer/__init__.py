@@ -1,0 +1,1 @@
+"""The bounded set of slots that holds shards until they are durable."""

@@ -1,0 +1,85 @@
+"""Decides which slot a shard gets. Pure."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+PAGE = 4096
+MAX_SLOTS_PER_RANK = 128
+# Room for the seal record: a fixed part, and a part that grows with the number of chunks.
+_RECORD_BYTES = 4 * PAGE
+_RECORD_RATIO = 1024
+
+
+class Use(enum.IntEnum):
+    """In the order in which slots are given up."""
+
+    SPARE = 0
+    # Holds a run's newest checkpoint, which is durable. Worth keeping for a quick restore.
+    CACHE = 1
+    BUSY = 2
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: str
+    capacity: int
+    use: Use
+    mine: bool
+
+
+@dataclass(frozen=True)
+class Reuse:
+    id: str
+
+
+@dataclass(frozen=True)
+class Allocate:
+    capacity: int
+    evict: tuple[str, ...]
+
+
+def cost(capacity: int) -> int:
+    return capacity + capacity // _RECORD_RATIO + _RECORD_BYTES
+
+
+def largest(allowance: int) -> int:
+    """The largest capacity that costs at most `allowance`."""
+    return max(0, allowance - _RECORD_BYTES) * _RECORD_RATIO // (_RECORD_RATIO + 1) // PAGE * PAGE
+
+
+def capacity_for(size: int, share: int) -> int:
+    """A little more than `size`, as trees grow by a few bytes, unless that would cost the rank a slot."""
+    exact = -(-size // PAGE) * PAGE
+    roomy = (exact + size // 128 + 16 * PAGE) // PAGE * PAGE
+    return max(exact, min(roomy, largest(share // min(3, max(1, share // cost(exact))))))
+
+
+def choose(slots: Sequence[Candidate], size: int, budget: int, share: int) -> Reuse | Allocate | None:
+    """`None` means wait. A rank may always hold one slot, and more only within its `share`."""
+    capacity = capacity_for(size, share)
+    busy = [slot for slot in slots if slot.mine and slot.use is Use.BUSY]
+    held = sum(cost(slot.capacity) for slot in busy)
+    if busy and (held + cost(capacity) > share or len(busy) >= MAX_SLOTS_PER_RANK):
+        return None
+    idle = sorted((s for s in slots if s.use is not Use.BUSY), key=lambda s: (s.use, not s.mine, s.capacity))
+    limit = min(max(capacity, largest(share - held)), 4 * capacity)
+    fitting = [slot for slot in idle if slot.mine and size <= slot.capacity <= limit]
+    if fitting and fitting[0].use is Use.SPARE:
+        return Reuse(fitting[0].id)
+
+    # This rank's spare slots are of the wrong size, so they go in any case.
+    evict = [slot for slot in idle if slot.mine and slot.use is Use.SPARE]
+    mine = sum(cost(slot.capacity) for slot in slots if slot.mine and slot not in evict)
+    used = sum(cost(slot.capacity) for slot in slots if slot not in evict)
+    others = [slot for slot in idle if slot not in evict]
+    if fitting and mine + cost(capacity) > share:
+        return Reuse(fitting[0].id)
+    for slot in others:
+        if used + cost(capacity) <= budget:
+            break
+        if slot in fitting:
+            return Reuse(slot.id)
+        evict.append(slot)
+        used -= cost(slot.capacity)
+    return Allocate(capacity, tuple(slot.id for slot in evict)) if used + cost(capacity) <= budget else None

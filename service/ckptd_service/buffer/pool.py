@@ -1,0 +1,104 @@
+"""The slots of one buffer, kept within its budget."""
+
+import errno
+import secrets
+import shutil
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from pathlib import Path
+
+from ckptd_proto import text
+
+from ..errors import BufferFull
+from . import budget
+from .budget import Allocate, Candidate, Reuse, Use
+from .slot import DATA, Slot
+
+InThread = Callable[[Callable[[], None]], Awaitable[None]]
+
+
+class Buffer:
+    def __init__(self, folder: Path, size: int, slots: Iterable[Slot], in_thread: InThread) -> None:
+        self.folder = folder
+        self.size = size
+        self.slots = {slot.id: slot for slot in slots}
+        self._in_thread = in_thread
+
+    @property
+    def used(self) -> int:
+        return sum(budget.cost(slot.capacity) for slot in self.slots.values())
+
+    def holding(self, run: str, checkpoint: str) -> dict[int, Slot]:
+        """The sealed slots of a checkpoint, by rank."""
+        return {
+            slot.seal.shard.rank: slot
+            for slot in self.slots.values()
+            if slot.seal and slot.seal.shard.checkpoint == checkpoint and slot.seal.run == run
+        }
+
+    def owned_by(self, owner: tuple[str, int]) -> Iterator[Slot]:
+        return (slot for slot in self.slots.values() if slot.owner == owner)
+
+    def check_fits(self, size: int, ranks: int) -> None:
+        if size > budget.largest(self.size // ranks):
+            each = f", or {text.size(self.size / ranks)} for each of {ranks} ranks" if ranks > 1 else ""
+            raise BufferFull(
+                f"a shard of {text.size(size)} can never fit: the buffer has {text.size(self.size)}{each}. "
+                f"Raise --buffer-size (CKPTD_BUFFER_SIZE) to at least {text.size(_needed(size) * ranks)}, or to "
+                f"{text.size(2 * _needed(size) * ranks)} so that a save need not wait for the last flush."
+            )
+
+    async def take(self, owner: tuple[str, int], size: int, share: int, use: Callable[[Slot], Use]) -> Slot | None:
+        """An empty slot, or `None` if there is no room now. The caller pins or claims it before it next awaits."""
+        for slot in list(self.slots.values()):
+            if use(slot) is not Use.BUSY and not slot.is_whole():
+                self.remove(slot)
+        candidates = [Candidate(s.id, s.capacity, use(s), s.owner == owner) for s in self.slots.values()]
+        choice = budget.choose(candidates, size, self.size, share)
+        if isinstance(choice, Reuse):
+            slot = self.slots[choice.id]
+            slot.remove_seal()
+            slot.set_seal(None)
+            return slot
+        if choice is None:
+            return None
+        try:
+            return await self._allocate(owner, choice)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
+                raise BufferFull(f"can't make a slot in {self.folder}: {error.strerror}. Check --buffer-dir.") from None
+            # The volume is shared, and has less room than the budget. Make do with the slots there are.
+            idle = [slot for slot in self.slots.values() if use(slot) is not Use.BUSY]
+            if idle and self.remove(min(idle, key=use)):
+                return await self.take(owner, size, share, use)
+            if any(slot.seal for slot in self.slots.values()):
+                return None
+            raise BufferFull(
+                f"a shard of {text.size(size)} does not fit in {self.folder}, whose volume has only "
+                f"{text.size(shutil.disk_usage(self.folder).free)} free. Enlarge it, or change --buffer-dir."
+            ) from None
+
+    async def _allocate(self, owner: tuple[str, int], plan: Allocate) -> Slot:
+        slot = Slot(self.folder / (secrets.token_hex(8) + DATA), plan.capacity, owner)
+        # Freeing is slow too, but left to a thread it could lag behind another rank's allocation.
+        for id in plan.evict:
+            self.remove(self.slots[id])
+        self.slots[slot.id] = slot
+        try:
+            with slot.pinned():
+                await self._in_thread(slot.allocate)
+        except BaseException:
+            self.remove(slot)
+            raise
+        return slot
+
+    def remove(self, slot: Slot) -> bool:
+        """Returns false, and keeps the slot, while a client is writing to it."""
+        removed = slot.remove()
+        if removed:
+            del self.slots[slot.id]
+        return removed
+
+
+def _needed(size: int) -> int:
+    # Rounded up, so that the figure that a message prints is enough.
+    return budget.cost(size) * 21 // 20

@@ -1,0 +1,67 @@
+"""Rebuilds the slots from what an earlier sidecar left in the buffer's folder."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..core import records
+from ..core.records import SealRecord
+from ..errors import Corrupt, NewerFormat
+from .slot import DATA, DURABLE, SEALED, Slot
+
+_OURS = re.compile(r"[0-9a-f]{16}")
+
+
+@dataclass
+class Recovered:
+    slots: list[Slot] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def recover(folder: Path, store: str) -> Recovered:
+    """Raises `ValueError` if the buffer holds unflushed work that this sidecar must not touch."""
+    found = Recovered()
+    committed = set()
+    stems = {path.stem for suffix in (DATA, SEALED, DURABLE) for path in folder.glob(f"*{suffix}")}
+    for stem in sorted(filter(_OURS.fullmatch, stems)):
+        path = folder / (stem + DATA)
+        slot = Slot(path, path.stat().st_size if path.exists() else 0, owner=("", 0))
+        durable = path.with_suffix(DURABLE).exists()
+        record = path.with_suffix(DURABLE if durable else SEALED)
+        if record.exists():
+            try:
+                _adopt(slot, record, store, durable)
+            except Corrupt as error:
+                if not durable:
+                    found.warnings.append(f"a buffered shard was lost, and its checkpoint with it: {error}")
+        if slot.seal and durable:
+            committed.add((slot.seal.run, slot.seal.shard.checkpoint))
+        # An unsealed slot is never reused: a client that was handed it may still come to write.
+        # If one is writing now, the slot stays, so that its save can be sealed.
+        if slot.seal or not slot.remove():
+            found.slots.append(slot)
+    for slot in found.slots:
+        # The sidecar may have died between marking one shard and the next.
+        if slot.seal and (slot.seal.run, slot.seal.shard.checkpoint) in committed:
+            slot.mark_durable()
+    return found
+
+
+def _adopt(slot: Slot, record: Path, store: str, durable: bool) -> None:
+    try:
+        seal = records.decode(SealRecord, record.read_bytes(), str(record))
+    except NewerFormat as error:
+        raise ValueError(f"--buffer-dir: {error}") from None
+    if seal.store != store:
+        if durable:
+            return
+        raise ValueError(
+            f"--buffer-dir: {record.parent} holds checkpoints that are not yet flushed to {seal.store}. "
+            "Serve that store until they are, or choose another folder."
+        )
+    if sum(chunk.size for chunk in seal.chunks) > slot.capacity:
+        raise Corrupt(
+            f"{slot.path}, of run {seal.run!r} and checkpoint {seal.shard.checkpoint}, is missing or too short."
+        )
+    slot.set_seal(seal)
+    slot.owner = seal.run, seal.shard.rank

@@ -1,0 +1,178 @@
+"""A slot's files. The sidecar never maps them, so a damaged buffer can't kill it with SIGBUS."""
+
+import bisect
+import contextlib
+import fcntl
+import itertools
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ckptd_proto.names import MAX_CHUNK
+
+from ..core import records
+from ..core.records import Chunk, SealRecord
+from ..errors import Corrupt
+
+DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
+
+_scratch = threading.local()
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Who may fill a slot, and with what."""
+
+    attempt: str
+    checkpoint: str
+    client: str
+    size: int
+    since: float
+
+
+@dataclass(eq=False)
+class Slot:
+    path: Path
+    capacity: int
+    # The run and rank that used it last, whose client may still have it mapped.
+    owner: tuple[str, int]
+    claim: Claim | None = None
+    seal: SealRecord | None = None
+    offsets: list[int] = field(default_factory=list)
+    durable: bool = False
+    # The size and digest of each chunk that a stream has just written.
+    arrived: list[tuple[int, str]] = field(default_factory=list)
+    # Reads, writes and uploads under way. A pinned slot is neither reused nor removed.
+    pins: int = 0
+
+    @property
+    def id(self) -> str:
+        return self.path.stem
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        self.pins += 1
+        try:
+            yield
+        finally:
+            self.pins -= 1
+
+    def allocate(self) -> None:
+        """Take the memory now, so that a full volume is an error here and not a SIGBUS in the trainer."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            os.posix_fallocate(fd, 0, self.capacity)
+        except OSError:
+            self.path.unlink(missing_ok=True)
+            raise
+        finally:
+            os.close(fd)
+
+    def is_whole(self) -> bool:
+        try:
+            return self.path.stat().st_size == self.capacity
+        except FileNotFoundError:
+            return False
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[int | None]:
+        """Raises `BlockingIOError` while a client holds the writer's lock."""
+        try:
+            fd = os.open(self.path, os.O_RDWR)
+        except FileNotFoundError:
+            yield None
+            return
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield fd
+        finally:
+            os.close(fd)
+
+    def has_writer(self) -> bool:
+        try:
+            with self._exclusive():
+                return False
+        except (BlockingIOError, PermissionError):
+            return True
+
+    def remove(self) -> bool:
+        """Free the memory, unless a client is writing. Returns whether it did."""
+        try:
+            with self._exclusive() as fd:
+                self.unlink()
+                if fd is not None:
+                    # A client's kept mapping would otherwise hold the pages, outside the budget.
+                    os.ftruncate(fd, 0)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def unlink(self) -> None:
+        self.remove_seal()
+        self.path.unlink(missing_ok=True)
+
+    def remove_seal(self) -> None:
+        for suffix in (SEALED, DURABLE, PARTIAL):
+            self.path.with_suffix(suffix).unlink(missing_ok=True)
+
+    def write_seal(self, seal: SealRecord) -> None:
+        partial = self.path.with_suffix(PARTIAL)
+        partial.write_bytes(records.encode(seal))
+        partial.replace(self.path.with_suffix(SEALED))
+
+    def set_seal(self, seal: SealRecord | None) -> None:
+        self.seal, self.durable, self.arrived = seal, False, []
+        self.offsets = [0, *itertools.accumulate(chunk.size for chunk in seal.chunks)] if seal else []
+
+    def mark_durable(self) -> None:
+        self.durable = True
+        with contextlib.suppress(FileNotFoundError):
+            self.path.with_suffix(SEALED).replace(self.path.with_suffix(DURABLE))
+
+    def _ranges(self, ranges: Sequence[tuple[int, int]]) -> Iterator[memoryview]:
+        if not hasattr(_scratch, "view"):
+            _scratch.view = memoryview(bytearray(MAX_CHUNK))
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                for offset, size in ranges:
+                    view = _scratch.view[:size]
+                    if os.preadv(file.fileno(), [view], offset) < size:
+                        raise Corrupt(f"the buffer's file {self.path} is damaged: it is too short.")
+                    yield view
+        except OSError as error:
+            raise Corrupt(f"the buffer's file {self.path} can't be read: {error.strerror}.") from None
+
+    def digests(self, ranges: Sequence[tuple[int, int]]) -> list[str]:
+        return [records.digest(view) for view in self._ranges(ranges)]
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Verified bytes of a sealed slot."""
+        if size == 0:
+            return b""
+        first = bisect.bisect_right(self.offsets, offset) - 1
+        positions = range(first, bisect.bisect_left(self.offsets, offset + size))
+        data = b"".join(bytes(view) for view in self.read_chunks(positions))
+        return data[offset - self.offsets[first] :][:size]
+
+    @property
+    def chunks(self) -> Sequence[Chunk]:
+        return self.seal.chunks if self.seal else ()
+
+    def copy_chunk(self, position: int) -> bytes:
+        (data,) = map(bytes, self.read_chunks([position]))
+        return data
+
+    def read_chunks(self, positions: Sequence[int]) -> Iterator[memoryview]:
+        """Yield verified chunks. Each lasts until this thread reads from a slot again."""
+        chunks, offsets = self.chunks, self.offsets
+        views = self._ranges([(offsets[position], chunks[position].size) for position in positions])
+        for position, view in zip(positions, views, strict=True):
+            if records.digest(view) != chunks[position].digest:
+                raise Corrupt(
+                    f"the buffer's file {self.path} is damaged: the chunk at byte {offsets[position]} "
+                    "does not match its checksum."
+                )
+            yield view

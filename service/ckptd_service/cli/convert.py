@@ -1,0 +1,132 @@
+"""`ckptd export` and `ckptd import`. They need tensors, so they alone load the client and torch."""
+
+import contextlib
+import dataclasses
+import enum
+import json as jsonlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ckptd_proto import places, text
+
+from .. import config
+from ..errors import ServiceError
+from . import options, output
+from .runs import open_run
+
+if TYPE_CHECKING:
+    from ckptd import Checkpointer
+
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
+AllowPickle = Annotated[bool, typer.Option("--allow-pickle", help="Admit objects whose loading runs code.")]
+
+
+class Format(str, enum.Enum):
+    safetensors = "safetensors"
+    torch = "torch"
+    files = "files"
+
+
+@contextlib.contextmanager
+def _client(run: str, store: str | None, allow_pickle: bool) -> Iterator["Checkpointer"]:
+    """Through the store's embedded sidecar, which leaves soon after if this command started it."""
+    os.environ.pop("CKPTD_ADDRESS", None)
+    os.environ.pop("CKPTD_HTTP", None)
+    os.environ.setdefault("CKPTD_IDLE_EXIT", "2")
+    try:
+        import ckptd
+    except ModuleNotFoundError as error:
+        raise ServiceError(str(error)) from None
+    try:
+        with ckptd.Checkpointer(
+            run, store=places.chosen_store(store), allow_pickle=allow_pickle, process_group="local"
+        ) as ckpt:
+            yield ckpt
+    except ckptd.RunExists:
+        raise ServiceError(f"run {run!r} already has checkpoints. Import into a new run.") from None
+    except ckptd.CkptdError as error:
+        raise ServiceError(str(error).replace("allow_pickle=True", "--allow-pickle")) from None
+    except OSError as error:
+        raise ServiceError(f"{error.filename or 'the file'}: {error.strerror}.") from None
+
+
+def export(
+    run: options.Run,
+    ref: options.Ref,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A folder, a .safetensors file, or a torch file.")],
+    key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH", show_default="the model for safetensors, everything for torch", help="What to export."
+        ),
+    ] = None,
+    format: Annotated[Format | None, typer.Option(case_sensitive=False, show_default="by OUT's suffix")] = None,
+    rank: Annotated[int | None, typer.Option(help="Whose values to take where the ranks' differ.")] = None,
+    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most that one file of a folder holds.")] = "5GB",
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+    allow_pickle: AllowPickle = False,
+    store: options.Store = None,
+    json: options.Json = False,
+) -> None:
+    """Write a durable checkpoint as safetensors or a torch file, whatever layout saved it, or as DeepSpeed's files."""
+    out = out.expanduser()
+    implied = Format.torch if out.suffix.lower() in _TORCH_SUFFIXES else Format.safetensors
+    if format and format != implied and out.suffix.lower() in (*_TORCH_SUFFIXES, ".safetensors"):
+        raise ValueError(f"{out.name} is a name for {implied.value}, but --format is {format.value}. Change one.")
+    if format is Format.files and (key or rank is not None):
+        raise ValueError("--format files writes every rank's files whole. Leave --key and --rank out.")
+    limit = config.parse_size(shard_size)
+    history = open_run(store, run)
+    id = history.resolve(ref)
+    with _client(history.name, store, allow_pickle) as ckpt, output.progress("exporting") as on_progress:
+        from ckptd._convert.export import export
+
+        done = export(
+            ckpt,
+            id,
+            out,
+            format=(format or implied).value,
+            key=key,
+            rank=rank,
+            shard_size=limit,
+            overwrite=force,
+            on_progress=on_progress,
+        )
+    if json:
+        print(jsonlib.dumps(dataclasses.asdict(done), indent=2))
+        return
+    files = text.listing([Path(file).name for file in done.files])
+    print(f"Exported step {done.step} to {out}: {files}, {text.size(done.nbytes)}.")
+    for note in done.notes:
+        print(f"Note: {note}")
+
+
+def import_(
+    run: options.Run,
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A torch file, safetensors, or a DCP folder.")],
+    step: Annotated[int, typer.Option(min=0, help="The step that the checkpoint was saved at.")],
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", show_default="'model' for bare weights", help="Where in the state to put it."),
+    ] = None,
+    allow_pickle: AllowPickle = False,
+    store: options.Store = None,
+    json: options.Json = False,
+) -> None:
+    """Start a new run from another tool's checkpoint."""
+    with _client(run, store, allow_pickle) as ckpt:
+        from ckptd._convert import foreign
+
+        found = foreign.read(path.expanduser(), allow_pickle=allow_pickle)
+        state = foreign.as_state(found, key)
+        saved = ckpt.save(step, state).wait()
+    history = open_run(store, run)
+    if json:
+        output.as_json(history.checkpoint(saved.id))
+    else:
+        keys = text.listing(list(state))
+        print(f"Imported {keys} as step {step} of run {history.name!r}, {text.size(saved.nbytes)}.")

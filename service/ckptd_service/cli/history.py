@@ -1,0 +1,88 @@
+"""`ckptd tag`, `rollback` and `verify`."""
+
+from typing import Annotated
+
+import typer
+
+from ckptd_proto import names, text
+
+from ..errors import Corrupt
+from ..repository import edits
+from ..repository.history import History
+from ..repository.verify import verify as check
+from . import options, output
+from .runs import open_run
+
+
+def _report(history: History, id: str, json: bool, done: str) -> None:
+    if json:
+        output.as_json(History.stored(history.catalog, history.name).checkpoint(id))
+    else:
+        print(done)
+
+
+def tag(
+    run: options.Run,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The tag.")],
+    ref: Annotated[
+        str | None, typer.Argument(metavar="[REF]", show_default="latest", help="What it is to name.")
+    ] = None,
+    delete: Annotated[bool, typer.Option("--delete", "-d", help="Remove the tag.")] = False,
+    store: options.Store = None,
+    json: options.Json = False,
+) -> None:
+    """Set, move or remove a tag. Retention never deletes a tagged checkpoint."""
+    name = names.tag_name(name)
+    if delete and ref:
+        raise ValueError("--delete takes no REF. Leave one of them out.")
+    history = open_run(store, run)
+    id = history.tagged(name) if delete else history.resolve(ref or "latest")
+    if delete:
+        edits.untag(history, name)
+        _report(history, id, json, f"Removed the tag {name!r} from step {names.step_of(id)}.")
+        return
+    edits.tag(history, name, id)
+    was = f" (it was on step {names.step_of(old)})" if (old := history.tags.get(name, id)) != id else ""
+    _report(history, id, json, f"Tagged step {names.step_of(id)} as {name!r}{was}.")
+
+
+def rollback(
+    run: options.Run,
+    ref: options.Ref,
+    yes: options.Yes = False,
+    store: options.Store = None,
+    json: options.Json = False,
+) -> None:
+    """Make a checkpoint the latest, and fence the running job. Later checkpoints stay until `prune --abandoned`."""
+    history = open_run(store, run)
+    id = history.resolve(ref)
+    step = names.step_of(id)
+    if not yes:
+        output.confirm(f"Roll run {history.name!r} back to step {step}? A job that is saving to it will stop.")
+    edits.rollback(history, id)
+    _report(history, id, json, f"Rolled run {history.name!r} back. Its next restore gets step {step}.")
+
+
+def verify(
+    run: options.Run,
+    ref: Annotated[str | None, typer.Argument(metavar="[REF]", show_default="all", help="Check only this one.")] = None,
+    store: options.Store = None,
+    json: options.Json = False,
+) -> None:
+    """Read every stored byte of a run's checkpoints, and name what is damaged."""
+    history = open_run(store, run)
+    only = history.resolve(ref) if ref else None
+    with output.progress("verifying") as on_progress:
+        found = check(history, only, on_progress)
+    if json:
+        output.as_json(found)
+    else:
+        for damage in found.damage:
+            print(damage.message)
+            for id in damage.checkpoints:
+                print(f"  affects step {names.step_of(id)} ({id})")
+        read = f"{text.count(found.checkpoints, 'checkpoint')}: {text.count(found.objects, 'object')}"
+        print(f"Read {read}, {text.size(found.nbytes)}." + ("" if found.damage else " All are sound."))
+    if found.damage:
+        affected = text.count(len({id for damage in found.damage for id in damage.checkpoints}), "checkpoint")
+        raise Corrupt(f"found {text.count(len(found.damage), 'damaged object')}, affecting {affected}.")

@@ -1,0 +1,1 @@
+"""The state of a running sidecar. One event loop owns all of it."""

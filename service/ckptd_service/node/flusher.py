@@ -1,0 +1,179 @@
+"""Uploads this node's shards of an attempt. It never gives up on the store: a failure only queues the work again."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeVar
+
+from ckptd_proto.names import step_of
+
+from ..buffer.slot import Slot
+from ..core.messages import Flush
+from ..errors import Corrupt, Deleted, StoreError
+from ..repository import commits, salvage, upload
+from ..repository.upload import Placed
+from ..stores import TRANSFERS
+from .attempt import Attempt
+from .means import Means
+from .retry import Retry
+
+log = logging.getLogger(__name__)
+
+_ASK_STORE_EVERY = 2.0
+
+T = TypeVar("T")
+
+
+async def _all(work: Iterable[Awaitable[T]]) -> None:
+    """Wait for everything, even after a failure, so that no thread still reads a slot afterwards."""
+    errors = [r for r in await asyncio.gather(*work, return_exceptions=True) if isinstance(r, BaseException)]
+    if errors:
+        raise next((error for error in errors if not isinstance(error, StoreError)), errors[0])
+
+
+class Flusher:
+    def __init__(self, attempt: Attempt, means: Means) -> None:
+        self._attempt = attempt
+        self._means = means
+        self._run = means.catalog.run(attempt.run)
+        # Where the store has each shard's chunks, by checkpoint and rank: for a retry, and as the next base.
+        self._placed: dict[tuple[str, int], dict[str, Placed]] = {}
+        self._indexes: dict[tuple[str, int], str] = {}
+        # Packs wait here and not in the pool, where they would hold up a restore or another attempt.
+        self._turns = asyncio.Semaphore(TRANSFERS)
+        self._broken = False
+        self._retry = Retry(attempt.run, attempt.set_trouble)
+
+    async def run(self) -> None:
+        attempt = self._attempt
+        while True:
+            if flush := self._ordered():
+                await self._retry.attempt(self._flush(flush, self._ordered))
+            elif flush := self._unasked():
+                await self._retry.attempt(self._flush_unasked(flush))
+            elif attempt.upstream is None and (attempt.summaries or attempt.lost):
+                self._retry.clear()
+                await self._ask_store()
+            else:
+                self._retry.clear()
+                await self._means.changed.wait()
+
+    def _left_to_do(self, id: str, ranks: Iterable[int]) -> tuple[int, ...]:
+        return tuple(r for r in ranks if (summary := self._attempt.summaries.get((id, r))) and not summary.upload)
+
+    def _ordered(self) -> Flush | None:
+        flush = self._attempt.announcement.flush
+        ranks = self._left_to_do(flush.checkpoint, flush.ranks) if flush and self._attempt.upstream else ()
+        return dataclasses.replace(flush, ranks=ranks) if flush and ranks else None
+
+    def _unasked(self) -> Flush | None:
+        """With no leader to ask for them, shards go to the store, newest first. A restore commits them from there."""
+        attempt = self._attempt
+        left = [
+            s
+            for (id, _), s in attempt.summaries.items()
+            if attempt.on_its_own and not s.upload and attempt.is_stuck(id)
+        ]
+        if not left:
+            return None
+        # Copies come last, by when their own nodes may have uploaded them.
+        first = max(left, key=lambda s: (s.checkpoint, not s.replica))
+        ranks = (s.rank for s in left if (s.checkpoint, s.replica) == (first.checkpoint, first.replica))
+        return Flush(first.checkpoint, tuple(ranks))
+
+    async def _flush_unasked(self, flush: Flush) -> None:
+        attempt, id, in_thread = self._attempt, flush.checkpoint, self._means.pools.records.run
+        if await self._is_committed(id):
+            return
+        try:
+            await in_thread(lambda: commits.announce_upload(self._run, id))
+        except Deleted:
+            attempt.give_up(id)
+            await self._means.changed.wait(_ASK_STORE_EVERY)
+            return
+        there = await in_thread(lambda: salvage.indexes(self._run, id))
+        for rank in there.keys() & flush.ranks:
+            with contextlib.suppress(Corrupt):
+                found = await in_thread(functools.partial(salvage.stored_shard, self._run, id, rank, there[rank]))
+                if done := found.shards[0].upload:
+                    attempt.uploaded(id, rank, done)
+        await self._flush(flush, self._unasked)
+
+    async def _is_committed(self, id: str) -> bool:
+        commit = await self._means.pools.records.run(lambda: commits.find_commit(self._run, id))
+        if commit:
+            self._attempt.settle(self._means.catalog.remember(self._attempt.run, commit))
+            self._attempt.report()
+        return commit is not None
+
+    async def _ask_store(self) -> None:
+        """The leader may have committed just before it went."""
+        attempt = self._attempt
+        with contextlib.suppress(StoreError):
+            for id in sorted({id for id, _ in (*attempt.summaries, *attempt.lost)}):
+                if attempt.upstream is None:
+                    await self._is_committed(id)
+        # Nobody is waiting for the answer once the trainers have gone.
+        patience = _ASK_STORE_EVERY if attempt.watchers else 15 * _ASK_STORE_EVERY
+        await self._means.changed.until(lambda: attempt.upstream or self._unasked(), patience)
+
+    async def _flush(self, flush: Flush, current: Callable[[], Flush | None]) -> None:
+        id, held = flush.checkpoint, {id for id, _ in self._attempt.summaries}
+        self._placed = {key: at for key, at in self._placed.items() if key[0] in (flush.base, *held) or key[0] > id}
+        self._indexes = {key: index for key, index in self._indexes.items() if key in self._placed}
+        self._broken = False
+
+        def still_due() -> bool:
+            # A drain changes the order, and one failure stops the rest of this try.
+            return not self._broken and (now := current()) is not None and now.checkpoint == id
+
+        slots = self._means.buffer.holding(self._attempt.run, id)
+        await _all(
+            self._upload_or_fail(flush, rank, slots[rank], still_due) for rank in self._left_to_do(id, flush.ranks)
+        )
+
+    async def _upload_or_fail(self, flush: Flush, rank: int, slot: Slot, still_due: Callable[[], bool]) -> None:
+        attempt, id = self._attempt, flush.checkpoint
+        try:
+            with slot.pinned():
+                await self._upload(flush, slot, still_due)
+        except Corrupt as error:
+            attempt.blame(rank, str(error))
+            if attempt.team and (attempt.record.replicas or attempt.upstream is None):
+                log.error("run %r: step %d needs another node's copy, as %s", attempt.run, step_of(id), error)
+                attempt.discard(id, rank)
+            else:
+                attempt.fail(id, error.kind, f"step {step_of(id)} is lost: {error}")
+                await self._means.changed.until(lambda: not self._ordered(), _ASK_STORE_EVERY)
+
+    async def _upload(self, flush: Flush, slot: Slot, still_due: Callable[[], bool]) -> None:
+        if (seal := slot.seal) is None:
+            return
+        shard, pools = seal.shard, self._means.pools
+        earlier = flush.base or "", shard.rank
+        base = self._placed[earlier] if self._indexes.get(earlier, "") == flush.base_indexes.get(shard.rank) else {}
+        if (shard.checkpoint, shard.rank) not in self._placed:
+            self._placed[shard.checkpoint, shard.rank] = upload.reusable(seal.chunks, base)
+        placed = self._placed[shard.checkpoint, shard.rank]
+
+        async def put(positions: Sequence[int]) -> None:
+            async with self._turns:
+                if not still_due():
+                    return
+                try:
+                    work = functools.partial(
+                        upload.put_pack, self._run, shard, seal.chunks, positions, slot.read_chunks
+                    )
+                    placed.update(await pools.transfers.run(work))
+                except Exception:
+                    self._broken = True
+                    raise
+
+        await _all(map(put, upload.plan_packs(seal.chunks, placed, base, compress=shard.attempt.compress)))
+        if all(chunk.digest in placed for chunk in seal.chunks):
+            done = await pools.records.run(lambda: upload.put_index(self._run, shard, seal.chunks, placed))
+            self._indexes[shard.checkpoint, shard.rank] = done.index
+            self._attempt.uploaded(shard.checkpoint, shard.rank, done)

@@ -1,0 +1,323 @@
+"""One checkpoint that is being read: where its shards are, and its chunks from the nearest sound copy."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from ckptd_proto.names import attempt_of, step_of
+from ckptd_proto.wire import STAGE_BYTES
+
+from ..buffer.slot import Slot
+from ..buffer.window import Window
+from ..core import layout, records
+from ..core.records import CommitRecord, Contact, IndexRecord
+from ..errors import Corrupt, NotFound, PeerError, ServiceError
+from ..repository import download, holds
+from .lease import ReadLease
+from .node import Node
+from .peers import Outline, Place, Question, ShardIndex, parse
+from .shared_chunks import SharedChunks
+from .surveys import Surveys
+
+log = logging.getLogger(__name__)
+
+Source = Literal["memory", "peer", "store"]
+Fetched = tuple[bytes | memoryview, Source]
+
+_PEER_SECONDS = 30.0
+_MAX_WINDOWS = 64
+
+
+@dataclass(frozen=True)
+class Located:
+    """A chunk, and a file of this host that has it as it is, if there is one."""
+
+    size: int
+    digest: str
+    file: tuple[str, Source] | None = None
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Index:
+    tree: tuple[int, int]
+    chunks: Sequence[Located]
+
+
+def check_positions(positions: Sequence[int], count: int) -> None:
+    if positions and not 0 <= min(positions) <= max(positions) < count:
+        raise ValueError(f"the shard has only {count} chunks.")
+
+
+def _ranges(chunks: Sequence[Located], positions: Sequence[int]) -> Iterator[list[int]]:
+    group: list[int] = []
+    size = 0
+    for position in positions:
+        if group and size + chunks[position].size > download.RANGE_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(position)
+        size += chunks[position].size
+    if group:
+        yield group
+
+
+class Opened:
+    """Shared by the checkpoint's readers on this node. `turns` bounds the memory of all reads together."""
+
+    def __init__(self, node: Node, surveys: Surveys, run: str, id: str, turns: asyncio.Semaphore) -> None:
+        self.users = 0
+        # How many clients have it open.
+        self.pins = 0
+        # The sidecar that planned the restore, which knows where the shards are.
+        self.guide: Contact | None = None
+        self.lease: ReadLease | None = None
+        self._node = node
+        self._surveys = surveys
+        self._run = node.catalog.run(run)
+        self._id = id
+        self._turns = turns
+        self._lock = asyncio.Lock()
+        self._outline: Outline | None = None
+        self._commit: CommitRecord | None = None
+        self._places: dict[int, Place] = {}
+        self._stored: dict[int, IndexRecord] = {}
+        self._indexes: dict[int, Index] = {}
+        self._failed_peers: set[str] = set()
+        self._windows: dict[str, Window | None] = {}
+        self._scratch: list[memoryview] = []
+        self._shared: SharedChunks[Fetched] = SharedChunks()
+
+    def close(self) -> None:
+        for window in filter(None, self._windows.values()):
+            window.close()
+        if self.lease:
+            self.lease.end()
+
+    def slots(self) -> dict[int, Slot]:
+        return self._node.buffer.holding(self._run.name, self._id)
+
+    @property
+    def _may_be_elsewhere(self) -> bool:
+        run = self._run.name
+        return bool(self.guide or self._node.contacts(run) or self._surveys.knows_peers(run, self._id))
+
+    async def outline(self) -> Outline:
+        """Raises unless the checkpoint is complete. From then on the store keeps it, if it is needed from there."""
+        async with self._lock:
+            self._outline = self._outline or await self._find_outline()
+            return self._outline
+
+    async def _find_outline(self) -> Outline:
+        attempt = self._node.attempts.get((self._run.name, attempt_of(self._id)))
+        known = attempt.checkpoints.get(self._id) if attempt else None
+        slots, damage = self.slots(), None
+        shards = [(slot, slot.seal.shard) for _, slot in sorted(slots.items()) if slot.seal]
+        complete = (known and known.complete) or any(slot.durable for slot in slots.values())
+        if complete and shards and len(shards) == shards[0][1].attempt.world_size:
+            try:
+                merged = await self._node.pools.cpu.run(lambda: layout.merge([s.read(*at.pieces) for s, at in shards]))
+                return Outline(len(shards), merged.model_dump_json().encode() if merged else b"")
+            except Corrupt as error:
+                damage = error
+        if self._may_be_elsewhere and (outline := await self._ask_for_outline()):
+            return outline
+        if known and not known.complete and not (attempt and attempt.team):
+            if known.problem and known.problem.error == "corrupt":
+                raise Corrupt(known.problem.message)
+            if known.superseded:
+                raise holds.deleted(self._run, self._id)
+            raise NotFound(
+                f"step {step_of(self._id)} of run {self._run.name!r} is {known.status}, so it can't be read. "
+                "Use 'latest'."
+            )
+        self.lease = self.lease or ReadLease(self._run, self._id, self._node.pools.records)
+        await self.lease.taken()
+        async with self._explained(damage):
+            commit = await self._read_commit()
+            if (name := commit.layout) is None:
+                return Outline(len(commit.indexes), b"")
+            stored = await self._node.pools.records.insist(lambda: self._run.layout(name))
+        return Outline(len(commit.indexes), stored.model_dump_json().encode())
+
+    async def _ask_for_outline(self) -> Outline | None:
+        if self.guide is None:
+            return (await self._surveys.of(self._run.name, self._id)).outline(self._id)
+        reply = await self._node.peers.ask(self.guide, "Outline", Question(self._run.name, self._id), _PEER_SECONDS)
+        return parse(Outline, reply) if reply else None
+
+    async def _place(self, rank: int) -> Place:
+        if rank not in self._places:
+            place = Place()
+            if self.guide:
+                question = Question(self._run.name, self._id, rank=rank)
+                # The store may have it all the same.
+                with contextlib.suppress(PeerError):
+                    place = parse(Place, await self._node.peers.ask(self.guide, "Place", question, _PEER_SECONDS))
+            elif self._may_be_elsewhere:
+                place = (await self._surveys.of(self._run.name, self._id)).place(self._id, rank)
+            self._places[rank] = place
+        return self._places[rank]
+
+    async def _peers(self, rank: int) -> list[Contact]:
+        holders = (await self._place(rank)).holders
+        return [c for c in holders if c.address and c.node not in (self._node.peers.node, *self._failed_peers)]
+
+    @contextlib.asynccontextmanager
+    async def _explained(self, earlier: ServiceError | None) -> AsyncGenerator[None]:
+        """What the store lacks may have been deleted, or never have got there. `earlier` spoilt a nearer copy."""
+        try:
+            yield
+        except (Corrupt, NotFound) as error:
+            if await self._node.pools.records.insist(lambda: self._run.is_deleted(self._id)):
+                raise holds.deleted(self._run, self._id) from None
+            raise earlier if earlier and isinstance(error, NotFound) else error from None
+
+    async def _read_commit(self) -> CommitRecord:
+        self._commit = self._commit or await self._node.pools.records.insist(lambda: self._run.commit(self._id))
+        return self._commit
+
+    async def _stored_index(self, rank: int) -> IndexRecord:
+        if rank not in self._stored:
+            if digest := (await self._place(rank)).index:
+                work = functools.partial(self._run.index_named, self._id, rank, digest)
+            else:
+                work = functools.partial(self._run.index, await self._read_commit(), rank)
+            self._stored[rank] = await self._node.pools.records.insist(work)
+        return self._stored[rank]
+
+    def _note_failure(self, peer: Contact, error: ServiceError) -> None:
+        if isinstance(error, PeerError):
+            self._failed_peers.add(peer.node)
+        if not isinstance(error, NotFound):
+            log.warning("run %r: step %d is read from another copy, as %s", self._run.name, step_of(self._id), error)
+
+    async def index(self, rank: int) -> Index:
+        if (slot := self.slots().get(rank)) and slot.seal:
+            file: tuple[str, Source] = str(slot.path), "memory"
+            placed = zip(slot.chunks, slot.offsets, strict=False)
+            return Index(slot.seal.shard.tree, [Located(c.size, c.digest, file, offset) for c, offset in placed])
+        if rank not in self._indexes:
+            self._indexes[rank] = await self._remote_index(rank)
+        return self._indexes[rank]
+
+    async def _remote_index(self, rank: int) -> Index:
+        failure = None
+        for peer in await self._peers(rank):
+            try:
+                question = Question(self._run.name, self._id, rank=rank)
+                reply = parse(ShardIndex, await self._node.peers.ask(peer, "Index", question, _PEER_SECONDS))
+                return Index(reply.tree, [Located(chunk.size, chunk.digest) for chunk in reply.chunks])
+            except ServiceError as error:
+                self._note_failure(peer, failure := error)
+        async with self._explained(failure):
+            index = await self._stored_index(rank)
+        paths = [self._run.store.local_path(self._run.pack_key(pack.name)) for pack in index.packs]
+        return Index(
+            index.shard.tree,
+            [
+                Located(
+                    c.size,
+                    c.digest,
+                    (path, "store") if (path := paths[c.pack]) and c.codec == "raw" else None,
+                    c.offset,
+                )
+                for c in index.chunks
+            ],
+        )
+
+    async def read(self, rank: int, positions: Sequence[int]) -> AsyncGenerator[Fetched]:
+        """Yield each chunk in turn."""
+        done, damage, chunks = 0, None, (await self.index(rank)).chunks
+        check_positions(positions, len(chunks))
+        if slot := self.slots().get(rank):
+            try:
+                with slot.pinned():
+                    for position in positions:
+                        yield await self._node.pools.cpu.run(functools.partial(slot.copy_chunk, position)), "memory"
+                        done += 1
+            except Corrupt as error:
+                damage = error
+                log.warning("run %r: step %d needs another copy, as %s", self._run.name, step_of(self._id), error)
+        for group in _ranges(chunks, positions[done:]):
+
+            async def fetch(places: Sequence[int], group: list[int] = group) -> list[Fetched]:
+                async with self._turns:
+                    return await self._fetch(rank, chunks, [group[at] for at in places], damage)
+
+            if self.pins > 1:
+                async for fetched in self._shared.get([(chunks[p].digest, chunks[p].size) for p in group], fetch):
+                    yield fetched
+            else:
+                for fetched in await fetch(range(len(group))):
+                    yield fetched
+
+    async def stage(self, rank: int, positions: Sequence[int], reader: str) -> tuple[str, Source] | None:
+        """Put chunks end to end in the reader's window, if it can have one. Its caller verifies them."""
+        chunks = (await self.index(rank)).chunks
+        check_positions(positions, len(chunks))
+        if sum(chunks[position].size for position in positions) > STAGE_BYTES:
+            raise ValueError(f"at most {STAGE_BYTES} bytes can be staged at once.")
+        if self.pins and reader not in self._windows and len(self._windows) < _MAX_WINDOWS:
+            self._windows[reader] = None
+            self._windows[reader] = await Window.open(self._node.buffer)
+        if (window := self._windows.get(reader)) is None or window.busy:
+            return None
+        window.busy = True
+        try:
+            return window.name, await self._fill(window.memory, rank, positions)
+        finally:
+            window.busy = False
+
+    async def _fill(self, memory: memoryview, rank: int, positions: Sequence[int]) -> Source:
+        if self.pins == 1 and rank not in self.slots() and not await self._peers(rank):
+            async with self._explained(None):
+                index = await self._stored_index(rank)
+            if all(index.chunks[position].codec == "raw" for position in positions):
+                async with self._turns:
+                    await self._node.pools.transfers.insist(
+                        lambda: download.copy_raw(self._run, index, positions, memory)
+                    )
+                return "store"
+        at, sources = 0, set[Source](["memory"])
+        async with contextlib.aclosing(self.read(rank, positions)) as fetched:
+            async for data, source in fetched:
+                memory[at : at + len(data)] = data
+                at += len(data)
+                sources.add(source)
+        return max(sources, key=get_args(Source).index)
+
+    async def _fetch(
+        self, rank: int, chunks: Sequence[Located], positions: list[int], failure: ServiceError | None
+    ) -> list[Fetched]:
+        for peer in await self._peers(rank):
+            try:
+                return await self._from_peer(peer, rank, chunks, positions)
+            except ServiceError as error:
+                self._note_failure(peer, failure := error)
+        async with self._explained(failure):
+            index = await self._stored_index(rank)
+            check_positions(positions, len(index.chunks))
+            scratch = self._scratch.pop() if self._scratch else memoryview(bytearray(download.RANGE_BYTES))
+
+            def work() -> list[Fetched]:
+                groups = download.plan_ranges(index.chunks, positions)
+                return [(bytes(data), "store") for g in groups for data in download.fetch(self._run, index, g, scratch)]
+
+            fetched = await self._node.pools.transfers.insist(work)
+        self._scratch.append(scratch)
+        return fetched
+
+    async def _from_peer(
+        self, peer: Contact, rank: int, chunks: Sequence[Located], positions: list[int]
+    ) -> list[Fetched]:
+        question = Question(self._run.name, self._id, rank=rank, positions=tuple(positions))
+        parts = [data async for data in self._node.peers.stream(peer, "Read", question, _PEER_SECONDS)]
+        digests = await self._node.pools.cpu.run(lambda: list(map(records.digest, parts)))
+        if digests != [chunks[position].digest for position in positions]:
+            raise Corrupt(f"a chunk of rank {rank} changed on its way from {peer.host}.")
+        return [(data, "peer") for data in parts]

@@ -1,0 +1,50 @@
+"""The pauses between tries of work that must reach the store in the end."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from ..core.messages import Trouble
+from ..errors import StoreError
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 5.0
+_QUIET_SECONDS = 60.0
+
+
+class Retry:
+    def __init__(self, run: str, on_change: Callable[[Trouble | None], None]) -> None:
+        self._run = run
+        self._on_change = on_change
+        self._trouble: Trouble | None = None
+        self._logged = -_QUIET_SECONDS
+
+    def clear(self) -> None:
+        if self._trouble:
+            self._trouble = None
+            self._on_change(None)
+
+    async def attempt(self, work: Awaitable[None]) -> bool:
+        """Returns whether it worked, after a pause if it did not."""
+        try:
+            await work
+        except StoreError as error:
+            message, refused = str(error), error.cause == "refused"
+        except Exception as error:
+            # The shards are sound as far as anyone knows, so they stay owed.
+            log.exception("run %r: a flush failed", self._run)
+            message, refused = f"the flush failed with {error!r}.", True
+        else:
+            self.clear()
+            return True
+        before = self._trouble or Trouble(message, refused, time.time(), 0)
+        self._trouble = Trouble(message, refused, before.since, before.tries + 1)
+        if time.monotonic() - self._logged >= _QUIET_SECONDS:
+            self._logged = time.monotonic()
+            log.error("run %r: %s The flush will be tried until it works.", self._run, message)
+        self._on_change(self._trouble)
+        await asyncio.sleep(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2.0 ** min(before.tries, 10)))
+        return False

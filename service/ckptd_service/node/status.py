@@ -1,0 +1,100 @@
+"""Describes a sidecar without asking the store, so that it answers in an outage too."""
+
+import functools
+import importlib.metadata
+import os
+import time
+from datetime import datetime, timezone
+
+from ..core.models import AtRisk, AttemptStatus, BufferStatus, Job, Owed, RankStatus, SidecarStatus, StoreStatus
+from ..errors import NotFound, ServiceError
+from .node import Node
+from .part import Part
+from .peers import Question, parse
+from .runs import Runs
+
+_AWAIT_LEADER = 2.0
+
+
+@functools.cache
+def version() -> str:
+    return importlib.metadata.version("ckptd")
+
+
+def _attempt(attempt: Part) -> AttemptStatus:
+    fenced = attempt.fenced_by and f"fenced by attempt {attempt.fenced_by}"
+    return AttemptStatus(
+        run=attempt.run,
+        id=attempt.record.id,
+        world_size=attempt.record.world_size,
+        role="leader" if attempt.coordinator else "follower",
+        connected_ranks=tuple(sorted({watcher.rank for watcher in attempt.watchers})),
+        unfinished=tuple(c for _, c in sorted(attempt.checkpoints.items()) if not (c.complete or c.superseded)),
+        error=attempt.trouble.message
+        if attempt.trouble
+        else attempt.notice or attempt.announcement.prune_error or fenced,
+    )
+
+
+def status(node: Node, runs: Runs) -> SidecarStatus:
+    owed = node.owed()
+    oldest = min((c.saved_at.timestamp() for _, c in owed if c.saved_at), default=None)
+    troubles = [(a.trouble.message, a.trouble.since) for a in node.attempts.values() if a.trouble]
+    trouble = troubles[0] if troubles else runs.read_trouble
+    attempts = [_attempt(attempt) for attempt in node.attempts.values()]
+    owing = {(attempt.run, attempt.record.id) for attempt in node.attempts.values() if attempt.owed}
+    return SidecarStatus(
+        version=version(),
+        pid=os.getpid(),
+        state="draining" if node.draining else "serving",
+        embedded=node.settings.idle_exit is not None,
+        buffer=BufferStatus(
+            folder=str(node.buffer.folder),
+            budget_bytes=node.buffer.size,
+            used_bytes=node.buffer.used,
+            slots=len(node.buffer.slots),
+        ),
+        store=StoreStatus(
+            url=node.settings.store,
+            healthy=trouble is None,
+            error=str(trouble[0]) if trouble else None,
+            failing_since=datetime.fromtimestamp(trouble[1], timezone.utc) if trouble else None,
+        ),
+        queue=tuple(Owed(run=run, id=c.id, step=c.step, nbytes=c.nbytes, replicated=c.replicated) for run, c in owed),
+        at_risk=AtRisk(
+            checkpoints=len(owed),
+            nbytes=sum(c.nbytes for _, c in owed),
+            oldest_seconds=None if oldest is None else max(0.0, time.time() - oldest),
+        ),
+        attempts=tuple(a for a in attempts if a.connected_ranks or a.unfinished or (a.run, a.id) in owing),
+        warnings=tuple(node.warnings),
+    )
+
+
+def job_as_known_here(node: Node, attempt: Part, error: str | None = None) -> Job:
+    own = {status.rank: status for status in attempt.rank_statuses()}
+    ranks = [own.get(rank) or RankStatus(rank=rank) for rank in range(attempt.record.world_size)]
+    leader = attempt.team.leader if attempt.team else None
+    return Job(
+        run=attempt.run,
+        attempt=attempt.record.id,
+        world_size=attempt.record.world_size,
+        leader=leader.host if leader else node.peers.host,
+        ranks=tuple(attempt.coordinator.ranks() if attempt.coordinator else ranks),
+        error=error,
+    )
+
+
+async def job(node: Node, run: str) -> Job:
+    """The ranks of the run's newest attempt here. A follower asks its leader, which hears from all."""
+    attempts = [attempt for attempt in node.of_run(run) if attempt.watchers or attempt.started]
+    if not attempts:
+        raise NotFound(f"no job of run {run!r} has used this sidecar. Ask one of its own nodes.")
+    attempt = max(attempts, key=lambda attempt: (attempt.started, attempt.record.id))
+    if attempt.team is None or attempt.team.leader is None:
+        return job_as_known_here(node, attempt)
+    try:
+        question = Question(run, attempt=attempt.record.id)
+        return parse(Job, await node.peers.ask(attempt.team.leader, "Job", question, _AWAIT_LEADER))
+    except ServiceError as error:
+        return job_as_known_here(node, attempt, str(error))
