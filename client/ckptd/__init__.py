@@ -1,0 +1,63 @@
+"""Asynchronous checkpoints for PyTorch: host memory first, then object storage."""
+
+import importlib
+
+from . import _fork
+
+_fork.disable_handlers()
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError("ckptd's client needs PyTorch. Install it: pip install torch", name="torch") from None
+
+from ._checkpointer import Checkpointer
+from ._exceptions import (
+    BufferFull,
+    CkptdError,
+    Corrupt,
+    Fenced,
+    NotFound,
+    RunExists,
+    StateMismatch,
+    Timeout,
+    Unavailable,
+    UnsupportedValue,
+)
+from ._handle import Save
+from ._models import Checkpoint, Replicated
+from ._settings import Best
+from ._state.rng import RNG
+
+__all__ = [
+    "RNG",
+    "Best",
+    "BufferFull",
+    "Checkpoint",
+    "Checkpointer",
+    "CkptdError",
+    "Corrupt",
+    "Fenced",
+    "NotFound",
+    "Replicated",
+    "RunExists",
+    "Save",
+    "StateMismatch",
+    "Timeout",
+    "Unavailable",
+    "UnsupportedValue",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Adapters load on first use, as what they adapt is slow to import.
+    if name in ("dcp", "deepspeed", "lightning", "huggingface"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
+
+
+# Tracebacks and pickles show the public names.
+for _name in __all__:
+    globals()[_name].__module__ = "ckptd"

@@ -1,0 +1,1 @@
+"""What the adapters for DeepSpeed, Lightning and Hugging Face are made of."""

@@ -1,0 +1,1 @@
+"""Copies a flattened state into the memory that a transport provides."""

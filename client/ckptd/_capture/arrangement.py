@@ -1,0 +1,88 @@
+"""Where in a shard each tensor goes, and where its chunks are cut. Pure.
+
+A shard holds the pieces of tensors that span ranks, the list of those pieces, the rank's own tensors,
+and its tree, in that order. What rarely changes size comes first, so that its offsets stay the same.
+"""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ckptd_proto.names import MAX_CHUNK
+
+from .._pieces import Box
+
+# A tensor this large gets chunks of its own, which stay the same for as long as it does.
+LARGE = 256 << 10
+_ALIGNMENT = 64
+
+
+Blob = tuple[torch.dtype, tuple[int, ...]]
+
+
+class SharedOutline(NamedTuple):
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    boxes: tuple[Box, ...]
+
+
+def _nbytes(blob: Blob) -> int:
+    dtype, shape = blob
+    return math.prod(shape) * dtype.itemsize
+
+
+class Arrangement:
+    """`blobs` are the boxes of `shared`, in order, and then the rank's own tensors."""
+
+    def __init__(self, blobs: Sequence[Blob], shared: Sequence[SharedOutline]) -> None:
+        self.blobs = blobs
+        self.offsets = [0] * len(blobs)
+        self._gaps: list[range] = []
+        self._extents: list[tuple[int, int]] = []
+        self.end = 0
+        self.first_own = sum(len(outline.boxes) for outline in shared)
+        self._place(range(self.first_own))
+        offsets = iter(self.offsets)
+        entries = [[s.key, s.dtype, s.shape, [[next(offsets), *box] for box in s.boxes]] for s in shared]
+        self.piece_list = json.dumps(entries, separators=(",", ":")).encode() if shared else b""
+        self.piece_list_at = self.end
+        self._advance(len(self.piece_list))
+        self._extents.append((self.end - self.piece_list_at, 0))
+        self._place(range(self.first_own, len(blobs)))
+        # Bytes to clear, as stale ones would make equal chunks differ.
+        self.padding = np.fromiter(itertools.chain.from_iterable(self._gaps), np.int64)
+
+    def _advance(self, size: int) -> None:
+        self.end += size
+        if gap := -self.end % _ALIGNMENT:
+            self._gaps.append(range(self.end, self.end + gap))
+            self.end += gap
+
+    def _place(self, numbers: range) -> None:
+        sizes = {number: _nbytes(self.blobs[number]) for number in numbers}
+        for number, size in sizes.items():
+            if size >= LARGE:
+                self.offsets[number] = self.end
+                self._advance(size)
+                dtype = self.blobs[number][0]
+                self._extents.append(
+                    (self.end - self.offsets[number], dtype.itemsize if dtype.is_floating_point else 0)
+                )
+        start = self.end
+        for number, size in sizes.items():
+            if size < LARGE:
+                self.offsets[number] = self.end
+                self._advance(size)
+        self._extents.append((self.end - start, 0))
+
+    def chunks(self, tree_size: int) -> Iterator[tuple[int, int]]:
+        """Each chunk's size, and that of the floating-point numbers that fill it, or 0."""
+        for size, float_size in [*self._extents, (tree_size, 0)]:
+            for start in range(0, size, MAX_CHUNK):
+                yield min(MAX_CHUNK, size - start), float_size

@@ -1,0 +1,164 @@
+"""A save's background copy, and the hook by which optimizers wait for it."""
+
+import operator
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._exceptions import CkptdError, Timeout
+from .._state import layout
+from .._state.optimizer import parameters_of
+from .._state.paths import show
+from .._transports.area import Area
+from . import copy
+from .capture import Capture
+
+_VERSION = operator.attrgetter("_version")
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
+
+
+def local_tensors(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    if _PLAIN.issuperset(map(type, tensors)):
+        return tensors
+    return [tensor._local_tensor if layout.is_dtensor(tensor) else tensor for tensor in tensors]
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() if type(tensor) in _PLAIN and tensor.layout is torch.strided else 0
+
+
+def addresses_of(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(torch.Tensor.data_ptr, tensors))
+    except RuntimeError:
+        return list(map(address_of, tensors))
+
+
+class Background:
+    """One save's background copy. `watched` are the live tensors whose version counters must stand still."""
+
+    def __init__(self, capture: Capture, watched: list[torch.Tensor], timeout: float) -> None:
+        self._pid = os.getpid()
+        self._timeout = timeout
+        self._watched, self._versions = watched, list(map(_VERSION, watched))
+        self._owners = watched
+        self._names = capture.plan, list(capture.flat.tensors)
+        self._ends: copy.Events = {}
+        self._error: Exception | None = None
+        self._lock = threading.Lock()
+        self._placed, self._queued, self._done = threading.Event(), threading.Event(), threading.Event()
+
+    def start(
+        self, capture: Capture, place: Callable[[], Area], blobs: Sequence[int], after: copy.Events, begun: copy.Events
+    ) -> None:
+        """`after` marks the moment of the save, and `begun` the end of any copies that were queued at once."""
+        gate.pending.append(self)
+        thread = threading.Thread(target=self._run, args=(capture, place, blobs, after, begun), name="ckptd-copy")
+        try:
+            thread.start()
+        except RuntimeError:
+            # Python 3.12 starts no threads once it is shutting down.
+            thread.run()
+
+    def _run(
+        self, capture: Capture, place: Callable[[], Area], blobs: Sequence[int], after: copy.Events, begun: copy.Events
+    ) -> None:
+        try:
+            area = place()
+            self._placed.set()
+            self._ends = copy.start(area, *capture.pairs(area, blobs), after, in_background=True)
+            self._queued.set()
+            capture.write_rest(area)
+            copy.finish(begun)
+            copy.finish(self._ends)
+            self._check()
+        except Exception as error:
+            self._error = error
+        finally:
+            with self._lock:
+                self._watched, self._owners, self._names = [], [], (capture.plan, [])
+            gate.pending.remove(self)
+            for event in (self._placed, self._queued, self._done):
+                event.set()
+
+    def concerns(self, parameters: list[torch.Tensor]) -> bool:
+        return self._pid == os.getpid() and not set(map(id, parameters)).isdisjoint(map(id, self._owners))
+
+    def got_its_slot(self) -> bool:
+        """Waits until that is known."""
+        self._await(self._placed, 2 * self._timeout)
+        return self._error is None
+
+    def _check(self) -> None:
+        """Once only: when the copy has ended, or when a step is let go behind it, whichever comes first."""
+        with self._lock:
+            watched, self._watched = self._watched, []
+            moved = [tensor for tensor, was in zip(watched, self._versions, strict=False) if tensor._version != was]
+            if moved:
+                (plan, tensors), address = self._names, address_of(local_tensors(moved)[0])
+                paths = (
+                    path
+                    for path, at in zip(plan.paths, plan.sources, strict=True)
+                    if address_of(tensors[at]) == address
+                )
+                self._error = CkptdError(
+                    f"{show(next(paths, ())) or 'a parameter'} changed while it was being copied in the background. "
+                    'With overlap=True, call wait("copied") on the save before writing to parameters or to an '
+                    "optimizer's state, other than by its step()."
+                )
+
+    def _await(self, event: threading.Event, timeout: float) -> None:
+        if not event.wait(min(timeout, threading.TIMEOUT_MAX / 2)):
+            raise Timeout(f"the background copy of a save has not ended after {timeout:g} s.")
+
+    def before_step(self) -> None:
+        # A device waits by itself, so there the host only needs the copies to be queued.
+        self._await(self._queued, 2 * self._timeout)
+        self._check()
+        for lane, event in self._ends.items():
+            lane.hold_back(event)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Raises if the copy is not what the tensors held at the save."""
+        self._await(self._done, threading.TIMEOUT_MAX if timeout is None else timeout)
+        if self._error:
+            raise self._error
+
+
+class _Gate:
+    """A hook on the steps of all optimizers, as one that is not in the state may share its parameters."""
+
+    def __init__(self) -> None:
+        self.pending: list[Background] = []
+        # By the id of an optimizer's first parameter: whether its steps have all been seen to come through here.
+        self.seen: dict[int, bool] = {}
+        self._users = 0
+        self._handle: Any = None
+
+    def open(self) -> None:
+        self._users += 1
+        # A compiled step must really call it each time, and not trace it once.
+        self._handle = self._handle or register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
+
+    def close(self) -> None:
+        self._users -= 1
+        if not self._users and not self.pending:
+            self._handle.remove()
+            self._handle = None
+            self.seen.clear()
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        parameters = parameters_of(optimizer)
+        if parameters:
+            capturing = any(lane.is_capturing() for lane in copy.lanes(parameters[:1]).values())
+            self.seen[id(parameters[0])] = self.seen.get(id(parameters[0]), True) and not capturing
+        for background in list(self.pending):
+            if background.concerns(parameters):
+                background.before_step()
+
+
+gate = _Gate()

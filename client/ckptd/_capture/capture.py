@@ -1,0 +1,107 @@
+"""One shard, ready to be copied: which tensor goes where. A steady save takes nearly all of it over from the last."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .._state import values
+from .._state.flat import Flat
+from .._state.memo import to_json
+from .._state.paths import Path, show
+from .._transports.area import Area
+from . import copy
+from .arrangement import Arrangement, Blob, SharedOutline
+
+_LARGE_TENSOR = 1 << 20
+
+
+class Plan:
+    """What follows from the kinds and shapes of a state's tensors. Its lists go by blob."""
+
+    def __init__(self, flat: Flat) -> None:
+        self.own, self.shared = flat.own, flat.shared
+        parts = [(shared, part) for shared in flat.shared for part in shared.parts]
+        self.sources = [part.source for _, part in parts] + [own.source for own in flat.own]
+        self.cuts = {blob: part.cut for blob, (_, part) in enumerate(parts) if part.cut}
+        self.paths: list[Path] = [shared.path for shared, _ in parts] + [own.path for own in flat.own]
+        blobs: list[Blob] = [(s.dtype, part.box.size) for s, part in parts] + [(o.dtype, o.shape) for o in flat.own]
+        outlines = [
+            SharedOutline(s.key, values.dtype_name(s.dtype), s.shape, tuple(part.box for part in s.parts))
+            for s in flat.shared
+        ]
+        self.arrangement = Arrangement(blobs, outlines)
+        self.own_offsets = self.arrangement.offsets[self.arrangement.first_own :]
+        self._table: tuple[list[list[object]], str] | None = None
+
+    def fits(self, flat: Flat) -> bool:
+        return self.own == flat.own and self.shared == flat.shared
+
+    def table(self, flat: Flat) -> str:
+        table = flat.table
+        for own, offset in zip(flat.own, self.own_offsets, strict=True):
+            table[own.number][2] = offset
+        if self._table is None or self._table[0] != table:
+            self._table = table, to_json(table)
+        return self._table[1]
+
+    @functools.cached_property
+    def large(self) -> dict[int, str]:
+        """The key path of each large tensor of this rank's own, by offset."""
+        sized = ((own, at, torch.Size(own.shape).numel()) for own, at in zip(self.own, self.own_offsets, strict=True))
+        return {at: show(own.path) for own, at, count in sized if count * own.dtype.itemsize >= _LARGE_TENSOR}
+
+    def views(self, area: Area) -> list[torch.Tensor]:
+        """A place in `area` for each blob. They are kept with it, so a steady save makes none.
+
+        It writes nothing, as `prepare` calls it on slots that are not reserved.
+        """
+        if not (isinstance(area.views, tuple) and area.views[0] is self):
+            arrangement = self.arrangement
+            with torch.inference_mode():
+                memory = torch.from_numpy(area.bytes[: arrangement.end])
+                typed = {
+                    dtype: memory.view(dtype) for dtype in {dtype for dtype, _ in arrangement.blobs} if len(memory)
+                }
+                made = [
+                    typed[dtype].narrow(0, offset // dtype.itemsize, count).view(shape)
+                    if (count := torch.Size(shape).numel())
+                    else torch.empty(shape, dtype=dtype, device="cpu")
+                    for (dtype, shape), offset in zip(arrangement.blobs, arrangement.offsets, strict=True)
+                ]
+            area.views = self, made
+        views: list[torch.Tensor] = area.views[1]
+        return views
+
+
+class Capture:
+    def __init__(self, flat: Flat, previous: Plan | None) -> None:
+        self.flat = flat
+        self.plan = previous if previous and previous.fits(flat) else Plan(flat)
+        self.tree = f'{{"tensors":{self.plan.table(flat)},"state":{to_json(flat.tree)}}}'.encode()
+        self.size = self.plan.arrangement.end + len(self.tree)
+
+    def pairs(self, area: Area, blobs: Sequence[int] | None = None) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Where these blobs, or all, go, and where they come from."""
+        plan, tensors = self.plan, self.flat.tensors
+        views = plan.views(area)
+        if blobs is None and not plan.cuts:
+            return views, list(map(tensors.__getitem__, plan.sources))
+        blobs = range(len(views)) if blobs is None else blobs
+        sources = ((tensors[plan.sources[blob]], plan.cuts.get(blob)) for blob in blobs)
+        return [views[blob] for blob in blobs], [source.detach()[cut] if cut else source for source, cut in sources]
+
+    def write_rest(self, area: Area) -> None:
+        """Everything but the tensors."""
+        arrangement = self.plan.arrangement
+        area.bytes[arrangement.padding] = 0
+        for offset, data in ((arrangement.piece_list_at, arrangement.piece_list), (arrangement.end, self.tree)):
+            area.bytes[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+
+
+def copy_at_once(capture: Capture, area: Area) -> None:
+    """When it returns the tensors may change, on whatever device and stream."""
+    ends = copy.start(area, *capture.pairs(area), copy.mark(capture.flat.tensors))
+    capture.write_rest(area)
+    copy.finish(ends)

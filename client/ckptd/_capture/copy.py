@@ -1,0 +1,99 @@
+"""Copies tensors into a slot, from wherever they are, and keeps every bit."""
+
+import ctypes
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from .._transports.area import Area
+from . import device as devices
+
+_COMMON = {torch.float32, torch.bfloat16, torch.float16, torch.int64}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DTYPE, _IS_CPU = operator.attrgetter("dtype"), operator.attrgetter("is_cpu")
+# From this size on torch would use a team of threads.
+_PARALLEL_BYTES = 64 << 10
+
+Tensors = Sequence[torch.Tensor]
+Events = Mapping[devices.Lane, torch.Event]
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers. Those can be copied at any width and strides, and keep every bit."""
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor
+    return tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+
+
+def _exact(targets: Tensors, sources: Tensors) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    for target, source in zip(targets, sources, strict=True):
+        if (source.dtype in _COMMON and source.is_contiguous()) or source.is_conj() or source.is_neg():
+            yield target, source
+        else:
+            yield as_integers(target), as_integers(source.detach())
+
+
+def _with_all_cores(targets: Tensors, sources: Tensors) -> None:
+    if not (_COMMON.issuperset(map(_DTYPE, sources)) and all(map(torch.Tensor.is_contiguous, sources))):
+        targets, sources = zip(*_exact(targets, sources), strict=True)
+    # One call, so that a small tensor costs no trip through Python.
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def _with_one_core(targets: Tensors, sources: Tensors) -> None:
+    """Beside training, a second team of threads would only make both teams spin."""
+    rest = []
+    for target, source in zip(targets, sources, strict=True):
+        plain = source.is_contiguous() and not (source.is_conj() or source.is_neg())
+        if plain and source.nbytes >= _PARALLEL_BYTES and source.untyped_storage().nbytes() >= source.nbytes:
+            ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        else:
+            rest.append((target, source))
+    if rest:
+        _with_all_cores(*zip(*rest, strict=True))
+
+
+def lanes(tensors: Tensors) -> dict[torch.device, devices.Lane]:
+    if all(map(_IS_CPU, tensors)):
+        return {}
+    return {device: lane for device in {t.device for t in tensors} if (lane := devices.lane_of(device))}
+
+
+def mark(tensors: Tensors) -> Events:
+    """The moment of a save on each device. Call it in the thread that queued the work on these tensors."""
+    return {lane: lane.mark() for lane in lanes(tensors).values()}
+
+
+def pin(area: Area, tensors: Tensors) -> None:
+    for device in lanes(tensors):
+        devices.pin(area, device)
+
+
+def start(area: Area, targets: Tensors, sources: Tensors, after: Events, *, in_background: bool = False) -> Events:
+    """Copies on the host are done when it returns, and those from devices when the events that it returns are."""
+    ends, groups = {}, defaultdict(list)
+    with torch.inference_mode():
+        if not all(map(_IS_CPU, sources)):
+            for pair in zip(targets, sources, strict=True):
+                groups[pair[1].device].append(pair)
+            targets, sources = [], []
+        for device, pairs in groups.items():
+            some, theirs = zip(*pairs, strict=True)
+            if lane := devices.lane_of(device):
+                devices.pin(area, device)
+                ends[lane] = lane.copy(_exact(some, theirs), after[lane])
+            elif device.type == "cpu":
+                targets, sources = some, theirs
+            else:
+                for target, source in pairs:
+                    target.copy_(source)
+        if sources:
+            (_with_one_core if in_background else _with_all_cores)(targets, sources)
+    return ends
+
+
+def finish(ends: Events) -> None:
+    for event in ends.values():
+        event.synchronize()

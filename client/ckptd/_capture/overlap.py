@@ -1,0 +1,134 @@
+"""Decides which tensors only an optimizer's step changes, and leaves those to a background copy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from .._log import log
+from .._state.flat import Flat
+from .._state.optimizer import parameters_of
+from .._transports.area import Area
+from . import copy
+from .background import Background, address_of, addresses_of, gate, local_tensors
+from .capture import Capture, Plan, copy_at_once
+
+# What must be copied at once is set aside in clones, if it is no more than this.
+_ASIDE_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class _Split:
+    now: list[int]
+    later: list[int]
+    # The sources of `now`, if they are small enough to clone.
+    aside: list[int] | None
+    # Which of the optimizers' tensors are not among `later`.
+    unwatched: list[int]
+
+
+class Overlap:
+    """Decides for each save of one attempt what may wait."""
+
+    def __init__(self, timeout: float, *, speaks: bool) -> None:
+        self._timeout = timeout
+        self._speaks = speaks
+        self._said: set[str] = set()
+        self._last: tuple[object, _Split] | None = None
+        self._previous: tuple[Plan, Background] | None = None
+        self._open = True
+        gate.open()
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            gate.close()
+
+    def _say(self, reason: str) -> None:
+        if self._speaks and reason not in self._said:
+            self._said.add(reason)
+            log.warning("overlap=True, but %s", reason)
+
+    def _is_gated(self, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> bool:
+        name = type(optimizer).__name__
+        if (seen := gate.seen.get(id(parameters[0]))) is not None:
+            reason = "" if seen else "its step is captured in a CUDA graph"
+        elif any(group.get("capturable") for group in optimizer.param_groups):
+            reason = "it is capturable, and no step of it has been seen outside a CUDA graph yet"
+        else:
+            hooked = getattr(type(optimizer).step, "hooked", False)
+            reason = "" if hooked else "no step of it has been seen to run torch's step hooks yet"
+        if reason:
+            self._say(f"the parameters and state of {name} are copied at once, as {reason}.")
+        return not reason
+
+    def _watched(self, flat: Flat) -> list[torch.Tensor]:
+        watched: list[torch.Tensor] = []
+        if not flat.optimizers:
+            self._say("everything is copied at once, as the state has no optimizer to wait for the copy.")
+        for optimizer in flat.optimizers:
+            if (parameters := parameters_of(optimizer)) and self._is_gated(optimizer, parameters):
+                entries = (entry.values() for entry in optimizer.state.values() if isinstance(entry, dict))
+                watched += parameters
+                watched += [value for values in entries for value in values if isinstance(value, torch.Tensor)]
+        return watched
+
+    def _renormalized(self, flat: Flat) -> set[int]:
+        kinds = torch.nn.Embedding, torch.nn.EmbeddingBag
+        found = [m.weight for root in flat.modules for m in root.modules() if isinstance(m, kinds) and m.max_norm]
+        if found:
+            self._say("embeddings with max_norm are copied at once, as a forward pass rescales them.")
+        return set(addresses_of(local_tensors(list(found))))
+
+    def _split(self, plan: Plan, flat: Flat, live: list[torch.Tensor]) -> _Split:
+        addresses = addresses_of(live)
+        # An inference tensor has no version counter.
+        excluded = {
+            0,
+            *self._renormalized(flat),
+            *(a for a, t in zip(addresses, live, strict=True) if t.is_inference()),
+        }
+        sizes = {address: t.nbytes for address, t in zip(addresses, live, strict=True) if address not in excluded}
+        waits = [sizes.get(address_of(tensor)) == tensor.nbytes for tensor in flat.tensors]
+        aside = sorted({source for source in plan.sources if not waits[source]})
+        return _Split(
+            now=[blob for blob, source in enumerate(plan.sources) if not waits[source]],
+            later=[blob for blob, source in enumerate(plan.sources) if waits[source]],
+            aside=aside if sum(flat.tensors[source].nbytes for source in aside) <= _ASIDE_BYTES else None,
+            unwatched=[at for at, address in enumerate(addresses) if address in excluded],
+        )
+
+    def divide(self, capture: Capture) -> tuple[_Split, list[torch.Tensor]]:
+        """What may wait, and the live tensors behind that."""
+        flat, watched = capture.flat, self._watched(capture.flat)
+        live = local_tensors(watched)
+        given = capture.plan, addresses_of(flat.tensors), addresses_of(live)
+        if self._last is None or self._last[0] != given:
+            self._last = given, self._split(capture.plan, flat, live)
+        for at in reversed(self._last[1].unwatched):
+            del watched[at]
+        return self._last[1], watched
+
+    def capture(self, capture: Capture, place: Callable[[], Area]) -> Background | None:
+        """`place` waits for a slot. In a steady run of saves even that is left to the background."""
+        previous, self._previous = self._previous, None
+        steady = previous is not None and previous[1].got_its_slot() and previous[0] is capture.plan
+        (split, watched), tensors = self.divide(capture), capture.flat.tensors
+        if not split.later:
+            copy_at_once(capture, place())
+            return None
+        background = Background(capture, watched, self._timeout)
+        if steady and split.aside is not None:
+            with torch.inference_mode():
+                for source in split.aside:
+                    tensors[source] = tensors[source].clone()
+            background.start(capture, place, range(len(capture.plan.sources)), copy.mark(tensors), {})
+        else:
+            area, after = place(), copy.mark(tensors)
+            # Not even these hold the host up: the device's next work is put behind them.
+            begun = copy.start(area, *capture.pairs(area, split.now), after)
+            for lane, event in begun.items():
+                lane.hold_back(event)
+            background.start(capture, lambda: area, split.later, after, begun)
+        self._previous = capture.plan, background
+        return background

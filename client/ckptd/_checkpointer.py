@@ -1,0 +1,337 @@
+"""The client's facade."""
+
+import datetime
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from types import TracebackType
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from ckptd_proto import names, places, text
+
+from . import _exit, _restore
+from ._delegate import Delegate
+from ._exceptions import CkptdError, from_wire
+from ._group import Group
+from ._handle import Progress, Save, check_timeout
+from ._log import log
+from ._models import Checkpoint, from_message
+from ._save import check_metrics, check_step
+from ._session import Session
+from ._settings import Best, Policy, flag
+from ._sidecar import Sidecar, check_not_forked
+from ._source import Ref, Source, ref_text
+from ._state.flatten import check_state
+from ._state.paths import Prefixes
+from ._stop import Stopper
+
+_LONGEST_TIMEOUT = 365 * 86400.0
+
+
+class Checkpointer:
+    """Saves and restores the checkpoints of one run.
+
+    `store` is a folder or `s3://bucket/prefix`; it defaults to `CKPTD_STORE`, then `./checkpoints`.
+    `address` (or `CKPTD_ADDRESS`) names a running sidecar. Without one, an embedded sidecar is started.
+    `timeout` bounds every wait, in seconds. `process_group` defaults to the default group; "local" means
+    this process alone. `allow_pickle` admits objects whose loading runs code.
+
+    `overlap` copies the optimizers' parameters and state beside the next forward and backward pass. Whoever
+    writes to those other than through an optimizer's step must first call `wait("copied")` on the save.
+
+    `keep_last`, `keep_every` (steps that are multiples of it) and `keep_best` add up; with none, all is kept.
+    `persist_every` flushes only the newest save, at most once in that many seconds. `replicas` keeps copies
+    of each shard in other nodes' memory. `compress` shrinks what is stored, losslessly. `start_over` begins
+    the run again from nothing, and leaves what it had aside.
+
+    Nothing is contacted until first use. An instance can be pickled; use it from one thread at a time.
+    """
+
+    def __init__(
+        self,
+        run: str,
+        *,
+        store: str | os.PathLike[str] | None = None,
+        address: str | None = None,
+        transport: Literal["auto", "shm", "stream"] = "auto",
+        overlap: bool = False,
+        persist_every: float | datetime.timedelta | None = None,
+        replicas: int = 0,
+        compress: bool = False,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: Best | str | None = None,
+        start_over: bool = False,
+        allow_pickle: bool = False,
+        timeout: float = 600,
+        process_group: "dist.ProcessGroup | Literal['local'] | None" = None,
+    ) -> None:
+        if transport not in ("auto", "shm", "stream"):
+            raise ValueError(f"transport must be 'auto', 'shm' or 'stream', not {transport!r}.")
+        if process_group not in (None, "local") and not isinstance(process_group, dist.ProcessGroup):
+            raise ValueError(
+                f"process_group must be a group that this rank is in, 'local' or None, not {process_group!r}."
+            )
+        check_timeout(timeout)
+        if timeout == 0:
+            raise ValueError("timeout must be more than 0 seconds.")
+        address = address or os.environ.get("CKPTD_ADDRESS")
+        self._run = names.run_name(run)
+        self._address = places.address(address) if address else None
+        self._store = None if address and store is None else places.chosen_store(store)
+        self._transport = transport
+        self._policy = Policy.of(keep_last, keep_every, keep_best, compress, persist_every, replicas)
+        self._overlap = flag("overlap", overlap)
+        self._start_over = flag("start_over", start_over)
+        self._allow_pickle = flag("allow_pickle", allow_pickle)
+        self._timeout = min(timeout, _LONGEST_TIMEOUT)
+        self._process_group = process_group
+        self._reset()
+
+    def _reset(self) -> None:
+        self._live: Session | None = None
+        self._stopper: Stopper | None = None
+        # Adapters' work that must follow the last flush.
+        self._epilogues: list[Callable[[], None]] = []
+        self._closed = False
+        self._pid = os.getpid()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if isinstance(self._process_group, dist.ProcessGroup):
+            raise TypeError("a Checkpointer with its own process_group can't be pickled. Make one in each process.")
+        return {name: value for name, value in vars(self).items() if name not in ("_live", "_stopper", "_epilogues")}
+
+    def __setstate__(self, settings: dict[str, Any]) -> None:
+        vars(self).update(settings)
+        self._reset()
+
+    def __repr__(self) -> str:
+        where = f"address={self._address!r}" if self._address else f"store={self._store!r}"
+        return f"Checkpointer({self._run!r}, {where})"
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._finish(error)
+
+    def _session(self) -> Session:
+        check_not_forked()
+        if self._closed:
+            raise CkptdError("this Checkpointer is closed. Make a new one.")
+        if self._live is None:
+            self._pid = os.getpid()
+            sidecar = Sidecar(self._address, self._store, self._timeout)
+            source = Source(sidecar, self._run, self._transport, self._allow_pickle, self._policy.keep_best)
+            group = self._process_group
+            self._live = Session(source, self._policy, self._start_over, self._overlap, lambda: Group.of(group))
+        return self._live
+
+    def _reading(self) -> Session:
+        """The sidecar then has this process's own saves."""
+        session = self._session()
+        session.hand_over()
+        return session
+
+    def _sibling(self) -> "Checkpointer":
+        """Another way to the same run, for another thread."""
+        return Checkpointer(
+            self._run, store=self._store, address=self._address, timeout=self._timeout, process_group="local"
+        )
+
+    def _writing(self) -> Session:
+        session = self._session()
+        _exit.remember(self._finish)
+        return session
+
+    def prepare(self, state: Mapping[Any, Any]) -> None:
+        """Allocate and touch the memory for saving `state`, so that the first saves are as quick as later ones.
+
+        Optional. Every rank calls it, best after `restore`; none waits for another.
+        """
+        check_state(state)
+        session = self._writing()
+        (session.saver or session.meet()).prepare(state)
+
+    def save(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        tags: Iterable[str] = (),
+        persist: bool = False,
+        aliases: Iterable[str] = (),
+    ) -> Save:
+        """Copy `state` and return; the sidecar does the rest. Tensors may change at once, but see `overlap`.
+
+        Every rank calls it with the same step. It runs no collective, and waits only for room in the buffer.
+        Metrics are rank 0's. `persist`, or any tag, has it flushed whatever `persist_every` says.
+        `aliases` are refs too, but neither have it flushed nor keep it from retention.
+        If an earlier save has failed meanwhile, this one is taken and then that error raised.
+        """
+        step, session = check_step(step), self._writing()
+        saver = session.ready_to_save()
+        save = saver.save(saver.next_id(step), state, metrics, tags, persist, aliases)
+        session.note_metrics(metrics or (), of_save=True)
+        session.raise_failure(step)
+        return save
+
+    def _delegate(self, step: int) -> Delegate:
+        saver = self._writing().ready_to_save()
+        attempt, id = saver.attempt, saver.next_id(step)
+        attempt.expect(Progress(Checkpoint(id, step, "incomplete", (), {}, attempt.group.size, 0, 0)))
+        settings = self._address, self._store, self._timeout, self._transport, self._allow_pickle
+        return Delegate(*settings, attempt.writer.SerializeToString(), attempt.group.members, id)
+
+    def restore(
+        self,
+        state: MutableMapping[Any, Any],
+        ref: Ref = "latest",
+        *,
+        run: str | None = None,
+        skip: Iterable[str] = (),
+        rest: bool = False,
+    ) -> Checkpoint | None:
+        """Fill `state` from a checkpoint, and continue the run from there. Returns `None` only for a new run.
+
+        Every rank calls it, and all get the same checkpoint or an error. Keys and shapes are checked before
+        anything changes. Tensors are filled in place, and plain values are assigned into `state`.
+        `skip` lists key paths, such as "loader" or "model/head", that keep their current values.
+        `run` names another run of the store to read from, which changes nothing about this one.
+        `rest` also adds the saved top-level keys that `state` lacks, with their tensors on the CPU.
+        """
+        check_state(state)
+        if not isinstance(state, MutableMapping):
+            raise TypeError(f"restore assigns into the state, so it must be a dict, not a {type(state).__name__}.")
+        asked, other, skipped = ref_text(ref), None if run is None else names.run_name(run), Prefixes("skip", skip)
+        return self._writing().restore(state, asked, other, skipped, flag("rest", rest))
+
+    def should_stop(self, step: int) -> bool:
+        """Whether to save and exit. After SIGTERM or SIGUSR1 to any rank, it turns true at one step on all.
+
+        Every rank calls it at each step, from the main thread. The first call installs the signal handlers.
+        """
+        if self._stopper is None:
+            self._writing()
+            meeting = Group.of(self._process_group).meeting(f"{self._run}/stop", self._timeout)
+            self._stopper = Stopper(meeting, self._timeout)
+        return self._stopper.should_stop(check_step(step))
+
+    def load(self, ref: Ref = "latest", *, keys: Iterable[str] | None = None, rank: int = 0) -> dict[Any, Any]:
+        """Return a checkpoint as a new tree of whole CPU tensors. Any process may call it, alone.
+
+        `keys` lists key paths, such as "model" or "optimizer/state", to read instead of everything.
+        `rank` says whose per-rank values to return.
+        """
+        session, asked = self._reading(), ref_text(ref)
+        found, tree = _restore.load(session.source, asked, keys, rank, session.guide)
+        if found and found.checkpoint:
+            session.note_loaded(found.checkpoint.id, found.attempt, asked)
+        result: dict[Any, Any] = tree
+        return result
+
+    def get(self, ref: Ref = "latest") -> Checkpoint:
+        """Describe one checkpoint. Any process may call it, alone. Raises `NotFound`."""
+        found, _ = self._reading().source.require(ref_text(ref))
+        if found.HasField("error") and not found.world_size:
+            raise from_wire(found.error.kind, found.error.message)
+        return from_message(found)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Describe all of the run's checkpoints, oldest first. Any process may call it, alone."""
+        return self._reading().source.checkpoints()
+
+    def _target(self, ref: Ref) -> tuple[Source, str]:
+        """The id to change. A save that this process has just made counts."""
+        session, asked = self._session(), ref_text(ref)
+        session.catch_up(asked)
+        return session.source, session.source.require(asked)[0].id
+
+    def tag(self, name: str, ref: Ref = "latest") -> Checkpoint:
+        """Set or move a tag. Retention keeps a tagged checkpoint. Any process may call it, alone."""
+        name = names.tag_name(name)
+        source, id = self._target(ref)
+        return source.tag(name, id)
+
+    def untag(self, name: str) -> Checkpoint:
+        """Remove a tag, and return the checkpoint that had it. Any process may call it, alone."""
+        name = names.tag_name(name)
+        return self._target(name)[0].untag(name)
+
+    def record(self, ref: Ref, metrics: Mapping[str, Any]) -> Checkpoint:
+        """Add metrics to a checkpoint, or replace some. Any process may call it, alone.
+
+        A NaN is left out, with a warning: it says nothing, and must not hide a value or end the training.
+        """
+        numbers = check_metrics(metrics)
+        source, id = self._target(ref)
+        self._session().note_metrics(numbers, of_save=False)
+        if nans := [name for name, value in numbers.items() if math.isnan(value)]:
+            log.warning("%s of step %d is NaN, so it was not recorded.", text.listing(nans), names.step_of(id))
+        numbers = {name: value for name, value in numbers.items() if name not in nans}
+        return source.record(id, numbers) if numbers else self.get(id)
+
+    def delete(self, ref: Ref) -> None:
+        """Delete a checkpoint, unless it is the latest, is tagged or is in use. Any process may call it, alone.
+
+        If it or its successor is only buffered, this waits until that is durable.
+        """
+        source, id = self._target(ref)
+        self._session().catch_up("latest")
+        source.delete(id)
+
+    def rollback(self, ref: Ref) -> Checkpoint:
+        """Make a checkpoint the latest. The running job is fenced, and its next restore gets this one.
+
+        Any process may call it, alone. Later checkpoints stay readable by id until `ckptd prune --abandoned`.
+        """
+        source, id = self._target(ref)
+        done = source.rollback(id)
+        self._session().note_rollback()
+        return done
+
+    def _patience(self, timeout: float | None) -> float:
+        if timeout is None:
+            return self._timeout
+        check_timeout(timeout)
+        return min(timeout, _LONGEST_TIMEOUT)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait until the newest save, and every other that is to be flushed, is durable. Raises if one failed."""
+        patience = self._patience(timeout)
+        if self._live:
+            self._live.flush(patience)
+
+    def close(self, timeout: float | None = None) -> None:
+        """`flush`, wait for retention, and let go of everything. A script that just ends does this too."""
+        patience = self._patience(timeout)
+        if self._closed or self._pid != os.getpid():
+            return
+        try:
+            if self._live:
+                self._live.finish(patience)
+            for epilogue in self._epilogues:
+                epilogue()
+        finally:
+            self._disconnect()
+
+    def _finish(self, error: BaseException | None) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif not self._closed and self._pid == os.getpid():
+            try:
+                if self._live:
+                    self._live.salvage(error)
+            finally:
+                self._disconnect()
+
+    def _disconnect(self) -> None:
+        self._closed = True
+        _exit.forget(self._finish)
+        if self._stopper:
+            self._stopper.close()
+        if self._live:
+            self._live.close()

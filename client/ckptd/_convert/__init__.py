@@ -1,0 +1,1 @@
+"""Moves checkpoints to and from the files of other tools, for `ckptd export` and `ckptd import`."""

@@ -1,0 +1,153 @@
+"""safetensors files, alone or sharded with an index as Hugging Face lays them out.
+
+They are written here and not by the library, which needs all of a file's tensors in memory at once.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import safetensors
+import torch
+
+from .._exceptions import UnsupportedValue
+from .._pieces import Box
+from .._reader import Reader
+from .._state.build import Read
+from .._state.saved import Stored
+from .._state.values import dtype_name
+
+SUFFIX = ".safetensors"
+INDEX = "model.safetensors.index.json"
+_MODEL_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_BUFFER_BYTES = 64 << 20
+_DTYPES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "complex64": "C64",
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def _shards(tensors: Mapping[str, Stored], limit: float) -> list[dict[str, Stored]]:
+    shards: list[dict[str, Stored]] = [{}]
+    size = 0
+    for name, stored in tensors.items():
+        if size and size + stored.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][name] = stored
+        size += stored.nbytes
+    # The format allows no gaps, so the widest numbers go first to keep all aligned.
+    return [dict(sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize)) for shard in shards]
+
+
+def _header(shard: Mapping[str, Stored], ties: Mapping[str, str]) -> bytes:
+    # The library's save_model notes tied names in the same way.
+    header: dict[str, object] = {
+        "__metadata__": {alias: name for alias, name in ties.items() if name in shard} | {"format": "pt"}
+    }
+    offset = 0
+    for name, stored in shard.items():
+        if dtype_name(stored.dtype) not in _DTYPES:
+            raise UnsupportedValue(
+                f"{name} is {dtype_name(stored.dtype)}, which safetensors lacks. Use --format torch."
+            )
+        span = [offset, offset := offset + stored.nbytes]
+        header[name] = {"dtype": _DTYPES[dtype_name(stored.dtype)], "shape": stored.shape, "data_offsets": span}
+    data = json.dumps(header, separators=(",", ":")).encode()
+    data += b" " * (-len(data) % 8)
+    return len(data).to_bytes(8, "little") + data
+
+
+def _contents(reader: Reader, shard: Mapping[str, Stored], buffer: torch.Tensor) -> Iterator[memoryview]:
+    """The tensors' bytes end to end, one buffer at a time, however large a tensor is."""
+    reads: list[Read] = []
+    used = 0
+    for stored in shard.values():
+        whole, width, done = Box.whole(stored.shape), stored.dtype.itemsize, 0
+        while done < whole.volume:
+            span = range(done, min(whole.volume, done + (len(buffer) - used) // width))
+            for box in whole.cover(span):
+                reads.append(
+                    Read(stored, box, buffer[used : used + box.volume * width].view(stored.dtype).view(box.size))
+                )
+                used += box.volume * width
+            done = span.stop
+            if used == len(buffer):
+                reader.read(reads)
+                yield buffer.numpy().data
+                reads, used = [], 0
+    reader.read(reads)
+    yield buffer[:used].numpy().data
+
+
+def write(
+    reader: Reader,
+    tensors: Mapping[str, Stored],
+    out: Path,
+    shard_size: int,
+    create: Callable[[Path], Path],
+    on_progress: Callable[[int, int], None],
+) -> None:
+    """`out` is one file or a folder. `create` gives the path to write for each file."""
+    first_names: dict[Stored, str] = {}
+    ties = {name: first for name, stored in tensors.items() if (first := first_names.setdefault(stored, name)) != name}
+    unique = {name: stored for stored, name in first_names.items()}
+    single = out.suffix == SUFFIX
+    shards = _shards(unique, float("inf") if single else shard_size)
+    names = [f"model-{number:05d}-of-{len(shards):05d}{SUFFIX}" for number in range(1, len(shards) + 1)]
+    paths = [out] if single else [out / name for name in (names if len(shards) > 1 else ["model" + SUFFIX])]
+    headers = [_header(shard, ties) for shard in shards]
+    files = [create(path) for path in paths]
+
+    total, done = sum(stored.nbytes for stored in unique.values()), 0
+    buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8)
+    for shard, header, file in zip(shards, headers, files, strict=True):
+        with open(file, "wb") as stream:
+            stream.write(header)
+            for data in _contents(reader, shard, buffer):
+                done += stream.write(data)
+                on_progress(done, total)
+    if len(shards) > 1:
+        places = {name: path.name for shard, path in zip(shards, paths, strict=True) for name in shard}
+        create(out / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))
+
+
+def model_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("model*") if _MODEL_FILE.fullmatch(path.name))
+
+
+def find(path: Path) -> list[Path]:
+    """The files that make up the model at `path`, which is a file, an index or their folder."""
+    if path.is_dir():
+        found = sorted(path.glob(f"*{SUFFIX}.index.json")) or sorted(path.glob(f"*{SUFFIX}"))
+        if len(found) > 1:
+            raise ValueError(f"{path} has several models, such as {found[0].name} and {found[1].name}. Name one file.")
+        return find(found[0]) if found else []
+    with open(path, "rb") as file:
+        start = file.read(9)
+    if path.name.endswith(".index.json"):
+        return [path.parent / name for name in dict.fromkeys(json.loads(path.read_bytes())["weight_map"].values())]
+    return [path] if start[8:] == b"{" and start[5:8] == bytes(3) else []
+
+
+def read(files: list[Path]) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    notes: dict[str, str] = {}
+    for path in files:
+        with safetensors.safe_open(path, "pt") as file:
+            tensors |= {name: file.get_tensor(name) for name in file.offset_keys()}
+            notes |= file.metadata() or {}
+    ties = {alias: tensors[name] for alias, name in notes.items() if name in tensors and alias != "format"}
+    return tensors | ties

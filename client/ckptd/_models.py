@@ -1,0 +1,64 @@
+"""Plain values of the public interface."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar, cast
+
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+Status = Literal["incomplete", "buffered", "durable", "failed"]
+Source = Literal["memory", "peer", "store"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What was known of a checkpoint at the moment of asking."""
+
+    id: str
+    step: int
+    status: Status
+    tags: tuple[str, ...]
+    metrics: Mapping[str, float]
+    world_size: int
+    nbytes: int
+    """The size of its shards."""
+    stored_bytes: int
+    """What it added to the store; 0 until it is durable."""
+    source: Source | None = None
+    """After a restore, the farthest place that this rank read from."""
+    replicated: bool = False
+    """It is buffered, and every shard has its copies on other nodes."""
+    aliases: tuple[str, ...] = ()
+    abandoned: bool = False
+    """It is off the run's current line."""
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+
+def from_message(message: pb.Checkpoint) -> Checkpoint:
+    return Checkpoint(
+        id=message.id,
+        step=message.step,
+        status=cast(Status, message.status),
+        tags=tuple(message.tags),
+        metrics=dict(sorted(message.metrics.items())),
+        world_size=message.world_size,
+        nbytes=message.nbytes,
+        stored_bytes=message.stored_bytes,
+        replicated=message.replicated,
+        aliases=tuple(message.aliases),
+        abandoned=message.abandoned,
+    )
+
+
+@dataclass
+class Replicated(Generic[T]):
+    """Marks a part of the state as equal on all ranks.
+
+    Its tensors are split among the ranks and stored once, and it restores on any number of ranks.
+    `restore` fills `value` in place, or assigns it.
+    """
+
+    value: T

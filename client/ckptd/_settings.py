@@ -1,0 +1,105 @@
+"""A Checkpointer's arguments, checked."""
+
+import contextlib
+import datetime
+import math
+import operator
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from ckptd_proto import names
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+_LARGEST = 2**31 - 1
+
+
+def whole_number(name: str, value: Any, least: int, hint: str = "") -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= operator.index(value) <= _LARGEST:
+            return operator.index(value)
+    raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.{hint}")
+
+
+def flag(name: str, value: Any) -> bool:
+    # "false" from a command line would otherwise count as true.
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+@dataclass(frozen=True)
+class Best:
+    """Keeps the `count` checkpoints with the lowest `metric`, or with mode="max" the highest.
+
+    The newest `pending` checkpoints that lack the metric are kept too, as `record` may yet bring it.
+    """
+
+    metric: str
+    _: KW_ONLY
+    mode: Literal["min", "max"] = "min"
+    count: int = 1
+    pending: int = 8
+
+    def __post_init__(self) -> None:
+        names.check_metric_names({self.metric: 0})
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max', not {self.mode!r}.")
+        object.__setattr__(self, "count", whole_number("count", self.count, 1))
+        object.__setattr__(self, "pending", whole_number("pending", self.pending, 0))
+
+
+def best_message(best: Best | None) -> pb.Best | None:
+    if best is None:
+        return None
+    return pb.Best(metric=best.metric, maximize=best.mode == "max", count=best.count, pending=best.pending)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the sidecar is to do with an attempt's saves."""
+
+    keep_last: int | None
+    keep_every: int | None
+    keep_best: Best | None
+    compress: bool
+    persist_every: float | None
+    replicas: int
+
+    @classmethod
+    def of(
+        cls, keep_last: Any, keep_every: Any, keep_best: Any, compress: Any, persist_every: Any, replicas: Any
+    ) -> "Policy":
+        unset = " None leaves the rule out."
+        if not isinstance(keep_best, Best | str | None):
+            raise ValueError(f"keep_best must be a rule such as ckptd.Best('loss', count=3), not {keep_best!r}.")
+        if isinstance(persist_every, datetime.timedelta):
+            persist_every = persist_every.total_seconds()
+        is_seconds = isinstance(persist_every, int | float) and not isinstance(persist_every, bool)
+        if persist_every is not None and not (is_seconds and persist_every >= 0):
+            raise ValueError(
+                f"persist_every must be a number of seconds, or None for every save, not {persist_every!r}."
+            )
+        return cls(
+            None if keep_last is None else whole_number("keep_last", keep_last, 1, unset),
+            None if keep_every is None else whole_number("keep_every", keep_every, 1, unset),
+            Best(keep_best) if isinstance(keep_best, str) else keep_best,
+            flag("compress", compress),
+            _LARGEST if persist_every == math.inf else persist_every,
+            whole_number("replicas", replicas, 0),
+        )
+
+    def writer(self, **identity: Any) -> pb.Writer:
+        local = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+        return pb.Writer(
+            retention=pb.Retention(
+                keep_last=self.keep_last or 0, keep_every=self.keep_every or 0, keep_best=best_message(self.keep_best)
+            ),
+            compress=self.compress,
+            persist_every=self.persist_every,
+            replicas=self.replicas,
+            local_ranks=int(local) if local.isdecimal() else 1,
+            **identity,
+        )

@@ -1,0 +1,77 @@
+"""A state taken apart: its tree, its table of tensors, and the tensors that this rank is to copy."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from .._pieces import Box
+from . import layout
+from .paths import Path
+from .values import Json
+
+
+class Own(NamedTuple):
+    """A tensor of this rank alone. Its entry in the table still lacks its offset."""
+
+    # Its places in `Flat.tensors` and in `Flat.table`.
+    source: int
+    number: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    path: Path
+
+
+class Part(NamedTuple):
+    box: Box
+    source: int
+    # Selects the box from the source, unless it is all of it.
+    cut: tuple[slice, ...] | None
+
+
+class Shared(NamedTuple):
+    """A tensor that spans ranks, and the parts of it that this rank saves."""
+
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    parts: list[Part]
+    path: Path
+
+
+@dataclass
+class Flat:
+    tree: Json = None
+    # Each entry: dtype, shape, offset or key, device type, and whether it was a DTensor.
+    table: list[list[Any]] = field(default_factory=list)
+    # Of a DTensor, the local shard. Holding them also keeps their addresses from passing to others.
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    own: list[Own] = field(default_factory=list)
+    shared: list[Shared] = field(default_factory=list)
+    # Each tensor's place in the table, by its `identity`.
+    numbers: dict[Hashable, int] = field(default_factory=dict)
+    modules: list[torch.nn.Module] = field(default_factory=list)
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    # What optimizers that have not stepped yet are likely to add.
+    growth: int = 0
+
+
+def is_dense(value: object) -> bool:
+    """Whether `value` is a tensor that its shape, dtype and bytes describe in full."""
+    if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
+        return False
+    return value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied tensors: those that are the same view of the same memory."""
+    if type(tensor) is not torch.Tensor and layout.is_dtensor(tensor):
+        # By storage and not by address, which an empty shard lacks. All ranks must see the same ties.
+        local = tensor._local_tensor
+        place = local.untyped_storage()._cdata, local.storage_offset(), local.stride()
+        return place, tensor.shape, tensor.dtype, tensor.placements
+    address = tensor.data_ptr()
+    if not address:
+        return id(tensor)
+    return (address, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())

@@ -1,0 +1,121 @@
+"""A module's canonical names, and which of its tensors DDP keeps equal across ranks."""
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from .._exceptions import UnsupportedValue
+from .layout import Replicas
+from .memo import Memo
+from .paths import Path, show
+
+# Their modules are slow to import, and nobody has an instance before they are.
+_LAZY_WRAPPERS = (
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+)
+
+
+def loaded_class(module: str, name: str) -> tuple[type, ...]:
+    """For `isinstance`: the class, or nothing if its module was never imported."""
+    found = getattr(sys.modules.get(module), name, None)
+    return (found,) if found else ()
+
+
+def _classes(module: torch.nn.Module) -> set[type]:
+    """Of it and all below it. `modules()` would take several times as long, building names."""
+    found: set[type] = set()
+    level = {id(module): module}
+    seen: set[int] = set()
+    while level:
+        seen.update(level)
+        found.update(map(type, level.values()))
+        level = {id(c): c for m in level.values() for c in m._modules.values() if c is not None and id(c) not in seen}
+    return found
+
+
+class Member(NamedTuple):
+    name: str
+    replicas: Replicas | None
+
+
+class ModuleNames:
+    def __init__(self, module: torch.nn.Module, path: Path) -> None:
+        self.module = module
+        self.path = path
+        kinds = [((DistributedDataParallel, DataParallel), "module")]
+        wrappers = [*kinds, *((loaded_class(source, name), inner) for source, name, inner in _LAZY_WRAPPERS)]
+        present = _classes(module)
+        self._inner = {cls: inner for cls in present for classes, inner in wrappers if issubclass(cls, classes)}
+        self._ranks: dict[int, tuple[int, ...]] = {}
+        fsdp1 = loaded_class("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
+        if any(issubclass(cls, fsdp1) for cls in present):
+            raise UnsupportedValue(
+                f"{show(path)} uses FSDP1, whose state_dict() runs collectives. Shard it with "
+                "torch.distributed.fsdp.fully_shard (FSDP2) instead."
+            )
+        if hasattr(next(module.parameters(), None), "ds_id"):
+            raise UnsupportedValue(
+                f"{show(path)} is partitioned by DeepSpeed ZeRO-3, so its state_dict() is empty. Call "
+                "ckptd.deepspeed.attach(engine, ckpt), and save with engine.save_checkpoint."
+            )
+
+    @property
+    def wrappers(self) -> set[type]:
+        return set(self._inner)
+
+    def member(self, key: str) -> Member:
+        """Look up a key of `state_dict()` or `named_parameters()`. Wrappers are known by type, never by name."""
+        if not self._inner:
+            return Member(key, None)
+        parts, kept = key.split("."), []
+        module: torch.nn.Module | None = self.module
+        ddp, below_ddp, is_buffer = None, 0, False
+        at = 0
+        while at < len(parts):
+            if module is not None and (inner := self._inner.get(type(module))):
+                # Some wrappers already strip their own name from a state dict.
+                at += parts[at] == inner
+                if isinstance(module, DistributedDataParallel):
+                    ddp, below_ddp = module, at
+                module = module._modules[inner]
+                continue
+            kept.append(parts[at])
+            is_buffer = module is None or parts[at] not in module._parameters
+            module = module._modules.get(parts[at]) if module is not None else None
+            at += 1
+        name = ".".join(kept)
+        if ddp is None or ".".join(parts[below_ddp:]) in ddp.parameters_to_ignore or name.endswith("_extra_state"):
+            return Member(name, None)
+        if id(ddp) not in self._ranks:
+            self._ranks[id(ddp)] = tuple(dist.get_process_group_ranks(ddp.process_group))
+        if not is_buffer:
+            return Member(name, Replicas(self._ranks[id(ddp)]))
+        # Buffers differ after a forward pass. The next one starts from the first rank's.
+        return Member(name, Replicas(self._ranks[id(ddp)], first_only=True) if ddp.broadcast_buffers else None)
+
+    def hugging_face_config(self, memo: Memo) -> str | None:
+        """The JSON that `from_pretrained` needs beside the weights, if this is a transformers model."""
+        module: Any = self.module
+        while inner := self._inner.get(type(module)):
+            module = module._modules[inner]
+        if not issubclass(type(module), loaded_class("transformers.modeling_utils", "PreTrainedModel")):
+            return None
+        # FSDP2 swaps in a subclass of its own.
+        name = next(cls.__name__ for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
+        config: str = memo.value(
+            (self.path, "config"),
+            (name, repr(vars(module.config))),
+            lambda: json.dumps(module.config.to_dict() | {"architectures": [name]}, default=str),
+        )
+        return config
+
+    def parameters(self) -> Iterator[tuple[torch.Tensor, Member]]:
+        """Call it after `state_dict()`, which makes FSDP2 put back the parameters that optimizers know."""
+        for key, parameter in self.module.named_parameters(remove_duplicate=False):
+            yield parameter, self.member(key)

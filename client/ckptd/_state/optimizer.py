@@ -1,0 +1,100 @@
+"""Optimizer state keyed by parameter name, which holds under any layout, instead of by position."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+
+from .layout import Replicas
+from .modules import ModuleNames, loaded_class
+from .paths import show
+
+
+class ParameterNames:
+    """The names that the modules and tensors of one state give to parameters."""
+
+    def __init__(self) -> None:
+        self._modules: list[tuple[ModuleNames, Replicas | None]] = []
+        # By id: each name, alone and with its module's path. A tied parameter has several.
+        self._names: dict[int, list[tuple[str, str]]] = defaultdict(list)
+        self._replicas: dict[int, Replicas] = {}
+        self._described: dict[tuple[int, ...], dict[Hashable, Replicas | None]] = {}
+
+    def add_module(self, names: ModuleNames, replicas: Replicas | None = None) -> None:
+        self._modules.append((names, replicas))
+
+    def _learn(self) -> None:
+        # Put off until there is an optimizer to need it.
+        for names, outer in self._modules:
+            for parameter, member in names.parameters():
+                self._names[id(parameter)].append((member.name, show((*names.path, member.name))))
+                if replicas := member.replicas or outer:
+                    self._replicas.setdefault(id(parameter), replicas)
+        self._modules.clear()
+
+    def learnt(self) -> "ParameterNames":
+        self._learn()
+        return self
+
+    def replicas(self, parameter: torch.Tensor) -> Replicas | None:
+        self._learn()
+        return self._replicas.get(id(parameter))
+
+    def describe(self, parameters: list[torch.Tensor]) -> dict[Hashable, Replicas | None]:
+        """Each parameter's key, in order, and who has copies of it."""
+        if (ids := tuple(map(id, parameters))) not in self._described:
+            keys = (keys[0] for keys in self.keys(parameters))
+            self._described[ids] = dict(zip(keys, map(self.replicas, parameters), strict=True))
+        return self._described[ids]
+
+    def keys(self, parameters: list[torch.Tensor]) -> list[list[Hashable]]:
+        """For each parameter, the key to save it under, then others that it may have been saved under."""
+        self._learn()
+        named = [self._names.get(id(parameter), []) for parameter in parameters]
+        short = [names[0][0] for names in named if names]
+        # Two modules of one optimizer may use the same names.
+        clash = len(set(short)) < len(short)
+        return [[name for pair in names for name in pair[clash:]] or [position] for position, names in enumerate(named)]
+
+
+def local_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """ZeroRedundancyOptimizer has this rank's part in an inner optimizer. Its own state dict takes a collective."""
+    zero = loaded_class("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer")
+    return getattr(optimizer, "optim", optimizer) if isinstance(optimizer, zero) else optimizer
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def named_groups(optimizer: torch.optim.Optimizer, names: ParameterNames) -> list[list[Hashable]]:
+    keys = iter(names.keys(parameters_of(optimizer)))
+    return [[next(keys)[0] for _ in group["params"]] for group in optimizer.param_groups]
+
+
+def named_state(
+    optimizer: torch.optim.Optimizer, names: ParameterNames
+) -> tuple[Any, dict[Hashable, Replicas | None] | None]:
+    """The state dict by name, and who has copies of each entry. That is `None` if the dict has another form."""
+    local = local_optimizer(optimizer)
+    saved = local.state_dict()
+    if not (isinstance(saved, Mapping) and isinstance(saved.get("state"), Mapping) and "param_groups" in saved):
+        return saved, None
+    parameters = parameters_of(local)
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    if len(numbers) != len(parameters) or not saved["state"].keys() <= set(numbers):
+        return saved, None
+    replicas = names.describe(parameters)
+    if len(replicas) != len(numbers):
+        # A parameter is listed twice, which torch only warns of.
+        return saved, None
+    key_of = dict(zip(numbers, replicas, strict=True))
+    groups = [group | {"params": [key_of[number] for number in group["params"]]} for group in saved["param_groups"]]
+    if local is not optimizer:
+        # Schedulers write to the outer groups, which reach the inner ones only at the next step.
+        groups = [
+            outer | {"params": group["params"]} for outer, group in zip(optimizer.param_groups, groups, strict=True)
+        ]
+    named = {**saved, "state": {key_of[n]: entry for n, entry in saved["state"].items()}, "param_groups": groups}
+    return named, replicas if local is optimizer else dict.fromkeys(replicas)

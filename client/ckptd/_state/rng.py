@@ -1,0 +1,94 @@
+"""Random number generators as objects with a state dict."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._log import log
+
+_KEY_TYPES = {"MT19937": np.uint32, "Philox": np.uint64}
+
+
+def _python_state(generator: Any) -> dict[str, Any]:
+    version, words, gauss = generator.getstate()
+    return {"version": version, "words": torch.from_numpy(np.array(words, dtype=np.int64)), "gauss": gauss}
+
+
+def _set_python_state(generator: Any, state: dict[str, Any]) -> None:
+    generator.setstate((state["version"], tuple(state["words"].tolist()), state["gauss"]))
+
+
+def _numpy_state() -> dict[str, Any]:
+    state: dict[str, Any] = dict(np.random.get_state(legacy=False))
+    # Not an array, so that plain torch.load opens an export.
+    if "key" in state["state"]:
+        state["state"] = state["state"] | {"key": torch.from_numpy(state["state"]["key"].view(np.uint8))}
+    return state
+
+
+def _set_numpy_state(state: Any) -> None:
+    if isinstance(key := state["state"].get("key"), torch.Tensor):
+        state = state | {"state": state["state"] | {"key": key.numpy().view(_KEY_TYPES[state["bit_generator"]])}}
+    np.random.set_state(state)
+
+
+def accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+
+
+class RNG:
+    """The global generators of torch, its current accelerator, NumPy and Python.
+
+    Put one in the state. Each rank gets its own back.
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"torch": torch.get_rng_state(), "numpy": _numpy_state(), "python": _python_state(random)}
+        if device := accelerator():
+            module = torch.get_device_module(device)
+            # Asking would start a device that the job does not use.
+            if getattr(module, "is_initialized", lambda: True)():
+                state["accelerator"] = {device.type: module.get_rng_state(torch.accelerator.current_device_index())}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        torch.set_rng_state(state["torch"])
+        _set_numpy_state(state["numpy"])
+        _set_python_state(random, state["python"])
+        device = accelerator()
+        for kind, saved in state.get("accelerator", {}).items():
+            if device and device.type == kind:
+                torch.get_device_module(device).set_rng_state(saved, torch.accelerator.current_device_index())
+            else:
+                log.warning("the checkpoint has the state of a %s generator, and this process has no such device", kind)
+
+    def __repr__(self) -> str:
+        return "RNG()"
+
+
+@dataclass(frozen=True)
+class Stateful:
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], object]
+
+
+def stateful(value: Any) -> Stateful | None:
+    """How to get and set an object's state, if there is a way. Generators count, though they name it otherwise."""
+    if isinstance(value, torch.Generator):
+        return Stateful(value.get_state, value.set_state)
+    if isinstance(value, np.random.Generator):
+        return Stateful(lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state))
+    if isinstance(value, np.random.RandomState):
+        return Stateful(lambda: value.get_state(legacy=False), value.set_state)
+    if type(value) is random.Random:
+        return Stateful(lambda: _python_state(value), lambda state: _set_python_state(value, state))
+    try:
+        get, set_ = value.state_dict, value.load_state_dict
+    except (AttributeError, KeyError):
+        # Dicts that offer their keys as attributes raise KeyError.
+        return None
+    return Stateful(get, set_) if callable(get) and callable(set_) and not isinstance(value, type) else None

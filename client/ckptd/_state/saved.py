@@ -1,0 +1,240 @@
+"""A checkpoint's trees as a restore sees them: this rank's own first, and the others' when it must."""
+
+import functools
+import json
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from .._exceptions import Corrupt, NotFound, StateMismatch, UnsupportedValue
+from .._pieces import Box
+from . import containers, values
+from .paths import Path, show
+from .values import Json
+
+_ROLES = ("replicated", "module", "optimizer", "object")
+_CONTAINERS = frozenset(containers.KINDS.values())
+
+
+class Piece(NamedTuple):
+    rank: int
+    offset: int
+    box: Box
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A saved tensor. There is one object for each, so identity tells ties."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+    device: str
+    distributed: bool
+    # What `Ranks.label` said of the ranks that it spans, or `None` if it is one rank's own.
+    label: str | None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{values.dtype_name(self.dtype)} {list(self.shape)}"
+
+
+class Shards(Protocol):
+    world_size: int
+    layout: dict[str, Any]
+
+    def tree(self, rank: int) -> bytes: ...
+
+    def read_bytes(self, stored: Stored) -> memoryview: ...
+
+    def same_bytes(self, first: Stored, second: Stored) -> bool: ...
+
+
+class Tree:
+    """One rank's tree and table."""
+
+    def __init__(self, saved: "Saved", rank: int) -> None:
+        self.saved = saved
+        self.rank = rank
+        document = json.loads(saved.shards.tree(rank))
+        self._table = document["tensors"]
+        self._own: dict[Any, Stored] = {}
+        self.root = Node(self, document["state"])
+
+    def stored(self, number: int) -> Stored:
+        name, shape, place, device, distributed = self._table[number][:5]
+        known, key = (self.saved.shared, place) if isinstance(place, str) else (self._own, number)
+        if key not in known:
+            if isinstance(place, str):
+                boxes = self.saved.shards.layout[place][2]
+                pieces = tuple(Piece(rank, at, Box(tuple(start), tuple(size))) for rank, at, start, size in boxes)
+                label = "".join(place.partition("@")[1:])
+            else:
+                pieces, label = (Piece(self.rank, place, Box.whole(shape)),), None
+            known[key] = Stored(values.torch_dtype(name), tuple(shape), pieces, device, distributed, label)
+        return known[key]
+
+
+class Node:
+    """A value in one rank's tree."""
+
+    def __init__(self, tree: Tree, json: Json) -> None:
+        self.tree = tree
+        self.roles: dict[str, Json] = {}
+        while isinstance(json, dict) and json["t"] in _ROLES:
+            self.roles[json["t"]], json = json, json["v"]
+        self.json = json
+        self.kind: str = json["t"] if isinstance(json, dict) else "plain"
+        self.is_container = self.kind in _CONTAINERS
+        self.stored = tree.stored(json["i"]) if isinstance(json, dict) and "i" in json else None
+
+    @functools.cached_property
+    def children(self) -> dict[Hashable, "Node"]:
+        if not self.is_container:
+            return {}
+        allow = self.tree.saved.allow_pickle
+        nodes = [Node(self.tree, child) for child in self.json["v"]]
+        try:
+            keys = [values.decode(key, allow_pickle=allow) for key in self.json.get("k", range(len(nodes)))]
+        except UnsupportedValue as error:
+            raise UnsupportedValue(f"a key in the checkpoint {error}") from None
+        return dict(zip(keys, nodes, strict=True))
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    @property
+    def belongs_to_all(self) -> bool:
+        """Whether it is a part of the job's state, such as a pipeline stage, and not a rank's private matter."""
+        return any(
+            node.roles.keys() - {"object"} or (node.stored and node.stored.label is not None) for node in self.walk()
+        )
+
+    def same_as(self, other: "Node") -> bool:
+        if self.kind != other.kind or self.children.keys() != other.children.keys():
+            return False
+        if self.is_container:
+            return all(child.same_as(other.children[key]) for key, child in self.children.items())
+        if self.stored is None or other.stored is None:
+            # Through text, where 1, 1.0 and True differ, as do 0.0 and -0.0.
+            return repr(self.json) == repr(other.json)
+        alike = {**self.json, "i": 0} == {**other.json, "i": 0}
+        return alike and self.tree.saved.shards.same_bytes(self.stored, other.stored)
+
+    def __str__(self) -> str:
+        if self.kind == "ndarray":
+            return f"a {values.numpy_dtype(self.json['dtype'])} array of shape {list(self.json['shape'])}"
+        if self.stored and self.kind in ("tensor", "parameter"):
+            return f"a {self.stored} tensor"
+        return f"the value {self.json!r:.40}" if self.kind == "plain" else f"a {next(iter(self.roles), self.kind)}"
+
+
+class Saved:
+    """`rank` is whose tree counts as this process's own; `None` if the world size has changed."""
+
+    def __init__(self, shards: Shards, rank: int | None, *, allow_pickle: bool) -> None:
+        if rank is not None and not 0 <= rank < shards.world_size:
+            raise NotFound(f"the checkpoint has no rank {rank}: it has ranks 0 to {shards.world_size - 1}.")
+        self.shards = shards
+        self.rank = rank
+        self.allow_pickle = allow_pickle
+        self.shared: dict[Any, Stored] = {}
+        self._trees: dict[int, Tree] = {}
+
+    def tree(self, rank: int) -> Tree:
+        if rank not in self._trees:
+            try:
+                self._trees[rank] = Tree(self, rank)
+            except (ValueError, KeyError, TypeError) as error:
+                raise Corrupt(f"rank {rank}'s tree is malformed: {error!r}.") from None
+        return self._trees[rank]
+
+    def root(self) -> "Cursor":
+        return Cursor(self, (), None if self.rank is None else self.tree(self.rank).root, None)
+
+
+class Cursor:
+    """One key path, in the trees of all ranks."""
+
+    def __init__(self, saved: Saved, path: Path, own: Node | None, parent: "Cursor | None") -> None:
+        self.saved = saved
+        self.path = path
+        self.own = own
+        self._parent = parent
+        # Set where the live value is `Replicated`, which is the user's word that any rank's will do.
+        self.take_first: bool = parent is not None and parent.take_first
+
+    def child(self, key: Hashable) -> "Cursor":
+        return Cursor(self.saved, (*self.path, key), self.own.children.get(key) if self.own else None, self)
+
+    @functools.cached_property
+    def everyone(self) -> list[Node]:
+        """The nodes of all ranks that have one here. This reads their trees."""
+        if self._parent is None:
+            return [self.saved.tree(rank).root for rank in range(self.saved.shards.world_size)]
+        found = (node.children.get(self.path[-1]) for node in self._parent.everyone)
+        return [node for node in found if node]
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.own or self.everyone)
+
+    @property
+    def sample(self) -> Node:
+        """A node to tell the kind of value by. `agreed` gives the one to read."""
+        return self.own or self.everyone[0]
+
+    def within(self, role: str) -> bool:
+        return role in self.sample.roles or (self._parent is not None and self._parent.within(role))
+
+    def ancestor(self, levels: int) -> "Cursor":
+        return self._lineage()[-1 - levels]
+
+    def child_keys(self) -> list[Hashable]:
+        nodes = [self.own] if self.own else self.everyone
+        return list(dict.fromkeys(key for node in nodes for key in node.children))
+
+    def agreed(self, *, trust_own: bool = True) -> Node:
+        """This rank's own value, or else the one that all who saved it have in common."""
+        if self.own and trust_own:
+            return self.own
+        first, *others = self.everyone
+        if not (self.take_first or self.within("replicated")):
+            for other in others:
+                if not first.same_as(other):
+                    raise self.differs(first, other)
+        return first
+
+    def check_shape_agreed(self) -> None:
+        """For a container that is made anew: ranks may differ only in which parts of the whole job they hold."""
+        if self.own:
+            return
+        first, *others = self.everyone
+        if self.take_first or self.within("replicated"):
+            return
+        in_parts = self._parent is None or self.within("module") or self.within("optimizer")
+        for other in others:
+            odd = [(first.children | other.children)[key] for key in first.children.keys() ^ other.children.keys()]
+            mergeable = not containers.is_sequence(first.kind) and (in_parts or all(n.belongs_to_all for n in odd))
+            if first.kind != other.kind or (odd and not mergeable):
+                raise self.differs(first, other)
+
+    def differs(self, first: Node, other: Node) -> StateMismatch:
+        whole = next((c for c in self._lineage() if "object" in c.sample.roles), self)
+        return StateMismatch(
+            f"{show(self.path)} was saved per rank, and differs between ranks {first.tree.rank} and {other.tree.rank} "
+            f"of {self.saved.shards.world_size}, so there is no one value for this layout. "
+            f"Pass skip=[{show(whole.path)!r}] to keep the current one, or restore into ckptd.Replicated(...) "
+            "to take the first rank's."
+        )
+
+    def _lineage(self) -> list["Cursor"]:
+        return [*(self._parent._lineage() if self._parent else ()), self]

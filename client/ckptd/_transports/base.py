@@ -1,0 +1,86 @@
+"""What the two transports have in common."""
+
+import abc
+import time
+from dataclasses import dataclass
+
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from .._exceptions import SlotGone, Unavailable
+from .._sidecar import Sidecar
+from .area import Area
+
+# Each loss of a slot takes a restart of the sidecar or of its buffer, so several in a row mean worse.
+SLOT_TRIES = 8
+_ANSWER_SECONDS = 120.0
+
+
+@dataclass
+class Lease:
+    """A slot, and the memory to copy its shard into."""
+
+    checkpoint: str
+    size: int
+    slot: str
+    area: Area
+    # With shared memory, the slot's file, locked.
+    fd: int | None = None
+
+
+class Transport(abc.ABC):
+    def __init__(self, sidecar: Sidecar, writer: pb.Writer) -> None:
+        self._sidecar = sidecar
+        self._writer = writer
+
+    @abc.abstractmethod
+    def warm(self, size: int, growth: int) -> list[Area]:
+        """Allocate and touch all the memory that the first saves will need."""
+
+    @abc.abstractmethod
+    def lease(self, checkpoint: str, size: int) -> Lease:
+        """Wait for room for a shard. `release` must follow."""
+
+    @abc.abstractmethod
+    def release(self, lease: Lease) -> None: ...
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Let go of the memory."""
+
+    @abc.abstractmethod
+    def _fill(self, lease: Lease, seal: pb.SealRequest) -> None:
+        """Get the area's bytes into the slot."""
+
+    @abc.abstractmethod
+    def _renew(self, lease: Lease) -> None:
+        """Move the lease to a new slot."""
+
+    def deliver(self, lease: Lease, seal: pb.SealRequest) -> None:
+        """Return once the sidecar has sealed the shard, even if it has been restarted meanwhile."""
+        for _ in range(SLOT_TRIES):
+            try:
+                seal.slot = lease.slot
+                self._fill(lease, seal)
+                self._sidecar.call(lambda stub, options: stub.Seal(seal, **options))
+                return
+            except SlotGone:
+                self._renew(lease)
+        raise self._slots_keep_vanishing()
+
+    def _slots_keep_vanishing(self) -> Unavailable:
+        return Unavailable(f"the slots of the sidecar at {self._sidecar.address} keep vanishing. See its log.")
+
+    def _prepare(self, size: int, growth: int) -> pb.PrepareReply:
+        request = pb.PrepareRequest(writer=self._writer, size=size, growth=growth)
+        return self._sidecar.call(lambda stub, options: stub.Prepare(request, **options), slack=_ANSWER_SECONDS)
+
+    def _reserve(self, checkpoint: str, size: int) -> pb.ReserveReply:
+        deadline = time.monotonic() + self._sidecar.timeout
+
+        def request() -> pb.ReserveRequest:
+            left = deadline - time.monotonic()
+            return pb.ReserveRequest(writer=self._writer, checkpoint=checkpoint, size=size, wait_seconds=left)
+
+        # The sidecar keeps the deadline, as it knows who is holding things up. Allocating takes time too.
+        slack = min(_ANSWER_SECONDS, 2 + size / 1e8)
+        return self._sidecar.call(lambda stub, options: stub.Reserve(request(), **options), slack=slack)
