@@ -1,0 +1,1 @@
+"""Measures ckptd beside its peers, in one run. `python -m benchmarks --help` lists the parts."""

@@ -1,0 +1,74 @@
+import argparse
+import logging
+import multiprocessing
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from . import frameworks, harness, history, memory, pacing, page, restore, s3, scale, sharded, stall, stream, training
+
+PARTS = {
+    "training": training.run,
+    "stall": stall.run,
+    "small": stall.run_small,
+    "stream": stream.run,
+    "restore": restore.run,
+    "s3": s3.run,
+    "memory": memory.run,
+    "sharded": sharded.run,
+    "history": history.run,
+    "frameworks": frameworks.run,
+    "pacing": pacing.run,
+    "scale": scale.run,
+}
+NEED_MINIO = {"s3", "memory", "pacing"}
+
+
+def run_part(name: str, args: argparse.Namespace) -> None:
+    # DeepSpeed looks for ninja there.
+    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
+    logging.getLogger("ckptd").setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory(prefix="ckptd-benchmark-", dir=args.folder) as folder:
+        PARTS[name](Path(folder), args.repeats, args.tiny)
+    if args.write:
+        page.write(name, "\n\n".join(harness.Results.text))
+        if name == "training":
+            page.chart(training.TITLE, harness.Results.seconds[training.TITLE])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure ckptd beside its peers.")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
+    parser.add_argument("--tiny", action="store_true", help="use a tiny model, only to check that it all runs")
+    parser.add_argument("--write", action="store_true", help="put the results into docs/performance.md")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    if args.tiny and args.write:
+        parser.error("figures from --tiny do not belong on the page")
+    cores = len(os.sched_getaffinity(0))
+    print(
+        f"{cores} cores, {platform.machine()}, torch {torch.__version__}, Python {platform.python_version()}",
+        flush=True,
+    )
+    for name in args.parts or PARTS:
+        if name in NEED_MINIO and not shutil.which("minio"):
+            print(f"\nPart {name} is left out, as minio is not on PATH.")
+            continue
+        # A process each, so that no part inherits another's threads, heap or process group.
+        process = multiprocessing.get_context("fork").Process(target=run_part, args=(name, args))
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(f"Part {name} failed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""The model, the sidecar and the tables that the parts share."""
+
+import contextlib
+import multiprocessing
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from ckptd_proto import places
+
+T = TypeVar("T")
+
+
+def gpt2(tiny: bool) -> GPT2LMHeadModel:
+    """GPT-2 124M with random weights, which cost as much to copy as trained ones."""
+    config = GPT2Config(n_layer=2, n_embd=64, n_head=2) if tiny else GPT2Config()
+    return GPT2LMHeadModel(config)
+
+
+def stepped_adamw(model: torch.nn.Module) -> torch.optim.AdamW:
+    optimizer = torch.optim.AdamW(model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+def training_state(tiny: bool) -> dict:
+    model = gpt2(tiny)
+    return {"model": model, "optimizer": stepped_adamw(model)}
+
+
+def plain(state: dict) -> dict:
+    return {key: value.state_dict() if hasattr(value, "state_dict") else value for key, value in state.items()}
+
+
+def tensors_of(state: dict) -> list[torch.Tensor]:
+    return list({t.data_ptr(): t for t in tree_leaves(plain(state)) if isinstance(t, torch.Tensor)}.values())
+
+
+def describe(state: dict) -> str:
+    tensors = tensors_of(state)
+    return f"{len(tensors):,} tensors, {sum(tensor.nbytes for tensor in tensors) / 1e9:.2f} GB"
+
+
+def change(state: dict) -> None:
+    """Or an incremental flush would have nothing to do."""
+    for tensor in tensors_of(state):
+        tensor.mul_(1.001)
+
+
+class Sidecar(NamedTuple):
+    address: str
+    pid: int
+
+
+@contextlib.contextmanager
+def sidecar(
+    store: Path | str, env: Mapping[str, str] | None = None, at_home: bool = False, flags: Sequence[str] = ()
+) -> Iterator[Sidecar]:
+    """`at_home` puts it where the store's clients look for an embedded one."""
+    with tempfile.TemporaryDirectory(prefix="ckptd-benchmark-", dir="/dev/shm") as folder:
+        address = places.home_address(places.store_url(store)) if at_home else f"unix:{folder}/grpc.sock"
+        command = [sys.executable, "-m", "ckptd_service", "serve", "--store", str(store), "--listen", address]
+        command += ["--buffer-dir", f"{folder}/buffer", "--http", "127.0.0.1:0", *flags]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+            try:
+                if " serving " not in (said := process.stderr.readline()):
+                    raise RuntimeError(f"the sidecar did not start: {said}")
+                threading.Thread(target=process.stderr.read, daemon=True).start()
+                yield Sidecar(address, process.pid)
+            finally:
+                process.terminate()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Minio(NamedTuple):
+    store: str
+    port: int
+    # The whole environment for a process that is to reach it, and no other service.
+    env: dict[str, str]
+
+
+@contextlib.contextmanager
+def minio(folder: Path) -> Iterator[Minio]:
+    port, folder = free_port(), folder / "minio"
+    (folder / "bucket").mkdir(parents=True)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    secrets = "MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
+    env |= dict.fromkeys(secrets, "benchmark") | {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    env |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+    command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", folder / ".certs", folder]
+    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            yield Minio("s3://bucket", port, env)
+        finally:
+            server.kill()
+
+
+def settle() -> None:
+    """Let one method's writes and clean-up end before the next is timed."""
+    time.sleep(0.2)
+    os.sync()
+
+
+def peak_memory(pid: int | str) -> int:
+    """The most memory that the process ever had resident, in bytes."""
+    line = next(line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return int(line.split()[1]) * 1024
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+class Results:
+    """What the part that is running has printed, and the timings behind it by title."""
+
+    text: ClassVar[list[str]] = []
+    seconds: ClassVar[dict[str, Mapping[str, Sequence[float]]]] = {}
+
+
+def say(text: str) -> None:
+    Results.text.append(text)
+    print(f"\n{text}", flush=True)
+
+
+def table(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = ("| " + " | ".join(map(str, row)) + " |" for row in (headings, ["---"] * len(headings), *rows))
+    say(f"{title}:\n\n" + "\n".join(lines))
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{0 if abs(seconds) >= 0.02 else 1}f}"
+
+
+def timings(title: str, seconds: Mapping[str, Sequence[float]], baseline: str) -> None:
+    Results.seconds[title] = seconds
+    unit = statistics.median(seconds[baseline])
+    rows = []
+    for name, some in seconds.items():
+        median = statistics.median(some)
+        ratio = f"{median / unit:.{2 if abs(median) >= unit / 10 else 3}f}"
+        rows.append([name, milliseconds(median), f"{milliseconds(min(some))} to {milliseconds(max(some))}", ratio])
+    table(title, ["", "median, ms", "range, ms", f"ratio to {baseline}"], rows)
+
+
+def best(seconds: Mapping[str, Sequence[float]], among: Iterable[str]) -> str:
+    return min(among, key=lambda name: statistics.median(seconds[name]))
+
+
+def in_new_process(work: Callable[..., T], *args: object) -> T:
+    """One that has imported torch, and has touched nothing else."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ckptd", "benchmarks.harness"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(work, *args).result()

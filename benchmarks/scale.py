@@ -1,0 +1,213 @@
+"""A simulation: the real leader, commit and catalog code, driven by made-up nodes over a store in memory."""
+
+import dataclasses
+import json
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckptd_proto.names import CheckpointId
+from ckptd_service.core import records
+from ckptd_service.core.leader import Announce, Began, Begin, Event, Leader, Settled, Team, Tick
+from ckptd_service.core.messages import Announcement, Commit, Holding, Inventory, Report, Summary
+from ckptd_service.core.records import AttemptRecord, Chunk, Contact, Retention, Shard
+from ckptd_service.errors import NotFound
+from ckptd_service.node import surveys
+from ckptd_service.node.peers import PieceLists, dump, parse
+from ckptd_service.repository import commits, download, holds, prune, salvage, upload
+from ckptd_service.repository.catalog import Catalog, describe
+from ckptd_service.repository.history import History
+from ckptd_service.stores import Body, Store
+
+from . import harness
+
+RANKS_PER_NODE = 8
+TENSORS = 16
+# The leader announces small changes once in 0.2 s. Here the ranks take a second to arrive.
+TICKS = 5
+
+
+class CountingStore(Store):
+    """Counts requests as S3 would need them."""
+
+    url = "memory:"
+
+    def __init__(self) -> None:
+        self.objects: dict[str, bytes] = {}
+        self.requests = 0
+
+    def put(self, key: str, body: Body) -> None:
+        self.requests += 1
+        self.objects[key] = b"".join(bytes(part) for part in body.parts())
+
+    def get(self, key: str) -> bytes:
+        self.requests += 1
+        if key not in self.objects:
+            raise NotFound(key)
+        return self.objects[key]
+
+    def read_into(self, key: str, offset: int, into: memoryview) -> int:
+        into[:] = self.get(key)[offset : offset + len(into)]
+        return len(into)
+
+    def list(self, prefix: str) -> dict[str, int]:
+        found = {key[len(prefix) :]: len(data) for key, data in self.objects.items() if key.startswith(prefix)}
+        self.requests += 1 + len(found) // 1000
+        return found
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        return sorted({key.split("/")[0] for key in self.list(prefix)})
+
+    def delete(self, keys: Sequence[str]) -> None:
+        self.requests += -(-len(keys) // 1000)
+        for key in keys:
+            self.objects.pop(key, None)
+
+
+class Job:
+    def __init__(self, ranks: int) -> None:
+        self.store = CountingStore()
+        self.catalog = Catalog(self.store)
+        self.run = self.catalog.run("run")
+        self.attempt = AttemptRecord(id="000001-00000000", parent=None, world_size=ranks)
+        self.nodes = {f"node-{at}": range(at, at + RANKS_PER_NODE) for at in range(0, ranks, RANKS_PER_NODE)}
+        self.leader, self.commits = Leader(self.attempt), commits.Commits(self.run, self.attempt)
+        self.cost: Counter[str] = Counter()
+        self.lists = [
+            json.dumps([[f"w{n}", "float32", [ranks], [[0, [rank], [1]]]] for n in range(TENSORS)]).encode()
+            for rank in range(ranks)
+        ]
+        self.held: dict[str, dict[int, Summary]] = {node: {} for node in self.nodes}
+        self.heard = dict.fromkeys(self.nodes, Announcement())
+        self.ends = {node: (PieceLists(), PieceLists()) for node in self.nodes}
+        self.inbox: deque[tuple[str, Announcement]] = deque()
+        self.commits.register()
+        self.tell(Team(frozenset(self.nodes) - {"node-0"}, 0))
+
+    def send(self, message: object) -> bytes:
+        data = dump(message)
+        self.cost.update(messages=1, bytes=len(data))
+        return data
+
+    def answer(self, node: str) -> None:
+        if (view := self.leader.view(node)) != self.heard[node]:
+            self.heard[node] = view
+            self.send(view)
+            self.inbox.append((node, view))
+
+    def tell(self, event: Event) -> None:
+        for action in self.leader.handle(event, 0.0):
+            if isinstance(action, Announce):
+                for node in self.nodes:
+                    self.answer(node)
+            elif isinstance(action, Begin):
+                self.commits.found(action.checkpoint)
+                self.tell(Began(action.checkpoint, self.commits.begin(action.checkpoint)))
+            elif isinstance(action, Commit):
+                record = self.commits.commit(action)
+                commits.successor(self.run, self.attempt.id)
+                self.commits.tidy(record.id, (), is_latest=True)
+                self.tell(Settled(describe(record)))
+
+    def lead(self, event: Event) -> None:
+        began = time.process_time()
+        self.tell(event)
+        self.cost.update(seconds=time.process_time() - began)
+
+    def snapshot(self, node: str) -> Report:
+        shards = tuple(self.held[node].values())
+        lists = {shard.pieces: self.lists[shard.rank] for shard in shards}
+        return Report(node, shards, lists, reached={shard.rank: shard.checkpoint for shard in shards})
+
+    def report(self, node: str) -> None:
+        data = self.send(self.ends[node][0].strip(self.snapshot(node)))
+        began = time.process_time()
+        self.tell(self.ends[node][1].fill(parse(Report, data)))
+        self.answer(node)
+        self.cost.update(seconds=time.process_time() - began)
+
+    def shard(self, id: str, rank: int) -> Shard:
+        where = {"tree": (0, 0), "pieces": (0, len(self.lists[rank]))}
+        return Shard(attempt=self.attempt, checkpoint=id, rank=rank, tags=(), metrics={}, saved_at=0, **where)
+
+    def buffer(self, step: int) -> None:
+        id = str(CheckpointId(self.attempt.id, step, 0))
+        for turn in range(RANKS_PER_NODE):
+            for node, ranks in self.nodes.items():
+                self.held[node][ranks[turn]] = salvage.summarize(
+                    self.shard(id, ranks[turn]), 1, self.lists[ranks[turn]]
+                )
+                self.report(node)
+            if turn < TICKS:
+                self.lead(Tick())
+
+    def flush(self) -> None:
+        while self.inbox:
+            node, view = self.inbox.popleft()
+            for rank in view.flush.ranks if view.flush else ():
+                if (summary := self.held[node].get(rank)) and not summary.upload:
+                    shard, data = self.shard(summary.checkpoint, rank), self.lists[rank]
+                    chunks = [Chunk(len(data), records.digest(data), 0)]
+                    placed = upload.put_pack(
+                        self.run, shard, chunks, [0], lambda _, data=data: iter([memoryview(data)])
+                    )
+                    done = upload.put_index(self.run, shard, chunks, placed)
+                    self.held[node][rank] = dataclasses.replace(summary, upload=done)
+                    self.report(node)
+            if self.held[node] and any(checkpoint.settled for checkpoint in view.checkpoints.values()):
+                self.held[node] = {}
+                self.report(node)
+
+    def restore(self) -> None:
+        """Every rank reads its own shard: from a peer if it is buffered, and else from the store."""
+        replies = {}
+        for node in self.nodes:
+            report = self.snapshot(node)
+            replies[node] = self.send(Inventory((Holding(self.attempt, report.shards, report.piece_lists),), (), ()))
+        began = time.process_time()
+        begun = {hold.holder for hold in self.run.holds().flushes}
+        inventories = {node: parse(Inventory, data) for node, data in replies.items()}
+        contacts = {node: Contact(node=node, host=node, address=node) for node in self.nodes}
+        history, survey = surveys.assemble(History.stored(Catalog(self.store), "run"), begun, inventories, contacts)
+        id = history.resolve("latest")
+        for rank in range(self.attempt.world_size):
+            self.send(survey.place(id, rank))
+        self.cost.update(seconds=time.process_time() - began, messages=self.attempt.world_size + len(self.nodes))
+        for ranks in self.nodes.values() if id in history.durable else ():
+            lease, commit = holds.hold_for_reading(self.run, id), self.run.commit(id)
+            self.store.get(self.run.layout_key(commit.layout))
+            for rank in ranks:
+                download.read_range(self.run, self.run.index(commit, rank), 0, 1)
+            holds.release(self.run, lease)
+
+    def measure(self, *work) -> list[str]:
+        self.cost.clear()
+        before, ranks = self.store.requests, self.attempt.world_size
+        for step in work:
+            step()
+        figures = (
+            self.store.requests - before,
+            self.cost["messages"],
+            self.cost["bytes"] / 1e3,
+            self.cost["seconds"] * 1e3,
+        )
+        return [f"{figure:,.0f} ({figure / ranks:.2f})" for figure in figures]
+
+
+def run(folder: Path, repeats: int, tiny: bool) -> None:
+    rows: dict[str, list[list[object]]] = {"commit": [], "restore from the store": [], "restore from memory": []}
+    for ranks in (8, 64) if tiny else (8, 64, 512, 8192):
+        job = Job(ranks)
+        job.measure(lambda job=job: job.buffer(1), job.flush)
+
+        def retain(job: Job = job) -> None:
+            prune.prune(job.catalog, "run", prune.Rules(Retention(keep_last=1), newest=job.leader.newest_durable))
+
+        rows["commit"].append([ranks, *job.measure(lambda job=job: job.buffer(2), job.flush, retain)])
+        rows["restore from the store"].append([ranks, *job.measure(job.restore)])
+        job.buffer(3)
+        rows["restore from memory"].append([ranks, *job.measure(job.restore)])
+    headings = ["ranks", "store requests", "messages", "their kB", "leader's CPU, ms"]
+    for title, table in rows.items():
+        harness.table(f"Simulated {title}; in brackets, per rank", headings, table)
