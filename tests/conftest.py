@@ -1,0 +1,142 @@
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+
+import pytest
+
+# Nothing in the tests may reach a real account, a proxy or a metadata service.
+for name in list(os.environ):
+    if name.startswith(("AWS_", "CKPTD_")) and not name.startswith("CKPTD_TEST_"):
+        del os.environ[name]
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "NO_PROXY": "127.0.0.1,localhost",
+    "no_proxy": "127.0.0.1,localhost",
+    # Sums round differently on another number of threads, and tests compare processes bit for bit.
+    "OMP_NUM_THREADS": "1",
+}
+pytest.register_assert_rewrite("support")
+
+from ckptd_proto import places  # noqa: E402
+from support.processes import Job, Sidecar, cli, cli_json, eventually, is_running  # noqa: E402
+from support.s3 import Proxy, S3Server  # noqa: E402
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(params=["shm", "stream"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def run():
+    return f"run-{secrets.token_hex(4)}"
+
+
+@pytest.fixture(scope="session")
+def shared_sidecar(tmp_path_factory):
+    """For tests that do it no harm."""
+    with contextlib.closing(Sidecar(tmp_path_factory.mktemp("store"))) as sidecar:
+        yield sidecar.start()
+
+
+@pytest.fixture
+def connect(shared_sidecar, run, cleanup):
+    """Makes Checkpointers for one new run."""
+    return lambda **options: cleanup.enter_context(shared_sidecar.client(run, **options))
+
+
+@pytest.fixture
+def ckpt(connect, transport):
+    return connect(transport=transport)
+
+
+@pytest.fixture
+def serve(cleanup, tmp_path):
+    def start(*flags, store=tmp_path / "store", env=None):
+        return cleanup.enter_context(contextlib.closing(Sidecar(store, *flags, env=env))).start()
+
+    return start
+
+
+@pytest.fixture
+def launch(cleanup):
+    return lambda *args, **options: cleanup.enter_context(contextlib.closing(Job(*args, **options)))
+
+
+@pytest.fixture(scope="session")
+def moto(tmp_path_factory):
+    with contextlib.closing(S3Server("moto", tmp_path_factory.mktemp("moto"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    if not shutil.which("minio"):
+        (pytest.fail if os.environ.get("CKPTD_TEST_REQUIRE_MINIO") else pytest.skip)("minio is not on PATH")
+    folder = tmp_path_factory.mktemp("minio")
+    with contextlib.closing(S3Server("minio", folder)) as server:
+        yield server
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def s3(request):
+    """The most real S3 server that there is."""
+    real = shutil.which("minio") or os.environ.get("CKPTD_TEST_REQUIRE_MINIO")
+    return request.getfixturevalue("minio" if real else "moto")
+
+
+@pytest.fixture(params=["folder", "moto", "minio"])
+def any_store(request, tmp_path):
+    """A store's URL, and the variables that reach it."""
+    if request.param == "folder":
+        return str(tmp_path / "store"), {}
+    server = request.getfixturevalue(request.param)
+    return f"s3://{server.bucket()}/some/prefix", server.env
+
+
+@pytest.fixture
+def proxy(s3, cleanup):
+    return cleanup.enter_context(contextlib.closing(Proxy(s3)))
+
+
+@pytest.fixture
+def serve_s3(serve, s3, proxy):
+    """Starts sidecars on one new bucket, behind `proxy`. botocore does not retry, so that faults show at once."""
+    store = f"s3://{s3.bucket()}/runs"
+    return lambda *flags, env=None: serve(*flags, store=store, env=proxy.env | {"AWS_MAX_ATTEMPTS": "1"} | (env or {}))
+
+
+@pytest.fixture
+def embedded(tmp_path, monkeypatch):
+    """Takes a store, and sees to it that its embedded sidecar is gone afterwards."""
+    stores = []
+    monkeypatch.setenv("CKPTD_IDLE_EXIT", "30")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def watch(store=tmp_path / "store"):
+        stores.append((str(store), places.home(places.store_url(store))))
+        return str(store)
+
+    yield watch
+    for _, home in stores:
+        address = home / "grpc.sock"
+        if address.exists() and cli("status", "--address", address).returncode == 0:
+            pid = cli_json("status", "--address", address)["pid"]
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda pid=pid: not is_running(pid))
+        shutil.rmtree(home, ignore_errors=True)

@@ -1,0 +1,192 @@
+"""Sidecars, trainers and torchrun jobs as real processes."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+import ckptd
+
+TESTS = Path(__file__).parents[1]
+ROOT = TESTS.parent
+BIN = Path(sys.executable).parent
+
+
+def eventually(condition, timeout=60):
+    """Poll until `condition()` is true, and return it."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def cli(*args, env=None, **options):
+    command = [BIN / "ckptd", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), check=False, **options)
+
+
+def cli_json(*args, env=None):
+    done = cli(*args, "--json", env=env)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+class Sidecar:
+    """`ckptd serve`, with a buffer of its own in shared memory."""
+
+    def __init__(self, store, *flags, env=None, namespace=None):
+        self.namespace = namespace
+        self.store = str(store)
+        self.folder = Path(tempfile.mkdtemp(prefix="ckptd-test-", dir="/dev/shm"))
+        self.buffer = self.folder / "buffer"
+        self.address = f"unix:{self.folder}/grpc.sock"
+        self.flags = flags
+        self.env = env or {}
+        self.process = None
+        self._clients = []
+
+    def start(self):
+        command = [
+            *(self.namespace.prefix if self.namespace else ()),
+            BIN / "ckptd",
+            "serve",
+            "--store",
+            self.store,
+            "--buffer-dir",
+            self.buffer,
+        ]
+        command += ["--listen", self.address, "--http", "127.0.0.1:0", "--buffer-size", "1Gi", *self.flags]
+        with open(self.folder / "log", "w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | self.env)
+        eventually(lambda: " serving " in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        self.url = re.search(r"http://127\.0\.0\.1:\d+(?=;)", self.log)[0]
+        return self
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def kill(self, *, wipe=False):
+        self.process.kill()
+        assert self.process.wait() == -signal.SIGKILL
+        if wipe:
+            shutil.rmtree(self.buffer)
+
+    def restart(self, *, wipe=False):
+        self.kill(wipe=wipe)
+        return self.start()
+
+    def close(self):
+        for client in self._clients:
+            with contextlib.suppress(ckptd.CkptdError):
+                client.close(timeout=0)
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+        log = self.log if self.process else ""
+        shutil.rmtree(self.folder)
+        assert "Traceback" not in log, log
+
+    def client(self, run="run", **options):
+        self._clients.append(ckptd.Checkpointer(run, address=self.address, **{"timeout": 60} | options))
+        return self._clients[-1]
+
+    def request(self, method, path, **options):
+        return httpx.request(method, self.url + path, timeout=60, **options)
+
+    def get(self, path):
+        reply = self.request("GET", path)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def run_folder(self, run):
+        return Path(self.store, run)
+
+    def slots(self):
+        return sorted(self.buffer.glob("*.slot"))
+
+
+class Job:
+    """Runs a function of a test module in a new process, or on `ranks` ranks under torchrun."""
+
+    def __init__(self, function, *args, ranks=None, launcher=(), env=None, prelude=None, prefix=()):
+        self._results = Path(tempfile.mkdtemp(prefix="ckptd-test-"))
+        command = [*prefix, sys.executable]
+        if ranks:
+            command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--monitor-interval=0.1"]
+            command += [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        command += [TESTS / "support" / "entry.py", function.__module__, function.__name__]
+        command += [self._results, json.dumps(args, default=str)]
+        environment = os.environ | {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo"}
+        # Importing ckptd has set it here, and a user's process starts without it.
+        environment.pop("GRPC_ENABLE_FORK_SUPPORT", None)
+        environment["JOB_PRELUDE"] = prelude or ""
+        with open(self._results / "output", "w") as output:
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment | (env or {}))
+
+    @property
+    def output(self):
+        return (self._results / "output").read_text()
+
+    def wait(self):
+        return self.process.wait(280)
+
+    def results(self):
+        """What the function returned on each rank."""
+        assert self.wait() == 0, self.output[-8000:]
+        files = sorted(self._results.glob("*.json"), key=lambda file: int(file.stem))
+        return [json.loads(file.read_text()) for file in files]
+
+    def close(self):
+        if self.process.poll() is None:
+            for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.process.wait()
+        shutil.rmtree(self._results)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def flip(path, offset=None):
+    """Damage one bit of a file, in place."""
+    with open(path, "r+b") as file:
+        file.seek(path.stat().st_size // 2 if offset is None else offset)
+        byte = file.read(1)
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte[0] ^ 1]))
+
+
+def error_of(call):
+    with pytest.raises((ckptd.CkptdError, ValueError)) as caught:
+        call()
+    return f"{type(caught.value).__name__}: {caught.value}"

@@ -1,0 +1,165 @@
+"""S3 servers on loopback, and a proxy in front of them that injects faults."""
+
+import contextlib
+import http.client
+import http.server
+import os
+import re
+import secrets
+import subprocess
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote
+
+import boto3
+
+from .processes import BIN, eventually, free_port
+
+CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test-user", "AWS_SECRET_ACCESS_KEY": "test-password"}
+
+
+def _listens(pid, port):
+    """Asks the kernel, as the server may be in another network namespace."""
+    sockets = (line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines())
+    return any(fields[1].endswith(f":{port:04X}") and fields[3] == "0A" for fields in sockets)
+
+
+class S3Server:
+    def __init__(self, kind, folder, namespace=None):
+        self.port, host = free_port(), namespace.address if namespace else "127.0.0.1"
+        env = dict(os.environ)
+        if kind == "minio":
+            command = [
+                *(namespace.prefix if namespace else ()),
+                "minio",
+                "server",
+                "--quiet",
+                "--address",
+                f"{host}:{self.port}",
+                folder,
+            ]
+            command += ["--console-address", f"127.0.0.1:{free_port()}", "--certs-dir", folder / ".certs"]
+            env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
+            env["MINIO_ROOT_USER"], env["MINIO_ROOT_PASSWORD"] = CREDENTIALS.values()
+        else:
+            command = [BIN / "moto_server", "--host", "127.0.0.1", "--port", str(self.port)]
+        self.process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        eventually(lambda: _listens(self.process.pid, self.port))
+        self.env = CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://{host}:{self.port}"}
+        self.client = boto3.client(
+            "s3",
+            endpoint_url=self.env["AWS_ENDPOINT_URL"],
+            aws_access_key_id=CREDENTIALS["AWS_ACCESS_KEY_ID"],
+            aws_secret_access_key=CREDENTIALS["AWS_SECRET_ACCESS_KEY"],
+        )
+
+    def bucket(self):
+        name = f"test-{secrets.token_hex(4)}"
+        self.client.create_bucket(Bucket=name)
+        return name
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@dataclass(eq=False)
+class Fault:
+    """Applies to requests whose "METHOD /path?query" matches `pattern`, until it is lifted."""
+
+    pattern: str
+    # An HTTP status and an S3 code. Without them the request waits until the fault is lifted.
+    error: tuple[int, str] | None = None
+    when: object = lambda request: True
+    # Changes the request's headers and body, and lets it through.
+    rewrite: object = None
+    fired: int = 0
+    lifted: threading.Event = field(default_factory=threading.Event)
+
+    def lift(self):
+        assert self.fired, f"the fault on {self.pattern!r} never fired"
+        self.lifted.set()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *args):
+        pass
+
+    def _answer(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in headers:
+            if name.lower() not in ("content-length", "transfer-encoding", "connection"):
+                self.send_header(name, value)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def _serve(self):
+        size = int(self.headers.get("Content-Length", 0))
+        self.body = self.rfile.read(size)
+        line = f"{self.command} {unquote(self.path)}"
+        self.server.requests.append(line)
+        for fault in list(self.server.faults):
+            if fault.lifted.is_set() or not re.search(fault.pattern, line) or not fault.when(self):
+                continue
+            fault.fired += 1
+            if fault.error:
+                status, code = fault.error
+                self._answer(status, [], f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode())
+                return
+            if fault.rewrite:
+                fault.rewrite(self)
+            else:
+                fault.lifted.wait()
+        if len(self.body) < size or self.server.closed:
+            self.close_connection = True
+            return
+        headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:
+            upstream.request(self.command, self.path, self.body, headers)
+            reply = upstream.getresponse()
+            self.server.answered += 1
+            self._answer(reply.status, reply.getheaders(), reply.read())
+
+    do_GET = do_PUT = do_POST = do_DELETE = _serve
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, server):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = server.port
+        self.faults = []
+        self.requests = []
+        self.answered = 0
+        self.closed = False
+        self.env = server.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}"}
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Killed sidecars hang up in mid-request."""
+
+    def inject(self, *args, **options):
+        self.faults.append(Fault(*args, **options))
+        return self.faults[-1]
+
+    def hold(self, pattern="^PUT .*/data/"):
+        return self.inject(pattern)
+
+    def refuse(self, pattern=""):
+        return self.inject(pattern, (403, "AccessDenied"))
+
+    def outage(self, pattern="^PUT .*/data/"):
+        return self.inject(pattern, (503, "ServiceUnavailable"))
+
+    def close(self):
+        self.closed = True
+        for fault in self.faults:
+            fault.lifted.set()
+        self.shutdown()
+        self.server_close()

@@ -1,0 +1,184 @@
+"""Snapshots are not torn, and host memory stays within its bounds."""
+
+import gc
+import os
+import resource
+import signal
+import threading
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import ckptd
+from support.processes import die, eventually
+from support.states import AtCopy, assert_same, train, training, weights
+
+
+def used(sidecar):
+    return sum(file.stat().st_blocks * 512 for file in sidecar.buffer.iterdir())
+
+
+def test_a_checkpoint_holds_the_values_of_the_call(serve_s3, proxy, transport):
+    def fresh():
+        return weights(1, 20) | {"list": [1, {"a": 2}], "array": np.arange(5), "raw": bytearray(b"abc")}
+
+    sidecar = serve_s3()
+    ckpt = sidecar.client(transport=transport)
+    hold = proxy.hold()
+    state, metrics, tags = fresh(), {"loss": torch.tensor(1.0)}, ["kept"]
+    save = ckpt.save(1, state, metrics=metrics, tags=tags)
+    state["w"].zero_()
+    state["list"][1]["a"] = state["array"][0] = state["raw"][0] = 9
+    metrics["loss"].zero_()
+    tags[0] = "changed"
+    ckpt.save(2, state)
+    eventually(lambda: hold.fired)
+    hold.lift()
+    done = save.wait()
+    assert (done.metrics, done.tags) == ({"loss": 1.0}, ("kept",))
+    assert_same(ckpt.load(1), fresh())
+
+
+def test_a_shard_that_can_never_fit(serve, transport):
+    ckpt = serve("--buffer-size", "64MB").client(transport=transport)
+    big = {"w": torch.zeros(25_000_000)}
+    for call in (ckpt.prepare, lambda state: ckpt.save(1, state)):
+        with pytest.raises(ckptd.BufferFull, match=r"95\.4 MiB can never fit.* 61\.0 MiB.*--buffer-size"):
+            call(big)
+    assert ckpt.save(2, weights(2)).wait().status == "durable"
+
+
+def test_a_state_that_triples_and_shrinks(serve, transport):
+    sidecar = serve("--buffer-size", "64Mi")
+    ckpt = sidecar.client(transport=transport)
+    ckpt.prepare(weights(0, 20))
+    for step, megabytes in enumerate([20, 60, 60, 1, 20]):
+        ckpt.save(step, weights(step, megabytes))
+        assert used(sidecar) <= 64 * 2**20
+    ckpt.flush()
+    assert_same(ckpt.load(2), weights(2, 60))
+
+
+def test_prepare_makes_all_the_slots_that_training_needs(serve, transport):
+    sidecar = serve()
+    ckpt = sidecar.client(transport=transport)
+    state = training()
+    state["model"].register_parameter("large", torch.nn.Parameter(torch.zeros(2**20)))
+    state["optimizer"].add_param_group({"params": [state["model"].large]})
+    ckpt.prepare(state)
+    slots = sidecar.slots()
+    state["model"].large.grad = torch.ones(2**20)
+    for step in range(4):
+        state["optimizer"].step()
+        ckpt.save(step, state).wait()
+    assert len(slots) == 2
+    assert sidecar.slots() == slots
+
+
+def test_save_waits_for_room_and_then_names_the_store(serve_s3, proxy, transport):
+    sidecar = serve_s3("--buffer-size", "25Mi")
+    ckpt = sidecar.client(transport=transport, timeout=3)
+    outage = proxy.outage()
+    for step in (1, 2):
+        ckpt.save(step, weights(step, 10))
+    with pytest.raises(ckptd.BufferFull, match=r"step 3 .* no room .* step 1 is not flushed yet: .*503") as caught:
+        ckpt.save(3, weights(3, 10))
+    assert isinstance(caught.value, ckptd.Timeout)
+    assert used(sidecar) <= 25 * 2**20
+
+    patient = sidecar.client(transport=transport)
+    patient.restore({})
+    threading.Timer(0.5, outage.lift).start()
+    patient.save(3, weights(3, 10))
+    assert outage.lifted.is_set()
+    patient.flush()
+    assert [(c.step, c.status) for c in patient.checkpoints()] == [(1, "durable"), (2, "durable"), (3, "durable")]
+
+
+def test_a_run_that_is_held_up_does_not_starve_another(serve_s3, proxy):
+    sidecar = serve_s3("--buffer-size", "50Mi")
+    stuck, other = sidecar.client("stuck", timeout=2), sidecar.client("other")
+    other.restore({})
+    outage = proxy.outage("^PUT .*/stuck/data/")
+    with pytest.raises(ckptd.BufferFull):
+        for step in range(5):
+            stuck.save(step, weights(step, 10))
+    for step in range(3):
+        other.save(step, weights(step, 10)).wait()
+    outage.lift()
+
+
+def test_a_volume_with_less_room_than_the_budget(serve, transport):
+    sidecar = serve()
+    # A limit on file size makes the allocation fail as a full volume would.
+    resource.prlimit(sidecar.process.pid, resource.RLIMIT_FSIZE, (8 << 20, 8 << 20))
+    ckpt = sidecar.client(transport=transport)
+    with pytest.raises(ckptd.BufferFull, match=r"10\.0 MiB does not fit in .*--buffer-dir"):
+        ckpt.save(1, weights(1, 10))
+    assert ckpt.save(2, weights(2)).wait().status == "durable"
+
+
+def die_while_copying(address, transport):
+    with AtCopy(die):
+        ckptd.Checkpointer("run", address=address, transport=transport).save(1, weights(1, 40))
+
+
+def test_the_slot_of_a_writer_that_vanished_is_freed(serve, launch, transport):
+    sidecar = serve("--buffer-size", "64Mi")
+    assert launch(die_while_copying, sidecar.address, transport).wait() == -signal.SIGKILL
+    ckpt = sidecar.client(transport=transport)
+    assert ckpt.restore({}) is None
+    assert ckpt.save(1, weights(2, 40)).wait().status == "durable"
+    assert len(sidecar.slots()) == 1
+
+
+def save_100_times(address, transport, sidecar_pid):
+    gc.disable()
+    state = training() | weights(0, 8)
+    usage = []
+    with ckptd.Checkpointer("run", address=address, transport=transport) as ckpt:
+        for step in range(1, 101):
+            train(state)
+            ckpt.save(step, state).wait()
+            if step in (40, 100):
+                both = [psutil.Process(pid) for pid in (os.getpid(), sidecar_pid)]
+                usage.append([[p.memory_info().rss, p.num_fds(), p.num_threads()] for p in both])
+    return usage
+
+
+def test_memory_and_open_files_level_off(serve, launch, transport):
+    sidecar = serve()
+    ((early, late),) = launch(save_100_times, sidecar.address, transport, sidecar.process.pid).results()
+    for (memory, files, threads), (later_memory, later_files, later_threads) in zip(early, late, strict=True):
+        # Keeping even one save in ten would add more.
+        assert later_memory - memory < 30 * 2**20
+        assert later_files <= files + 2
+        assert later_threads <= threads + 8
+    assert len(sidecar.slots()) == 2
+
+
+@pytest.mark.slow
+def test_a_tensor_over_2_gib(serve, transport, tmp_path):
+    sidecar = serve("--buffer-size", "3Gi")
+    count = 2**28 + 12345
+    state = {"w": torch.arange(count)}
+    with sidecar.client(transport=transport, timeout=200) as ckpt:
+        ckpt.save(1, state)
+    sidecar.restart(wipe=True)
+    state["w"].zero_()
+    sidecar.client(transport=transport, timeout=200).restore(state)
+    assert torch.equal(state["w"], torch.arange(count))
+    for pack in tmp_path.rglob("*.pack"):
+        pack.unlink()
+
+
+@pytest.mark.slow
+def test_a_tree_of_100_000_keys(ckpt):
+    state = {f"key {number}": torch.tensor([number]) if number % 2 else number for number in range(100_000)}
+    ckpt.save(1, state).wait()
+    assert_same(ckpt.load(), state)
+    target = {key: value * 0 for key, value in state.items()}
+    ckpt.restore(target)
+    assert_same(target, state)

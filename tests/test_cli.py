@@ -1,0 +1,106 @@
+import re
+import socket
+from pathlib import Path
+
+import pytest
+
+from ckptd_proto import places
+from ckptd_service import config
+from support.processes import cli, cli_json, eventually
+from support.states import weights
+
+
+def test_ls_and_show(shared_sidecar, connect, run):
+    ckpt = connect()
+    ckpt.save(5, weights(1), tags=["[red]x"], metrics={"loss": 0.125})
+    last = ckpt.save(10, weights(2)).wait()
+    env = {"CKPTD_STORE": shared_sidecar.store}
+    assert re.search(rf"^{run} +2 +10 +1\.0 MiB ", cli("ls", env=env).stdout, re.MULTILINE)
+    heading, second, first = cli("ls", run + "/", env=env).stdout.splitlines()
+    assert heading.split()[0] == "STEP"
+    assert re.search(r"\b5 .*\[red\]x +loss=0\.125", first)
+    assert re.search(rf"\b10 .*latest .*{last.id}", second)
+    assert re.search(r"^step +5$", cli("show", run, "[red]x", env=env).stdout, re.MULTILINE)
+    assert cli_json("ls", run, env=env) == shared_sidecar.get(f"/v1/runs/{run}/checkpoints")
+    assert cli_json("show", run, env=env) == shared_sidecar.get(f"/v1/runs/{run}/checkpoints/latest")
+
+
+def test_status(serve_s3, proxy):
+    sidecar = serve_s3()
+    outage = proxy.outage()
+    sidecar.client().save(7, weights(1))
+    eventually(lambda: not sidecar.get("/v1/status")["store"]["healthy"])
+    text = cli("status", "--address", sidecar.address).stdout
+    for expected in ("(failing)", "503", "run step 7", "1 of 1 ranks connected"):
+        assert expected in text
+    assert cli_json("status", env={"CKPTD_ADDRESS": sidecar.address})["pid"] == sidecar.process.pid
+    outage.lift()
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        (["ls", "--store", "typo"], "there is no store at .*typo"),
+        (["ls", "unknown", "--store", "."], "there is no run 'unknown'"),
+        (["show", "../x", "--store", "."], "slash"),
+        (["status", "--store", "."], "no sidecar answers"),
+        (["serve", "--buffer-size", "64"], "--buffer-size: '64' is only 64 B"),
+        (["serve", "--buffer-size", "900Ti"], "--buffer-size: 900.0 TiB is more than"),
+        (["serve", "--listen", "0.0.0.0:1"], "--listen: .* Set CKPTD_TOKEN"),
+        (["serve", "--http", "web"], "--http: 'web' is not an address"),
+        (["serve", "--store", "ftp://host/x"], "--store: "),
+        (["serve", "--buffer-dir", "/dev/null/x"], "--buffer-dir: can't use"),
+    ],
+)
+def test_errors_are_one_line(args, complaint, tmp_path):
+    done = cli(*args, cwd=tmp_path, timeout=60)
+    assert done.returncode != 0
+    assert re.fullmatch(f"ckptd: .*{complaint}.*\n", done.stderr), done.stderr
+
+
+def test_a_second_sidecar_may_not_share_a_socket_port_or_buffer(serve, tmp_path):
+    sidecar = serve()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = f"127.0.0.1:{taken.getsockname()[1]}"
+        for flag, value in [
+            ("--listen", sidecar.address),
+            ("--buffer-dir", sidecar.buffer),
+            ("--http", port),
+            ("--listen", port),
+        ]:
+            done = cli("serve", "--store", tmp_path / "other", "--http", "off", flag, value, timeout=60)
+            assert f"ckptd: {flag}: " in done.stderr
+    assert sidecar.client().save(1, {}).wait().status == "durable"
+    assert not places.home(str(tmp_path / "other")).exists()
+
+
+def test_unflushed_checkpoints_are_never_sent_to_another_store(serve_s3, proxy, tmp_path):
+    sidecar = serve_s3()
+    hold = proxy.hold()
+    sidecar.client().save(1, weights(1)).wait("buffered")
+    eventually(lambda: hold.fired)
+    sidecar.kill()
+    done = cli("serve", "--store", tmp_path, "--buffer-dir", sidecar.buffer, "--http", "off", timeout=60)
+    assert f"not yet flushed to {sidecar.store}" in done.stderr
+    assert len(sidecar.slots()) == 1
+
+
+def test_sizes_as_people_type_them():
+    for size, spellings in {
+        64 * 2**30: ["64Gi", "64GiB", "64 GiB", " 64gib ", "65536Mi", "68719476736", "68_719_476_736", "65,536 MiB"],
+        64 * 10**9: ["64G", "64GB", "64 gb", "64g", "64e9", "0.064T", "64\u00a0GB"],
+    }.items():
+        assert [config.parse_size(spelling) for spelling in spellings] == [size] * len(spellings)
+    for unclear in ("", "1,5G", "-1G", "64 Gx", "50%"):
+        with pytest.raises(ValueError, match="not a size"):
+            config.parse_size(unclear)
+
+
+def test_stores_and_addresses_as_people_type_them():
+    buckets = ["s3://b/runs", "s3://b/runs/", " S3://b//runs\n", "s3a://b/runs", Path("s3://b/runs")]
+    assert {places.store_url(text) for text in buckets} == {"s3://b/runs"}
+    folders = ["/no/a b", "/no/a b/", "file:///no/a%20b", "file:/no/a b", "/no/x/../a b"]
+    assert {places.store_url(text) for text in folders} == {"/no/a b"}
+    assert {places.address(text) for text in ["unix:/a/b", "unix:///a/b", "/a/b"]} == {"unix:/a/b"}
+    assert {places.address(text) for text in ["80", ":80", "http://127.0.0.1:80/"]} == {"127.0.0.1:80"}
+    assert places.address("[::1]:80") == "[::1]:80"

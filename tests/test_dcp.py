@@ -1,0 +1,115 @@
+"""Code written for torch.distributed.checkpoint, with one argument changed."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+import ckptd
+from support import parallel
+from support.processes import cli
+from support.states import assert_same, snapshot, train, training
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+class App:
+    """As in PyTorch's own recipe."""
+
+    def __init__(self, state):
+        self.parts = state["model"], [state["optimizer"], state["biases"]]
+
+    def state_dict(self):
+        model, optimizers = get_state_dict(self.parts[0], self.parts[1][0])
+        return {"model": model, "optimizer": optimizers, "biases": get_state_dict(self.parts[0], self.parts[1][1])[1]}
+
+    def load_state_dict(self, saved):
+        for optimizer, key in zip(self.parts[1], ("optimizer", "biases"), strict=True):
+            set_state_dict(self.parts[0], optimizer, model_state_dict=dict(saved["model"]), optim_state_dict=saved[key])
+
+
+def through_dcp(address, folder):
+    state = parallel.start("2x2")
+    parallel.train(state, range(2))
+    truth = parallel.gather(state)
+    with ckptd.Checkpointer("run", address=address) as ckpt:
+
+        def writer(step):
+            return {"storage_writer": ckptd.dcp.StorageWriter(ckpt, step, metrics={"n": step}, tags=[f"s{step}"])}
+
+        dcp.save(App(state).state_dict(), **writer(1))
+        dcp.async_save({"app": App(state)}, **writer(2)).result()
+        for step in (3, 4):
+            dcp.async_save(
+                {"app": App(state)}, async_checkpointer_type=AsyncCheckpointerType.PROCESS, **writer(step)
+            ).result()
+        dcp.save({"app": App(state)}, use_collectives=False, **writer(5))
+        ckpt.save(6, state)
+    dcp.save(App(state).state_dict(), checkpoint_id=Path(folder, "stock"))
+    if dist.get_rank() == 0:
+        torch.save(truth, Path(folder, "truth.pt"))
+
+    for layout, ref in [("2x2", 2), ("4x1", 4), ("hsdp", 5), ("ddp", "s3"), ("2x2", 6)]:
+        other = parallel.start(layout, seed=1)
+        with ckptd.Checkpointer("run", address=address) as ckpt:
+            wanted = App(other).state_dict() if ref == 6 else {"app": App(other)}
+            dcp.load(wanted, storage_reader=ckptd.dcp.StorageReader(ckpt, ref))
+            if ref == 6:
+                App(other).load_state_dict(wanted)
+        assert_same(parallel.gather(other), truth, f"{ref} as {layout}")
+
+    replica = parallel.start("ddp")
+    replica["model"].module.register_buffer("large", torch.rand(2**20))
+    with ckptd.Checkpointer("replicas", address=address) as ckpt:
+        dcp.save({"app": App(replica)}, storage_writer=ckptd.dcp.StorageWriter(ckpt, 1))
+
+
+@pytest.mark.slow
+def test_a_2d_job(serve, launch, embedded, tmp_path):
+    sidecar = serve()
+    launch(through_dcp, sidecar.address, tmp_path, ranks=4).results()
+    truth, ckpt, store = torch.load(tmp_path / "truth.pt"), sidecar.client(), embedded(sidecar.store)
+    listed = [(c.step, c.status, c.world_size, c.tags, c.metrics) for c in ckpt.checkpoints()]
+    assert listed[:5] == [(step, "durable", 4, (f"s{step}",), {"n": step}) for step in range(1, 6)]
+    assert sidecar.client("replicas").get().nbytes < 1.05 * 2**22
+
+    assert cli("import", "stock", tmp_path / "stock", "--step", 1, "--store", store).returncode == 0
+    for run in ("run", "stock"):
+        state = parallel.start("plain", seed=1)
+        sidecar.client(run).restore(state, 1)
+        assert_same(parallel.gather(state), truth, run)
+    state = parallel.start("plain", seed=1)
+    App(state).load_state_dict(ckpt.load(4)["app"])
+    assert_same(parallel.gather(state), truth)
+    done = cli("export", "run", 2, tmp_path / "model.pt", "--key", "app/model", "--store", store)
+    assert done.returncode == 0, done.stderr
+    assert_same(dict(torch.load(tmp_path / "model.pt")), dict(state["model"].state_dict()))
+
+
+def test_one_process_saves_loads_and_continues(connect):
+    saved = training()
+    train(saved, 2)
+    with connect() as ckpt:
+        with pytest.raises(ckptd.NotFound):
+            ckptd.dcp.StorageReader(ckpt)
+        dcp.save(saved | {"list": [torch.ones(2), 3], "n": 7}, storage_writer=ckptd.dcp.StorageWriter(ckpt, 2))
+    state = training(1)
+    connect().restore(state)
+    assert_same(snapshot(state), snapshot(saved))
+
+    with connect() as ckpt:
+        with pytest.raises(ckptd.RunExists):
+            ckptd.dcp.StorageWriter(ckpt, 3)
+        wanted = {"list": [torch.zeros(2, dtype=torch.bfloat16), 0], "n": 0}
+        dcp.load(wanted, storage_reader=ckptd.dcp.StorageReader(ckpt))
+        assert_same(wanted, {"list": [torch.ones(2, dtype=torch.bfloat16), 3], "n": 7})
+        with pytest.raises(dcp.CheckpointException, match="Missing key"):
+            dcp.load({"other": 1}, storage_reader=ckptd.dcp.StorageReader(ckpt))
+        with pytest.raises(ValueError, match="Leave checkpoint_id out"):
+            dcp.save(wanted, checkpoint_id="folder", storage_writer=ckptd.dcp.StorageWriter(ckpt, 3))
+        dcp.save(wanted, storage_writer=ckptd.dcp.StorageWriter(ckpt, 3))
+    assert [connect().get(ref).step for ref in (2, "latest")] == [2, 3]

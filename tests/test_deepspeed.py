@@ -1,0 +1,170 @@
+"""The DeepSpeed adapter, with the real engine on CPU ranks."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ckptd
+from support.processes import BIN, cli, die, error_of, eventually
+from support.states import raw
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
+STAGES = (0, 1, 2, 3)
+ENV = {"DS_ACCELERATOR": "cpu", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+
+
+def start(stage, seed=0):
+    import deepspeed
+
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(8, 33), nn.Tanh(), nn.Linear(33, 1))
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5, "warmup_max_lr": 0.01}},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000},
+    }
+    return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+
+
+def attached(stage, address, seed=0, run="zero", **options):
+    engine, ckpt = start(stage, seed), ckptd.Checkpointer(f"{run}-{stage}", address=address, **options)
+    ckptd.deepspeed.attach(engine, ckpt)
+    return engine, ckpt
+
+
+def train(engine, until):
+    while engine.global_steps < until:
+        generator = torch.Generator().manual_seed(100 * engine.global_steps + dist.get_rank())
+        engine.backward(engine(torch.randn(4, 8, generator=generator)).square().mean())
+        engine.step()
+
+
+def weights(engine):
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
+        return {name: raw(parameter).hex() for name, parameter in engine.module.named_parameters()}
+
+
+def train_and_die(address, folder, report):
+    results = {}
+    for stage in STAGES:
+        engine, ckpt = attached(stage, address, persist_every=3600)
+        assert engine.load_checkpoint(folder) == (None, None)
+        for step, tag in ((1, None), (2, "warm/up"), (3, "step_3"), (4, None)):
+            train(engine, step)
+            engine.save_checkpoint(folder, tag, client_state={"seen": [step], "path": Path("data")})
+        at_save = weights(engine)
+        train(engine, 7)
+        results[stage] = at_save, weights(engine)
+        eventually(lambda ckpt=ckpt: ckpt.get().step == 4)
+    if dist.get_rank() == 0:
+        torch.save(results, report)
+    dist.barrier()
+    die()
+
+
+def resume(address, folder):
+    results = []
+    for stage in STAGES:
+        engine, ckpt = attached(stage, address, seed=1)
+        assert "no tag 'nope'" in error_of(lambda engine=engine: engine.load_checkpoint(folder, "nope"))
+        assert engine.load_checkpoint(folder, "warm/up")[1]["seen"] == [2]
+        path, client_state = engine.load_checkpoint(folder)
+        assert (Path(path).parent, client_state["path"]) == (Path(folder, "global_step4"), Path("data"))
+        source = ckpt.restore({}).source
+        train(engine, 7)
+        results.append([source, weights(engine)])
+    return results
+
+
+def alone(address, folder):
+    engine, _ = attached(0, address, seed=1)
+    engine.load_checkpoint(folder)
+    whole = weights(engine)
+
+    engine, ckpt = attached(1, address, run="folders")
+    for step, name in ((1, "best"), (3, "last")):
+        train(engine, step)
+        engine.save_checkpoint(f"{folder}/{name}", "same")
+    for name, tag, step in (("best", None, 1), ("last", None, 3), ("best", "same", 1), ("elsewhere", None, 3)):
+        engine.load_checkpoint(f"{folder}/{name}", tag)
+        assert engine.global_steps == step
+    ckpt.close()
+    engine, ckpt = attached(1, address, run="folders")
+    engine.load_checkpoint(f"{folder}/last", load_module_only=True)
+    train(engine, 1)
+    engine.save_checkpoint(folder)
+    assert [(c.step, c.abandoned) for c in ckpt.checkpoints()] == [(1, False), (3, False), (4, False)]
+    return whole, error_of(lambda: attached(2, address)[0].load_checkpoint(folder))
+
+
+def test_a_killed_job_resumes_from_memory_and_from_the_store(serve, launch, tmp_path):
+    sidecar, folder = serve(), tmp_path / "local"
+    first = launch(train_and_die, sidecar.address, folder, tmp_path / "report", ranks=2, env=ENV)
+    assert first.wait() != 0
+    assert (tmp_path / "report").exists(), first.output[-6000:]
+    expected = torch.load(tmp_path / "report")
+    assert not folder.exists()
+    eventually(lambda: not sidecar.get("/v1/status")["queue"])
+    listed = sidecar.client("zero-2").checkpoints()
+    assert [(c.step, c.tags) for c in listed] == [(1, ()), (2, ("warm|up",)), (4, ())]
+
+    folder.mkdir()
+    (folder / "latest").write_text("global_step999")
+    for source in ("memory", "store"):
+        for results in launch(resume, sidecar.address, folder, ranks=2, env=ENV).results():
+            assert results == [[source, expected[stage][1]] for stage in STAGES]
+        sidecar.restart(wipe=True)
+
+    ((whole, refusal),) = launch(alone, sidecar.address, folder, ranks=1, env=ENV).results()
+    assert whole == expected[0][0]
+    assert refusal.startswith("StateMismatch: step 4 was partitioned by ZeRO among 2 ranks")
+    assert "ckptd export zero-2 4 FOLDER --format files" in refusal
+
+
+def migrate(address, folder):
+    results = {}
+    for stage in (2, 3):
+        stock = start(stage)
+        train(stock, 2)
+        stock.save_checkpoint(f"{folder}/{stage}")
+        engine, ckpt = attached(stage, address, seed=1, run="moved")
+        assert "lacks it" in error_of(
+            lambda engine=engine, stage=stage: engine.load_checkpoint(f"{folder}/{stage}", "x")
+        )
+        engine.load_checkpoint(f"{folder}/{stage}")
+        for each in (stock, engine):
+            train(each, 3)
+        results[stage] = weights(engine)
+        assert results[stage] == weights(stock)
+        engine.save_checkpoint(f"{folder}/{stage}")
+        if stage == 2:
+            engine.save_16bit_model(f"{folder}/plain")
+        ckpt.close()
+    return results
+
+
+def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tmp_path):
+    sidecar = serve(store=embedded())
+    expected, _ = launch(migrate, sidecar.address, tmp_path, ranks=2, env=ENV).results()
+    assert (tmp_path / "plain" / "pytorch_model.bin").exists()
+    assert "--format files" in cli("export", "moved-2", 3, tmp_path / "x", "--store", sidecar.store).stderr
+    for stage, wanted in expected.items():
+        out = tmp_path / f"export-{stage}"
+        done = cli(
+            "export", f"moved-{stage}", "global_step3", out, "--format", "files", "--store", sidecar.store, env=ENV
+        )
+        assert done.returncode == 0, done.stderr
+        subprocess.run([sys.executable, out / "zero_to_fp32.py", out, out / "fp32"], env=os.environ | ENV, check=True)
+        merged = torch.load(out / "fp32" / "pytorch_model.bin")
+        assert {name: raw(tensor).hex() for name, tensor in merged.items()} == wanted
+        shutil.rmtree(out)

@@ -1,0 +1,267 @@
+"""With `overlap`, a checkpoint still holds the values of the moment of `save`."""
+
+import copy
+import ctypes
+import threading
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import ckptd
+from ckptd._capture import copy as copying
+from ckptd._capture import device
+from support.states import assert_same
+
+WIDTH = 192
+
+
+@pytest.fixture
+def brake(monkeypatch):
+    """Holds each background copy until an optimizer's step, or a wait, has been kept waiting by it."""
+    brake = types.SimpleNamespace(held=0, go=threading.Semaphore(0))
+    real_wait = threading.Event.wait
+
+    def memmove(*arguments, seen=threading.local()):  # noqa: B008
+        if not hasattr(seen, "already"):
+            seen.already = brake.held = brake.held + 1
+            assert brake.go.acquire(timeout=60)
+        return ctypes.memmove(*arguments)
+
+    def wait(event, timeout=None):
+        if threading.current_thread() is threading.main_thread() and timeout and not event.is_set():
+            brake.go.release()
+        return real_wait(event, timeout)
+
+    monkeypatch.setattr(copying, "ctypes", types.SimpleNamespace(memmove=memmove))
+    monkeypatch.setattr(threading.Event, "wait", wait)
+    yield brake
+    brake.go.release(100)
+
+
+def setup(make=torch.optim.AdamW, where="cpu", **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH)).to(where)
+    return {"model": model, "optimizer": make(model.parameters(), lr=0.01, **options), "ema": copy.deepcopy(model)}
+
+
+def values(state):
+    return copy.deepcopy({key: value.state_dict() for key, value in state.items()})
+
+
+def advance(state, step=None, micro_batches=1, scaler=None):
+    model, optimizer = state["model"], state["optimizer"]
+    # The average moves before the step does, while a background copy may still be running.
+    with torch.no_grad():
+        for average, parameter in zip(state["ema"].parameters(), model.parameters(), strict=True):
+            average.lerp_(parameter, 0.1)
+    optimizer.zero_grad()
+    for _ in range(micro_batches):
+        loss = model(torch.randn(4, WIDTH, device=model[0].weight.device)).square().mean()
+        (scaler.scale(loss) if scaler else loss).backward()
+    if scaler:
+        scaler.step(optimizer)
+        scaler.update()
+    else:
+        (step or optimizer.step)()
+
+
+def check(ckpt, expected, **options):
+    for step, wanted in expected.items():
+        fresh = setup(**options)
+        ckpt.restore(fresh, step)
+        assert_same(values(fresh), wanted)
+
+
+@pytest.mark.parametrize("kind", ["plain", "accumulation", "foreach", "fused", "scaler", "sgd", "compiled"])
+def test_training_goes_on_beside_the_copy(connect, transport, brake, kind):
+    options = {
+        "foreach": {"foreach": True},
+        "fused": {"fused": True},
+        "scaler": {"fused": True},
+        "sgd": {"make": torch.optim.SGD, "momentum": 0.9},
+    }.get(kind, {})
+    state, expected = setup(**options), {}
+    how = {
+        "step": torch.compile(state["optimizer"].step, backend="eager") if kind == "compiled" else None,
+        "micro_batches": 3 if kind == "accumulation" else 1,
+        "scaler": torch.amp.GradScaler("cpu") if kind == "scaler" else None,
+    }
+    # Before the Checkpointer exists, so that a compiled step has been traced without its hook.
+    for _ in range(2):
+        advance(state, **how)
+    ckpt = connect(overlap=True, transport=transport)
+    for step in (1, 2, 3):
+        expected[step] = values(state)
+        ckpt.save(step, state)
+        advance(state, **how)
+    ckpt.flush()
+    assert brake.held == 3
+    check(connect(), expected, **options)
+
+
+def test_saves_back_to_back_and_a_restore_right_after(connect, transport):
+    state, ckpt = setup(), connect(overlap=True, transport=transport)
+    advance(state)
+    first = values(state)
+    ckpt.save(1, state)
+    advance(state)
+    second = values(state)
+    for step in (2, 2, 3):
+        ckpt.save(step, state)
+    ckpt.restore(state, 1)
+    check(connect(), {1: first, 2: second, 3: second})
+
+
+def test_a_write_behind_the_optimizers_back_fails_the_checkpoint(connect, brake):
+    state, ckpt = setup(), connect(overlap=True)
+    advance(state)
+    save = ckpt.save(1, state)
+    with torch.no_grad():
+        state["model"][2].weight.clamp_(-0.01, 0.01)
+    brake.go.release()
+    with pytest.raises(ckptd.CkptdError, match=r'model/2\.weight changed while .* wait\("copied"\)'):
+        save.wait()
+
+    expected = values(state)
+    ckpt.save(2, state).wait("copied")
+    with torch.no_grad():
+        state["model"][2].weight.zero_()
+    ckpt.flush()
+    assert [c.status for c in ckpt.checkpoints()] == ["failed", "durable"]
+    check(connect(), {2: expected})
+
+
+def test_an_optimizer_outside_the_state_waits_too(connect, brake):
+    state, ckpt = setup(), connect(overlap=True)
+    advance(state)
+    expected = values(state)
+    ckpt.save(1, state)
+    torch.optim.SGD(state["model"][2].parameters(), lr=1, fused=True).step()
+    ckpt.flush()
+    assert brake.held == 1
+    check(connect(), {1: expected})
+
+
+def test_what_can_not_be_safe_is_copied_at_once(connect, brake, caplog):
+    ckpt, table = connect(overlap=True), nn.Embedding(WIDTH, WIDTH, max_norm=1.0)
+    before = table.weight.detach().clone()
+    ckpt.save(1, {"table": table})
+    ckpt.save(2, {"table": table, "optimizer": torch.optim.SGD(table.parameters())})
+    table(torch.arange(WIDTH))
+    ckpt.save(3, setup(capturable=True))
+    ckpt.flush()
+    assert brake.held == 0
+    assert_same(ckpt.load(2)["table"]["weight"], before)
+    for reason in ("has no optimizer", "max_norm", "it is capturable"):
+        assert caplog.text.count(reason) == 1
+
+
+def sharded(address, run):
+    from torch.distributed.fsdp import fully_shard
+
+    def whole(state):
+        return [p.full_tensor() for p in state["model"].parameters()] + [
+            entry["exp_avg"].full_tensor() for entry in state["optimizer"].state.values()
+        ]
+
+    def make():
+        torch.manual_seed(0)
+        model = fully_shard(nn.Sequential(fully_shard(nn.Linear(1024, 1025)), nn.Linear(1025, 1024)))
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    state, expected, overlapped = make(), {}, 0
+    with ckptd.Checkpointer(run, address=address, overlap=True) as ckpt:
+        for step in (1, 2, 3):
+            state["model"](torch.randn(2, 1024)).sum().backward()
+            state["optimizer"].step()
+            expected[step] = whole(state)
+            overlapped += ckpt.save(step, state)._progress.copying is not None
+        for step, wanted in expected.items():
+            ckpt.restore(fresh := make(), step)
+            assert_same(whole(fresh), wanted)
+    return overlapped
+
+
+@pytest.mark.slow
+def test_fsdp2(shared_sidecar, launch, run):
+    assert launch(sharded, shared_sidecar.address, run, ranks=2).results() == [3, 3]
+
+
+class LazyLane:
+    """A device whose copies run as late as the events allow: when the host waits, or when later work must follow."""
+
+    def __init__(self):
+        self.queue, self.log, self.lock = [], [], threading.RLock()
+        self.host_may_wait = threading.Event()
+
+    def mark(self):
+        self.log.append("mark")
+        return types.SimpleNamespace(synchronize=lambda: None)
+
+    def copy(self, pairs, after):
+        assert after is not None
+        with self.lock:
+            self.queue += pairs
+        return types.SimpleNamespace(synchronize=self._synchronize)
+
+    def _synchronize(self):
+        if threading.current_thread().name == "ckptd-copy":
+            assert self.host_may_wait.wait(60)
+        self.log.append(f"host waits in {threading.current_thread().name}")
+        self._drain()
+
+    def hold_back(self, event):
+        self.log.append("device waits")
+        self._drain()
+
+    def _drain(self):
+        with self.lock, torch.inference_mode():
+            while self.queue:
+                target, source = self.queue.pop()
+                target.copy_(source)
+
+    def is_capturing(self):
+        return False
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_order_of_a_devices_events(connect, monkeypatch, overlap):
+    state, lane, ckpt = setup(), LazyLane(), connect(overlap=overlap)
+    advance(state)
+    expected = values(state)
+    with monkeypatch.context() as patch:
+        patch.setattr(copying, "_IS_CPU", lambda tensor: False)
+        patch.setattr(device, "lane_of", lambda where: lane)
+        loss = torch.tensor(0.5)
+        save = ckpt.save(1, state, metrics={"loss": loss})
+        loss.zero_()
+        advance(state)
+        lane.host_may_wait.set()
+        assert save.wait().metrics == {"loss": 0.5}
+    waits = [entry for entry in lane.log if entry != "mark"]
+    assert waits == (
+        ["device waits"] * 2 + ["host waits in ckptd-copy"] * 2 if overlap else ["host waits in MainThread"]
+    )
+    check(connect(), {1: expected})
+
+
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_an_accelerator_that_runs_far_behind_the_host(connect, transport, monkeypatch, overlap, pinned):
+    if not pinned:
+        monkeypatch.setattr(device, "pin", lambda *_: None)
+    where = torch.accelerator.current_accelerator()
+    state, ckpt, expected = setup(where=where), connect(overlap=overlap, transport=transport), {}
+    busy = torch.rand(4096, 4096, device=where)
+    for step in (1, 2, 3):
+        for _ in range(20):
+            busy = (busy @ busy).clamp(0, 1e-3)
+        advance(state)
+        expected[step] = values(state)
+        ckpt.save(step, state, metrics={"busy": busy[0, 0]})
+    advance(state)
+    ckpt.flush()
+    check(connect(transport=transport), expected, where=where)
