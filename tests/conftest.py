@@ -25,7 +25,7 @@ os.environ |= {
 pytest.register_assert_rewrite("support")
 
 from ckptd_proto import places  # noqa: E402
-from support.processes import Job, Sidecar, cli, cli_json, eventually, is_running  # noqa: E402
+from support.processes import Job, Sidecar, cli, cli_json, eventually, is_running, need  # noqa: E402
 from support.s3 import Proxy, S3Server  # noqa: E402
 
 
@@ -84,8 +84,7 @@ def moto(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    if not shutil.which("minio"):
-        (pytest.fail if os.environ.get("CKPTD_TEST_REQUIRE_MINIO") else pytest.skip)("minio is not on PATH")
+    need("minio")
     folder = tmp_path_factory.mktemp("minio")
     with contextlib.closing(S3Server("minio", folder)) as server:
         yield server
@@ -95,7 +94,7 @@ def minio(tmp_path_factory):
 @pytest.fixture(scope="session")
 def s3(request):
     """The most real S3 server that there is."""
-    real = shutil.which("minio") or os.environ.get("CKPTD_TEST_REQUIRE_MINIO")
+    real = shutil.which("minio") or os.environ.get("CKPTD_TEST_REQUIRE_TOOLS")
     return request.getfixturevalue("minio" if real else "moto")
 
 

@@ -50,12 +50,29 @@ def test_status(serve_s3, proxy):
         (["serve", "--http", "web"], "--http: 'web' is not an address"),
         (["serve", "--store", "ftp://host/x"], "--store: "),
         (["serve", "--buffer-dir", "/dev/null/x"], "--buffer-dir: can't use"),
+        (["serve", "--bufer-size", "1G"], "No such option.*--bufer-size"),
+        (["serve", "--tls-cert", "cert.pem"], "--tls-key: it is needed"),
+        (["serve", "--tls-cert", "cert.pem", "--tls-key", "key.pem"], "--tls-cert: can't read cert.pem"),
+        (["serve", "--group", "no-such-group"], "--group: there is no group"),
+        (["serve", "--log-format", "xml"], "--log-format: 'xml' is not one of text, json"),
+        (["CKPTD_DRAIN_GRACE=soon", "serve"], "CKPTD_DRAIN_GRACE or --drain-grace: 'soon' is not a duration"),
+        (["AWS_MAX_ATTEMPTS=many", "serve", "--store", "s3://b"], "AWS_MAX_ATTEMPTS: 'many'"),
+        (["AWS_ENDPOINT_URL=localhost:9", "serve", "--store", "s3://b"], "AWS_ENDPOINT_URL: .* must start with http"),
+        (["dashboard", "--http", "0.0.0.0:1"], "--http: .* Set CKPTD_TOKEN"),
     ],
 )
 def test_errors_are_one_line(args, complaint, tmp_path):
-    done = cli(*args, cwd=tmp_path, timeout=60)
+    env = dict(arg.split("=") for arg in args if "=" in arg)
+    done = cli(*args[len(env) :], env=env, cwd=tmp_path, timeout=60)
     assert done.returncode != 0
     assert re.fullmatch(f"ckptd: .*{complaint}.*\n", done.stderr), done.stderr
+
+
+def test_a_misspelt_variable_is_pointed_out(serve):
+    sidecar = serve(env={"CKPTD_BUFER_SIZE": "1G", "CKPTD_SERVICE_HOST": "from Kubernetes", "CKPTD_PORT": "too"})
+    assert sidecar.get("/v1/status")["warnings"] == [
+        "CKPTD_BUFER_SIZE is not a setting, and is ignored. Did you mean CKPTD_BUFFER_SIZE?"
+    ]
 
 
 def test_a_second_sidecar_may_not_share_a_socket_port_or_buffer(serve, tmp_path):

@@ -3,14 +3,12 @@
 import os
 import re
 import site
-import subprocess
 import sys
 import textwrap
 
 import pytest
-import yaml
 
-from support.processes import BIN, ROOT, cli_json, free_port
+from support.processes import BIN, ROOT, cli_json, free_port, output_of
 from support.states import assert_same, weights
 
 USE = """
@@ -22,12 +20,6 @@ USE = """
     with ckptd.Checkpointer("run") as ckpt:
         print(ckpt.restore(state).step, state["w"].tolist())
 """
-
-
-def output_of(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
 
 
 @pytest.mark.slow
@@ -120,15 +112,6 @@ def test_the_framework_examples_resume(shared_sidecar, tmp_path, framework):
 def test_the_benchmarks_run():
     output = output_of(sys.executable, "-m", "benchmarks", "--tiny", "--repeats", "1", cwd=ROOT)
     assert re.search(r"\| ckptd, overlap \| [\d.]+ \|", output)
-
-
-def test_the_manifest_uses_real_flags():
-    pod = yaml.safe_load((ROOT / "deploy" / "job.yaml").read_text())["spec"]["template"]["spec"]
-    _, *flags = pod["initContainers"][0]["args"]
-    given = dict(flag.split("=") for flag in flags)
-    assert pod["containers"][0]["env"] == [{"name": "CKPTD_ADDRESS", "value": given["--listen"]}]
-    usage = output_of(BIN / "ckptd", "serve", "--help", env=os.environ | {"COLUMNS": "200"})
-    assert [flag for flag in given if flag not in usage] == []
 
 
 def test_the_sidecar_never_loads_torch(serve):

@@ -11,6 +11,10 @@ from ckptd_proto import places
 from ._exceptions import Unavailable
 
 _START_SECONDS = 120
+_PATH_VARIABLES = (
+    *("CKPTD_BUFFER_DIR", "CKPTD_TLS_CERT", "CKPTD_TLS_KEY", "CKPTD_TLS_CA"),
+    *("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE"),
+)
 
 
 def _answers(address: str) -> bool:
@@ -29,7 +33,7 @@ def ensure(store: str) -> bool:
         return True
     environment = dict(os.environ)
     # The sidecar runs in "/", so that it keeps no folder busy and imports nothing from the user's.
-    for name in ("CKPTD_BUFFER_DIR", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE"):
+    for name in _PATH_VARIABLES:
         if value := environment.get(name):
             environment[name] = os.path.abspath(os.path.expanduser(value))
     if paths := environment.get("PYTHONPATH"):

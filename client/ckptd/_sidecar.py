@@ -79,21 +79,6 @@ class Sidecar:
         """The sidecar's buffer, if this process can map its slots."""
         return self._buffer_dir if self.hello else None
 
-    def _find_buffer(self, hello: pb.HelloReply) -> Path | None:
-        folders = [Path(hello.buffer_dir)]
-        if self.address.startswith("unix:"):
-            # Containers often mount the volume that has both the socket and the buffer at different paths.
-            beside = Path(self.address.removeprefix("unix:")).parent
-            folders += [beside, beside / folders[0].name]
-        for folder in folders:
-            try:
-                with open(folder / hello.probe_file, "r+") as file:
-                    if file.read(100) == hello.probe:
-                        return folder
-            except (OSError, UnicodeError):
-                continue
-        return None
-
     def _greet(self, timeout: float) -> None:
         """Done again after every broken call: whatever answers now may be another sidecar."""
         with self._lock:
@@ -114,7 +99,7 @@ class Sidecar:
                 if warning not in self._warned:
                     self._warned.add(warning)
                     log.warning("%s", warning)
-            self._buffer_dir = self._find_buffer(hello)
+            self._buffer_dir = places.shared_buffer(self.address, hello.buffer_dir, hello.probe_file, hello.probe)
             self._store, self._hello, self._greeted = hello.store, hello, True
 
     def call(self, work: Callable[[SidecarStub, Options], T], timeout: float | None = None, *, slack: float = 0) -> T:
@@ -124,7 +109,7 @@ class Sidecar:
         """
         check_not_forked()
         timeout = self.timeout if timeout is None else timeout
-        began = time.monotonic()
+        began, details = time.monotonic(), ""
         while True:
             unmet = self._hello is None and not self._embedded_for
             limit = min(timeout, _FIRST_CONTACT) if unmet else timeout
@@ -148,21 +133,25 @@ class Sidecar:
                         f"the sidecar at {self.address}, or its store {self._store}, did not answer within "
                         f"{timeout:g} s. `ckptd status` tells which."
                     ) from None
+                details = error.details() or ""
+                if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                    raise ValueError(f"the request is too large for the sidecar: {details}") from None
                 if error.code() not in (*_BROKEN, grpc.StatusCode.DEADLINE_EXCEEDED):
-                    raise Unavailable(f"{self.address} does not answer as a ckptd sidecar: {error.details()}") from None
+                    raise Unavailable(f"{self.address} does not answer as a ckptd sidecar: {details}") from None
             except ConnectionError:
                 pass
             self._greeted = False
             if time.monotonic() + _PAUSE >= began + limit:
-                raise Unavailable(self._silence(limit))
+                raise Unavailable(self._silence(limit, details))
             time.sleep(_PAUSE)
 
-    def _silence(self, seconds: float) -> str:
+    def _silence(self, seconds: float, details: str) -> str:
         if self._embedded_for:
             return f"the embedded sidecar gave no answer for {seconds:g} s. See {places.log_file(self._embedded_for)}."
         if self._hello:
             return f"the sidecar at {self.address} went away, and was not back after {seconds:g} s. Restart it."
-        return (
-            f"no sidecar answers at {self.address}. Give the gRPC address of one (`ckptd serve --listen`, not "
-            "--http), or leave `address` and CKPTD_ADDRESS unset to use an embedded one."
+        remedy = wire.obstacle(self.address, details) or (
+            "Give the gRPC address of one (`ckptd serve --listen`, not --http), "
+            "or leave `address` and CKPTD_ADDRESS unset to use an embedded one."
         )
+        return f"no sidecar answers at {self.address}. {remedy}"

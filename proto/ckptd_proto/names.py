@@ -45,6 +45,10 @@ def is_checkpoint_id(text: str) -> bool:
     return _CHECKPOINT.fullmatch(text) is not None
 
 
+def is_rollback(attempt: str) -> bool:
+    return "-r" in attempt
+
+
 def attempt_of(checkpoint: str) -> str:
     return checkpoint.rsplit("-", 2)[0]
 

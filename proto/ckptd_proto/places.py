@@ -1,5 +1,6 @@
 """The spelling of stores and addresses, and where a store's own sidecar lives on a host."""
 
+import contextlib
 import hashlib
 import ipaddress
 import os
@@ -11,6 +12,7 @@ from urllib.parse import unquote
 
 DEFAULT_STORE = "./checkpoints"
 SHARED_MEMORY = Path("/dev/shm")
+TLS_SCHEME = "grpcs://"
 _MAX_SOCKET_BYTES = 107
 
 
@@ -60,8 +62,10 @@ def join_host_port(host: str, port: int) -> str:
 
 
 def address(text: str | os.PathLike[str]) -> str:
-    """Return a gRPC address in its one spelling: `unix:/absolute/path` or `HOST:PORT`."""
+    """Return a gRPC address in its one spelling: `unix:/absolute/path`, `HOST:PORT` or `grpcs://HOST:PORT`."""
     text = os.fspath(text).strip()
+    if secure := re.fullmatch(r"(?:grpcs|tls|https)://(.*)", text, re.IGNORECASE):
+        return TLS_SCHEME + join_host_port(*host_port(secure[1]))
     if not text.startswith(("unix:", "/", ".", "~")) and not text.endswith(".sock"):
         return join_host_port(*host_port(text))
     path = re.sub(r"^unix:(//)?", "", text)
@@ -103,6 +107,20 @@ def home(store: str) -> Path:
 
 def home_address(store: str) -> str:
     return address(home(store) / "grpc.sock")
+
+
+def shared_buffer(address: str, buffer_dir: str, probe_file: str, probe: str) -> Path | None:
+    """Where this process can open the buffer that a sidecar's greeting describes, if anywhere."""
+    folders = [Path(buffer_dir)]
+    if address.startswith("unix:"):
+        # Containers often mount the volume that has both the socket and the buffer at different paths.
+        beside = Path(address.removeprefix("unix:")).parent
+        folders += [beside, beside / folders[0].name]
+    for folder in folders:
+        with contextlib.suppress(OSError, UnicodeError), open(folder / probe_file, "r+") as file:
+            if file.read(100) == probe:
+                return folder
+    return None
 
 
 def log_file(store: str) -> Path:

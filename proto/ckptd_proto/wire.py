@@ -2,11 +2,14 @@
 
 import grpc
 
+from . import places, tls
+
 ERROR_KEY = "ckptd-error"
 # Larger messages are slower in Python: each is copied several times, and these fit the CPU's cache.
 MESSAGE_BYTES = 1 << 20
 # A request to the store costs milliseconds of CPU, whatever its size.
 STAGE_BYTES = 16 << 20
+MAX_REQUEST_BYTES = 32 << 20
 
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 20_000),
@@ -18,7 +21,7 @@ _KEEPALIVE = [
 SERVER_OPTIONS = [
     *_KEEPALIVE,
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.max_receive_message_length", 32 << 20),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # By default a second sidecar would bind the same port and get half of the calls.
     ("grpc.so_reuseport", 0),
 ]
@@ -36,14 +39,45 @@ _CHANNEL_OPTIONS = [
 ]
 
 
+def _secure_options(options: dict[str, int], trust: tls.Trust) -> list[tuple[str, int | str]]:
+    return [*options.items(), *([("grpc.ssl_target_name_override", trust.name)] if trust.name else [])]
+
+
 def channel(address: str) -> grpc.Channel:
+    """A TCP address takes TLS if it says so, or if CKPTD_TLS_CA is set."""
+    if not address.startswith("unix:"):
+        trust = tls.trust_from_environment()
+        if trust.roots or address.startswith(places.TLS_SCHEME):
+            return grpc.secure_channel(
+                address.removeprefix(places.TLS_SCHEME),
+                grpc.ssl_channel_credentials(trust.roots),
+                _secure_options(dict(_CHANNEL_OPTIONS), trust),
+            )
     return grpc.insecure_channel(address, options=_CHANNEL_OPTIONS)
 
 
-def async_channel(address: str) -> grpc.aio.Channel:
+def async_channel(address: str, trust: tls.Trust | None) -> grpc.aio.Channel:
     # Between sidecars a cut link should show in seconds, as a whole job waits on it.
     options = dict(_CHANNEL_OPTIONS) | {"grpc.keepalive_time_ms": 6_000, "grpc.http2.ping_timeout_ms": 10_000}
-    return grpc.aio.insecure_channel(address, options=list(options.items()))
+    if trust is None:
+        return grpc.aio.insecure_channel(address, options=list(options.items()))
+    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(trust.roots), _secure_options(options, trust))
+
+
+def obstacle(address: str, details: str) -> str | None:
+    """What to do about a failed connection, if gRPC's `details` show that something is there."""
+    said = details.lower()
+    if "permission denied" in said:
+        return "This user may not open the socket. Start the sidecar with --group, naming a group of this user's."
+    if "peer name" in said or "hostname verification" in said:
+        return "Its certificate is for another name. Set CKPTD_TLS_NAME to that name."
+    if "certificate_verify_failed" in said:
+        return "Its certificate has expired or is not trusted. Set CKPTD_TLS_CA to its authority's file."
+    if "wrong_version_number" in said:
+        return "It does not speak TLS. Give it --tls-cert, or leave out grpcs:// and CKPTD_TLS_CA."
+    if not address.startswith("unix:") and ("socket closed" in said or "reset by peer" in said or "end of" in said):
+        return "It hangs up at once. If it has --tls-cert, set CKPTD_TLS_CA; if not, unset that."
+    return None
 
 
 def credentials(token: str | None) -> tuple[tuple[str, str], ...]:

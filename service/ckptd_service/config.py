@@ -1,16 +1,19 @@
 """A sidecar's settings: their defaults, their spellings and their checks."""
 
-import contextlib
+import difflib
+import grp
 import os
 import re
-import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import ssl
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
-from ckptd_proto import places, text
+from ckptd_proto import places, text, tls
+
+from . import host, logs
 
 DEFAULT_HTTP = "127.0.0.1:8477"
 DRAIN_GRACE = 25.0
@@ -20,7 +23,26 @@ IDLE_EXIT = 60.0
 TINY_SHARED_MEMORY = 1 << 30
 MIN_BUFFER = 1 << 20
 
+_FLAGS = (
+    *("buffer_dir", "buffer_size", "http", "advertise", "group", "tls_cert", "tls_key"),
+    *("drain_grace", "drain_timeout", "log_format", "log_level"),
+)
+_VARIABLES = [
+    f"CKPTD_{name.upper()}"
+    for name in (*_FLAGS, "store", "listen", "address", "token", "tls_ca", "tls_name", "idle_exit")
+]
+
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Tls:
+    cert: Path
+    key: Path
+    # The key and the certificate, as they were at start-up.
+    pem: tuple[bytes, bytes] = field(repr=False)
+    # For calls to other nodes' sidecars.
+    trust: tls.Trust
 
 
 @dataclass(frozen=True)
@@ -32,12 +54,22 @@ class Settings:
     http: tuple[str, int] | None
     # Where other nodes' sidecars reach this one. No host means to find one, and port 0 any free one.
     advertise: tuple[str | None, int]
-    token: str | None
+    token: str | None = field(repr=False)
+    tls: Tls | None
+    # Its members may use the sockets and the slots too.
+    group: int | None
+    log_format: str
+    log_level: str
     drain_grace: float
     drain_timeout: float
     # Set for an embedded sidecar only.
     idle_exit: float | None
     warnings: tuple[str, ...]
+
+    @property
+    def store_only(self) -> bool:
+        """It takes no trainers and has no buffer, and only shows the store."""
+        return not self.listen
 
 
 def parse_size(value: str) -> int:
@@ -64,11 +96,11 @@ def parse_advertise(value: str) -> tuple[str | None, int]:
     if value.count(":") > 1 and not value.startswith("["):
         value = f"[{value}]"
     try:
-        host, port = places.host_port(value if re.search(r"(^|:)[0-9]+$", value) else f"{value}:0")
+        name, port = places.host_port(value if re.search(r"(^|:)[0-9]+$", value) else f"{value}:0")
     except ValueError:
         raise ValueError(f"{value!r} is not an address. Write HOST, HOST:PORT or :PORT.") from None
-    unnamed = re.fullmatch(r":?[0-9]*", value) or host in ("0.0.0.0", "::")
-    return None if unnamed else host, port
+    unnamed = re.fullmatch(r":?[0-9]*", value) or name in ("0.0.0.0", "::")
+    return None if unnamed else name, port
 
 
 def _parsed(flag: str, parse: Callable[[str], T], value: str) -> T:
@@ -78,31 +110,13 @@ def _parsed(flag: str, parse: Callable[[str], T], value: str) -> T:
         raise ValueError(f"{flag}: {error}") from None
 
 
-def _memory_limit() -> int:
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    files = [Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            if line.startswith("0::"):
-                group = Path(line[3:].lstrip("/"))
-                files += [Path("/sys/fs/cgroup", part, "memory.max") for part in (group, *group.parents)]
-    for file in files:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(file.read_text()))
-    return min(limits)
-
-
-def _volume_size(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).total
-
-
 def _buffer_dir(store: str, given: str | None, embedded: bool) -> tuple[Path, tuple[str, ...]]:
     home = places.home(store)
     if given:
         folder = Path(given).expanduser().absolute()
         # One variable may serve the embedded sidecars of several stores.
         return (folder / home.name if embedded else folder), ()
-    if home.parent == places.SHARED_MEMORY and _volume_size(home) >= TINY_SHARED_MEMORY:
+    if home.parent == places.SHARED_MEMORY and host.volume(home).total >= TINY_SHARED_MEMORY:
         return home / "buffer", ()
     folder = places.log_file(store).with_suffix(".buffer")
     places.make_private(folder.parent)
@@ -114,9 +128,9 @@ def _buffer_dir(store: str, given: str | None, embedded: bool) -> tuple[Path, tu
 
 
 def _buffer_size(folder: Path, given: str | None) -> int:
-    volume = _volume_size(folder)
+    volume, memory = host.volume(folder).total, host.memory_limit()
     if not given:
-        return min(volume, _memory_limit()) // 2
+        return min(volume, memory) // 2
     size = _parsed("--buffer-size", parse_size, given)
     if size < MIN_BUFFER:
         raise ValueError(f"--buffer-size: {given!r} is only {text.size(size)}. Add a unit, as in 64GiB.")
@@ -125,7 +139,83 @@ def _buffer_size(folder: Path, given: str | None) -> int:
             f"--buffer-size: {text.size(size)} is more than the {text.size(volume)} of the volume that "
             f"holds {folder}. Lower it, or choose another --buffer-dir."
         )
+    if size > memory and host.is_memory(folder):
+        raise ValueError(
+            f"--buffer-size: {text.size(size)} is more than the {text.size(memory)} of memory that this process "
+            "may use, so the kernel would kill it. Lower it, or raise the container's limit."
+        )
     return size
+
+
+def variable(flag: str) -> str:
+    return "CKPTD_" + flag.removeprefix("--").upper().replace("-", "_")
+
+
+def _tls(cert: str | None, key: str | None) -> Tls | None:
+    if not (cert or key):
+        return None
+    if not (cert and key):
+        missing, given = ("--tls-key", "--tls-cert") if cert else ("--tls-cert", "--tls-key")
+        raise ValueError(f"{missing}: it is needed, as {given} is set.")
+    own = tls.certificates("--tls-cert", cert)
+    paths = Path(cert).expanduser(), Path(key).expanduser()
+    try:
+        # Without a password, OpenSSL would ask the terminal for one.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*paths, password="")
+    except ssl.SSLError:
+        raise ValueError(f"--tls-key: {key} is not the key of {cert}, in PEM and without a password.") from None
+    except OSError as error:
+        raise ValueError(f"--tls-key: can't read {key}: {error.strerror}.") from None
+    trust = tls.trust_from_environment()
+    return Tls(*paths, (paths[1].read_bytes(), own), trust._replace(roots=trust.roots or own))
+
+
+def _group(value: str) -> int:
+    try:
+        gid = int(value) if value.strip().isdecimal() else grp.getgrnam(value.strip()).gr_gid
+    except KeyError:
+        raise ValueError(f"there is no group {value!r}. Give its number.") from None
+    if gid >= 2**32 - 1 or (os.geteuid() != 0 and gid not in (os.getegid(), *os.getgroups())):
+        raise ValueError(f"this user is not in the group {value}. Choose one that both it and the trainer's are in.")
+    return gid
+
+
+def _choice(flag: str, value: str | None, choices: Sequence[str], default: str) -> str:
+    chosen = (value or default).strip().lower()
+    if not (found := [choice for choice in choices if len(chosen) > 3 and choice.startswith(chosen)]):
+        raise ValueError(f"{flag}: {value!r} is not one of {', '.join(choices)}.")
+    return found[0]
+
+
+def _token() -> str | None:
+    token = os.environ.get("CKPTD_TOKEN", "").strip() or None
+    if token and not re.fullmatch(r"[!-~]+", token):
+        raise ValueError("CKPTD_TOKEN: use printable ASCII without spaces, such as `openssl rand -hex 32` prints.")
+    return token
+
+
+def _listeners(listen: Sequence[str], secure: bool) -> tuple[str, ...]:
+    typed = [part for value in listen for part in value.split(",") if part.strip()]
+    addresses = [_parsed("--listen", places.address, value) for value in typed]
+    if not secure and any(address.startswith(places.TLS_SCHEME) for address in addresses):
+        raise ValueError("--listen: TLS needs --tls-cert and --tls-key.")
+    return tuple(dict.fromkeys(address.removeprefix(places.TLS_SCHEME) for address in addresses))
+
+
+def _http(value: str | None, secure: bool) -> tuple[str, int] | None:
+    if not value or value.strip().lower() == "off":
+        return None
+    if value.strip().lower().startswith("https://") and not secure:
+        raise ValueError("--http: TLS needs --tls-cert and --tls-key.")
+    return _parsed("--http", places.host_port, re.sub(r"(?i)^\s*https://", "", value))
+
+
+def _misspelt() -> Iterator[str]:
+    """Only near misses, as Kubernetes sets variables of this prefix for a Service called ckptd."""
+    for name in sorted(name for name in os.environ if name.startswith("CKPTD_") and name not in _VARIABLES):
+        known = [known.removeprefix("CKPTD_") for known in _VARIABLES]
+        for near in difflib.get_close_matches(name.removeprefix("CKPTD_"), known, 1, 0.8):
+            yield f"{name} is not a setting, and is ignored. Did you mean CKPTD_{near}?"
 
 
 def settings(
@@ -136,37 +226,48 @@ def settings(
     listen: Sequence[str] = (),
     http: str | None = None,
     advertise: str | None = None,
+    group: str | None = None,
+    tls_cert: str | None = None,
+    tls_key: str | None = None,
     drain_grace: str | None = None,
     drain_timeout: str | None = None,
-    embedded: bool = False,
+    log_format: str | None = None,
+    log_level: str | None = None,
+    role: Literal["sidecar", "embedded", "dashboard"] = "sidecar",
 ) -> Settings:
     """Turn what the user typed into settings, or raise a `ValueError` that names the setting."""
-    url = _parsed("--store", places.store_url, store or places.DEFAULT_STORE)
-    folder, warnings = _buffer_dir(url, buffer_dir, embedded)
-    typed = [part for value in listen for part in value.split(",") if part.strip()]
-    addresses = tuple(dict.fromkeys(_parsed("--listen", places.address, value) for value in typed))
-    rest = None if not http or http.strip().lower() == "off" else _parsed("--http", places.host_port, http)
-    token = os.environ.get("CKPTD_TOKEN", "").strip() or None
-    if token and not re.fullmatch(r"[!-~]+", token):
-        raise ValueError("CKPTD_TOKEN: use printable ASCII without spaces, such as `openssl rand -hex 32` prints.")
+    url, embedded = _parsed("--store", places.store_url, store or places.DEFAULT_STORE), role == "embedded"
+    token, secure = _token(), _tls(tls_cert, tls_key)
+    rest, addresses = _http(http, bool(secure)), _listeners(listen, bool(secure))
     hosts = [("--listen", places.host_port(value)[0]) for value in addresses if not value.startswith("unix:")]
-    for flag, host in hosts + ([("--http", rest[0])] if rest else []):
-        if not token and not places.is_loopback(host):
-            raise ValueError(f"{flag}: {host} can be reached from other hosts. Set CKPTD_TOKEN, or use 127.0.0.1.")
+    for flag, name in hosts + ([("--http", rest[0])] if rest else []):
+        if not token and not places.is_loopback(name):
+            raise ValueError(f"{flag}: {name} can be reached from other hosts. Set CKPTD_TOKEN, or use 127.0.0.1.")
 
     def seconds(flag: str, value: str | None, default: float) -> float:
         return _parsed(flag, parse_seconds, value) if value else default
 
+    folder, warnings = (Path(os.devnull), ()) if role == "dashboard" else _buffer_dir(url, buffer_dir, embedded)
     return Settings(
         store=url,
         buffer_dir=folder,
-        buffer_size=_buffer_size(folder, buffer_size),
-        listen=addresses or (places.home_address(url),),
+        buffer_size=0 if role == "dashboard" else _buffer_size(folder, buffer_size),
+        listen=() if role == "dashboard" else addresses or (places.home_address(url),),
         http=rest,
         advertise=_parsed("--advertise", parse_advertise, advertise or ""),
         token=token,
+        tls=secure,
+        group=_parsed("--group", _group, group) if group else None,
+        log_format=_choice("--log-format", log_format, logs.FORMATS, "text"),
+        log_level=_choice("--log-level", log_level, logs.LEVELS, "info"),
         drain_grace=seconds("--drain-grace", drain_grace, DRAIN_GRACE),
         drain_timeout=seconds("--drain-timeout", drain_timeout, DRAIN_TIMEOUT),
         idle_exit=seconds("CKPTD_IDLE_EXIT", os.environ.get("CKPTD_IDLE_EXIT"), IDLE_EXIT) if embedded else None,
-        warnings=warnings,
+        warnings=(*warnings, *_misspelt()),
     )
+
+
+def from_environment(store: str, role: Literal["sidecar", "embedded"], **given: str | None) -> Settings:
+    """As `ckptd serve` would take them from its variables, but for `--listen`, and with REST off by default."""
+    flags: dict[str, Any] = {name: given.get(name) or os.environ.get(variable(name)) for name in _FLAGS}
+    return settings(store=store, role=role, **flags)

@@ -31,19 +31,9 @@ def main(store: str) -> None:
     # The second fork: launchers kill a trainer's descendants, and this one must outlive it.
     if os.fork():
         os._exit(0)
-    variable = os.environ.get
     try:
         _log_to(places.log_file(store))
-        settings = config.settings(
-            store=store,
-            buffer_dir=variable("CKPTD_BUFFER_DIR"),
-            buffer_size=variable("CKPTD_BUFFER_SIZE"),
-            http=variable("CKPTD_HTTP"),
-            advertise=variable("CKPTD_ADVERTISE"),
-            drain_grace=variable("CKPTD_DRAIN_GRACE"),
-            drain_timeout=variable("CKPTD_DRAIN_TIMEOUT"),
-            embedded=True,
-        )
+        settings = config.from_environment(store, "embedded")
         # gRPC must not be loaded before the fork.
         from .server import serve
 

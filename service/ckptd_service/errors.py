@@ -72,6 +72,10 @@ class Unauthorized(ServiceError):
     kind = "unauthorized"
 
 
+class Forbidden(ServiceError):
+    kind = "forbidden"
+
+
 class ReadOnly(ServiceError):
     kind = "read_only"
 
@@ -82,3 +86,7 @@ class Stopping(ServiceError):
 
 class InUse(ValueError):
     """Another sidecar holds the buffer or the socket."""
+
+
+class Overloaded(ServiceError):
+    kind = "unavailable"

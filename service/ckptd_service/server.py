@@ -5,11 +5,10 @@ import contextlib
 import ctypes
 import logging
 import os
-import secrets
+import resource
 import signal
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,67 +17,32 @@ import grpc
 from ckptd_proto import places, text, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from .api import auth
+from . import logs, premises
+from .api import auth, handlers
 from .api.grpc import Calls, handler
 from .api.peer import PeerPort
-from .buffer import lock
+from .buffer import files
 from .buffer.recovery import Recovered, recover
 from .config import Settings
 from .errors import Stopping, StoreError
 from .node.node import Node
 from .node.services import Services
-from .stores import open_store
+from .stores import Store, open_store
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.2
 _PROBE_EVERY = 10.0
-_PROBE_FILE = "ckptd.probe"
-
-
-@contextlib.contextmanager
-def _premises(settings: Settings) -> Iterator[None]:
-    """Take sole use of the buffer and the sockets, and clear them away afterwards."""
-    home = places.home(settings.store)
-    sockets = [Path(address.removeprefix("unix:")) for address in settings.listen if address.startswith("unix:")]
-    with contextlib.ExitStack() as stack:
-        if any(path.is_relative_to(home) for path in (settings.buffer_dir, *sockets)):
-            places.make_private(home)
-            stack.callback(_remove_if_empty, home)
-        if settings.idle_exit is not None or settings.buffer_dir.is_relative_to(home):
-            stack.callback(_remove_if_empty, settings.buffer_dir)
-        # Binding would prove nothing, as gRPC replaces a socket that is in use.
-        claims = [("--listen", path, path.with_name(path.name + ".lock")) for path in sockets]
-        for flag, path, lock_file in [
-            *claims,
-            ("--buffer-dir", settings.buffer_dir, settings.buffer_dir / "ckptd.lock"),
-        ]:
-            try:
-                stack.enter_context(
-                    lock.exclusive(lock_file, f"{flag}: another sidecar uses {path}. Stop it, or choose another.")
-                )
-            except OSError as error:
-                raise ValueError(f"{flag}: can't use {path}: {error.strerror}. Choose another.") from None
-        for path in (*sockets, settings.buffer_dir / _PROBE_FILE):
-            if path in sockets and path.exists() and not path.is_socket():
-                raise ValueError(f"--listen: {path} exists and is not a socket. Choose another path.")
-            stack.callback(path.unlink, missing_ok=True)
-        yield
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
 
 
 class _Server:
-    def __init__(self, settings: Settings, recovered: Recovered) -> None:
+    def __init__(self, settings: Settings, store: Store, recovered: Recovered, probe: str) -> None:
         self._settings = settings
-        self._node = Node(settings, open_store(settings.store), recovered)
+        self._node = Node(settings, store, recovered)
         self._services = Services(self._node)
         self._runs = self._services.runs
         self._reads = self._services.reads
-        self._probe = secrets.token_hex(16)
+        self._probe = probe
         self._last_call = time.monotonic()
         self._trainers_until = self._deadline = float("inf")
         self._stopping = False
@@ -95,7 +59,7 @@ class _Server:
             node=self._node.peers.node,
             network=self._node.peers.network,
             buffer_dir=str(settings.buffer_dir),
-            probe_file=_PROBE_FILE,
+            probe_file=premises.PROBE_FILE,
             probe=self._probe,
             warnings=self._node.warnings,
         )
@@ -157,42 +121,44 @@ class _Server:
                     await self._runs.probe()
 
     def _listen(self, server: grpc.aio.Server, address: str) -> str:
+        settings = self._settings
+        # A socket is private from its first moment.
+        umask = os.umask(0o177)
         try:
-            port = server.add_insecure_port(address)
+            port = handlers.listen(server, address, settings.tls)
         except RuntimeError:
             raise ValueError(f"--listen: can't listen on {address}. Is it in use, or another host's?") from None
+        finally:
+            os.umask(umask)
         if address.startswith("unix:"):
-            os.chmod(address.removeprefix("unix:"), 0o600)
+            files.share(Path(address.removeprefix("unix:")), settings.group)
             return address
-        return places.join_host_port(places.host_port(address)[0], port)
+        return (places.TLS_SCHEME if settings.tls else "") + places.join_host_port(places.host_port(address)[0], port)
 
     async def run(self, on_ready: Callable[[], None]) -> int:
         settings, node = self._settings, self._node
-        (settings.buffer_dir / _PROBE_FILE).write_text(self._probe)
         peer_port = PeerPort(self._services, self._on_call)
-        await peer_port.resume()
         calls = Calls(self._services, self._hello, peer_port.introduce)
         server = grpc.aio.server(handlers=[handler(calls, self._admit)], options=wire.SERVER_OPTIONS)
+        # Before anything is awaited, so that no thread writes to the store under the sockets' umask.
         addresses = [self._listen(server, address) for address in settings.listen]
+        await peer_port.resume()
         tasks = [asyncio.create_task(self._probe_store())]
         if settings.http:
             # Imported late, as an embedded sidecar starts faster without them.
             from .api.http import HttpServer
             from .api.rest import create_app
 
-            http = HttpServer(create_app(self._services), *settings.http)
+            http = HttpServer(create_app(self._services), *settings.http, settings.tls)
             tasks.append(asyncio.create_task(http.serve([http.socket])))
             addresses.append(http.url)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        await server.start()
-        log.info(
-            "serving %s on %s; buffer of %s in %s",
-            settings.store,
-            " ".join(addresses),
-            text.size(settings.buffer_size),
-            settings.buffer_dir,
-        )
+        buffer = "no buffer, as it only shows the store"
+        if not settings.store_only:
+            await server.start()
+            buffer = f"buffer of {text.size(settings.buffer_size)} in {settings.buffer_dir}"
+        log.info("serving %s on %s; %s", settings.store, " ".join(addresses), buffer)
         on_ready()
 
         while not self._is_done():
@@ -220,6 +186,13 @@ def _keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def _allow_more_files() -> None:
+    """The usual soft limit of 1,024 is less than the sidecar's own limits on connections."""
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def _is_news(record: logging.LogRecord) -> bool:
     """gRPC logs a traceback whenever a client hangs up just as its answer is sent."""
     return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
@@ -227,15 +200,16 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def serve(settings: Settings, on_ready: Callable[[], None] = lambda: None) -> NoReturn:
     """Run a sidecar and end the process. Raises `ValueError`, naming the setting, if it can't start."""
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
-    logging.getLogger("ckptd_service").setLevel(logging.INFO)
+    logs.configure(settings.log_format, settings.log_level)
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
 
     _keep_freed_memory()
+    _allow_more_files()
+    store = open_store(settings.store)
 
     async def main() -> NoReturn:
-        with _premises(settings):
-            server = _Server(settings, recover(settings.buffer_dir, settings.store))
+        with contextlib.nullcontext("") if settings.store_only else premises.occupy(settings) as probe:
+            server = _Server(settings, store, recover(settings.buffer_dir, settings.store), probe)
             code = await server.run(on_ready)
         logging.shutdown()
         # An ordinary exit would wait for threads that are stuck on a store that hangs.

@@ -7,6 +7,7 @@ import os
 import subprocess
 import traceback
 import types
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -121,6 +122,21 @@ class Ranks(list):
     def close(self):
         for rank in self:
             rank.kill()
+
+
+def _call_as(uid, groups, env, function, *args):
+    os.environ.clear()
+    os.environ.update(env)
+    os.setgroups(groups)
+    os.setgid(uid)
+    os.setuid(uid)
+    return function(*args)
+
+
+def as_user(uid, groups, function, *args):
+    """The process changes user after its imports, as this Python may lie where that user can't read."""
+    with ProcessPoolExecutor(1, _context) as pool:
+        return pool.submit(_call_as, uid, groups, dict(os.environ), function, *args).result()
 
 
 class Namespace:

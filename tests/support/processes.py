@@ -46,6 +46,19 @@ def is_running(pid):
         return False
 
 
+def need(program):
+    """Its path. The test is skipped without it, except where every test must run."""
+    if not (path := shutil.which(program)):
+        (pytest.fail if os.environ.get("CKPTD_TEST_REQUIRE_TOOLS") else pytest.skip)(f"{program} is not on PATH")
+    return path
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
 def cli(*args, env=None, **options):
     command = [BIN / "ckptd", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), check=False, **options)
@@ -71,22 +84,17 @@ class Sidecar:
         self.process = None
         self._clients = []
 
+    def _command(self):
+        places = ["--store", self.store, "--buffer-dir", self.buffer, "--listen", self.address]
+        return ["serve", *places, "--http", "127.0.0.1:0", "--buffer-size", "1Gi"]
+
     def start(self):
-        command = [
-            *(self.namespace.prefix if self.namespace else ()),
-            BIN / "ckptd",
-            "serve",
-            "--store",
-            self.store,
-            "--buffer-dir",
-            self.buffer,
-        ]
-        command += ["--listen", self.address, "--http", "127.0.0.1:0", "--buffer-size", "1Gi", *self.flags]
+        command = [*(self.namespace.prefix if self.namespace else ()), BIN / "ckptd", *self._command(), *self.flags]
         with open(self.folder / "log", "w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | self.env)
-        eventually(lambda: " serving " in self.log or self.process.poll() is not None)
+        eventually(lambda: "serving " in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
-        self.url = re.search(r"http://127\.0\.0\.1:\d+(?=;)", self.log)[0]
+        self.url = re.search(r"https?://127\.0\.0\.1:\d+(?=;)", self.log)[0]
         return self
 
     @property
@@ -122,7 +130,8 @@ class Sidecar:
         return httpx.request(method, self.url + path, timeout=60, **options)
 
     def get(self, path):
-        reply = self.request("GET", path)
+        token = self.env.get("CKPTD_TOKEN")
+        reply = self.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
         assert reply.status_code == 200, reply.text
         return reply.json()
 
@@ -131,6 +140,13 @@ class Sidecar:
 
     def slots(self):
         return sorted(self.buffer.glob("*.slot"))
+
+
+class Dashboard(Sidecar):
+    """`ckptd dashboard`."""
+
+    def _command(self):
+        return ["dashboard", "--store", self.store, "--http", "127.0.0.1:0"]
 
 
 class Job:

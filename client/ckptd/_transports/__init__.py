@@ -13,7 +13,7 @@ def shares_memory(sidecar: Sidecar, choice: str) -> bool:
     if choice == "shm" and sidecar.buffer_dir is None:
         raise Unavailable(
             f"transport='shm' needs the sidecar's buffer, {sidecar.hello.buffer_dir}, which this process can't "
-            "open. Mount it at the same path and run as the same user, or use transport='auto'."
+            "open. Mount it at the same path and run as the sidecar's user or in its --group, or use transport='auto'."
         )
     return choice != "stream" and sidecar.buffer_dir is not None
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 import grpc
-from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf import descriptor_pb2
 from google.protobuf.message import Message
 
 from ckptd_proto import names, wire
@@ -197,7 +197,7 @@ def handler(calls: Calls, admit: Callable[[str, Mapping[str, Any]], None]) -> gr
     service.CopyToProto(described)
 
     def wrap(method: descriptor_pb2.MethodDescriptorProto) -> "grpc.RpcMethodHandler[Any, Any]":
-        parse = message_factory.GetMessageClass(service.methods_by_name[method.name].input_type).FromString
+        parse = getattr(pb, service.methods_by_name[method.name].input_type.name).FromString
 
         def call(request: Any, context: handlers.Context) -> Any:
             _patience.set(0.9 * min(context.time_remaining() or _LONGEST_WAIT, _LONGEST_WAIT))

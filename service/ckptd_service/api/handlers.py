@@ -12,13 +12,17 @@ from google.protobuf.message import DecodeError
 from ckptd_proto import wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from ..errors import ServiceError, Stopping
+from .. import counters
+from ..config import Tls
+from ..errors import Overloaded, ServiceError, Stopping, Unauthorized
 from . import messages
 
 log = logging.getLogger(__name__)
 
 # gRPC drops the whole answer if its details pass about 8 KB, and each byte may be escaped as three.
 DETAIL_BYTES = 2000
+# A rank keeps one open, and about ten while it reads.
+MAX_CALLS = 4096
 _CODES = {
     "invalid": grpc.StatusCode.INVALID_ARGUMENT,
     "not_found": grpc.StatusCode.NOT_FOUND,
@@ -30,6 +34,8 @@ _CODES = {
     "unauthorized": grpc.StatusCode.UNAUTHENTICATED,
     "unspecified": grpc.StatusCode.INTERNAL,
 }
+
+_open_calls: set[int] = set()
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -46,6 +52,8 @@ async def _refuse(context: Context, call: str, error: Exception) -> None:
     else:
         log.error("%s failed", call, exc_info=error)
         kind, message = "unspecified", f"the sidecar failed with {error!r}. Its log has the details."
+    if kind == "corrupt":
+        counters.damaged_reads.inc()
     await context.abort(
         _CODES.get(kind, grpc.StatusCode.FAILED_PRECONDITION),
         message.encode(errors="replace")[:DETAIL_BYTES].decode(errors="ignore"),
@@ -64,7 +72,13 @@ def method(
 
     async def serve(request: Any, context: Context) -> bytes | None:
         try:
-            admit(name, dict(context.invocation_metadata() or ()))
+            metadata = dict(context.invocation_metadata() or ())
+            if "origin" in metadata:
+                raise Unauthorized("this sidecar does not take gRPC calls from web pages.")
+            admit(name, metadata)
+            if len(_open_calls) >= MAX_CALLS:
+                raise Overloaded(f"the sidecar has {MAX_CALLS} calls open, which is its limit. Use one for each node.")
+            _open_calls.add(id(context))
             result = call(request, context)
             if isinstance(result, Awaitable):
                 return encode(await result)
@@ -76,7 +90,16 @@ def method(
             raise asyncio.CancelledError from None
         except Exception as error:
             await _refuse(context, name, error)
+        finally:
+            _open_calls.discard(id(context))
         return None
 
     handler: grpc.RpcMethodHandler[Any, Any] = getattr(grpc, f"{kind}_rpc_method_handler")(serve)
     return handler
+
+
+def listen(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
+    """Returns the port. Raises `RuntimeError`. A unix socket needs no TLS, as its permissions guard it."""
+    if tls is None or address.startswith("unix:"):
+        return server.add_insecure_port(address)
+    return server.add_secure_port(address, grpc.ssl_server_credentials([tls.pem]))

@@ -133,7 +133,7 @@ class PeerPort:
         server = grpc.aio.server(handlers=[handler], options=wire.SERVER_OPTIONS)
         bound = await self._node.pools.cpu.run(lambda: _bindable(host))
         try:
-            port = server.add_insecure_port(places.join_host_port(bound, port))
+            port = handlers.listen(server, places.join_host_port(bound, port), self._settings.tls)
         except RuntimeError:
             address = places.join_host_port(host, port)
             raise PeerError(f"--advertise: can't listen on {address} for other nodes. Is it in use?") from None

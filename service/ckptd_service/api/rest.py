@@ -1,43 +1,46 @@
-"""The REST API."""
+"""The REST API, and the dashboard's files."""
 
-from collections.abc import Sequence
+import asyncio
+import importlib.resources
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
+from urllib.parse import urlencode
 
-from fastapi import APIRouter, Depends, FastAPI, Query, Request
-from fastapi.exceptions import RequestValidationError
+from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from pydantic import Field, StrictInt
-from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from ckptd_proto import names
 
-from ..core.models import Checkpoint, Job, Problem, Run, SidecarStatus
+from ..core.models import Attempt, Checkpoint, Job, Run, SidecarStatus
 from ..core.records import Model
-from ..errors import ReadOnly, ServiceError
+from ..errors import ReadOnly
 from ..node import status
 from ..node.services import Services
-from . import auth
+from ..repository.history import History
+from . import metrics, pages, problems
+from .guard import Guard
 
-# How long a request about a run that is being saved here waits for the store before it does without.
-_PATIENCE = 3.0
-_STATUS = {"unauthorized": 401, "read_only": 403, "not_found": 404, "deleted": 404, "unavailable": 503, "timeout": 504}
-_ERRORS: dict[int | str, dict[str, Any]] = {
-    code: {"model": Problem, "description": description}
-    for code, description in {
-        400: "A name or ref is malformed.",
-        401: "The token is missing or wrong.",
-        404: "There is no such run or checkpoint.",
-        409: "A record is damaged, or from a newer ckptd.",
-        503: "The store does not answer.",
-    }.items()
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_PAGED: dict[int | str, dict[str, Any]] = {
+    200: {
+        "headers": {
+            "Link": {"description": 'The next page, as `rel="next"`, if there is one.', "schema": {"type": "string"}},
+            "X-Total-Count": {"description": "How many match, on all pages.", "schema": {"type": "integer"}},
+        }
+    }
 }
 
 
-_WRITE_ERRORS: dict[int | str, dict[str, Any]] = {
-    403: {"model": Problem, "description": "The sidecar has no token, so it is read-only."},
-    504: {"model": Problem, "description": "A checkpoint did not become durable in time."},
-}
+async def _is_fresh(
+    cache_control: Annotated[str, Header(description="`no-cache` has even a long run listed anew.")] = "",
+) -> bool:
+    return "no-cache" in cache_control.lower()
+
+
+Fresh = Annotated[bool, Depends(_is_fresh)]
 Wait = Annotated[float, Query(ge=0, le=3600, description="How many seconds to wait for the store.")]
 
 
@@ -49,108 +52,140 @@ class Probe(Model):
     status: str
 
 
-def _problem(code: int, error: str, message: str) -> JSONResponse:
-    headers = {"WWW-Authenticate": "Bearer"} if code == 401 else None
-    return JSONResponse(Problem(error=error, message=message).model_dump(), code, headers)
+def _announce(page: pages.Page, request: Request, response: Response) -> None:
+    if page.total is not None:
+        response.headers["X-Total-Count"] = str(page.total)
+    if page.next is not None:
+        query = [item for item in request.query_params.multi_items() if item[0] != "after"]
+        # Relative, so that it holds behind any proxy.
+        response.headers["Link"] = f'<?{urlencode([*query, ("after", page.next)])}>; rel="next"'
 
 
-def _translate(request: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, ServiceError):
-        return _problem(_STATUS.get(error.kind, 409), error.kind, str(error))
-    if isinstance(error, HTTPException):
-        kind = "not_found" if error.status_code == 404 else "invalid"
-        return _problem(error.status_code, kind, f"{error.detail}. /openapi.json lists the routes.")
-    if isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        hint = (
-            ' Send {"ref": "latest"} or the like, as Content-Type: application/json.'
-            if first["loc"][0] == "body"
-            else ""
-        )
-        return _problem(400, "invalid", f"{'.'.join(map(str, first['loc'][:2]))}: {first['msg']}.{hint}")
-    return _problem(400, "invalid", str(error))
+def _probes(services: Services) -> APIRouter:
+    router = APIRouter()
 
-
-def create_app(services: Services) -> FastAPI:
-    node, runs = services.node, services.runs
-
-    async def may_write() -> None:
-        if node.settings.token is None:
-            raise ReadOnly("REST is read-only, as this sidecar has no token. Start it with CKPTD_TOKEN set.")
-
-    async def authorize(request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]) -> None:
-        auth.check(node.settings.token, request.headers.get("authorization"))
-
-    # No documentation pages: they would load scripts from other hosts.
-    app = FastAPI(title="ckptd", version=status.version(), openapi_url=None)
-    guarded = APIRouter(dependencies=[Depends(authorize)], responses=_ERRORS)
-    writing = APIRouter(dependencies=[Depends(authorize), Depends(may_write)], responses=_ERRORS | _WRITE_ERRORS)
-    for kind in (ServiceError, HTTPException, RequestValidationError, ValueError):
-        app.add_exception_handler(kind, _translate)
-
-    @app.get("/healthz")
+    @router.get("/healthz")
     async def healthz() -> Probe:
         """The sidecar is alive."""
         return Probe(status="ok")
 
-    @app.get("/readyz", response_model=Probe, responses={503: {"model": Probe, "description": "It is draining."}})
+    @router.get("/readyz", response_model=Probe, responses={503: {"model": Probe, "description": "It is draining."}})
     async def readyz() -> JSONResponse:
         """The sidecar takes new jobs. A store that is down does not change this, as saves are still buffered."""
-        return JSONResponse({"status": "draining"}, 503) if node.draining else JSONResponse({"status": "ready"})
+        draining = services.node.draining
+        return JSONResponse({"status": "draining"}, 503) if draining else JSONResponse({"status": "ready"})
 
-    @guarded.get("/openapi.json", include_in_schema=False)
-    async def openapi() -> JSONResponse:
-        return JSONResponse(app.openapi())
+    return router
 
-    @guarded.get("/v1/status")
+
+def _reads(services: Services) -> APIRouter:
+    node, runs, router = services.node, services.runs, APIRouter(responses=problems.OF_READS)
+
+    @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def get_metrics() -> Response:
+        """In Prometheus' text format."""
+        return Response(metrics.render(status.status(node, runs)), media_type=metrics.CONTENT_TYPE)
+
+    @router.get("/v1/status")
     async def get_status() -> SidecarStatus:
         """The buffer, the flush queue, the store's health and the work at risk."""
         return status.status(node, runs)
 
-    @guarded.get("/v1/runs")
-    async def list_runs() -> list[Run]:
-        return await runs.summaries(_PATIENCE)
+    @router.get("/v1/runs", responses=_PAGED)
+    async def list_runs(
+        query: Annotated[pages.RunQuery, Query()], fresh: Fresh, request: Request, response: Response
+    ) -> list[Run]:
+        """By name."""
+        found = await runs.names(query.wants, query.limit + 1)
+        _announce(pages.Page(found[-2] if len(found) > query.limit else None), request, response)
+        return await asyncio.gather(*(runs.look(name, History.overview, fresh=fresh) for name in found[: query.limit]))
 
-    @guarded.get("/v1/runs/{run}")
-    async def get_run(run: str) -> Run:
-        return await runs.read(names.run_name(run), lambda h: h.require().summary(), patience=_PATIENCE)
+    @router.get("/v1/runs/{run}")
+    async def get_run(run: str, fresh: Fresh) -> Run:
+        return await runs.look(names.run_name(run), lambda history: history.require().summary(), fresh=fresh)
 
-    @guarded.get("/v1/runs/{run}/checkpoints")
-    async def list_checkpoints(run: str) -> Sequence[Checkpoint]:
-        """Oldest first."""
-        return await runs.read(names.run_name(run), lambda h: h.require().checkpoints(), patience=_PATIENCE)
+    @router.get("/v1/runs/{run}/checkpoints", responses=_PAGED)
+    async def list_checkpoints(
+        run: str, query: Annotated[pages.CheckpointQuery, Query()], fresh: Fresh, request: Request, response: Response
+    ) -> list[Checkpoint]:
+        found, page = await runs.look(names.run_name(run), lambda h: pages.checkpoints(h, query), fresh=fresh)
+        _announce(page, request, response)
+        return found
 
-    @guarded.get("/v1/runs/{run}/checkpoints/{ref}")
-    async def get_checkpoint(run: str, ref: str) -> Checkpoint:
+    @router.get("/v1/runs/{run}/checkpoints/{ref}")
+    async def get_checkpoint(run: str, ref: str, fresh: Fresh) -> Checkpoint:
         """`ref` is `latest`, `best`, a step, a tag or an id."""
-        return await runs.read(names.run_name(run), lambda h: h.checkpoint(h.resolve(ref)), patience=_PATIENCE)
+        return await runs.look(names.run_name(run), lambda h: h.checkpoint(h.resolve(ref)), fresh=fresh)
 
-    @guarded.get("/v1/runs/{run}/ranks")
+    @router.get("/v1/runs/{run}/attempts", responses=_PAGED)
+    async def list_attempts(
+        run: str, query: Annotated[pages.IdQuery, Query()], fresh: Fresh, request: Request, response: Response
+    ) -> list[Attempt]:
+        """The run's lineage. A checkpoint's id starts with that of its attempt."""
+        found, page = await runs.look(names.run_name(run), lambda h: pages.attempts(h, query), fresh=fresh)
+        _announce(page, request, response)
+        return found
+
+    @router.get("/v1/runs/{run}/ranks")
     async def list_ranks(run: str) -> Job:
         """Every rank of the run's job, on whichever node."""
         return await status.job(node, names.run_name(run))
 
-    @writing.put("/v1/runs/{run}/tags/{name}")
+    return router
+
+
+def _writes(services: Services) -> APIRouter:
+    async def may_write() -> None:
+        if services.node.settings.token is None:
+            raise ReadOnly("REST is read-only, as this sidecar has no token. Start it with CKPTD_TOKEN set.")
+
+    router = APIRouter(dependencies=[Depends(may_write)], responses=problems.OF_WRITES)
+
+    @router.put("/v1/runs/{run}/tags/{name}")
     async def put_tag(run: str, name: str, target: Target, timeout: Wait = 600) -> Checkpoint:
         """Set or move a tag."""
         return await services.edits.tag(names.run_name(run), names.tag_name(name), str(target.ref), timeout)
 
-    @writing.delete("/v1/runs/{run}/tags/{name}")
+    @router.delete("/v1/runs/{run}/tags/{name}")
     async def delete_tag(run: str, name: str) -> Checkpoint:
         """Answers with the checkpoint that had the tag."""
         return await services.edits.untag(names.run_name(run), names.tag_name(name))
 
-    @writing.post("/v1/runs/{run}/rollback")
+    @router.post("/v1/runs/{run}/rollback")
     async def roll_back(run: str, target: Target, timeout: Wait = 600) -> Checkpoint:
         """Make a checkpoint the latest, and fence the running job."""
         return await services.edits.rollback(names.run_name(run), str(target.ref), timeout)
 
-    @writing.post("/v1/flush")
+    @router.post("/v1/flush")
     async def flush(timeout: Wait = 600) -> SidecarStatus:
         """Answers once every job's newest buffered checkpoint is durable."""
         await services.edits.flush(timeout)
-        return status.status(node, runs)
+        return status.status(services.node, services.runs)
 
-    app.include_router(guarded)
-    app.include_router(writing)
-    return app
+    return router
+
+
+def _file(content: bytes, media_type: str) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        return Response(content, media_type=media_type)
+
+    return endpoint
+
+
+def create_app(services: Services) -> ASGIApp:
+    # No documentation pages: they would load scripts from other hosts.
+    app = FastAPI(title="ckptd", version=status.version(), docs_url=None, redoc_url=None)
+    for kind in problems.HANDLED:
+        app.add_exception_handler(kind, problems.translate)
+    app.include_router(_probes(services))
+    for router in (_reads(services), _writes(services)):
+        # This only tells OpenAPI of the token. The guard checks it.
+        app.include_router(router, dependencies=[Depends(HTTPBearer(auto_error=False))])
+
+    public = {"/healthz", "/readyz"}
+    for file in (importlib.resources.files(__package__) / "dashboard").iterdir():
+        if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/static/{file.name}"
+            app.add_route(path, _file(file.read_bytes(), media_type), include_in_schema=False)
+            public.add(path)
+    return Guard(app, services.node.settings.token, public)

@@ -43,6 +43,11 @@ def cost(capacity: int) -> int:
     return capacity + capacity // _RECORD_RATIO + _RECORD_BYTES
 
 
+def needed(size: int) -> int:
+    """The budget to ask a user for. It is rounded up, so that the figure that a message prints is enough."""
+    return cost(size) * 21 // 20
+
+
 def largest(allowance: int) -> int:
     """The largest capacity that costs at most `allowance`."""
     return max(0, allowance - _RECORD_BYTES) * _RECORD_RATIO // (_RECORD_RATIO + 1) // PAGE * PAGE

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import InUse
+from . import files
 
 
 @contextlib.contextmanager
-def exclusive(path: Path, in_use: str) -> Iterator[None]:
+def exclusive(path: Path, group: int | None, in_use: str) -> Iterator[None]:
     """Hold `path` as a lock file, and remove it afterwards. Raises `InUse(in_use)`."""
     while True:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_folder(path.parent, group)
         # An exiting sidecar may remove the file, or its folder, at any of these steps.
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as attempt:
-            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            fd = files.opener(path, os.O_RDWR | os.O_CREAT)
             attempt.callback(os.close, fd)
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

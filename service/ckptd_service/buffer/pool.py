@@ -1,13 +1,15 @@
 """The slots of one buffer, kept within its budget."""
 
 import errno
+import math
 import secrets
-import shutil
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 
 from ckptd_proto import text
 
+from .. import host
 from ..errors import BufferFull
 from . import budget
 from .budget import Allocate, Candidate, Reuse, Use
@@ -17,15 +19,25 @@ InThread = Callable[[Callable[[], None]], Awaitable[None]]
 
 
 class Buffer:
-    def __init__(self, folder: Path, size: int, slots: Iterable[Slot], in_thread: InThread) -> None:
+    def __init__(self, folder: Path, size: int, group: int | None, slots: Iterable[Slot], in_thread: InThread) -> None:
         self.folder = folder
         self.size = size
         self.slots = {slot.id: slot for slot in slots}
+        self.in_memory = host.is_memory(folder)
+        self._group = group
+        self._volume_free, self._measured_at = 0, -math.inf
         self._in_thread = in_thread
 
     @property
     def used(self) -> int:
         return sum(budget.cost(slot.capacity) for slot in self.slots.values())
+
+    @property
+    def volume_free(self) -> int:
+        """As of the last second. Each system call on the event loop may cost it a wait for the GIL."""
+        if time.monotonic() - self._measured_at > 1:
+            self._volume_free, self._measured_at = host.volume(self.folder).free, time.monotonic()
+        return self._volume_free
 
     def holding(self, run: str, checkpoint: str) -> dict[int, Slot]:
         """The sealed slots of a checkpoint, by rank."""
@@ -43,8 +55,8 @@ class Buffer:
             each = f", or {text.size(self.size / ranks)} for each of {ranks} ranks" if ranks > 1 else ""
             raise BufferFull(
                 f"a shard of {text.size(size)} can never fit: the buffer has {text.size(self.size)}{each}. "
-                f"Raise --buffer-size (CKPTD_BUFFER_SIZE) to at least {text.size(_needed(size) * ranks)}, or to "
-                f"{text.size(2 * _needed(size) * ranks)} so that a save need not wait for the last flush."
+                f"Raise --buffer-size (CKPTD_BUFFER_SIZE) to at least {text.size(budget.needed(size) * ranks)}, or to "
+                f"{text.size(2 * budget.needed(size) * ranks)} so that a save need not wait for the last flush."
             )
 
     async def take(self, owner: tuple[str, int], size: int, share: int, use: Callable[[Slot], Use]) -> Slot | None:
@@ -74,7 +86,7 @@ class Buffer:
                 return None
             raise BufferFull(
                 f"a shard of {text.size(size)} does not fit in {self.folder}, whose volume has only "
-                f"{text.size(shutil.disk_usage(self.folder).free)} free. Enlarge it, or change --buffer-dir."
+                f"{text.size(host.volume(self.folder).free)} free. Enlarge it, or change --buffer-dir."
             ) from None
 
     async def _allocate(self, owner: tuple[str, int], plan: Allocate) -> Slot:
@@ -85,7 +97,7 @@ class Buffer:
         self.slots[slot.id] = slot
         try:
             with slot.pinned():
-                await self._in_thread(slot.allocate)
+                await self._in_thread(lambda: slot.allocate(self._group))
         except BaseException:
             self.remove(slot)
             raise
@@ -97,8 +109,3 @@ class Buffer:
         if removed:
             del self.slots[slot.id]
         return removed
-
-
-def _needed(size: int) -> int:
-    # Rounded up, so that the figure that a message prints is enough.
-    return budget.cost(size) * 21 // 20

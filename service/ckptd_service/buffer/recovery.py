@@ -1,5 +1,6 @@
 """Rebuilds the slots from what an earlier sidecar left in the buffer's folder."""
 
+import errno
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from ..core import records
 from ..core.records import SealRecord
 from ..errors import Corrupt, NewerFormat
+from . import files
 from .slot import DATA, DURABLE, SEALED, Slot
 
 _OURS = re.compile(r"[0-9a-f]{16}")
@@ -25,7 +27,7 @@ def recover(folder: Path, store: str) -> Recovered:
     stems = {path.stem for suffix in (DATA, SEALED, DURABLE) for path in folder.glob(f"*{suffix}")}
     for stem in sorted(filter(_OURS.fullmatch, stems)):
         path = folder / (stem + DATA)
-        slot = Slot(path, path.stat().st_size if path.exists() else 0, owner=("", 0))
+        slot = Slot(path, path.lstat().st_size if path.exists() else 0, owner=("", 0))
         durable = path.with_suffix(DURABLE).exists()
         record = path.with_suffix(DURABLE if durable else SEALED)
         if record.exists():
@@ -49,7 +51,11 @@ def recover(folder: Path, store: str) -> Recovered:
 
 def _adopt(slot: Slot, record: Path, store: str, durable: bool) -> None:
     try:
-        seal = records.decode(SealRecord, record.read_bytes(), str(record))
+        seal = records.decode(SealRecord, files.read(record), str(record))
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise ValueError(f"--buffer-dir: can't read {record}: {error.strerror}.") from None
+        raise Corrupt(f"{record} is a link.") from None
     except NewerFormat as error:
         raise ValueError(f"--buffer-dir: {error}") from None
     if seal.store != store:

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import errno
 import fcntl
 import itertools
 import os
@@ -15,6 +16,7 @@ from ckptd_proto.names import MAX_CHUNK
 from ..core import records
 from ..core.records import Chunk, SealRecord
 from ..errors import Corrupt
+from . import files
 
 DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
 
@@ -59,10 +61,10 @@ class Slot:
         finally:
             self.pins -= 1
 
-    def allocate(self) -> None:
+    def allocate(self, group: int | None) -> None:
         """Take the memory now, so that a full volume is an error here and not a SIGBUS in the trainer."""
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        files.make_folder(self.path.parent, group)
+        fd = files.create(self.path, group)
         try:
             os.posix_fallocate(fd, 0, self.capacity)
         except OSError:
@@ -73,7 +75,7 @@ class Slot:
 
     def is_whole(self) -> bool:
         try:
-            return self.path.stat().st_size == self.capacity
+            return self.path.lstat().st_size == self.capacity
         except FileNotFoundError:
             return False
 
@@ -81,8 +83,10 @@ class Slot:
     def _exclusive(self) -> Iterator[int | None]:
         """Raises `BlockingIOError` while a client holds the writer's lock."""
         try:
-            fd = os.open(self.path, os.O_RDWR)
-        except FileNotFoundError:
+            fd = files.opener(self.path, os.O_RDWR)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ELOOP):
+                raise
             yield None
             return
         try:
@@ -119,9 +123,7 @@ class Slot:
             self.path.with_suffix(suffix).unlink(missing_ok=True)
 
     def write_seal(self, seal: SealRecord) -> None:
-        partial = self.path.with_suffix(PARTIAL)
-        partial.write_bytes(records.encode(seal))
-        partial.replace(self.path.with_suffix(SEALED))
+        files.replace(self.path.with_suffix(SEALED), self.path.with_suffix(PARTIAL), records.encode(seal))
 
     def set_seal(self, seal: SealRecord | None) -> None:
         self.seal, self.durable, self.arrived = seal, False, []
@@ -136,7 +138,7 @@ class Slot:
         if not hasattr(_scratch, "view"):
             _scratch.view = memoryview(bytearray(MAX_CHUNK))
         try:
-            with open(self.path, "rb", buffering=0) as file:
+            with open(self.path, "rb", buffering=0, opener=files.opener) as file:
                 for offset, size in ranges:
                     view = _scratch.view[:size]
                     if os.preadv(file.fileno(), [view], offset) < size:

@@ -1,13 +1,13 @@
 """Keeps, beside the slots, who else takes part in each attempt that spans nodes."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..core import records
 from ..core.records import TeamRecord
 from ..errors import Corrupt, NewerFormat
+from . import files
 
 _SUFFIX = ".team"
 
@@ -18,11 +18,7 @@ def _path(folder: Path, team: TeamRecord) -> Path:
 
 def write(folder: Path, team: TeamRecord) -> None:
     path = _path(folder, team)
-    partial = path.with_suffix(".partial")
-    # It holds the peers' keys.
-    with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(records.encode(team))
-    partial.replace(path)
+    files.replace(path, path.with_suffix(".partial"), records.encode(team))
 
 
 def remove(folder: Path, team: TeamRecord) -> None:
@@ -32,5 +28,5 @@ def remove(folder: Path, team: TeamRecord) -> None:
 def read_all(folder: Path) -> Iterator[TeamRecord]:
     for path in sorted(folder.glob(f"*{_SUFFIX}")):
         # Without it the node only has to wait for the leader, or for the next restore, to find it.
-        with contextlib.suppress(Corrupt, NewerFormat):
-            yield records.decode(TeamRecord, path.read_bytes(), str(path))
+        with contextlib.suppress(Corrupt, NewerFormat, OSError):
+            yield records.decode(TeamRecord, files.read(path), str(path))

@@ -7,6 +7,7 @@ import secrets
 from ckptd_proto.wire import STAGE_BYTES
 
 from ..errors import BufferFull
+from . import files
 from .budget import Use
 from .pool import Buffer
 from .slot import Slot
@@ -20,7 +21,7 @@ class Window:
         self.busy = False
         self._buffer = buffer
         self._slot = slot
-        with open(slot.path, "r+b") as file:
+        with open(slot.path, "r+b", opener=files.opener) as file:
             self.memory = memoryview(mmap.mmap(file.fileno(), STAGE_BYTES))
         slot.pins += 1
 

@@ -1,22 +1,27 @@
 """The `ckptd` command."""
 
+import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from .. import config
 from ..errors import ServiceError
-from . import convert, history, removal, runs, serve, status
+from . import convert, doctor, history, removal, runs, serve, status
+
+# typer does not export it, and only some versions take it from click.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     help="Asynchronous checkpoints for PyTorch: host memory first, then object storage.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(serve.serve, status.status, runs.ls, runs.show, history.tag, history.rollback, history.verify),
+    *(serve.serve, serve.dashboard, doctor.doctor, status.status),
+    *(runs.ls, runs.show, history.tag, history.rollback, history.verify),
     *(removal.prune, removal.rm, convert.export, convert.import_),
 ):
     app.command(command.__name__.rstrip("_"))(command)
@@ -37,9 +42,25 @@ def _options(
     pass
 
 
+def _naming_variable(message: str) -> str:
+    """A setting that came from a variable is called by that name too."""
+    flag = message.partition(": ")[0]
+    typed = any(argument.partition("=")[0] == flag for argument in sys.argv)
+    if flag.startswith("--") and not typed and config.variable(flag) in os.environ:
+        return f"{config.variable(flag)} or {message}"
+    return message
+
+
 def main() -> None:
     try:
-        app(prog_name="ckptd")
+        # Not standalone, or a mistyped flag would get a box of several lines.
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="ckptd", standalone_mode=False))
     except (ServiceError, ValueError) as error:
-        print(f"ckptd: {error}", file=sys.stderr)
+        print(f"ckptd: {_naming_variable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ValueError) else 1)
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "ckptd"
+        print(f"ckptd: {' '.join(error.format_message().split())} See `{command} --help`.", file=sys.stderr)
+        sys.exit(2)
+    except typer.Abort:
+        sys.exit(130)

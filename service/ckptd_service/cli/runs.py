@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
 
@@ -43,7 +44,7 @@ def ls(
 
 
 def _list_runs(catalog: Catalog, json: bool) -> None:
-    runs = [History.stored(catalog, name).summary() for name in catalog.run_names()]
+    runs = [History.stored(catalog, name).overview() for name in catalog.run_names()]
     if json:
         output.as_json(runs)
     elif not runs:
@@ -57,6 +58,9 @@ def _list_runs(catalog: Catalog, json: bool) -> None:
                 for run in runs
             ),
         )
+        for run in runs:
+            if run.problem:
+                print(f"Run {run.name!r} can't be read: {run.problem.message}", file=sys.stderr)
 
 
 def _list_checkpoints(history: History, json: bool) -> None:

@@ -118,6 +118,10 @@ class Commit:
     layout: tuple[str, bytes] | None
     tags: tuple[str, ...]
 
+    @property
+    def checkpoint(self) -> str:
+        return self.record.id
+
 
 @dataclass(frozen=True)
 class Holding:

@@ -57,13 +57,28 @@ class Run(Model):
     stale: str | None = Field(
         default=None, description="Why this comes from an earlier listing of the store, if it does."
     )
+    problem: Problem | None = Field(default=None, description="In a list of runs: why this one can't be read.")
+
+
+class Attempt(Model):
+    """One launch of a run, or one rollback."""
+
+    id: str
+    parent: str | None = Field(description="The position that it continues. That checkpoint may be gone.")
+    world_size: int
+    rollback: bool
 
 
 class BufferStatus(Model):
     folder: str
     budget_bytes: int
-    used_bytes: int
+    used_bytes: int = Field(description="All of its slots. They are kept for reuse, so this says little about room.")
+    busy_bytes: int = Field(description="The slots that are being written or read, or are not yet flushed.")
     slots: int
+    waiting_saves: int = Field(description="Saves that have waited for room for more than a second.")
+    in_memory: bool
+    volume_free_bytes: int
+    memory_limit_bytes: int = Field(description="The least of the host's memory and the sidecar's cgroup limits.")
 
 
 class StoreStatus(Model):
@@ -71,6 +86,10 @@ class StoreStatus(Model):
     healthy: bool
     error: str | None
     failing_since: datetime | None
+    last_error: str | None = Field(description="It stays after the store has recovered.")
+    last_error_at: datetime | None
+    uploaded_bytes: int = Field(description="Since the sidecar started.")
+    upload_bytes_per_second: float | None = Field(description="Of the last uploads, idle time aside.")
 
 
 class Owed(Model):
@@ -111,6 +130,15 @@ class Job(Model):
     error: str | None = Field(default=None, description="Why only this node's ranks are known, if so.")
 
 
+class Finding(Model):
+    """The outcome of one of `ckptd doctor`'s checks."""
+
+    check: str
+    verdict: Literal["ok", "warning", "failed", "skipped"]
+    message: str
+    remedy: str | None = None
+
+
 class Removal(Model):
     """What a deletion removed, or would remove."""
 
@@ -141,18 +169,25 @@ class AttemptStatus(Model):
     world_size: int
     role: Literal["leader", "follower"]
     connected_ranks: tuple[int, ...]
+    durable_step: int | None = Field(description="The newest that this sidecar has seen become durable.")
+    unsaved_seconds: float = Field(description="Since that step was saved, or else since the job came here.")
     unfinished: tuple[Checkpoint, ...] = Field(description="Its incomplete and failed checkpoints.")
     error: str | None
 
 
 class SidecarStatus(Model):
     version: str
+    host: str
     pid: int
+    time: datetime = Field(description="The sidecar's clock, to tell ages by.")
     state: Literal["serving", "draining"]
     embedded: bool
+    store_only: bool = Field(description="It is `ckptd dashboard`, which takes no trainers and has no buffer.")
     buffer: BufferStatus
     store: StoreStatus
-    queue: tuple[Owed, ...] = Field(description="Checkpoints that are buffered and not yet durable.")
+    queue: tuple[Owed, ...] = Field(
+        description="What is buffered and not yet durable. Across nodes, also what is still incomplete."
+    )
     at_risk: AtRisk
     attempts: tuple[AttemptStatus, ...]
     warnings: tuple[str, ...]

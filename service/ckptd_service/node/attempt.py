@@ -9,14 +9,16 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 from ckptd_proto import text
-from ckptd_proto.names import step_of
+from ckptd_proto.names import is_rollback, step_of
 
+from .. import counters
 from ..buffer.slot import Slot
 from ..core.messages import LEFT, Announcement, Holding, Report, Summary, Trouble, Upload
 from ..core.models import Checkpoint, Problem, RankStatus, Stage
 from ..core.records import AttemptRecord, SealRecord, TeamRecord
 from ..core.tally import Tally
 from ..errors import Fenced
+from ..logs import about
 from ..repository.salvage import summarize
 from .means import Means
 
@@ -43,6 +45,17 @@ class _Rank:
     error: str | None = None
 
 
+def _account_for(run: str, settled: Checkpoint) -> None:
+    counters.checkpoints.labels("superseded" if settled.superseded else settled.status).inc()
+    extra = about(run, settled.step)
+    if settled.status == "durable":
+        log.info("step %d is durable (%s)", settled.step, text.size(settled.nbytes), extra=extra)
+        if settled.saved_at:
+            counters.durable_delay.observe(max(0.0, time.time() - settled.saved_at.timestamp()))
+    elif settled.problem:
+        log.log(logging.DEBUG if settled.superseded else logging.WARNING, "%s", settled.problem.message, extra=extra)
+
+
 class Attempt:
     def __init__(self, run: str, record: AttemptRecord, means: Means) -> None:
         self.run = run
@@ -52,7 +65,9 @@ class Attempt:
         self.summaries: dict[tuple[str, int], Summary] = {}
         self.lost: set[tuple[str, int]] = set()
         self.watchers: set[Watcher] = set()
+        self.first_seen = time.time()
         self.last_seen = time.monotonic()
+        self.newest_durable: Checkpoint | None = None
         self.fenced_by: str | None = None
         # Set if the attempt spans nodes.
         self.team: TeamRecord | None = None
@@ -127,7 +142,7 @@ class Attempt:
 
     def check_not_fenced(self) -> None:
         if self.fenced_by:
-            cause = "been rolled back" if "-r" in self.fenced_by else "gone on in a newer attempt"
+            cause = "been rolled back" if is_rollback(self.fenced_by) else "gone on in a newer attempt"
             raise Fenced(
                 f"run {self.run!r} has {cause} ({self.fenced_by}), so this one may save no "
                 "more. Stop this job, call restore() to join the run again, or save under another run name."
@@ -282,10 +297,10 @@ class Attempt:
         self.checkpoints[id] = checkpoint
         for watcher in self.watchers:
             watcher.unsent[id] = checkpoint
-        if checkpoint.status == "durable":
-            log.info("run %r: step %d is durable (%s)", self.run, step_of(id), text.size(checkpoint.nbytes))
-        elif checkpoint.problem and not checkpoint.superseded:
-            log.warning("run %r: %s", self.run, checkpoint.problem.message)
+        if checkpoint.status == "durable" and id > (self.newest_durable.id if self.newest_durable else ""):
+            self.newest_durable = checkpoint
+        if checkpoint.settled and not (before and before.settled and before.status == checkpoint.status):
+            _account_for(self.run, checkpoint)
 
     def _forget_settled(self) -> None:
         for id in {id for id, _ in self.summaries if self.is_settled(id)}:

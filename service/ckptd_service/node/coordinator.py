@@ -16,6 +16,7 @@ from ..core.messages import Announcement, Commit, Report, Trouble
 from ..core.models import Checkpoint, Problem, RankStatus
 from ..core.records import CommitRecord, Contact, Member
 from ..errors import Deleted, StoreError
+from ..logs import about
 from ..repository import commits, prune
 from .attempt import Attempt
 from .link import Link
@@ -165,7 +166,7 @@ class Coordinator:
 
     def _next(self) -> Coroutine[Any, Any, None] | None:
         unsettled = self.leader.unsettled
-        self._todo = [a for a in self._todo if (a.record.id if isinstance(a, Commit) else a.checkpoint) in unsettled]
+        self._todo = [action for action in self._todo if action.checkpoint in unsettled]
         if not self.registered and self._must_register():
             return self._register()
         return self._do(self._todo[0]) if self._todo else None
@@ -206,7 +207,7 @@ class Coordinator:
             self.announce()
 
     async def _do(self, action: Begin | LookUp | Commit) -> None:
-        id = action.record.id if isinstance(action, Commit) else action.checkpoint
+        id = action.checkpoint
         in_thread = self._means.pools.records.run
         event: Event
         try:
@@ -250,5 +251,5 @@ class Coordinator:
             is_latest = not attempt.fenced_by and record.id >= self.leader.newest_durable
             await self._means.pools.records.run(lambda: self._commits.tidy(record.id, tags, is_latest=is_latest))
         except StoreError as error:
-            log.warning("run %r: step %d is durable, but %s", attempt.run, checkpoint.step, error)
+            log.warning("step %d is durable, but %s", checkpoint.step, error, extra=about(attempt.run, checkpoint.step))
         return Settled(checkpoint.model_copy(update={"tags": tags}))

@@ -13,6 +13,7 @@ from ckptd_proto.names import step_of
 from ..buffer.slot import Slot
 from ..core.messages import Flush
 from ..errors import Corrupt, Deleted, StoreError
+from ..logs import about
 from ..repository import commits, salvage, upload
 from ..repository.upload import Placed
 from ..stores import TRANSFERS
@@ -143,7 +144,8 @@ class Flusher:
         except Corrupt as error:
             attempt.blame(rank, str(error))
             if attempt.team and (attempt.record.replicas or attempt.upstream is None):
-                log.error("run %r: step %d needs another node's copy, as %s", attempt.run, step_of(id), error)
+                step = step_of(id)
+                log.error("step %d needs another node's copy, as %s", step, error, extra=about(attempt.run, step))
                 attempt.discard(id, rank)
             else:
                 attempt.fail(id, error.kind, f"step {step_of(id)} is lost: {error}")

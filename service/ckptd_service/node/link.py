@@ -11,6 +11,7 @@ from ..core.messages import Announcement, Report
 from ..core.models import RankStatus
 from ..core.records import Contact
 from ..errors import ServiceError
+from ..logs import about
 from .attempt import Attempt
 from .means import Means
 from .peers import Appointment, PieceLists, dump, parse
@@ -66,7 +67,7 @@ class Link:
             await asyncio.sleep(_REDIAL)
 
     def _declare_gone(self) -> None:
-        log.warning("run %r: %s", self._attempt.run, self.error)
+        log.warning("%s", self.error, extra=about(self._attempt.run))
         self._tell(Gone(self.contact.node))
 
     async def _converse(self, call: Any) -> None:

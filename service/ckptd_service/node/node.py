@@ -3,6 +3,8 @@
 import logging
 import time
 
+from ckptd_proto.names import is_rollback
+
 from ..buffer import teams
 from ..buffer.budget import Use
 from ..buffer.pool import Buffer
@@ -15,6 +17,7 @@ from ..core.records import AttemptRecord, Contact
 from ..errors import Corrupt
 from ..repository.catalog import Catalog
 from ..stores import Store
+from ..stores.metered import MeteredStore
 from .means import Means
 from .part import Part
 from .peers import Peers
@@ -35,8 +38,11 @@ class Node:
     def __init__(self, settings: Settings, store: Store, recovered: Recovered) -> None:
         self.settings = settings
         self.pools = Pools()
-        self.catalog = Catalog(store)
-        self.buffer = Buffer(settings.buffer_dir, settings.buffer_size, recovered.slots, self.pools.cpu.run)
+        self.store = MeteredStore(store)
+        self.catalog = Catalog(self.store)
+        self.buffer = Buffer(
+            settings.buffer_dir, settings.buffer_size, settings.group, recovered.slots, self.pools.cpu.run
+        )
         self.changed = Signal()
         self.peers = Peers(settings)
         self.attempts: dict[tuple[str, str], Part] = {}
@@ -101,7 +107,7 @@ class Node:
 
     def fence(self, run: str, by: str) -> None:
         for older in self.of_run(run):
-            if older.record.id < by and not older.fenced_by and (older.started or "-r" in by):
+            if older.record.id < by and not older.fenced_by and (older.started or is_rollback(by)):
                 older.fenced_by = by
                 if older.coordinator:
                     older.coordinator.announce()

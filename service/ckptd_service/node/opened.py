@@ -16,6 +16,7 @@ from ..buffer.window import Window
 from ..core import layout, records
 from ..core.records import CommitRecord, Contact, IndexRecord
 from ..errors import Corrupt, NotFound, PeerError, ServiceError
+from ..logs import about
 from ..repository import download, holds
 from .lease import ReadLease
 from .node import Node
@@ -190,11 +191,15 @@ class Opened:
             self._stored[rank] = await self._node.pools.records.insist(work)
         return self._stored[rank]
 
+    def _warn_of(self, error: ServiceError) -> None:
+        step = step_of(self._id)
+        log.warning("step %d needs another copy, as %s", step, error, extra=about(self._run.name, step))
+
     def _note_failure(self, peer: Contact, error: ServiceError) -> None:
         if isinstance(error, PeerError):
             self._failed_peers.add(peer.node)
         if not isinstance(error, NotFound):
-            log.warning("run %r: step %d is read from another copy, as %s", self._run.name, step_of(self._id), error)
+            self._warn_of(error)
 
     async def index(self, rank: int) -> Index:
         if (slot := self.slots().get(rank)) and slot.seal:
@@ -242,7 +247,7 @@ class Opened:
                         done += 1
             except Corrupt as error:
                 damage = error
-                log.warning("run %r: step %d needs another copy, as %s", self._run.name, step_of(self._id), error)
+                self._warn_of(error)
         for group in _ranges(chunks, positions[done:]):
 
             async def fetch(places: Sequence[int], group: list[int] = group) -> list[Fetched]:

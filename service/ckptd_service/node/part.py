@@ -9,6 +9,7 @@ from ..buffer import teams
 from ..core.messages import Report
 from ..core.records import AttemptRecord, Contact, Member, TeamRecord
 from ..errors import BufferFull, Fenced
+from ..logs import about
 from . import link
 from .attempt import Attempt
 from .coordinator import Coordinator
@@ -112,7 +113,7 @@ class Part(Attempt):
         self.coordinator.lead(tuple(members))
         self.coordinator.tell(stored)
         self.report()
-        log.info("run %r: finishing the flushes of attempt %s", self.run, self.record.id)
+        log.info("finishing the flushes of attempt %s", self.record.id, extra=about(self.run))
 
     def follow(self, appointment: Appointment, announcements: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
         if not self._yields_to(appointment.term):

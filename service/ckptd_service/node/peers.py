@@ -136,7 +136,9 @@ class Peers:
 
     @contextlib.contextmanager
     def _channel(self, address: str) -> Iterator[grpc.aio.Channel]:
-        channel, users = self._channels.pop(address) if address in self._channels else (wire.async_channel(address), 0)
+        trust = self._settings.tls.trust if self._settings.tls else None
+        known = address in self._channels
+        channel, users = self._channels.pop(address) if known else (wire.async_channel(address, trust), 0)
         self._channels[address] = channel, users + 1
         try:
             yield channel
@@ -181,7 +183,10 @@ def _translate(contact: Contact, error: grpc.aio.AioRpcError) -> ServiceError:
     who = f"the sidecar on {contact.host} ({contact.address})"
     kind = next((value for key, value in tuple(error.trailing_metadata() or ()) if key == wire.ERROR_KEY), None)
     if kind is None:
-        return PeerError(f"{who} does not answer. Check that it runs, the network, and its --advertise setting.")
+        remedy = "Check that it runs, the network, its --advertise setting, and that both have TLS or neither."
+        if "certificate" in (obstacle := wire.obstacle(contact.address, error.details() or "") or ""):
+            remedy = obstacle
+        return PeerError(f"{who} does not answer. {remedy}")
     if kind == "ERROR_KIND_UNAUTHORIZED":
         return PeerError(f"{who} refuses this one's token. Give all of a job's sidecars the same CKPTD_TOKEN.")
     known = {"ERROR_KIND_NOT_FOUND": NotFound, "ERROR_KIND_CORRUPT": Corrupt}

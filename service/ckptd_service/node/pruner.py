@@ -9,6 +9,7 @@ from ckptd_proto import text
 from ckptd_proto.names import step_of
 
 from ..errors import ServiceError
+from ..logs import about
 from ..repository import prune
 from .means import Means
 
@@ -59,12 +60,10 @@ class Pruner:
         try:
             done = await self._means.pools.records.insist(work)
         except Exception as error:
-            message = f"retention was not applied: {error}"
-            if not self.error:
-                log.error("run %r: %s", self._run, message, exc_info=not isinstance(error, ServiceError))
-            self.error = message
+            self.error = f"retention was not applied: {error}"
+            log.error("%s", self.error, exc_info=not isinstance(error, ServiceError), extra=about(self._run))
             return
         self.error = ""
         if done.deleted:
             steps = text.listing([step_of(id) for id in done.deleted])
-            log.info("run %r: deleted step %s, which freed %s", self._run, steps, text.size(done.freed_bytes))
+            log.info("deleted step %s, which freed %s", steps, text.size(done.freed_bytes), extra=about(self._run))

@@ -12,6 +12,7 @@ from ..buffer.slot import Slot
 from ..core import records
 from ..core.records import Contact
 from ..errors import Corrupt, ServiceError
+from ..logs import about
 from .attempt import Attempt
 from .means import Means
 
@@ -27,7 +28,6 @@ class Replicator:
         # By rank and target. Each sends its shards in order, so that all nodes complete the same checkpoint first.
         self._lanes: dict[tuple[int, Contact], asyncio.Task[None]] = {}
         self._sent: set[tuple[str, int, Contact, int]] = set()
-        self._complained = False
 
     def _due(self) -> dict[tuple[int, Contact], str]:
         attempt, news = self._attempt, self._attempt.announcement
@@ -67,10 +67,10 @@ class Replicator:
                     (error,) = await asyncio.gather(sending, return_exceptions=True)
             if isinstance(error, Exception):
                 attempt.blame(rank, f"step {step_of(id)} was not copied to {target.host}: {error}")
-                if not self._complained:
-                    trace = None if isinstance(error, ServiceError) else error
-                    log.warning("run %r: a shard was not replicated: %s", attempt.run, error, exc_info=trace)
-                self._complained = True
+                trace = None if isinstance(error, ServiceError) else error
+                log.warning(
+                    "a shard was not replicated: %s", error, exc_info=trace, extra=about(attempt.run, step_of(id))
+                )
                 if not isinstance(error, Corrupt):
                     await asyncio.sleep(_PAUSE)
                     return
@@ -87,7 +87,6 @@ class Replicator:
                     await call.write(part)
                 await call.done_writing()
                 await call.read()
-        self._complained = False
 
     async def _parts(self, slot: Slot) -> AsyncIterator[bytes]:
         for position in range(len(slot.chunks)):

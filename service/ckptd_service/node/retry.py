@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable
 
 from ..core.messages import Trouble
 from ..errors import StoreError
+from ..logs import about
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 5.0
-_QUIET_SECONDS = 60.0
 
 
 class Retry:
@@ -20,7 +20,6 @@ class Retry:
         self._run = run
         self._on_change = on_change
         self._trouble: Trouble | None = None
-        self._logged = -_QUIET_SECONDS
 
     def clear(self) -> None:
         if self._trouble:
@@ -35,16 +34,14 @@ class Retry:
             message, refused = str(error), error.cause == "refused"
         except Exception as error:
             # The shards are sound as far as anyone knows, so they stay owed.
-            log.exception("run %r: a flush failed", self._run)
+            log.exception("a flush failed", extra=about(self._run))
             message, refused = f"the flush failed with {error!r}.", True
         else:
             self.clear()
             return True
         before = self._trouble or Trouble(message, refused, time.time(), 0)
         self._trouble = Trouble(message, refused, before.since, before.tries + 1)
-        if time.monotonic() - self._logged >= _QUIET_SECONDS:
-            self._logged = time.monotonic()
-            log.error("run %r: %s The flush will be tried until it works.", self._run, message)
+        log.error("%s The flush will be tried until it works.", message, extra=about(self._run))
         self._on_change(self._trouble)
         await asyncio.sleep(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2.0 ** min(before.tries, 10)))
         return False

@@ -1,17 +1,23 @@
 """Runs as this sidecar sees them: what the store lists, and what is still in the buffer."""
 
 import asyncio
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from ..core.models import Checkpoint, Run
+from ..core.models import Checkpoint
 from ..errors import Corrupt, NotFound, StoreError
 from ..repository.catalog import Listing
 from ..repository.history import History, Unflushed
 from .attempt import Attempt
+from .listings import Listings
 from .node import Node
+
+# Dashboards must leave most of the pool for records to the flushes.
+_ONLOOKERS = 4
+_ONLOOKERS_PATIENCE = 3.0
 
 T = TypeVar("T")
 
@@ -25,8 +31,8 @@ def _as_it_stands(attempt: Attempt, checkpoint: Checkpoint) -> Checkpoint:
 class Runs:
     def __init__(self, node: Node) -> None:
         self._node = node
-        # The last listing of each run that is saved through this sidecar.
-        self._listings: dict[str, Listing] = {}
+        self._listings = Listings(lambda run: self.ask_store(lambda: node.catalog.listing(run)), node.of_run)
+        self._onlookers = asyncio.Semaphore(_ONLOOKERS)
         # Listings that outlasted their caller's patience. No more are started until they end.
         self._overdue: dict[str, asyncio.Task[Any]] = {}
         self.read_trouble: tuple[StoreError, float] | None = None
@@ -54,12 +60,6 @@ class Runs:
             {id: _as_it_stands(attempt, c) for attempt in attempts for id, c in attempt.checkpoints.items()},
         )
 
-    async def _list(self, run: str) -> Listing:
-        listing = await self.ask_store(lambda: self._node.catalog.listing(run))
-        self._listings = {name: kept for name, kept in self._listings.items() if self._node.of_run(name)}
-        self._listings[run] = listing
-        return listing
-
     async def _within(self, patience: float, subject: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if subject not in self._overdue:
             task = asyncio.create_task(work())
@@ -69,33 +69,49 @@ class Runs:
             task.add_done_callback(lambda _: (self._overdue.pop(subject, None), task.cancelled() or task.exception()))
         raise StoreError(f"{self._node.settings.store} did not answer within {patience:.0f} s.", "unreachable")
 
+    async def _answer(
+        self,
+        run: str,
+        question: Callable[[History], T],
+        listing: Listing,
+        unflushed: Unflushed,
+        stale: StoreError | None,
+    ) -> T:
+        # The pool for records may be full of calls to a store that hangs.
+        pool = self._node.pools.cpu if stale else self._node.pools.records
+        return await pool.insist(lambda: question(History(self._node.catalog, run, listing, unflushed, stale)))
+
     async def read(self, run: str, question: Callable[[History], T], *, patience: float | None = None) -> T:
         """Ask about a run. With `patience`, one that is being saved here is described even in an outage."""
         unflushed, stale = self._unflushed(run), None
         if patience is None or not self._is_live(run):
-            listing = await self._list(run)
+            listing = await self._listings.fresh(run, unflushed)
         else:
             try:
-                listing = await self._within(patience, run, lambda: self._list(run))
+                listing = await self._within(patience, run, lambda: self._listings.fresh(run, unflushed))
             except StoreError as error:
-                listing, stale = self._listings.get(run, Listing()), error
-        history = History(self._node.catalog, run, listing, unflushed, stale)
-        # The pool for records may be full of calls to a store that hangs.
-        pool = self._node.pools.cpu if stale else self._node.pools.records
-        return await pool.insist(lambda: question(history))
+                listing, stale = self._listings.last(run), error
+        return await self._answer(run, question, listing, unflushed, stale)
 
-    async def summaries(self, patience: float) -> list[Run]:
+    async def look(self, run: str, question: Callable[[History], T], *, fresh: bool) -> T:
+        """As `read`, for someone who only looks on. Unless `fresh`, a long run's listing may be some seconds old."""
+        async with contextlib.nullcontext() if self._is_live(run) else self._onlookers:
+            unflushed = self._unflushed(run)
+            if not (fresh or self.read_trouble) and (listing := self._listings.recent(run, unflushed)):
+                return await self._answer(run, question, listing, unflushed, None)
+            return await self.read(run, question, patience=_ONLOOKERS_PATIENCE)
+
+    async def names(self, wanted: Callable[[str], bool], limit: int) -> list[str]:
+        """The first runs whose names are `wanted`. In an outage, those that are being saved here."""
         live = {attempt.run for attempt in self._node.attempts.values() if self._is_live(attempt.run)}
-        list_runs = functools.partial(self.ask_store, self._node.catalog.run_names)
+        list_runs = functools.partial(self.ask_store, lambda: self._node.catalog.run_names(wanted, limit))
         try:
-            stored = await (self._within(patience, "/", list_runs) if live else list_runs())
+            stored = await (self._within(_ONLOOKERS_PATIENCE, "/", list_runs) if live else list_runs())
         except StoreError:
             if not live:
                 raise
             stored = []
-        return await asyncio.gather(
-            *(self.read(n, History.summary, patience=patience) for n in sorted({*stored, *live}))
-        )
+        return sorted({*stored, *filter(wanted, live)})[:limit]
 
     async def begin(self, run: str) -> tuple[str, bool]:
         """The id for a new attempt, and whether the run has checkpoints."""

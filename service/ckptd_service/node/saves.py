@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ckptd_proto import text
 from ckptd_proto.names import step_of
 
-from ..buffer import budget
+from ..buffer import budget, files
 from ..buffer.slot import Claim, Slot
 from ..core import records
 from ..core.messages import LEFT
@@ -154,7 +154,7 @@ class Saves:
         """It checksums chunks of these `sizes` on the way, while they are in the CPU's cache."""
         slot.arrived, offset = [], 0
         cutter = records.Cutter(sizes)
-        with open(slot.path, "r+b", buffering=0) as file:
+        with open(slot.path, "r+b", buffering=0, opener=files.opener) as file:
             async for data in parts:
                 if offset + len(data) > size:
                     raise ValueError(f"the stream is longer than the {size} bytes that were reserved.")

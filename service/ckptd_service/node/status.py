@@ -6,6 +6,8 @@ import os
 import time
 from datetime import datetime, timezone
 
+from .. import host
+from ..buffer import budget
 from ..core.models import AtRisk, AttemptStatus, BufferStatus, Job, Owed, RankStatus, SidecarStatus, StoreStatus
 from ..errors import NotFound, ServiceError
 from .node import Node
@@ -14,6 +16,7 @@ from .peers import Question, parse
 from .runs import Runs
 
 _AWAIT_LEADER = 2.0
+_memory_limit = functools.cache(host.memory_limit)
 
 
 @functools.cache
@@ -23,12 +26,16 @@ def version() -> str:
 
 def _attempt(attempt: Part) -> AttemptStatus:
     fenced = attempt.fenced_by and f"fenced by attempt {attempt.fenced_by}"
+    durable = attempt.newest_durable
+    since = durable.saved_at.timestamp() if durable and durable.saved_at else attempt.first_seen
     return AttemptStatus(
         run=attempt.run,
         id=attempt.record.id,
         world_size=attempt.record.world_size,
         role="leader" if attempt.coordinator else "follower",
         connected_ranks=tuple(sorted({watcher.rank for watcher in attempt.watchers})),
+        durable_step=durable.step if durable else None,
+        unsaved_seconds=max(0.0, time.time() - since),
         unfinished=tuple(c for _, c in sorted(attempt.checkpoints.items()) if not (c.complete or c.superseded)),
         error=attempt.trouble.message
         if attempt.trouble
@@ -36,30 +43,53 @@ def _attempt(attempt: Part) -> AttemptStatus:
     )
 
 
+def _buffer(node: Node) -> BufferStatus:
+    buffer = node.buffer
+    # Not `node.use`, which takes each slot's lock.
+    busy = (slot for slot in buffer.slots.values() if slot.pins or slot.claim or node.holds_unsettled(slot))
+    return BufferStatus(
+        folder=str(buffer.folder),
+        budget_bytes=buffer.size,
+        used_bytes=buffer.used,
+        busy_bytes=sum(budget.cost(slot.capacity) for slot in busy),
+        slots=len(buffer.slots),
+        waiting_saves=sum(attempt.starved for attempt in node.attempts.values()),
+        in_memory=buffer.in_memory,
+        volume_free_bytes=buffer.volume_free,
+        memory_limit_bytes=_memory_limit(),
+    )
+
+
+def _store(node: Node, runs: Runs) -> StoreStatus:
+    troubles = ((a.trouble.message, a.trouble.since) for a in node.attempts.values() if a.trouble)
+    trouble, last = next(troubles, runs.read_trouble), node.store.last_error
+    return StoreStatus(
+        url=node.settings.store,
+        healthy=trouble is None,
+        error=str(trouble[0]) if trouble else None,
+        failing_since=datetime.fromtimestamp(trouble[1], timezone.utc) if trouble else None,
+        last_error=last[0] if last else None,
+        last_error_at=datetime.fromtimestamp(last[1], timezone.utc) if last else None,
+        uploaded_bytes=node.store.uploaded_bytes,
+        upload_bytes_per_second=node.store.upload_rate,
+    )
+
+
 def status(node: Node, runs: Runs) -> SidecarStatus:
     owed = node.owed()
     oldest = min((c.saved_at.timestamp() for _, c in owed if c.saved_at), default=None)
-    troubles = [(a.trouble.message, a.trouble.since) for a in node.attempts.values() if a.trouble]
-    trouble = troubles[0] if troubles else runs.read_trouble
     attempts = [_attempt(attempt) for attempt in node.attempts.values()]
     owing = {(attempt.run, attempt.record.id) for attempt in node.attempts.values() if attempt.owed}
     return SidecarStatus(
         version=version(),
+        host=node.peers.host,
         pid=os.getpid(),
+        time=datetime.now(timezone.utc),
         state="draining" if node.draining else "serving",
         embedded=node.settings.idle_exit is not None,
-        buffer=BufferStatus(
-            folder=str(node.buffer.folder),
-            budget_bytes=node.buffer.size,
-            used_bytes=node.buffer.used,
-            slots=len(node.buffer.slots),
-        ),
-        store=StoreStatus(
-            url=node.settings.store,
-            healthy=trouble is None,
-            error=str(trouble[0]) if trouble else None,
-            failing_since=datetime.fromtimestamp(trouble[1], timezone.utc) if trouble else None,
-        ),
+        store_only=node.settings.store_only,
+        buffer=_buffer(node),
+        store=_store(node, runs),
         queue=tuple(Owed(run=run, id=c.id, step=c.step, nbytes=c.nbytes, replicated=c.replicated) for run, c in owed),
         at_risk=AtRisk(
             checkpoints=len(owed),

@@ -14,6 +14,7 @@ from ..core.messages import Inventory, Report
 from ..core.records import Contact
 from ..core.tally import STORE
 from ..errors import PeerError, ServiceError
+from ..logs import about
 from ..repository import salvage
 from ..repository.history import History, Unflushed
 from ..repository.salvage import Salvaged
@@ -155,7 +156,8 @@ class Surveys:
         # It can be read without its commit, so credentials that only read are enough.
         with contextlib.suppress(ServiceError):
             await self._node.pools.records.insist(work)
-            log.info("run %r: committed step %d, whose shards were all in the store", run, found.checkpoint.step)
+            step = found.checkpoint.step
+            log.info("committed step %d, whose shards were all in the store", step, extra=about(run, step))
 
     def _adopt(self, run: str, term: str, survey: Survey, owed: Sequence[Salvaged]) -> None:
         for record in {found.tally.attempt for found in owed if not self._is_in_hand(run, found)}:

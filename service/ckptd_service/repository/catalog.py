@@ -1,7 +1,9 @@
 """Lists a store's runs, and reads their records, each at most once."""
 
 import contextlib
-from collections.abc import Collection, Mapping
+import itertools
+import sys
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
@@ -60,8 +62,14 @@ class Catalog:
     def run(self, name: str) -> StoredRun:
         return StoredRun(self.store, name)
 
-    def run_names(self) -> list[str]:
-        return [name for name in self.store.folders("") if self._is_run(name)]
+    def run_names(self, wanted: Callable[[str], bool] = bool, limit: int = sys.maxsize) -> list[str]:
+        """The first `limit`, in order."""
+        folders = list(filter(wanted, self.store.folders("")))
+        found: list[str] = []
+        while folders and (room := limit - len(found)):
+            some, folders = folders[:room], folders[room:]
+            found += itertools.compress(some, each(self._is_run, some))
+        return found
 
     def _is_run(self, name: str) -> bool:
         try:

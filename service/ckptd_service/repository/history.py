@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from ckptd_proto import names, text
 
 from ..core import lineage, retention, tags
-from ..core.models import Checkpoint, Problem, Run
+from ..core.models import Checkpoint, Problem, Run, Status
 from ..core.records import AttemptRecord, Best, Retention
 from ..core.tags import TagEntry
-from ..errors import Corrupt, NotFound, StoreError
+from ..errors import Corrupt, NewerFormat, NotFound, StoreError
 from .catalog import Catalog, Listing
 from .parallel import each
 
@@ -210,7 +210,7 @@ class History:
             count *= 4
         return None
 
-    def _is_abandoned(self, id: str) -> bool:
+    def is_abandoned(self, id: str) -> bool:
         """False if that can't be told."""
         attempt = names.attempt_of(id)
         if self._stale or id not in self.complete:
@@ -224,6 +224,10 @@ class History:
                     self._ends[older], self._unwalked = last, unwalked
             reached = bool(self._ends) and next(reversed(self._ends)) <= attempt
             return reached and id > self._ends.get(attempt, "")
+
+    def status(self, id: str) -> Status:
+        """Without reading its commit, so a damaged checkpoint counts as durable."""
+        return "durable" if id in self.durable else self._local[id].status
 
     def _at_step(self, step: int) -> str | None:
         on_line = next(self.line([id for id in self.complete if names.step_of(id) == step]), None)
@@ -263,7 +267,7 @@ class History:
 
     def checkpoint(self, id: str) -> Checkpoint:
         found = self._as_saved(id)
-        changes: dict[str, object] = {"tags": tuple(self._tags_of.get(id, ())), "abandoned": self._is_abandoned(id)}
+        changes: dict[str, object] = {"tags": tuple(self._tags_of.get(id, ())), "abandoned": self.is_abandoned(id)}
         if id in self.late_entries and not self._stale:
             metrics = dict(found.metrics)
             for entry in self.late_entries[id]:
@@ -303,3 +307,12 @@ class History:
             tags=self.tags,
             stale=str(self._stale) if self._stale else None,
         )
+
+    def overview(self) -> Run:
+        """As `summary`, for a list of runs, where one that can't be read must not hide the others."""
+        try:
+            return self.summary()
+        except (Corrupt, NewerFormat) as error:
+            problem = Problem(error=error.kind, message=str(error))
+        count = len(self.complete)
+        return Run(name=self.name, latest=None, latest_durable=None, checkpoint_count=count, tags={}, problem=problem)

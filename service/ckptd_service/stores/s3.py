@@ -17,6 +17,7 @@ import urllib3.exceptions
 from zlib_ng import zlib_ng
 
 from ..errors import NotFound, ServiceError, StoreError
+from ..logs import scrub
 from .base import RECORD_CALLS, TRANSFERS, Body, Store
 
 if TYPE_CHECKING:
@@ -103,6 +104,13 @@ class S3Store(Store):
         self.url = url
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix and prefix + "/"
+        attempts = os.environ.get("AWS_MAX_ATTEMPTS", "").strip() or str(_ATTEMPTS)
+        if not (attempts.isdecimal() and int(attempts) > 0):
+            raise ValueError(f"AWS_MAX_ATTEMPTS: {attempts!r} is not a whole number of 1 or more.")
+        self._attempts = int(attempts)
+        for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+            if (endpoint := os.environ.get(name)) and not endpoint.lower().startswith(("http://", "https://")):
+                raise ValueError(f"{name}: {scrub(endpoint)!r} must start with http:// or https://.")
         self._lock = threading.Lock()
         self._clients: dict[bool, S3Client] = {}
         # Whether the server checks CRC32. If not, uploads carry MD5 and are signed, which costs more CPU.
@@ -115,10 +123,7 @@ class S3Store(Store):
                     connect_timeout=5,
                     read_timeout=60,
                     max_pool_connections=2 * TRANSFERS + RECORD_CALLS,
-                    retries={
-                        "mode": "standard",
-                        "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS),
-                    },
+                    retries={"mode": "standard", "total_max_attempts": self._attempts},
                     request_checksum_calculation="when_required",
                     response_checksum_validation="when_required",
                     s3={"payload_signing_enabled": signed},
@@ -177,7 +182,7 @@ class S3Store(Store):
                 "unreachable": " Check the network and AWS_ENDPOINT_URL.",
                 "busy": "",
             }[cause]
-            raise StoreError(f"can't {verb} {self.name(key)}: {said.rstrip('.')}.{remedy}", cause) from error
+            raise StoreError(f"can't {verb} {self.name(key)}: {scrub(said).rstrip('.')}.{remedy}", cause) from error
 
     def put(self, key: str, body: Body) -> None:
         with self._errors("write", key):

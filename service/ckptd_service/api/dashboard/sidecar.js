@@ -1,0 +1,65 @@
+// The top of the page: this sidecar, and what its loss would cost.
+
+import { banner, fact, html, note, pill, show, svg } from "./dom.js";
+import { count, duration, moment, since, size } from "./words.js";
+
+function risk({ at_risk, queue }) {
+  if (!at_risk.checkpoints) return fact("risk", "Only in memory", "Nothing", "good", note("Every buffered checkpoint is durable."));
+  const copied = queue.filter((owed) => owed.replicated).length;
+  const details = `${size(at_risk.nbytes)}, for up to ${duration(at_risk.oldest_seconds)}. `;
+  const copies = copied ? `${copied} with copies on other nodes.` : "No other node has a copy.";
+  return fact("risk", "Only in memory", count(at_risk.checkpoints, "checkpoint"), "warn", note(details, copies));
+}
+
+function buffer({ budget_bytes, used_bytes, busy_bytes, waiting_saves }) {
+  const part = (kind, bytes) => svg("rect", { class: kind, width: `${(100 * bytes) / budget_bytes}%`, height: "100%" });
+  return fact(
+    "buffer", "Buffer", `${Math.round((100 * busy_bytes) / budget_bytes)}% busy`, waiting_saves ? "bad" : "",
+    svg("svg", { class: "bar", "aria-hidden": true }, part("kept", used_bytes), part("busy", busy_bytes)),
+    note(`${size(used_bytes)} of ${size(budget_bytes)} allocated.`),
+    waiting_saves > 0 && html("p", { class: "bad" }, `${count(waiting_saves, "save")} waiting for room.`),
+  );
+}
+
+function flushes(store, rates) {
+  const top = Math.max(1, ...rates), rate = store.upload_bytes_per_second;
+  const points = rates.map((value, at) => `${at},${29 - (28 * value) / top}`).join(" ");
+  const frame = { class: "spark", viewBox: `0 0 ${Math.max(1, rates.length - 1)} 30`, preserveAspectRatio: "none" };
+  return fact(
+    "flush", "Flush rate", store.uploaded_bytes ? `${size(rate)}/s` : "No flush yet", "",
+    svg("svg", frame, svg("title", {}, "Uploads in the last two minutes"), svg("polyline", { class: "stroke", points })),
+    note(`${size(store.uploaded_bytes)} uploaded.`),
+  );
+}
+
+function health(status) {
+  const { healthy, failing_since, last_error, last_error_at } = status.store;
+  const last = last_error && `Last error, ${since(status, last_error_at)} ago`;
+  return fact(
+    "store", "Store", healthy ? "Healthy" : `Failing for ${since(status, failing_since)}`, healthy ? "good" : "bad",
+    last ? html("details", { class: "muted" }, html("summary", {}, last), last_error) : note(healthy && "No errors."),
+  );
+}
+
+export function showSidecar({ status, offline, locked, rates }) {
+  const shown = locked ? null : status;
+  document.title = shown ? `ckptd on ${shown.host}` : "ckptd";
+  show(
+    "identity",
+    shown && [
+      html("code", {}, shown.store.url),
+      html("span", { class: "muted" }, `${shown.store_only ? "store only" : shown.host}, version ${shown.version}`),
+      offline ? pill("bad", "offline") : pill(shown.state === "serving" ? "good" : "warn", shown.state),
+    ],
+  );
+  show(
+    "banners",
+    offline && banner("bad", `The sidecar can't be reached. ${offline.message} `, shown && `This page is as of ${moment(shown.time)}. `, "Trying again."),
+    shown?.store.error && banner("bad", `The store is failing: ${shown.store.error}`),
+    shown?.state === "draining" && banner("warn", "This sidecar was told to stop. It is flushing what it holds, newest first."),
+    shown?.warnings.map((warning) => banner("warn", warning)),
+  );
+  if (!shown) return;
+  const own = shown.store_only ? [] : [risk(shown), buffer(shown.buffer), flushes(shown.store, rates)];
+  show("tiles", [...own, health(shown)].map((tile) => html("div", { class: "card" }, tile)));
+}

@@ -1,0 +1,34 @@
+// Numbers as people read them.
+
+export const whole = (number) => number.toLocaleString("en-US");
+export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+// Metrics that are not finite arrive as strings.
+export const metric = (value) => (typeof value === "number" ? String(Number(value.toPrecision(4))) : value);
+
+export function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export function duration(seconds) {
+  const minutes = Math.floor(seconds / 60);
+  if (minutes < 1) return `${Math.max(0, Math.floor(seconds))} s`;
+  if (minutes < 60) return `${minutes} min`;
+  if (minutes < 48 * 60) return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  return `${Math.floor(minutes / 60 / 24)} days`;
+}
+
+// By the sidecar's clock, as the browser's may be off.
+export const since = (status, time) => duration((Date.parse(status.time) - Date.parse(time)) / 1000);
+
+// Swedish dates are ISO's, in local time.
+export const moment = (time) => (time ? new Date(time).toLocaleString("sv-SE") : "");
+
+export function listing(items, shown = 6) {
+  const rest = items.length > shown ? [`${whole(items.length - shown)} more`] : [];
+  return new Intl.ListFormat("en").format([...items.slice(0, shown).map(String), ...rest]);
+}
+
+export const attemptOf = (id) => id.slice(0, 15);
+export const stepOf = (id) => Number(id.slice(16, 28));

@@ -1,0 +1,86 @@
+"""REST's paging and filters. A page is a JSON array, and its `Link` header leads to the next."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ckptd_proto import names
+
+from ..core.models import Attempt, Checkpoint, Status
+from ..errors import Corrupt
+from ..repository.history import History
+from ..repository.parallel import each
+
+MAX_PAGE = 1000
+
+Step = Annotated[int, Field(ge=0, le=names.MAX_STEP)]
+
+
+class Page(NamedTuple):
+    # The `after` of the next page, if there is one.
+    next: str | None
+    total: int | None = None
+
+
+class _Query(BaseModel):
+    # A mistyped filter must not pass for one that matches everything.
+    model_config = ConfigDict(extra="forbid")
+
+
+class RunQuery(_Query):
+    limit: int = Field(default=100, ge=1, le=MAX_PAGE)
+    after: str = Field(default="", description="Only names that sort after this.")
+    q: str = Field(default="", description="Only names that contain this, in any case.")
+
+    def wants(self, name: str) -> bool:
+        return name > self.after and self.q.casefold() in name.casefold()
+
+
+class IdQuery(_Query):
+    limit: int = Field(default=MAX_PAGE, ge=1, le=MAX_PAGE)
+    order: Literal["asc", "desc"] = Field(default="asc", description="`asc` is oldest first.")
+    after: str = Field(default="", description="Only those that come after this id, in that order.")
+
+    def cut(self, ids: Sequence[str]) -> tuple[list[str], Page]:
+        backwards = self.order == "desc"
+        rest = [id for id in ids if not self.after or (id < self.after if backwards else id > self.after)]
+        chosen = sorted(rest, reverse=backwards)[: self.limit]
+        return chosen, Page(chosen[-1] if len(rest) > len(chosen) else None, len(ids))
+
+
+class CheckpointQuery(IdQuery):
+    status: list[Status] = Field(default=[], description="May repeat.")
+    min_step: Step = 0
+    max_step: Step = names.MAX_STEP
+    tagged: bool | None = None
+    abandoned: bool | None = None
+
+
+def checkpoints(history: History, query: CheckpointQuery) -> tuple[list[Checkpoint], Page]:
+    """It filters by the listing alone, so that only one page's records are read."""
+    ids, tagged = list(history.require().known), set(history.tags.values())
+    if (query.min_step, query.max_step) != (0, names.MAX_STEP):
+        ids = [id for id in ids if query.min_step <= names.step_of(id) <= query.max_step]
+    if query.status:
+        ids = [id for id in ids if history.status(id) in query.status]
+    if query.tagged is not None:
+        ids = [id for id in ids if (id in tagged) == query.tagged]
+    if query.abandoned is not None:
+        ids = [id for id in ids if history.is_abandoned(id) == query.abandoned]
+    chosen, page = query.cut(ids)
+    return sorted(history.checkpoints(chosen), key=lambda found: found.id, reverse=query.order == "desc"), page
+
+
+def attempts(history: History, query: IdQuery) -> tuple[list[Attempt], Page]:
+    """One whose record is damaged is left out."""
+
+    def describe(id: str) -> Attempt | None:
+        try:
+            record = history.attempt(id)
+        except Corrupt:
+            return None
+        return Attempt(id=id, parent=record.parent, world_size=record.world_size, rollback=names.is_rollback(id))
+
+    chosen, page = query.cut(list(history.require().attempts))
+    return list(filter(None, each(describe, chosen))), page

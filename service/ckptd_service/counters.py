@@ -1,0 +1,31 @@
+"""What the sidecar counts as it happens. Every label has a fixed set of values."""
+
+from prometheus_client import Counter, Histogram, disable_created_metrics
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+checkpoints = Counter("ckptd_checkpoints", "Checkpoints that were settled, by how.", ["outcome"])
+durable_delay = Histogram(
+    "ckptd_durable_delay_seconds",
+    "The time from a checkpoint's first seal until it is durable.",
+    buckets=(0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000),
+)
+damaged_reads = Counter("ckptd_damaged_reads", "Reads that ended in damaged or missing bytes.")
+store_requests = Counter("ckptd_store_requests", "Calls to the store, retries aside.", ["operation", "outcome"])
+store_duration = Histogram(
+    "ckptd_store_request_duration_seconds",
+    "How long calls to the store took, retries included.",
+    ["operation"],
+    buckets=(0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100),
+)
+store_bytes = Counter("ckptd_store_bytes", "Bytes that were written to the store, or read from it.", ["direction"])
+
+# A series that appears only at its first event hides that event from rate() and increase().
+for _outcome in ("durable", "superseded", "incomplete", "failed"):
+    checkpoints.labels(_outcome)
+for _operation in ("put", "get", "list", "delete"):
+    store_duration.labels(_operation)
+    for _outcome in ("ok", "error"):
+        store_requests.labels(_operation, _outcome)
+for _direction in ("written", "read"):
+    store_bytes.labels(_direction)

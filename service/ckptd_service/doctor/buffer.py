@@ -1,0 +1,90 @@
+"""Compares a buffer's budget with what its volume and its cgroup can really give."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ckptd_proto import text
+
+from .. import host
+from ..buffer import budget
+from ..config import Settings
+from ..core.models import BufferStatus, Finding
+
+
+class Capacity(NamedTuple):
+    folder: str
+    budget: int
+    # What the volume has free, and what the buffer has of it already.
+    room: int
+    in_memory: bool
+    memory_limit: int
+
+    @classmethod
+    def of_running(cls, status: BufferStatus) -> "Capacity":
+        room = status.volume_free_bytes + status.used_bytes
+        return cls(status.folder, status.budget_bytes, room, status.in_memory, status.memory_limit_bytes)
+
+
+def judge_planned(settings: Settings, checkpoint_size: int | None) -> Iterator[Finding]:
+    folder = settings.buffer_dir
+    try:
+        with tempfile.TemporaryFile(dir=host.nearest(folder)) as file:
+            os.posix_fallocate(file.fileno(), 0, budget.PAGE)
+    except OSError as error:
+        yield Finding(
+            check="buffer",
+            verdict="failed",
+            message=f"can't make a slot in {folder}: {error.strerror}.",
+            remedy="Mount a memory volume there that this user may write to, or change --buffer-dir.",
+        )
+        return
+    room = host.volume(folder).free + sum(slot.stat().st_size for slot in folder.glob("*.slot"))
+    capacity = Capacity(str(folder), settings.buffer_size, room, host.is_memory(folder), host.memory_limit())
+    yield from judge(capacity, checkpoint_size)
+
+
+def judge(capacity: Capacity, checkpoint_size: int | None) -> Iterator[Finding]:
+    yield _volume(capacity)
+    real = min(capacity.budget, capacity.room)
+    if capacity.in_memory:
+        yield _memory(capacity)
+        real = min(real, capacity.memory_limit - host.OWN_MEMORY)
+    if checkpoint_size:
+        yield _fit(max(0, real), checkpoint_size)
+
+
+def _volume(capacity: Capacity) -> Finding:
+    said = f"{text.size(capacity.budget)} in {capacity.folder}, whose volume has room for {text.size(capacity.room)}"
+    if capacity.room < capacity.budget:
+        remedy = "Enlarge the volume (sizeLimit, --shm-size), clear it, or lower --buffer-size."
+        return Finding(check="buffer", verdict="failed", message=f"{said}.", remedy=remedy)
+    if not capacity.in_memory:
+        remedy = "Put --buffer-dir on a memory volume: /dev/shm, or an emptyDir with `medium: Memory`."
+        return Finding(
+            check="buffer", verdict="warning", message=f"{said} and is a disk, which is slower.", remedy=remedy
+        )
+    return Finding(check="buffer", verdict="ok", message=f"{said}.")
+
+
+def _memory(capacity: Capacity) -> Finding:
+    needed = capacity.budget + host.OWN_MEMORY
+    said = f"the sidecar may use {text.size(capacity.memory_limit)}, and needs {text.size(needed)} with a full buffer."
+    if needed > capacity.memory_limit:
+        remedy = "Raise its memory limit, or lower --buffer-size. Otherwise the kernel will kill it."
+        return Finding(check="memory", verdict="failed", message=said, remedy=remedy)
+    return Finding(check="memory", verdict="ok", message=said)
+
+
+def _fit(real: int, size: int) -> Finding:
+    count = real // budget.cost(size)
+    said = f"the buffer holds {text.count(count, 'checkpoint')} of {text.size(size)}"
+    remedy = f"Give it {text.size(2 * budget.needed(size))} for two, or {text.size(3 * budget.needed(size))} for three."
+    if count == 0:
+        return Finding(check="fit", verdict="failed", message=f"{said}.", remedy=remedy)
+    if count == 1:
+        return Finding(
+            check="fit", verdict="warning", message=f"{said}, so each save waits for the last flush.", remedy=remedy
+        )
+    return Finding(check="fit", verdict="ok", message=f"{said}.")
