@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import ckptd
-from support.processes import BIN, eventually, need, output_of
+from support.processes import BIN, eventually, flip, need, output_of
 from support.states import weights
 
 
@@ -141,15 +141,17 @@ def test_metrics_follow_an_outage_and_a_failure(serve_s3, proxy):
     assert during["ckptd_buffer_busy_bytes",] > 2**20 < during["ckptd_store_bytes_total", "written"]
     text = sidecar.request("GET", "/metrics").text
     assert output_of(need("promtool"), "check", "metrics", input=text) == ""
+    for slot in sidecar.slots():
+        flip(slot)
     outage.lift()
-    save.wait()
-    with pytest.raises(ckptd.UnsupportedValue):
-        ckpt.save(3, {"code": lambda: None})
-    eventually(lambda: samples(sidecar)["ckptd_checkpoints_total", "failed"] == 1)
+    with pytest.raises(ckptd.Corrupt):
+        save.wait()
+    ckpt.save(3, weights(3))
     ckpt.close()
     eventually(lambda: samples(sidecar).keys() == before.keys())
     after = samples(sidecar)
-    assert (after["ckptd_checkpoints_total", "durable"], after["ckptd_buffer_busy_bytes",]) == (2, 0)
+    assert [after["ckptd_checkpoints_total", outcome] for outcome in ("durable", "failed")] == [2, 1]
+    assert after["ckptd_buffer_busy_bytes",] == 0
 
 
 def test_a_large_body_is_refused_unread(shared_sidecar):

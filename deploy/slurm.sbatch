@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# CKPTD_STORE=s3://bucket/runs sbatch --nodes=4 --gpus-per-node=8 --time=12:00:00 slurm.sbatch train.py ARGS
+#
+# The sidecars are a job step of their own, so they outlive the training step and flush what it leaves.
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
+# Six minutes before the time limit: 30 s for the last save, and the rest for the drain.
+#SBATCH --signal=B:USR1@360
+# shellcheck disable=SC2016  # What is in single quotes is expanded on each node.
+set -euo pipefail
+
+export CKPTD_STORE=${CKPTD_STORE:?name the store, such as s3://bucket/runs}
+export CKPTD_BUFFER_DIR=/dev/shm/ckptd-job-$SLURM_JOB_ID
+export CKPTD_LISTEN=unix:$CKPTD_BUFFER_DIR/grpc.sock
+export CKPTD_ADDRESS=$CKPTD_LISTEN
+# Other users share a node's loopback.
+export CKPTD_TOKEN=${CKPTD_TOKEN:-$(openssl rand -hex 32)}
+export CKPTD_HTTP=${CKPTD_HTTP:-127.0.0.1:0}
+master=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+
+on_each_node() {
+    srun --overlap --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" "$@"
+}
+
+terminate() {
+    squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format='%j %i' |
+        awk -v name="$1" '$1 == name { print $2 }' | xargs --no-run-if-empty scancel --signal=TERM
+}
+
+# A trapped signal ends `wait` early.
+await() {
+    while kill -0 "$1" 2>/dev/null; do wait "$1" || true; done
+    wait "$1"
+}
+
+drain() {
+    terminate ckptd
+    await "$sidecars" || { echo "Some checkpoints did not reach the store. See above." >&2; exit 1; }
+}
+
+# A sidecar that is killed comes back, and takes its buffer over.
+on_each_node --job-name=ckptd --kill-on-bad-exit=0 --wait=0 bash -c '
+    trap : TERM
+    until ckptd serve; do status=$?; [ "$status" -gt 128 ] && [ "$status" != 143 ] || exit "$status"; done
+    rmdir --ignore-fail-on-non-empty "$CKPTD_BUFFER_DIR"' &
+sidecars=$!
+trap drain EXIT
+trap 'terminate train' USR1 TERM
+
+on_each_node --job-name=doctor bash -c '
+    until ckptd status >/dev/null 2>&1 || [ "$SECONDS" -gt 60 ]; do sleep 1; done
+    exec ckptd doctor'
+
+on_each_node --job-name=train --kill-on-bad-exit=1 bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@"' torchrun \
+    --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS_PER_NODE:-auto}" --master-addr="$master" "$@" &
+await $!
