@@ -130,8 +130,8 @@ def test_the_compose_files_sidecar_starts(pod, cleanup):
     assert re.search(r"^ok +sidecar .* serves s3://checkpoints/runs", said, re.MULTILINE)
 
 
-def test_the_slurm_script_passes_shellcheck():
-    assert output_of(need("shellcheck"), DEPLOY / "slurm.sbatch") == ""
+def test_the_scripts_pass_shellcheck():
+    assert output_of(need("shellcheck"), DEPLOY / "slurm.sbatch", *(ROOT / ".ci").iterdir()) == ""
 
 
 def test_the_policy_is_enough_and_has_nothing_to_spare(minio, serve):

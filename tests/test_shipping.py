@@ -44,6 +44,7 @@ def test_an_installed_copy_saves_and_restores(source, tmp_path, embedded):
     assert printed == "3 [0, 1, 2, 3]"
     assert "restored step 3 of run 'run'" in logged
     assert re.search(r"^run +1 +3 ", output_of(python.with_name("ckptd"), "ls", cwd=tmp_path), re.MULTILINE)
+    assert (packages / "ckptd_service/api/dashboard/index.html").exists()
     assert {path.parent.name for path in packages.glob("*/py.typed")} == {"ckptd", "ckptd_proto", "ckptd_service"}
 
 
