@@ -81,8 +81,8 @@ def scored(me, step, drift=0.0, **options):
 
 def test_a_job_with_a_rollback_an_outage_and_a_late_rank(serve_s3, proxy, cleanup, visit):
     nodes = [serve_s3("--buffer-size", "128Mi") for _ in range(2)]
-    nodes[0].client("ablation-no-warmup").save(800, weights(1)).wait()
-    nodes[0].client("ablation-no-warmup").close()
+    with nodes[0].client("ablation-no-warmup") as other:
+        other.save(800, weights(1))
 
     def train(steps, drift):
         ranks = cleanup.enter_context(contextlib.closing(Ranks([nodes[0], nodes[0], nodes[1], nodes[1]])))
@@ -129,6 +129,10 @@ def test_a_job_with_a_rollback_an_outage_and_a_late_rank(serve_s3, proxy, cleanu
     expect(page.locator("#summary")).to_contain_text("Step 4,000 waits for ranks 1, 2, and 3")
     expect(page.locator("#timeline .plot .mark.durable")).to_have_count(22)
     picture(page, "dashboard")
+    fact(page, "store").locator("summary").click()
+    ranks[1](scored, 4000)
+    expect(page.locator("#summary")).to_contain_text("Step 4,000 waits for ranks 2 and 3")
+    expect(fact(page, "store").locator("details")).to_have_attribute("open", "")
     hold.lift()
 
 

@@ -19,6 +19,7 @@ function patch(parent, wanted) {
   const current = [...parent.childNodes];
   wanted.forEach((node, at) => {
     const old = current[at];
+    if (old?.open && node.nodeName === "DETAILS") node.open = true;
     if (!old) parent.append(node);
     else if (!old.cloneNode().isEqualNode(node.cloneNode())) old.replaceWith(node);
     else if (!old.isEqualNode(node)) patch(old, [...node.childNodes]);

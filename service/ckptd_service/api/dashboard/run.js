@@ -95,8 +95,8 @@ function checkpointTable({ items, total, more }) {
       cell(size(checkpoint.nbytes)),
       cell(checkpoint.status === "durable" && size(checkpoint.stored_bytes)),
       longCell(checkpoint.tags.map((tag) => html("span", { class: "tag" }, tag)), checkpoint.aliases.map((alias) => `[${alias}] `)),
-      longCell(
-        listing(Object.entries(checkpoint.metrics).map(([name, value]) => `${name} ${metric(value)}`), 4),
+      cell(
+        listing(Object.entries(checkpoint.metrics).map(([name, value]) => `${name} ${metric(value)}`), 4, "unit"),
         checkpoint.problem && html("p", { class: "bad" }, checkpoint.problem.message),
       ),
     ),

@@ -4,7 +4,11 @@ export const whole = (number) => number.toLocaleString("en-US");
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 // Metrics that are not finite arrive as strings.
-export const metric = (value) => (typeof value === "number" ? String(Number(value.toPrecision(4))) : value);
+export function metric(value) {
+  if (typeof value !== "number") return value;
+  const isLong = value !== 0 && (Math.abs(value) < 0.01 || Math.abs(value) >= 1e6);
+  return isLong ? Number(value.toPrecision(3)).toExponential() : String(Number(value.toPrecision(4)));
+}
 
 export function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
@@ -25,9 +29,9 @@ export const since = (status, time) => duration((Date.parse(status.time) - Date.
 // Swedish dates are ISO's, in local time.
 export const moment = (time) => (time ? new Date(time).toLocaleString("sv-SE") : "");
 
-export function listing(items, shown = 6) {
+export function listing(items, shown = 6, type = "conjunction") {
   const rest = items.length > shown ? [`${whole(items.length - shown)} more`] : [];
-  return new Intl.ListFormat("en").format([...items.slice(0, shown).map(String), ...rest]);
+  return new Intl.ListFormat("en", { type }).format([...items.slice(0, shown).map(String), ...rest]);
 }
 
 export const attemptOf = (id) => id.slice(0, 15);
