@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from . import frameworks, harness, history, memory, pacing, page, restore, s3, scale, sharded, stall, stream, training
+from . import frameworks, harness, history, memory, pacing, page, rest, restore, s3, scale, sharded, stall, stream, training
 
 PARTS = {
     "training": training.run,
@@ -24,9 +24,10 @@ PARTS = {
     "history": history.run,
     "frameworks": frameworks.run,
     "pacing": pacing.run,
+    "rest": rest.run,
     "scale": scale.run,
 }
-NEED_MINIO = {"s3", "memory", "pacing"}
+NEED_MINIO = {"s3", "memory", "pacing", "rest"}
 
 
 def run_part(name: str, args: argparse.Namespace) -> None:

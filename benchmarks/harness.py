@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import socket
 import statistics
 import subprocess
@@ -66,6 +67,7 @@ def change(state: dict) -> None:
 class Sidecar(NamedTuple):
     address: str
     pid: int
+    url: str
 
 
 @contextlib.contextmanager
@@ -82,7 +84,7 @@ def sidecar(
                 if " serving " not in (said := process.stderr.readline()):
                     raise RuntimeError(f"the sidecar did not start: {said}")
                 threading.Thread(target=process.stderr.read, daemon=True).start()
-                yield Sidecar(address, process.pid)
+                yield Sidecar(address, process.pid, re.search(r"http://[\d.:]+", said)[0])
             finally:
                 process.terminate()
 
