@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-slow lint benchmark proto pins
+.PHONY: demo test test-slow lint campaign benchmark proto pins
 
 demo: .venv/.run
 	@$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+campaign: .venv/.dev
+	PYTHONPATH=tests PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m campaign $(ARGS)
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -10,7 +10,22 @@ from pathlib import Path
 
 import torch
 
-from . import frameworks, harness, history, memory, pacing, page, rest, restore, s3, scale, sharded, stall, stream, training
+from . import (
+    frameworks,
+    harness,
+    history,
+    memory,
+    pacing,
+    page,
+    rest,
+    restore,
+    s3,
+    scale,
+    sharded,
+    stall,
+    stream,
+    training,
+)
 
 PARTS = {
     "training": training.run,

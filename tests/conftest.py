@@ -4,26 +4,13 @@ import secrets
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 
-# Nothing in the tests may reach a real account, a proxy or a metadata service.
-for name in list(os.environ):
-    if name.startswith(("AWS_", "CKPTD_")) and not name.startswith("CKPTD_TEST_"):
-        del os.environ[name]
-os.environ |= {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_CONFIG_FILE": os.devnull,
-    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
-    "NO_PROXY": "127.0.0.1,localhost",
-    "no_proxy": "127.0.0.1,localhost",
-    # Sums round differently on another number of threads, and tests compare processes bit for bit.
-    "OMP_NUM_THREADS": "1",
-}
 pytest.register_assert_rewrite("support")
 
+import support.environment  # noqa: E402, F401
 from ckptd_proto import places  # noqa: E402
 from support.processes import Job, Sidecar, cli, cli_json, eventually, is_running, need  # noqa: E402
 from support.s3 import Proxy, S3Server  # noqa: E402
@@ -33,6 +20,12 @@ from support.s3 import Proxy, S3Server  # noqa: E402
 def cleanup():
     with contextlib.ExitStack() as stack:
         yield stack
+
+
+@pytest.fixture
+def fast_folder(cleanup):
+    """A folder in memory, for a store that takes thousands of synced writes."""
+    return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckptd-test-", dir="/dev/shm")))
 
 
 @pytest.fixture(params=["shm", "stream"])
@@ -92,13 +85,20 @@ def minio(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    need("weed")
+    with contextlib.closing(S3Server("seaweedfs", tmp_path_factory.mktemp("weed"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def s3(request):
     """The most real S3 server that there is."""
     real = shutil.which("minio") or os.environ.get("CKPTD_TEST_REQUIRE_TOOLS")
     return request.getfixturevalue("minio" if real else "moto")
 
 
-@pytest.fixture(params=["folder", "moto", "minio"])
+@pytest.fixture(params=["folder", "moto", "minio", pytest.param("seaweedfs", marks=pytest.mark.slow)])
 def any_store(request, tmp_path):
     """A store's URL, and the variables that reach it."""
     if request.param == "folder":

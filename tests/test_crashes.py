@@ -108,7 +108,7 @@ def test_a_sidecar_that_stays_away_is_an_error(serve, transport):
     assert ckpt.save(3, weights(3)).wait(timeout=60).step == 3
 
 
-def test_a_damaged_seal_record_is_announced(serve_s3, proxy, caplog):
+def test_damage_to_both_copies_of_a_seal_record_is_announced(serve_s3, proxy, caplog):
     sidecar = serve_s3()
     ckpt = sidecar.client()
     ckpt.save(1, weights(1)).wait()
@@ -117,7 +117,8 @@ def test_a_damaged_seal_record_is_announced(serve_s3, proxy, caplog):
     eventually(lambda: hold.fired)
     sidecar.kill()
     hold.lift()
-    flip(next(sidecar.buffer.glob("*.sealed")))
+    for suffix in ("sealed", "copy"):
+        flip(next(sidecar.buffer.glob(f"*.{suffix}")))
     assert sidecar.start().client().restore({}).step == 1
     assert "a buffered shard was lost" in caplog.text
 

@@ -1,4 +1,4 @@
-"""One suite for a folder, moto and MinIO."""
+"""One suite for a folder, moto, MinIO and SeaweedFS."""
 
 import contextlib
 import os

@@ -95,6 +95,9 @@ class Reader:
         names: dict[int, Source] = {pb.SOURCE_MEMORY: "memory", pb.SOURCE_PEER: "peer", pb.SOURCE_STORE: "store"}
         return names[max(self._fetcher.sources)]
 
+    def size(self, rank: int) -> int:
+        return self._fetcher.index(rank).offsets[-1]
+
     def _chunks(self, rank: int, start: int, stop: int) -> Iterator[tuple[int, range]]:
         """The position and the bytes of each chunk that a range of a shard touches."""
         offsets = self._fetcher.index(rank).offsets
@@ -133,8 +136,6 @@ class Reader:
         return piece.box, xxhash.xxh3_128_digest(b"".join(self._range(piece.rank, piece.offset, size)))
 
     def same_bytes(self, first: Stored, second: Stored) -> bool:
-        if first is second:
-            return True
         if (first.dtype, first.shape) != (second.dtype, second.shape):
             return False
         ours, theirs = ([self._fingerprint(p, s.dtype.itemsize) for p in s.pieces] for s in (first, second))

@@ -43,8 +43,9 @@ class Found:
 class _Fallback:
     """The damaged checkpoints that a read of `latest` has passed over."""
 
-    def __init__(self, run: str, ref: str, *, allowed: bool = True) -> None:
-        self._run = run
+    def __init__(self, source: Source, ref: str, *, allowed: bool = True) -> None:
+        self._source = source
+        self._ref = ref
         self._allowed = allowed and ref == "latest"
         self._moves = 0
         self.damaged: dict[str, str] = {}
@@ -55,15 +56,24 @@ class _Fallback:
             if self._moves > _MOVES:
                 raise error
             return
-        self.damaged[id] = f"step {names.step_of(id)} of run {self._run!r} is damaged: {error}"
+        self.damaged[id] = f"step {names.step_of(id)} of run {self._source.run!r} is damaged: {error}"
         if not self._allowed:
             raise Corrupt(self.damaged[id]) from None
         log.error("%s Falling back to the checkpoint before it.", self.damaged[id])
 
-    def check_none_left(self) -> None:
+    def resolve(self, peers: Sequence[pb.Contact] | None = None) -> tuple[pb.Checkpoint | None, str]:
+        """The next checkpoint to try, or `None` for a new run, and the id for an attempt that goes on from it."""
+        reply = self._source.resolve(self._ref, self.damaged, peers=peers)
+        if reply.HasField("lost"):
+            self.note(reply.lost.id, Corrupt(reply.lost.error.message))
+        if reply.HasField("checkpoint"):
+            return reply.checkpoint, reply.attempt
         if self.damaged:
-            first = next(iter(self.damaged.values()))
-            raise Corrupt(f"{first} There is no sound checkpoint before it, and nothing was deleted.")
+            raise Corrupt(
+                f"{next(iter(self.damaged.values()))} There is no sound checkpoint before it, and nothing was "
+                "deleted. To begin the run again, pass start_over=True."
+            )
+        return None, reply.attempt
 
 
 def _load_tree(source: Source, id: str, keys: list[str] | None, rank: int, guide: pb.Contact | None) -> Any:
@@ -82,11 +92,10 @@ def load(
     if restored and restored[0] == ref:
         with contextlib.suppress(Unavailable):
             return None, _load_tree(source, ref, wanted, rank, restored[1])
-    fallback = _Fallback(source.run, ref)
+    fallback = _Fallback(source, ref)
     while True:
-        found, attempt = source.resolve(ref, fallback.damaged)
+        found, attempt = fallback.resolve()
         if found is None:
-            fallback.check_none_left()
             raise source.nothing_saved()
         try:
             return Found(from_message(found), attempt), _load_tree(source, found.id, wanted, rank, None)
@@ -115,7 +124,7 @@ def restore(
 ) -> Found:
     """All ranks get the same. `settle` hands over this rank's earlier saves, so that they count."""
     began, ref, skip = time.monotonic(), request.ref, request.skip
-    fallback = _Fallback(source.run, ref, allowed=request.lenient)
+    fallback = _Fallback(source, ref, allowed=request.lenient)
 
     def arrive() -> str:
         settle()
@@ -140,11 +149,9 @@ def restore(
             if begun.has_checkpoints:
                 log.warning("run %r has checkpoints, but start_over=True, so nothing is restored.", source.run)
             return [begun.attempt, None, None]
-        found, attempt = source.resolve(ref, fallback.damaged, fresh=True, peers=team.peers)
-        if found is None:
-            fallback.check_none_left()
-            if not request.lenient:
-                raise source.nothing_saved()
+        found, attempt = fallback.resolve(team.peers)
+        if found is None and not request.lenient:
+            raise source.nothing_saved()
         return [attempt, *(message and json_format.MessageToDict(message) for message in (found, team.own))]
 
     meeting.vote(arrive, check_refs)

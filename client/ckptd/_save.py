@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ckptd_proto import names
+from ckptd_proto import limits, names
 from ckptd_proto.names import CheckpointId
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
@@ -33,8 +33,8 @@ def check_step(step: Any) -> int:
         number = None
     if number is None:
         raise TypeError(f"step must be an integer, not a {type(step).__name__}. The call is save(step, state).")
-    if not 0 <= number <= names.MAX_STEP:
-        raise ValueError(f"step must be from 0 to {names.MAX_STEP}, not {number}.")
+    if not 0 <= number <= limits.MAX_STEP:
+        raise ValueError(f"step must be from 0 to {limits.MAX_STEP}, not {number}.")
     return number
 
 
@@ -105,7 +105,7 @@ class Saver:
                 "the checkpoint to continue from."
             )
         repeat = last.repeat + 1 if step == last.step else 0
-        if repeat > names.MAX_REPEAT:
+        if repeat > limits.MAX_REPEAT:
             raise ValueError(f"step {step} has been saved {repeat} times, which is the limit. Count the step up.")
         # Counted on entry, failures too, or one rank's error would pair its next shard with the others' last.
         self._last = CheckpointId(last.attempt, step, repeat)

@@ -105,7 +105,7 @@ class Session:
         own = loaded or Start(begun.attempt, None, self._starts_over)
         *agreed, refused = meeting.propose([*dataclasses.astuple(own), refused])
         start = Start(*agreed)
-        if loaded and start.parent and (latest := source.resolve("latest")[0]) and latest.id != start.parent:
+        if loaded and start.parent and (latest := source.resolve("latest").checkpoint).id not in ("", start.parent):
             log.warning(
                 "run %r goes on from step %d, which was loaded, and not from its latest, step %d. "
                 "Saving abandons the later checkpoints; they stay readable by id.",

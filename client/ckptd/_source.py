@@ -9,7 +9,7 @@ from typing import Any
 from ckptd_proto import names
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from ._exceptions import NotFound
+from ._exceptions import Corrupt, NotFound
 from ._models import Checkpoint, from_message
 from ._reader import Reader
 from ._settings import Best, best_message
@@ -40,19 +40,28 @@ class Source:
     best: Best | None = None
 
     def resolve(
-        self, ref: str, damaged: Iterable[str] = (), *, fresh: bool = False, peers: Sequence[pb.Contact] = ()
-    ) -> tuple[pb.Checkpoint | None, str]:
-        """The checkpoint, and the id for an attempt that would go on from it."""
-        best = best_message(self.best)
-        request = pb.ResolveRequest(run=self.run, ref=ref, skip=damaged, fresh=fresh, best=best, peers=peers)
-        reply = self.sidecar.call(lambda stub, options: stub.Resolve(request, **options))
-        return reply.checkpoint if reply.HasField("checkpoint") else None, reply.attempt
+        self, ref: str, damaged: Iterable[str] | None = None, *, peers: Sequence[pb.Contact] | None = None
+    ) -> pb.ResolveReply:
+        """A reader passes the checkpoints that it has found `damaged`, and a restore the job's other sidecars."""
+        request = pb.ResolveRequest(
+            run=self.run,
+            ref=ref,
+            skip=damaged,
+            to_read=damaged is not None,
+            fresh=peers is not None,
+            best=best_message(self.best),
+            peers=peers,
+        )
+        return self.sidecar.call(lambda stub, options: stub.Resolve(request, **options))
 
-    def require(self, ref: str) -> tuple[pb.Checkpoint, str]:
-        found, attempt = self.resolve(ref)
-        if found is None:
+    def require(self, ref: str, *, to_read: bool = False) -> tuple[pb.Checkpoint, str]:
+        """The checkpoint, and the id for an attempt that would go on from it."""
+        reply = self.resolve(ref, () if to_read else None)
+        if reply.HasField("lost"):
+            raise Corrupt(f"{reply.lost.error.message} Name an earlier checkpoint.")
+        if not reply.HasField("checkpoint"):
             raise self.nothing_saved()
-        return found, attempt
+        return reply.checkpoint, reply.attempt
 
     def checkpoints(self) -> list[Checkpoint]:
         pages = self.sidecar.call(lambda stub, options: list(stub.List(pb.ListRequest(run=self.run), **options)))

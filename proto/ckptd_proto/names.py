@@ -5,12 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-MAX_NAME_BYTES = 200
-MAX_STEP = 10**12 - 1
-MAX_REPEAT = 10**4 - 1
-MAX_TAGS = 64
-MAX_METRICS = 1000
-MAX_CHUNK = 4 << 20
+from .limits import MAX_METRICS, MAX_NAME_BYTES, MAX_STEP, MAX_TAGS
+
 RESERVED_TAGS = ("latest", "best")
 
 # Fixed widths make ids sort as text. A rollback's suffix starts with "r", above every hex digit.

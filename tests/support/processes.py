@@ -89,9 +89,15 @@ class Sidecar:
         return ["serve", *places, "--http", "127.0.0.1:0", "--buffer-size", "1Gi"]
 
     def start(self):
+        self.spawn()
+        return self.await_ready()
+
+    def spawn(self):
         command = [*(self.namespace.prefix if self.namespace else ()), BIN / "ckptd", *self._command(), *self.flags]
         with open(self.folder / "log", "w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | self.env)
+
+    def await_ready(self):
         eventually(lambda: "serving " in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         self.url = re.search(r"https?://127\.0\.0\.1:\d+(?=;)", self.log)[0]

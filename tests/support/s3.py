@@ -16,6 +16,7 @@ import boto3
 
 from .processes import BIN, eventually, free_port
 
+_ERROR = b"<Error><Code>%s</Code><Message>injected</Message></Error>"
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test-user", "AWS_SECRET_ACCESS_KEY": "test-password"}
 
 
@@ -25,26 +26,36 @@ def _listens(pid, port):
     return any(fields[1].endswith(f":{port:04X}") and fields[3] == "0A" for fields in sockets)
 
 
+def _minio(host, port, folder):
+    command = ["minio", "server", "--quiet", "--address", f"{host}:{port}", folder]
+    command += ["--console-address", f"127.0.0.1:{free_port()}", "--certs-dir", folder / ".certs"]
+    env = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
+    return command, env | dict(zip(("MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"), CREDENTIALS.values(), strict=True))
+
+
+def _moto(host, port, folder):
+    return [BIN / "moto_server", "--host", host, "--port", str(port)], {}
+
+
+def _seaweedfs(host, port, folder):
+    command = ["weed", "server", "-s3", f"-dir={folder}", f"-ip={host}", f"-ip.bind={host}", f"-s3.port={port}"]
+    command += [f"-{part}={free_port()}" for part in ("master.port", "volume.port", "filer.port")]
+    command += [f"-{part}.port.grpc={free_port()}" for part in ("master", "volume", "filer", "s3")]
+    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=400", "-s3.port.iceberg=0"]
+    command += [f"-filer.localSocket={folder}/filer.sock", f"-s3.localSocket={folder}/s3.sock"]
+    return command, CREDENTIALS
+
+
 class S3Server:
     def __init__(self, kind, folder, namespace=None):
         self.port, host = free_port(), namespace.address if namespace else "127.0.0.1"
-        env = dict(os.environ)
-        if kind == "minio":
-            command = [
-                *(namespace.prefix if namespace else ()),
-                "minio",
-                "server",
-                "--quiet",
-                "--address",
-                f"{host}:{self.port}",
-                folder,
-            ]
-            command += ["--console-address", f"127.0.0.1:{free_port()}", "--certs-dir", folder / ".certs"]
-            env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
-            env["MINIO_ROOT_USER"], env["MINIO_ROOT_PASSWORD"] = CREDENTIALS.values()
-        else:
-            command = [BIN / "moto_server", "--host", "127.0.0.1", "--port", str(self.port)]
-        self.process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        command, env = {"minio": _minio, "moto": _moto, "seaweedfs": _seaweedfs}[kind](host, self.port, folder)
+        self.process = subprocess.Popen(
+            [*(namespace.prefix if namespace else ()), *command],
+            env=os.environ | env,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
         eventually(lambda: _listens(self.process.pid, self.port))
         self.env = CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://{host}:{self.port}"}
         self.client = boto3.client(
@@ -74,6 +85,8 @@ class Fault:
     when: object = lambda request: True
     # Changes the request's headers and body, and lets it through.
     rewrite: object = None
+    # The request takes effect, and only its answer is replaced by the error.
+    after: bool = False
     fired: int = 0
     lifted: threading.Event = field(default_factory=threading.Event)
 
@@ -101,15 +114,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _serve(self):
         size = int(self.headers.get("Content-Length", 0))
         self.body = self.rfile.read(size)
-        line = f"{self.command} {unquote(self.path)}"
+        self.line = line = f"{self.command} {unquote(self.path)}"
         self.server.requests.append(line)
+        error = None
         for fault in list(self.server.faults):
             if fault.lifted.is_set() or not re.search(fault.pattern, line) or not fault.when(self):
                 continue
             fault.fired += 1
             if fault.error:
-                status, code = fault.error
-                self._answer(status, [], f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode())
+                error = fault.error[0], [], _ERROR % fault.error[1].encode()
+                if fault.after:
+                    break
+                self._answer(*error)
                 return
             if fault.rewrite:
                 fault.rewrite(self)
@@ -123,7 +139,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             upstream.request(self.command, self.path, self.body, headers)
             reply = upstream.getresponse()
             self.server.answered += 1
-            self._answer(reply.status, reply.getheaders(), reply.read())
+            self._answer(*error or (reply.status, reply.getheaders(), reply.read()))
 
     do_GET = do_PUT = do_POST = do_DELETE = _serve
 

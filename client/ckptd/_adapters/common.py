@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ckptd_proto import names
+from ckptd_proto import limits, names
 
 from .._checkpointer import Checkpointer
 from .._exceptions import CkptdError, NotFound, RunExists
@@ -96,7 +96,7 @@ def numbers_in(values: Mapping[Any, Any]) -> dict[str, Any]:
             else isinstance(value, int | float)
         )
         with contextlib.suppress(ValueError):
-            if is_number and len(found) < names.MAX_METRICS:
+            if is_number and len(found) < limits.MAX_METRICS:
                 names.check_metric_names({name: value})
                 found[name] = value
     return found

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ckptd_proto.names import MAX_CHUNK
+from ckptd_proto.limits import MAX_CHUNK
 
 from .._pieces import Box
 

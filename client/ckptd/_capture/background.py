@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._exceptions import CkptdError, Timeout
 from .._state import layout
+from .._state.flat import PLAIN_TENSORS
 from .._state.optimizer import parameters_of
 from .._state.paths import show
 from .._transports.area import Area
@@ -18,17 +19,16 @@ from . import copy
 from .capture import Capture
 
 _VERSION = operator.attrgetter("_version")
-_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def local_tensors(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if _PLAIN.issuperset(map(type, tensors)):
+    if PLAIN_TENSORS.issuperset(map(type, tensors)):
         return tensors
     return [tensor._local_tensor if layout.is_dtensor(tensor) else tensor for tensor in tensors]
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr() if type(tensor) in _PLAIN and tensor.layout is torch.strided else 0
+    return tensor.data_ptr() if type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided else 0
 
 
 def addresses_of(tensors: list[torch.Tensor]) -> list[int]:

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ckptd_proto import text
+from ckptd_proto.limits import MAX_TREE_BYTES
+
+from .._exceptions import UnsupportedValue
 from .._state import values
 from .._state.flat import Flat
 from .._state.memo import to_json
@@ -80,6 +84,11 @@ class Capture:
         self.flat = flat
         self.plan = previous if previous and previous.fits(flat) else Plan(flat)
         self.tree = f'{{"tensors":{self.plan.table(flat)},"state":{to_json(flat.tree)}}}'.encode()
+        if (largest := max(len(self.tree), len(self.plan.arrangement.piece_list))) > MAX_TREE_BYTES:
+            raise UnsupportedValue(
+                f"the state's keys and plain values take {text.size(largest)}, and the limit is "
+                f"{text.size(MAX_TREE_BYTES)}. Put long lists in tensors, and long strings in bytes."
+            )
         self.size = self.plan.arrangement.end + len(self.tree)
 
     def pairs(self, area: Area, blobs: Sequence[int] | None = None) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

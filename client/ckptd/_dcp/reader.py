@@ -74,7 +74,7 @@ class StorageReader(storage.StorageReader):
         self._ckpt = ckpt
         self._source = ckpt._session().source
         # Here NotFound is itself, and not an entry of DCP's CheckpointException.
-        found, self._attempt = self._source.require(ref_text(ref))
+        found, self._attempt = self._source.require(ref_text(ref), to_read=True)
         self._id, self._is_latest = found.id, ref_text(ref) == "latest"
 
     @contextmanager

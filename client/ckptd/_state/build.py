@@ -8,7 +8,7 @@ import torch
 
 from .._exceptions import StateMismatch, UnsupportedValue
 from .._pieces import Box
-from . import containers, layout, values
+from . import containers, layout, pickles, values
 from .layout import Ranks
 from .paths import Prefixes, show
 from .rng import accelerator
@@ -41,6 +41,7 @@ class Builder:
         self._on_host = False
         self._tensors: dict[Stored, torch.Tensor] = {}
         self._tied: dict[tuple[Stored, str, bool], torch.Tensor] = {}
+        self._leaves: dict[tuple[Stored, str], Any] = {}
 
     def source_for(self, cursor: Cursor, tensor: torch.Tensor) -> Node:
         """The saved value to fill `tensor` from."""
@@ -97,12 +98,19 @@ class Builder:
         return cursor.child_keys()
 
     def assemble(self, node: Node, contents: dict[Hashable, Any]) -> Any:
-        made = containers.build(node.kind, contents, node.json)
-        if "metadata" in node.json:
-            versions = Cursor(self.saved, ("_metadata",), Node(node.tree, node.json["metadata"]), None)
+        with values.parsing(node.tree.name):
+            made = containers.build(node.kind, contents, node.json)
+        if versions := node.metadata:
             # A plain builder, as this lies outside the trees and has no counterpart on other ranks.
-            made._metadata = Builder(self.saved, self.skip).value(versions)
+            builder = Builder(self.saved, self.skip)
+            builder.reads, builder._tensors, builder._leaves = self.reads, self._tensors, self._leaves
+            made._metadata = builder.value(Cursor(self.saved, ("_metadata",), versions, None))
         return made
+
+    def empty(self, stored: Stored, device: torch.device | str) -> torch.Tensor:
+        """All memory whose size only the checkpoint states is taken here, or in `_array` and `Saved.read_bytes`."""
+        self.saved.vouch_for(stored, on_host=str(device) == "cpu")
+        return torch.empty(stored.shape, dtype=stored.dtype, device=device)
 
     def _tensor(self, cursor: Cursor, sample: Stored, like: Any, allocate: Allocate | None) -> torch.Tensor:
         target = allocate(cursor, sample) if allocate else None
@@ -119,7 +127,7 @@ class Builder:
             return target
         if stored not in self._tensors:
             device = accelerator() if self._ranks and not self._on_host and stored.device != "cpu" else None
-            self._tensors[stored] = torch.empty(stored.shape, dtype=stored.dtype, device=device or "cpu")
+            self._tensors[stored] = self.empty(stored, device or "cpu")
             self.read_into(cursor, stored, self._tensors[stored])
         key = stored, node.kind, bool(node.json.get("grad"))
         if key not in self._tied:
@@ -134,17 +142,33 @@ class Builder:
         try:
             if node.stored is None:
                 return values.decode(node.json, allow_pickle=self.saved.allow_pickle)
+            # Each entry is made once, however often the tree names it.
+            key = node.stored, node.kind
             if node.kind == "ndarray":
-                array = np.empty(node.json["shape"], values.numpy_dtype(node.json["dtype"]))
-                self.read_into_array(cursor, node.stored, array)
-                return array
-            data = self.saved.shards.read_bytes(node.stored)
-            if node.kind == "pickle":
-                device = None if self._ranks and accelerator() else "cpu"
-                return values.undump(bytes(data), allow_pickle=self.saved.allow_pickle, device=device)
-            return bytearray(data) if node.kind == "bytearray" else bytes(data)
+                return self._array(cursor, node, node.stored)
+            if key not in self._leaves:
+                self._leaves[key] = self._from_bytes(node.kind, self.saved.read_bytes(node.stored))
+            return self._leaves[key]
         except UnsupportedValue as error:
             raise UnsupportedValue(f"{show(cursor.path)} {error}") from error.__cause__
+
+    def _from_bytes(self, kind: str, data: memoryview) -> Any:
+        if kind == "pickle":
+            device = None if self._ranks and accelerator() else "cpu"
+            return pickles.undump(bytes(data), allow_pickle=self.saved.allow_pickle, device=device)
+        if kind not in ("bytes", "bytearray"):
+            raise values.unknown(kind)
+        return bytearray(data) if kind == "bytearray" else bytes(data)
+
+    def _array(self, cursor: Cursor, node: Node, stored: Stored) -> np.ndarray[Any, Any]:
+        first = self._leaves.get((stored, node.kind))
+        self.saved.vouch_for(stored, on_host=first is None)
+        with values.parsing(node.tree.name):
+            array: np.ndarray[Any, Any] = np.ndarray(node.json["shape"], values.numpy_dtype(node.json["dtype"]), first)
+        if first is None and array.nbytes:
+            self._leaves[stored, node.kind] = array.reshape(-1).view(np.uint8)
+            self.read_into_array(cursor, stored, array)
+        return array
 
     def read_into_array(self, cursor: Cursor, stored: Stored, array: np.ndarray[Any, Any]) -> None:
         if array.nbytes:

@@ -6,8 +6,6 @@ import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from .._exceptions import CkptdError
-
 MAPPINGS: dict[type, str] = {
     dict: "dict",
     collections.OrderedDict: "ordered_dict",
@@ -70,11 +68,7 @@ def traits(value: Any) -> dict[str, Any] | None:
 
 
 def build(kind: str, contents: dict[Any, Any], node: Mapping[str, Any]) -> Any:
-    cls = _TYPES.get(kind)
-    if cls is None:
-        raise CkptdError(
-            f"the checkpoint holds a container of the kind {kind!r}, which this ckptd lacks. Upgrade ckptd."
-        )
+    cls = _TYPES[kind]
     if cls is collections.defaultdict:
         return collections.defaultdict(_FACTORIES[node["factory"]], contents)
     if cls is collections.deque:

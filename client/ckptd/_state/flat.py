@@ -11,6 +11,8 @@ from . import layout
 from .paths import Path
 from .values import Json
 
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+
 
 class Own(NamedTuple):
     """A tensor of this rank alone. Its entry in the table still lacks its offset."""

@@ -4,16 +4,18 @@ import collections
 import copy
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ckptd_proto.limits import MAX_DEPTH, MAX_KEYS
+
 from .._exceptions import UnsupportedValue
 from .._models import Replicated
 from .._pieces import Box
-from . import containers, layout, values
+from . import containers, layout, pickles, values
 from .flat import Flat, Own, Part, Shared, identity, is_dense
 from .layout import Ranks, Replicas
 from .memo import Memo
@@ -23,7 +25,6 @@ from .paths import Path, show, unique
 from .rng import stateful
 from .values import Json
 
-MAX_DEPTH = 100
 # Fewer items are walked as quickly as they are compared.
 _WORTH_A_MEMO = 16
 _JUST_TEXT = {str}
@@ -70,6 +71,7 @@ class _Walk:
         self._ranks = ranks
         self._allow_pickle = allow_pickle
         self._flat = Flat()
+        self._keys_left = MAX_KEYS
         self._everyone = Replicas(ranks.members)
         self._names = ParameterNames()
         self._module_nodes: list[Json] = []
@@ -85,6 +87,8 @@ class _Walk:
     def _node(self, value: Any, path: Path, replicas: Replicas | None) -> Json:
         if is_dense(value):
             return self._tensor(value, path, replicas)
+        if type(value) in containers.KINDS or type(value) in (set, frozenset):
+            self._count(len(value) if isinstance(value, Sized) else len(vars(value)), path)
         if type(value) is list and value and _JUST_TEXT.issuperset(map(type, value)):
             # Such as an optimizer's names of parameters.
             return {"t": "list", "v": list(value)}
@@ -114,6 +118,14 @@ class _Walk:
         except UnsupportedValue as error:
             raise UnsupportedValue(f"{show(path)} {error}") from error.__cause__
 
+    def _count(self, keys: int, path: Path) -> None:
+        self._keys_left -= keys
+        if self._keys_left < 0:
+            raise UnsupportedValue(
+                f"{show(path) or 'the state'} takes the state past the limit of {MAX_KEYS:,} keys and items. "
+                "Put long lists of numbers in a tensor or an array."
+            )
+
     def _other(self, value: Any, path: Path, replicas: Replicas | None) -> Json:
         if type(value) in (set, frozenset):
             return values.encode_key(value, allow_pickle=self._allow_pickle)
@@ -128,7 +140,7 @@ class _Walk:
         if isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):
             raise UnsupportedValue("belongs to a lazy module that has not run yet. Run a forward pass first.")
         # Pickles of equal objects can differ, so they are never split among ranks.
-        data = _bytes_tensor(values.dump(value, allow_pickle=self._allow_pickle))
+        data = _bytes_tensor(pickles.dump(value, allow_pickle=self._allow_pickle))
         return {"t": "pickle", "i": self._entry(data, path, replicas and replicas._replace(first_only=True))}
 
     def _keys(self, keys: Any, path: Path) -> list[Json]:

@@ -15,10 +15,9 @@ from typing import Any
 import torch
 
 from . import layout
-from .flat import Flat, Own, Shared, identity, is_dense
+from .flat import PLAIN_TENSORS, Flat, Own, Shared, identity, is_dense
 from .values import Json
 
-_PLAIN = {torch.Tensor, torch.nn.Parameter}
 _TRAITS = operator.attrgetter("shape", "dtype", "requires_grad")
 # Stands in for a part that is already JSON. No string of a user's can be expected to equal it.
 _MARK = secrets.token_hex(16)
@@ -43,11 +42,11 @@ def to_json(tree: Json) -> str:
 def _look(leaves: list[Any]) -> tuple[list[torch.Tensor], list[Any]] | None:
     """The leaves' local tensors, and all that a walk reads of them. The loops run in C, which is the point."""
     kinds, specs = list(map(type, leaves)), []
-    if not _PLAIN.issuperset(kinds):
-        if not all(type(leaf) in _PLAIN or layout.is_dtensor(leaf) for leaf in leaves):
+    if not PLAIN_TENSORS.issuperset(kinds):
+        if not all(type(leaf) in PLAIN_TENSORS or layout.is_dtensor(leaf) for leaf in leaves):
             return None
-        specs = [(leaf._spec, leaf.requires_grad) for leaf in leaves if type(leaf) not in _PLAIN]
-        leaves = [leaf if type(leaf) in _PLAIN else leaf._local_tensor for leaf in leaves]
+        specs = [(leaf._spec, leaf.requires_grad) for leaf in leaves if type(leaf) not in PLAIN_TENSORS]
+        leaves = [leaf if type(leaf) in PLAIN_TENSORS else leaf._local_tensor for leaf in leaves]
     readers = torch.Tensor.data_ptr, torch.Tensor.stride, _TRAITS, torch.Tensor.is_conj, torch.Tensor.is_neg
     try:
         return leaves, [kinds, specs, *(list(map(read, leaves)) for read in readers)]

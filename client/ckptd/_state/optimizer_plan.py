@@ -7,7 +7,7 @@ import torch
 
 from ckptd_proto import text
 
-from .._exceptions import StateMismatch
+from .._exceptions import Corrupt, StateMismatch
 from . import layout
 from .build import Builder
 from .flat import identity
@@ -30,7 +30,10 @@ def is_optimizer_state(cursor: Cursor) -> bool:
 
 
 def _members(group: Node) -> list[Hashable]:
-    return [node.json for node in group.children["params"].children.values()]
+    nodes = group.children["params"].children.values()
+    if any(node.kind != "plain" for node in nodes):
+        raise Corrupt(f"{group.tree.name} is malformed: an optimizer's parameters are not names or numbers.")
+    return [node.json for node in nodes]
 
 
 def _groups(optimizer: Node) -> list[Node]:
@@ -152,7 +155,15 @@ class OptimizerPlan:
     def _entry(self, entry: Cursor, parameter: torch.Tensor) -> Any:
         live = self._optimizer.state.get(parameter, {})
 
-        def allocate(cursor: Cursor, stored: Stored) -> torch.Tensor | None:
+        made: dict[Stored, torch.Tensor] = {}
+
+        def allocate(cursor: Cursor, stored: Stored) -> torch.Tensor:
+            # What was one tensor is one again, so naming it often takes no more memory.
+            if stored not in made:
+                made[stored] = place_for(cursor, stored)
+            return made[stored]
+
+        def place_for(cursor: Cursor, stored: Stored) -> torch.Tensor:
             name = cursor.path[-1]
             if self._regular and stored.shape and not _broadcasts(stored.shape, parameter.shape):
                 raise self._mismatch(
@@ -165,10 +176,12 @@ class OptimizerPlan:
                 if settled and current.layout is torch.strided and current.is_contiguous():
                     return current
             if stored.shape == parameter.shape and (stored.shape or stored.distributed or name not in _COUNTERS):
+                if not layout.is_dtensor(parameter):
+                    self._builder.saved.vouch_for(stored)
                 return torch.empty_like(parameter, dtype=stored.dtype, requires_grad=False)
             if layout.is_dtensor(parameter) and (stored.distributed or (self._regular and stored.shape)):
-                return _replicated_like(parameter, stored)
-            return torch.empty(stored.shape, dtype=stored.dtype, device=parameter.device if stored.shape else "cpu")
+                return _replicated_like(parameter, self._builder.empty(stored, parameter.device))
+            return self._builder.empty(stored, parameter.device if stored.shape else "cpu")
 
         return self._builder.value(entry, allocate=allocate)
 
@@ -195,10 +208,9 @@ def _broadcasts(shape: tuple[int, ...], to: torch.Size) -> bool:
     return len(shape) == len(to) and all(n in (1, m) for n, m in zip(shape, to, strict=True))
 
 
-def _replicated_like(parameter: Any, stored: Stored) -> torch.Tensor:
+def _replicated_like(parameter: Any, local: torch.Tensor) -> torch.Tensor:
     """As `new_zeros` makes a state of another shape, such as Adafactor's factors."""
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh = parameter.device_mesh
-    local = torch.empty(stored.shape, dtype=stored.dtype, device=parameter.device)
     return DTensor.from_local(local, mesh, [Replicate()] * mesh.ndim, run_check=False)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ckptd_proto import text
+from ckptd_proto.limits import MAX_DEPTH
 
 from .._exceptions import StateMismatch, UnsupportedValue
 from .._log import log
@@ -14,7 +15,6 @@ from .._models import Replicated
 from . import containers, layout, values
 from .build import ABSENT, Builder
 from .flat import identity, is_dense
-from .flatten import MAX_DEPTH
 from .modules import ModuleNames
 from .optimizer import ParameterNames
 from .optimizer_plan import OptimizerPlan, is_optimizer_state
@@ -151,7 +151,7 @@ class Plan:
         if key not in self._filled:
             self._filled[key] = stored, cursor.path, live
             self._builder.read_into(cursor, stored, live)
-        elif not self._builder.saved.shards.same_bytes(stored, self._filled[key][0]):
+        elif not self._builder.saved.same_bytes(stored, self._filled[key][0]):
             raise StateMismatch(
                 f"{show(self._filled[key][1])} and {show(cursor.path)} are one tensor in the state, but differ in the "
                 "checkpoint. Untie them, or skip one."

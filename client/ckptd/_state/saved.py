@@ -3,19 +3,25 @@
 import functools
 import json
 import math
+import os
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from .._exceptions import Corrupt, NotFound, StateMismatch, UnsupportedValue
+from ckptd_proto.limits import MAX_DEPTH
+
+from .._exceptions import CkptdError, Corrupt, NotFound, StateMismatch, UnsupportedValue
 from .._pieces import Box
-from . import containers, values
+from . import containers, schema, values
 from .paths import Path, show
 from .values import Json
 
 _ROLES = ("replicated", "module", "optimizer", "object")
+# A save counts only down to the last container, and not the few levels of an optimizer's or a module's own.
+_DEEPEST = MAX_DEPTH + 8
 _CONTAINERS = frozenset(containers.KINDS.values())
 
 
@@ -51,6 +57,8 @@ class Shards(Protocol):
 
     def tree(self, rank: int) -> bytes: ...
 
+    def size(self, rank: int) -> int: ...
+
     def read_bytes(self, stored: Stored) -> memoryview: ...
 
     def same_bytes(self, first: Stored, second: Stored) -> bool: ...
@@ -62,15 +70,21 @@ class Tree:
     def __init__(self, saved: "Saved", rank: int) -> None:
         self.saved = saved
         self.rank = rank
-        document = json.loads(saved.shards.tree(rank))
-        self._table = document["tensors"]
+        self.name = f"rank {rank}'s tree"
         self._own: dict[Any, Stored] = {}
-        self.root = Node(self, document["state"])
+        data = saved.shards.tree(rank)
+        with values.parsing(self.name):
+            document = json.loads(data)
+            self._table = dict(enumerate(document["tensors"]))
+            self.root = Node(self, document["state"], 0)
+        if not self.root.is_container or containers.is_sequence(self.root.kind):
+            raise Corrupt(f"{self.name} is malformed: it is not a dict.")
 
     def stored(self, number: int) -> Stored:
         name, shape, place, device, distributed = self._table[number][:5]
         known, key = (self.saved.shared, place) if isinstance(place, str) else (self._own, number)
         if key not in known:
+            schema.check_entry(self._table[number], self.saved.shards.layout)
             if isinstance(place, str):
                 boxes = self.saved.shards.layout[place][2]
                 pieces = tuple(Piece(rank, at, Box(tuple(start), tuple(size))) for rank, at, start, size in boxes)
@@ -84,27 +98,45 @@ class Tree:
 class Node:
     """A value in one rank's tree."""
 
-    def __init__(self, tree: Tree, json: Json) -> None:
+    def __init__(self, tree: Tree, json: Json, depth: int) -> None:
+        """Call it under `values.parsing`."""
         self.tree = tree
         self.roles: dict[str, Json] = {}
         while isinstance(json, dict) and json["t"] in _ROLES:
+            schema.check_role(json)
             self.roles[json["t"]], json = json, json["v"]
         self.json = json
         self.kind: str = json["t"] if isinstance(json, dict) else "plain"
         self.is_container = self.kind in _CONTAINERS
         self.stored = tree.stored(json["i"]) if isinstance(json, dict) and "i" in json else None
+        self._depth = depth
+        if depth > _DEEPEST:
+            raise ValueError("nested too deep")
+        if self.is_container:
+            schema.check_container(json)
+        elif self.stored:
+            schema.check_stored(json, self.stored.dtype, self.stored.shape)
+        else:
+            schema.check_plain(json)
 
     @functools.cached_property
     def children(self) -> dict[Hashable, "Node"]:
         if not self.is_container:
             return {}
         allow = self.tree.saved.allow_pickle
-        nodes = [Node(self.tree, child) for child in self.json["v"]]
-        try:
-            keys = [values.decode(key, allow_pickle=allow) for key in self.json.get("k", range(len(nodes)))]
-        except UnsupportedValue as error:
-            raise UnsupportedValue(f"a key in the checkpoint {error}") from None
-        return dict(zip(keys, nodes, strict=True))
+        with values.parsing(self.tree.name):
+            nodes = [Node(self.tree, child, self._depth + 1) for child in self.json["v"]]
+            try:
+                keys = [values.decode(key, allow_pickle=allow) for key in self.json.get("k", range(len(nodes)))]
+            except UnsupportedValue as error:
+                raise UnsupportedValue(f"a key in the checkpoint {error}") from None
+            return dict(zip(keys, nodes, strict=True))
+
+    @property
+    def metadata(self) -> "Node | None":
+        """A state dict's versions."""
+        with values.parsing(self.tree.name):
+            return Node(self.tree, self.json["metadata"], self._depth + 1) if "metadata" in self.json else None
 
     def walk(self) -> Iterator["Node"]:
         yield self
@@ -127,7 +159,7 @@ class Node:
             # Through text, where 1, 1.0 and True differ, as do 0.0 and -0.0.
             return repr(self.json) == repr(other.json)
         alike = {**self.json, "i": 0} == {**other.json, "i": 0}
-        return alike and self.tree.saved.shards.same_bytes(self.stored, other.stored)
+        return alike and self.tree.saved.same_bytes(self.stored, other.stored)
 
     def __str__(self) -> str:
         if self.kind == "ndarray":
@@ -148,14 +180,40 @@ class Saved:
         self.allow_pickle = allow_pickle
         self.shared: dict[Any, Stored] = {}
         self._trees: dict[int, Tree] = {}
+        self._vouched: set[Stored] = set()
+        self._claimed: Counter[int] = Counter()
+        self._memory_left = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def tree(self, rank: int) -> Tree:
         if rank not in self._trees:
-            try:
-                self._trees[rank] = Tree(self, rank)
-            except (ValueError, KeyError, TypeError) as error:
-                raise Corrupt(f"rank {rank}'s tree is malformed: {error!r}.") from None
+            self._trees[rank] = Tree(self, rank)
         return self._trees[rank]
+
+    def vouch_for(self, stored: Stored, *, on_host: bool = False) -> None:
+        """Comes before memory is taken for a tensor. Together they may have no more bytes than the shards do."""
+        if stored not in self._vouched:
+            self._vouched.add(stored)
+            for rank, offset, box in stored.pieces:
+                self._claimed[rank] += (size := box.volume * stored.dtype.itemsize)
+                if size and max(offset + size, self._claimed[rank]) > self.shards.size(rank):
+                    raise Corrupt(f"a {stored} tensor lies outside rank {rank}'s shard, or on top of another.")
+        self._memory_left -= stored.nbytes * on_host
+        if self._memory_left < 0:
+            raise CkptdError(
+                "the checkpoint is larger than this machine's memory. Load a part of it with keys=[...], "
+                "or export it as safetensors."
+            )
+
+    def read_bytes(self, stored: Stored) -> memoryview:
+        self.vouch_for(stored, on_host=True)
+        return self.shards.read_bytes(stored)
+
+    def same_bytes(self, first: Stored, second: Stored) -> bool:
+        if first is second:
+            return True
+        for stored in (first, second):
+            self.vouch_for(stored)
+        return self.shards.same_bytes(first, second)
 
     def root(self) -> "Cursor":
         return Cursor(self, (), None if self.rank is None else self.tree(self.rank).root, None)

@@ -1,24 +1,44 @@
-"""Plain values as JSON that keeps their types, and other objects by way of `torch.save`."""
+"""Plain values as JSON that keeps their types."""
 
 import base64
+import contextlib
 import functools
-import io
 import math
 import pathlib
-import re
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
-from .._exceptions import CkptdError, UnsupportedValue
+from ckptd_proto.limits import MAX_DEPTH, MAX_KEYS
+
+from .._exceptions import CkptdError, Corrupt, UnsupportedValue
+from .pickles import dump, undump
 
 Json = Any
 NOT_PLAIN = object()
 _INLINE_BYTES = 256
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    SyntaxError,
+    struct.error,
+)
+
+
+@contextlib.contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """For a block that interprets a checkpoint's JSON, and runs none of the user's code."""
+    try:
+        yield
+    except _MALFORMED as error:
+        raise Corrupt(f"{what} is malformed: {error!r:.200}.") from None
 
 
 def _float(value: float) -> Json:
@@ -38,9 +58,10 @@ def numpy_descr(dtype: np.dtype[Any]) -> Json:
 
 
 def numpy_dtype(descr: Json) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(decode(descr, allow_pickle=False))
-    if dtype.hasobject:
-        raise ValueError("an array of objects can't be stored as bytes")
+    with parsing("an array's dtype"):
+        dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(decode(descr, allow_pickle=False))
+        if dtype.hasobject or dtype.kind == "T" or dtype.subdtype or dtype.itemsize < 0:
+            raise ValueError("it is more than its bytes")
     return dtype
 
 
@@ -83,14 +104,16 @@ def encode(value: object) -> Json:
     return NOT_PLAIN
 
 
-def encode_key(value: object, *, allow_pickle: bool) -> Json:
+def encode_key(value: object, *, allow_pickle: bool, depth: int = 0) -> Json:
     """Encode a dict's key or a set's member, whole and inline."""
     if (plain := encode(value)) is not NOT_PLAIN:
         return plain
     if type(value) is bytes:
         return {"t": "bytes", "v": _base64(value)}
     if isinstance(value, tuple | list | set | frozenset) and type(value).__module__ == "builtins":
-        members = [encode_key(member, allow_pickle=allow_pickle) for member in value]
+        if depth >= MAX_DEPTH or len(value) > MAX_KEYS:
+            raise UnsupportedValue(f"is nested more than {MAX_DEPTH} deep, or has more than {MAX_KEYS:,} members.")
+        members = [encode_key(member, allow_pickle=allow_pickle, depth=depth + 1) for member in value]
         # Sorted, so that equal sets have equal bytes on every rank.
         return {
             "t": type(value).__name__,
@@ -101,6 +124,10 @@ def encode_key(value: object, *, allow_pickle: bool) -> Json:
     return {"t": "pickle", "v": _base64(dump(value, allow_pickle=allow_pickle))}
 
 
+def unknown(kind: str) -> CkptdError:
+    return CkptdError(f"the checkpoint holds a value of the kind {kind!r:.40}, which this ckptd lacks. Upgrade ckptd.")
+
+
 def _numpy_scalar(node: Json) -> Any:
     dtype = numpy_dtype(node["dtype"])
     return np.frombuffer(bytearray(base64.b64decode(node["v"])), dtype)[0] if dtype.itemsize else dtype.type()
@@ -109,15 +136,23 @@ def _numpy_scalar(node: Json) -> Any:
 def decode(node: Json, *, allow_pickle: bool) -> Any:
     if not isinstance(node, dict):
         return node
-    kind, value = node["t"], node["v"]
+    with parsing("a value in the tree"):
+        return _decode(node, allow_pickle)
+
+
+def _decode(node: Json, allow_pickle: bool) -> Any:
+    if not isinstance(node, dict):
+        return node
+    kind = node["t"]
     if kind == "numpy_scalar":
         return _numpy_scalar(node)
     if kind == "pickle":
-        return undump(base64.b64decode(value), allow_pickle=allow_pickle)
+        return undump(base64.b64decode(node["v"]), allow_pickle=allow_pickle)
     if kind not in _DECODERS:
-        raise CkptdError(f"the checkpoint holds a value of the kind {kind!r}, which this ckptd lacks. Upgrade ckptd.")
+        raise unknown(kind)
+    value = node["v"]
     if isinstance(value, list):
-        value = [decode(part, allow_pickle=allow_pickle) for part in value]
+        value = [_decode(part, allow_pickle) for part in value]
     return _DECODERS[kind](value)
 
 
@@ -138,51 +173,3 @@ _DECODERS: dict[str, Callable[[Any], Hashable | list[Any] | set[Any]]] = {
     "set": set,
     "frozenset": frozenset,
 }
-
-
-# Pickles that have been seen to load. Most are the same at every save, and trying takes longer than making them.
-_loadable: set[bytes] = set()
-_LOADABLE_KEPT = 100_000
-
-
-def _refused_global(error: Exception) -> str:
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return f" (it needs {found[1]})" if found else ""
-
-
-def dump(value: object, *, allow_pickle: bool) -> bytes:
-    """Raises `UnsupportedValue` with a message that lacks only its subject, the key path."""
-    what = f"holds a {type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "")
-    file = io.BytesIO()
-    try:
-        torch.save(value, file)
-    except Exception as error:
-        raise UnsupportedValue(
-            f"{what}, which can't be pickled ({error}). Leave it out, or give it state_dict() and load_state_dict()."
-        ) from error
-    if not allow_pickle and (digest := xxhash.xxh3_128_digest(file.getvalue())) not in _loadable:
-        try:
-            torch.load(io.BytesIO(file.getvalue()), weights_only=True, map_location="cpu")
-            if len(_loadable) >= _LOADABLE_KEPT:
-                _loadable.clear()
-            _loadable.add(digest)
-        except Exception as error:
-            raise UnsupportedValue(
-                f"{what}, which can't be loaded without running code{_refused_global(error)}. Use plain values, "
-                "give it state_dict() and load_state_dict(), register it with "
-                "torch.serialization.add_safe_globals, or pass allow_pickle=True."
-            ) from None
-    return file.getvalue()
-
-
-def undump(data: bytes, *, allow_pickle: bool, device: str | None = None) -> Any:
-    """Raises `UnsupportedValue` as `dump` does."""
-    try:
-        return torch.load(io.BytesIO(data), weights_only=not allow_pickle, map_location=device)
-    except Exception as error:
-        if allow_pickle:
-            raise UnsupportedValue(f"holds an object that can't be unpickled here: {error!r}.") from error
-        raise UnsupportedValue(
-            f"holds an object that can't be loaded without running code{_refused_global(error)}. Register it with "
-            "torch.serialization.add_safe_globals or, if you trust the checkpoint, pass allow_pickle=True."
-        ) from None

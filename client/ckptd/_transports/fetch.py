@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from ckptd_proto import wire
-from ckptd_proto.names import MAX_CHUNK
+from ckptd_proto.limits import MAX_CHUNK
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 

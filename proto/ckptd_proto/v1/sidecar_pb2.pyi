@@ -1162,12 +1162,15 @@ class ResolveRequest(google.protobuf.message.Message):
     FRESH_FIELD_NUMBER: builtins.int
     BEST_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
+    TO_READ_FIELD_NUMBER: builtins.int
     run: builtins.str
     ref: builtins.str
     fresh: builtins.bool
     """For a restore: fail if the store does not answer, instead of using the last listing, and count
     every checkpoint whose shards are all in some buffer or in the store.
     """
+    to_read: builtins.bool
+    """The caller is going to read the checkpoint, so it wants to hear of a lost one."""
     @property
     def skip(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """With "latest": checkpoints to pass over, because they turned out damaged."""
@@ -1189,9 +1192,10 @@ class ResolveRequest(google.protobuf.message.Message):
         fresh: builtins.bool = ...,
         best: global___Best | None = ...,
         peers: collections.abc.Iterable[global___Contact] | None = ...,
+        to_read: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["best", b"best"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best", b"best", "fresh", b"fresh", "peers", b"peers", "ref", b"ref", "run", b"run", "skip", b"skip"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "fresh", b"fresh", "peers", b"peers", "ref", b"ref", "run", b"run", "skip", b"skip", "to_read", b"to_read"]) -> None: ...
 
 global___ResolveRequest = ResolveRequest
 
@@ -1201,20 +1205,26 @@ class ResolveReply(google.protobuf.message.Message):
 
     CHECKPOINT_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
     attempt: builtins.str
     """The id for an attempt that goes on from here. Any later rollback fences it."""
     @property
     def checkpoint(self) -> global___Checkpoint:
         """Unset only for "latest", when the line has no complete checkpoint."""
 
+    @property
+    def lost(self) -> global___Checkpoint:
+        """With "latest" and `to_read`: a newer checkpoint that damage has taken out of the listing. Its error says how."""
+
     def __init__(
         self,
         *,
         checkpoint: global___Checkpoint | None = ...,
         attempt: builtins.str = ...,
+        lost: global___Checkpoint | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "lost", b"lost"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "lost", b"lost"]) -> None: ...
 
 global___ResolveReply = ResolveReply
 

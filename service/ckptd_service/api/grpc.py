@@ -14,7 +14,6 @@ from ckptd_proto import names, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..buffer.slot import Slot
-from ..core.models import Checkpoint
 from ..core.records import Contact
 from ..node import status, watch
 from ..node.services import Services
@@ -154,15 +153,18 @@ class Calls:
         run, ref = names.run_name(request.run), names.ref_name(request.ref)
         best = messages.best(request.best) if request.HasField("best") else None
 
-        def question(history: History) -> tuple[Checkpoint | None, str]:
+        def question(history: History) -> pb.ResolveReply:
             id = history.latest(request.skip) if ref == "latest" else history.resolve(ref, best)
-            return history.checkpoint(id) if id else None, history.next_attempt()
+            lost = history.lost(request.skip) if ref == "latest" and request.to_read else None
+            return pb.ResolveReply(
+                checkpoint=messages.checkpoint(history.checkpoint(id)) if id else None,
+                attempt=history.next_attempt(),
+                lost=messages.checkpoint(lost) if lost else None,
+            )
 
         if request.fresh:
-            found, attempt = await self._surveys.for_restore(run, list(map(messages.contact, request.peers)), question)
-        else:
-            found, attempt = await self._runs.read(run, question, patience=_PATIENCE)
-        return pb.ResolveReply(checkpoint=messages.checkpoint(found) if found else None, attempt=attempt)
+            return await self._surveys.for_restore(run, list(map(messages.contact, request.peers)), question)
+        return await self._runs.read(run, question, patience=_PATIENCE)
 
     async def Open(self, request: pb.OpenRequest) -> AsyncIterator[pb.OpenReply]:
         guide = messages.contact(request.guide) if request.HasField("guide") else None

@@ -3,7 +3,7 @@
 import math
 import time
 
-from ckptd_proto import names, places
+from ckptd_proto import limits, names, places
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..core.models import Checkpoint
@@ -13,7 +13,6 @@ from ..node.opened import Index
 from ..node.saves import Writer
 from ..node.watch import Progress
 
-_MAX_WORLD_SIZE = 1 << 20
 _MAX_BYTES = 1 << 50
 SOURCES = {"memory": pb.SOURCE_MEMORY, "peer": pb.SOURCE_PEER, "store": pb.SOURCE_STORE}
 
@@ -68,8 +67,10 @@ def writer(node: Node, message: pb.Writer) -> Writer:
         raise ValueError(f"{message.attempt[:40]!r} is not an attempt id. Get one from Begin.")
     if message.parent and names.CheckpointId.parse(message.parent).attempt >= message.attempt:
         raise ValueError(f"the parent {message.parent} is not older than attempt {message.attempt}.")
-    if not message.rank < message.world_size <= _MAX_WORLD_SIZE:
-        raise ValueError(f"rank {message.rank} does not fit a world size of {message.world_size}.")
+    if not message.rank < message.world_size <= limits.MAX_RANKS:
+        raise ValueError(
+            f"rank {message.rank} does not fit a world size of {message.world_size}, whose limit is {limits.MAX_RANKS}."
+        )
     if not 0 < len(message.client) <= 64:
         raise ValueError("the writer needs a client id of 1 to 64 characters.")
     attempt = node.attempt(run, _attempt(message))
@@ -95,8 +96,8 @@ def size(value: int) -> int:
 
 
 def _range(message: pb.Range) -> tuple[int, int]:
-    if max(message.offset, message.size) > _MAX_BYTES:
-        raise ValueError("a range lies outside the shard.")
+    if message.offset > _MAX_BYTES or message.size > limits.MAX_TREE_BYTES:
+        raise ValueError(f"a range lies outside the shard, or has more than {limits.MAX_TREE_BYTES} bytes.")
     return message.offset, message.size
 
 
@@ -118,8 +119,8 @@ def shard(writer: Writer, request: pb.SealRequest) -> Shard:
 
 
 def chunks(request: pb.SealRequest) -> list[Chunk]:
-    if any(not 0 < chunk.size <= names.MAX_CHUNK or len(chunk.digest) not in (0, 16) for chunk in request.chunks):
-        raise ValueError(f"a chunk has 1 to {names.MAX_CHUNK} bytes, and a digest of 16 bytes or none.")
+    if any(not 0 < chunk.size <= limits.MAX_CHUNK or len(chunk.digest) not in (0, 16) for chunk in request.chunks):
+        raise ValueError(f"a chunk has 1 to {limits.MAX_CHUNK} bytes, and a digest of 16 bytes or none.")
     return [Chunk(chunk.size, chunk.digest.hex(), chunk.float_size) for chunk in request.chunks]
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ckptd_proto import names
+from ckptd_proto import limits, names
 
 from ..core.models import Attempt, Checkpoint, Status
 from ..errors import Corrupt
@@ -14,7 +14,7 @@ from ..repository.parallel import each
 
 MAX_PAGE = 1000
 
-Step = Annotated[int, Field(ge=0, le=names.MAX_STEP)]
+Step = Annotated[int, Field(ge=0, le=limits.MAX_STEP)]
 
 
 class Page(NamedTuple):
@@ -52,7 +52,7 @@ class IdQuery(_Query):
 class CheckpointQuery(IdQuery):
     status: list[Status] = Field(default=[], description="May repeat.")
     min_step: Step = 0
-    max_step: Step = names.MAX_STEP
+    max_step: Step = limits.MAX_STEP
     tagged: bool | None = None
     abandoned: bool | None = None
 
@@ -60,7 +60,7 @@ class CheckpointQuery(IdQuery):
 def checkpoints(history: History, query: CheckpointQuery) -> tuple[list[Checkpoint], Page]:
     """It filters by the listing alone, so that only one page's records are read."""
     ids, tagged = list(history.require().known), set(history.tags.values())
-    if (query.min_step, query.max_step) != (0, names.MAX_STEP):
+    if (query.min_step, query.max_step) != (0, limits.MAX_STEP):
         ids = [id for id in ids if query.min_step <= names.step_of(id) <= query.max_step]
     if query.status:
         ids = [id for id in ids if history.status(id) in query.status]

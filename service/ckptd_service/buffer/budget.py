@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 PAGE = 4096
 MAX_SLOTS_PER_RANK = 128
-# Room for the seal record: a fixed part, and a part that grows with the number of chunks.
+# Room for the seal record and its copy: a fixed part, and a part that grows with the number of chunks.
 _RECORD_BYTES = 4 * PAGE
 _RECORD_RATIO = 1024
 

@@ -9,7 +9,7 @@ from ..core import records
 from ..core.records import SealRecord
 from ..errors import Corrupt, NewerFormat
 from . import files
-from .slot import DATA, DURABLE, SEALED, Slot
+from .slot import COPY, DATA, DURABLE, SEALED, Slot
 
 _OURS = re.compile(r"[0-9a-f]{16}")
 
@@ -17,25 +17,24 @@ _OURS = re.compile(r"[0-9a-f]{16}")
 @dataclass
 class Recovered:
     slots: list[Slot] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    # Shards that were buffered and can't be read, each with its seal record if that can, and what is wrong.
+    damaged: list[tuple[SealRecord | None, str]] = field(default_factory=list)
 
 
 def recover(folder: Path, store: str) -> Recovered:
     """Raises `ValueError` if the buffer holds unflushed work that this sidecar must not touch."""
     found = Recovered()
     committed = set()
-    stems = {path.stem for suffix in (DATA, SEALED, DURABLE) for path in folder.glob(f"*{suffix}")}
+    stems = {path.stem for suffix in (DATA, SEALED, COPY, DURABLE) for path in folder.glob(f"*{suffix}")}
     for stem in sorted(filter(_OURS.fullmatch, stems)):
         path = folder / (stem + DATA)
         slot = Slot(path, path.lstat().st_size if path.exists() else 0, owner=("", 0))
-        durable = path.with_suffix(DURABLE).exists()
-        record = path.with_suffix(DURABLE if durable else SEALED)
-        if record.exists():
-            try:
-                _adopt(slot, record, store, durable)
-            except Corrupt as error:
-                if not durable:
-                    found.warnings.append(f"a buffered shard was lost, and its checkpoint with it: {error}")
+        durable, seal = path.with_suffix(DURABLE).exists(), None
+        try:
+            if seal := _read_seal([path.with_suffix(s) for s in ([DURABLE] if durable else [SEALED, COPY])]):
+                _adopt(slot, seal, store, durable)
+        except Corrupt as error:
+            found.damaged += [] if durable else [(seal, str(error))]
         if slot.seal and durable:
             committed.add((slot.seal.run, slot.seal.shard.checkpoint))
         # An unsealed slot is never reused: a client that was handed it may still come to write.
@@ -49,20 +48,30 @@ def recover(folder: Path, store: str) -> Recovered:
     return found
 
 
-def _adopt(slot: Slot, record: Path, store: str, durable: bool) -> None:
-    try:
-        seal = records.decode(SealRecord, files.read(record), str(record))
-    except OSError as error:
-        if error.errno != errno.ELOOP:
-            raise ValueError(f"--buffer-dir: can't read {record}: {error.strerror}.") from None
-        raise Corrupt(f"{record} is a link.") from None
-    except NewerFormat as error:
-        raise ValueError(f"--buffer-dir: {error}") from None
+def _read_seal(copies: list[Path]) -> SealRecord | None:
+    damage = None
+    for record in filter(Path.exists, copies):
+        try:
+            return records.decode(SealRecord, files.read(record), str(record))
+        except Corrupt as error:
+            damage = damage or error
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise ValueError(f"--buffer-dir: can't read {record}: {error.strerror}.") from None
+            damage = damage or Corrupt(f"{record} is a link.")
+        except NewerFormat as error:
+            raise ValueError(f"--buffer-dir: {error}") from None
+    if damage:
+        raise damage
+    return None
+
+
+def _adopt(slot: Slot, seal: SealRecord, store: str, durable: bool) -> None:
     if seal.store != store:
         if durable:
             return
         raise ValueError(
-            f"--buffer-dir: {record.parent} holds checkpoints that are not yet flushed to {seal.store}. "
+            f"--buffer-dir: {slot.path.parent} holds checkpoints that are not yet flushed to {seal.store}. "
             "Serve that store until they are, or choose another folder."
         )
     if sum(chunk.size for chunk in seal.chunks) > slot.capacity:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckptd_proto.names import MAX_CHUNK
+from ckptd_proto.limits import MAX_CHUNK
 
 from ..core import records
 from ..core.records import Chunk, SealRecord
@@ -19,6 +19,8 @@ from ..errors import Corrupt
 from . import files
 
 DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
+# Until a shard is durable, its seal record is the only sign that it exists, so there are two.
+COPY = ".copy"
 
 _scratch = threading.local()
 
@@ -119,11 +121,15 @@ class Slot:
         self.path.unlink(missing_ok=True)
 
     def remove_seal(self) -> None:
-        for suffix in (SEALED, DURABLE, PARTIAL):
+        for suffix in (COPY, SEALED, DURABLE, PARTIAL):
             self.path.with_suffix(suffix).unlink(missing_ok=True)
 
     def write_seal(self, seal: SealRecord) -> None:
-        files.replace(self.path.with_suffix(SEALED), self.path.with_suffix(PARTIAL), records.encode(seal))
+        data = records.encode(seal)
+        files.replace(self.path.with_suffix(SEALED), self.path.with_suffix(PARTIAL), data)
+        # The shard is sealed already, so a full volume must not make its save look failed.
+        with contextlib.suppress(OSError):
+            files.replace(self.path.with_suffix(COPY), self.path.with_suffix(PARTIAL), data)
 
     def set_seal(self, seal: SealRecord | None) -> None:
         self.seal, self.durable, self.arrived = seal, False, []
@@ -131,6 +137,7 @@ class Slot:
 
     def mark_durable(self) -> None:
         self.durable = True
+        self.path.with_suffix(COPY).unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
             self.path.with_suffix(SEALED).replace(self.path.with_suffix(DURABLE))
 

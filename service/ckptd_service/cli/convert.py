@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckptd_proto import places, text
+from ckptd_proto import names, places, text
 
 from .. import config
-from ..errors import ServiceError
+from ..errors import Corrupt, ServiceError
 from . import options, output
 from .runs import open_run
 
@@ -82,6 +82,8 @@ def export(
     limit = config.parse_size(shard_size)
     history = open_run(store, run)
     id = history.resolve(ref)
+    if names.ref_name(ref) == "latest" and (lost := history.lost()) and lost.problem:
+        raise Corrupt(f"{lost.problem.message} Name an earlier checkpoint.")
     with _client(history.name, store, allow_pickle) as ckpt, output.progress("exporting") as on_progress:
         from ckptd._convert.export import export
 

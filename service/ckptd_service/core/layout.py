@@ -14,6 +14,8 @@ from .records import Count, LayoutRecord, Piece, SharedTensor
 
 # Beyond this many split dimensions the corners are too many to count.
 _MAX_SPLIT_DIMENSIONS = 10
+# The boxes of a grid share most of their corners. This bounds the memory that others can take.
+_CORNERS_PER_BOX = 64
 
 
 class Held(NamedTuple):
@@ -58,6 +60,14 @@ def merge(lists: Sequence[bytes]) -> LayoutRecord | None:
     return LayoutRecord(tensors=tensors) if tensors else None
 
 
+def is_sound(record: LayoutRecord, world_size: int) -> bool:
+    """For a stored layout, whoever wrote it. A gap would leave a reader with memory that it never filled."""
+    return all(
+        all(piece.rank < world_size for piece in tensor.pieces) and tiles(tensor.shape, tensor.pieces)
+        for tensor in record.tensors.values()
+    )
+
+
 def tiles(shape: Sequence[int], pieces: Sequence[Piece]) -> bool:
     """Whether the pieces cover every element of `shape` exactly once.
 
@@ -76,4 +86,6 @@ def tiles(shape: Sequence[int], pieces: Sequence[Piece]) -> bool:
         for far in itertools.product((0, 1), repeat=len(split)):
             corner = tuple(start[d] + size[d] * is_far for d, is_far in zip(split, far, strict=True))
             corners[corner] += sign * (-1) ** sum(far)
+        if len(corners) > _CORNERS_PER_BOX * len(boxes) + 2**_MAX_SPLIT_DIMENSIONS:
+            return False
     return not any(corners.values())

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from ckptd_proto.limits import MAX_ATTEMPT
 from ckptd_proto.names import attempt_of
 
 from ..errors import Corrupt
@@ -11,7 +12,10 @@ ParentOf = Callable[[str], str | None]
 
 
 def next_attempt(known: Iterable[str], suffix: str) -> str:
-    return f"{int(max(known, default='0')[:6]) + 1:06d}-{suffix}"
+    number = int(max(known, default="0")[:6]) + 1
+    if number > MAX_ATTEMPT:
+        raise ValueError(f"this run has had {MAX_ATTEMPT} attempts, which is the limit. Go on under another name.")
+    return f"{number:06d}-{suffix}"
 
 
 def stretches(attempts: Iterable[str], complete: Iterable[str], parent_of: ParentOf) -> Iterator[tuple[str, str]]:

@@ -10,11 +10,12 @@ import pydantic
 import xxhash
 from pydantic import Field, StringConstraints
 
-from ckptd_proto import names
+from ckptd_proto import limits, names, text
 
 from ..errors import Corrupt, NewerFormat
 
 FORMAT = 1
+RAW = "raw"
 
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
 AttemptId = Annotated[str, StringConstraints(pattern=f"^{names.ATTEMPT_PATTERN}$")]
@@ -26,7 +27,11 @@ RunName = Annotated[str, pydantic.AfterValidator(names.run_name)]
 TagName = Annotated[str, pydantic.AfterValidator(names.tag_name)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[int, Field(gt=0, lt=2**63)]
-ChunkSize = Annotated[int, Field(gt=0, le=names.MAX_CHUNK)]
+ChunkSize = Annotated[int, Field(gt=0, le=limits.MAX_CHUNK)]
+# An offset and a size within a shard.
+JsonRange = tuple[Count, Annotated[int, Field(ge=0, le=limits.MAX_TREE_BYTES)]]
+# Seconds since 1970, within what a date can show.
+Time = Annotated[float, Field(ge=0, le=2.5e11)]
 
 # JSON has no NaN, and a diverged loss must still be saved.
 Metric = Annotated[
@@ -92,7 +97,7 @@ class AttemptRecord(Record):
     kind: Literal["attempt"] = "attempt"
     id: AttemptId
     parent: CheckpointId | None
-    world_size: Count
+    world_size: Annotated[int, Field(gt=0, le=limits.MAX_RANKS)]
     # The user chose the parent, or chose to have none. What that leaves behind is not a crash's litter.
     deliberate: bool = False
     retention: Retention = Retention()
@@ -131,14 +136,19 @@ class Shard(Model):
     attempt: AttemptRecord
     checkpoint: CheckpointId
     rank: Count
-    # Each is an offset and a size within the shard.
-    tree: tuple[Count, Count]
-    pieces: tuple[Count, Count]
+    tree: JsonRange
+    pieces: JsonRange
     tags: tuple[TagName, ...]
     metrics: dict[str, Metric]
-    saved_at: float
+    saved_at: Time
     persist: bool = False
     aliases: tuple[str, ...] = ()
+
+    def check(self, chunks: Sequence[Chunk] | Sequence[StoredChunk]) -> None:
+        if self.rank >= self.attempt.world_size or names.attempt_of(self.checkpoint) != self.attempt.id:
+            raise ValueError("the shard does not belong to its attempt")
+        if max(sum(self.tree), sum(self.pieces)) > sum(chunk.size for chunk in chunks):
+            raise ValueError("the tree or the list of pieces lies outside the shard")
 
 
 class IndexRecord(Record):
@@ -148,10 +158,13 @@ class IndexRecord(Record):
     chunks: tuple[StoredChunk, ...]
 
     @pydantic.model_validator(mode="after")
-    def _chunks_lie_in_packs(self) -> "IndexRecord":
+    def _check(self) -> "IndexRecord":
+        self.shard.check(self.chunks)
         for chunk in self.chunks:
             if chunk.pack >= len(self.packs) or chunk.offset + chunk.stored_size > self.packs[chunk.pack].size:
                 raise ValueError("a chunk lies outside its pack")
+            if chunk.codec == RAW and chunk.stored_size != chunk.size:
+                raise ValueError("a raw chunk has two sizes")
         return self
 
 
@@ -191,7 +204,13 @@ class CommitRecord(Record):
     metrics: dict[str, Metric]
     nbytes: Count
     stored_bytes: Count
-    saved_at: float
+    saved_at: Time
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> "CommitRecord":
+        if len(self.indexes) != self.attempt.world_size or names.attempt_of(self.id) != self.attempt.id:
+            raise ValueError("the commit does not fit its attempt")
+        return self
 
 
 class MetricsRecord(Record):
@@ -228,6 +247,11 @@ class SealRecord(Record):
     # A copy of a shard that another node's rank saved.
     replica: bool = False
 
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> "SealRecord":
+        self.shard.check(self.chunks)
+        return self
+
 
 class Contact(Model):
     """How one sidecar reaches another."""
@@ -263,7 +287,13 @@ R = TypeVar("R", bound=Record)
 
 def encode(record: Record) -> bytes:
     body = record.model_dump_json().encode()
-    return _HEAD % digest(body).encode() + body + b"}\n"
+    data = _HEAD % digest(body).encode() + body + b"}\n"
+    if len(data) > limits.MAX_RECORD_BYTES:
+        raise ValueError(
+            f"its {type(record).__name__} would have {text.size(len(data))}, and the limit is "
+            f"{text.size(limits.MAX_RECORD_BYTES)}. Save fewer, larger tensors."
+        )
+    return data
 
 
 def decode(kind: type[R], data: bytes, name: str) -> R:

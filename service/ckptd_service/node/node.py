@@ -13,7 +13,7 @@ from ..buffer.slot import Slot
 from ..config import Settings
 from ..core.leader import Tick
 from ..core.models import Checkpoint
-from ..core.records import AttemptRecord, Contact
+from ..core.records import AttemptRecord, Contact, SealRecord, Shard
 from ..errors import Corrupt
 from ..repository.catalog import Catalog
 from ..stores import Store
@@ -46,16 +46,25 @@ class Node:
         self.changed = Signal()
         self.peers = Peers(settings)
         self.attempts: dict[tuple[str, str], Part] = {}
-        self.warnings = [*settings.warnings, *recovered.warnings]
+        self.warnings = list(settings.warnings)
+        # By run: the shards that the last sidecar left damaged, so that a restore does not pass over them in silence.
+        self.damaged: dict[str, list[tuple[Shard, str]]] = {}
         self.draining = False
         self._means = Means(self.buffer, self.catalog, self.pools, self.peers, self.changed)
-        self._take_over(recovered.slots)
+        self._take_over(recovered)
 
-    def _take_over(self, slots: list[Slot]) -> None:
+    def _note_damage(self, seal: SealRecord | None, message: str) -> None:
+        self.warnings.append(f"a buffered shard was lost, and its checkpoint with it: {message}")
+        if seal and not seal.replica:
+            self.damaged.setdefault(seal.run, []).append((seal.shard, message))
+
+    def _take_over(self, recovered: Recovered) -> None:
+        for damage in recovered.damaged:
+            self._note_damage(*damage)
         for team in teams.read_all(self.buffer.folder):
             self.peers.own = team.own if team.own.address else self.peers.own
             self.attempts[team.run, team.attempt.id] = Part(team.run, team.attempt, self._means, team)
-        for slot in slots:
+        for slot in recovered.slots:
             if (seal := slot.seal) and not slot.durable:
                 attempt = self.attempt(seal.run, seal.shard.attempt)
                 if not seal.replica:
@@ -63,7 +72,7 @@ class Node:
                 try:
                     attempt.hold(slot, seal, slot.read(*seal.shard.pieces))
                 except Corrupt as error:
-                    self.warnings.append(f"a buffered shard was lost, and its checkpoint with it: {error}")
+                    self._note_damage(seal, str(error))
                     slot.remove_seal()
                     slot.set_seal(None)
         # Only now: a report of half the shards would make the rest look skipped.

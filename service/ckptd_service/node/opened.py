@@ -142,7 +142,7 @@ class Opened:
             commit = await self._read_commit()
             if (name := commit.layout) is None:
                 return Outline(len(commit.indexes), b"")
-            stored = await self._node.pools.records.insist(lambda: self._run.layout(name))
+            stored = await self._node.pools.records.insist(lambda: self._run.checked_layout(name, len(commit.indexes)))
         return Outline(len(commit.indexes), stored.model_dump_json().encode())
 
     async def _ask_for_outline(self) -> Outline | None:
@@ -228,7 +228,7 @@ class Opened:
                 Located(
                     c.size,
                     c.digest,
-                    (path, "store") if (path := paths[c.pack]) and c.codec == "raw" else None,
+                    (path, "store") if (path := paths[c.pack]) and c.codec == records.RAW else None,
                     c.offset,
                 )
                 for c in index.chunks
@@ -282,7 +282,7 @@ class Opened:
         if self.pins == 1 and rank not in self.slots() and not await self._peers(rank):
             async with self._explained(None):
                 index = await self._stored_index(rank)
-            if all(index.chunks[position].codec == "raw" for position in positions):
+            if all(index.chunks[position].codec == records.RAW for position in positions):
                 async with self._turns:
                     await self._node.pools.transfers.insist(
                         lambda: download.copy_raw(self._run, index, positions, memory)

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from ..core.models import Checkpoint
+from ckptd_proto.names import step_of
+
+from ..core.models import Checkpoint, Problem
 from ..errors import Corrupt, NotFound, StoreError
 from ..repository.catalog import Listing
 from ..repository.history import History, Unflushed
@@ -55,10 +57,14 @@ class Runs:
 
     def _unflushed(self, run: str) -> Unflushed:
         attempts = [a for a in self._node.of_run(run) if a.started]
-        return Unflushed(
-            {attempt.record.id: attempt.record for attempt in attempts},
-            {id: _as_it_stands(attempt, c) for attempt in attempts for id, c in attempt.checkpoints.items()},
-        )
+        records = {attempt.record.id: attempt.record for attempt in attempts}
+        checkpoints = {id: _as_it_stands(attempt, c) for attempt in attempts for id, c in attempt.checkpoints.items()}
+        for shard, message in self._node.damaged.get(run, ()):
+            id, problem = shard.checkpoint, Problem(error=Corrupt.kind, message=message)
+            if not (id in checkpoints and checkpoints[id].complete):
+                records[shard.attempt.id] = shard.attempt
+                checkpoints[id] = Checkpoint(id=id, step=step_of(id), status="failed", problem=problem)
+        return Unflushed(records, checkpoints)
 
     async def _within(self, patience: float, subject: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if subject not in self._overdue:

@@ -211,8 +211,7 @@ class Saves:
             raise ValueError(
                 f"slot {slot_id} was reserved for {claim.size} bytes of {claim.checkpoint}, not {size} of {id}."
             )
-        if max(sum(shard.tree), sum(shard.pieces)) > size:
-            raise ValueError("the tree or the list of pieces lies outside the shard.")
+        shard.check(chunks)
         self._node.start(attempt)
         with slot.pinned():
             seal = SealRecord(

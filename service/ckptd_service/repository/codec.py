@@ -11,7 +11,8 @@ import threading
 import numpy as np
 import zstandard
 
-RAW = "raw"
+from ..core.records import RAW
+
 _PLANES = re.compile(r"planes-([1248])")
 _LENGTH = struct.Struct("<I")
 _SAMPLE_BYTES = 16 << 10

@@ -83,8 +83,6 @@ def copy_raw(run: StoredRun, index: IndexRecord, positions: Sequence[int], into:
 def read_range(run: StoredRun, index: IndexRecord, offset: int, size: int) -> bytes:
     """Verified bytes of a stored shard."""
     starts = [0, *itertools.accumulate(chunk.size for chunk in index.chunks)]
-    if offset + size > starts[-1]:
-        raise Corrupt(f"the index of rank {index.shard.rank} of {index.shard.checkpoint} points outside its shard.")
     if size == 0:
         return b""
     first = bisect.bisect_right(starts, offset) - 1

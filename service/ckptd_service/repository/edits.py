@@ -65,7 +65,8 @@ def rollback(history: History, id: str) -> AttemptRecord:
                 deliberate=True,
                 retention=history.retention(),
             )
-            run.write(run.attempt_key(attempt.id), attempt)
+            for key in run.attempt_keys(attempt.id):
+                run.write(key, attempt)
             known = run.attempts()
             if max(known) == attempt.id:
                 with contextlib.suppress(StoreError):

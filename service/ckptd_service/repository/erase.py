@@ -29,7 +29,7 @@ def erase(catalog: Catalog, name: str, *, dry_run: bool, force: bool) -> Removal
             [*map(run.tag_key, listing.tags), *map(run.metrics_key, listing.metrics)],
             [*map(run.hold_key, view.holds.readers | view.holds.flushes), *map(run.notice_key, run.notices())],
             [run.tombstone_key(id) for id in listing.deleted],
-            [run.attempt_key(attempt) for attempt in listing.attempts],
+            [key for attempt in listing.attempts for key in run.attempt_keys(attempt)],
         ):
             run.store.delete(keys)
         run.store.discard_partial(f"{name}/")

@@ -154,15 +154,36 @@ class History:
         """Training starts from nothing on this answer, so anything doubtful is an error instead."""
         if self._stale:
             raise self._stale
-        run = self.run
         if self.complete:
             raise NotFound(
                 f"run {self.name!r} has checkpoints, but none is left on its current line. "
                 f"Choose one from `ckptd ls {self.name}` and restore it by its id."
             )
-        # The hint follows the commit, which may have landed since the listing.
-        if self.attempts and (hint := run.hint()) and hint not in run.commits():
-            raise Corrupt(f"{run.store.name(run.commit_key(hint))} is missing, though the run once had it.")
+        # A flush's hold comes before its data and goes after its commit, so they are listed in that order.
+        owners = self.run.data_owners() - self.listing.deleted
+        owners -= {hold.holder for hold in self.run.holds().flushes} if owners else set()
+        for id in sorted(owners, reverse=True):
+            if problem := self._lacks_commit(id):
+                raise Corrupt(f"{problem.message} To begin the run again, pass start_over=True.")
+
+    def _lacks_commit(self, id: str) -> Problem | None:
+        """For a checkpoint that seems to have had one. It may have been committed or deleted since the listing."""
+        run, key = self.run, self.run.commit_key(id)
+        if run.exists(key) or run.is_deleted(id) or not any(item.rank is not None for item in run.data(id)):
+            return None
+        return Problem(error=Corrupt.kind, message=f"{run.store.name(key)} is missing, though the run once had it.")
+
+    def lost(self, skip: Collection[str] = ()) -> Checkpoint | None:
+        """The checkpoint that would be `latest` if damage had not taken it out of the listing."""
+        suspects = {id: c.problem for id, c in self._local.items() if c.problem and c.problem.error == Corrupt.kind}
+        hint = None if self._stale else self.run.hint()
+        if hint and names.attempt_of(hint) in self.attempts and hint not in {*self.complete, *self.listing.deleted}:
+            suspects |= {hint: problem} if (problem := self._lacks_commit(hint)) else {}
+        if not (ids := suspects.keys() - self.complete - set(skip)):
+            return None
+        line = lineage.stretches(self.attempts, self.complete | ids, self.parent)
+        id = next(lineage.on_line(line, self.complete.difference(skip) | ids), None)
+        return Checkpoint(id=id, step=names.step_of(id), status="failed", problem=suspects[id]) if id in ids else None
 
     def resolve(self, ref: str, best: Best | None = None) -> str:
         """The id that `ref` names. It may be that of an incomplete checkpoint, unless `ref` is `latest`."""

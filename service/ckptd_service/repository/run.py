@@ -1,5 +1,6 @@
 """One run's objects in a store: their keys, and reading and writing its records."""
 
+import contextlib
 import re
 import time
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from ckptd_proto import names
 
-from ..core import records
+from ..core import layout, records
 from ..core.holds import FlushHold, Holds, Lease
 from ..core.records import AttemptRecord, CommitRecord, IndexRecord, LayoutRecord, MarkRecord, MetricsRecord, Record
 from ..core.tags import TagEntry
@@ -17,6 +18,7 @@ from ..stores import Body, Store
 
 R = TypeVar("R", bound=Record)
 
+_COPY = ".copy"
 _DATA = re.compile(r"(?:([0-9]+)-|layout-)?([0-9a-f]{32})\.(?:json|pack)")
 _METRICS = re.compile(rf"{names.CHECKPOINT_PATTERN}\.[0-9]{{6}}\.[0-9a-f]{{8}}")
 
@@ -43,6 +45,10 @@ class StoredRun:
     def attempt_key(self, attempt: str) -> str:
         return f"{self.name}/attempts/{attempt}.json"
 
+    def attempt_keys(self, attempt: str) -> list[str]:
+        """A rollback has no commits to keep a copy of its record, so it is written twice."""
+        return [self.attempt_key(attempt), *[self.attempt_key(attempt + _COPY)] * names.is_rollback(attempt)]
+
     def commit_key(self, checkpoint: str) -> str:
         return f"{self.name}/commits/{checkpoint}.json"
 
@@ -52,8 +58,8 @@ class StoredRun:
     def pack_key(self, pack: str) -> str:
         return f"{self.name}/data/{pack}.pack"
 
-    def layout_key(self, layout: str) -> str:
-        return f"{self.name}/data/{layout.replace('/', '/layout-')}.json"
+    def layout_key(self, name: str) -> str:
+        return f"{self.name}/data/{name.replace('/', '/layout-')}.json"
 
     def metrics_key(self, entry: str) -> str:
         return f"{self.name}/metrics/{entry}.json"
@@ -107,11 +113,21 @@ class StoredRun:
             raise Corrupt(f"{self.store.name(key)} is damaged: it does not match its checksum.")
         return records.decode(kind, data, self.store.name(key))
 
-    def attempt(self, attempt: str) -> AttemptRecord:
-        record = self.read(AttemptRecord, self.attempt_key(attempt))
+    def attempt_at(self, key: str, attempt: str) -> AttemptRecord:
+        record = self.read(AttemptRecord, key)
         if record.id != attempt:
-            raise Corrupt(f"{self.store.name(self.attempt_key(attempt))} holds the record of {record.id}.")
+            raise Corrupt(f"{self.store.name(key)} holds the record of {record.id}.")
         return record
+
+    def attempt(self, attempt: str) -> AttemptRecord:
+        first, *copies = self.attempt_keys(attempt)
+        try:
+            return self.attempt_at(first, attempt)
+        except (Corrupt, NotFound):
+            for key in copies:
+                with contextlib.suppress(Corrupt, NotFound):
+                    return self.attempt_at(key, attempt)
+            raise
 
     def commit(self, checkpoint: str) -> CommitRecord:
         record = self.read(CommitRecord, self.commit_key(checkpoint))
@@ -122,13 +138,25 @@ class StoredRun:
     def index(self, commit: CommitRecord, rank: int) -> IndexRecord:
         if rank >= len(commit.indexes):
             raise NotFound(f"checkpoint {commit.id} has no rank {rank}: {len(commit.indexes)} saved it.")
-        return self.index_named(commit.id, rank, commit.indexes[rank])
+        index = self.index_named(commit.id, rank, commit.indexes[rank])
+        if sum(chunk.size for chunk in index.chunks) > commit.nbytes:
+            raise Corrupt(f"{self.store.name(self.commit_key(commit.id))} has a smaller size than rank {rank}'s shard.")
+        return index
 
     def index_named(self, checkpoint: str, rank: int, digest: str) -> IndexRecord:
-        return self._read_named(IndexRecord, self.index_key(checkpoint, rank, digest), digest)
+        index = self._read_named(IndexRecord, key := self.index_key(checkpoint, rank, digest), digest)
+        if (index.shard.checkpoint, index.shard.rank) != (checkpoint, rank):
+            raise Corrupt(f"{self.store.name(key)} holds the index of another shard.")
+        return index
 
     def layout(self, name: str) -> LayoutRecord:
         return self._read_named(LayoutRecord, self.layout_key(name), name.partition("/")[2])
+
+    def checked_layout(self, name: str, world_size: int) -> LayoutRecord:
+        record = self.layout(name)
+        if not layout.is_sound(record, world_size):
+            raise Corrupt(f"{self.store.name(self.layout_key(name))} is not valid: its pieces leave a gap or overlap.")
+        return record
 
     def late_metrics(self, entry: str) -> dict[str, float]:
         return self.read(MetricsRecord, self.metrics_key(entry)).metrics
@@ -143,7 +171,7 @@ class StoredRun:
         """The id in `latest`. It only ever serves as evidence that the run had a checkpoint."""
         try:
             text = self.store.get(self.hint_key).decode(errors="replace").strip()
-        except NotFound:
+        except (NotFound, Corrupt):
             return None
         return text if names.is_checkpoint_id(text) else None
 
@@ -151,7 +179,7 @@ class StoredRun:
         return (key.removesuffix(".json") for key in self.store.list(f"{self.name}/{folder}/") if key.endswith(".json"))
 
     def attempts(self) -> frozenset[str]:
-        return frozenset(filter(names.is_attempt_id, self._stems("attempts")))
+        return frozenset(filter(names.is_attempt_id, (stem.removesuffix(_COPY) for stem in self._stems("attempts"))))
 
     def commits(self) -> frozenset[str]:
         return frozenset(filter(names.is_checkpoint_id, self._stems("commits")))

@@ -76,7 +76,7 @@ def put_pack(
         stored = [(records.digest(data), name, len(data)) for name, data in encoded]
         body = Body(sum(len(data) for _, data in encoded), lambda: (data for _, data in encoded))
     else:
-        stored = [(chunk.digest, codec.RAW, chunk.size) for chunk in members]
+        stored = [(chunk.digest, records.RAW, chunk.size) for chunk in members]
         body = Body(sum(chunk.size for chunk in members), lambda: read(positions))
     name = records.digest("".join(f"{digest} {name} {size}\n" for digest, name, size in stored).encode())
     pack = Pack(f"{shard.checkpoint}/{name}", body.size)

@@ -4,6 +4,10 @@ import abc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ckptd_proto.limits import MAX_RECORD_BYTES
+
+from ..errors import Corrupt
+
 TRANSFERS = 8
 RECORD_CALLS = 16
 
@@ -31,7 +35,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def get(self, key: str) -> bytes:
-        """Raises `NotFound` if there is no such object."""
+        """Read a record. Raises `NotFound` if there is no such object, and `Corrupt` if it is too large for one."""
 
     @abc.abstractmethod
     def read_into(self, key: str, offset: int, into: memoryview) -> int:
@@ -56,6 +60,10 @@ class Store(abc.ABC):
     def local_path(self, key: str) -> str | None:
         """The object's file, if it has one that a process on this host could read."""
         return None
+
+    def _check_size(self, key: str, size: int) -> None:
+        if size > MAX_RECORD_BYTES:
+            raise Corrupt(f"{self.name(key)} is damaged: no record has {size} bytes.")
 
     def name(self, key: str) -> str:
         """How messages refer to an object."""

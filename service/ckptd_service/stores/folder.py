@@ -100,8 +100,9 @@ class FolderStore(Store):
             _sync_folder(folder)
 
     def get(self, key: str) -> bytes:
-        with self._errors("read", key):
-            return (self._root / key).read_bytes()
+        with self._errors("read", key), open(self._root / key, "rb") as file:
+            self._check_size(key, size := os.fstat(file.fileno()).st_size)
+            return file.read(size)
 
     def read_into(self, key: str, offset: int, into: memoryview) -> int:
         with self._errors("read", key), open(self._root / key, "rb") as file:

@@ -229,7 +229,10 @@ class S3Store(Store):
 
     def get(self, key: str) -> bytes:
         with self._errors("read", key):
-            return self._call(lambda s3: s3.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"].read())
+            reply = self._call(lambda s3: s3.get_object(Bucket=self._bucket, Key=self._prefix + key))
+            with contextlib.closing(reply["Body"]) as body:
+                self._check_size(key, reply.get("ContentLength", 0))
+                return body.read()
 
     def read_into(self, key: str, offset: int, into: memoryview) -> int:
         span = f"bytes={offset}-{offset + len(into) - 1}"

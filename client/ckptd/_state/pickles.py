@@ -1,0 +1,121 @@
+"""Objects that are not plain values, by way of `torch.save`."""
+
+import io
+import pickle
+import re
+import zipfile
+from typing import Any, ClassVar
+
+import torch
+import xxhash
+
+from .._exceptions import UnsupportedValue
+
+# Pickles that have been seen to load. Most are the same at every save, and trying takes longer than making them.
+_loadable: set[bytes] = set()
+_LOADABLE_KEPT = 100_000
+_COPIERS = ("bytearray", "set", "encode", "OrderedDict", "Counter", "Size")
+
+
+class _Inert:
+    """Stands in for whatever a pickle names or makes."""
+
+    def __new__(cls, *arguments: object) -> "_Inert":
+        return object.__new__(cls)
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    __setstate__ = __setitem__ = append = extend = __init__
+
+
+class _Rehearsal(pickle._Unpickler):
+    """Goes through a pickle without making anything, to see that it asks for no more than its own size.
+
+    `weights_only` keeps code out, but would carry out bytearray(10**12).
+    """
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
+    }
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
+        # Bytes are spelt as text, then encoded, and then perhaps put in a bytearray.
+        self._allowance = 2 * len(data)
+
+    def persistent_load(self, pid: object) -> _Inert:
+        return _Inert()
+
+    def _copy(self, *arguments: Any) -> Any:
+        source, *rest = arguments or [()]
+        self._allowance -= len(source)
+        if self._allowance < 0 or rest not in ([], ["latin1"]):
+            raise ValueError("it would take too much memory")
+        return source if isinstance(source, str) else _Inert()
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
+            return lambda function, kind, arguments, state: function(*arguments)
+        if module in ("__builtin__", "builtins", "_codecs", "collections") or (module, name) == ("torch", "Size"):
+            return self._copy if name in _COPIERS else _Inert
+        # Tensors and storages are made from stored bytes, and never by calling their class with a size.
+        sized = module.partition(".")[0] == "torch" and re.search("Tensor$|Storage$|^_rebuild_device", name)
+        return NotImplemented if sized else _Inert
+
+
+def _load_safely(data: bytes, device: str | None) -> Any:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = archive.infolist()
+        pickles = [member for member in members if member.filename.lower().endswith("/data.pkl")]
+        # torch.load would take a file that starts otherwise for its older format, which states sizes freely.
+        if not data.startswith(b"PK\3\4") or sum(member.file_size for member in members) > len(data):
+            raise ValueError("it is not as torch.save writes it")
+        for member in pickles:
+            _Rehearsal(archive.read(member)).load()
+    return torch.load(io.BytesIO(data), weights_only=True, map_location=device)
+
+
+def _refused_global(error: Exception) -> str:
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return f" (it needs {found[1]})" if found else ""
+
+
+def dump(value: object, *, allow_pickle: bool) -> bytes:
+    """Raises `UnsupportedValue` with a message that lacks only its subject, the key path."""
+    what = f"holds a {type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "")
+    file = io.BytesIO()
+    try:
+        torch.save(value, file)
+    except Exception as error:
+        raise UnsupportedValue(
+            f"{what}, which can't be pickled ({error}). Leave it out, or give it state_dict() and load_state_dict()."
+        ) from error
+    if not allow_pickle and (digest := xxhash.xxh3_128_digest(file.getvalue())) not in _loadable:
+        try:
+            _load_safely(file.getvalue(), "cpu")
+            if len(_loadable) >= _LOADABLE_KEPT:
+                _loadable.clear()
+            _loadable.add(digest)
+        except Exception as error:
+            raise UnsupportedValue(
+                f"{what}, which can't be loaded without running code{_refused_global(error)}. Use plain values, "
+                "give it state_dict() and load_state_dict(), register it with "
+                "torch.serialization.add_safe_globals, or pass allow_pickle=True."
+            ) from None
+    return file.getvalue()
+
+
+def undump(data: bytes, *, allow_pickle: bool, device: str | None = None) -> Any:
+    """Raises `UnsupportedValue` as `dump` does."""
+    try:
+        if allow_pickle:
+            return torch.load(io.BytesIO(data), weights_only=False, map_location=device)
+        return _load_safely(data, device)
+    except Exception as error:
+        if allow_pickle:
+            raise UnsupportedValue(f"holds an object that can't be unpickled here: {error!r}.") from error
+        raise UnsupportedValue(
+            f"holds an object that can't be loaded without running code{_refused_global(error)}. Register it with "
+            "torch.serialization.add_safe_globals or, if you trust the checkpoint, pass allow_pickle=True."
+        ) from None

@@ -1,0 +1,1 @@
+"""The crash campaign: `make campaign`. docs/reliability.md says what it does."""

@@ -1,0 +1,85 @@
+import argparse
+import collections
+import contextlib
+import os
+import random
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import support.environment  # noqa: F401
+
+_INSIDE = "CKPTD_TEST_CAMPAIGN_HAS_NAMESPACE"
+_FAULTS_PER_JOB = 16
+
+
+def settings(chance):
+    return {
+        "replicas": chance.choice([0, 1]),
+        "persist_every": chance.choice([None, None, 0, 0.5]),
+        "keep_last": chance.choice([1, 2, 3]),
+        "transport": chance.choice(["shm", "stream"]),
+        "overlap": chance.random() < 0.5,
+        "compress": chance.random() < 0.3,
+    }
+
+
+def one_job(folder, s3, chance, count, tally):
+    from . import faults
+    from .cluster import Cluster
+
+    options, placement = settings(chance), chance.choice([[0, 1], [0, 1], [0, 0, 1], [0, 1, 1]])
+    print(f"{folder.name}: {'S3' if s3 else 'a folder'}, ranks on nodes {placement}, {options}", flush=True)
+    kinds = [fault for fault in faults.ALL if s3 or fault is not faults.store_outage]
+    order = [fault for _ in range(count) for fault in chance.sample(kinds, len(kinds))][:count]
+    with contextlib.closing(Cluster(folder, s3, placement, options)) as cluster:
+        cluster.resume()
+        for fault in order:
+            time.sleep(chance.uniform(0, 0.8))
+            print(f"  launch {cluster.launches}: {fault.__name__}", flush=True)
+            fault(cluster, chance)
+            if cluster.ranks and chance.random() < 0.5:
+                cluster.await_progress()
+                tally["jobs that went on by themselves"] += 1
+            time.sleep(chance.uniform(0, 0.2))
+            tally[f"restores from {cluster.resume() or 'nothing, as nothing was promised yet'}"] += 1
+            tally[f"fault: {fault.__name__.replace('_', ' ')}"] += 1
+        cluster.await_progress()
+        cluster.check_store_alone()
+        tally["saves"] += sum(e["event"] == "saving" and e["rank"] == 0 for e in cluster.ledger.follow().events)
+    shutil.rmtree(folder)
+
+
+def main():
+    parser = argparse.ArgumentParser("campaign", description="Train, inject faults, and check each restore.")
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="chooses settings, faults, delays")
+    parser.add_argument("--faults", type=int, default=500)
+    arguments = parser.parse_args()
+    if not os.environ.get(_INSIDE):
+        unshare = ["unshare", "--mount", *["--map-root-user"] * (os.geteuid() != 0)]
+        os.execvpe("unshare", [*unshare, *sys.orig_argv], os.environ | {_INSIDE: "1"})
+    if not shutil.which("minio"):
+        sys.exit("The campaign needs `minio` on PATH. .ci/tools installs it in .tools/bin.")
+
+    from support.s3 import S3Server
+
+    from .cluster import volume
+
+    began, tally, folder = time.monotonic(), collections.Counter(), Path(tempfile.mkdtemp(prefix="ckptd-campaign-"))
+    print(f"seed {arguments.seed}; the logs of a job that fails stay in {folder}", flush=True)
+    with volume(folder / "minio", "4g") as disk, contextlib.closing(S3Server("minio", disk)) as s3:
+        per_job = min(_FAULTS_PER_JOB, -(-arguments.faults // 2))
+        for job, done in enumerate(range(0, arguments.faults, per_job)):
+            chance, count = random.Random(f"{arguments.seed}/{job}"), min(per_job, arguments.faults - done)
+            one_job(folder / f"job-{job}", None if job % 2 else s3, chance, count, tally)
+    shutil.rmtree(folder)
+    for name, count in sorted(tally.items()):
+        print(f"{count:7} {name}")
+    print(f"Every promise held through {arguments.faults} faults, in {(time.monotonic() - began) / 60:.0f} min.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Two nodes and a store, each on a small volume that can be filled, and a job that is launched again and again."""
+
+import contextlib
+import multiprocessing
+import os
+import subprocess
+import time
+
+from support.processes import Sidecar, cli, eventually, free_port
+from support.s3 import Proxy
+
+from . import trainer
+from .ledger import Ledger
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["ckptd", "campaign.trainer"])
+
+
+@contextlib.contextmanager
+def volume(folder, size):
+    """Only this process and its children see the mount."""
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "campaign", folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@contextlib.contextmanager
+def filled(folder):
+    """It takes up whatever comes free each time that `fill` is called."""
+    ballast = folder / "ballast"
+    with open(ballast, "wb", buffering=0) as file:
+
+        def fill():
+            space = os.statvfs(folder)
+            with contextlib.suppress(OSError):
+                os.posix_fallocate(file.fileno(), ballast.stat().st_size, space.f_bavail * space.f_frsize)
+
+        try:
+            fill()
+            yield fill
+        finally:
+            ballast.unlink()
+
+
+class Cluster:
+    def __init__(self, folder, s3, nodes_of_ranks, options):
+        """With `s3` the store is a bucket behind a proxy, and otherwise a folder."""
+        self._stack = stack = contextlib.ExitStack()
+        self.folder, self.launches, self.ranks = folder, 0, []
+        self._nodes_of_ranks, self._options = nodes_of_ranks, options
+        self.disk = stack.enter_context(volume(folder / "disk", "400m"))
+        self.proxy = s3 and stack.enter_context(contextlib.closing(Proxy(s3)))
+        self.store = f"s3://{s3.bucket()}/runs" if s3 else str(self.disk / "runs")
+        self._env = self.proxy.env | {"AWS_MAX_ATTEMPTS": "1"} if s3 else {}
+        self.nodes = []
+        for number in range(2):
+            buffer = stack.enter_context(volume(folder / f"node-{number}", "80m")) / "buffer"
+            node = Sidecar(self.store, "--buffer-dir", buffer, "--buffer-size", "48Mi", env=self._env)
+            node.buffer = buffer
+            self.nodes.append(stack.enter_context(contextlib.closing(node)).start())
+        self.ledger = Ledger(folder / "journal", options["replicas"])
+        stack.callback(lambda: [self._keep_log(node) for node in self.nodes])
+        stack.callback(self.kill_job)
+
+    def close(self):
+        self._stack.close()
+
+    def _keep_log(self, node):
+        assert "Traceback" not in node.log, node.log
+        with open(self.folder / f"node-{self.nodes.index(node)}.log", "a") as log:
+            log.write(node.log)
+
+    def start_job(self):
+        self.kill_job()
+        self.ledger.note_launch()
+        self.launches += 1
+        env = dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+        for rank, node in enumerate(self._nodes_of_ranks):
+            options = self._options | {"run": "run", "address": self.nodes[node].address, "timeout": 60}
+            arguments = str(self.folder / "journal"), self.launches, rank, len(self._nodes_of_ranks), env, options
+            self.ranks.append(_context.Process(target=trainer.run, args=arguments, daemon=True))
+            self.ranks[-1].start()
+
+    def await_all(self, kind):
+        def arrived():
+            refused = self.ledger.of("refused", self.launches)
+            assert not refused, refused
+            assert all(rank.is_alive() for rank in self.ranks), "a rank has died by itself"
+            return len(self.ledger.of(kind, self.launches)) == len(self.ranks)
+
+        eventually(arrived, 90)
+
+    def resume(self):
+        """Launch the job, and check what it restores. Returns the farthest place that it read from."""
+        self.start_job()
+        self.await_all("restored")
+        self.ledger.check(self.launches)
+        sources = {event["source"] for event in self.ledger.of("restored", self.launches)}
+        return next(source for source in ("store", "peer", "memory", None) if source in sources)
+
+    def await_progress(self):
+        """Until a save that begins from now on is durable."""
+        now = time.monotonic()
+        eventually(lambda: any(event["began"] > now for event in self.ledger.of("durable", self.launches)), 90)
+
+    def kill_job(self):
+        for rank in self.ranks:
+            rank.kill()
+        for rank in self.ranks:
+            rank.join()
+        self.ranks = []
+
+    def kill_nodes(self, nodes, *, wipe=False):
+        for node in nodes:
+            node.kill(wipe=wipe)
+            self._keep_log(node)
+
+    def start_nodes(self, nodes):
+        for node in nodes:
+            node.spawn()
+        for node in nodes:
+            node.await_ready()
+
+    def check_store_alone(self):
+        self.kill_job()
+        self.kill_nodes(self.nodes, wipe=True)
+        self.ledger.lose_buffers(2)
+        done = cli("verify", "run", "--store", self.store, env=self._env)
+        assert done.returncode == 0 or "there is no run" in done.stderr, done.stdout + done.stderr
+        self.start_nodes(self.nodes)
+        assert self.resume() in ("store", None)

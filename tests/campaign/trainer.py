@@ -1,0 +1,87 @@
+"""One rank of a DDP job that saves at every step, and writes down what it saved and what it was told."""
+
+import json
+import logging
+import os
+import time
+
+import torch
+import torch._dynamo  # The first optimizer would import it, in each rank of each launch.
+import torch.distributed as dist
+import xxhash
+from torch import nn
+
+import ckptd
+from support.states import raw
+
+
+def digest(state):
+    """Of every bit of the state. It uses no ckptd code."""
+    tensors = [*state["model"].state_dict().values(), state["loader"], torch.get_rng_state()]
+    for parameter in state["model"].parameters():
+        tensors += [value for _, value in sorted(state["optimizer"].state.get(parameter, {}).items())]
+    return xxhash.xxh3_128_hexdigest(b"".join(map(raw, tensors)))
+
+
+def _state(launch, rank):
+    torch.manual_seed(1000 * launch + rank)
+    model = nn.Sequential(nn.Linear(512, 640), nn.Linear(640, 256), nn.Dropout(0.1), nn.GELU(), nn.Linear(256, 1))
+    # Flushes then build on each other.
+    model[0].requires_grad_(False)
+    model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
+    return {"model": model, "optimizer": optimizer, "rng": ckptd.RNG(), "loader": torch.rand(1000), "launch": launch}
+
+
+def _step(state, launch):
+    # Each launch takes another path, so that a shard from the wrong one can't pass.
+    inputs = torch.randn(4, 512) + launch / 100
+    (state["model"](inputs) - inputs[:, :1]).square().mean().backward()
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+    state["loader"] += 1
+    state["launch"] = launch
+
+
+def _stages(checkpoint):
+    stages = {"buffered": ["buffered"], "durable": ["buffered", "replicated", "durable"]}.get(checkpoint.status, [])
+    return {*stages, *["replicated"] * checkpoint.replicated}
+
+
+def run(journal, launch, rank, size, env, options):
+    os.environ.clear()
+    os.environ.update(env)
+    os.dup2(os.open(f"{journal}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s launch {launch} rank {rank}: %(message)s")
+    file = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def note(event, **fields):
+        os.write(file, json.dumps({"event": event, "launch": launch, "rank": rank} | fields).encode() + b"\n")
+
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", rank=rank, world_size=size)
+    state, ckpt = _state(launch, rank), ckptd.Checkpointer(**options)
+    note("restoring")
+    try:
+        found = ckpt.restore(state)
+    except ckptd.CkptdError as error:
+        note("refused", error=f"{type(error).__name__}: {error}")
+        return
+    step = found.step if found else 0
+    note("restored", position=found and [state["launch"], step], digest=digest(state), source=found and found.source)
+    watched = []
+    while True:
+        _step(state, launch)
+        step += 1
+        began = time.monotonic()
+        note("saving", step=step, digest=digest(state))
+        try:
+            watched.append((step, began, ckpt.save(step, state, tags=["round"] * (step % 25 == 0)), set()))
+        except ckptd.CkptdError as error:
+            note("error", error=f"{type(error).__name__}: {error}")
+        time.sleep(0.03)
+        watched = [entry for entry in watched[-40:] if "durable" not in entry[3]]
+        for at, since, save, told in watched:
+            for stage in _stages(save.checkpoint) - told:
+                told.add(stage)
+                note(stage, step=at, began=since)

@@ -1,0 +1,18 @@
+"""Importing this keeps the tests from a real account, a proxy and any metadata service."""
+
+import os
+
+for name in list(os.environ):
+    if name.startswith(("AWS_", "CKPTD_")) and not name.startswith("CKPTD_TEST_"):
+        del os.environ[name]
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "NO_PROXY": "127.0.0.1,localhost",
+    "no_proxy": "127.0.0.1,localhost",
+    # Sums round differently on another number of threads, and tests compare processes bit for bit.
+    "OMP_NUM_THREADS": "1",
+}
