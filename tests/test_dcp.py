@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import ckptd
 from support import parallel
@@ -43,11 +43,13 @@ def through_dcp(address, folder):
 
         dcp.save(App(state).state_dict(), **writer(1))
         dcp.async_save({"app": App(state)}, **writer(2)).result()
+        # Older torches have no process mode, and always use collectives.
+        modes = getattr(state_dict_saver, "AsyncCheckpointerType", None)
+        in_process = {"async_checkpointer_type": modes.PROCESS} if modes else {}
         for step in (3, 4):
-            dcp.async_save(
-                {"app": App(state)}, async_checkpointer_type=AsyncCheckpointerType.PROCESS, **writer(step)
-            ).result()
-        dcp.save({"app": App(state)}, use_collectives=False, **writer(5))
+            dcp.async_save({"app": App(state)}, **in_process, **writer(step)).result()
+        alone = {"use_collectives": False} if torch.__version__ >= "2.9" else {}
+        dcp.save({"app": App(state)}, **alone, **writer(5))
         ckpt.save(6, state)
     dcp.save(App(state).state_dict(), checkpoint_id=Path(folder, "stock"))
     if dist.get_rank() == 0:

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import io
+import logging
 import os
 import pickle
 import random
@@ -54,6 +55,7 @@ def outcome(call):
 def fuzz(address, store, target, cases):
     with ckptd.Checkpointer("seed", address=address) as ckpt:
         ckpt.save(1, rich_state())
+    logging.disable()
     data, tree, layout = forge.parts_of(Path(store, "seed"))
     before, outcomes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, collections.Counter()
     for seed in range(cases):
@@ -67,7 +69,6 @@ def fuzz(address, store, target, cases):
             print("case", seed, flush=True)
             for call in (ckpt.checkpoints, ckpt.load, lambda ckpt=ckpt: restore(ckpt)):
                 outcomes[outcome(call)] += 1
-        shutil.rmtree(folder)
     return outcomes, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
 
 

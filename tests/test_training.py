@@ -33,8 +33,10 @@ def test_three_steps_and_three_more_equal_six(connect, optimizer):
     assert_same(snapshot(second), snapshot(expected))
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.SparseAdam, torch.optim.Muon], ids=lambda cls: cls.__name__)
+@pytest.mark.parametrize("optimizer", ["SparseAdam", "Muon"])
 def test_optimizers_for_special_parameters(connect, optimizer):
+    optimizer = getattr(torch.optim, optimizer, None) or pytest.skip(f"torch {torch.__version__} lacks {optimizer}")
+
     def start(seed):
         torch.manual_seed(seed)
         model = nn.Embedding(10, 4, sparse=optimizer is torch.optim.SparseAdam)

@@ -1,6 +1,6 @@
 """Plans an optimizer's restore, under any layout, whether or not it has ever stepped."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -190,7 +190,7 @@ class OptimizerPlan:
         optimizer.load_state_dict(self._loaded)
         for number, entry in self._loaded["state"].items():
             loaded = optimizer.state[self._parameters[number]]
-            for name, value in entry.items():
+            for name, value in entry.items() if isinstance(entry, Mapping) else ():
                 # load_state_dict casts every tensor to its parameter's dtype, and garbles strings.
                 cast = loaded.get(name)
                 if isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor):

@@ -137,13 +137,15 @@ class Peers:
     @contextlib.contextmanager
     def _channel(self, address: str) -> Iterator[grpc.aio.Channel]:
         trust = self._settings.tls.trust if self._settings.tls else None
-        known = address in self._channels
-        channel, users = self._channels.pop(address) if known else (wire.async_channel(address, trust), 0)
+        channel, users = self._channels.pop(address, (None, 0))
+        # A channel that is waiting to reconnect fails every call, even if the peer is back by now.
+        if channel is None or channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            channel = wire.async_channel(address, trust)
         self._channels[address] = channel, users + 1
         try:
             yield channel
         finally:
-            self._channels[address] = channel, self._channels[address][1] - 1
+            self._channels[address] = self._channels[address][0], self._channels[address][1] - 1
             for idle in [a for a, (_, users) in self._channels.items() if not users][:-_CHANNELS_KEPT]:
                 # gRPC closes a channel that nothing refers to.
                 del self._channels[idle]
