@@ -40,9 +40,7 @@ def soak(address, store, sidecar_pid):
     options = {"address": address, "keep_last": 3, "keep_best": ckptd.Best("loss", count=2)}
     with ckptd.Checkpointer("long", **options) as ckpt:
         for step in range(1, SAVES + 1):
-            save = ckpt.save(
-                step, state_at(step), metrics={"loss": step * 7919 % 5003}, tags=["moving"] * (step % 50 == 0)
-            )
+            save = ckpt.save(step, state_at(step), metrics={"loss": loss_at(step)}, tags=["moving"] * (step % 50 == 0))
             if step % 100 == 0:
                 save.wait()
                 others.append(restart_another_run(address, step))

@@ -201,7 +201,8 @@ class Attempt:
 
     def give_up(self, id: str) -> None:
         """Its other shards are not going to come, or are of no more use."""
-        checkpoint = self.checkpoints[id]
+        # A leader that has just started may not have described it yet.
+        checkpoint = self.checkpoints.get(id) or Tally(id, self.record).describe("incomplete")
         why = (
             f"{text.ranks(checkpoint.missing_ranks)} never saved it" if not self.team else "the run went on without it"
         )
