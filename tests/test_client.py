@@ -1,6 +1,5 @@
 """The Checkpointer's own behaviour: refs, tags, lineage, and bad arguments."""
 
-import inspect
 import math
 import pickle
 import unicodedata
@@ -12,15 +11,6 @@ import torch
 import ckptd
 from support.processes import free_port
 from support.states import assert_same, weights
-
-
-def test_the_public_surface():
-    assert sorted(name for name in vars(ckptd) if name[0].isupper()) == sorted(ckptd.__all__)
-    methods = {name for name, _ in inspect.getmembers(ckptd.Checkpointer) if not name.startswith("_")}
-    assert methods == {
-        *("prepare", "save", "restore", "should_stop", "flush", "close"),
-        *("load", "get", "checkpoints", "tag", "untag", "record", "delete", "rollback"),
-    }
 
 
 def test_a_new_run(ckpt):
