@@ -260,6 +260,9 @@ BOMBS = {
     ),
     "a tensor by its size": lambda path: saved(Call(torch.FloatTensor, 100 * MIB)),
     "a set of a broadcast": lambda path: saved(Call(set, torch.zeros(1).expand(100_000))),
+    "a sparse tensor that points outside itself": lambda path: saved(
+        torch.sparse_coo_tensor([[99]], [1.0], (2,), check_invariants=False)
+    ),
     "one list in many sets": lambda path: saved([Call(set, items) for items in [list(range(1000))] * 1000]),
 }
 

@@ -43,6 +43,7 @@ def test_the_most_that_is_allowed_comes_back(shared_sidecar):
         ("64 tags", lambda: {"tags": [f"t{n}" for n in range(65)]}),
         ("200 bytes", lambda: {"tags": ["é" * 101]}),
         ("200 bytes", lambda: {"metrics": {"m" * 201: 1}}),
+        ("control character", lambda: {"tags": ["\uffff"]}),
         ("999999999999", lambda: {"step": 10**12}),
     ],
 )

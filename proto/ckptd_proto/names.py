@@ -58,7 +58,8 @@ def _check_text(what: str, text: object) -> str:
         raise ValueError(f"a {what} must be a string, not {type(text).__name__}.")
     if not text.strip():
         raise ValueError(f"a {what} can't be empty.")
-    if any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") for char in text):
+    # XML, in which S3 lists and deletes keys, can't carry the last two.
+    if any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or char in "\ufffe\uffff" for char in text):
         raise ValueError(f"the {what} {text[:80]!r} has a control character. Remove it.")
     if len(text.encode()) > MAX_NAME_BYTES:
         raise ValueError(f"the {what} {text[:40]!r}... is longer than {MAX_NAME_BYTES} bytes. Shorten it.")

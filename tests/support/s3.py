@@ -70,6 +70,11 @@ class S3Server:
         self.client.create_bucket(Bucket=name)
         return name
 
+    def remove_bucket(self, name):
+        for item in self.client.list_objects_v2(Bucket=name).get("Contents", []):
+            self.client.delete_object(Bucket=name, Key=item["Key"])
+        self.client.delete_bucket(Bucket=name)
+
     def close(self):
         self.process.kill()
         self.process.wait()

@@ -73,7 +73,9 @@ def _load_safely(data: bytes, device: str | None) -> Any:
             raise ValueError("it is not as torch.save writes it")
         for member in pickles:
             _Rehearsal(archive.read(member)).load()
-    return torch.load(io.BytesIO(data), weights_only=True, map_location=device)
+    # Unless told to check, torch takes a sparse tensor whose indices lie outside its memory.
+    with torch.sparse.check_sparse_tensor_invariants():
+        return torch.load(io.BytesIO(data), weights_only=True, map_location=device)
 
 
 def _refused_global(error: Exception) -> str:
