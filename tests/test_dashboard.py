@@ -44,9 +44,9 @@ def visit(browser):
     assert faults == []
 
 
-def picture(page, name):
+def picture(page, name, **options):
     if folder := os.environ.get("CKPTD_TEST_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True, **options)
 
 
 def fact(page, name):
@@ -128,7 +128,7 @@ def test_a_job_with_a_rollback_an_outage_and_a_late_rank(serve_s3, proxy, cleanu
     ranks[0](scored, 4000)
     expect(page.locator("#summary")).to_contain_text("Step 4,000 waits for ranks 1, 2, and 3")
     expect(page.locator("#timeline .plot .mark.durable")).to_have_count(22)
-    picture(page, "dashboard")
+    picture(page, "dashboard", clip={"x": 0, "y": 0, "width": 1360, "height": 820})
     fact(page, "store").locator("summary").click()
     ranks[1](scored, 4000)
     expect(page.locator("#summary")).to_contain_text("Step 4,000 waits for ranks 2 and 3")
