@@ -36,8 +36,11 @@ services:
       test: [CMD, mc, ready, local]
       interval: 2s
       retries: 30
+    ports:
+      - 127.0.0.1:9000:9000
     volumes:
       - store:/data
+    restart: on-failure
 
 volumes:
   store:

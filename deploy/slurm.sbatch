@@ -36,7 +36,7 @@ await() {
 
 drain() {
     terminate ckptd
-    await "$sidecars" || { echo "Some checkpoints did not reach the store. See above." >&2; exit 1; }
+    await "$sidecars" || { echo "A sidecar failed, or left checkpoints in $CKPTD_BUFFER_DIR. See above." >&2; exit 1; }
 }
 
 # A sidecar that is killed comes back, and takes its buffer over.

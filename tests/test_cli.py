@@ -1,3 +1,4 @@
+import os
 import re
 import socket
 from pathlib import Path
@@ -48,6 +49,8 @@ def test_status(serve_s3, proxy):
         (["serve", "--buffer-size", "900Ti"], "--buffer-size: 900.0 TiB is more than"),
         (["serve", "--listen", "0.0.0.0:1"], "--listen: .* Set CKPTD_TOKEN"),
         (["serve", "--http", "web"], "--http: 'web' is not an address"),
+        (["serve", "--store", ""], "--store: the store is empty"),
+        (["CKPTD_STORE=", "serve"], "--store: the store is empty"),
         (["serve", "--store", "ftp://host/x"], "--store: "),
         (["serve", "--buffer-dir", "/dev/null/x"], "--buffer-dir: can't use"),
         (["serve", "--bufer-size", "1G"], "No such option.*--bufer-size"),
@@ -111,6 +114,23 @@ def test_sizes_as_people_type_them():
     for unclear in ("", "1,5G", "-1G", "64 Gx", "50%"):
         with pytest.raises(ValueError, match="not a size"):
             config.parse_size(unclear)
+
+
+def test_durations_as_people_type_them():
+    assert {config.parse_seconds(text) for text in ("90", "90s", " 1m30s", "1.5 Min", "1 min 30 s", "90000ms")} == {90}
+    for unclear in ("", "-1", "1m30", "1:30"):
+        with pytest.raises(ValueError, match="not a duration"):
+            config.parse_seconds(unclear)
+
+
+def test_a_group_that_comes_later_gets_the_slots_and_a_warning(serve_s3, proxy):
+    sidecar, hold = serve_s3(), proxy.hold("^PUT")
+    sidecar.client().save(1, weights(1)).wait("buffered")
+    sidecar.flags = "--group", str(os.getgid())
+    (warning,) = sidecar.restart().get("/v1/status")["warnings"]
+    hold.lift()
+    assert f"--group can't enter {sidecar.buffer}" in warning
+    assert [slot.stat().st_mode & 0o777 for slot in sidecar.slots()] == [0o660]
 
 
 def test_stores_and_addresses_as_people_type_them():

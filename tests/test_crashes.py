@@ -30,6 +30,7 @@ def test_a_buffered_save_survives_sigkill(serve_s3, proxy, launch, transport, si
     assert launch(train_and_die, sidecar.address, transport).wait() == -signal.SIGKILL
     if sidecar_dies:
         sidecar.restart()
+    eventually(lambda: 'ckptd_run_connected_ranks{run="run"} 0' in sidecar.request("GET", "/metrics").text)
     expected = training()
     train(expected, 6)
 
@@ -105,6 +106,8 @@ def test_a_sidecar_that_stays_away_is_an_error(serve, transport):
     with pytest.raises(ckptd.Unavailable, match="went away, and was not back after 2 s"):
         ckpt.save(2, weights(2))
     sidecar.start()
+    # Older versions of gRPC try again only every few seconds.
+    eventually(lambda: sidecar.get("/v1/status")["attempts"])
     assert ckpt.save(3, weights(3)).wait(timeout=60).step == 3
 
 

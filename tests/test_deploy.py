@@ -157,17 +157,8 @@ def test_the_policy_is_enough_and_has_nothing_to_spare(minio, serve):
     assert_same(sidecar.restart(wipe=True).client().load(), weights(2))
     assert cli("doctor", "--store", store, env=sidecar.env).returncode == 0
     for action in re.findall(r"s3:\w+(?=\")", policy):
-        assert (
-            f"Allow {action} "
-            in cli(
-                "doctor",
-                "--store",
-                store,
-                env=under(
-                    policy.replace(action, "s3:GetBucketTagging" if "Bucket" in action else "s3:GetObjectTagging")
-                ),
-            ).stdout
-        )
+        lacking = policy.replace(action, "s3:GetBucketTagging" if "Bucket" in action else "s3:GetObjectTagging")
+        assert f"Allow {action} " in cli("doctor", "--store", store, env=under(lacking)).stdout
 
 
 def test_the_alerts_and_the_grafana_queries_parse_and_name_real_metrics(shared_sidecar, tmp_path):
@@ -190,6 +181,7 @@ def test_each_alert_fires_and_none_does_on_a_healthy_sidecar(tmp_path):
         "CkptdStoreFailing": ("ckptd_store_healthy{}", "1x20", "0x20"),
         "CkptdFlushBehind": ("ckptd_at_risk_oldest_seconds{}", "60x20", "1500+60x20"),
         "CkptdNoRecentCheckpoint": ("ckptd_run_unsaved_seconds{}", "0+60x20", "7000+60x20"),
+        "CkptdTrainersGone": ("ckptd_run_connected_ranks{}", "8x15 0x5", "8x5 0x15"),
         "CkptdCheckpointFailed": ('ckptd_checkpoints_total{outcome="failed"}', "0x20", "0x10 1x10"),
         "CkptdDamagedData": ("ckptd_damaged_reads_total{}", "0x20", "0x10 1x10"),
         "CkptdTrainingWaits": ("ckptd_buffer_waiting_saves{}", "0x18 1 1", "1x20"),

@@ -51,6 +51,7 @@ def test_errors_have_one_shape(shared_sidecar, connect, run):
         ("/v2", 404, "not_found"),
         ("/v1/flush", 405, "invalid"),
         (f"/v1/runs/{run}/checkpoints?limit=0", 400, "invalid"),
+        (f"/v1/runs/{run}/checkpoints?after=3", 400, "invalid"),
         (f"/v1/runs/{run}/checkpoints?stauts=durable", 400, "invalid"),
     ]:
         reply = shared_sidecar.request("GET", path)

@@ -37,7 +37,7 @@ spec:
           args:
             - serve
             - --buffer-dir=/run/ckptd/buffer
-            # Twice what one node's ranks save, or more. Change sizeLimit and the memory limit with it.
+            # Over twice what one node's ranks save. Change sizeLimit and the memory limit with it.
             - --buffer-size=8Gi
             - --listen=unix:/run/ckptd/buffer/grpc.sock
             - --http=0.0.0.0:8477

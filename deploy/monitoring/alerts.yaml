@@ -25,6 +25,14 @@ groups:
           summary: "Run {{ $labels.run }} has had no durable checkpoint for over 2 hours"
           description: "A failure now would cost that much work. Set the threshold to what you can afford."
 
+      - alert: CkptdTrainersGone
+        expr: ckptd_run_connected_ranks == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The trainers of run {{ $labels.run }} have died on {{ $labels.instance }}, and are not back"
+          description: "What they had buffered is safe while this sidecar's buffer lasts. Their own log has the cause."
+
       - alert: CkptdCheckpointFailed
         expr: increase(ckptd_checkpoints_total{outcome=~"failed|incomplete"}[15m]) > 0
         labels: {severity: warning}

@@ -20,7 +20,7 @@ def store_url(text: str | os.PathLike[str]) -> str:
     """Return a store's one spelling: `s3://bucket[/prefix]`, or an absolute folder."""
     text = os.fspath(text).strip()
     if not text:
-        raise ValueError("the store is empty. Give a folder or s3://bucket/prefix.")
+        raise ValueError("the store is empty. Give a folder or s3://bucket/prefix, in CKPTD_STORE if that is set.")
     # pathlib squeezes "s3://bucket" into "s3:/bucket", which must not become a local folder.
     match = re.fullmatch(r"([A-Za-z][A-Za-z0-9+]+):(/+)(.*)", text, re.DOTALL)
     if match is None:
@@ -45,7 +45,8 @@ def store_url(text: str | os.PathLike[str]) -> str:
 
 
 def chosen_store(given: str | os.PathLike[str] | None) -> str:
-    return store_url(given if given is not None else os.environ.get("CKPTD_STORE") or DEFAULT_STORE)
+    # An empty one is an error, or an unset "$BUCKET" would send a job's checkpoints to a node's own disk.
+    return store_url(given if given is not None else os.environ.get("CKPTD_STORE", DEFAULT_STORE))
 
 
 def host_port(text: str) -> tuple[str, int]:

@@ -5,6 +5,7 @@ import grp
 import os
 import re
 import ssl
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -23,6 +24,9 @@ IDLE_EXIT = 60.0
 TINY_SHARED_MEMORY = 1 << 30
 MIN_BUFFER = 1 << 20
 
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
+_DURATION = rf"({_NUMBER})\s*(ms|seconds?|secs?|s|minutes?|mins?|m|hours?|h)"
+
 _FLAGS = (
     *("buffer_dir", "buffer_size", "http", "advertise", "group", "tls_cert", "tls_key"),
     *("drain_grace", "drain_timeout", "log_format", "log_level"),
@@ -33,6 +37,7 @@ _VARIABLES = [
 ]
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 
 @dataclass(frozen=True)
@@ -84,11 +89,11 @@ def parse_size(value: str) -> int:
 
 
 def parse_seconds(value: str) -> float:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*(ms|s|secs?|seconds?|m|mins?|minutes?|h|hours?)?", value.strip().lower())
-    if match is None:
-        raise ValueError(f"{value!r} is not a duration. Write it like 90, 90s or 5m.")
-    unit = match[2] or "s"
-    return float(match[1]) * (0.001 if unit == "ms" else {"s": 1, "m": 60, "h": 3600}[unit[0]])
+    plain = value.strip().lower()
+    if not re.fullmatch(rf"{_NUMBER}|(?:{_DURATION}\s*)+", plain):
+        raise ValueError(f"{value!r} is not a duration. Write it like 90, 90s or 1m30s.")
+    parts = re.findall(_DURATION, plain) or [(plain, "s")]
+    return sum(float(n) * (0.001 if unit == "ms" else {"s": 1, "m": 60, "h": 3600}[unit[0]]) for n, unit in parts)
 
 
 def parse_advertise(value: str) -> tuple[str | None, int]:
@@ -103,7 +108,7 @@ def parse_advertise(value: str) -> tuple[str | None, int]:
     return None if unnamed else name, port
 
 
-def _parsed(flag: str, parse: Callable[[str], T], value: str) -> T:
+def _parsed(flag: str, parse: Callable[[V], T], value: V) -> T:
     try:
         return parse(value)
     except ValueError as error:
@@ -133,7 +138,9 @@ def _buffer_size(folder: Path, given: str | None) -> int:
         return min(volume, memory) // 2
     size = _parsed("--buffer-size", parse_size, given)
     if size < MIN_BUFFER:
-        raise ValueError(f"--buffer-size: {given!r} is only {text.size(size)}. Add a unit, as in 64GiB.")
+        raise ValueError(
+            f"--buffer-size: {given!r} is only {text.size(size)}. Give 1MiB or more, with a unit, as in 64GiB."
+        )
     if size > volume:
         raise ValueError(
             f"--buffer-size: {text.size(size)} is more than the {text.size(volume)} of the volume that "
@@ -194,6 +201,15 @@ def _token() -> str | None:
     return token
 
 
+def _cautions(folder: Path, group: int | None, store: str, role: str) -> Iterator[str]:
+    if role == "dashboard" and not (store.startswith("s3://") or os.path.exists(store)):
+        yield f"there is no store at {store} yet. Check --store."
+    elif group is not None and folder.is_dir():
+        status = folder.stat()
+        if not status.st_mode & (stat.S_IXOTH | stat.S_IXGRP * (status.st_gid == group)):
+            yield f"--group can't enter {folder}, which was there already. Run `chgrp {group}` and `chmod 750` on it."
+
+
 def _listeners(listen: Sequence[str], secure: bool) -> tuple[str, ...]:
     typed = [part for value in listen for part in value.split(",") if part.strip()]
     addresses = [_parsed("--listen", places.address, value) for value in typed]
@@ -236,7 +252,7 @@ def settings(
     role: Literal["sidecar", "embedded", "dashboard"] = "sidecar",
 ) -> Settings:
     """Turn what the user typed into settings, or raise a `ValueError` that names the setting."""
-    url, embedded = _parsed("--store", places.store_url, store or places.DEFAULT_STORE), role == "embedded"
+    url, embedded = _parsed("--store", places.chosen_store, store), role == "embedded"
     token, secure = _token(), _tls(tls_cert, tls_key)
     rest, addresses = _http(http, bool(secure)), _listeners(listen, bool(secure))
     hosts = [("--listen", places.host_port(value)[0]) for value in addresses if not value.startswith("unix:")]
@@ -248,6 +264,7 @@ def settings(
         return _parsed(flag, parse_seconds, value) if value else default
 
     folder, warnings = (Path(os.devnull), ()) if role == "dashboard" else _buffer_dir(url, buffer_dir, embedded)
+    gid = _parsed("--group", _group, group) if group else None
     return Settings(
         store=url,
         buffer_dir=folder,
@@ -257,13 +274,13 @@ def settings(
         advertise=_parsed("--advertise", parse_advertise, advertise or ""),
         token=token,
         tls=secure,
-        group=_parsed("--group", _group, group) if group else None,
+        group=gid,
         log_format=_choice("--log-format", log_format, logs.FORMATS, "text"),
         log_level=_choice("--log-level", log_level, logs.LEVELS, "info"),
         drain_grace=seconds("--drain-grace", drain_grace, DRAIN_GRACE),
         drain_timeout=seconds("--drain-timeout", drain_timeout, DRAIN_TIMEOUT),
         idle_exit=seconds("CKPTD_IDLE_EXIT", os.environ.get("CKPTD_IDLE_EXIT"), IDLE_EXIT) if embedded else None,
-        warnings=(*warnings, *_misspelt()),
+        warnings=(*warnings, *_cautions(folder, gid, url, role), *_misspelt()),
     )
 
 

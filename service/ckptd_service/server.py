@@ -154,7 +154,7 @@ class _Server:
             addresses.append(http.url)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        buffer = "no buffer, as it only shows the store"
+        buffer = "no buffer, as it takes no trainers"
         if not settings.store_only:
             await server.start()
             buffer = f"buffer of {text.size(settings.buffer_size)} in {settings.buffer_dir}"
@@ -174,7 +174,7 @@ class _Server:
                 settings.buffer_dir,
             )
             return 1
-        log.info("everything is durable; exiting")
+        log.info("exiting" if settings.store_only else "everything is durable; exiting")
         return 0
 
 

@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import support.environment  # noqa: F401
@@ -71,13 +72,19 @@ def main():
     began, tally, folder = time.monotonic(), collections.Counter(), Path(tempfile.mkdtemp(prefix="ckptd-campaign-"))
     print(f"seed {arguments.seed}; the logs of a job that fails stay in {folder}", flush=True)
     with volume(folder / "minio", "4g") as disk, contextlib.closing(S3Server("minio", disk)) as s3:
-        per_job = min(_FAULTS_PER_JOB, -(-arguments.faults // 2))
+        per_job, failed = min(_FAULTS_PER_JOB, -(-arguments.faults // 2)), []
         for job, done in enumerate(range(0, arguments.faults, per_job)):
             chance, count = random.Random(f"{arguments.seed}/{job}"), min(per_job, arguments.faults - done)
-            one_job(folder / f"job-{job}", None if job % 2 else s3, chance, count, tally)
-    shutil.rmtree(folder)
+            try:
+                one_job(folder / f"job-{job}", None if job % 2 else s3, chance, count, tally)
+            except Exception:
+                traceback.print_exc()
+                failed.append(f"job-{job}")
     for name, count in sorted(tally.items()):
         print(f"{count:7} {name}")
+    if failed:
+        sys.exit(f"FAILED: {', '.join(failed)}, in {folder}")
+    shutil.rmtree(folder)
     print(f"Every promise held through {arguments.faults} faults, in {(time.monotonic() - began) / 60:.0f} min.")
 
 

@@ -13,4 +13,6 @@ def matches(token: str, authorization: str | bytes | None) -> bool:
 
 def check(token: str | None, authorization: str | bytes | None) -> None:
     if token is not None and not matches(token, authorization):
+        if authorization:
+            raise Unauthorized("this sidecar has another token. Set CKPTD_TOKEN to the one that it was started with.")
         raise Unauthorized("this sidecar needs its token. Set CKPTD_TOKEN, or send `Authorization: Bearer TOKEN`.")

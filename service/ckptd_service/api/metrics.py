@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from ..core.models import SidecarStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# `run` is the one label that users choose. Only runs with trainers here have it, and only this many.
+# `run` is the one label that users choose. Only runs that have or just had trainers here have it, and only this many.
 MAX_RUNS = 64
 
 
@@ -37,7 +37,9 @@ class _Gauges(Collector):
         yield from self._of_runs()
 
     def _of_runs(self) -> Iterator[GaugeMetricFamily]:
-        newest = {a.run: a for a in sorted(self._status.attempts, key=lambda a: a.id) if a.connected_ranks}
+        newest = {
+            a.run: a for a in sorted(self._status.attempts, key=lambda a: a.id) if a.connected_ranks or a.deserted
+        }
         ranks, step, unsaved, missing, failing = families = [
             GaugeMetricFamily(f"ckptd_run_{name}", help, labels=["run"])
             for name, help in (

@@ -43,6 +43,8 @@ class IdQuery(_Query):
     after: str = Field(default="", description="Only those that come after this id, in that order.")
 
     def cut(self, ids: Sequence[str]) -> tuple[list[str], Page]:
+        if self.after and not (names.is_attempt_id(self.after) or names.is_checkpoint_id(self.after)):
+            raise ValueError(f"after: {self.after[:40]!r} is not an id. For steps, use min_step and max_step.")
         backwards = self.order == "desc"
         rest = [id for id in ids if not self.after or (id < self.after if backwards else id > self.after)]
         chosen = sorted(rest, reverse=backwards)[: self.limit]

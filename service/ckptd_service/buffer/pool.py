@@ -1,5 +1,6 @@
 """The slots of one buffer, kept within its budget."""
 
+import contextlib
 import errno
 import math
 import secrets
@@ -11,7 +12,7 @@ from ckptd_proto import text
 
 from .. import host
 from ..errors import BufferFull
-from . import budget
+from . import budget, files
 from .budget import Allocate, Candidate, Reuse, Use
 from .slot import DATA, Slot
 
@@ -27,6 +28,10 @@ class Buffer:
         self._group = group
         self._volume_free, self._measured_at = 0, -math.inf
         self._in_thread = in_thread
+        for slot in self.slots.values():
+            # The last sidecar may have had another --group, or none.
+            with contextlib.suppress(OSError), open(slot.path, "rb", opener=files.opener) as file:
+                files.share(file.fileno(), group)
 
     @property
     def used(self) -> int:

@@ -56,7 +56,10 @@ def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on standard error, if that is a terminal. Tell it the bytes done and the bytes in all."""
     columns = verb, BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn()
     console = Console(stderr=True)
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+    if not console.is_terminal:
+        yield lambda done, total: None
+        return
+    with Progress(*columns, console=console) as bar:
         task = bar.add_task(verb, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

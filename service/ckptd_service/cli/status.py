@@ -43,6 +43,7 @@ def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
         yield "at risk", "nothing"
     for attempt in found.attempts:
         yield "run", f"{attempt.run}: {len(attempt.connected_ranks)} of {attempt.world_size} ranks connected"
+        yield "", "its trainers have died" if attempt.deserted else ""
         yield "", "this sidecar follows another node's" if attempt.role == "follower" else ""
         yield "", attempt.error if attempt.error != found.store.error else ""
         for c in attempt.unfinished[-5:]:

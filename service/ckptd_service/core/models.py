@@ -169,6 +169,7 @@ class AttemptStatus(Model):
     world_size: int
     role: Literal["leader", "follower"]
     connected_ranks: tuple[int, ...]
+    deserted: bool = Field(description="Its trainers have died, and none has followed. It is listed for an hour.")
     durable_step: int | None = Field(description="The newest that this sidecar has seen become durable.")
     unsaved_seconds: float = Field(description="Since that step was saved, or else since the job came here.")
     unfinished: tuple[Checkpoint, ...] = Field(description="Its incomplete and failed checkpoints.")

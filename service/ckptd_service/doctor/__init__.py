@@ -34,7 +34,7 @@ def examine(
         yield from buffer.judge(buffer.Capacity.of_running(running.status.buffer), checkpoint_size)
     else:
         if not address:
-            message = f"none is running for {url}, so a client would start an embedded one, and use shared memory."
+            message = f"shared memory, with an embedded sidecar: a client would start one, as none serves {url}."
             yield Finding(check="transport", verdict="ok", message=message)
         try:
             settings = config.from_environment(url, "sidecar", buffer_dir=buffer_dir, buffer_size=buffer_size)

@@ -61,7 +61,11 @@ def _speed(store: Store, keys: list[str], checkpoint_size: int | None) -> Findin
 
 
 def check(url: str, checkpoint_size: int | None) -> Iterator[Finding]:
-    store, prefix = open_store(url), f".doctor/{secrets.token_hex(8)}/"
+    try:
+        store, prefix = open_store(url), f".doctor/{secrets.token_hex(8)}/"
+    except ValueError as error:
+        yield Finding(check="store", verdict="failed", message=str(error))
+        return
     tried: list[str] = []
     keys = [f"{prefix}{number}" for number in range(TRANSFERS)]
     is_s3 = url.startswith("s3://")

@@ -106,6 +106,11 @@ class Attempt:
         ranks = max(self.expected_ranks, len(self._ranks))
         return self.announcement.seats or min(self.record.world_size, ranks * (1 + self.record.replicas))
 
+    @property
+    def is_deserted(self) -> bool:
+        """Whether its trainers here have all gone, and not all of them by closing."""
+        return self.started and not self.watchers and any(self._reached.get(rank) != LEFT for rank in self._ranks)
+
     def has_rank(self, rank: int) -> bool:
         return rank in self._ranks
 

@@ -192,7 +192,8 @@ class Saves:
         if key not in self._sealing:
             # A task of its own, so that the shard is sealed even if the trainer dies now.
             self._sealing[key] = asyncio.create_task(self._seal(writer, slot_id, shard, chunks))
-            self._sealing[key].add_done_callback(lambda _: self._sealing.pop(key))
+            # Its error is then nobody's to hear.
+            self._sealing[key].add_done_callback(lambda t: (self._sealing.pop(key), t.cancelled() or t.exception()))
         await asyncio.shield(self._sealing[key])
 
     async def _seal(self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk]) -> None:

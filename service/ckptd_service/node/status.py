@@ -18,13 +18,22 @@ from .runs import Runs
 _AWAIT_LEADER = 2.0
 _memory_limit = functools.cache(host.memory_limit)
 
+_DESERTED_SHOWN = 3600.0
+
 
 @functools.cache
 def version() -> str:
     return importlib.metadata.version("ckptd")
 
 
-def _attempt(attempt: Part) -> AttemptStatus:
+def _deserted(node: Node) -> set[Part]:
+    """The runs' last attempts whose trainers have died lately. In time the job may have moved to other nodes."""
+    by_id = sorted((a for a in node.attempts.values() if a.started or a.watchers), key=lambda a: a.record.id)
+    last = {attempt.run: attempt for attempt in by_id}.values()
+    return {a for a in last if a.is_deserted and time.monotonic() - a.last_seen < _DESERTED_SHOWN}
+
+
+def _attempt(attempt: Part, deserted: bool) -> AttemptStatus:
     fenced = attempt.fenced_by and f"fenced by attempt {attempt.fenced_by}"
     durable = attempt.newest_durable
     since = durable.saved_at.timestamp() if durable and durable.saved_at else attempt.first_seen
@@ -34,6 +43,7 @@ def _attempt(attempt: Part) -> AttemptStatus:
         world_size=attempt.record.world_size,
         role="leader" if attempt.coordinator else "follower",
         connected_ranks=tuple(sorted({watcher.rank for watcher in attempt.watchers})),
+        deserted=deserted,
         durable_step=durable.step if durable else None,
         unsaved_seconds=max(0.0, time.time() - since),
         unfinished=tuple(c for _, c in sorted(attempt.checkpoints.items()) if not (c.complete or c.superseded)),
@@ -78,7 +88,8 @@ def _store(node: Node, runs: Runs) -> StoreStatus:
 def status(node: Node, runs: Runs) -> SidecarStatus:
     owed = node.owed()
     oldest = min((c.saved_at.timestamp() for _, c in owed if c.saved_at), default=None)
-    attempts = [_attempt(attempt) for attempt in node.attempts.values()]
+    deserted = _deserted(node)
+    attempts = [_attempt(attempt, attempt in deserted) for attempt in node.attempts.values()]
     owing = {(attempt.run, attempt.record.id) for attempt in node.attempts.values() if attempt.owed}
     return SidecarStatus(
         version=version(),
@@ -96,7 +107,9 @@ def status(node: Node, runs: Runs) -> SidecarStatus:
             nbytes=sum(c.nbytes for _, c in owed),
             oldest_seconds=None if oldest is None else max(0.0, time.time() - oldest),
         ),
-        attempts=tuple(a for a in attempts if a.connected_ranks or a.unfinished or (a.run, a.id) in owing),
+        attempts=tuple(
+            a for a in attempts if a.connected_ranks or a.deserted or a.unfinished or (a.run, a.id) in owing
+        ),
         warnings=tuple(node.warnings),
     )
 

@@ -32,6 +32,7 @@ function holdUp(attempt, job) {
   const having = (stage) => job?.ranks.filter((rank) => rank.stage === stage).map((rank) => rank.rank) ?? [];
   const open = attempt?.unfinished.find((checkpoint) => !checkpoint.problem && checkpoint.missing_ranks.length);
   const [cutOff, sealed] = [having("unreachable"), having("sealed")];
+  if (attempt?.deserted) return [[], "Its trainers have died, and none has come back."];
   if (cutOff.length) return [cutOff, `The sidecar of ${named(cutOff, job)} does not answer.`];
   if (open) return [open.missing_ranks, `Step ${whole(open.step)} waits for ${named(open.missing_ranks, job)}.`];
   if (sealed.length && having("uploaded").length) return [sealed, `The flush waits for ${named(sealed, job)}.`];
