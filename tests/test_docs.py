@@ -59,7 +59,7 @@ def with_lightning():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
 
-    return {"L": lightning, "model": Model(), "data": [torch.ones(1, 2)], "state": {"n": 1}}
+    return {"L": lightning, "model": Model(), "data": torch.utils.data.DataLoader(torch.ones(1, 2)), "state": {"n": 1}}
 
 
 def with_huggingface():
@@ -102,7 +102,7 @@ def test_the_python_samples(page, s3, launch, embedded, tmp_path, cleanup):
     store = embedded("s3://bucket/runs") if in_bucket else embedded(tmp_path / "checkpoints")
     env = s3.env | {"DS_ACCELERATOR": "cpu", "PATH": f"{os.environ['PATH']}{os.pathsep}{BIN}"}
     launch(run_page, page, tmp_path, env=env, ranks=1 if page.name == "deepspeed.md" else None).results()
-    assert bool(cli_json("ls", "--store", store, env=s3.env)) == (page.name != "overlap.md")
+    assert cli_json("ls", "--store", store, env=s3.env)[0]["latest"]["status"] == "durable"
 
 
 @pytest.mark.slow
