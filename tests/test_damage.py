@@ -98,7 +98,9 @@ def test_damage_in_the_store(serve, fast_folder, caplog, compress):
     }
 
 
-@pytest.mark.parametrize("gone", [["commits"], ["commits", "latest"], ["commits", "latest", "attempts"]])
+@pytest.mark.parametrize(
+    "gone", [["commits"], ["commits", "data"], ["commits", "latest"], ["commits", "latest", "attempts"]], ids=str
+)
 def test_a_run_whose_records_are_gone_is_not_new(serve, tmp_path, caplog, gone):
     sidecar = serve()
     with sidecar.client() as ckpt:
@@ -130,12 +132,85 @@ def test_readers_that_do_not_fall_back_refuse_a_lost_latest(embedded, tmp_path):
     assert cli("export", "run", "latest", tmp_path / "out.pt", "--store", store).returncode == 0
 
 
-def test_a_hint_that_names_nothing_is_ignored(shared_sidecar, connect, run, caplog):
-    saved = connect().save(1, state_at(1)).wait()
-    hint = shared_sidecar.run_folder(run) / "latest"
-    eventually(hint.exists)
-    hint.write_text(saved.id[:16] + "000000000009-0000")
-    assert answer(connect(), caplog) == "1"
+@pytest.mark.parametrize(
+    ("gone", "expected"),
+    [
+        (["commits/*4-0000.json", "data/*4-0000"], "3!"),
+        (["commits/000002*", "data/000002*"], "1!"),
+        (["commits/000002*", "attempts/000002*"], "1!"),
+        (["commits/000002*", "latest"], "1!"),
+        (["commits", "data", "latest"], "Corrupt"),
+    ],
+    ids=str,
+)
+def test_a_run_that_was_half_copied(serve, tmp_path, caplog, gone, expected):
+    sidecar = serve()
+    for steps in ([1], [2, 3, 4]):
+        with sidecar.client() as ckpt:
+            ckpt.restore({})
+            for step in steps:
+                ckpt.save(step, state_at(step)).wait()
+    sidecar.client().delete(2)
+    sidecar.kill(wipe=True)
+    for path in [path for pattern in gone for path in (tmp_path / "store" / "run").glob(pattern)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert answer(sidecar.start().client(), caplog) == expected
+    assert cli("verify", "run", "--store", sidecar.store).returncode == 1
+
+
+def test_a_link_to_a_volume_that_is_not_mounted_is_not_a_new_run(shared_sidecar, connect, run, tmp_path):
+    for link in (shared_sidecar.run_folder(run), tmp_path / "link"):
+        link.symlink_to(tmp_path / "unmounted")
+    with pytest.raises(ckptd.Unavailable, match="No such file"):
+        connect().restore({})
+    shared_sidecar.run_folder(run).unlink()
+    with pytest.raises(ValueError, match="Mount or make it"):
+        ckptd.Checkpointer("run", store=tmp_path / "link" / "store")
+
+
+@pytest.mark.parametrize("how", ["truncate", "remove"])
+def test_a_flush_does_not_build_on_a_pack_that_has_gone(serve, tmp_path, caplog, how):
+    sidecar = serve()
+    with sidecar.client(keep_last=1) as ckpt:
+        assert ckpt.save(1, state_at(1)).wait().stored_bytes > 2**20 > ckpt.save(2, state_at(2)).wait().stored_bytes
+        DAMAGE[how](min((tmp_path / "store").glob("run/data/*/*.pack")))
+        assert ckpt.save(3, state_at(3)).wait().stored_bytes > 2**20
+    assert answer(sidecar.restart(wipe=True).client(), caplog) == "3"
+
+
+def test_a_damaged_commit_stops_only_its_attempts_sweep_and_can_be_removed(serve, tmp_path, caplog):
+    sidecar, folder = serve(), tmp_path / "store" / "run"
+    with sidecar.client() as ckpt:
+        ids = [ckpt.save(step, state_at(step)).wait().id for step in (1, 2)]
+    flip(folder / "commits" / f"{ids[1]}.json")
+    with sidecar.restart(wipe=True).client(keep_last=1) as ckpt:
+        assert answer(ckpt, caplog) == "1!"
+        saved = [ckpt.save(step, weights(step)).wait().id for step in (2, 3, 4)]
+    assert f"`ckptd rm run {ids[1]}`" in caplog.text
+    assert sorted(path.name for path in folder.glob("data/*")) == [*ids, saved[-1]]
+    assert cli("rm", "run", ids[1], "--yes", "--store", sidecar.store).returncode == 0
+    assert [path.name for path in folder.glob("data/*")] == saved[-1:]
+
+
+def test_prune_keeps_all_while_the_latest_lacks_data(shared_sidecar, connect, run):
+    with connect() as ckpt:
+        ids = [ckpt.save(step, weights(step)).wait().id for step in (1, 2)]
+    next(shared_sidecar.run_folder(run).glob(f"data/{ids[1]}/*.pack")).unlink()
+    done = cli("prune", run, "--keep-last", 1, "--yes", "--store", shared_sidecar.store)
+    assert "is missing or too short. As that is the latest checkpoint, nothing was deleted" in done.stderr
+    assert [checkpoint.id for checkpoint in connect().checkpoints()] == ids
+
+
+def test_a_rollback_mends_a_broken_lineage(serve, tmp_path, caplog):
+    sidecar = serve()
+    with sidecar.client() as ckpt:
+        ids = [ckpt.save(step, state_at(step)).wait().id for step in (1, 2)]
+        ckpt.rollback(1)
+    for copy in (tmp_path / "store").glob("run/attempts/*-r*"):
+        flip(copy)
+    assert answer(sidecar.restart(wipe=True).client(), caplog) == "Corrupt"
+    assert cli("rollback", "run", ids[0], "--yes", "--store", sidecar.store).returncode == 0
+    assert answer(sidecar.client(), caplog) == "1"
 
 
 def test_a_damaged_cache_of_scores_is_made_anew(serve, fast_folder):

@@ -103,7 +103,7 @@ class World:
         assert chain.found(id) is None
         base = chain.begin(id)
         earlier = placed[base.id] if base else {}
-        placed[id] = upload.reusable(chunks, earlier)
+        placed[id] = upload.reusable(run, chunks, earlier)
         happened["references"] += len(placed[id])
         interruption()
         for pack in upload.plan_packs(chunks, placed[id], earlier, compress=False):

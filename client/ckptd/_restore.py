@@ -158,6 +158,8 @@ def restore(
     while True:
         attempt, chosen, guide = meeting.vote(check_in, choose)
         if chosen is None:
+            if int(attempt[:6]) > 1 and meeting.group.rank == 0 and not request.start_over:
+                log.warning("run %r has been started before, but has no checkpoint to go on from.", source.run)
             return Found(None, attempt)
         checkpoint = from_message(json_format.ParseDict(chosen, pb.Checkpoint()))
         guide = guide and json_format.ParseDict(guide, pb.Contact())

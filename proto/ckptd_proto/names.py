@@ -93,7 +93,7 @@ def tag_name(text: object) -> str:
 def tag_names(tags: Iterable[object]) -> tuple[str, ...]:
     names = tuple(sorted({tag_name(tag) for tag in tags}))
     if len(names) > MAX_TAGS:
-        raise ValueError(f"a save takes at most {MAX_TAGS} tags, and this one has {len(names)}.")
+        raise ValueError(f"a save takes at most {MAX_TAGS} tags, and as many aliases, and this one has {len(names)}.")
     return names
 
 

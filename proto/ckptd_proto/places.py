@@ -16,6 +16,16 @@ TLS_SCHEME = "grpcs://"
 _MAX_SOCKET_BYTES = 107
 
 
+def _folder(text: str) -> str:
+    # A volume that is not mounted must not pass for an empty store.
+    for path in (Path(text), *Path(text).parents):
+        if os.path.islink(path) and not os.path.exists(path):
+            raise ValueError(
+                f"the store's {path} is a link to {os.readlink(path)}, which is missing. Mount or make it."
+            )
+    return os.path.realpath(text)
+
+
 def store_url(text: str | os.PathLike[str]) -> str:
     """Return a store's one spelling: `s3://bucket[/prefix]`, or an absolute folder."""
     text = os.fspath(text).strip()
@@ -24,12 +34,12 @@ def store_url(text: str | os.PathLike[str]) -> str:
     # pathlib squeezes "s3://bucket" into "s3:/bucket", which must not become a local folder.
     match = re.fullmatch(r"([A-Za-z][A-Za-z0-9+]+):(/+)(.*)", text, re.DOTALL)
     if match is None:
-        return os.path.realpath(os.path.expanduser(text))
+        return _folder(os.path.expanduser(text))
     scheme, slashes, rest = match.groups()
     if scheme.lower() == "file":
         if len(slashes) == 2 and not rest.startswith("localhost/"):
             raise ValueError(f"the store {text!r} names a host. Write file:///absolute/path, or the path alone.")
-        return os.path.realpath("/" + unquote(rest.removeprefix("localhost/") if len(slashes) == 2 else rest))
+        return _folder("/" + unquote(rest.removeprefix("localhost/") if len(slashes) == 2 else rest))
     if scheme.lower() not in ("s3", "s3a"):
         raise ValueError(
             f"the store {text!r} is neither a folder nor s3://bucket/prefix. "

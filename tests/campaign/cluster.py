@@ -98,6 +98,7 @@ class Cluster:
         self.start_job()
         self.await_all("restored")
         self.ledger.check(self.launches)
+        assert "is damaged" not in (self.folder / "journal.log").read_text(), "no fault here damages anything"
         sources = {event["source"] for event in self.ledger.of("restored", self.launches)}
         return next(source for source in ("store", "peer", "memory", None) if source in sources)
 

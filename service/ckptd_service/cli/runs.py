@@ -68,6 +68,8 @@ def _list_checkpoints(history: History, json: bool) -> None:
     if json:
         output.as_json(checkpoints)
     elif not checkpoints:
+        # It raises if there are signs that some have gone missing.
+        history.latest()
         print(f"Run {history.name!r} has no durable checkpoints yet.")
     else:
         output.table(["", "STEP", "SAVED", "SIZE", "STORED", "TAGS", "METRICS", "ID"], _rows(history, checkpoints))

@@ -1,4 +1,4 @@
-"""This node's part in one attempt: its ranks and shards, what it tells the leader, and what it has heard."""
+"""One attempt as this node has it: its ranks and shards, what it tells the leader, and what it has heard."""
 
 import dataclasses
 import heapq

@@ -158,7 +158,8 @@ class Flusher:
         earlier = flush.base or "", shard.rank
         base = self._placed[earlier] if self._indexes.get(earlier, "") == flush.base_indexes.get(shard.rank) else {}
         if (shard.checkpoint, shard.rank) not in self._placed:
-            self._placed[shard.checkpoint, shard.rank] = upload.reusable(seal.chunks, base)
+            work = functools.partial(upload.reusable, self._run, seal.chunks, base)
+            self._placed[shard.checkpoint, shard.rank] = await pools.transfers.run(work) if base else {}
         placed = self._placed[shard.checkpoint, shard.rank]
 
         async def put(positions: Sequence[int]) -> None:

@@ -137,7 +137,9 @@ class Catalog:
             for id in commits:
                 if names.attempt_of(id) == attempt and not self.described(name, id).problem:
                     return self.run(name).commit(id).attempt
-            raise Corrupt(f"the lineage of run {name!r} is broken: {error} Restore a checkpoint by its id.") from None
+            raise Corrupt(
+                f"the lineage of run {name!r} is broken: {error} Restore or roll back to a checkpoint by its id."
+            ) from None
 
     def scores(self, name: str, metric: str, sources: Collection[str]) -> dict[str, float | None]:
         """A metric in each of these commits and metrics records. Those that are damaged are left out."""

@@ -3,12 +3,14 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ..core import records
-from ..core.records import IndexRecord, StoredChunk
+from ..core.records import IndexRecord, Pack, StoredChunk
 from ..errors import Corrupt, NewerFormat, NotFound
+from ..stores import TRANSFERS
 from . import codec
+from .parallel import each
 from .run import StoredRun
 
 RANGE_BYTES = 8 << 20
@@ -78,6 +80,18 @@ def copy_raw(run: StoredRun, index: IndexRecord, positions: Sequence[int], into:
         with contextlib.suppress(NotFound):
             run.store.read_into(run.pack_key(index.packs[first.pack].name), first.offset, into[:size])
         into = into[size:]
+
+
+def lacking(run: StoredRun, packs: Collection[Pack]) -> set[Pack]:
+    """Those that are missing or too short. It asks for the last byte of each."""
+
+    def is_lacking(pack: Pack) -> bool:
+        try:
+            return not run.store.read_into(run.pack_key(pack.name), max(0, pack.size - 1), memoryview(bytearray(1)))
+        except NotFound:
+            return True
+
+    return set(itertools.compress(packs, each(is_lacking, packs, TRANSFERS)))
 
 
 def read_range(run: StoredRun, index: IndexRecord, offset: int, size: int) -> bytes:

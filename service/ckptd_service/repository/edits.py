@@ -10,7 +10,7 @@ from ckptd_proto import names
 from ..core import lineage
 from ..core.records import AttemptRecord, MetricsRecord
 from ..core.tags import REMOVED, TagEntry
-from ..errors import Fenced, NotFound, StoreError
+from ..errors import Corrupt, Fenced, NotFound, StoreError
 from . import holds
 from .history import History
 
@@ -53,17 +53,20 @@ def rollback(history: History, id: str) -> AttemptRecord:
     run = history.run
     with holds.held(run, id):
         try:
-            world_size = len(run.commit(id).indexes)
+            saved_by = run.commit(id).attempt
         except NotFound:
             raise holds.deleted(run, id) from None
-        known = history.attempts
+        known, retention = history.attempts, saved_by.retention
+        # A rollback is also the way out of a broken lineage.
+        with contextlib.suppress(Corrupt):
+            retention = history.retention()
         for _ in range(_ROLLBACK_TRIES):
             attempt = AttemptRecord(
                 id=lineage.next_attempt(known, "r" + secrets.token_hex(4)[1:]),
                 parent=id,
-                world_size=world_size,
+                world_size=saved_by.world_size,
                 deliberate=True,
-                retention=history.retention(),
+                retention=retention,
             )
             for key in run.attempt_keys(attempt.id):
                 run.write(key, attempt)

@@ -160,29 +160,43 @@ class History:
                 f"Choose one from `ckptd ls {self.name}` and restore it by its id."
             )
         # A flush's hold comes before its data and goes after its commit, so they are listed in that order.
-        owners = self.run.data_owners() - self.listing.deleted
-        owners -= {hold.holder for hold in self.run.holds().flushes} if owners else set()
-        for id in sorted(owners, reverse=True):
+        run, again = self.run, "To begin the run again, pass start_over=True."
+        owners = run.data_owners() - self.listing.deleted
+        owners -= {hold.holder for hold in run.holds().flushes} if owners else set()
+        indexed = (id for id in sorted(owners, reverse=True) if any(item.rank is not None for item in run.data(id)))
+        for id in itertools.chain(filter(None, [run.hint()]), indexed):
             if problem := self._lacks_commit(id):
-                raise Corrupt(f"{problem.message} To begin the run again, pass start_over=True.")
+                raise Corrupt(f"{problem.message} {again}")
+        if self.listing.deleted:
+            raise Corrupt(f"{self._lacks_successor(max(self.listing.deleted)).message} {again}")
 
     def _lacks_commit(self, id: str) -> Problem | None:
         """For a checkpoint that seems to have had one. It may have been committed or deleted since the listing."""
         run, key = self.run, self.run.commit_key(id)
-        if run.exists(key) or run.is_deleted(id) or not any(item.rank is not None for item in run.data(id)):
+        if run.exists(key) or run.is_deleted(id):
             return None
         return Problem(error=Corrupt.kind, message=f"{run.store.name(key)} is missing, though the run once had it.")
+
+    def _lacks_successor(self, id: str) -> Problem:
+        """A checkpoint is deleted only for a newer one."""
+        message = (
+            f"{self.run.store.name(self.run.tombstone_key(id))} shows that the run had newer checkpoints, and their "
+            "commits are missing. If a backup was copied over the run, copy it into an empty folder instead."
+        )
+        return Problem(error=Corrupt.kind, message=message)
 
     def lost(self, skip: Collection[str] = ()) -> Checkpoint | None:
         """The checkpoint that would be `latest` if damage had not taken it out of the listing."""
         suspects = {id: c.problem for id, c in self._local.items() if c.problem and c.problem.error == Corrupt.kind}
-        hint = None if self._stale else self.run.hint()
-        if hint and names.attempt_of(hint) in self.attempts and hint not in {*self.complete, *self.listing.deleted}:
-            suspects |= {hint: problem} if (problem := self._lacks_commit(hint)) else {}
-        if not (ids := suspects.keys() - self.complete - set(skip)):
-            return None
+        if not self._stale:
+            if (deleted := max(self.listing.deleted, default=None)) and names.attempt_of(deleted) in self.attempts:
+                suspects[deleted] = self._lacks_successor(deleted)
+            hint = self.run.hint()
+            if hint and hint not in self.complete and (problem := self._lacks_commit(hint)):
+                suspects[hint] = problem
+        ids = suspects.keys() - self.complete - set(skip)
         line = lineage.stretches(self.attempts, self.complete | ids, self.parent)
-        id = next(lineage.on_line(line, self.complete.difference(skip) | ids), None)
+        id = next(lineage.on_line(line, self.complete.difference(skip) | ids), None) if ids else None
         return Checkpoint(id=id, step=names.step_of(id), status="failed", problem=suspects[id]) if id in ids else None
 
     def resolve(self, ref: str, best: Best | None = None) -> str:

@@ -1,6 +1,8 @@
 """Decides what to delete, and deletes it without losing a race. docs/format.md gives the order and its reasons."""
 
 import contextlib
+import functools
+import itertools
 import time
 from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field, replace
@@ -10,12 +12,13 @@ from ckptd_proto.names import attempt_of, step_of
 from ..core import retention, tags
 from ..core.holds import Holds
 from ..core.models import Removal
-from ..core.records import Retention
+from ..core.records import CommitRecord, Retention
 from ..errors import Corrupt, NotFound, Protected, StoreError
-from . import holds, sweep
+from . import download, holds, sweep
 from .catalog import Catalog
 from .history import History, Unflushed
 from .parallel import each
+from .run import StoredRun
 
 # Far below the life of a notice, so that clocks may differ and requests be slow.
 _DECIDE_WITHIN = 120.0
@@ -80,17 +83,27 @@ class Rules:
         return attempt_of(self.newest) if self.newest else None
 
 
-def _beyond_policy(history: History, policy: Retention, line: list[str]) -> set[str]:
+def _check_is_whole(run: StoredRun, commit: CommitRecord) -> None:
+    indexes = each(functools.partial(run.index, commit), range(len(commit.indexes)))
+    if lacking := download.lacking(run, {pack for index in indexes for pack in index.packs}):
+        raise Corrupt(f"{run.store.name(run.pack_key(min(lacking).name))} is missing or too short.")
+
+
+def _beyond_policy(history: History, rules: Rules, line: list[str]) -> set[str]:
+    policy = rules.policy or history.retention()
     if policy.keeps_all or not line:
         return set()
     scores, unknown = history.scores(policy.keep_best.metric, line) if policy.keep_best else ({}, set())
     beyond = set(line) - retention.kept(policy, line, scores) - unknown
     if beyond:
         try:
-            history.run.commit(line[0])
-        except NotFound:
-            raise sweep.Vanished from None
-        except Corrupt as error:
+            commit = history.run.commit(line[0])
+            # A leader has just written it.
+            if rules.attempt is None:
+                _check_is_whole(history.run, commit)
+        except (NotFound, Corrupt) as error:
+            if isinstance(error, NotFound) or history.run.is_deleted(line[0]):
+                raise sweep.Vanished from None
             raise Corrupt(f"{error} As that is the latest checkpoint, nothing was deleted.") from None
     return beyond
 
@@ -122,7 +135,7 @@ def _choose(view: View, rules: Rules) -> set[str]:
     if rules.attempt and max(history.attempts, default="") != rules.attempt:
         return set()
     line = list(history.line(history.durable))
-    chosen = _beyond_policy(history, rules.policy or history.retention(), line)
+    chosen = _beyond_policy(history, rules, line)
     chosen |= _litter(view, rules, line[0] if line else None)
     if rules.abandoned and line:
         chosen |= history.durable.difference(line)
@@ -171,9 +184,14 @@ def _remove(
     run, strays = view.history.run, view.strays
     while setbacks < _TRIES:
         try:
-            if unswept := view.unswept | (strays & view.history.listing.deleted):
-                freed += sweep.sweep(run, unswept, view.history.listing, view.holds)
-                strays -= unswept
+            unswept, damage = view.unswept | (strays & view.history.listing.deleted), None
+            # An unreadable commit stops the sweep of its own attempt, but not its own deletion.
+            for _, group in itertools.groupby(sorted(unswept), attempt_of):
+                try:
+                    freed += sweep.sweep(run, ids := set(group), view.history.listing, view.holds)
+                    strays -= ids
+                except Corrupt as error:
+                    damage = error
             protected, chosen = view.protected(abandoned), choose(view)
         except sweep.Vanished:
             setbacks += 1
@@ -181,6 +199,8 @@ def _remove(
             doomed = sorted(chosen - protected.keys())[:_BATCH]
             if not doomed:
                 _drop_void_holds(view)
+                if damage:
+                    raise damage
                 spared = {id: protected[id] for id in sorted(chosen)}
                 return Removal(run=name, deleted=tuple(sorted(deleted)), spared=spared, freed_bytes=freed)
             buried = _condemn(view, doomed, abandoned)

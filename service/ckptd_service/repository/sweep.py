@@ -33,7 +33,10 @@ class _Uses:
         except NotFound:
             raise Vanished from None
         except Corrupt as error:
-            raise Corrupt(f"{error} What it uses is unknown, so no data was removed. Delete checkpoint {id}.") from None
+            raise Corrupt(
+                f"{error} What it uses is unknown, so its attempt's deleted checkpoints keep their data. "
+                f"Remove it with `ckptd rm {self._run.name} {id}`."
+            ) from None
 
     def of(self, owner: str) -> set[str]:
         used: set[str] = set()

@@ -9,7 +9,7 @@ from ..core import records
 from ..core.messages import Upload
 from ..core.records import Chunk, IndexRecord, Pack, Shard, StoredChunk
 from ..stores import Body
-from . import codec
+from . import codec, download
 from .run import StoredRun, owner_of
 
 PACK_BYTES = 64 << 20
@@ -32,13 +32,16 @@ class Placed:
     codec: str
 
 
-def reusable(chunks: Sequence[Chunk], base: Mapping[str, Placed]) -> dict[str, Placed]:
+def reusable(run: StoredRun, chunks: Sequence[Chunk], base: Mapping[str, Placed]) -> dict[str, Placed]:
     """The chunks to take from the base. None keeps alive a pack that is more than half dead."""
     found = {chunk.digest: base[chunk.digest] for chunk in chunks if chunk.digest in base}
     used: Counter[Pack] = Counter()
     for placed in found.values():
         used[placed.pack] += placed.stored_size
-    return {digest: placed for digest, placed in found.items() if 2 * used[placed.pack] >= placed.pack.size}
+    packs = {pack for pack, size in used.items() if 2 * size >= pack.size}
+    # Otherwise one lost pack would spoil every later checkpoint, each of them reported durable.
+    packs -= download.lacking(run, packs)
+    return {digest: placed for digest, placed in found.items() if placed.pack in packs}
 
 
 def plan_packs(

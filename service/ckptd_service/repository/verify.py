@@ -1,5 +1,6 @@
 """Reads every byte that a run's checkpoints need, and finds which of them any damage affects."""
 
+import contextlib
 import functools
 import threading
 from collections import defaultdict
@@ -90,10 +91,13 @@ def verify(history: History, only: str | None, on_progress: Callable[[int, int],
     run, check = history.run, _Check(history)
     ids = {only} if only else set(history.durable)
     # The hint follows the commit, so it shows one that has gone missing.
-    if not only and (hint := run.hint()) and attempt_of(hint) in history.attempts:
+    if not only and (hint := run.hint()):
         ids.add(hint)
     each(check.checkpoint, ids)
     check.layouts()
+    with contextlib.suppress(Corrupt):
+        if not only and (lost := history.lost(ids - history.listing.deleted - history.durable)) and lost.problem:
+            check.note(run.tombstone_key(lost.id), Corrupt(lost.problem.message), [])
     for attempt in {attempt_of(only)} if only else history.attempts:
         check.record(run.attempt_key(attempt), functools.partial(run.attempt, attempt), [])
     total = sum(chunk.stored_size for chunks in check.chunks.values() for chunk in chunks)

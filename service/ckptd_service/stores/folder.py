@@ -111,7 +111,11 @@ class FolderStore(Store):
 
     def list(self, prefix: str) -> dict[str, int]:
         with self._errors("list", prefix):
-            return dict(_files(self._root / prefix, ""))
+            found, top = dict(_files(self._root / prefix, "")), self._root / prefix.partition("/")[0]
+            if not found and top.is_symlink():
+                # A link to a volume that is not mounted must not pass for a new run.
+                top.stat()
+            return found
 
     def folders(self, prefix: str) -> Sequence[str]:
         with self._errors("list", prefix):
