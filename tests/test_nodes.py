@@ -89,6 +89,25 @@ def test_a_first_save_needs_no_restore_and_names_an_absent_rank(serve, job):
     assert stored(a) == [2]
 
 
+def test_an_attempt_that_died_on_a_follower_does_not_fence_the_next(serve, job):
+    """Neither the store nor rank 0's sidecar has heard of these, so all get the same number."""
+    nodes, ids = [serve(), serve()], []
+    for _ in range(5):
+        ranks = job(nodes)
+        ranks(restore)
+        ranks[1](save, 1)
+        ids = eventually(lambda ids=ids: (now := follower_ids(nodes[1])) > ids and now)
+        ranks.close()
+    ranks = job(nodes)
+    ranks(restore)
+    assert ranks.reach(1)[0].id > ids[0]
+
+
+def follower_ids(node):
+    """Of the attempts that have a shard there, the highest first."""
+    return sorted((a["id"] for a in node.get("/v1/status")["attempts"] if a["unfinished"]), reverse=True)
+
+
 def save_and_kill(me, step, victims):
     """Kills in the middle of the copy, when this rank has its slot and nothing is sealed."""
     with AtCopy(lambda: [os.kill(pid, signal.SIGKILL) for pid in victims]):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from ckptd_proto.limits import MAX_ATTEMPT
-from ckptd_proto.names import attempt_of
+from ckptd_proto.names import attempt_of, is_rollback
 
 from ..errors import Corrupt
 
@@ -16,6 +16,19 @@ def next_attempt(known: Iterable[str], suffix: str) -> str:
     if number > MAX_ATTEMPT:
         raise ValueError(f"this run has had {MAX_ATTEMPT} attempts, which is the limit. Go on under another name.")
     return f"{number:06d}-{suffix}"
+
+
+def above(attempt: str, rival: str) -> str:
+    """`attempt`, or an id as random that is higher than `rival`.
+
+    It takes no new number if it can help it, as a rollback that knows nothing of `rival` must still win.
+    """
+    if attempt > rival:
+        return attempt
+    room = 0 if is_rollback(rival) else 0xFFFFFFFF - int(rival[7:], 16)
+    if room < 1 << 16:
+        return next_attempt([rival], attempt[7:])
+    return f"{rival[:7]}{0xFFFFFFFF - int(attempt[7:], 16) % room:08x}"
 
 
 def stretches(attempts: Iterable[str], complete: Iterable[str], parent_of: ParentOf) -> Iterator[tuple[str, str]]:

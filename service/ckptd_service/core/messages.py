@@ -141,3 +141,5 @@ class Inventory:
     cached: tuple[tuple[str, int], ...]
     # Nodes that it has worked with, which may have more.
     contacts: tuple[Contact, ...]
+    # The highest attempt that has begun to save here, which the store and the other nodes may never have heard of.
+    newest_attempt: str = ""

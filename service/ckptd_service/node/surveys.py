@@ -65,8 +65,9 @@ def assemble(
         unsettled = ((s.checkpoint, s.rank) for holding in inventory.holdings for s in holding.shards)
         for id, rank in (*unsettled, *inventory.cached):
             holders[id][rank].append(node)
+    rival = max((inventory.newest_attempt for inventory in inventories.values()), default="")
     history = history.with_buffered(
-        Unflushed(salvage.attempts_of(found), {id: s.checkpoint for id, s in found.items()})
+        Unflushed(salvage.attempts_of(found), {id: s.checkpoint for id, s in found.items()}, rival)
     )
     return history, Survey(time.monotonic(), contacts, dict(holders), found, frozenset(history.complete))
 
@@ -84,6 +85,7 @@ class Surveys:
             tuple(attempt.holding() for attempt in self._node.of_run(run) if attempt.summaries),
             tuple((seal.shard.checkpoint, seal.shard.rank) for seal in seals if seal and seal.run == run),
             tuple(self._node.contacts(run)),
+            max((attempt.record.id for attempt in self._node.of_run(run) if attempt.started), default=""),
         )
 
     async def _ask(self, contact: Contact, run: str, *, is_member: bool) -> Inventory | None:

@@ -27,6 +27,8 @@ class Unflushed:
 
     attempts: Mapping[str, AttemptRecord] = field(default_factory=dict)
     checkpoints: Mapping[str, Checkpoint] = field(default_factory=dict)
+    # An attempt on some node of the job, which would fence any lower one there.
+    rival: str = ""
 
 
 class History:
@@ -65,7 +67,7 @@ class History:
     def with_buffered(self, found: Unflushed) -> "History":
         """`found` takes the place of what was believed to be buffered, as nodes may have gone since."""
         others = {id: c for id, c in self._unflushed.checkpoints.items() if c.status != "buffered"}
-        both = Unflushed({**self._unflushed.attempts, **found.attempts}, {**others, **found.checkpoints})
+        both = Unflushed({**self._unflushed.attempts, **found.attempts}, {**others, **found.checkpoints}, found.rival)
         return History(self.catalog, self.name, self.listing, both, self._stale)
 
     @property
@@ -77,7 +79,8 @@ class History:
 
     def next_attempt(self) -> str:
         """An id that any attempt or rollback written after this listing can fence."""
-        return lineage.next_attempt([*self.attempts, *self._unflushed.attempts], secrets.token_hex(4))
+        id = lineage.next_attempt([*self.attempts, *self._unflushed.attempts], secrets.token_hex(4))
+        return lineage.above(id, self._unflushed.rival)
 
     def parent(self, attempt: str) -> str | None:
         return self.attempt(attempt).parent
