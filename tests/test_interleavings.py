@@ -110,7 +110,7 @@ class World:
             placed[id] |= upload.put_pack(run, shard, chunks, pack, lambda at: (memoryview(parts[p]) for p in at))
         done = upload.put_index(run, shard, chunks, placed[id])
         fields = {"indexes": (done.index,), "older_packs": tuple(done.older_packs), "layout": None, "metrics": {}}
-        record = CommitRecord(id=id, attempt=attempt, nbytes=0, stored_bytes=0, saved_at=0, **fields)
+        record = CommitRecord(id=id, attempt=attempt, nbytes=sum(map(len, parts)), stored_bytes=0, saved_at=0, **fields)
         tags = ("travelling",) * (self.random.random() < 0.15)
         chain.commit(Commit(record, (records.digest(LAYOUT), LAYOUT), tags))
         chain.tidy(id, tags, is_latest=True)
