@@ -214,7 +214,8 @@ class S3Store(Store):
                 reply = client.put_object(
                     Bucket=self._bucket,
                     Key=self._prefix + key,
-                    Body=cast(Any, reader),
+                    # For an empty file, older botocores send `Expect: 100-continue` and then misread the next answer.
+                    Body=cast(Any, reader) if body.size else b"",
                     ContentLength=body.size,
                     **checksum,
                 )
