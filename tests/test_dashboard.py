@@ -175,7 +175,8 @@ def test_a_store_alone(serve, cleanup, visit):
                 ckpt.save(step, {"step": step}, metrics={"loss": 1 / (1 + step)})
     sidecar.kill()
     assert cli("rollback", "gamma", "0", "--yes", "--store", sidecar.store).returncode == 0
-    flip(max(sidecar.run_folder("gamma").glob("attempts/*")))
+    for copy in sidecar.run_folder("gamma").glob("attempts/*-r*"):
+        flip(copy)
     page = visit(cleanup.enter_context(contextlib.closing(Dashboard(sidecar.store))).start())
     expect(page.locator("#runs a")).to_have_text(
         [re.compile(text) for text in ("alphastep 519", "beta", "can't be read")]

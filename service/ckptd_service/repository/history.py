@@ -192,7 +192,9 @@ class History:
         """The checkpoint that would be `latest` if damage had not taken it out of the listing."""
         suspects = {id: c.problem for id, c in self._local.items() if c.problem and c.problem.error == Corrupt.kind}
         if not self._stale:
-            if (deleted := max(self.listing.deleted, default=None)) and names.attempt_of(deleted) in self.attempts:
+            # A reader that has passed over a damaged checkpoint has found the successor.
+            deleted = max(self.listing.deleted, default=None) if self.complete.isdisjoint(skip) else None
+            if deleted and names.attempt_of(deleted) in self.attempts:
                 suspects[deleted] = self._lacks_successor(deleted)
             hint = self.run.hint()
             if hint and hint not in self.complete and (problem := self._lacks_commit(hint)):

@@ -99,6 +99,12 @@ def _add_content_md5(request: Any, **_: object) -> None:
         request.headers["Content-MD5"] = _base64(hashlib.md5(request.body, usedforsecurity=False).digest())
 
 
+def _drop_needless_expect(request: Any, **_: object) -> None:
+    # Older botocores send it for an empty object too, and then misread the next answer on that connection.
+    if str(request.headers.get("Content-Length")) == "0":
+        del request.headers["Expect"]
+
+
 class S3Store(Store):
     def __init__(self, url: str) -> None:
         self.url = url
@@ -130,6 +136,7 @@ class S3Store(Store):
                 )
                 client = boto3.Session().client("s3", config=config)
                 client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
+                client.meta.events.register("before-sign.s3.PutObject", _drop_needless_expect)
                 self._clients[signed] = client
             return self._clients[signed]
 
@@ -214,8 +221,7 @@ class S3Store(Store):
                 reply = client.put_object(
                     Bucket=self._bucket,
                     Key=self._prefix + key,
-                    # For an empty file, older botocores send `Expect: 100-continue` and then misread the next answer.
-                    Body=cast(Any, reader) if body.size else b"",
+                    Body=cast(Any, reader),
                     ContentLength=body.size,
                     **checksum,
                 )
