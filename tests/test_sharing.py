@@ -27,8 +27,6 @@ from support.states import assert_same, weights
 
 SEEDED = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 
-_WITHOUT_A_SCATTER = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
-
 
 def split(draw, box, depth=3):
     """Cuts at any place of any dimension, so that the pieces need not line up and may be empty."""
@@ -147,7 +145,7 @@ def placements_and_refusals(address):
 
     def spread(fill, order):
         return {
-            str(n): [distribute_tensor(fill(t), *layout, **_WITHOUT_A_SCATTER) for t in tensors]
+            str(n): [distribute_tensor(fill(t), *layout, src_data_rank=None) for t in tensors]
             for n, layout in enumerate(order)
         }
 
@@ -185,6 +183,7 @@ def placements_and_refusals(address):
     return said
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="older torches can't make these uneven shards")
 def test_placements_gaps_and_stages(serve, launch):
     sidecar = serve()
     for said in launch(placements_and_refusals, sidecar.address, ranks=4).results():
