@@ -92,13 +92,13 @@ class Case:
     def check_heals(self, steps, latest):
         """A prune without faults finishes the job, and leaves no byte that nothing uses."""
         catalog = Catalog(self.world.store)
+        # A reader's hold keeps a checkpoint while it is on its way out, or could not be removed.
+        held = {int(lease.checkpoint.split("-")[2]) for lease in catalog.run(self.name).holds().readers}
         prune.prune(catalog, self.name, prune.Rules(Retention(keep_last=1)))
         history = History.stored(catalog, self.name)
         checked = verify(history, None, lambda done, total: None)
         assert (checked.damage, history.checkpoint(history.latest()).step) == ((), latest)
         left = {checkpoint.step for checkpoint in history.checkpoints()}
-        # A reader's hold that could not be removed keeps a checkpoint until it lapses.
-        held = {int(lease.checkpoint.split("-")[2]) for lease in history.run.holds().readers}
         assert set(steps) <= left <= set(steps) | held
         packs = [size for key, size in self.world.store.list(f"{self.name}/data/").items() if key.endswith(".pack")]
         assert sum(packs) < checked.nbytes + 50_000
