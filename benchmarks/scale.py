@@ -136,7 +136,7 @@ class Job:
         for turn in range(RANKS_PER_NODE):
             for node, ranks in self.nodes.items():
                 self.held[node][ranks[turn]] = salvage.summarize(
-                    self.shard(id, ranks[turn]), 1, self.lists[ranks[turn]]
+                    self.shard(id, ranks[turn]), len(self.lists[ranks[turn]]), self.lists[ranks[turn]]
                 )
                 self.report(node)
             if turn < TICKS:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -14,6 +15,13 @@ import support.environment  # noqa: E402, F401
 from ckptd_proto import places  # noqa: E402
 from support.processes import Job, Sidecar, cli, cli_json, eventually, is_running, need  # noqa: E402
 from support.s3 import Proxy, S3Server  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Frameworks set variables such as LOCAL_RANK, which a later test's processes would take for torchrun's."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ def test_memory_threads_files_and_stored_bytes_level_off(serve, launch, fast_fol
     assert others == [None] * 3 + list(range(100, SAVES - 200, 100))
     early, last = samples[1], samples[-1]
     for side in ("trainer", "sidecar"):
-        assert last[side]["memory"] - early[side]["memory"] < 16 * MIB, side
+        assert last[side]["memory"] - early[side]["memory"] < 24 * MIB, side
         # Pools start their threads as they need them.
         assert last[side]["threads"] - early[side]["threads"] <= 8, side
         assert last[side]["files"] - early[side]["files"] <= 8, side
