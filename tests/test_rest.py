@@ -36,7 +36,7 @@ def test_runs_and_checkpoints(shared_sidecar, connect, run):
     summary = shared_sidecar.get(f"/v1/runs/{run}")
     assert summary["latest"]["id"] == summary["latest_durable"]["id"] == second.id
     assert (summary["checkpoint_count"], summary["tags"]) == (2, {"a b?": first.id})
-    assert summary in shared_sidecar.get("/v1/runs")
+    assert shared_sidecar.get(f"/v1/runs?q={run}") == [summary]
 
 
 def test_errors_have_one_shape(shared_sidecar, connect, run):
