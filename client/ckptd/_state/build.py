@@ -41,6 +41,7 @@ class Builder:
         self._on_host = False
         self._tensors: dict[Stored, torch.Tensor] = {}
         self._tied: dict[tuple[Stored, str, bool], torch.Tensor] = {}
+        # Each entry is made once, however often the tree names it.
         self._leaves: dict[tuple[Stored, str], Any] = {}
 
     def source_for(self, cursor: Cursor, tensor: torch.Tensor) -> Node:
@@ -142,10 +143,9 @@ class Builder:
         try:
             if node.stored is None:
                 return values.decode(node.json, allow_pickle=self.saved.allow_pickle)
-            # Each entry is made once, however often the tree names it.
-            key = node.stored, node.kind
             if node.kind == "ndarray":
                 return self._array(cursor, node, node.stored)
+            key = node.stored, node.kind
             if key not in self._leaves:
                 self._leaves[key] = self._from_bytes(node.kind, self.saved.read_bytes(node.stored))
             return self._leaves[key]

@@ -59,9 +59,9 @@ class Flat:
     growth: int = 0
 
 
-def is_dense(value: object) -> bool:
+def is_dense(value: Any) -> bool:
     """Whether `value` is a tensor that its shape, dtype and bytes describe in full."""
-    if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
+    if type(value) not in PLAIN_TENSORS:
         return False
     return value.layout is torch.strided and not (value.is_quantized or value.is_nested)
 
