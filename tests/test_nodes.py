@@ -6,6 +6,7 @@ import re
 import signal
 import stat
 import subprocess
+import time
 
 import grpc
 import pytest
@@ -15,7 +16,7 @@ import torch.distributed as dist
 import ckptd
 from support import cluster
 from support.cluster import Network, Ranks, close, restore, save, wait
-from support.processes import Sidecar, cli_json, error_of, eventually, free_port
+from support.processes import Sidecar, cli_json, die, error_of, eventually, free_port
 from support.s3 import S3Server
 from support.states import AtCopy, assert_same, weights
 
@@ -359,7 +360,7 @@ def test_a_cut_link_between_network_namespaces(cleanup, job, minio, tmp_path):
     assert steps(job(nodes)(restore)) == {40}
 
 
-def elastic_training(store, marker):
+def elastic_training(store, survivor):
     """Each node has its own embedded sidecar, and rank 1 dies once."""
     rank = dist.get_rank()
     with ckptd.Checkpointer("run", store=store, replicas=1, persist_every=3600, timeout=100) as ckpt:
@@ -370,17 +371,21 @@ def elastic_training(store, marker):
             state["own"] = weights(10 * step + rank)
             ckpt.save(step, state).wait("buffered")
             dist.barrier()
-            if step == 3 and rank == 1 and not os.path.exists(marker):
-                open(marker, "x").close()
-                os.kill(os.getpid(), signal.SIGKILL)
+            if step == 3 and not found:
+                if rank == 1:
+                    die()
+                if survivor == "is stopped":
+                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                    time.sleep(200)
             dist.barrier()
             ckpt.should_stop(step)
         assert_same(ckpt.load(rank=1)["own"], weights(61))
-    return found.step, found.source, state["w"].value.unique().tolist()
+    return found.step, found.source, state["w"].value.unique().tolist(), os.environ["TORCHELASTIC_RESTART_COUNT"]
 
 
 @pytest.mark.slow
-def test_embedded_sidecars_under_elastic_torchrun(launch, tmp_path):
+@pytest.mark.parametrize("survivor", ["fails too", "is stopped"])
+def test_embedded_sidecars_under_elastic_torchrun(launch, tmp_path, survivor):
     if subprocess.run(["unshare", "--mount", "true"], check=False).returncode:
         pytest.skip("this user can't make mount namespaces")
     rendezvous = ["--nnodes=2", "--max-restarts=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
@@ -390,7 +395,7 @@ def test_embedded_sidecars_under_elastic_torchrun(launch, tmp_path):
         launch(
             elastic_training,
             tmp_path / "store",
-            tmp_path / "died",
+            survivor,
             ranks=1,
             launcher=[*rendezvous, "--rdzv-id=job", "--local-addr=127.0.0.1", f"--rdzv-conf=is_host={int(node == 0)}"],
             prefix=own_memory,
@@ -402,5 +407,9 @@ def test_embedded_sidecars_under_elastic_torchrun(launch, tmp_path):
         )
         for node in range(2)
     ]
-    assert [agent.results() for agent in agents] == [[[3, "memory", [21.0]]]] * 2
+    results = [result for agent in agents for result in agent.results()]
+    assert [result[:3] for result in results] == [[3, "memory", [21.0]]] * 2
+    if survivor == "is stopped":
+        # The nodes disagree about which launch this is.
+        assert sorted(result[3] for result in results) == ["0", "1"]
     eventually(lambda: not list(tmp_path.glob("buffer-*/*/*")))

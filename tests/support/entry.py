@@ -16,7 +16,8 @@ if __name__ == "__main__":
     if rank:
         # torchrun's store outlives a restart, and gloo would find the last workers' addresses in it.
         store, _, size = next(dist.rendezvous("env://"))
-        launch = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+        # Its restart count is no name for a launch: a node that restarts to follow another doesn't count that.
+        launch = dist.PrefixStore(str(store.add(f"launches/{rank}", 1)), store)
         dist.init_process_group("gloo", store=launch, rank=int(rank), world_size=size)
     result = getattr(importlib.import_module(module), function)(*json.loads(args))
     Path(results, f"{rank or 0}.json").write_text(json.dumps(result))

@@ -1,8 +1,10 @@
 """Sidecars, trainers and torchrun jobs as real processes."""
 
 import contextlib
+import itertools
 import json
 import os
+import random
 import re
 import shutil
 import signal
@@ -33,10 +35,15 @@ def eventually(condition, timeout=60):
     return result
 
 
+# Below the range that the kernel hands out, so that no other socket gets one before the test has bound it.
+_ports = itertools.cycle(random.SystemRandom().sample(range(20_000, 32_768), 4096))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
 
 
 def is_running(pid):
@@ -178,7 +185,9 @@ class Job:
         return (self._results / "output").read_text()
 
     def wait(self):
-        return self.process.wait(280)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.process.wait(280)
+        pytest.fail(f"the job did not end:\n{self.output[-8000:]}")
 
     def results(self):
         """What the function returned on each rank."""
