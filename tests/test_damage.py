@@ -260,3 +260,15 @@ def test_damage_in_the_buffer(serve_s3, proxy, caplog, how):
             assert answer(sidecar.client(f"{suffix}-{older}"), caplog) == (older if suffix == "slot" else "2")
         for suffix in ("slot", "durable"):
             assert answer(sidecar.client(f"flushed-{suffix}"), caplog) == "3"
+
+
+@pytest.mark.parametrize("copy", [0, 1])
+def test_verify_names_a_damaged_copy_of_a_rollback(serve, copy):
+    sidecar = serve()
+    save_history(sidecar, compress=False)
+    assert cli("verify", "whole", "--store", sidecar.store).returncode == 0
+    file = sorted(sidecar.run_folder("whole").glob("attempts/*-r*"))[copy]
+    DAMAGE["flip"](file)
+    done = cli("verify", "whole", "--store", sidecar.store, "--json")
+    assert done.returncode == 1
+    assert [damage["object"] for damage in json.loads(done.stdout)["damage"]] == [str(file)]

@@ -198,6 +198,14 @@ def test_sizes_that_the_checkpoint_does_not_have(load, complaint, table, nodes, 
         load(table, nodes, **options)
 
 
+def test_verify_finds_a_layout_with_a_gap(shared_sidecar, run):
+    layout = {"k": ["uint8", [8], [[0, 0, [0], [4]]] * 2]}
+    forge.write(shared_sidecar.run_folder(run), bytes(8), {}, layout)
+    done = cli("verify", run, "--store", shared_sidecar.store)
+    assert done.returncode == 1
+    assert "leave a gap" in done.stdout + done.stderr
+
+
 def test_a_chunk_that_is_repeated_past_the_machines_memory(load):
     repeats = psutil.virtual_memory().total // (4 * MIB) + 1
     with pytest.raises(ckptd.CkptdError, match="larger than this machine's memory"):

@@ -113,7 +113,7 @@ class StoredRun:
             raise Corrupt(f"{self.store.name(key)} is damaged: it does not match its checksum.")
         return records.decode(kind, data, self.store.name(key))
 
-    def _attempt_at(self, key: str, attempt: str) -> AttemptRecord:
+    def attempt_at(self, key: str, attempt: str) -> AttemptRecord:
         record = self.read(AttemptRecord, key)
         if record.id != attempt:
             raise Corrupt(f"{self.store.name(key)} holds the record of {record.id}.")
@@ -122,11 +122,11 @@ class StoredRun:
     def attempt(self, attempt: str) -> AttemptRecord:
         first, *copies = self.attempt_keys(attempt)
         try:
-            return self._attempt_at(first, attempt)
+            return self.attempt_at(first, attempt)
         except (Corrupt, NotFound):
             for key in copies:
                 with contextlib.suppress(Corrupt, NotFound):
-                    return self._attempt_at(key, attempt)
+                    return self.attempt_at(key, attempt)
             raise
 
     def commit(self, checkpoint: str) -> CommitRecord:

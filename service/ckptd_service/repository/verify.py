@@ -30,7 +30,7 @@ class _Check:
         self.damage: dict[str, tuple[str, set[str]]] = {}
         self.chunks: dict[str, set[StoredChunk]] = defaultdict(set)
         self._users: dict[str, list[tuple[str, int, str]]] = defaultdict(list)
-        self._layouts: dict[str, list[str]] = defaultdict(list)
+        self._layouts: dict[tuple[str, int], list[str]] = defaultdict(list)
 
     def note(self, key: str, error: Exception, ids: Iterable[str]) -> None:
         self.damage.setdefault(key, (str(error), set()))[1].update(ids)
@@ -51,7 +51,7 @@ class _Check:
             return
         if commit.layout:
             with self._lock:
-                self._layouts[commit.layout].append(id)
+                self._layouts[commit.layout, len(commit.indexes)].append(id)
         for rank, digest in enumerate(commit.indexes):
             if index := self.record(run.index_key(id, rank, digest), functools.partial(run.index, commit, rank), [id]):
                 with self._lock:
@@ -61,8 +61,16 @@ class _Check:
                         self.chunks[index.packs[chunk.pack].name].add(chunk._replace(pack=0))
 
     def layouts(self) -> None:
-        for name, ids in self._layouts.items():
-            self.record(self._run.layout_key(name), functools.partial(self._run.layout, name), ids)
+        for (name, ranks), ids in self._layouts.items():
+            self.record(self._run.layout_key(name), functools.partial(self._run.checked_layout, name, ranks), ids)
+
+    def attempt(self, attempt: str) -> None:
+        run = self._run
+        self.record(run.attempt_key(attempt), functools.partial(run.attempt, attempt), [])
+        if len(keys := run.attempt_keys(attempt)) > 1:
+            # One that is missing is no damage: a crash may have come between the two writes.
+            for key in filter(run.exists, keys):
+                self.record(key, functools.partial(run.attempt_at, key, attempt), [])
 
     def pack(self, name: str, advance: Callable[[int], None]) -> None:
         chunks = sorted(self.chunks[name], key=lambda chunk: chunk.offset)
@@ -99,7 +107,7 @@ def verify(history: History, only: str | None, on_progress: Callable[[int, int],
         if not only and (lost := history.lost(ids - history.listing.deleted - history.durable)) and lost.problem:
             check.note(run.tombstone_key(lost.id), Corrupt(lost.problem.message), [])
     for attempt in {attempt_of(only)} if only else history.attempts:
-        check.record(run.attempt_key(attempt), functools.partial(run.attempt, attempt), [])
+        check.attempt(attempt)
     total = sum(chunk.stored_size for chunks in check.chunks.values() for chunk in chunks)
     done, lock = 0, threading.Lock()
 
