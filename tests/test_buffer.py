@@ -182,3 +182,27 @@ def test_a_tree_of_100_000_keys(ckpt):
     target = {key: value * 0 for key, value in state.items()}
     ckpt.restore(target)
     assert_same(target, state)
+
+
+def test_the_records_of_many_metrics_count_against_the_budget(serve_s3, proxy, transport):
+    sidecar = serve_s3("--buffer-size", "2Mi")
+    ckpt = sidecar.client(transport=transport, timeout=5)
+    metrics = {f"{number:03}" + "é" * 98: number / 7 for number in range(1000)}
+    ckpt.prepare(weights(0, 0.1))
+    hold = proxy.hold()
+
+    def check():
+        assert used(sidecar) <= sidecar.get("/v1/status")["buffer"]["used_bytes"] <= 2 * 2**20
+
+    def fill():
+        for step in range(100):
+            ckpt.save(step, weights(step, 0.1), metrics=metrics).wait("buffered", 60)
+            check()
+
+    with pytest.raises(ckptd.CkptdError, match=r"step [1-9].*no room"):
+        fill()
+    sidecar.restart()
+    check()
+    hold.lift()
+    ckpt.flush(60)
+    assert ckpt.get().metrics == metrics

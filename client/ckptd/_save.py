@@ -141,12 +141,15 @@ class Saver:
         leases: list[Lease] = []
 
         def place() -> Area:
-            leases.append(attempt.transport.lease(id, size))
+            leases.append(attempt.transport.lease(id, size, label_bytes))
             return leases[0].area
 
         try:
             tags, aliases, persist = check_tags(tags), check_tags(aliases), flag("persist", persist)
             numbers = _take_metrics(metrics)
+            # Only rank 0's are kept.
+            sent = numbers if attempt.group.rank == 0 else {}
+            label_bytes = names.label_bytes(sent, tags, aliases)
             ready = copy.mark([value for value in numbers.values() if isinstance(value, torch.Tensor)])
             capture = self._capture(state)
             size = capture.size
@@ -174,7 +177,7 @@ class Saver:
                 tags=tags,
                 persist=persist,
                 aliases=aliases,
-                metrics={name: float(value) for name, value in numbers.items() if attempt.group.rank == 0},
+                metrics={name: float(value) for name, value in sent.items()},
             )
 
         known = {name: value for name, value in numbers.items() if isinstance(value, float)}

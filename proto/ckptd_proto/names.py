@@ -1,8 +1,9 @@
 """The spelling of runs, tags, ids and refs. Each check raises `ValueError` with the remedy."""
 
+import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from .limits import MAX_METRICS, MAX_NAME_BYTES, MAX_STEP, MAX_TAGS
@@ -15,6 +16,8 @@ CHECKPOINT_PATTERN = ATTEMPT_PATTERN + r"-[0-9]{12}-[0-9]{4}"
 _ATTEMPT = re.compile(ATTEMPT_PATTERN)
 _CHECKPOINT = re.compile(CHECKPOINT_PATTERN)
 _NUMBER = re.compile(r"[+-]?[0-9]+")
+# The longest float in JSON, and the colon before it.
+_FLOAT_BYTES = 25
 
 
 class CheckpointId(NamedTuple):
@@ -95,6 +98,11 @@ def tag_names(tags: Iterable[object]) -> tuple[str, ...]:
     if len(names) > MAX_TAGS:
         raise ValueError(f"a save takes at most {MAX_TAGS} tags, and as many aliases, and this one has {len(names)}.")
     return names
+
+
+def label_bytes(metrics: Collection[str], tags: Iterable[str], aliases: Iterable[str]) -> int:
+    """The most that a save's metrics, tags and aliases take in a record."""
+    return len(json.dumps([*metrics, *tags, *aliases], ensure_ascii=False).encode()) + _FLOAT_BYTES * len(metrics)
 
 
 def check_metric_names(metrics: Mapping[str, object]) -> None:

@@ -21,6 +21,7 @@ class Lease:
 
     checkpoint: str
     size: int
+    label_bytes: int
     slot: str
     area: Area
     # With shared memory, the slot's file, locked.
@@ -37,7 +38,7 @@ class Transport(abc.ABC):
         """Allocate and touch all the memory that the first saves will need."""
 
     @abc.abstractmethod
-    def lease(self, checkpoint: str, size: int) -> Lease:
+    def lease(self, checkpoint: str, size: int, label_bytes: int) -> Lease:
         """Wait for room for a shard. `release` must follow."""
 
     @abc.abstractmethod
@@ -74,12 +75,14 @@ class Transport(abc.ABC):
         request = pb.PrepareRequest(writer=self._writer, size=size, growth=growth)
         return self._sidecar.call(lambda stub, options: stub.Prepare(request, **options), slack=_ANSWER_SECONDS)
 
-    def _reserve(self, checkpoint: str, size: int) -> pb.ReserveReply:
+    def _reserve(self, checkpoint: str, size: int, label_bytes: int) -> pb.ReserveReply:
         deadline = time.monotonic() + self._sidecar.timeout
 
         def request() -> pb.ReserveRequest:
             left = deadline - time.monotonic()
-            return pb.ReserveRequest(writer=self._writer, checkpoint=checkpoint, size=size, wait_seconds=left)
+            return pb.ReserveRequest(
+                writer=self._writer, checkpoint=checkpoint, size=size, wait_seconds=left, label_bytes=label_bytes
+            )
 
         # The sidecar keeps the deadline, as it knows who is holding things up. Allocating takes time too.
         slack = min(_ANSWER_SECONDS, 2 + size / 1e8)

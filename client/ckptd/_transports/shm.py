@@ -51,13 +51,13 @@ class SharedMemory(Transport):
                 areas.append(opened[1])
         return areas
 
-    def lease(self, checkpoint: str, size: int) -> Lease:
+    def lease(self, checkpoint: str, size: int, label_bytes: int) -> Lease:
         for _ in range(SLOT_TRIES):
-            reply = self._reserve(checkpoint, size)
+            reply = self._reserve(checkpoint, size, label_bytes)
             for gone in set(self._areas).difference(reply.kept):
                 self._areas.pop(gone, None)
             if opened := self._open(reply.slot):
-                return Lease(checkpoint, size, reply.slot.id, opened[1], opened[0])
+                return Lease(checkpoint, size, label_bytes, reply.slot.id, opened[1], opened[0])
         raise self._slots_keep_vanishing()
 
     def release(self, lease: Lease) -> None:
@@ -75,7 +75,7 @@ class SharedMemory(Transport):
         if lease.fd is None or os.fstat(lease.fd).st_size < lease.size:
             raise Corrupt("its slot in the buffer was cut short before it was sealed.")
         # The old file is unlinked, but the mapping still has its pages.
-        new = self.lease(lease.checkpoint, lease.size)
+        new = self.lease(lease.checkpoint, lease.size, lease.label_bytes)
         np.copyto(new.area.bytes[: lease.size], lease.area.bytes[: lease.size])
         self.release(lease)
         lease.slot, lease.area, lease.fd = new.slot, new.area, new.fd

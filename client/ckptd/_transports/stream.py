@@ -41,10 +41,11 @@ class Stream(Transport):
         finally:
             self._in_use.release()
 
-    def lease(self, checkpoint: str, size: int) -> Lease:
+    def lease(self, checkpoint: str, size: int, label_bytes: int) -> Lease:
         self._await_last_shard()
         try:
-            return Lease(checkpoint, size, self._reserve(checkpoint, size).slot.id, self._fit(size))
+            slot = self._reserve(checkpoint, size, label_bytes).slot
+            return Lease(checkpoint, size, label_bytes, slot.id, self._fit(size))
         except BaseException:
             self._in_use.release()
             raise
@@ -73,4 +74,4 @@ class Stream(Transport):
         self._sidecar.call(lambda stub, options: self._sidecar.write(requests(), **options))
 
     def _renew(self, lease: Lease) -> None:
-        lease.slot = self._reserve(lease.checkpoint, lease.size).slot.id
+        lease.slot = self._reserve(lease.checkpoint, lease.size, lease.label_bytes).slot.id

@@ -625,9 +625,12 @@ class ReserveRequest(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    LABEL_BYTES_FIELD_NUMBER: builtins.int
     checkpoint: builtins.str
     size: builtins.int
     wait_seconds: builtins.float
+    label_bytes: builtins.int
+    """What the shard's metrics, tags and aliases take as JSON, at most. The seal record needs room for them."""
     @property
     def writer(self) -> global___Writer: ...
     def __init__(
@@ -637,9 +640,10 @@ class ReserveRequest(google.protobuf.message.Message):
         checkpoint: builtins.str = ...,
         size: builtins.int = ...,
         wait_seconds: builtins.float = ...,
+        label_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "size", b"size", "wait_seconds", b"wait_seconds", "writer", b"writer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "label_bytes", b"label_bytes", "size", b"size", "wait_seconds", b"wait_seconds", "writer", b"writer"]) -> None: ...
 
 global___ReserveRequest = ReserveRequest
 

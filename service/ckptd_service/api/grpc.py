@@ -76,7 +76,7 @@ class Calls:
         writer = messages.writer(self._node, request.writer)
         id = messages.own_checkpoint(writer, request.checkpoint)
         patience = request.wait_seconds if request.wait_seconds > 0 else 0.0
-        slot = await self._saves.reserve(writer, id, messages.size(request.size), patience)
+        slot = await self._saves.reserve(writer, id, messages.size(request.size), request.label_bytes, patience)
         return pb.ReserveReply(slot=_slot(slot), kept=[kept.id for kept in self._node.buffer.owned_by(writer.owner)])
 
     async def Write(self, requests: AsyncIterator[bytes]) -> pb.WriteReply:

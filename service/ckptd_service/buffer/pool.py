@@ -35,7 +35,7 @@ class Buffer:
 
     @property
     def used(self) -> int:
-        return sum(budget.cost(slot.capacity) for slot in self.slots.values())
+        return sum(slot.cost for slot in self.slots.values())
 
     @property
     def volume_free(self) -> int:
@@ -55,22 +55,25 @@ class Buffer:
     def owned_by(self, owner: tuple[str, int]) -> Iterator[Slot]:
         return (slot for slot in self.slots.values() if slot.owner == owner)
 
-    def check_fits(self, size: int, ranks: int) -> None:
-        if size > budget.largest(self.size // ranks):
+    def check_fits(self, size: int, ranks: int, extra: int = 0) -> None:
+        if size > budget.largest(self.size // ranks - extra):
+            needed = budget.needed(size + extra) * ranks
             each = f", or {text.size(self.size / ranks)} for each of {ranks} ranks" if ranks > 1 else ""
             raise BufferFull(
                 f"a shard of {text.size(size)} can never fit: the buffer has {text.size(self.size)}{each}. "
-                f"Raise --buffer-size (CKPTD_BUFFER_SIZE) to at least {text.size(budget.needed(size) * ranks)}, or to "
-                f"{text.size(2 * budget.needed(size) * ranks)} so that a save need not wait for the last flush."
+                f"Raise --buffer-size (CKPTD_BUFFER_SIZE) to at least {text.size(needed)}, or to "
+                f"{text.size(2 * needed)} so that a save need not wait for the last flush."
             )
 
-    async def take(self, owner: tuple[str, int], size: int, share: int, use: Callable[[Slot], Use]) -> Slot | None:
+    async def take(
+        self, owner: tuple[str, int], size: int, extra: int, share: int, use: Callable[[Slot], Use]
+    ) -> Slot | None:
         """An empty slot, or `None` if there is no room now. The caller pins or claims it before it next awaits."""
         for slot in list(self.slots.values()):
             if use(slot) is not Use.BUSY and not slot.is_whole():
                 self.remove(slot)
-        candidates = [Candidate(s.id, s.capacity, use(s), s.owner == owner) for s in self.slots.values()]
-        choice = budget.choose(candidates, size, self.size, share)
+        candidates = [Candidate(s.id, s.capacity, s.extra, use(s), s.owner == owner) for s in self.slots.values()]
+        choice = budget.choose(candidates, size, extra, self.size, share)
         if isinstance(choice, Reuse):
             slot = self.slots[choice.id]
             slot.remove_seal()
@@ -79,14 +82,14 @@ class Buffer:
         if choice is None:
             return None
         try:
-            return await self._allocate(owner, choice)
+            return await self._allocate(owner, choice, extra)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
                 raise BufferFull(f"can't make a slot in {self.folder}: {error.strerror}. Check --buffer-dir.") from None
             # The volume is shared, and has less room than the budget. Make do with the slots there are.
             idle = [slot for slot in self.slots.values() if use(slot) is not Use.BUSY]
             if idle and self.remove(min(idle, key=use)):
-                return await self.take(owner, size, share, use)
+                return await self.take(owner, size, extra, share, use)
             if any(slot.seal for slot in self.slots.values()):
                 return None
             raise BufferFull(
@@ -94,8 +97,8 @@ class Buffer:
                 f"{text.size(host.volume(self.folder).free)} free. Enlarge it, or change --buffer-dir."
             ) from None
 
-    async def _allocate(self, owner: tuple[str, int], plan: Allocate) -> Slot:
-        slot = Slot(self.folder / (secrets.token_hex(8) + DATA), plan.capacity, owner)
+    async def _allocate(self, owner: tuple[str, int], plan: Allocate, extra: int) -> Slot:
+        slot = Slot(self.folder / (secrets.token_hex(8) + DATA), plan.capacity, owner, extra)
         # Freeing is slow too, but left to a thread it could lag behind another rank's allocation.
         for id in plan.evict:
             self.remove(self.slots[id])

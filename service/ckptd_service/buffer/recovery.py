@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core import records
 from ..core.records import SealRecord
 from ..errors import Corrupt, NewerFormat
-from . import files
+from . import budget, files
 from .slot import COPY, DATA, DURABLE, SEALED, Slot
 
 _OURS = re.compile(r"[0-9a-f]{16}")
@@ -79,4 +79,5 @@ def _adopt(slot: Slot, seal: SealRecord, store: str, durable: bool) -> None:
             f"{slot.path}, of run {seal.run!r} and checkpoint {seal.shard.checkpoint}, is missing or too short."
         )
     slot.set_seal(seal)
+    slot.extra = budget.extra_for(slot.offsets[-1], seal.shard.label_bytes)
     slot.owner = seal.run, seal.shard.rank

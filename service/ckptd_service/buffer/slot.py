@@ -16,7 +16,7 @@ from ckptd_proto.limits import MAX_CHUNK
 from ..core import records
 from ..core.records import Chunk, SealRecord
 from ..errors import Corrupt
-from . import files
+from . import budget, files
 
 DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
 # Until a shard is durable, its seal record is the only sign that it exists, so there are two.
@@ -42,6 +42,8 @@ class Slot:
     capacity: int
     # The run and rank that used it last, whose client may still have it mapped.
     owner: tuple[str, int]
+    # Budget for a seal record with many metrics.
+    extra: int = 0
     claim: Claim | None = None
     seal: SealRecord | None = None
     offsets: list[int] = field(default_factory=list)
@@ -54,6 +56,10 @@ class Slot:
     @property
     def id(self) -> str:
         return self.path.stem
+
+    @property
+    def cost(self) -> int:
+        return budget.cost(self.capacity) + self.extra
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:

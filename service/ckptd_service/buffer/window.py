@@ -29,7 +29,7 @@ class Window:
     async def open(cls, buffer: Buffer) -> "Window | None":
         """It counts against the budget, and takes only room that is free."""
         with contextlib.suppress(BufferFull, OSError, ValueError):
-            if slot := await buffer.take(("", -secrets.randbits(32)), STAGE_BYTES, buffer.size, lambda _: Use.BUSY):
+            if slot := await buffer.take(("", -secrets.randbits(32)), STAGE_BYTES, 0, buffer.size, lambda _: Use.BUSY):
                 return cls(buffer, slot)
         return None
 

@@ -144,6 +144,10 @@ class Shard(Model):
     persist: bool = False
     aliases: tuple[str, ...] = ()
 
+    @property
+    def label_bytes(self) -> int:
+        return names.label_bytes(self.metrics, self.tags, self.aliases)
+
     def check(self, chunks: Sequence[Chunk] | Sequence[StoredChunk]) -> None:
         if self.rank >= self.attempt.world_size or names.attempt_of(self.checkpoint) != self.attempt.id:
             raise ValueError("the shard does not belong to its attempt")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ..core.tags import TagEntry
 from ..repository.catalog import Listing
 from ..repository.history import Unflushed
+from .tasks import let_run
 
 # One page of a store's listing.
 _LONG = 1000
@@ -61,7 +62,7 @@ class Listings:
             return None
         if run not in self._refreshing and (time.monotonic() - taken.began) * _DUTY > taken.took:
             self._refreshing[run] = task = asyncio.create_task(self.fresh(run, unflushed))
-            task.add_done_callback(lambda _: (self._refreshing.pop(run), task.cancelled() or task.exception()))
+            let_run(task, lambda: self._refreshing.pop(run))
         listing = taken.listing
         if not (new := _durable(unflushed) - taken.durable - listing.deleted - listing.commits):
             return listing

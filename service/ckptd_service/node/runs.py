@@ -16,6 +16,7 @@ from ..repository.history import History, Unflushed
 from .attempt import Attempt
 from .listings import Listings
 from .node import Node
+from .tasks import let_run
 
 # Dashboards must leave most of the pool for records to the flushes.
 _ONLOOKERS = 4
@@ -72,7 +73,7 @@ class Runs:
             if (await asyncio.wait([task], timeout=patience))[0]:
                 return task.result()
             self._overdue[subject] = task
-            task.add_done_callback(lambda _: (self._overdue.pop(subject, None), task.cancelled() or task.exception()))
+            let_run(task, lambda: self._overdue.pop(subject, None))
         raise StoreError(f"{self._node.settings.store} did not answer within {patience:.0f} s.", "unreachable")
 
     async def _answer(

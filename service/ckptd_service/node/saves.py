@@ -21,6 +21,7 @@ from ..errors import BufferFull, Corrupt, NoRoom, SlotGone
 from .node import Node
 from .part import Part
 from .pools import CPU_THREADS
+from .tasks import let_run
 
 # One to keep the newest checkpoint, and one to take the next.
 _WARM_SLOTS = 2
@@ -62,15 +63,15 @@ class Saves:
                 if self._node.use(slot) is budget.Use.CACHE:
                     pins.enter_context(slot.pinned())
             for _ in range(_WARM_SLOTS):
-                if taken := await self._buffer.take(writer.owner, size, share, self._node.use):
+                if taken := await self._buffer.take(writer.owner, size, 0, share, self._node.use):
                     pins.enter_context(taken.pinned())
                     slots.append(taken)
         return slots
 
-    async def reserve(self, writer: Writer, id: str, size: int, patience: float) -> Slot:
-        attempt = writer.attempt
+    async def reserve(self, writer: Writer, id: str, size: int, label_bytes: int, patience: float) -> Slot:
+        attempt, extra = writer.attempt, budget.extra_for(size, label_bytes)
         self._node.start(attempt)
-        self._buffer.check_fits(size, attempt.seats)
+        self._buffer.check_fits(size, attempt.seats, extra)
         for slot in self._claimed(writer, id):
             # The call is being repeated, as its answer was lost or the slot turned out unusable.
             if not slot.pins:
@@ -87,20 +88,20 @@ class Saves:
         deadline = time.monotonic() + patience
         attempt.check_not_fenced()
         attempt.saving(writer.rank, id, size)
-        slot = await self._take(attempt, writer.rank, size, check)
+        slot = await self._take(attempt, writer.rank, size, extra, check)
         slot.claim = Claim(attempt.record.id, id, writer.client, size, time.monotonic())
         if attempt.coordinator is None:
             attempt.report()
         return slot
 
-    async def _take(self, attempt: Part, rank: int, size: int, check: Callable[[], None]) -> Slot:
+    async def _take(self, attempt: Part, rank: int, size: int, extra: int, check: Callable[[], None]) -> Slot:
         """Wait for an empty slot, for as long as `check` does not raise. The caller claims or pins it at once."""
         began, starved = time.monotonic(), False
         try:
             while True:
                 self._node.tidy()
                 if slot := await self._buffer.take(
-                    (attempt.run, rank), size, self._node.share(attempt), self._node.use
+                    (attempt.run, rank), size, extra, self._node.share(attempt), self._node.use
                 ):
                     return slot
                 if not starved and time.monotonic() - began > _STARVED_AFTER:
@@ -173,9 +174,10 @@ class Saves:
             return not attempt.is_settled(id) and rank not in self._buffer.holding(seal.run, id)
 
         if is_needed():
-            self._buffer.check_fits(size, attempt.seats)
+            extra = budget.extra_for(size, seal.shard.label_bytes)
+            self._buffer.check_fits(size, attempt.seats, extra)
             self._node.start(attempt)
-            slot = await self._take(attempt, rank, size, lambda: None)
+            slot = await self._take(attempt, rank, size, extra, lambda: None)
             with slot.pinned():
                 yield b"send"
                 await self._fill(slot, size, parts, [chunk.size for chunk in seal.chunks])
@@ -192,8 +194,7 @@ class Saves:
         if key not in self._sealing:
             # A task of its own, so that the shard is sealed even if the trainer dies now.
             self._sealing[key] = asyncio.create_task(self._seal(writer, slot_id, shard, chunks))
-            # Its error is then nobody's to hear.
-            self._sealing[key].add_done_callback(lambda t: (self._sealing.pop(key), t.cancelled() or t.exception()))
+            let_run(self._sealing[key], lambda: self._sealing.pop(key))
         await asyncio.shield(self._sealing[key])
 
     async def _seal(self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk]) -> None:

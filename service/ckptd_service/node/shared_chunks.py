@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
+from .tasks import let_run
+
 # Ranks read in the same order, and the one in front waits for the network while the others catch up.
 _WINDOW_BYTES = 256 << 20
 
@@ -25,7 +27,7 @@ class SharedChunks(Generic[T]):
         if missing:
             # A task of its own, as others may still wait for it when this reader has gone.
             task = asyncio.ensure_future(fetch(list(missing.values())))
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            let_run(task)
             for place, (digest, at) in enumerate(missing.items()):
                 self._bytes += chunks[at][1] - self._entries.pop(digest, (0,))[0]
                 self._entries[digest] = chunks[at][1], task, place

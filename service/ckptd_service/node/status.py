@@ -7,7 +7,6 @@ import time
 from datetime import datetime, timezone
 
 from .. import host
-from ..buffer import budget
 from ..core.models import AtRisk, AttemptStatus, BufferStatus, Job, Owed, RankStatus, SidecarStatus, StoreStatus
 from ..errors import NotFound, ServiceError
 from .node import Node
@@ -61,7 +60,7 @@ def _buffer(node: Node) -> BufferStatus:
         folder=str(buffer.folder),
         budget_bytes=buffer.size,
         used_bytes=buffer.used,
-        busy_bytes=sum(budget.cost(slot.capacity) for slot in busy),
+        busy_bytes=sum(slot.cost for slot in busy),
         slots=len(buffer.slots),
         waiting_saves=sum(attempt.starved for attempt in node.attempts.values()),
         in_memory=buffer.in_memory,
