@@ -92,10 +92,10 @@ def test_compression(serve, transport, dtype, ratio):
 @pytest.mark.parametrize(("compress", "buffer"), [(False, "1Gi"), (True, "1Gi"), (False, "8Mi")])
 def test_a_large_restore_from_s3_borrows_the_buffer_if_there_is_room(serve_s3, s3, proxy, compress, buffer):
     serve_s3().client(compress=compress).save(1, weights(1, 40)).wait()
-    reader, slots = serve_s3("--buffer-size", buffer), []
-    proxy.inject(r"^GET .*\.pack", rewrite=lambda request: slots.extend(reader.slots()))
+    reader, sizes = serve_s3("--buffer-size", buffer), [0]
+    proxy.inject(r"^GET .*\.pack", rewrite=lambda request: sizes.extend(s.stat().st_size for s in reader.slots()))
     assert_same(reader.client().load(), weights(1, 40))
-    assert bool(slots) == (buffer == "1Gi")
+    assert max(sizes) // 2**20 == (16 if buffer == "1Gi" else 0)
     eventually(lambda: reader.get("/v1/status")["buffer"]["used_bytes"] == 0 == len(reader.slots()))
 
     bucket = reader.store.split("/")[2]
