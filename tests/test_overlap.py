@@ -1,6 +1,5 @@
 """With `overlap`, a checkpoint still holds the values of the moment of `save`."""
 
-import copy
 import ctypes
 import threading
 import types
@@ -11,10 +10,10 @@ from torch import nn
 
 import ckptd
 from ckptd._capture import copy as copying
-from ckptd._capture import device
+from ckptd._capture.background import gate
+from support.processes import eventually
 from support.states import assert_same
-
-WIDTH = 192
+from support.stepping import WIDTH, advance, check, setup, values
 
 
 @pytest.fixture
@@ -38,40 +37,6 @@ def brake(monkeypatch):
     monkeypatch.setattr(threading.Event, "wait", wait)
     yield brake
     brake.go.release(100)
-
-
-def setup(make=torch.optim.AdamW, where="cpu", **options):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH)).to(where)
-    return {"model": model, "optimizer": make(model.parameters(), lr=0.01, **options), "ema": copy.deepcopy(model)}
-
-
-def values(state):
-    return copy.deepcopy({key: value.state_dict() for key, value in state.items()})
-
-
-def advance(state, step=None, micro_batches=1, scaler=None):
-    model, optimizer = state["model"], state["optimizer"]
-    # The average moves before the step does, while a background copy may still be running.
-    with torch.no_grad():
-        for average, parameter in zip(state["ema"].parameters(), model.parameters(), strict=True):
-            average.lerp_(parameter, 0.1)
-    optimizer.zero_grad()
-    for _ in range(micro_batches):
-        loss = model(torch.randn(4, WIDTH, device=model[0].weight.device)).square().mean()
-        (scaler.scale(loss) if scaler else loss).backward()
-    if scaler:
-        scaler.step(optimizer)
-        scaler.update()
-    else:
-        (step or optimizer.step)()
-
-
-def check(ckpt, expected, **options):
-    for step, wanted in expected.items():
-        fresh = setup(**options)
-        ckpt.restore(fresh, step)
-        assert_same(values(fresh), wanted)
 
 
 @pytest.mark.parametrize("kind", ["plain", "accumulation", "foreach", "fused", "scaler", "sgd", "compiled"])
@@ -158,6 +123,32 @@ def test_what_can_not_be_safe_is_copied_at_once(connect, brake, caplog):
         assert caplog.text.count(reason) == 1
 
 
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_save_that_is_interrupted_leaves_no_thread_copying(connect, transport, brake, monkeypatch, begun):
+    state, ckpt, real_start, threads = setup(), connect(overlap=True, transport=transport), threading.Thread.start, []
+    advance(state)
+
+    def start(thread):
+        if thread.name != "ckptd-copy" or threads:
+            return real_start(thread)
+        threads.append(thread)
+        if begun:
+            real_start(thread)
+            eventually(lambda: brake.held)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        ckpt.save(1, state)
+    assert threads and not gate.pending
+    advance(state)
+    expected = values(state)
+    ckpt.save(2, state)
+    advance(state)
+    ckpt.flush()
+    check(connect(), {2: expected})
+
+
 def sharded(address, run):
     from torch.distributed.fsdp import fully_shard
 
@@ -187,81 +178,3 @@ def sharded(address, run):
 @pytest.mark.slow
 def test_fsdp2(shared_sidecar, launch, run):
     assert launch(sharded, shared_sidecar.address, run, ranks=2).results() == [3, 3]
-
-
-class LazyLane:
-    """A device whose copies run as late as the events allow: when the host waits, or when later work must follow."""
-
-    def __init__(self):
-        self.queue, self.log, self.lock = [], [], threading.RLock()
-        self.host_may_wait = threading.Event()
-
-    def mark(self):
-        self.log.append("mark")
-        return types.SimpleNamespace(synchronize=lambda: None)
-
-    def copy(self, pairs, after):
-        assert after is not None
-        with self.lock:
-            self.queue += pairs
-        return types.SimpleNamespace(synchronize=self._synchronize)
-
-    def _synchronize(self):
-        if threading.current_thread().name == "ckptd-copy":
-            assert self.host_may_wait.wait(60)
-        self.log.append(f"host waits in {threading.current_thread().name}")
-        self._drain()
-
-    def hold_back(self, event):
-        self.log.append("device waits")
-        self._drain()
-
-    def _drain(self):
-        with self.lock, torch.inference_mode():
-            while self.queue:
-                target, source = self.queue.pop()
-                target.copy_(source)
-
-    def is_capturing(self):
-        return False
-
-
-@pytest.mark.parametrize("overlap", [False, True])
-def test_the_order_of_a_devices_events(connect, monkeypatch, overlap):
-    state, lane, ckpt = setup(), LazyLane(), connect(overlap=overlap)
-    advance(state)
-    expected = values(state)
-    with monkeypatch.context() as patch:
-        patch.setattr(copying, "_IS_CPU", lambda tensor: False)
-        patch.setattr(device, "lane_of", lambda where: lane)
-        loss = torch.tensor(0.5)
-        save = ckpt.save(1, state, metrics={"loss": loss})
-        loss.zero_()
-        advance(state)
-        lane.host_may_wait.set()
-        assert save.wait().metrics == {"loss": 0.5}
-    waits = [entry for entry in lane.log if entry != "mark"]
-    assert waits == (
-        ["device waits"] * 2 + ["host waits in ckptd-copy"] * 2 if overlap else ["host waits in MainThread"]
-    )
-    check(connect(), {1: expected})
-
-
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("pinned", [False, True])
-def test_an_accelerator_that_runs_far_behind_the_host(connect, transport, monkeypatch, overlap, pinned):
-    if not pinned:
-        monkeypatch.setattr(device, "pin", lambda *_: None)
-    where = torch.accelerator.current_accelerator()
-    state, ckpt, expected = setup(where=where), connect(overlap=overlap, transport=transport), {}
-    busy = torch.rand(4096, 4096, device=where)
-    for step in (1, 2, 3):
-        for _ in range(20):
-            busy = (busy @ busy).clamp(0, 1e-3)
-        advance(state)
-        expected[step] = values(state)
-        ckpt.save(step, state, metrics={"busy": busy[0, 0]})
-    advance(state)
-    ckpt.flush()
-    check(connect(transport=transport), expected, where=where)

@@ -15,7 +15,7 @@ from .._state.flat import PLAIN_TENSORS
 from .._state.optimizer import parameters_of
 from .._state.paths import show
 from .._transports.area import Area
-from . import copy
+from . import copy, device
 from .capture import Capture
 
 _VERSION = operator.attrgetter("_version")
@@ -49,7 +49,7 @@ class Background:
         self._names = capture.plan, list(capture.flat.tensors)
         self._ends: copy.Events = {}
         self._error: Exception | None = None
-        self._lock = threading.Lock()
+        self._lock, self._claimed = threading.Lock(), threading.Lock()
         self._placed, self._queued, self._done = threading.Event(), threading.Event(), threading.Event()
 
     def start(
@@ -67,6 +67,8 @@ class Background:
     def _run(
         self, capture: Capture, place: Callable[[], Area], blobs: Sequence[int], after: copy.Events, begun: copy.Events
     ) -> None:
+        if not self._claimed.acquire(blocking=False):
+            return
         try:
             area = place()
             self._placed.set()
@@ -78,12 +80,23 @@ class Background:
             self._check()
         except Exception as error:
             self._error = error
+            copy.drain(capture.flat.tensors)
         finally:
-            with self._lock:
-                self._watched, self._owners, self._names = [], [], (capture.plan, [])
+            self._end()
+
+    def _end(self) -> None:
+        with self._lock:
+            self._watched, self._owners, self._names = [], [], (self._names[0], [])
+        if self in gate.pending:
             gate.pending.remove(self)
-            for event in (self._placed, self._queued, self._done):
-                event.set()
+        for event in (self._placed, self._queued, self._done):
+            event.set()
+
+    def abort(self) -> None:
+        """For a save that was interrupted: return once the thread has ended, or can no longer begin."""
+        if self._claimed.acquire(blocking=False):
+            self._end()
+        self._await(self._done, 2 * self._timeout)
 
     def concerns(self, parameters: list[torch.Tensor]) -> bool:
         return self._pid == os.getpid() and not set(map(id, parameters)).isdisjoint(map(id, self._owners))
@@ -136,13 +149,17 @@ class _Gate:
         self.pending: list[Background] = []
         # By the id of an optimizer's first parameter: whether its steps have all been seen to come through here.
         self.seen: dict[int, bool] = {}
+        # Such a graph may hold a step, and its replays run no hooks.
+        self.graphs_came_first = False
         self._users = 0
         self._handle: Any = None
 
     def open(self) -> None:
         self._users += 1
-        # A compiled step must really call it each time, and not trace it once.
-        self._handle = self._handle or register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
+        if self._handle is None:
+            self.graphs_came_first = device.graphs_exist()
+            # A compiled step must really call it each time, and not trace it once.
+            self._handle = register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
 
     def close(self) -> None:
         self._users -= 1

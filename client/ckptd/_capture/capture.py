@@ -111,6 +111,10 @@ class Capture:
 
 def copy_at_once(capture: Capture, area: Area) -> None:
     """When it returns the tensors may change, on whatever device and stream."""
-    ends = copy.start(area, *capture.pairs(area), copy.mark(capture.flat.tensors))
-    capture.write_rest(area)
-    copy.finish(ends)
+    try:
+        ends = copy.start(area, *capture.pairs(area), copy.mark(capture.flat.tensors))
+        capture.write_rest(area)
+        copy.finish(ends)
+    except BaseException:
+        copy.drain(capture.flat.tensors)
+        raise

@@ -17,7 +17,7 @@ _DTYPE, _IS_CPU = operator.attrgetter("dtype"), operator.attrgetter("is_cpu")
 _PARALLEL_BYTES = 64 << 10
 
 Tensors = Sequence[torch.Tensor]
-Events = Mapping[devices.Lane, torch.Event]
+Events = Mapping[devices.Lane, devices.Mark]
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -97,3 +97,9 @@ def start(area: Area, targets: Tensors, sources: Tensors, after: Events, *, in_b
 def finish(ends: Events) -> None:
     for event in ends.values():
         event.synchronize()
+
+
+def drain(tensors: Tensors) -> None:
+    """After a failure: a copy that is still queued would land in whatever the slot holds next."""
+    for lane in lanes(tensors).values():
+        lane.drain()

@@ -51,12 +51,16 @@ class Overlap:
 
     def _is_gated(self, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> bool:
         name = type(optimizer).__name__
-        if (seen := gate.seen.get(id(parameters[0]))) is not None:
+        on_device = bool(copy.lanes(parameters[:1]))
+        if on_device and gate.graphs_came_first:
+            reason = "a CUDA graph was made before the first restore, prepare or save, and may hold its step"
+        elif (seen := gate.seen.get(id(parameters[0]))) is not None:
             reason = "" if seen else "its step is captured in a CUDA graph"
         elif any(group.get("capturable") for group in optimizer.param_groups):
             reason = "it is capturable, and no step of it has been seen outside a CUDA graph yet"
         else:
-            hooked = getattr(type(optimizer).step, "hooked", False)
+            # On a device even an optimizer that is not capturable, such as SGD, may be in a graph.
+            hooked = not on_device and getattr(type(optimizer).step, "hooked", False)
             reason = "" if hooked else "no step of it has been seen to run torch's step hooks yet"
         if reason:
             self._say(f"the parameters and state of {name} are copied at once, as {reason}.")
@@ -118,17 +122,22 @@ class Overlap:
             copy_at_once(capture, place())
             return None
         background = Background(capture, watched, self._timeout)
-        if steady and split.aside is not None:
-            with torch.inference_mode():
-                for source in split.aside:
-                    tensors[source] = tensors[source].clone()
-            background.start(capture, place, range(len(capture.plan.sources)), copy.mark(tensors), {})
-        else:
-            area, after = place(), copy.mark(tensors)
-            # Not even these hold the host up: the device's next work is put behind them.
-            begun = copy.start(area, *capture.pairs(area, split.now), after)
-            for lane, event in begun.items():
-                lane.hold_back(event)
-            background.start(capture, lambda: area, split.later, after, begun)
+        try:
+            if steady and split.aside is not None:
+                with torch.inference_mode():
+                    for source in split.aside:
+                        tensors[source] = tensors[source].clone()
+                background.start(capture, place, range(len(capture.plan.sources)), copy.mark(tensors), {})
+            else:
+                area, after = place(), copy.mark(tensors)
+                # Not even these hold the host up: the device's next work is put behind them.
+                begun = copy.start(area, *capture.pairs(area, split.now), after)
+                for lane, event in begun.items():
+                    lane.hold_back(event)
+                background.start(capture, lambda: area, split.later, after, begun)
+        except BaseException:
+            background.abort()
+            copy.drain(tensors)
+            raise
         self._previous = capture.plan, background
         return background
