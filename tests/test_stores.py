@@ -1,10 +1,12 @@
 """One suite for a folder, moto, MinIO and SeaweedFS."""
 
 import contextlib
+import json
 import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -12,7 +14,7 @@ import ckptd
 from ckptd_service.errors import Corrupt, NotFound, StoreError
 from ckptd_service.stores import Body, open_store
 from support.processes import cli_json
-from support.s3 import Proxy
+from support.s3 import CREDENTIALS, Proxy
 from support.states import assert_same, weights
 
 
@@ -130,6 +132,40 @@ def test_the_same_bytes_arrive_through_a_flaky_store(serve_s3, proxy):
     assert_same(sidecar.client(timeout=120).load(), weights(2, 20))
     assert busy.fired > 3
     assert expired.fired
+
+
+@pytest.mark.slow
+def test_an_upload_outlasts_a_slow_link(minio, monkeypatch):
+    with contextlib.closing(Proxy(minio)) as proxy:
+        store = opened(f"s3://{minio.bucket()}", proxy.env | {"AWS_MAX_ATTEMPTS": "1"}, monkeypatch)
+        proxy.rate, data = 1 << 20, os.urandom(20 << 20)
+        store.put("key", Body.of(data))
+        assert store.get("key") == data
+
+
+def test_credentials_that_are_late_are_no_refusal(minio, monkeypatch, tmp_path):
+    keys, config = tmp_path / "keys.json", tmp_path / "config"
+    config.write_text(f"[default]\ncredential_process = cat {keys}\n")
+    env = {"AWS_ENDPOINT_URL": minio.env["AWS_ENDPOINT_URL"], "AWS_CONFIG_FILE": str(config)}
+    store = opened(f"s3://{minio.bucket()}", env, monkeypatch)
+    # So close to their end that each call renews them.
+    expiry = datetime.now(timezone.utc) + timedelta(minutes=5)
+    given = dict(zip(("AccessKeyId", "SecretAccessKey"), CREDENTIALS.values(), strict=True))
+    for cause in ("refused", "busy"):
+        with pytest.raises(StoreError, match="credentials") as raised:
+            store.list("")
+        assert raised.value.cause == cause
+        keys.write_text(json.dumps(given | {"Version": 1, "Expiration": expiry.isoformat()}))
+        assert store.list("") == {}
+        keys.unlink()
+
+
+def test_one_refusal_after_an_outage_raises_nothing(serve_s3, proxy):
+    outage = proxy.inject("^PUT .*pack", (400, "Throttling"), when=lambda request: outage.fired < 5)
+    refusal = proxy.inject("^PUT .*pack", (403, "AccessDenied"), when=lambda request: not refusal.fired)
+    ckpt = serve_s3(env={"AWS_MAX_ATTEMPTS": "1"}).client(timeout=120)
+    assert ckpt.save(1, weights(1)).wait().status == "durable"
+    assert (outage.fired, refusal.fired) == (5, 1)
 
 
 def test_a_store_that_was_emptied_is_a_new_run(serve, tmp_path):

@@ -8,6 +8,7 @@ import re
 import secrets
 import subprocess
 import threading
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
@@ -116,9 +117,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def _read(self, size):
+        """At the server's `rate`, in bytes a second, if it has one."""
+        parts = []
+        while size and (part := self.rfile.read(min(size, self.server.rate // 20 or size))):
+            parts.append(part)
+            size -= len(part)
+            if self.server.rate:
+                time.sleep(1 / 20)
+        return b"".join(parts)
+
     def _serve(self):
         size = int(self.headers.get("Content-Length", 0))
-        self.body = self.rfile.read(size)
+        self.body = self._read(size)
         self.line = line = f"{self.command} {unquote(self.path)}"
         self.server.requests.append(line)
         error = None
@@ -158,6 +169,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.faults = []
         self.requests = []
         self.answered = 0
+        self.rate = 0
         self.closed = False
         self.env = server.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}"}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

@@ -42,9 +42,9 @@ class Trouble:
     """A run of failed calls to the store."""
 
     message: str
-    refused: bool
     since: float
-    tries: int
+    # How many of the latest, in a row, the store refused.
+    refusals: int
 
 
 @dataclass(frozen=True)

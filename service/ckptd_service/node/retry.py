@@ -20,6 +20,7 @@ class Retry:
         self._run = run
         self._on_change = on_change
         self._trouble: Trouble | None = None
+        self._pause = _FIRST_PAUSE
 
     def clear(self) -> None:
         if self._trouble:
@@ -39,9 +40,10 @@ class Retry:
         else:
             self.clear()
             return True
-        before = self._trouble or Trouble(message, refused, time.time(), 0)
-        self._trouble = Trouble(message, refused, before.since, before.tries + 1)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE) if self._trouble else _FIRST_PAUSE
+        before = self._trouble or Trouble(message, time.time(), 0)
+        self._trouble = Trouble(message, before.since, before.refusals + 1 if refused else 0)
         log.error("%s The flush will be tried until it works.", message, extra=about(self._run))
         self._on_change(self._trouble)
-        await asyncio.sleep(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2.0 ** min(before.tries, 10)))
+        await asyncio.sleep(self._pause)
         return False

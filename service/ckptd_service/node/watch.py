@@ -25,7 +25,7 @@ def _state(attempt: Attempt) -> Progress:
     trouble, news = attempt.trouble, attempt.announcement
     return Progress(
         store_error=trouble.message if trouble else "",
-        store_refusals=trouble.tries if trouble and trouble.refused else 0,
+        store_refusals=trouble.refusals if trouble else 0,
         duplicate=news.duplicate,
         notice=attempt.notice,
         replicating=bool(news.replicate_to),

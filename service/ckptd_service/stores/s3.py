@@ -26,8 +26,13 @@ if TYPE_CHECKING:
 
 _ATTEMPTS = 5
 _BATCH = 1000
+# urllib3 gives each write of a body no longer than a connection gets to open.
+_WRITE_BYTES = 512 << 10
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "RequestExpired"}
 _BUSY = {"RequestTimeout", "BadDigest", "IncompleteBody", "OperationAborted", "XAmzContentChecksumMismatch"}
+# From the token service, with status 400, while it renews a role's credentials.
+_BUSY |= {"Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"}
+_NO_CREDENTIALS = boto_errors.NoCredentialsError, boto_errors.CredentialRetrievalError
 # How a service that lacks CRC32 checksums or unsigned bodies may turn them down.
 _UNSUPPORTED = {"NotImplemented", "InvalidArgument", "InvalidRequest", "XAmzContentSHA256Mismatch"}
 
@@ -54,11 +59,13 @@ class _Reader(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if offset != 0 or whence != io.SEEK_SET:
             raise io.UnsupportedOperation("a body can only be rewound")
-        self._parts, self._position = self._body.parts(), 0
+        parts = (memoryview(part) for part in self._body.parts())
+        self._parts = (part[at : at + _WRITE_BYTES] for part in parts for at in range(0, len(part), _WRITE_BYTES))
+        self._position = 0
         return 0
 
     def read(self, size: int = -1) -> Any:
-        # Whole parts, whatever `size` is: the callers loop until the end, and small writes cost CPU.
+        # Large pieces, whatever `size` is: the callers loop until the end, and small writes cost CPU.
         try:
             part = next(self._parts, b"")
         except ServiceError as error:
@@ -121,6 +128,7 @@ class S3Store(Store):
         self._clients: dict[bool, S3Client] = {}
         # Whether the server checks CRC32. If not, uploads carry MD5 and are signed, which costs more CPU.
         self._checks_crc = True
+        self._has_worked = False
 
     def _client(self, signed: bool) -> "S3Client":
         with self._lock:
@@ -142,19 +150,23 @@ class S3Store(Store):
 
     def _call(self, call: Callable[["S3Client"], T], *, signed: bool = True) -> T:
         try:
-            return call(self._client(signed))
+            reply = call(self._client(signed))
         except (boto_errors.ClientError, boto_errors.NoCredentialsError) as error:
             expired = isinstance(error, boto_errors.ClientError) and _code(error) in _EXPIRED
-            if expired or self._cause(error) == "refused":
+            if expired or isinstance(error, boto_errors.NoCredentialsError) or self._cause(error) == "refused":
                 # A new session reads the credentials again, which someone may have renewed.
                 with self._lock:
                     self._clients.clear()
             if not expired:
                 raise
-        return call(self._client(signed))
+            reply = call(self._client(signed))
+        self._has_worked = True
+        return reply
 
-    @staticmethod
-    def _cause(error: Exception) -> Literal["refused", "unreachable", "busy"] | None:
+    def _cause(self, error: Exception) -> Literal["refused", "unreachable", "busy"] | None:
+        if isinstance(error, _NO_CREDENTIALS):
+            # Credentials that were there before are only late: botocore gives a metadata service one second.
+            return "busy" if self._has_worked else "refused"
         if isinstance(error, boto_errors.ClientError):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
             if _code(error) in ("NoSuchKey", "InvalidRange"):
