@@ -168,6 +168,22 @@ def test_one_refusal_after_an_outage_raises_nothing(serve_s3, proxy):
     assert (outage.fired, refusal.fired) == (5, 1)
 
 
+def test_a_folder_that_another_sweeper_removes_is_no_error(tmp_path, monkeypatch):
+    folder, real_scandir = tmp_path / "run" / "data", os.scandir
+    folder.mkdir(parents=True)
+
+    def scandir(path):
+        if os.fspath(path).rstrip("/") == str(folder) and folder.exists():
+            folder.rmdir()
+            removed.append(path)
+        return real_scandir(path)
+
+    removed = []
+    monkeypatch.setattr(os, "scandir", scandir)
+    open_store(str(tmp_path)).discard_partial("run/data/")
+    assert removed
+
+
 def test_a_store_that_was_emptied_is_a_new_run(serve, tmp_path):
     sidecar = serve()
     with sidecar.client() as ckpt:

@@ -137,9 +137,11 @@ class FolderStore(Store):
 
     def discard_partial(self, prefix: str) -> None:
         with self._errors("delete", prefix):
-            for partial in (self._root / prefix).rglob(_PARTIAL + "*"):
-                partial.unlink(missing_ok=True)
-                self._remove_if_empty(partial.parent.relative_to(self._root))
+            # Not rglob, which fails if another sweeper removes a folder under it.
+            for folder, _, files in os.walk(self._root / prefix):
+                for partial in (Path(folder, name) for name in files if name.startswith(_PARTIAL)):
+                    partial.unlink(missing_ok=True)
+                    self._remove_if_empty(partial.parent.relative_to(self._root))
         self._remove_if_empty(Path(prefix))
 
     def local_path(self, key: str) -> str:
