@@ -20,7 +20,7 @@ STAGES = (0, 1, 2, 3)
 ENV = {"DS_ACCELERATOR": "cpu", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 
 
-def start(stage, seed=0):
+def start(stage, seed=0, **more):
     import deepspeed
 
     torch.manual_seed(seed)
@@ -31,7 +31,7 @@ def start(stage, seed=0):
         "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5, "warmup_max_lr": 0.01}},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000},
     }
-    return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config | more)[0]
 
 
 def attached(stage, address, seed=0, run="zero", **options):
@@ -129,6 +129,43 @@ def test_a_killed_job_resumes_from_memory_and_from_the_store(serve, launch, tmp_
     assert whole == expected[0][0]
     assert refusal.startswith("StateMismatch: step 4 was partitioned by ZeRO among 2 ranks")
     assert "ckptd export zero-2 4 FOLDER --format files" in refusal
+
+
+def other_folders(address, folder):
+    engine, ckpt = attached(1, address, keep_last=1)
+    for step, name in ((1, "best"), (2, "last"), (3, "last")):
+        train(engine, step)
+        engine.save_checkpoint(f"{folder}/{name}")
+    ckpt.close()
+    train(stock := start(1, seed=5), 2)
+    stock.save_checkpoint(f"{folder}/base")
+
+    engine, ckpt = attached(1, address)
+    errors = [error_of(lambda: engine.save_checkpoint(folder))]
+    errors.append(error_of(lambda: engine.load_checkpoint(f"{folder}/best_model")))
+    engine.load_checkpoint(f"{folder}/base", load_module_only=True)
+    assert weights(engine) == weights(stock)
+    steps = []
+    for name in ("best", "base"):
+        engine.load_checkpoint(f"{folder}/{name}")
+        steps.append(engine.global_steps)
+
+    universal, other = start(1, checkpoint={"load_universal": True}), start(3)
+    for each in (universal, other):
+        ckptd.deepspeed.attach(each, ckpt)
+    universal.load_checkpoint(f"{folder}/last")
+    assert weights(universal) == weights(engine)
+    return steps, [*errors, error_of(lambda: other.load_checkpoint(f"{folder}/last"))]
+
+
+def test_no_checkpoint_stands_in_for_another_unannounced(serve, launch, tmp_path):
+    job = launch(other_folders, serve().address, tmp_path, ranks=1, env=ENV)
+    ((steps, (unloaded, no_best, stage)),) = job.results()
+    assert steps == [1, 3]
+    assert job.output.count("so its latest is loaded") == 1
+    assert unloaded.startswith("RunExists") and "Call load_checkpoint()" in unloaded
+    assert no_best.startswith("NotFound") and "best_model" in no_best
+    assert stage.startswith("StateMismatch: step 3 was saved under ZeRO stage 1")
 
 
 def migrate(address, folder):

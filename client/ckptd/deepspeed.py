@@ -1,6 +1,7 @@
 """DeepSpeed's `save_checkpoint` and `load_checkpoint`, through ckptd."""
 
 import contextlib
+import inspect
 import os
 import re
 import tempfile
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from ._adapters import common, deepspeed_classes
 from ._checkpointer import Checkpointer
 from ._exceptions import CkptdError, NotFound, StateMismatch
+from ._log import log
 from ._models import Checkpoint
 
 with common.needing("deepspeed", "deepspeed"):
@@ -22,6 +24,7 @@ with common.needing("deepspeed", "deepspeed"):
 __all__ = ["attach"]
 
 _TESTED = "0.20"
+_HOOKS = "_configure_checkpointing", "zero_nvme_offload_optimizer", "load_universal_checkpoint"
 
 
 class _Files(CheckpointEngine):
@@ -61,6 +64,20 @@ def _in_folder(folder: Any, tag: object = "") -> str:
     return common.as_name(f"{os.path.basename(os.path.abspath(folder or ''))}/{tag}")
 
 
+def _is_for_best(folder: Any) -> bool:
+    """Such as `out/best_model`, for which no other checkpoint can stand in. A numbered one is among many."""
+    name = os.path.basename(os.path.abspath(folder or ""))
+    return "best" in re.split(r"[^a-z]+", name.lower()) and not re.search(r"[0-9]", name)
+
+
+def _has_files(folder: Any, tag: object) -> bool:
+    """On any node, so that all ranks go the same way."""
+    names = ["latest", "latest_universal"] if tag is None else [str(tag)]
+    answers: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(answers, bool(folder) and any(Path(folder, name).exists() for name in names))
+    return any(answers)
+
+
 class _Attachment:
     def __init__(self, engine: Any, ckpt: Checkpointer) -> None:
         self._engine = engine
@@ -72,11 +89,14 @@ class _Attachment:
     @contextlib.contextmanager
     def _through(self, files: _Files) -> Iterator[None]:
         """Only for the one call, so that `save_16bit_model` and the like still write files."""
-        stock, self._engine.checkpoint_engine = self._engine.checkpoint_engine, files
+        engine, config = self._engine, self._engine._config
+        stock = engine.checkpoint_engine, config.load_universal_checkpoint
+        # A config that led in from a universal checkpoint is still the job's at its next restart.
+        engine.checkpoint_engine, config.load_universal_checkpoint = files, False
         try:
             yield
         finally:
-            self._engine.checkpoint_engine = stock
+            engine.checkpoint_engine, config.load_universal_checkpoint = stock
 
     def save_checkpoint(
         self,
@@ -87,6 +107,7 @@ class _Attachment:
         *args: Any,
         **kwargs: Any,
     ) -> bool:
+        common.check_can_save(self._ckpt, "Call load_checkpoint() first")
         step = self._engine.global_steps
         tag = f"global_step{step}" if tag is None else str(tag)
         # DeepSpeed makes folders and copies its scripts whatever the engine, so it is given a place that then goes.
@@ -97,9 +118,11 @@ class _Attachment:
         name = common.as_name(tag)
         # A tag that only spells the step is no sign that the user wants this one kept.
         counts = re.search(rf"(?<![0-9])0*{step}$", tag) is not None
-        state = {"deepspeed": {"tag": tag, "step": step}, "names": list(files.files), "files": files.files}
+        about = {"tag": tag, "step": step, "stage": int(self._engine.zero_optimization_stage())}
+        state = {"deepspeed": about, "names": list(files.files), "files": files.files}
+        tags = ([] if counts else [name]) + ([_in_folder(save_dir)] if _is_for_best(save_dir) else [])
         aliases = name, _in_folder(save_dir), _in_folder(save_dir, tag)
-        self._ckpt.save(self._offset + step, state, tags=() if counts else [name], aliases=aliases)
+        self._ckpt.save(self._offset + step, state, tags=tags, aliases=aliases)
         return True
 
     def _restore(self, ref: str) -> tuple[Checkpoint, dict[str, Any]]:
@@ -128,8 +151,22 @@ class _Attachment:
             raise StateMismatch(
                 f"step {found.step} was partitioned by ZeRO among {found.world_size} ranks, and this job has {size}. "
                 f"Write it out with `ckptd export {run} {found.step} FOLDER --format files`, convert that with "
-                "DeepSpeed's ds_to_universal.py, and load the result in a new run."
+                "DeepSpeed's ds_to_universal.py, and load the result in a new run, with checkpoint.load_universal set."
             )
+
+    @contextlib.contextmanager
+    def _blaming_stage(self, found: Checkpoint, saved: int) -> Iterator[None]:
+        """DeepSpeed loads some stages into others, and fails on the rest without saying why."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, CkptdError) or (own := int(self._engine.zero_optimization_stage())) == saved:
+                raise
+            raise StateMismatch(
+                f"step {found.step} was saved under ZeRO stage {saved}, and DeepSpeed can't load it under stage "
+                f"{own}. Go back to that stage, or convert `ckptd export {self._ckpt._run} {found.step} FOLDER "
+                "--format files` with DeepSpeed's own scripts."
+            ) from error
 
     def _load_files(self, load_dir: Any, tag: object, *args: Any, **kwargs: Any) -> Any:
         """The way in for a job that has been saving to files."""
@@ -137,13 +174,31 @@ class _Attachment:
         named = pointer.read_text().strip() if tag is None and load_dir and pointer.is_file() else tag
         if named is not None and not Path(load_dir or "", str(named)).is_dir():
             source = f"{pointer} names" if tag is None else "you asked for"
-            raise NotFound(f"{source} the tag {named!r}, but run {self._ckpt._run!r} is empty and {load_dir} lacks it.")
+            raise NotFound(f"{source} the tag {named!r}, but run {self._ckpt._run!r}, like {load_dir}, lacks it.")
         return self._load(load_dir, tag, *args, **kwargs) if load_dir else (None, None)
 
+    def _wants_files(self, load_dir: Any, tag: object, *args: Any, **kwargs: Any) -> bool:
+        """For a folder that the run knows nothing of. Mostly it is the job's own, under this launch's name."""
+        asked = inspect.signature(self._load).bind(load_dir, tag, *args, **kwargs).arguments
+        if (asked.get("load_module_only") or _is_for_best(load_dir)) and _has_files(load_dir, tag):
+            return True
+        if _is_for_best(load_dir):
+            raise NotFound(
+                f"run {self._ckpt._run!r} has nothing that was saved to {Path(load_dir or '', str(tag or ''))}, nor "
+                f"are there files. `ckptd ls {self._ckpt._run}` lists what it has."
+            )
+        if tag is None and dist.get_rank() == 0:
+            log.warning("no checkpoint of the run was saved to a folder like %s, so its latest is loaded.", load_dir)
+        return False
+
     def load_checkpoint(self, load_dir: Any, tag: object = None, *args: Any, **kwargs: Any) -> Any:
-        ref = common.newest_with(self._ckpt, _in_folder(load_dir, "" if tag is None else tag))
+        ref, is_known = common.newest_with(self._ckpt, _in_folder(load_dir, "" if tag is None else tag))
         if ref is None:
             return self._load_files(load_dir, tag, *args, **kwargs)
+        if not is_known and self._wants_files(load_dir, tag, *args, **kwargs):
+            loaded = self._load_files(load_dir, tag, *args, **kwargs)
+            self._count_on_from_latest()
+            return loaded
         found, state = self._restore(common.as_name(str(tag)) if tag is not None and ref == "latest" else ref)
         owners, id = self._owners(found, state["names"]), found.id
         self._check_size(found, owners)
@@ -157,24 +212,28 @@ class _Attachment:
             folder.mkdir()
             for name in owners:
                 (folder / Path(name).name).touch()
-            with self._through(_Files(folder, state["files"] or {}, fetch)):
+            files = _Files(folder, state["files"] or {}, fetch)
+            with self._through(files), self._blaming_stage(found, state["deepspeed"]["stage"]):
                 path, client_state = self._load(scratch, "tag", *args, **kwargs)
         if self._engine.global_steps == state["deepspeed"]["step"]:
             self._offset = found.step - self._engine.global_steps
         else:
-            self._offset = max(0, common.stay_on_latest(self._ckpt) - self._engine.global_steps)
+            self._count_on_from_latest()
         return path and os.path.join(load_dir or "", state["deepspeed"]["tag"], os.path.basename(path)), client_state
+
+    def _count_on_from_latest(self) -> None:
+        self._offset = max(0, common.stay_on_latest(self._ckpt) - self._engine.global_steps)
 
 
 def attach(engine: Any, ckpt: Checkpointer) -> None:
     """Send `engine.save_checkpoint` and `engine.load_checkpoint` through `ckpt`. Every rank calls it.
 
-    Their folder is then only read, and only while the run has no checkpoints.
+    Nothing is then written to their folder.
     """
     common.check_checkpointer(ckpt)
     if not isinstance(engine, deepspeed.DeepSpeedEngine):
         raise TypeError(f"attach needs the engine that deepspeed.initialize() returns, not a {type(engine).__name__}.")
-    common.check_hooks("deepspeed", _TESTED, type(engine), "_configure_checkpointing", "zero_nvme_offload_optimizer")
+    common.check_hooks("deepspeed", _TESTED, type(engine), *_HOOKS)
     if "save_checkpoint" in vars(engine):
         raise CkptdError("this engine's save_checkpoint has already been replaced. Call attach() once.")
     if engine.zero_nvme_offload_optimizer():

@@ -56,15 +56,18 @@ def check_can_save(ckpt: Checkpointer, remedy: str) -> None:
         ) from None
 
 
-def newest_with(ckpt: Checkpointer, alias: str) -> str | None:
-    """The ref of the newest checkpoint with `alias`, else of the latest; `None` in a new run. All ranks call it."""
+def newest_with(ckpt: Checkpointer, alias: str) -> tuple[str | None, bool]:
+    """The ref of the newest checkpoint with `alias`, else of the latest, and whether any has it. All ranks call it.
+
+    The ref is `None` in a new run.
+    """
     if (latest := ckpt.restore({})) is None:
-        return None
+        return None, False
     # Where it can be, it is "latest", as only that falls back from damage.
     with contextlib.suppress(NotFound):
         if alias not in latest.aliases and ckpt.restore({}, alias):
-            return alias
-    return "latest"
+            return alias, True
+    return "latest", alias in latest.aliases
 
 
 def stay_on_latest(ckpt: Checkpointer) -> int:

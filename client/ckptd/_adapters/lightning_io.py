@@ -128,20 +128,32 @@ class Shelf:
 
     def restore(self, state: dict[str, Any], path: Any, skip: Sequence[str] = ()) -> Checkpoint | None:
         """Returns `None` if the run has no such checkpoint, but there is such a file. Raises `NewRun`."""
-        found = self._restore_first(state, self._refs(os.fspath(path)), skip)
+        refs = self._refs(os.fspath(path))
+        found = self._restore_first(state, refs, skip)
         if found is None and not is_file(path):
-            line = (checkpoint for checkpoint in reversed(self.ckpt.checkpoints()) if not checkpoint.abandoned)
-            known = ", ".join(list(dict.fromkeys(name for c in line for name in c.aliases))[:8]) or "none"
-            raise _NoSuchFile(
-                f"{path} is neither a file nor a checkpoint of run {self.ckpt._run!r}, which has: {known}."
-            )
+            raise self._missing(path, refs)
         if found:
             self._step = found.step if self.resuming else common.stay_on_latest(self.ckpt)
+            # What was saved by hand at the same step is not trained over again, so it stays on the line.
+            if self.resuming and refs == [RESUMABLE] and common.stay_on_latest(self.ckpt) > found.step:
+                self.ckpt.restore({}, found.id)
         return found
+
+    def _missing(self, path: Any, refs: Sequence[str]) -> _NoSuchFile:
+        listed = self.ckpt.checkpoints()[::-1]
+        if gone := next((c for c in listed if c.abandoned and not set(refs).isdisjoint(c.aliases)), None):
+            return _NoSuchFile(
+                f"{path} was saved at step {gone.step}, and abandoned when training went on from an earlier "
+                f"checkpoint. Load it as {_PREFIX + gone.id!r}."
+            )
+        known = ", ".join(list(dict.fromkeys(name for c in listed if not c.abandoned for name in c.aliases))[:8])
+        return _NoSuchFile(
+            f"{path} is neither a file nor a checkpoint of run {self.ckpt._run!r}, which has: {known or 'none'}."
+        )
 
     def _refs(self, path: str) -> list[str]:
         if path in (LAST, LATEST):
-            if (ref := common.newest_with(self.ckpt, RESUMABLE)) is None:
+            if (ref := common.newest_with(self.ckpt, RESUMABLE)[0]) is None:
                 raise NewRun(f"run {self.ckpt._run!r} has no checkpoints yet.")
             return [ref if path == LAST else "latest"]
         if path.startswith(_PREFIX):
