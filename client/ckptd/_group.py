@@ -178,7 +178,7 @@ class Meeting:
         absent = [rank for rank in range(self.group.size) if not store.check([f"{key}{rank}"])] or [0]
         return Timeout(
             f"{text.ranks(absent)} did not take part in the restore within {self._timeout:g} s. Every rank must "
-            'call restore(); to restore in one process alone, pass process_group="local".'
+            'call restore() with the same run name; to restore in one process alone, pass process_group="local".'
         )
 
     def _count(self, store: "Store", key: str, decide: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:

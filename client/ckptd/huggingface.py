@@ -119,7 +119,7 @@ class TrainerMixin(_Base):
             loaded = peft.set_peft_model_state_dict(model, state["model"], model.active_adapter)
             if loaded.unexpected_keys:
                 raise StateMismatch(
-                    f"the checkpoint's adapter has {loaded.unexpected_keys[0]}, which this model lacks."
+                    f"the checkpoint has {loaded.unexpected_keys[0]}, which this model's adapter lacks."
                 )
         return state
 

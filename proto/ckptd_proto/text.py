@@ -33,6 +33,6 @@ def ranks(numbers: Iterable[int]) -> str:
 def silent(numbers: Iterable[int]) -> str:
     """Why a checkpoint is incomplete, and what to do about it."""
     return (
-        f"{ranks(numbers)} sent nothing for it. Every rank must call save() with the same step; "
+        f"{ranks(numbers)} sent nothing for it. Every rank must call save() with the same step and run name; "
         'to save from one process alone, pass process_group="local".'
     )
