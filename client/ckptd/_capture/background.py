@@ -1,5 +1,6 @@
 """A save's background copy, and the hook by which optimizers wait for it."""
 
+import contextlib
 import operator
 import os
 import threading
@@ -96,7 +97,9 @@ class Background:
         """For a save that was interrupted: return once the thread has ended, or can no longer begin."""
         if self._claimed.acquire(blocking=False):
             self._end()
-        self._await(self._done, 2 * self._timeout)
+        # The interruption is the error to show.
+        with contextlib.suppress(Timeout):
+            self._await(self._done, 2 * self._timeout)
 
     def concerns(self, parameters: list[torch.Tensor]) -> bool:
         return self._pid == os.getpid() and not set(map(id, parameters)).isdisjoint(map(id, self._owners))
