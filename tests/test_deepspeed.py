@@ -133,20 +133,23 @@ def test_a_killed_job_resumes_from_memory_and_from_the_store(serve, launch, tmp_
 
 def other_folders(address, folder):
     engine, ckpt = attached(1, address, keep_last=1)
-    for step, name in ((1, "best"), (2, "last"), (3, "last")):
+    for step, name in ((1, "best_f1"), (2, "last"), (3, "last")):
         train(engine, step)
         engine.save_checkpoint(f"{folder}/{name}")
     ckpt.close()
     train(stock := start(1, seed=5), 2)
-    stock.save_checkpoint(f"{folder}/base")
+    for name in ("base", "base/last"):
+        stock.save_checkpoint(f"{folder}/{name}")
 
     engine, ckpt = attached(1, address)
     errors = [error_of(lambda: engine.save_checkpoint(folder))]
     errors.append(error_of(lambda: engine.load_checkpoint(f"{folder}/best_model")))
-    engine.load_checkpoint(f"{folder}/base", load_module_only=True)
-    assert weights(engine) == weights(stock)
+    for name in ("base", "base/last"):
+        engine.load_checkpoint(f"{folder}/last")
+        engine.load_checkpoint(f"{folder}/{name}", load_module_only=True)
+        assert weights(engine) == weights(stock)
     steps = []
-    for name in ("best", "base"):
+    for name in ("best_f1", "base"):
         engine.load_checkpoint(f"{folder}/{name}")
         steps.append(engine.global_steps)
 
@@ -162,10 +165,43 @@ def test_no_checkpoint_stands_in_for_another_unannounced(serve, launch, tmp_path
     job = launch(other_folders, serve().address, tmp_path, ranks=1, env=ENV)
     ((steps, (unloaded, no_best, stage)),) = job.results()
     assert steps == [1, 3]
-    assert job.output.count("so its latest is loaded") == 1
+    assert job.output.count("is loaded from step 3, which was saved to") == 1
     assert unloaded.startswith("RunExists") and "Call load_checkpoint()" in unloaded
     assert no_best.startswith("NotFound") and "best_model" in no_best
     assert stage.startswith("StateMismatch: step 3 was saved under ZeRO stage 1")
+
+
+def going_back(address, folder):
+    engine, ckpt = attached(1, address)
+    seen = []
+
+    def load(name, tag=None, **options):
+        engine.load_checkpoint(f"{folder}/{name}", tag, **options)
+        seen.append([engine.global_steps, [c.step for c in ckpt.checkpoints() if c.abandoned]])
+
+    for step, name in ((1, "top"), (2, "last"), (4, "last")):
+        train(engine, step)
+        engine.save_checkpoint(f"{folder}/{name}")
+    load("top")
+    engine.save_checkpoint(f"{folder}/final")
+    load("last")
+    load("final")
+    train(engine, 2)
+    engine.save_checkpoint(f"{folder}/final")
+    load("top", "global_step1")
+    train(engine, 2)
+    engine.save_checkpoint(f"{folder}/last")
+    load("last")
+    Path(own := f"{folder}/node-{dist.get_rank()}/base").mkdir(parents=True)
+    if dist.get_rank() == 0:
+        Path(own, "latest").write_text("tag")
+    return seen, error_of(lambda: engine.load_checkpoint(own, load_module_only=True))
+
+
+def test_only_naming_a_step_goes_back(serve, launch, tmp_path):
+    for seen, split in launch(going_back, serve().address, tmp_path, ranks=2, env=ENV).results():
+        assert seen == [[1, []], [4, []], [1, []], [1, []], [2, [2, 4, 4, 4]]]
+        assert "rank 1 has none" in split
 
 
 def migrate(address, folder):

@@ -144,20 +144,25 @@ def test_two_folders_and_saves_by_hand_leave_best_and_last_alone(connect, tmp_pa
     assert weights(model) == final
 
 
-def test_a_save_by_hand_outlasts_further_training_but_not_going_back(connect, tmp_path):
+def test_a_save_by_hand_outlasts_further_training_but_not_going_back(connect, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def job(epochs):
         callback = adapter.ModelCheckpoint(tmp_path / "all", "{epoch}", save_top_k=-1)
         return trainer(tmp_path, epochs, plugins=[adapter.CheckpointIO(connect())], callbacks=[callback])
 
     (first := job(2)).fit(model := Model(), data())
-    first.save_checkpoint(path := tmp_path / "final.ckpt")
+    first.save_checkpoint(path := "final.ckpt")
     first.strategy.checkpoint_io.teardown()
     final = weights(model)
     job(3).fit(Model(), data(), ckpt_path="last")
     job(3).test(model := Model(seed=1), data(), ckpt_path=path, verbose=False)
     assert weights(model) == final
+    with pytest.raises(FileNotFoundError, match="neither a file nor a checkpoint"):
+        job(3).test(Model(), data(), ckpt_path="typo/final.ckpt")
 
     job(3).fit(Model(), data(), ckpt_path="epoch=0.ckpt")
+    (tmp_path / path).write_bytes(b"from before ckptd")
     with pytest.raises(FileNotFoundError, match="saved at step 4, and abandoned") as raised:
         job(3).test(Model(), data(), ckpt_path=path)
     job(3).test(model := Model(seed=1), data(), ckpt_path=str(raised.value).split("'")[1], verbose=False)

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ._adapters import common, deepspeed_classes
+from ._adapters.deepspeed_places import Place, counts, from_all_ranks
 from ._checkpointer import Checkpointer
 from ._exceptions import CkptdError, NotFound, StateMismatch
 from ._log import log
@@ -59,31 +59,14 @@ class _Files(CheckpointEngine):
         return False
 
 
-def _in_folder(folder: Any, tag: object = "") -> str:
-    """An alias that tells a script's folders apart, by their last part, which is the same on every node."""
-    return common.as_name(f"{os.path.basename(os.path.abspath(folder or ''))}/{tag}")
-
-
-def _is_for_best(folder: Any) -> bool:
-    """Such as `out/best_model`, for which no other checkpoint can stand in. A numbered one is among many."""
-    name = os.path.basename(os.path.abspath(folder or ""))
-    return "best" in re.split(r"[^a-z]+", name.lower()) and not re.search(r"[0-9]", name)
-
-
-def _has_files(folder: Any, tag: object) -> bool:
-    """On any node, so that all ranks go the same way."""
-    names = ["latest", "latest_universal"] if tag is None else [str(tag)]
-    answers: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(answers, bool(folder) and any(Path(folder, name).exists() for name in names))
-    return any(answers)
-
-
 class _Attachment:
     def __init__(self, engine: Any, ckpt: Checkpointer) -> None:
         self._engine = engine
         self._ckpt = ckpt
         # Added to the engine's steps once those have begun again, after a load of the weights alone.
         self._offset = 0
+        # No save has a lower step. It is the latest's after a load of an earlier one that is to abandon nothing.
+        self._floor = 0
         self._save, self._load = engine.save_checkpoint, engine.load_checkpoint
 
     @contextlib.contextmanager
@@ -115,14 +98,18 @@ class _Attachment:
             files = _Files(Path(scratch, "tag"), {})
             with self._through(files):
                 self._save(scratch, "tag", client_state or {}, False, *args, **kwargs)
-        name = common.as_name(tag)
-        # A tag that only spells the step is no sign that the user wants this one kept.
-        counts = re.search(rf"(?<![0-9])0*{step}$", tag) is not None
-        about = {"tag": tag, "step": step, "stage": int(self._engine.zero_optimization_stage())}
-        state = {"deepspeed": about, "names": list(files.files), "files": files.files}
-        tags = ([] if counts else [name]) + ([_in_folder(save_dir)] if _is_for_best(save_dir) else [])
-        aliases = name, _in_folder(save_dir), _in_folder(save_dir, tag)
-        self._ckpt.save(self._offset + step, state, tags=tags, aliases=aliases)
+        name, folder = common.as_name(tag), Place.of(save_dir, None)
+        stage = int(self._engine.zero_optimization_stage())
+        about = {"tag": tag, "step": step, "offset": self._offset, "stage": stage, "folder": folder.path}
+        # Rank 0's stands for all, as the folder's path may differ from node to node.
+        shared = {"deepspeed": about} if dist.get_rank() == 0 else {}
+        self._ckpt.save(
+            max(self._floor, self._offset + step),
+            shared | {"names": list(files.files), "files": files.files},
+            # A tag that only spells the step is no sign that the user wants this one kept.
+            tags=([] if counts(tag, step) else [name]) + ([folder.alias] if folder.is_for_best else []),
+            aliases=(name, folder.alias, Place.of(save_dir, tag).alias),
+        )
         return True
 
     def _restore(self, ref: str) -> tuple[Checkpoint, dict[str, Any]]:
@@ -138,9 +125,8 @@ class _Attachment:
         return found, state
 
     def _owners(self, found: Checkpoint, names: list[str] | None) -> dict[str, int]:
-        lists: list[Any] = [None] * found.world_size
         if names is not None and found.world_size == dist.get_world_size():
-            dist.all_gather_object(lists, names)
+            lists = from_all_ranks(names)
         else:
             lists = [self._ckpt.load(found, keys=["names"], rank=rank)["names"] for rank in range(found.world_size)]
         return {name: rank for rank, some in reversed(list(enumerate(lists))) for name in some}
@@ -168,43 +154,55 @@ class _Attachment:
                 "--format files` with DeepSpeed's own scripts."
             ) from error
 
-    def _load_files(self, load_dir: Any, tag: object, *args: Any, **kwargs: Any) -> Any:
+    def _load_files(self, asked: Place, *args: Any, **kwargs: Any) -> Any:
         """The way in for a job that has been saving to files."""
-        pointer = Path(load_dir or "", "latest")
-        named = pointer.read_text().strip() if tag is None and load_dir and pointer.is_file() else tag
-        if named is not None and not Path(load_dir or "", str(named)).is_dir():
-            source = f"{pointer} names" if tag is None else "you asked for"
-            raise NotFound(f"{source} the tag {named!r}, but run {self._ckpt._run!r}, like {load_dir}, lacks it.")
-        return self._load(load_dir, tag, *args, **kwargs) if load_dir else (None, None)
+        if (named := asked.tag_in_files()) is not None and not Path(asked.path, named).is_dir():
+            source = f"{Path(asked.folder, 'latest')} names" if asked.tag is None else "you asked for"
+            raise NotFound(f"{source} the tag {named!r}, but run {self._ckpt._run!r}, like {asked.folder}, lacks it.")
+        return self._load(asked.folder, asked.tag, *args, **kwargs) if asked.folder else (None, None)
 
-    def _wants_files(self, load_dir: Any, tag: object, *args: Any, **kwargs: Any) -> bool:
-        """For a folder that the run knows nothing of. Mostly it is the job's own, under this launch's name."""
-        asked = inspect.signature(self._load).bind(load_dir, tag, *args, **kwargs).arguments
-        if (asked.get("load_module_only") or _is_for_best(load_dir)) and _has_files(load_dir, tag):
-            return True
-        if _is_for_best(load_dir):
-            raise NotFound(
-                f"run {self._ckpt._run!r} has nothing that was saved to {Path(load_dir or '', str(tag or ''))}, nor "
-                f"are there files. `ckptd ls {self._ckpt._run}` lists what it has."
-            )
-        if tag is None and dist.get_rank() == 0:
-            log.warning("no checkpoint of the run was saved to a folder like %s, so its latest is loaded.", load_dir)
-        return False
+    def _choose(self, asked: Place, weights_only: bool) -> tuple[Checkpoint, dict[str, Any]] | None:
+        """Restores the checkpoint that stands for this place. `None` means that its files are to be read."""
+        ref, is_known = common.newest_with(self._ckpt, asked.alias)
+        # Otherwise a folder that the run doesn't know is taken for the job's own, under this launch's name.
+        is_particular = weights_only or asked.is_for_best or asked.tag is not None
+        has_files = (ref is None or is_particular) and asked.has_files()
+        if ref is None or (has_files and not is_known):
+            return None
+        if asked.is_for_best and not is_known:
+            run = self._ckpt._run
+            raise NotFound(f"run {run!r} has nothing from {asked}, nor are there files. `ckptd ls {run}` lists it all.")
+        # Only "latest" falls back from damage to another checkpoint.
+        if asked.is_for_best or asked.tag is not None:
+            ref = asked.alias if is_known else common.as_name(str(asked.tag))
+        found, state = self._restore(ref)
+        about = state["deepspeed"]
+        if about["folder"] != from_all_ranks(asked.path)[0]:
+            if has_files and weights_only:
+                return None
+            if dist.get_rank() == 0:
+                log.warning("%s is loaded from step %d, which was saved to %s.", asked, found.step, about["folder"])
+        # To name a step is to go back to it. To name anything else abandons nothing, as with files.
+        goes_back = ref == "latest" or (asked.tag is not None and counts(asked.tag, about["step"]))
+        self._offset, self._floor = about["offset"], found.step if goes_back else common.stay_on_latest(self._ckpt)
+        return found, state
 
     def load_checkpoint(self, load_dir: Any, tag: object = None, *args: Any, **kwargs: Any) -> Any:
-        ref, is_known = common.newest_with(self._ckpt, _in_folder(load_dir, "" if tag is None else tag))
-        if ref is None:
-            return self._load_files(load_dir, tag, *args, **kwargs)
-        if not is_known and self._wants_files(load_dir, tag, *args, **kwargs):
-            loaded = self._load_files(load_dir, tag, *args, **kwargs)
-            self._count_on_from_latest()
-            return loaded
-        found, state = self._restore(common.as_name(str(tag)) if tag is not None and ref == "latest" else ref)
-        owners, id = self._owners(found, state["names"]), found.id
+        asked = Place.of(load_dir, tag)
+        arguments = inspect.signature(self._load).bind(load_dir, tag, *args, **kwargs).arguments
+        weights_only = bool(arguments.get("load_module_only"))
+        chosen = self._choose(asked, weights_only)
+        loaded = self._apply(asked, *chosen, *args, **kwargs) if chosen else self._load_files(asked, *args, **kwargs)
+        if weights_only or not chosen:
+            self._offset, self._floor = max(0, common.stay_on_latest(self._ckpt) - self._engine.global_steps), 0
+        return loaded
+
+    def _apply(self, asked: Place, found: Checkpoint, state: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        about, owners = state["deepspeed"], self._owners(found, state["names"])
         self._check_size(found, owners)
 
         def fetch(name: str) -> Any:
-            return self._ckpt.load(id, keys=[f"files/{name}"], rank=owners[name])["files"][name]
+            return self._ckpt.load(found.id, keys=[f"files/{name}"], rank=owners[name])["files"][name]
 
         # DeepSpeed looks for the files itself before it asks the engine for them.
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
@@ -212,17 +210,9 @@ class _Attachment:
             folder.mkdir()
             for name in owners:
                 (folder / Path(name).name).touch()
-            files = _Files(folder, state["files"] or {}, fetch)
-            with self._through(files), self._blaming_stage(found, state["deepspeed"]["stage"]):
+            with self._through(_Files(folder, state["files"] or {}, fetch)), self._blaming_stage(found, about["stage"]):
                 path, client_state = self._load(scratch, "tag", *args, **kwargs)
-        if self._engine.global_steps == state["deepspeed"]["step"]:
-            self._offset = found.step - self._engine.global_steps
-        else:
-            self._count_on_from_latest()
-        return path and os.path.join(load_dir or "", state["deepspeed"]["tag"], os.path.basename(path)), client_state
-
-    def _count_on_from_latest(self) -> None:
-        self._offset = max(0, common.stay_on_latest(self._ckpt) - self._engine.global_steps)
+        return path and os.path.join(asked.folder, about["tag"], os.path.basename(path)), client_state
 
 
 def attach(engine: Any, ckpt: Checkpointer) -> None:

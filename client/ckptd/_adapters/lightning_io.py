@@ -27,6 +27,8 @@ _PREFIX = "ckptd:"
 LATEST = _PREFIX + "latest"
 # Stands for ckpt_path="last". Its alias is on every save of a callback's that training could go on from.
 LAST, RESUMABLE = _PREFIX + "last", "resumable"
+# The alias of every other save of a callback's.
+WEIGHTS_ONLY = "weights-only"
 _STEP_KEYS = ("global_step", "step", "step_count", "iter_num", "iteration")
 
 
@@ -128,45 +130,46 @@ class Shelf:
 
     def restore(self, state: dict[str, Any], path: Any, skip: Sequence[str] = ()) -> Checkpoint | None:
         """Returns `None` if the run has no such checkpoint, but there is such a file. Raises `NewRun`."""
-        refs = self._refs(os.fspath(path))
-        found = self._restore_first(state, refs, skip)
-        if found is None and not is_file(path):
-            raise self._missing(path, refs)
+        if (ref := self._find(os.fspath(path))) is None:
+            return None
+        found = self.ckpt.restore(state, ref, skip=skip, rest=True)
         if found:
             self._step = found.step if self.resuming else common.stay_on_latest(self.ckpt)
             # What was saved by hand at the same step is not trained over again, so it stays on the line.
-            if self.resuming and refs == [RESUMABLE] and common.stay_on_latest(self.ckpt) > found.step:
+            if self.resuming and ref == RESUMABLE and common.stay_on_latest(self.ckpt) > found.step:
                 self.ckpt.restore({}, found.id)
         return found
 
-    def _missing(self, path: Any, refs: Sequence[str]) -> _NoSuchFile:
-        listed = self.ckpt.checkpoints()[::-1]
-        if gone := next((c for c in listed if c.abandoned and not set(refs).isdisjoint(c.aliases)), None):
-            return _NoSuchFile(
-                f"{path} was saved at step {gone.step}, and abandoned when training went on from an earlier "
-                f"checkpoint. Load it as {_PREFIX + gone.id!r}."
-            )
-        known = ", ".join(list(dict.fromkeys(name for c in listed if not c.abandoned for name in c.aliases))[:8])
-        return _NoSuchFile(
-            f"{path} is neither a file nor a checkpoint of run {self.ckpt._run!r}, which has: {known or 'none'}."
-        )
+    def _look_up(self, ref: str) -> Checkpoint | None:
+        with contextlib.suppress(NotFound):
+            return self.ckpt.restore({}, ref)
+        return None
 
-    def _refs(self, path: str) -> list[str]:
+    def _find(self, path: str) -> str | None:
         if path in (LAST, LATEST):
             if (ref := common.newest_with(self.ckpt, RESUMABLE)[0]) is None:
                 raise NewRun(f"run {self.ckpt._run!r} has no checkpoints yet.")
-            return [ref if path == LAST else "latest"]
-        if path.startswith(_PREFIX):
-            return [path.removeprefix(_PREFIX)]
+            return ref if path == LAST else "latest"
+        if self._look_up(name := path.removeprefix(_PREFIX) if path.startswith(_PREFIX) else name_of(path)):
+            return name
+        listed = self.ckpt.checkpoints()[::-1]
+        if gone := next((c for c in listed if c.abandoned and name in c.aliases), None):
+            raise _NoSuchFile(
+                f"{path} was saved at step {gone.step}, and abandoned when training went on from an earlier "
+                f"checkpoint. Load it as {_PREFIX + gone.id!r}, or rename any file that you mean instead."
+            )
+        if is_file(path):
+            return None
         # A callback's files go by the ends of their paths, as its folder changes from launch to launch.
-        ends = () if is_file(path) else ("/".join(Path(path).parts[-count:]) for count in (2, 1))
-        return list(dict.fromkeys([name_of(path), *map(common.as_name, ends)]))
-
-    def _restore_first(self, state: dict[str, Any], refs: Sequence[str], skip: Sequence[str]) -> Checkpoint | None:
-        for ref in refs:
-            with contextlib.suppress(NotFound):
-                return self.ckpt.restore(state, ref, skip=skip, rest=True)
-        return None
+        for end in (common.as_name("/".join(Path(path).parts[-count:])) for count in (2, 1)):
+            if found := self._look_up(end):
+                if RESUMABLE in found.aliases or WEIGHTS_ONLY in found.aliases:
+                    return end
+                common.stay_on_latest(self.ckpt)
+        known = ", ".join(list(dict.fromkeys(name for c in listed if not c.abandoned for name in c.aliases))[:8])
+        raise _NoSuchFile(
+            f"{path} is neither a file nor a checkpoint of run {self.ckpt._run!r}, which has: {known or 'none'}."
+        )
 
     def finish(self) -> None:
         # While an error is on its way up, that comes first, and the exit hook does what can be done.

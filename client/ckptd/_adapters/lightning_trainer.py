@@ -13,7 +13,7 @@ from .._checkpointer import Checkpointer
 from .._exceptions import CkptdError
 from .._log import log
 from . import common
-from .lightning_io import LAST, RESUMABLE, CheckpointIO, Label, NewRun, Shelf, is_file, name_of
+from .lightning_io import LAST, RESUMABLE, WEIGHTS_ONLY, CheckpointIO, Label, NewRun, Shelf, is_file, name_of
 
 TESTED = "2.6"
 _DROPS_REMEMBERED = 16
@@ -103,7 +103,7 @@ class ModelCheckpoint(callbacks.ModelCheckpoint):
             paths.append(self.format_checkpoint_name(self._monitor_candidates(trainer), self.CHECKPOINT_NAME_LAST))
             self._also_last = trainer.global_step
         label = Label(
-            aliases=[*map(self._name, paths), *([] if self.save_weights_only else [RESUMABLE])],
+            aliases=[*map(self._name, paths), WEIGHTS_ONLY if self.save_weights_only else RESUMABLE],
             tags=[self.best_tag] if ranked and filepath == self.best_model_path else [],
             metrics=common.numbers_in(trainer.callback_metrics),
             persist=ranked and self.save_top_k > 0,
