@@ -66,8 +66,8 @@ def ckpt(connect, transport):
 
 @pytest.fixture
 def serve(cleanup, tmp_path):
-    def start(*flags, store=tmp_path / "store", env=None):
-        return cleanup.enter_context(contextlib.closing(Sidecar(store, *flags, env=env))).start()
+    def start(*flags, store=tmp_path / "store", env=None, **options):
+        return cleanup.enter_context(contextlib.closing(Sidecar(store, *flags, env=env))).start(**options)
 
     return start
 

@@ -66,7 +66,7 @@ def test_status(serve_s3, proxy):
 )
 def test_errors_are_one_line(args, complaint, tmp_path):
     env = dict(arg.split("=") for arg in args if "=" in arg)
-    done = cli(*args[len(env) :], env=env, cwd=tmp_path, timeout=60)
+    done = cli(*args[len(env) :], env=env, cwd=tmp_path)
     assert done.returncode != 0
     assert re.fullmatch(f"ckptd: .*{complaint}.*\n", done.stderr), done.stderr
 
@@ -88,7 +88,7 @@ def test_a_second_sidecar_may_not_share_a_socket_port_or_buffer(serve, tmp_path)
             ("--http", port),
             ("--listen", port),
         ]:
-            done = cli("serve", "--store", tmp_path / "other", "--http", "off", flag, value, timeout=60)
+            done = cli("serve", "--store", tmp_path / "other", "--http", "off", flag, value)
             assert f"ckptd: {flag}: " in done.stderr
     assert sidecar.client().save(1, {}).wait().status == "durable"
     assert not places.home(str(tmp_path / "other")).exists()
@@ -100,7 +100,7 @@ def test_unflushed_checkpoints_are_never_sent_to_another_store(serve_s3, proxy, 
     sidecar.client().save(1, weights(1)).wait("buffered")
     eventually(lambda: hold.fired)
     sidecar.kill()
-    done = cli("serve", "--store", tmp_path, "--buffer-dir", sidecar.buffer, "--http", "off", timeout=60)
+    done = cli("serve", "--store", tmp_path, "--buffer-dir", sidecar.buffer, "--http", "off")
     assert f"not yet flushed to {sidecar.store}" in done.stderr
     assert len(sidecar.slots()) == 1
 

@@ -1,6 +1,5 @@
 """The DeepSpeed adapter, with the real engine on CPU ranks."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -12,12 +11,12 @@ import torch.distributed as dist
 from torch import nn
 
 import ckptd
-from support.processes import BIN, cli, die, error_of, eventually
+from support.processes import cli, die, error_of, eventually
 from support.states import raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
 STAGES = (0, 1, 2, 3)
-ENV = {"DS_ACCELERATOR": "cpu", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+PRELOAD = ("ckptd.deepspeed",)
 
 
 def start(stage, seed=0, **more):
@@ -109,7 +108,7 @@ def alone(address, folder):
 
 def test_a_killed_job_resumes_from_memory_and_from_the_store(serve, launch, tmp_path):
     sidecar, folder = serve(), tmp_path / "local"
-    first = launch(train_and_die, sidecar.address, folder, tmp_path / "report", ranks=2, env=ENV)
+    first = launch(train_and_die, sidecar.address, folder, tmp_path / "report", ranks=2)
     assert first.wait() != 0
     assert (tmp_path / "report").exists(), first.output[-6000:]
     expected = torch.load(tmp_path / "report")
@@ -121,11 +120,11 @@ def test_a_killed_job_resumes_from_memory_and_from_the_store(serve, launch, tmp_
     folder.mkdir()
     (folder / "latest").write_text("global_step999")
     for source in ("memory", "store"):
-        for results in launch(resume, sidecar.address, folder, ranks=2, env=ENV).results():
+        for results in launch(resume, sidecar.address, folder, ranks=2).results():
             assert results == [[source, expected[stage][1]] for stage in STAGES]
         sidecar.restart(wipe=True)
 
-    ((whole, refusal),) = launch(alone, sidecar.address, folder, ranks=1, env=ENV).results()
+    ((whole, refusal),) = launch(alone, sidecar.address, folder, ranks=1).results()
     assert whole == expected[0][0]
     assert refusal.startswith("StateMismatch: step 4 was partitioned by ZeRO among 2 ranks")
     assert "ckptd export zero-2 4 FOLDER --format files" in refusal
@@ -162,7 +161,7 @@ def other_folders(address, folder):
 
 
 def test_no_checkpoint_stands_in_for_another_unannounced(serve, launch, tmp_path):
-    job = launch(other_folders, serve().address, tmp_path, ranks=1, env=ENV)
+    job = launch(other_folders, serve().address, tmp_path, ranks=1)
     ((steps, (unloaded, no_best, stage)),) = job.results()
     assert steps == [1, 3]
     assert job.output.count("is loaded from step 3, which was saved to") == 1
@@ -199,7 +198,7 @@ def going_back(address, folder):
 
 
 def test_only_naming_a_step_goes_back(serve, launch, tmp_path):
-    for seen, split in launch(going_back, serve().address, tmp_path, ranks=2, env=ENV).results():
+    for seen, split in launch(going_back, serve().address, tmp_path, ranks=2).results():
         assert seen == [[1, []], [4, []], [1, []], [1, []], [2, [2, 4, 4, 4]]]
         assert "rank 1 has none" in split
 
@@ -228,16 +227,14 @@ def migrate(address, folder):
 
 def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tmp_path):
     sidecar = serve(store=embedded())
-    expected, _ = launch(migrate, sidecar.address, tmp_path, ranks=2, env=ENV).results()
+    expected, _ = launch(migrate, sidecar.address, tmp_path, ranks=2).results()
     assert (tmp_path / "plain" / "pytorch_model.bin").exists()
     assert "--format files" in cli("export", "moved-2", 3, tmp_path / "x", "--store", sidecar.store).stderr
     for stage, wanted in expected.items():
         out = tmp_path / f"export-{stage}"
-        done = cli(
-            "export", f"moved-{stage}", "global_step3", out, "--format", "files", "--store", sidecar.store, env=ENV
-        )
+        done = cli("export", f"moved-{stage}", "global_step3", out, "--format", "files", "--store", sidecar.store)
         assert done.returncode == 0, done.stderr
-        subprocess.run([sys.executable, out / "zero_to_fp32.py", out, out / "fp32"], env=os.environ | ENV, check=True)
+        subprocess.run([sys.executable, out / "zero_to_fp32.py", out, out / "fp32"], check=True)
         merged = torch.load(out / "fp32" / "pytorch_model.bin")
         assert {name: raw(tensor).hex() for name, tensor in merged.items()} == wanted
         shutil.rmtree(out)

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 from pathlib import Path
 
@@ -9,8 +8,11 @@ from support.processes import BIN, cli
 
 
 def findings(*args, env=None, prefix=()):
-    command = [*prefix, BIN / "ckptd", "doctor", "--json", *args]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), check=False)
+    if prefix:
+        command = [*prefix, BIN / "ckptd", "doctor", "--json", *args]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    else:
+        done = cli("doctor", "--json", *args, env=env)
     found = {f["check"]: f"{f['verdict']}: {f['message']} {f['remedy']}" for f in json.loads(done.stdout)}
     assert done.returncode == any(said.startswith("failed") for said in found.values()), done.stderr
     return found

@@ -16,6 +16,7 @@ from support.processes import die, eventually
 from support.states import assert_same, raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+PRELOAD = ("ckptd.lightning",)
 # By epoch. The best is neither the first nor the last.
 SCORES = [5.0, 1.0, 3.0, 2.0, 4.0, 6.0]
 

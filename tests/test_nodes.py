@@ -151,8 +151,7 @@ def test_all_ranks_resume_the_newest_checkpoint_that_survived(serve_s3, proxy, j
         victims = [nodes[at].process.pid] * (victim != "trainer") + [ranks[at].process.pid]
         for number, rank in enumerate(ranks):
             rank.send(save_and_kill, 30, victims if number == at else [])
-        ranks[at].process.join()
-        assert ranks[at].process.exitcode == -signal.SIGKILL
+        assert ranks[at].process.wait() == -signal.SIGKILL
         ranks[2].result()
         with pytest.raises(ckptd.Timeout, match=r"step 30 is not buffered"):
             ranks[2](wait, 30, "buffered", 0.5)

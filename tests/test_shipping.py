@@ -116,7 +116,7 @@ def test_the_benchmarks_run():
 
 
 def test_the_sidecar_never_loads_torch(serve):
-    sidecar = serve()
+    sidecar = serve(fresh=True)
     ckpt = sidecar.client()
     ckpt.save(1, weights(1)).wait()
     assert_same(ckpt.load(), weights(1))

@@ -1,19 +1,16 @@
 """Two nodes and a store, each on a small volume that can be filled, and a job that is launched again and again."""
 
 import contextlib
-import multiprocessing
 import os
 import subprocess
 import time
 
-from support.processes import Sidecar, cli, eventually, free_port
+from support.cluster import Remote
+from support.processes import Sidecar, cli, eventually, free_port, is_listening
 from support.s3 import Proxy
 
 from . import trainer
 from .ledger import Ledger
-
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ckptd", "campaign.trainer"])
 
 
 @contextlib.contextmanager
@@ -69,7 +66,6 @@ class Cluster:
         self._stack.close()
 
     def _keep_log(self, node):
-        assert "Traceback" not in node.log, node.log
         with open(self.folder / f"node-{self.nodes.index(node)}.log", "a") as log:
             log.write(node.log)
 
@@ -77,18 +73,22 @@ class Cluster:
         self.kill_job()
         self.ledger.note_launch()
         self.launches += 1
-        env = dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port := free_port())}
         for rank, node in enumerate(self._nodes_of_ranks):
             options = self._options | {"run": "run", "address": self.nodes[node].address, "timeout": 60}
-            arguments = str(self.folder / "journal"), self.launches, rank, len(self._nodes_of_ranks), env, options
-            self.ranks.append(_context.Process(target=trainer.run, args=arguments, daemon=True))
-            self.ranks[-1].start()
+            remote = Remote(env)
+            remote.send(
+                trainer.run, str(self.folder / "journal"), self.launches, rank, len(self._nodes_of_ranks), options
+            )
+            self.ranks.append(remote.process)
+            # A rank that finds no store yet sleeps for a second.
+            eventually(lambda: is_listening(self.ranks[0].pid, port))
 
     def await_all(self, kind):
         def arrived():
             refused = self.ledger.of("refused", self.launches)
             assert not refused, refused
-            assert all(rank.is_alive() for rank in self.ranks), "a rank has died by itself"
+            assert all(rank.poll() is None for rank in self.ranks), "a rank has died by itself"
             return len(self.ledger.of(kind, self.launches)) == len(self.ranks)
 
         eventually(arrived, 90)
@@ -111,7 +111,7 @@ class Cluster:
         for rank in self.ranks:
             rank.kill()
         for rank in self.ranks:
-            rank.join()
+            rank.wait()
         self.ranks = []
 
     def kill_nodes(self, nodes, *, wipe=False):

@@ -17,8 +17,7 @@ def _linger(cluster, chance):
 
 def _kill(rank):
     rank.kill()
-    rank.join()
-    assert rank.exitcode == -signal.SIGKILL, "the rank had died by itself"
+    assert rank.wait() == -signal.SIGKILL, "the rank had died by itself"
 
 
 def one_trainer_killed(cluster, chance):

@@ -6,7 +6,6 @@ import os
 import time
 
 import torch
-import torch._dynamo  # The first optimizer would import it, in each rank of each launch.
 import torch.distributed as dist
 import xxhash
 from torch import nn
@@ -48,9 +47,7 @@ def _stages(checkpoint):
     return {*stages, *["replicated"] * checkpoint.replicated}
 
 
-def run(journal, launch, rank, size, env, options):
-    os.environ.clear()
-    os.environ.update(env)
+def run(_, journal, launch, rank, size, options):
     os.dup2(os.open(f"{journal}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s launch {launch} rank {rank}: %(message)s")
     file = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -58,7 +55,6 @@ def run(journal, launch, rank, size, env, options):
     def note(event, **fields):
         os.write(file, json.dumps({"event": event, "launch": launch, "rank": rank} | fields).encode() + b"\n")
 
-    torch.set_num_threads(1)
     dist.init_process_group("gloo", rank=rank, world_size=size)
     state, ckpt = _state(launch, rank), ckptd.Checkpointer(**options)
     note("restoring")

@@ -1,26 +1,21 @@
 """Several nodes on one host: a sidecar with its own buffer for each, and ranks that a test steps by hand."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import subprocess
+import sys
 import traceback
 import types
-from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
 
-import torch
 import torch.distributed as dist
 
 import ckptd
 
-from .processes import eventually, free_port
+from .forkserver import Forked
+from .processes import TRAINER, eventually, free_port, is_listening
 from .states import assert_same, weights
-
-_CLONE_NEWNET = 0x40000000
-# Forking from a server that has imported torch starts a rank in a fraction of a second.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ckptd", "support.cluster"])
 
 
 def state_of(step, rank):
@@ -55,30 +50,32 @@ def close(me, timeout=None):
     me.ckpt.close(timeout)
 
 
-def _serve(pipe, rank, size, env, namespace, options):
-    if namespace and ctypes.CDLL(None).setns(os.open(f"/proc/{namespace}/ns/net", os.O_RDONLY), _CLONE_NEWNET):
-        raise OSError("setns failed")
-    os.environ.clear()
-    os.environ.update(env)
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", rank=rank, world_size=size)
-    me = types.SimpleNamespace(rank=rank, saves={}, ckpt=ckptd.Checkpointer("run", **{"timeout": 60} | options))
+def obey():
+    """The main function of a `Remote`."""
+    pipe, me = Connection(0), types.SimpleNamespace()
     while True:
         function, args, keywords = pipe.recv()
         try:
             pipe.send((function(me, *args, **keywords), None))
-        except ckptd.CkptdError as error:
+        except (ckptd.CkptdError, OSError) as error:
             pipe.send((None, error))
         except Exception:
             pipe.send((None, AssertionError(traceback.format_exc())))
 
 
-class Rank:
-    def __init__(self, *arguments):
-        self._pipe, theirs = _context.Pipe()
-        self.process = _context.Process(target=_serve, args=(theirs, *arguments), daemon=True)
-        self.process.start()
-        theirs.close()
+def _join(me, rank, size, options):
+    dist.init_process_group("gloo", rank=rank, world_size=size)
+    me.rank, me.saves, me.ckpt = rank, {}, ckptd.Checkpointer("run", **{"timeout": 60} | options)
+
+
+class Remote:
+    """A process that calls the functions that it is sent. Each is given `me`, which lasts from call to call."""
+
+    def __init__(self, env=None, namespace=None):
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            streams, env = [theirs, sys.__stdout__, sys.__stderr__], os.environ | (env or {})
+            self.process = Forked(TRAINER, f"{__name__}:obey", ["remote"], streams, env, namespace=namespace)
 
     def send(self, function, *args, **keywords):
         self._pipe.send((function, args, keywords))
@@ -96,19 +93,23 @@ class Rank:
 
     def kill(self):
         self.process.kill()
-        self.process.join()
+        self.process.wait()
 
 
 class Ranks(list):
     """One rank on each of `sidecars`. Calling it has all do the same at once."""
 
     def __init__(self, sidecars, **options):
-        master = sidecars[0].namespace.address if sidecars[0].namespace else "127.0.0.1"
-        env = dict(os.environ, MASTER_ADDR=master, MASTER_PORT=str(free_port()))
+        master, port = sidecars[0].namespace.address if sidecars[0].namespace else "127.0.0.1", free_port()
         for rank, sidecar in enumerate(sidecars):
             namespace = sidecar.namespace and sidecar.namespace.pid
-            own = env | sidecar.env | {"GLOO_SOCKET_IFNAME": "eth0" if namespace else "lo"}
-            self.append(Rank(rank, len(sidecars), own, namespace, options | {"address": sidecar.address}))
+            env = {"MASTER_ADDR": master, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "eth0" if namespace else "lo"}
+            self.append(Remote(env | sidecar.env, namespace))
+            self[rank].send(_join, rank, len(sidecars), options | {"address": sidecar.address})
+            # A rank that finds no store yet sleeps for a second.
+            eventually(lambda: len(sidecars) == 1 or is_listening(self[0].process.pid, port))
+        for rank in self:
+            rank.result()
 
     def __call__(self, function, *args, **keywords):
         for rank in self:
@@ -124,9 +125,7 @@ class Ranks(list):
             rank.kill()
 
 
-def _call_as(uid, groups, env, function, *args):
-    os.environ.clear()
-    os.environ.update(env)
+def _call_as(me, uid, groups, function, *args):
     os.setgroups(groups)
     os.setgid(uid)
     os.setuid(uid)
@@ -135,8 +134,11 @@ def _call_as(uid, groups, env, function, *args):
 
 def as_user(uid, groups, function, *args):
     """The process changes user after its imports, as this Python may lie where that user can't read."""
-    with ProcessPoolExecutor(1, _context) as pool:
-        return pool.submit(_call_as, uid, groups, dict(os.environ), function, *args).result()
+    remote = Remote()
+    try:
+        return remote(_call_as, uid, groups, function, *args)
+    finally:
+        remote.kill()
 
 
 class Namespace:

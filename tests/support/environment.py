@@ -1,6 +1,8 @@
 """Importing this keeps the tests from a real account, a proxy and any metadata service."""
 
 import os
+import sys
+from pathlib import Path
 
 for name in list(os.environ):
     if name.startswith(("AWS_", "CKPTD_")) and not name.startswith("CKPTD_TEST_"):
@@ -13,6 +15,10 @@ os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
     "NO_PROXY": "127.0.0.1,localhost",
     "no_proxy": "127.0.0.1,localhost",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "DS_ACCELERATOR": "cpu",
+    # DeepSpeed looks for ninja there.
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     # Sums round differently on another number of threads, and tests compare processes bit for bit.
     "OMP_NUM_THREADS": "1",
 }

@@ -1,4 +1,4 @@
-"""Sidecars, trainers and torchrun jobs as real processes."""
+"""Sidecars, commands and jobs as real processes. They are forked from preloaded servers unless `fresh` is set."""
 
 import contextlib
 import itertools
@@ -21,9 +21,20 @@ import pytest
 
 import ckptd
 
+from .forkserver import Forked
+
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 BIN = Path(sys.executable).parent
+
+# What the fork servers import. A sidecar's has no torch.
+SERVICE = ("ckptd_service.cli", "ckptd_service.server", "ckptd_service.api.http", "ckptd_service.api.rest")
+SERVICE += ("ckptd_service.stores.s3", "rich.progress")
+TRAINER = ("ckptd", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.run", "hypothesis.strategies")
+TRAINER += ("ckptd_service.cli", "ckptd._convert.export", "support.cluster", "support.entry", "support.parallel")
+
+# One for all requests, as making one takes longer than a request does.
+_http = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def eventually(condition, timeout=60):
@@ -46,6 +57,12 @@ def free_port():
             return port
 
 
+def is_listening(pid, port):
+    """Asks the kernel, as the process may be in another network namespace."""
+    lines = (line for table in ("tcp", "tcp6") for line in Path(f"/proc/{pid}/net/{table}").read_text().splitlines())
+    return any(fields[1].endswith(f":{port:04X}") and fields[3] == "0A" for fields in map(str.split, lines))
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -66,9 +83,23 @@ def output_of(*command, **options):
     return done.stdout + done.stderr
 
 
-def cli(*args, env=None, **options):
-    command = [BIN / "ckptd", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), check=False, **options)
+def _fork_command(args, streams, env, **options):
+    preload = TRAINER if args[0] in ("export", "import") else SERVICE
+    return Forked(preload, "ckptd_service.cli:main", ["ckptd", *map(str, args)], streams, os.environ | env, **options)
+
+
+def cli(*args, env=None, cwd=None, input=""):
+    """Run `ckptd` to its end."""
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(3)]
+        streams[0].write(input)
+        streams[0].seek(0)
+        process = _fork_command(args, streams, env or {}, cwd=cwd)
+        stack.callback(process.kill)
+        code = process.wait(280)
+        for stream in streams:
+            stream.seek(0)
+        return subprocess.CompletedProcess(args, code, streams[1].read(), streams[2].read())
 
 
 def cli_json(*args, env=None):
@@ -82,6 +113,8 @@ class Sidecar:
 
     def __init__(self, store, *flags, env=None, namespace=None):
         self.namespace = namespace
+        # The log of each launch, oldest first.
+        self._logs = []
         self.store = str(store)
         self.folder = Path(tempfile.mkdtemp(prefix="ckptd-test-", dir="/dev/shm"))
         self.buffer = self.folder / "buffer"
@@ -95,14 +128,20 @@ class Sidecar:
         places = ["--store", self.store, "--buffer-dir", self.buffer, "--listen", self.address]
         return ["serve", *places, "--http", "127.0.0.1:0", "--buffer-size", "1Gi"]
 
-    def start(self):
-        self.spawn()
+    def start(self, **options):
+        self.spawn(**options)
         return self.await_ready()
 
-    def spawn(self):
-        command = [*(self.namespace.prefix if self.namespace else ()), BIN / "ckptd", *self._command(), *self.flags]
-        with open(self.folder / "log", "w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | self.env)
+    def spawn(self, *, fresh=False):
+        args, namespace = [*self._command(), *self.flags], self.namespace and self.namespace.pid
+        with open(self.folder / f"log-{len(self._logs)}", "w") as log, open(os.devnull) as nothing:
+            self._logs.append(Path(log.name))
+            if fresh:
+                self.process = subprocess.Popen(
+                    [BIN / "ckptd", *args], stdout=log, stderr=log, env=os.environ | self.env
+                )
+            else:
+                self.process = _fork_command(args, [nothing, log, log], self.env, namespace=namespace)
 
     def await_ready(self):
         eventually(lambda: "serving " in self.log or self.process.poll() is not None)
@@ -112,7 +151,8 @@ class Sidecar:
 
     @property
     def log(self):
-        return (self.folder / "log").read_text()
+        """Of the last launch."""
+        return self._logs[-1].read_text()
 
     def kill(self, *, wipe=False):
         self.process.kill()
@@ -131,16 +171,16 @@ class Sidecar:
         if self.process:
             self.process.kill()
             self.process.wait()
-        log = self.log if self.process else ""
+        logs = "".join(path.read_text() for path in self._logs)
         shutil.rmtree(self.folder)
-        assert "Traceback" not in log, log
+        assert "Traceback" not in logs, logs
 
     def client(self, run="run", **options):
         self._clients.append(ckptd.Checkpointer(run, address=self.address, **{"timeout": 60} | options))
         return self._clients[-1]
 
     def request(self, method, path, **options):
-        return httpx.request(method, self.url + path, timeout=60, **options)
+        return _http.request(method, self.url + path, **options)
 
     def get(self, path):
         token = self.env.get("CKPTD_TOKEN")
@@ -163,22 +203,31 @@ class Dashboard(Sidecar):
 
 
 class Job:
-    """Runs a function of a test module in a new process, or on `ranks` ranks under torchrun."""
+    """Runs a function of a test module in a new process, or on `ranks` ranks.
 
-    def __init__(self, function, *args, ranks=None, launcher=(), env=None, prelude=None, prefix=()):
+    A `fresh` job starts a new Python, under the real torchrun if it has ranks. So does one with `launcher` (flags for
+    torchrun), `prelude` (code that runs before ckptd is imported) or `prefix` (a command to run under). Any other is
+    forked, from a server that has also imported the modules that the test's module lists in `PRELOAD`.
+    """
+
+    def __init__(self, function, *args, ranks=None, env=None, fresh=False, launcher=(), prelude="", prefix=()):
         self._results = Path(tempfile.mkdtemp(prefix="ckptd-test-"))
-        command = [*prefix, sys.executable]
-        if ranks:
-            command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--monitor-interval=0.1"]
-            command += [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        command += [TESTS / "support" / "entry.py", function.__module__, function.__name__]
-        command += [self._results, json.dumps(args, default=str)]
-        environment = os.environ | {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo"}
-        # Importing ckptd has set it here, and a user's process starts without it.
-        environment.pop("GRPC_ENABLE_FORK_SUPPORT", None)
-        environment["JOB_PRELUDE"] = prelude or ""
-        with open(self._results / "output", "w") as output:
-            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment | (env or {}))
+        argv = [TESTS / "support" / "entry.py", function.__module__, function.__name__]
+        argv += [self._results, json.dumps(args, default=str)]
+        env = os.environ | {"PYTHONPATH": str(TESTS), "JOB_PRELUDE": prelude} | (env or {})
+        with open(self._results / "output", "w") as output, open(os.devnull) as nothing:
+            if fresh or launcher or prelude or prefix:
+                command = [*prefix, sys.executable]
+                if ranks:
+                    command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--monitor-interval=0.1"]
+                    command += [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+                # Importing ckptd has set it here, and a user's process starts without it.
+                env.pop("GRPC_ENABLE_FORK_SUPPORT", None)
+                self.process = subprocess.Popen([*command, *argv], stdout=output, stderr=output, env=env)
+            else:
+                preload = TRAINER + getattr(sys.modules[function.__module__], "PRELOAD", ())
+                target, env = ("launch_ranks", env | {"WORLD_SIZE": str(ranks)}) if ranks else ("main", env)
+                self.process = Forked(preload, f"support.entry:{target}", argv, [nothing, output, output], env)
 
     @property
     def output(self):

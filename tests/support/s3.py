@@ -10,21 +10,14 @@ import subprocess
 import threading
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import unquote
 
 import boto3
 
-from .processes import BIN, eventually, free_port
+from .processes import BIN, eventually, free_port, is_listening
 
 _ERROR = b"<Error><Code>%s</Code><Message>injected</Message></Error>"
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test-user", "AWS_SECRET_ACCESS_KEY": "test-password"}
-
-
-def _listens(pid, port):
-    """Asks the kernel, as the server may be in another network namespace."""
-    sockets = (line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines())
-    return any(fields[1].endswith(f":{port:04X}") and fields[3] == "0A" for fields in sockets)
 
 
 def _minio(host, port, folder):
@@ -57,7 +50,7 @@ class S3Server:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
-        eventually(lambda: _listens(self.process.pid, self.port))
+        eventually(lambda: is_listening(self.process.pid, self.port))
         self.env = CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://{host}:{self.port}"}
         self.client = boto3.client(
             "s3",
