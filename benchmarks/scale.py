@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ckptd_proto.names import CheckpointId
 from ckptd_service.core import records
-from ckptd_service.core.leader import Announce, Began, Begin, Event, Leader, Settled, Team, Tick
+from ckptd_service.core.leader import Announce, Began, Begin, Event, Leader, Merge, Settled, Team, Tick
 from ckptd_service.core.messages import Announcement, Commit, Holding, Inventory, Report, Summary
 from ckptd_service.core.records import AttemptRecord, Chunk, Contact, Retention, Shard
 from ckptd_service.errors import NotFound
-from ckptd_service.node import surveys
-from ckptd_service.node.peers import PieceLists, dump, parse
+from ckptd_service.node.restore import locator
+from ckptd_service.node.runtime.peer_protocol import PieceLists, dump, parse
 from ckptd_service.repository import commits, download, holds, prune, salvage, upload
 from ckptd_service.repository.catalog import Catalog, describe
 from ckptd_service.repository.history import History
@@ -101,6 +101,8 @@ class Job:
             if isinstance(action, Announce):
                 for node in self.nodes:
                     self.answer(node)
+            elif isinstance(action, Merge):
+                self.tell(action.work_out())
             elif isinstance(action, Begin):
                 self.commits.found(action.checkpoint)
                 self.tell(Began(action.checkpoint, self.commits.begin(action.checkpoint)))
@@ -169,7 +171,7 @@ class Job:
         begun = {hold.holder for hold in self.run.holds().flushes}
         inventories = {node: parse(Inventory, data) for node, data in replies.items()}
         contacts = {node: Contact(node=node, host=node, address=node) for node in self.nodes}
-        history, survey = surveys.assemble(History.stored(Catalog(self.store), "run"), begun, inventories, contacts)
+        history, survey = locator.assemble(History.stored(Catalog(self.store), "run"), begun, inventories, contacts)
         id = history.resolve("latest")
         for rank in range(self.attempt.world_size):
             self.send(survey.place(id, rank))

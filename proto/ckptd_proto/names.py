@@ -44,6 +44,12 @@ def is_checkpoint_id(text: str) -> bool:
     return _CHECKPOINT.fullmatch(text) is not None
 
 
+def attempt_after(attempt: str) -> str:
+    """The very next id. It is above `attempt`, and yet whatever would have fenced that fences it too."""
+    number, suffix = divmod((int(attempt[:6]) << 32) + int(attempt[7:], 16) + 1, 1 << 32)
+    return f"{number:06d}-{suffix:08x}"
+
+
 def is_rollback(attempt: str) -> bool:
     return "-r" in attempt
 

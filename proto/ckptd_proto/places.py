@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from urllib.parse import unquote
 
+from . import schemes
+
 DEFAULT_STORE = "./checkpoints"
 SHARED_MEMORY = Path("/dev/shm")
 TLS_SCHEME = "grpcs://"
@@ -30,7 +32,7 @@ def store_url(text: str | os.PathLike[str]) -> str:
     """Return a store's one spelling: `s3://bucket[/prefix]`, or an absolute folder."""
     text = os.fspath(text).strip()
     if not text:
-        raise ValueError("the store is empty. Give a folder or s3://bucket/prefix, in CKPTD_STORE if that is set.")
+        raise ValueError(f"the store is empty. Give a folder or {schemes.FORMS}, in CKPTD_STORE if that is set.")
     # pathlib squeezes "s3://bucket" into "s3:/bucket", which must not become a local folder.
     match = re.fullmatch(r"([A-Za-z][A-Za-z0-9+]+):(/+)(.*)", text, re.DOTALL)
     if match is None:
@@ -40,23 +42,27 @@ def store_url(text: str | os.PathLike[str]) -> str:
         if len(slashes) == 2 and not rest.startswith("localhost/"):
             raise ValueError(f"the store {text!r} names a host. Write file:///absolute/path, or the path alone.")
         return _folder("/" + unquote(rest.removeprefix("localhost/") if len(slashes) == 2 else rest))
-    if scheme.lower() not in ("s3", "s3a"):
+    if (kind := schemes.named(scheme)) is None:
         raise ValueError(
-            f"the store {text!r} is neither a folder nor s3://bucket/prefix. "
+            f"the store {text!r} is neither a folder nor {schemes.FORMS}. "
             "For another service that speaks S3, use s3:// and set AWS_ENDPOINT_URL."
         )
     parts = [part for part in rest.split("/") if part]
     if not parts or not re.fullmatch(r"[A-Za-z0-9._-]{1,255}", parts[0]) or {".", ".."} & set(parts):
         raise ValueError(
-            f"the store {text!r} has no valid bucket and prefix. Write s3://bucket/prefix; "
-            "the endpoint goes in AWS_ENDPOINT_URL."
+            f"the store {text!r} has no valid bucket and prefix. Write {kind.form}; "
+            f"the endpoint goes in {kind.endpoint_variables[-1]}."
         )
-    return "s3://" + "/".join(parts)
+    return f"{kind.name}://" + "/".join(parts)
 
 
 def chosen_store(given: str | os.PathLike[str] | None) -> str:
     # An empty one is an error, or an unset "$BUCKET" would send a job's checkpoints to a node's own disk.
     return store_url(given if given is not None else os.environ.get("CKPTD_STORE", DEFAULT_STORE))
+
+
+def is_missing_folder(url: str) -> bool:
+    return schemes.of(url) is None and not os.path.exists(url)
 
 
 def host_port(text: str) -> tuple[str, int]:
@@ -101,16 +107,15 @@ def _digest(*parts: str) -> str:
 
 def environment_digest(store: str) -> str:
     """Tells whether two processes would reach `store` with the same settings."""
-    names = sorted(name for name in os.environ if name.startswith("AWS_") and store.startswith("s3://"))
+    scheme = schemes.of(store)
+    names = sorted(name for name in os.environ if scheme and name.startswith(scheme.variable_prefix))
     return _digest(*(f"{name}={os.environ[name]}" for name in names))
 
 
 def home(store: str) -> Path:
     """The folder for the socket of this user's sidecar for `store` on this host."""
-    endpoint = ""
-    if store.startswith("s3://"):
-        # The same bucket name at another endpoint is another store.
-        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
+    # The same bucket name at another endpoint is another store.
+    endpoint = scheme.endpoint if (scheme := schemes.of(store)) else ""
     # Not TMPDIR if it can be helped: schedulers give each job its own.
     root = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else Path(tempfile.gettempdir())
     return root / f"ckptd-{os.getuid()}-{_digest(store, endpoint.rstrip('/'))}"

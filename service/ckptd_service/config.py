@@ -1,4 +1,4 @@
-"""A sidecar's settings: their defaults, their spellings and their checks."""
+"""A sidecar's settings: what each flag's value means, as people type it."""
 
 import difflib
 import grp
@@ -6,19 +6,17 @@ import os
 import re
 import ssl
 import stat
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from ckptd_proto import places, text, tls
 
-from . import host, logs
+from . import flags, host, logs
+from .waits import Waits
 
-DEFAULT_HTTP = "127.0.0.1:8477"
-DRAIN_GRACE = 25.0
-DRAIN_TIMEOUT = 300.0
 IDLE_EXIT = 60.0
 # Below this, shared memory is a container's default, which DataLoader workers need for themselves.
 TINY_SHARED_MEMORY = 1 << 30
@@ -27,15 +25,12 @@ MIN_BUFFER = 1 << 20
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
 _DURATION = rf"({_NUMBER})\s*(ms|seconds?|secs?|s|minutes?|mins?|m|hours?|h)"
 
-_FLAGS = (
-    *("buffer_dir", "buffer_size", "http", "advertise", "group", "tls_cert", "tls_key"),
-    *("drain_grace", "drain_timeout", "log_format", "log_level"),
-)
 _VARIABLES = [
-    f"CKPTD_{name.upper()}"
-    for name in (*_FLAGS, "store", "listen", "address", "token", "tls_ca", "tls_name", "idle_exit")
+    *map(flags.variable, flags.FLAGS),
+    *(f"CKPTD_{n}" for n in ("ADDRESS", "TOKEN", "TLS_CA", "TLS_NAME", "IDLE_EXIT")),
 ]
 
+Role = Literal["sidecar", "embedded", "dashboard"]
 T = TypeVar("T")
 V = TypeVar("V")
 
@@ -67,6 +62,7 @@ class Settings:
     log_level: str
     drain_grace: float
     drain_timeout: float
+    waits: Waits
     # Set for an embedded sidecar only.
     idle_exit: float | None
     warnings: tuple[str, ...]
@@ -94,6 +90,18 @@ def parse_seconds(value: str) -> float:
         raise ValueError(f"{value!r} is not a duration. Write it like 90, 90s or 1m30s.")
     parts = re.findall(_DURATION, plain) or [(plain, "s")]
     return sum(float(n) * (0.001 if unit == "ms" else {"s": 1, "m": 60, "h": 3600}[unit[0]]) for n, unit in parts)
+
+
+def parse_waits(value: str) -> Waits:
+    known, chosen = [wait.name for wait in fields(Waits)], {}
+    for part in filter(str.strip, value.split(",")):
+        typed, _, duration = part.partition("=")
+        if (name := typed.strip().lower().replace("-", "_")) not in known or not duration.strip():
+            raise ValueError(f"{part.strip()!r} is not NAME=TIME, as in peer_gone=30s. The names: {', '.join(known)}.")
+        chosen[name] = parse_seconds(duration)
+        if not chosen[name]:
+            raise ValueError(f"{name} must be more than 0. Write it like {name}=10ms.")
+    return Waits(**chosen)
 
 
 def parse_advertise(value: str) -> tuple[str | None, int]:
@@ -154,10 +162,6 @@ def _buffer_size(folder: Path, given: str | None) -> int:
     return size
 
 
-def variable(flag: str) -> str:
-    return "CKPTD_" + flag.removeprefix("--").upper().replace("-", "_")
-
-
 def _tls(cert: str | None, key: str | None) -> Tls | None:
     if not (cert or key):
         return None
@@ -202,7 +206,7 @@ def _token() -> str | None:
 
 
 def _cautions(folder: Path, group: int | None, store: str, role: str) -> Iterator[str]:
-    if role == "dashboard" and not (store.startswith("s3://") or os.path.exists(store)):
+    if role == "dashboard" and places.is_missing_folder(store):
         yield f"there is no store at {store} yet. Check --store."
     elif group is not None and folder.is_dir():
         status = folder.stat()
@@ -210,8 +214,8 @@ def _cautions(folder: Path, group: int | None, store: str, role: str) -> Iterato
             yield f"--group can't enter {folder}, which was there already. Run `chgrp {group}` and `chmod 750` on it."
 
 
-def _listeners(listen: Sequence[str], secure: bool) -> tuple[str, ...]:
-    typed = [part for value in listen for part in value.split(",") if part.strip()]
+def _listeners(listen: str, secure: bool) -> tuple[str, ...]:
+    typed = [part for part in listen.split(",") if part.strip()]
     addresses = [_parsed("--listen", places.address, value) for value in typed]
     if not secure and any(address.startswith(places.TLS_SCHEME) for address in addresses):
         raise ValueError("--listen: TLS needs --tls-cert and --tls-key.")
@@ -234,57 +238,44 @@ def _misspelt() -> Iterator[str]:
             yield f"{name} is not a setting, and is ignored. Did you mean CKPTD_{near}?"
 
 
-def settings(
-    *,
-    store: str | None,
-    buffer_dir: str | None = None,
-    buffer_size: str | None = None,
-    listen: Sequence[str] = (),
-    http: str | None = None,
-    advertise: str | None = None,
-    group: str | None = None,
-    tls_cert: str | None = None,
-    tls_key: str | None = None,
-    drain_grace: str | None = None,
-    drain_timeout: str | None = None,
-    log_format: str | None = None,
-    log_level: str | None = None,
-    role: Literal["sidecar", "embedded", "dashboard"] = "sidecar",
-) -> Settings:
-    """Turn what the user typed into settings, or raise a `ValueError` that names the setting."""
-    url, embedded = _parsed("--store", places.chosen_store, store), role == "embedded"
-    token, secure = _token(), _tls(tls_cert, tls_key)
-    rest, addresses = _http(http, bool(secure)), _listeners(listen, bool(secure))
+def settings(given: Mapping[str, str], role: Role) -> Settings:
+    """Turn what the user typed, by flag, into settings. Raises a `ValueError` that names the flag."""
+
+    def optional(flag: str, parse: Callable[[str], T], default: T) -> T:
+        return _parsed(flag, parse, given[flag]) if given.get(flag) else default
+
+    url, embedded = _parsed("--store", places.chosen_store, given.get("--store")), role == "embedded"
+    token, secure = _token(), _tls(given.get("--tls-cert"), given.get("--tls-key"))
+    rest, addresses = _http(given.get("--http"), bool(secure)), _listeners(given.get("--listen", ""), bool(secure))
     hosts = [("--listen", places.host_port(value)[0]) for value in addresses if not value.startswith("unix:")]
     for flag, name in hosts + ([("--http", rest[0])] if rest else []):
         if not token and not places.is_loopback(name):
             raise ValueError(f"{flag}: {name} can be reached from other hosts. Set CKPTD_TOKEN, or use 127.0.0.1.")
-
-    def seconds(flag: str, value: str | None, default: float) -> float:
-        return _parsed(flag, parse_seconds, value) if value else default
-
-    folder, warnings = (Path(os.devnull), ()) if role == "dashboard" else _buffer_dir(url, buffer_dir, embedded)
-    gid = _parsed("--group", _group, group) if group else None
+    has_buffer = role != "dashboard"
+    folder, warnings = _buffer_dir(url, given.get("--buffer-dir"), embedded) if has_buffer else (Path(os.devnull), ())
+    gid = optional("--group", _group, None)
+    idle_exit = os.environ.get("CKPTD_IDLE_EXIT") or str(IDLE_EXIT)
     return Settings(
         store=url,
         buffer_dir=folder,
-        buffer_size=0 if role == "dashboard" else _buffer_size(folder, buffer_size),
-        listen=() if role == "dashboard" else addresses or (places.home_address(url),),
+        buffer_size=_buffer_size(folder, given.get("--buffer-size")) if has_buffer else 0,
+        listen=addresses or (places.home_address(url),) if has_buffer else (),
         http=rest,
-        advertise=_parsed("--advertise", parse_advertise, advertise or ""),
+        advertise=_parsed("--advertise", parse_advertise, given.get("--advertise", "")),
         token=token,
         tls=secure,
         group=gid,
-        log_format=_choice("--log-format", log_format, logs.FORMATS, "text"),
-        log_level=_choice("--log-level", log_level, logs.LEVELS, "info"),
-        drain_grace=seconds("--drain-grace", drain_grace, DRAIN_GRACE),
-        drain_timeout=seconds("--drain-timeout", drain_timeout, DRAIN_TIMEOUT),
-        idle_exit=seconds("CKPTD_IDLE_EXIT", os.environ.get("CKPTD_IDLE_EXIT"), IDLE_EXIT) if embedded else None,
+        log_format=_choice("--log-format", given.get("--log-format"), logs.FORMATS, "text"),
+        log_level=_choice("--log-level", given.get("--log-level"), logs.LEVELS, "info"),
+        drain_grace=optional("--drain-grace", parse_seconds, flags.DRAIN_GRACE),
+        drain_timeout=optional("--drain-timeout", parse_seconds, flags.DRAIN_TIMEOUT),
+        waits=optional("--waits", parse_waits, Waits()),
+        idle_exit=_parsed("CKPTD_IDLE_EXIT", parse_seconds, idle_exit) if embedded else None,
         warnings=(*warnings, *_cautions(folder, gid, url, role), *_misspelt()),
     )
 
 
-def from_environment(store: str, role: Literal["sidecar", "embedded"], **given: str | None) -> Settings:
+def from_environment(role: Role, given: Mapping[str, str | None]) -> Settings:
     """As `ckptd serve` would take them from its variables, but for `--listen`, and with REST off by default."""
-    flags: dict[str, Any] = {name: given.get(name) or os.environ.get(variable(name)) for name in _FLAGS}
-    return settings(store=store, role=role, **flags)
+    typed = {flag: given.get(flag) or os.environ.get(flags.variable(flag), "") for flag in flags.FLAGS}
+    return settings(typed | {"--listen": ""}, role)

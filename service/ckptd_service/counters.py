@@ -11,6 +11,7 @@ durable_delay = Histogram(
     buckets=(0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000),
 )
 damaged_reads = Counter("ckptd_damaged_reads", "Reads that ended in damaged or missing bytes.")
+task_failures = Counter("ckptd_task_failures", "Unexpected errors in background tasks, which were then run again.")
 store_requests = Counter("ckptd_store_requests", "Calls to the store, retries aside.", ["operation", "outcome"])
 store_duration = Histogram(
     "ckptd_store_request_duration_seconds",

@@ -33,7 +33,7 @@ def main(store: str) -> None:
         os._exit(0)
     try:
         _log_to(places.log_file(store))
-        settings = config.from_environment(store, "embedded")
+        settings = config.from_environment("embedded", {"--store": store})
         # gRPC must not be loaded before the fork.
         from .server import serve
 

@@ -31,8 +31,10 @@ class StoreError(ServiceError):
 
     kind = "unavailable"
 
-    def __init__(self, message: str, cause: Literal["refused", "unreachable", "busy"]) -> None:
+    def __init__(self, message: str, cause: Literal["refused", "unreachable", "busy"], code: str = "") -> None:
         super().__init__(message)
+        # The store's own name for the error, if it gave one.
+        self.code = code
         self.cause = cause
 
 

@@ -10,13 +10,15 @@ import threading
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
+from ckptd_proto import schemes
+
 FORMATS = ("text", "json")
 LEVELS = ("debug", "info", "warning", "error")
 
 _REPEATS = 5
 _WINDOW = 60.0
 _KINDS_TRACKED = 1000
-_SECRET_VARIABLES = ("CKPTD_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SECRET_VARIABLES = ("CKPTD_TOKEN", *(name for scheme in schemes.ALL for name in scheme.secret_variables))
 # Hiding a shorter one would garble ordinary words, and so give it away.
 _SHORTEST_SECRET = 8
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")

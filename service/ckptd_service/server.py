@@ -17,7 +17,7 @@ import grpc
 from ckptd_proto import places, text, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from . import logs, premises
+from . import instance_lock, logs
 from .api import auth, handlers
 from .api.grpc import Calls, handler
 from .api.peer import PeerPort
@@ -26,13 +26,11 @@ from .buffer.recovery import Recovered, recover
 from .config import Settings
 from .errors import Stopping, StoreError
 from .node.node import Node
+from .node.runtime.tasks import Worker
 from .node.services import Services
 from .stores import Store, open_store
 
 log = logging.getLogger(__name__)
-
-_TICK = 0.2
-_PROBE_EVERY = 10.0
 
 
 class _Server:
@@ -51,7 +49,7 @@ class _Server:
         settings = self._settings
         outdated = request.environment not in ("", os.environ.get("CKPTD_STARTED_WITH"))
         if outdated and settings.idle_exit is not None and not (self._node.has_trainers or self._reads.active):
-            log.info("making way for a sidecar with the new client's AWS settings")
+            log.info("making way for a sidecar with the new client's settings for the store")
             self._stopping = True
             raise Stopping("the sidecar is restarting")
         return pb.HelloReply(
@@ -59,9 +57,10 @@ class _Server:
             node=self._node.peers.node,
             network=self._node.peers.network,
             buffer_dir=str(settings.buffer_dir),
-            probe_file=premises.PROBE_FILE,
+            probe_file=instance_lock.PROBE_FILE,
             probe=self._probe,
             warnings=self._node.warnings,
+            applies_limits=True,
         )
 
     def _admit(self, name: str, metadata: Mapping[str, Any]) -> None:
@@ -80,9 +79,10 @@ class _Server:
             if number == signal.SIGINT:
                 self._deadline = now
             return
-        self._node.drain()
         self._deadline = now + self._settings.drain_timeout
         self._trainers_until = now + (self._settings.drain_grace if number == signal.SIGTERM else 0)
+        with self._node.context.tasks.guarding("draining"):
+            self._node.drain()
         log.info(
             "draining on %s, newest first. Not yet durable: %s", signal.Signals(number).name, self._owed() or "nothing"
         )
@@ -115,7 +115,7 @@ class _Server:
         except StoreError as error:
             log.error("%s", error)
         while True:
-            await asyncio.sleep(_PROBE_EVERY)
+            await asyncio.sleep(self._settings.waits.probe)
             if self._runs.read_trouble:
                 with contextlib.suppress(StoreError):
                     await self._runs.probe()
@@ -143,14 +143,16 @@ class _Server:
         # Before anything is awaited, so that no thread writes to the store under the sockets' umask.
         addresses = [self._listen(server, address) for address in settings.listen]
         await peer_port.resume()
-        tasks = [asyncio.create_task(self._probe_store())]
+        await node.finish_recovery()
+        tasks = node.context.tasks
+        Worker(tasks, "probing the store", None, self._probe_store).start()
         if settings.http:
             # Imported late, as an embedded sidecar starts faster without them.
             from .api.http import HttpServer
             from .api.rest import create_app
 
             http = HttpServer(create_app(self._services), *settings.http, settings.tls)
-            tasks.append(asyncio.create_task(http.serve([http.socket])))
+            Worker(tasks, "serving REST", None, lambda: http.serve([http.socket])).start()
             addresses.append(http.url)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
@@ -162,7 +164,7 @@ class _Server:
         on_ready()
 
         while not self._is_done():
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(settings.waits.tick)
             node.tick()
         # Nothing is awaited from here on, so no save can slip in between the decision and the exit.
         self._stopping = True
@@ -208,7 +210,7 @@ def serve(settings: Settings, on_ready: Callable[[], None] = lambda: None) -> No
     store = open_store(settings.store)
 
     async def main() -> NoReturn:
-        with contextlib.nullcontext("") if settings.store_only else premises.occupy(settings) as probe:
+        with contextlib.nullcontext("") if settings.store_only else instance_lock.occupy(settings) as probe:
             server = _Server(settings, store, recover(settings.buffer_dir, settings.store), probe)
             code = await server.run(on_ready)
         logging.shutdown()

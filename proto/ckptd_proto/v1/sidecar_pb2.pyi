@@ -221,6 +221,48 @@ class Best(google.protobuf.message.Message):
 global___Best = Best
 
 @typing.final
+class KeepNewest(google.protobuf.message.Message):
+    """Of the checkpoints that have an alias with this prefix, keep the newest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    PREFIX_FIELD_NUMBER: builtins.int
+    COUNTING_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    prefix: builtins.str
+    counting: builtins.str
+    """A tag whose checkpoint stays, and counts as one of them."""
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        prefix: builtins.str = ...,
+        counting: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "counting", b"counting", "prefix", b"prefix"]) -> None: ...
+
+global___KeepNewest = KeepNewest
+
+@typing.final
+class KeepNamed(google.protobuf.message.Message):
+    """Keep a checkpoint until each of its aliases has been released, or has passed to a later one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MARKER_FIELD_NUMBER: builtins.int
+    marker: builtins.str
+    """Only checkpoints with this alias are also kept from the other rules."""
+    def __init__(
+        self,
+        *,
+        marker: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["marker", b"marker"]) -> None: ...
+
+global___KeepNamed = KeepNamed
+
+@typing.final
 class Retention(google.protobuf.message.Message):
     """0 leaves a rule unset. With none set, everything is kept."""
 
@@ -229,19 +271,28 @@ class Retention(google.protobuf.message.Message):
     KEEP_LAST_FIELD_NUMBER: builtins.int
     KEEP_EVERY_FIELD_NUMBER: builtins.int
     KEEP_BEST_FIELD_NUMBER: builtins.int
+    KEEP_NEWEST_FIELD_NUMBER: builtins.int
+    KEEP_NAMED_FIELD_NUMBER: builtins.int
     keep_last: builtins.int
     keep_every: builtins.int
     @property
     def keep_best(self) -> global___Best: ...
+    @property
+    def keep_newest(self) -> global___KeepNewest: ...
+    @property
+    def keep_named(self) -> global___KeepNamed: ...
     def __init__(
         self,
         *,
         keep_last: builtins.int = ...,
         keep_every: builtins.int = ...,
         keep_best: global___Best | None = ...,
+        keep_newest: global___KeepNewest | None = ...,
+        keep_named: global___KeepNamed | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["keep_best", b"keep_best"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["keep_best", b"keep_best", "keep_every", b"keep_every", "keep_last", b"keep_last"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["keep_best", b"keep_best", "keep_named", b"keep_named", "keep_newest", b"keep_newest", "limit", b"limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["keep_best", b"keep_best", "keep_every", b"keep_every", "keep_last", b"keep_last", "keep_named", b"keep_named", "keep_newest", b"keep_newest", "limit", b"limit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["limit", b"limit"]) -> typing.Literal["keep_newest", "keep_named"] | None: ...
 
 global___Retention = Retention
 
@@ -396,6 +447,7 @@ class HelloReply(google.protobuf.message.Message):
     PROBE_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     NETWORK_FIELD_NUMBER: builtins.int
+    APPLIES_LIMITS_FIELD_NUMBER: builtins.int
     store: builtins.str
     node: builtins.str
     """Stays the same when the sidecar restarts in the same place."""
@@ -405,6 +457,8 @@ class HelloReply(google.protobuf.message.Message):
     probe: builtins.str
     network: builtins.str
     """Equal for sidecars that can reach each other over loopback."""
+    applies_limits: builtins.bool
+    """Whether it knows Retention's `limit` and the call Release."""
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -417,8 +471,9 @@ class HelloReply(google.protobuf.message.Message):
         probe: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         network: builtins.str = ...,
+        applies_limits: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["buffer_dir", b"buffer_dir", "network", b"network", "node", b"node", "probe", b"probe", "probe_file", b"probe_file", "store", b"store", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["applies_limits", b"applies_limits", "buffer_dir", b"buffer_dir", "network", b"network", "node", b"node", "probe", b"probe", "probe_file", b"probe_file", "store", b"store", "warnings", b"warnings"]) -> None: ...
 
 global___HelloReply = HelloReply
 
@@ -921,6 +976,61 @@ class PersistReply(google.protobuf.message.Message):
     ) -> None: ...
 
 global___PersistReply = PersistReply
+
+@typing.final
+class ReleaseRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class AliasesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    WRITER_FIELD_NUMBER: builtins.int
+    ALIASES_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    wait: builtins.bool
+    """Answer only when retention has nothing left to do."""
+    @property
+    def writer(self) -> global___Writer: ...
+    @property
+    def aliases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Each with the id of the rank's newest save at the time. The removal counts once that is durable.
+        The sidecar keeps them in memory only, so a client sends the recent ones again when it reconnects.
+        """
+
+    def __init__(
+        self,
+        *,
+        writer: global___Writer | None = ...,
+        aliases: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        wait: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["writer", b"writer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "wait", b"wait", "writer", b"writer"]) -> None: ...
+
+global___ReleaseRequest = ReleaseRequest
+
+@typing.final
+class ReleaseReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReleaseReply = ReleaseReply
 
 @typing.final
 class IntroduceRequest(google.protobuf.message.Message):

@@ -69,6 +69,11 @@ class SidecarStub(object):
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PersistRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PersistReply.FromString,
                 )
+        self.Release = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Release',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseReply.FromString,
+                )
         self.Introduce = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Introduce',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.IntroduceRequest.SerializeToString,
@@ -209,6 +214,13 @@ class SidecarServicer(object):
 
     def Persist(self, request, context):
         """Has a save flushed although persist_every would pass it over.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """From rank 0: aliases that a framework has removed, for the rule KeepNamed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -358,6 +370,11 @@ def add_SidecarServicer_to_server(servicer, server):
                     servicer.Persist,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PersistRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PersistReply.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseReply.SerializeToString,
             ),
             'Introduce': grpc.unary_unary_rpc_method_handler(
                     servicer.Introduce,
@@ -618,6 +635,23 @@ class Sidecar(object):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Persist',
             ckptd__proto_dot_v1_dot_sidecar__pb2.PersistRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.PersistReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Release',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -88,6 +88,12 @@ class SidecarStub:
     ]
     """Has a save flushed although persist_every would pass it over."""
 
+    Release: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.ReleaseRequest,
+        ckptd_proto.v1.sidecar_pb2.ReleaseReply,
+    ]
+    """From rank 0: aliases that a framework has removed, for the rule KeepNamed."""
+
     Introduce: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.IntroduceRequest,
         ckptd_proto.v1.sidecar_pb2.Contact,
@@ -227,6 +233,12 @@ class SidecarAsyncStub:
         ckptd_proto.v1.sidecar_pb2.PersistReply,
     ]
     """Has a save flushed although persist_every would pass it over."""
+
+    Release: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.ReleaseRequest,
+        ckptd_proto.v1.sidecar_pb2.ReleaseReply,
+    ]
+    """From rank 0: aliases that a framework has removed, for the rule KeepNamed."""
 
     Introduce: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.IntroduceRequest,
@@ -389,6 +401,14 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.PersistReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.PersistReply]]:
         """Has a save flushed although persist_every would pass it over."""
+
+    @abc.abstractmethod
+    def Release(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.ReleaseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.ReleaseReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.ReleaseReply]]:
+        """From rank 0: aliases that a framework has removed, for the rule KeepNamed."""
 
     @abc.abstractmethod
     def Introduce(

@@ -15,13 +15,13 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..buffer.slot import Slot
 from ..core.records import Contact
-from ..node import status, watch
+from ..node.runs import status
+from ..node.save import watch
 from ..node.services import Services
 from ..repository.history import History
 from . import handlers, messages
 
 _PAGE = 500
-_PATIENCE = 10.0
 _LONGEST_WAIT = 3600.0
 
 # How long the call that is being served may wait, so that it can still say what for.
@@ -43,9 +43,12 @@ class Calls:
         self._node = services.node
         self._runs = services.runs
         self._reads = services.reads
-        self._saves = services.saves
+        self._reservations = services.reservations
+        self._receiver = services.receiver
+        self._sealer = services.sealer
         self._edits = services.edits
-        self._surveys = services.surveys
+        self._recovery = services.recovery
+        self._store_wait = services.node.settings.waits.listing
         self._hello = hello
         self._introduce = introduce
 
@@ -69,14 +72,14 @@ class Calls:
 
     async def Prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
         writer = messages.writer(self._node, request.writer)
-        slots = await self._saves.prepare(writer, messages.size(request.size), request.growth)
+        slots = await self._reservations.prepare(writer, messages.size(request.size), request.growth)
         return pb.PrepareReply(slots=map(_slot, slots))
 
     async def Reserve(self, request: pb.ReserveRequest) -> pb.ReserveReply:
         writer = messages.writer(self._node, request.writer)
         id = messages.own_checkpoint(writer, request.checkpoint)
         patience = request.wait_seconds if request.wait_seconds > 0 else 0.0
-        slot = await self._saves.reserve(writer, id, messages.size(request.size), request.label_bytes, patience)
+        slot = await self._reservations.reserve(writer, id, messages.size(request.size), request.label_bytes, patience)
         return pb.ReserveReply(slot=_slot(slot), kept=[kept.id for kept in self._node.buffer.owned_by(writer.owner)])
 
     async def Write(self, requests: AsyncIterator[bytes]) -> pb.WriteReply:
@@ -88,30 +91,40 @@ class Calls:
                 framed = wire.unframe(pb.WriteRequest.DATA_FIELD_NUMBER, message)
                 yield framed[0] if framed and not framed[1] else pb.WriteRequest.FromString(message).data
 
-        await self._saves.write(messages.writer(self._node, first.writer), first.slot, parts(), list(first.chunk_sizes))
+        await self._receiver.write(
+            messages.writer(self._node, first.writer), first.slot, parts(), list(first.chunk_sizes)
+        )
         return pb.WriteReply()
 
     async def Seal(self, request: pb.SealRequest) -> pb.SealReply:
         writer = messages.writer(self._node, request.writer)
-        await self._saves.seal(writer, request.slot, messages.shard(writer, request), messages.chunks(request))
+        await self._sealer.seal(writer, request.slot, messages.shard(writer, request), messages.chunks(request))
         return pb.SealReply()
 
     async def Abandon(self, request: pb.AbandonRequest) -> pb.AbandonReply:
         writer = messages.writer(self._node, request.writer)
         id = messages.own_checkpoint(writer, request.checkpoint)
-        self._saves.abandon(
+        self._sealer.abandon(
             writer, id, messages.error_name(request.error.kind), request.error.message[: handlers.DETAIL_BYTES]
         )
         return pb.AbandonReply()
 
     async def Leave(self, request: pb.LeaveRequest) -> pb.LeaveReply:
-        self._saves.leave(messages.writer(self._node, request.writer))
+        self._sealer.leave(messages.writer(self._node, request.writer))
         return pb.LeaveReply()
 
     async def Persist(self, request: pb.PersistRequest) -> pb.PersistReply:
         writer = messages.writer(self._node, request.writer)
         writer.attempt.want(messages.own_checkpoint(writer, request.checkpoint))
         return pb.PersistReply()
+
+    async def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseReply:
+        writer = messages.writer(self._node, request.writer)
+        if leading := writer.attempt.leading:
+            leading.pruner.release(messages.released(request))
+            if request.wait:
+                await leading.pruner.finish()
+        return pb.ReleaseReply()
 
     async def Introduce(self, request: pb.IntroduceRequest) -> pb.Contact:
         previous = messages.contact(request.previous) if request.HasField("previous") else None
@@ -131,7 +144,7 @@ class Calls:
 
     async def Record(self, request: pb.RecordRequest) -> pb.Checkpoint:
         run, metrics = names.run_name(request.run), dict(request.metrics)
-        await self._reads.released(_PATIENCE)
+        await self._reads.released(self._store_wait)
         return messages.checkpoint(await self._edits.record(run, request.ref, metrics))
 
     async def Rollback(self, request: pb.RollbackRequest) -> pb.Checkpoint:
@@ -140,12 +153,12 @@ class Calls:
         )
 
     async def Delete(self, request: pb.DeleteRequest) -> pb.DeleteReply:
-        await self._reads.released(_PATIENCE)
+        await self._reads.released(self._store_wait)
         await self._edits.delete(*messages.checkpoint_of(request), _patience.get())
         return pb.DeleteReply()
 
     async def List(self, request: pb.ListRequest) -> AsyncIterator[pb.ListReply]:
-        found = await self._runs.read(names.run_name(request.run), History.checkpoints, patience=_PATIENCE)
+        found = await self._runs.read(names.run_name(request.run), History.checkpoints, patience=self._store_wait)
         for start in range(0, len(found), _PAGE):
             yield pb.ListReply(checkpoints=map(messages.checkpoint, found[start : start + _PAGE]))
 
@@ -163,8 +176,9 @@ class Calls:
             )
 
         if request.fresh:
-            return await self._surveys.for_restore(run, list(map(messages.contact, request.peers)), question)
-        return await self._runs.read(run, question, patience=_PATIENCE)
+            history = await self._recovery.recover(run, list(map(messages.contact, request.peers)))
+            return await self._node.pools.records.run(lambda: question(history))
+        return await self._runs.read(run, question, patience=self._store_wait)
 
     async def Open(self, request: pb.OpenRequest) -> AsyncIterator[pb.OpenReply]:
         guide = messages.contact(request.guide) if request.HasField("guide") else None

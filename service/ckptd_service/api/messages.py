@@ -7,11 +7,11 @@ from ckptd_proto import limits, names, places
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..core.models import Checkpoint
-from ..core.records import AttemptRecord, Best, Chunk, Contact, Member, Retention, Shard
+from ..core.records import AttemptRecord, Best, Chunk, Contact, KeepNamed, KeepNewest, Member, Retention, Shard
 from ..node.node import Node
-from ..node.opened import Index
-from ..node.saves import Writer
-from ..node.watch import Progress
+from ..node.restore.reader import Index
+from ..node.save.watch import Progress
+from ..node.save.writer import Writer
 
 _MAX_BYTES = 1 << 50
 SOURCES = {"memory": pb.SOURCE_MEMORY, "peer": pb.SOURCE_PEER, "store": pb.SOURCE_STORE}
@@ -25,6 +25,21 @@ def best(message: pb.Best) -> Best:
     return Best.model_validate(
         {"metric": message.metric, "mode": mode, "count": message.count, "pending": message.pending}
     )
+
+
+def _name_or_none(name: str) -> str:
+    return name and names.tag_name(name)
+
+
+def _keep_newest(message: pb.KeepNewest) -> KeepNewest:
+    if not 0 < message.count <= _MAX_BYTES:
+        raise ValueError("a framework's limit needs a count of 1 or more.")
+    prefix, counting = names.tag_name(message.prefix), _name_or_none(message.counting)
+    return KeepNewest(count=message.count, prefix=prefix, counting=counting)
+
+
+def released(request: pb.ReleaseRequest) -> dict[str, str]:
+    return {names.tag_name(alias): str(names.CheckpointId.parse(id)) for alias, id in request.aliases.items()}
 
 
 def _attempt(message: pb.Writer) -> AttemptRecord:
@@ -42,6 +57,10 @@ def _attempt(message: pb.Writer) -> AttemptRecord:
             keep_last=rules.keep_last or None,
             keep_every=rules.keep_every or None,
             keep_best=best(rules.keep_best) if rules.HasField("keep_best") else None,
+            keep_newest=_keep_newest(rules.keep_newest) if rules.HasField("keep_newest") else None,
+            keep_named=KeepNamed(marker=_name_or_none(rules.keep_named.marker))
+            if rules.HasField("keep_named")
+            else None,
         ),
         compress=message.compress,
         persist_every=pace,
@@ -74,8 +93,8 @@ def writer(node: Node, message: pb.Writer) -> Writer:
     if not 0 < len(message.client) <= 64:
         raise ValueError("the writer needs a client id of 1 to 64 characters.")
     attempt = node.attempt(run, _attempt(message))
-    attempt.admit(message.rank, message.client)
-    attempt.expected_ranks = message.local_ranks or message.world_size
+    attempt.ranks.admit(message.rank, message.client)
+    attempt.ranks.expected = message.local_ranks or message.world_size
     return Writer(attempt, message.rank, message.client)
 
 

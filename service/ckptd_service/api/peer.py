@@ -6,18 +6,22 @@ import ipaddress
 import logging
 import secrets
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import grpc
 
 from ckptd_proto import places, wire
 
 from ..core import records
+from ..core.messages import Inventory
+from ..core.models import Job
 from ..core.records import Contact, SealRecord
 from ..errors import NotFound, PeerError, Unauthorized
-from ..node import peers, status
-from ..node.peers import Appointment, Question, dump, parse
+from ..node.runs import status
+from ..node.runtime import peer_protocol as protocol
+from ..node.runtime import peers
+from ..node.runtime.peer_protocol import Appointment, Query, Question, Stream, dump, parse
 from ..node.services import Services
 from . import auth, handlers
 
@@ -26,54 +30,67 @@ log = logging.getLogger(__name__)
 # Reserved for documentation, so the way there is the default route. Nothing is sent.
 _ANYWHERE = ("203.0.113.1", "2001:db8::1")
 
+T = TypeVar("T")
+
 
 class _Calls:
+    """Answers the calls of `peer_protocol`."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._node = services.node
 
-    async def Lead(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    def table(self) -> dict[Query[Any] | Stream, Callable[[Any], Any]]:
+        return {
+            protocol.LEAD: self._lead,
+            protocol.REPLICATE: self._replicate,
+            protocol.READ: lambda request: self._services.reads.read_for_peer(parse(Question, request)),
+            **_answered(protocol.INVENTORY, self._inventory),
+            **_answered(protocol.OUTLINE, self._outline),
+            **_answered(protocol.PLACE, self._place),
+            **_answered(protocol.INDEX, self._index),
+            **_answered(protocol.JOB, self._job),
+        }
+
+    async def _lead(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
         appointment = parse(Appointment, await anext(requests, b""))
         attempt = self._node.attempt(appointment.run, appointment.attempt)
         async with contextlib.aclosing(attempt.follow(appointment, requests)) as reports:
             async for report in reports:
                 yield report
 
-    async def Replicate(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    async def _replicate(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
         seal = records.decode(SealRecord, await anext(requests, b""), "the replica's record")
-        async with contextlib.aclosing(self._services.saves.keep_replica(seal, requests)) as answers:
+        async with contextlib.aclosing(self._services.receiver.keep_replica(seal, requests)) as answers:
             async for answer in answers:
                 yield answer
 
-    async def Inventory(self, request: bytes) -> bytes:
-        return dump(self._services.surveys.inventory(parse(Question, request).run))
+    async def _inventory(self, asked: Question) -> Inventory:
+        return self._services.locator.inventory(asked.run)
 
-    async def Outline(self, request: bytes) -> bytes:
-        asked = parse(Question, request)
-        outline = (await self._services.surveys.of(asked.run, asked.checkpoint)).outline(asked.checkpoint)
-        return dump(outline) if outline else b""
+    async def _outline(self, asked: Question) -> protocol.Outline | None:
+        return await self._services.locator.outline(asked.run, asked.checkpoint)
 
-    async def Place(self, request: bytes) -> bytes:
-        asked = parse(Question, request)
-        return dump((await self._services.surveys.of(asked.run, asked.checkpoint)).place(asked.checkpoint, asked.rank))
+    async def _place(self, asked: Question) -> protocol.Place:
+        return (await self._services.locator.of(asked.run, asked.checkpoint)).place(asked.checkpoint, asked.rank)
 
-    async def Index(self, request: bytes) -> bytes:
-        return dump(self._services.reads.index_for_peer(parse(Question, request)))
+    async def _index(self, asked: Question) -> protocol.ShardIndex:
+        return self._services.reads.index_for_peer(asked)
 
-    def Read(self, request: bytes) -> AsyncGenerator[bytes]:
-        return self._services.reads.read_for_peer(parse(Question, request))
-
-    async def Job(self, request: bytes) -> bytes:
-        asked = parse(Question, request)
+    async def _job(self, asked: Question) -> Job:
         attempt = self._node.attempts.get((asked.run, asked.attempt))
-        if attempt is None or attempt.coordinator is None:
+        if attempt is None or attempt.leading is None:
             raise NotFound(f"it no longer leads attempt {asked.attempt}.")
-        return dump(status.job_as_known_here(self._node, attempt))
+        return status.job_as_known_here(self._node, attempt)
 
 
-_KINDS = {"Lead": "stream_stream", "Replicate": "stream_stream", "Read": "unary_stream"} | dict.fromkeys(
-    ["Inventory", "Outline", "Place", "Index", "Job"], "unary_unary"
-)
+def _answered(query: Query[T], answer: Callable[[Question], Awaitable[T]]) -> dict[Query[Any] | Stream, Any]:
+    """An entry of the table, so that mypy holds the answer to the type that the caller parses."""
+
+    async def call(request: bytes) -> bytes:
+        return dump(await answer(parse(Question, request)))
+
+    return {query: call}
 
 
 def _routes(*hosts: str) -> Iterator[str]:
@@ -118,18 +135,18 @@ class PeerPort:
     def _admit(self, name: str, metadata: Mapping[str, Any]) -> None:
         if not any(auth.matches(key, metadata.get("authorization")) for key in self._keys):
             raise Unauthorized("this port is for the sidecars of a job, and needs their token.")
-        if metadata.get(peers.ADDRESSEE_KEY) != peers.addressee(self._node.peers.node, self._settings.store):
+        if metadata.get(protocol.ADDRESSEE_KEY) != peers.addressee(self._node.peers.node, self._settings.store):
             raise PeerError(
                 f"it is another sidecar than the one meant, or serves another store ({self._settings.store})."
             )
         self._on_call(name)
 
     async def _listen(self, host: str, port: int) -> str:
-        def wrap(name: str) -> "grpc.RpcMethodHandler[Any, Any]":
-            call = getattr(self._calls, name)
-            return handlers.method(name, _KINDS[name], self._admit, lambda request, _: call(request), bytes)
+        def wrap(method: Query[Any] | Stream, call: Callable[[Any], Any]) -> "grpc.RpcMethodHandler[Any, Any]":
+            return handlers.method(method.name, method.kind, self._admit, lambda request, _: call(request), bytes)
 
-        handler = grpc.method_handlers_generic_handler(peers.SERVICE, {name: wrap(name) for name in _KINDS})
+        methods = {method.name: wrap(method, call) for method, call in self._calls.table().items()}
+        handler = grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
         server = grpc.aio.server(handlers=[handler], options=wire.SERVER_OPTIONS)
         bound = await self._node.pools.cpu.run(lambda: _bindable(host))
         try:

@@ -17,7 +17,7 @@ from ckptd_proto import names
 from ..core.models import Attempt, Checkpoint, Job, Run, SidecarStatus
 from ..core.records import Model
 from ..errors import ReadOnly
-from ..node import status
+from ..node.runs import status
 from ..node.services import Services
 from ..repository.history import History
 from . import metrics, pages, problems

@@ -1,5 +1,6 @@
 """The slots of one buffer, kept within its budget."""
 
+import asyncio
 import contextlib
 import errno
 import math
@@ -28,6 +29,8 @@ class Buffer:
         self._group = group
         self._volume_free, self._measured_at = 0, -math.inf
         self._in_thread = in_thread
+        # Slots that have been removed, and whose memory a thread is still freeing.
+        self._freeing: set[asyncio.Future[None]] = set()
         for slot in self.slots.values():
             # The last sidecar may have had another --group, or none.
             with contextlib.suppress(OSError), open(slot.path, "rb", opener=files.opener) as file:
@@ -99,12 +102,14 @@ class Buffer:
 
     async def _allocate(self, owner: tuple[str, int], plan: Allocate, extra: int) -> Slot:
         slot = Slot(self.folder / (secrets.token_hex(8) + DATA), plan.capacity, owner, extra)
-        # Freeing is slow too, but left to a thread it could lag behind another rank's allocation.
         for id in plan.evict:
             self.remove(self.slots[id])
         self.slots[slot.id] = slot
         try:
             with slot.pinned():
+                # The budget counts that memory as free already.
+                if self._freeing:
+                    await asyncio.wait(self._freeing)
                 await self._in_thread(lambda: slot.allocate(self._group))
         except BaseException:
             self.remove(slot)
@@ -113,7 +118,10 @@ class Buffer:
 
     def remove(self, slot: Slot) -> bool:
         """Returns false, and keeps the slot, while a client is writing to it."""
-        removed = slot.remove()
-        if removed:
-            del self.slots[slot.id]
-        return removed
+        if (free := slot.begin_removal()) is None:
+            return False
+        del self.slots[slot.id]
+        freeing = asyncio.ensure_future(self._in_thread(free))
+        self._freeing.add(freeing)
+        freeing.add_done_callback(self._freeing.discard)
+        return True

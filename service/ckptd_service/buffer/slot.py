@@ -7,7 +7,7 @@ import fcntl
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ckptd_proto.limits import MAX_CHUNK
 
 from ..core import records
 from ..core.records import Chunk, SealRecord
-from ..errors import Corrupt
+from ..errors import BufferFull, Corrupt
 from . import budget, files
 
 DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
@@ -110,17 +110,24 @@ class Slot:
         except (BlockingIOError, PermissionError):
             return True
 
-    def remove(self) -> bool:
-        """Free the memory, unless a client is writing. Returns whether it did."""
+    def begin_removal(self) -> Callable[[], None] | None:
+        """Unlink the files, and return the slow part, which frees the memory. `None` while a client is writing."""
         try:
-            with self._exclusive() as fd:
+            with contextlib.ExitStack() as stack:
+                fd = stack.enter_context(self._exclusive())
                 self.unlink()
                 if fd is not None:
                     # A client's kept mapping would otherwise hold the pages, outside the budget.
-                    os.ftruncate(fd, 0)
+                    stack.callback(os.ftruncate, fd, 0)
+                return stack.pop_all().close
         except (BlockingIOError, PermissionError):
-            return False
-        return True
+            return None
+
+    def remove(self) -> bool:
+        """Free the memory, unless a client is writing. Returns whether it did."""
+        if free := self.begin_removal():
+            free()
+        return free is not None
 
     def unlink(self) -> None:
         self.remove_seal()
@@ -129,6 +136,15 @@ class Slot:
     def remove_seal(self) -> None:
         for suffix in (COPY, SEALED, DURABLE, PARTIAL):
             self.path.with_suffix(suffix).unlink(missing_ok=True)
+
+    def write(self, offset: int, parts: Sequence[bytes | memoryview], cutter: records.Cutter) -> None:
+        """Write `parts` end to end, and feed them to `cutter`."""
+        with open(self.path, "r+b", buffering=0, opener=files.opener) as file:
+            for data in parts:
+                if os.pwrite(file.fileno(), data, offset) < len(data):
+                    raise BufferFull(f"the volume that holds {self.path.parent} is full. Enlarge it.")
+                cutter.feed(data)
+                offset += len(data)
 
     def write_seal(self, seal: SealRecord) -> None:
         data = records.encode(seal)

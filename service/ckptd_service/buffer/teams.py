@@ -6,23 +6,42 @@ from pathlib import Path
 
 from ..core import records
 from ..core.records import TeamRecord
-from ..errors import Corrupt, NewerFormat
+from ..errors import BufferFull, Corrupt, NewerFormat
 from . import files
 
 _SUFFIX = ".team"
 
 
-def _path(folder: Path, team: TeamRecord) -> Path:
-    return folder / (records.digest(f"{team.run}/{team.attempt.id}".encode())[:16] + _SUFFIX)
+class TeamFile:
+    """One attempt's team. It is on disk while there is work left, so that a restarted sidecar can find the others."""
 
+    def __init__(self, folder: Path, record: TeamRecord | None) -> None:
+        self.record = record
+        self._folder = folder
+        self._is_written = record is not None
 
-def write(folder: Path, team: TeamRecord) -> None:
-    path = _path(folder, team)
-    files.replace(path, path.with_suffix(".partial"), records.encode(team))
+    def _path(self, team: TeamRecord) -> Path:
+        return self._folder / (records.digest(f"{team.run}/{team.attempt.id}".encode())[:16] + _SUFFIX)
 
+    def write(self, team: TeamRecord) -> None:
+        if team != self.record or not self._is_written:
+            path = self._path(team)
+            try:
+                files.replace(path, path.with_suffix(".partial"), records.encode(team))
+            except OSError as error:
+                raise BufferFull(f"can't write to {self._folder}: {error.strerror}.") from None
+        self.record, self._is_written = team, True
 
-def remove(folder: Path, team: TeamRecord) -> None:
-    _path(folder, team).unlink(missing_ok=True)
+    def put_back(self) -> None:
+        """Write it again after `remove`, as the attempt has gone on after all."""
+        if self.record and not self._is_written:
+            with contextlib.suppress(BufferFull):
+                self.write(self.record)
+
+    def remove(self) -> None:
+        if self.record and self._is_written:
+            self._path(self.record).unlink(missing_ok=True)
+            self._is_written = False
 
 
 def read_all(folder: Path) -> Iterator[TeamRecord]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import config
+from .. import flags
 from ..errors import ServiceError
 from . import convert, doctor, history, removal, runs, serve, status
 
@@ -29,7 +29,7 @@ for command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from ..node.status import version
+        from ..node.runs.status import version
 
         print(version())
         raise typer.Exit
@@ -46,8 +46,8 @@ def _naming_variable(message: str) -> str:
     """A setting that came from a variable is called by that name too."""
     flag = message.partition(": ")[0]
     typed = any(argument.partition("=")[0] == flag for argument in sys.argv)
-    if flag.startswith("--") and not typed and config.variable(flag) in os.environ:
-        return f"{config.variable(flag)} or {message}"
+    if flag.startswith("--") and not typed and flags.variable(flag) in os.environ:
+        return f"{flags.variable(flag)} or {message}"
     return message
 
 

@@ -4,20 +4,24 @@ from typing import Annotated, Any
 
 import typer
 
-from ckptd_proto import places
-
-from .. import config
+from .. import flags
 
 
-def setting(flag: str, metavar: str, default: str, help: str) -> Any:
-    return typer.Option(f"--{flag}", envvar=config.variable(flag), metavar=metavar, show_default=default, help=help)
+def _setting(name: str, flag: flags.Flag) -> Any:
+    return typer.Option(
+        name, envvar=flags.variable(name), metavar=flag.metavar, show_default=flag.default, help=flag.help
+    )
 
 
-Store = Annotated[str | None, setting("store", "URL", places.DEFAULT_STORE, "A folder, or s3://bucket/prefix.")]
-Address = Annotated[str | None, setting("address", "ADDRESS", "the store's own socket", "A sidecar's gRPC address.")]
-BufferDir = Annotated[str | None, setting("buffer-dir", "DIR", "in /dev/shm", "Where shards wait. Best in memory.")]
-BufferSize = Annotated[
-    str | None, setting("buffer-size", "SIZE", "half of the memory", "The buffer's budget, such as 64GiB.")
+def of_sidecar(name: str) -> Any:
+    return _setting(name, flags.FLAGS[name])
+
+
+Store = Annotated[str | None, of_sidecar("--store")]
+BufferDir = Annotated[str | None, of_sidecar("--buffer-dir")]
+BufferSize = Annotated[str | None, of_sidecar("--buffer-size")]
+Address = Annotated[
+    str | None, _setting("--address", flags.Flag("ADDRESS", "the store's own socket", "A sidecar's gRPC address."))
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, in the shape that REST uses.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]

@@ -1,7 +1,6 @@
 """`ckptd ls` and `ckptd show`. They read the store, so they see what is durable."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
@@ -21,7 +20,7 @@ from . import graph, options, output
 
 def open_catalog(store: str | None) -> Catalog:
     url = places.chosen_store(store)
-    if not url.startswith("s3://") and not os.path.exists(url):
+    if places.is_missing_folder(url):
         raise NotFound(f"there is no store at {url}. Name one with --store or CKPTD_STORE.")
     return Catalog(open_store(url))
 

@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Container
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from ckptd_proto.names import CHECKPOINT_PATTERN
 
-_LEASE = re.compile(rf"({CHECKPOINT_PATTERN})\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
+_EXPIRING = re.compile(rf"({CHECKPOINT_PATTERN})\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
 _FLUSH = re.compile(rf"({CHECKPOINT_PATTERN})\.flush\.({CHECKPOINT_PATTERN})")
 
+E = TypeVar("E", bound="_Expiring")
 
-class Lease(NamedTuple):
-    """A reader's hold on a checkpoint, or a deleter's notice. It lapses, as its writer may crash."""
+
+@dataclass(frozen=True)
+class _Expiring:
+    """A key that stops counting after a while, as whoever wrote it may crash."""
 
     checkpoint: str
     # In seconds since 1970.
@@ -19,12 +23,20 @@ class Lease(NamedTuple):
     token: str
 
     @classmethod
-    def parse(cls, key: str) -> "Lease | None":
-        match = _LEASE.fullmatch(key)
+    def parse(cls: type[E], key: str) -> E | None:
+        match = _EXPIRING.fullmatch(key)
         return cls(match[1], int(match[2]), match[3]) if match else None
 
     def __str__(self) -> str:
         return f"{self.checkpoint}.{self.expiry}.{self.token}"
+
+
+class ReadHold(_Expiring):
+    """Says that a checkpoint is being read, and may not be deleted."""
+
+
+class DeleteIntent(_Expiring):
+    """Says that a deleter is about to decide on a checkpoint."""
 
 
 class FlushHold(NamedTuple):
@@ -44,11 +56,11 @@ class FlushHold(NamedTuple):
 
 
 class Holds(NamedTuple):
-    readers: frozenset[Lease]
+    readers: frozenset[ReadHold]
     flushes: frozenset[FlushHold]
 
     def being_read(self, now: float) -> set[str]:
-        return {lease.checkpoint for lease in self.readers if lease.expiry > now}
+        return {hold.checkpoint for hold in self.readers if hold.expiry > now}
 
     def bases(self, ended: Container[str]) -> set[str]:
         """The checkpoints that unfinished flushes build on. `ended` are the committed and the deleted ones."""

@@ -54,7 +54,8 @@ def merge(lists: Sequence[bytes]) -> LayoutRecord | None:
             sent = f"the pieces from {text.ranks(holders)}" if holders else "the ranks' pieces"
             raise ValueError(
                 f"{sent} leave a gap or overlap in {key} {list(held.shape)}. Every rank that holds a part or "
-                "a replica of it must have it in its state, under the same key."
+                "a replica of it must have it in its state, under the same key. Of equal ckptd.Sharded pieces, all "
+                "but one need replica=True."
             )
     tensors = {key: SharedTensor(held.dtype, held.shape, tuple(pieces[key])) for key, (_, held) in first.items()}
     return LayoutRecord(tensors=tensors) if tensors else None

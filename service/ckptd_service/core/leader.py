@@ -1,6 +1,6 @@
 """The leader of one attempt: it decides what is buffered, what to flush, what to drop and when to commit.
 
-Its state is soft: a new leader that is given the same reports comes to the same decisions. A report costs
+It stores nothing: a new leader that is given the same reports comes to the same decisions. A report costs
 it time in proportion to that report, and only a change of stage costs time in proportion to the ranks.
 """
 
@@ -53,6 +53,16 @@ class NotStored:
 
 
 @dataclass(frozen=True)
+class Merged:
+    """The outcome of a `Merge`."""
+
+    digests: tuple[str, ...]
+    # The layout's digest and bytes, unless no tensor spans ranks.
+    layout: tuple[str, bytes] | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class Tick:
     """Time has passed. Changes too small to announce at once are announced now."""
 
@@ -72,12 +82,30 @@ class LookUp:
 
 
 @dataclass(frozen=True)
+class Merge:
+    """Join the ranks' lists of pieces into a layout, then answer with what `work_out` returns."""
+
+    # By rank.
+    digests: tuple[str, ...]
+    lists: tuple[bytes, ...]
+
+    def work_out(self) -> Merged:
+        """It takes seconds for a large job, which is why the leader does not do it itself."""
+        try:
+            record = layout.merge(self.lists)
+            data = encode(record) if record else None
+        except ValueError as error:
+            return Merged(self.digests, error=str(error))
+        return Merged(self.digests, (digest(data), data) if data else None)
+
+
+@dataclass(frozen=True)
 class Announce:
     """Send each node its `view`."""
 
 
-Event = Report | Team | Gone | Began | Settled | NotStored | Tick
-Action = Announce | Begin | LookUp | Commit
+Event = Report | Team | Gone | Merged | Began | Settled | NotStored | Tick
+Action = Announce | Merge | Begin | LookUp | Commit
 
 
 @dataclass
@@ -114,7 +142,9 @@ class Leader:
         self._draining: set[str] = set()
         self._hurried: set[str] = set()
         self._troubles: dict[str, Trouble] = {}
-        self._last_merge: tuple[list[str], tuple[str, bytes] | None] | None = None
+        # Layouts rarely change within an attempt, so the last one is kept.
+        self._last_merge = Merged(())
+        self._merging = False
         self._duplicate: tuple[str, int] | None = None
         self._flush: str | None = None
         self._flush_is_last = False
@@ -125,7 +155,13 @@ class Leader:
     def unsettled(self) -> set[str]:
         return set(self._pending)
 
+    def is_checking(self, id: str) -> bool:
+        """Whether the checkpoint has all its shards, and only waits for a `Merge` to be buffered."""
+        pending = self._pending.get(id)
+        return pending is not None and pending.tally.whole and not pending.buffered
+
     def handle(self, event: Event, now: float) -> list[Action]:
+        """Take in an event, and return what is now to be done."""
         if isinstance(event, Report):
             self._take(event)
             self.reports[event.node] = event
@@ -142,6 +178,8 @@ class Leader:
             self._team, self.away, self._news = event, set(event.nodes - self.reports.keys()), True
             for pending in self._pending.values():
                 pending.tally.set_replicas(event.replicas)
+        elif isinstance(event, Merged):
+            self._last_merge, self._merging = event, False
         elif isinstance(event, Settled):
             self._settle(event.checkpoint)
         elif not isinstance(event, Tick) and (known := self._pending.get(event.checkpoint)):
@@ -199,7 +237,8 @@ class Leader:
 
     def _decide(self, now: float, *, refresh: bool) -> list[Action]:
         actions: list[Action] = []
-        for id in sorted(self._pending):
+        # The whole ones first, as one of them may supersede an older one that is not.
+        for id in sorted(self._pending, key=lambda id: (not self._pending[id].tally.whole, id)):
             actions += self._judge(self._pending[id], refresh)
         self._choose(now)
         self._supersede()
@@ -226,7 +265,7 @@ class Leader:
             self._settle(pending.shown)
 
     def _judge(self, pending: _Pending, refresh: bool) -> list[Action]:
-        tally, step = pending.tally, step_of(pending.tally.id)
+        tally = pending.tally
         if problem := pending.problem:
             # Ranks that never came leave it incomplete. Anything else went wrong.
             self._show(pending, "incomplete" if problem.error == "timeout" and not tally.whole else "failed", problem)
@@ -234,22 +273,16 @@ class Leader:
             if pending.buffered or (pending.outdated and refresh):
                 self._show(pending, "incomplete")
             # A node that is away may have a copy.
-            if pending.passed and not self.away:
+            if pending.passed and not (self.away or self._merging):
                 return self._give_up(pending)
         elif not pending.buffered:
-            try:
-                pending.layout = self._layout(tally)
-            except ValueError as error:
-                message = f"step {step} was not saved: {error}"
-                self._show(pending, "failed", Problem(error="state_mismatch", message=message))
-            else:
-                self._show(pending, "buffered")
-                self._look_for_duplicate(tally)
+            return self._check_layout(pending)
         elif pending.shown and pending.shown.replicated != tally.replicated:
             self._show(pending, "buffered")
         return []
 
     def _give_up(self, pending: _Pending) -> list[Action]:
+        """Fail a checkpoint that lacks a shard for good, once it is certain that it was never committed."""
         id, lost = pending.tally.id, any(pending.passed.values())
         # Its shards may be missing only because their nodes have heard that it is durable.
         if (lost or self._team.nodes) and not pending.not_stored:
@@ -266,14 +299,26 @@ class Leader:
             self._show(pending, "incomplete", Problem(error="timeout", message=message))
         return []
 
-    def _layout(self, tally: Tally) -> tuple[str, bytes] | None:
-        """The layout's digest and bytes. They rarely change within an attempt, so the last ones are kept."""
-        lists = [shard.pieces for shard in tally.shards()]
-        if self._last_merge is None or self._last_merge[0] != lists:
-            record = layout.merge([tally.piece_lists[name] for name in lists])
-            data = encode(record) if record else None
-            self._last_merge = lists, (digest(data), data) if data else None
-        return self._last_merge[1]
+    def _check_layout(self, pending: _Pending) -> list[Action]:
+        """Call a whole checkpoint buffered once its pieces are known to leave no gap."""
+        tally = pending.tally
+        if self._merging:
+            # Later ones wait too, so that checkpoints are buffered in the order of saving.
+            return []
+        digests = tuple(shard.pieces for shard in tally.shards())
+        if digests != self._last_merge.digests:
+            if any(lists := tuple(tally.piece_lists[name] for name in digests)):
+                self._merging = True
+                return [Merge(digests, lists)]
+            self._last_merge = Merged(digests)
+        if error := self._last_merge.error:
+            message = f"step {step_of(tally.id)} was not saved: {error}"
+            self._show(pending, "failed", Problem(error="state_mismatch", message=message))
+        else:
+            pending.layout = self._last_merge.layout
+            self._show(pending, "buffered")
+            self._look_for_duplicate(tally)
+        return []
 
     def _look_for_duplicate(self, tally: Tally) -> None:
         if self._duplicate is None and len(shards := tally.shards()) > 1:
@@ -282,6 +327,7 @@ class Leader:
                 self._duplicate = tally.id, min(shards[0].sample[name] for name in common)
 
     def _choose(self, now: float) -> None:
+        """Choose the checkpoint to flush next, unless a flush is under way."""
         owed = sorted(id for id, pending in self._pending.items() if pending.buffered)
         # A drain turns to the newest once only, or a trainer that saves on would keep every flush from ending.
         if self._flush in owed and (self._flush_is_last or not self._draining):
@@ -303,6 +349,7 @@ class Leader:
         return max([self.newest_durable, *(id for id, p in self._pending.items() if p.buffered and p.tally.safe)])
 
     def _is_outdone(self, pending: _Pending) -> bool:
+        """Whether `persist_every` lets a newer checkpoint take its place."""
         paced = self._attempt.persist_every is not None
         return paced and not pending.tally.must_flush and pending.tally.id < self._newest_safe
 
@@ -328,7 +375,7 @@ class Leader:
         self._news = True
 
     def verdicts_for(self, node: str) -> Mapping[str, Checkpoint]:
-        """Those that the node has not heard, as its last report shows."""
+        """The settled checkpoints that the node's last report still mentions, so that it has yet to hear of them."""
         mentioned = self.reports[node].mentions if node in self.reports else ()
         return {id: self._verdicts[id] for id in mentioned if id in self._verdicts}
 

@@ -81,16 +81,42 @@ class Best(Model):
     pending: Count = 8
 
 
+class KeepNewest(Model):
+    """A framework's limit: of the checkpoints that have an alias with this prefix, keep the newest."""
+
+    count: Positive
+    prefix: str
+    # A tag whose checkpoint stays, and counts as one of them.
+    counting: str = ""
+
+
+class KeepNamed(Model):
+    """A framework's limit: keep a checkpoint until each of its aliases is released, or has passed to a later one."""
+
+    # Only checkpoints with this alias are also kept from the user's rules.
+    marker: str = ""
+
+
 class Retention(Model):
     """With no rule set, everything is kept."""
 
     keep_last: Positive | None = None
     keep_every: Positive | None = None
     keep_best: Best | None = None
+    keep_newest: KeepNewest | None = None
+    keep_named: KeepNamed | None = None
+
+    @property
+    def has_users_rules(self) -> bool:
+        return bool(self.keep_last or self.keep_every or self.keep_best)
+
+    @property
+    def has_limit(self) -> bool:
+        return bool(self.keep_newest or self.keep_named)
 
     @property
     def keeps_all(self) -> bool:
-        return not (self.keep_last or self.keep_every or self.keep_best)
+        return not (self.has_users_rules or self.has_limit)
 
 
 class AttemptRecord(Record):

@@ -2,10 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ckptd_proto.names import step_of
 
-from .records import Best, Retention
+from .records import Best, KeepNamed, KeepNewest, Retention
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the rules need to know of a run's checkpoints."""
+
+    # By id: the policy's metric, for those that have it, and the aliases.
+    scores: Mapping[str, float] = field(default_factory=dict)
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # The id that each tag names.
+    tags: Mapping[str, str] = field(default_factory=dict)
+    # Aliases that a framework has removed, each with the id of its newest save at the time.
+    released: Mapping[str, str] = field(default_factory=dict)
 
 
 def ranked(best: Best, scores: Mapping[str, float]) -> list[str]:
@@ -14,10 +28,22 @@ def ranked(best: Best, scores: Mapping[str, float]) -> list[str]:
     return sorted((id for id in scores if not math.isnan(scores[id])), key=lambda id: (sign * scores[id], id))
 
 
-def kept(policy: Retention, line: Sequence[str], scores: Mapping[str, float]) -> set[str]:
-    """`line` has the durable checkpoints, newest first, and `scores` those of them that have the policy's metric."""
-    if policy.keeps_all:
-        return set(line)
+def kept(policy: Retention, line: Sequence[str], labels: Labels) -> set[str]:
+    """`line` has the durable checkpoints, newest first.
+
+    The rules add up, so beside the user's a framework's rule can only keep more. Alone, it keeps all but what it drops.
+    """
+    protected: set[str] = set()
+    dropped: set[str] = set()
+    if policy.keep_newest:
+        protected, dropped = _by_count(policy.keep_newest, line, labels)
+    elif policy.keep_named:
+        protected, dropped = _by_name(policy.keep_named, line, labels)
+    by_user = _by_users_rules(policy, line, labels.scores) if policy.has_users_rules else set(line) - dropped
+    return by_user | protected
+
+
+def _by_users_rules(policy: Retention, line: Sequence[str], scores: Mapping[str, float]) -> set[str]:
     keep = set(line[: policy.keep_last or 1])
     if policy.keep_every:
         last_of_step = {step_of(id): id for id in reversed(line)}
@@ -26,3 +52,20 @@ def kept(policy: Retention, line: Sequence[str], scores: Mapping[str, float]) ->
         keep.update(ranked(best, scores)[: best.count])
         keep.update([id for id in line if id not in scores][: best.pending])
     return keep
+
+
+def _by_count(rule: KeepNewest, line: Sequence[str], labels: Labels) -> tuple[set[str], set[str]]:
+    """What the rule protects, and what it drops."""
+    counted = [id for id in line if any(alias.startswith(rule.prefix) for alias in labels.aliases.get(id, ()))]
+    oldest_first = [id for id in reversed(counted[1:]) if id != labels.tags.get(rule.counting)]
+    dropped = set(oldest_first[: max(0, len(counted) - rule.count)])
+    return set(counted) - dropped, dropped
+
+
+def _by_name(rule: KeepNamed, line: Sequence[str], labels: Labels) -> tuple[set[str], set[str]]:
+    """What the rule protects, and what it drops."""
+    holders = {alias: id for id in reversed(line) for alias in labels.aliases.get(id, ()) if alias != rule.marker}
+    # A removal counts once the save that came before it is durable, and not if the alias has been used again since.
+    named = {id for alias, id in holders.items() if not id <= labels.released.get(alias, "") <= line[0]}
+    dropped = {id for id in line[1:] if labels.aliases.get(id) and id not in named}
+    return {id for id in named if rule.marker in labels.aliases[id]}, dropped

@@ -37,7 +37,8 @@ def examine(
             message = f"shared memory, with an embedded sidecar: a client would start one, as none serves {url}."
             yield Finding(check="transport", verdict="ok", message=message)
         try:
-            settings = config.from_environment(url, "sidecar", buffer_dir=buffer_dir, buffer_size=buffer_size)
+            given = {"--store": url, "--buffer-dir": buffer_dir, "--buffer-size": buffer_size}
+            settings = config.from_environment("sidecar", given)
         except ValueError as error:
             message, _, remedy = str(error).partition(". ")
             yield Finding(check="settings", verdict="failed", message=f"{message.rstrip('.')}.", remedy=remedy or None)

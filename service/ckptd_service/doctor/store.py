@@ -6,13 +6,13 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from ckptd_proto import text
+from ckptd_proto import places, text
 
-from .. import config
+from .. import flags
 from ..core.models import Finding
 from ..errors import NotFound, StoreError
 from ..repository.parallel import each
-from ..stores import TRANSFERS, Body, Store, open_store
+from ..stores import TRANSFERS, Body, Operation, Store, open_store
 
 _OBJECT_BYTES = 8 << 20
 _INCONSISTENT = "ckptd needs a strongly consistent store. Take out any cache or proxy in front of it."
@@ -22,24 +22,24 @@ class _Wrong(Exception):
     """The store answered, but not as it must."""
 
 
-def _permissions(store: Store, prefix: str) -> Iterator[str]:
-    """Yields the S3 action that it is about to need."""
+def _permissions(store: Store, prefix: str) -> Iterator[Operation]:
+    """Yields each operation that it is about to need the permission for."""
     key, data = f"{prefix}probe", secrets.token_bytes(64)
-    yield "s3:ListBucket"
+    yield "list"
     store.folders("")
-    yield "s3:PutObject"
+    yield "put"
     store.put(key, Body.of(data))
-    yield "s3:ListBucket"
+    yield "list"
     if store.list(prefix) != {"probe": len(data)}:
         raise _Wrong("an object that was just written is not listed.")
-    yield "s3:GetObject"
+    yield "get"
     part = memoryview(bytearray(8))
     if store.get(key) != data or store.read_into(key, 8, part) != 8 or part != data[8:16]:
         raise _Wrong("an object came back with other bytes.")
-    yield "s3:DeleteObject"
+    yield "delete"
     store.delete([key])
-    # Without it for the object's own key too, S3 answers 403 in the place of 404.
-    yield "s3:ListBucket"
+    # A store may refuse to say that an object is missing to one who may not list its key.
+    yield "list"
     with contextlib.suppress(NotFound):
         store.get(key)
         raise _Wrong("an object that was just deleted is still there.")
@@ -54,7 +54,7 @@ def _speed(store: Store, keys: list[str], checkpoint_size: int | None) -> Findin
     said = f"{text.size(up)}/s up and {text.size(down)}/s down, over {text.size(len(keys) * len(data))}."
     if checkpoint_size:
         said += f" A flush of {text.size(checkpoint_size)} would take about {checkpoint_size / up:.0f} s."
-        if checkpoint_size / up > config.DRAIN_TIMEOUT:
+        if checkpoint_size / up > flags.DRAIN_TIMEOUT:
             remedy = "Raise --drain-timeout and the grace period to cover that, and set persist_every."
             return Finding(check="store speed", verdict="warning", message=said, remedy=remedy)
     return Finding(check="store speed", verdict="ok", message=said)
@@ -66,10 +66,9 @@ def check(url: str, checkpoint_size: int | None) -> Iterator[Finding]:
     except ValueError as error:
         yield Finding(check="store", verdict="failed", message=str(error))
         return
-    tried: list[str] = []
+    tried: list[Operation] = []
     keys = [f"{prefix}{number}" for number in range(TRANSFERS)]
-    is_s3 = url.startswith("s3://")
-    is_new = not (is_s3 or os.path.exists(url))
+    is_new = places.is_missing_folder(url)
     try:
         for action in _permissions(store, prefix):
             tried.append(action)
@@ -83,11 +82,10 @@ def check(url: str, checkpoint_size: int | None) -> Iterator[Finding]:
     except StoreError as error:
         message, found, advice = str(error).rpartition(" Check ")
         remedy = f"Check {advice}" if found else "Try again, and see the store's own log."
-        if is_s3 and "AccessDenied" in str(error):
-            remedy = f"Allow {tried[-1]} on {url}, as deploy/s3-policy.json does."
+        remedy = store.permission_remedy(tried[-1], error) or remedy
         yield Finding(check="store", verdict="failed", message=message or advice, remedy=remedy)
     finally:
-        if "s3:PutObject" in tried:
+        if "put" in tried:
             with contextlib.suppress(StoreError):
                 store.delete([f"{prefix}probe", *keys])
         if is_new:

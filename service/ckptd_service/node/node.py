@@ -18,39 +18,37 @@ from ..errors import Corrupt
 from ..repository.catalog import Catalog
 from ..stores import Store
 from ..stores.metered import MeteredStore
-from .means import Means
-from .part import Part
-from .peers import Peers
-from .pools import Pools
-from .signal import Signal
+from .attempt.runner import AttemptRunner
+from .runtime.context import NodeContext
+from .runtime.peers import Peers
+from .runtime.pools import Pools
+from .runtime.signal import Signal
+from .runtime.tasks import Supervisor
 
 log = logging.getLogger(__name__)
 
-# After a restart of the sidecar a client may reserve a moment before it is seen to be present.
-_CLAIM_GRACE = 2.0
-_DESERTED_AFTER = 60.0
-_HANG_UP_AFTER = 10.0
 _FINISHED_ATTEMPTS_KEPT = 32
 _TEAMS_REMEMBERED = 2
 
 
 class Node:
+    """Owns the buffer and the attempts. Only the event loop may touch it."""
+
     def __init__(self, settings: Settings, store: Store, recovered: Recovered) -> None:
         self.settings = settings
-        self.pools = Pools()
+        self.pools, tasks = Pools(), Supervisor(settings.waits)
         self.store = MeteredStore(store)
         self.catalog = Catalog(self.store)
         self.buffer = Buffer(
             settings.buffer_dir, settings.buffer_size, settings.group, recovered.slots, self.pools.cpu.run
         )
-        self.changed = Signal()
         self.peers = Peers(settings)
-        self.attempts: dict[tuple[str, str], Part] = {}
+        self.attempts: dict[tuple[str, str], AttemptRunner] = {}
         self.warnings = list(settings.warnings)
         # By run: the shards that the last sidecar left damaged, so that a restore does not pass over them in silence.
         self.damaged: dict[str, list[tuple[Shard, str]]] = {}
         self.draining = False
-        self._means = Means(self.buffer, self.catalog, self.pools, self.peers, self.changed)
+        self.context = NodeContext(self.buffer, self.catalog, self.pools, self.peers, tasks, settings.waits, Signal())
         self._take_over(recovered)
 
     def _note_damage(self, seal: SealRecord | None, message: str) -> None:
@@ -63,32 +61,38 @@ class Node:
             self._note_damage(*damage)
         for team in teams.read_all(self.buffer.folder):
             self.peers.own = team.own if team.own.address else self.peers.own
-            self.attempts[team.run, team.attempt.id] = Part(team.run, team.attempt, self._means, team)
+            self.attempts[team.run, team.attempt.id] = AttemptRunner(team.run, team.attempt, self.context, team)
         for slot in recovered.slots:
             if (seal := slot.seal) and not slot.durable:
                 attempt = self.attempt(seal.run, seal.shard.attempt)
                 if not seal.replica:
-                    attempt.admit(seal.shard.rank, seal.client)
+                    attempt.ranks.admit(seal.shard.rank, seal.client)
                 try:
-                    attempt.hold(slot, seal, slot.read(*seal.shard.pieces))
+                    attempt.add_shard(slot, seal, slot.read(*seal.shard.pieces))
                 except Corrupt as error:
                     self._note_damage(seal, str(error))
                     slot.remove_seal()
                     slot.set_seal(None)
-        # Only now: a report of half the shards would make the rest look skipped.
+        # Only once all shards are in, as a report of half of them would make the rest look skipped.
         for attempt in self.attempts.values():
-            if attempt.summaries:
+            if attempt.shards.summaries:
                 self.start(attempt)
             attempt.report()
         for warning in self.warnings:
             log.warning("%s", warning)
+
+    async def finish_recovery(self) -> None:
+        """Wait until the checkpoints that the last sidecar left count as buffered again."""
+        for attempt in list(self.attempts.values()):
+            await attempt.await_checks()
         if owed := self.owed():
             log.info("recovered %d buffered checkpoints from %s", len(owed), self.buffer.folder)
 
-    def attempt(self, run: str, record: AttemptRecord) -> Part:
+    def attempt(self, run: str, record: AttemptRecord) -> AttemptRunner:
+        """The attempt that a call names. It is made if it is new, so a client needs no session."""
         attempt = self.attempts.get((run, record.id))
         if attempt is None:
-            attempt = self.attempts[run, record.id] = Part(run, record, self._means)
+            attempt = self.attempts[run, record.id] = AttemptRunner(run, record, self.context)
             attempt.draining = self.draining
         elif attempt.record != record:
             differ = next(name for name, value in record if value != getattr(attempt.record, name))
@@ -98,7 +102,7 @@ class Node:
             )
         return attempt
 
-    def of_run(self, run: str) -> list[Part]:
+    def of_run(self, run: str) -> list[AttemptRunner]:
         return [attempt for attempt in self.attempts.values() if attempt.run == run]
 
     def contacts(self, run: str) -> list[Contact]:
@@ -107,8 +111,8 @@ class Node:
         found = {contact.node: contact for attempt in spanning[-_TEAMS_REMEMBERED:] for contact in attempt.contacts}
         return [contact for node, contact in found.items() if node != self.peers.node and contact.address]
 
-    def start(self, attempt: Part) -> None:
-        """Called at an attempt's first save."""
+    def start(self, attempt: AttemptRunner) -> None:
+        """Start an attempt at its first save, and fence the run's older ones."""
         if not attempt.started:
             attempt.start()
             newest = max(other.record.id for other in self.of_run(attempt.run) if other.started)
@@ -116,25 +120,23 @@ class Node:
 
     def fence(self, run: str, by: str) -> None:
         for older in self.of_run(run):
-            if older.record.id < by and not older.fenced_by and (older.started or is_rollback(by)):
-                older.fenced_by = by
-                if older.coordinator:
-                    older.coordinator.announce()
+            if older.record.id < by and (older.started or is_rollback(by)):
+                older.fence(by)
 
     def owed(self) -> list[tuple[str, Checkpoint]]:
         return [(attempt.run, checkpoint) for attempt in self.attempts.values() for checkpoint in attempt.owed]
 
     @property
     def has_trainers(self) -> bool:
-        return any(attempt.watchers for attempt in self.attempts.values())
+        return any(attempt.ranks.watchers for attempt in self.attempts.values())
 
     @property
     def has_work(self) -> bool:
-        return bool(self.owed()) or any(a.coordinator and a.coordinator.busy for a in self.attempts.values())
+        return any(attempt.has_work for attempt in self.attempts.values())
 
-    def share(self, attempt: Part) -> int:
+    def share(self, attempt: AttemptRunner) -> int:
         """How much of the buffer each rank may fill."""
-        seats = {a.run: a.seats for a in self.attempts.values() if a.watchers}
+        seats = {a.run: a.seats for a in self.attempts.values() if a.ranks.watchers}
         return self.buffer.size // sum((seats | {attempt.run: attempt.seats}).values())
 
     def holds_unsettled(self, slot: Slot) -> bool:
@@ -150,63 +152,64 @@ class Node:
         if slot.seal is None or not slot.durable:
             return Use.SPARE
         id = slot.seal.shard.checkpoint
-        attempts = self.of_run(slot.seal.run)
-        superseded = any(c.complete and c.id > id for attempt in attempts for c in attempt.checkpoints.values())
+        superseded = any(attempt.checkpoints.has_complete_after(id) for attempt in self.of_run(slot.seal.run))
         return Use.SPARE if superseded else Use.CACHE
 
     def drain(self) -> None:
         self.draining = True
         for attempt in self.attempts.values():
-            attempt.draining = True
-            attempt.report()
+            attempt.drain()
         self.tidy()
 
     def tick(self) -> None:
-        self.tidy()
+        with self.context.tasks.guarding("housekeeping"):
+            self.tidy()
         for attempt in self.attempts.values():
-            if attempt.coordinator:
-                attempt.coordinator.tell(Tick())
+            if attempt.leading:
+                with self.context.tasks.guarding("leading", attempt.run):
+                    attempt.leading.tell(Tick())
 
     def tidy(self) -> None:
         """Let go of what vanished clients left behind."""
-        now = time.monotonic()
+        now, waits = time.monotonic(), self.settings.waits
+        self._free_forsaken_slots(now)
+        writing = {slot.claim.attempt for slot in self.buffer.slots.values() if slot.claim}
+        finished = []
+        for key, attempt in self.attempts.items():
+            if attempt.ranks.watchers:
+                attempt.ranks.last_seen = now
+            if attempt.record.id in writing:
+                continue
+            absence = now - attempt.ranks.last_seen
+            self._clear_stuck(attempt, absence > waits.deserted)
+            needs_slots = any(attempt.needs_slot(*shard) for shard in attempt.shards.summaries)
+            if attempt.ranks.watchers or needs_slots or attempt.has_work:
+                attempt.team_file.put_back()
+                continue
+            finished.append(key)
+            if attempt.team and absence > waits.hang_up:
+                attempt.team_file.remove()
+                if attempt.leading:
+                    attempt.leading.hang_up()
+        for key in finished[:-_FINISHED_ATTEMPTS_KEPT]:
+            self.attempts.pop(key).stop()
+
+    def _free_forsaken_slots(self, now: float) -> None:
         for slot in list(self.buffer.slots.values()):
             if slot.pins or slot.seal:
                 continue
             if claim := slot.claim:
                 attempt = self.attempts.get((slot.owner[0], claim.attempt))
-                present = attempt and any(watcher.rank == slot.owner[1] for watcher in attempt.watchers)
-                if not present and now - claim.since > _CLAIM_GRACE:
+                present = attempt and slot.owner[1] in attempt.ranks.connected
+                if not present and now - claim.since > self.settings.waits.claim:
                     self.buffer.remove(slot)
             elif not slot.owner[0]:
                 # It was being written when this sidecar started, and was never sealed.
                 self.buffer.remove(slot)
-        writing = {slot.claim.attempt for slot in self.buffer.slots.values() if slot.claim}
-        finished = []
-        for key, attempt in self.attempts.items():
-            if attempt.watchers:
-                attempt.last_seen = now
-            if attempt.record.id in writing:
-                continue
-            self._clear_stuck(attempt, now - attempt.last_seen > _DESERTED_AFTER)
-            if attempt.watchers or self._is_at_work(attempt):
-                attempt.keep_team()
-            else:
-                finished.append(key)
-                if attempt.team and now - attempt.last_seen > _HANG_UP_AFTER:
-                    attempt.forget_team()
-                    if attempt.coordinator:
-                        attempt.coordinator.hang_up()
-        for key in finished[:-_FINISHED_ATTEMPTS_KEPT]:
-            self.attempts.pop(key).stop()
 
-    @staticmethod
-    def _is_at_work(attempt: Part) -> bool:
-        busy = attempt.coordinator is not None and attempt.coordinator.busy
-        return busy or bool(attempt.owed) or any(attempt.needs_slot(*key) for key in attempt.summaries)
-
-    def _clear_stuck(self, attempt: Part, deserted: bool) -> None:
-        stuck = [checkpoint.id for checkpoint in attempt.unsettled if attempt.is_stuck(checkpoint.id)]
+    def _clear_stuck(self, attempt: AttemptRunner, deserted: bool) -> None:
+        """Give up the checkpoints that will never be complete, or have their shards uploaded in case they are."""
+        stuck = [checkpoint.id for checkpoint in attempt.checkpoints.unsettled if attempt.is_stuck(checkpoint.id)]
         if attempt.team is None:
             for id in stuck if attempt.fenced_by or deserted else ():
                 attempt.give_up(id)
@@ -216,10 +219,8 @@ class Node:
         for id in stuck if newer else ():
             if id > (max(newer, key=lambda record: record.id).parent or ""):
                 attempt.give_up(id)
-        last_chance = attempt.draining and (not attempt.watchers or attempt.notice != "")
-        if (on_its_own := deserted or last_chance or bool(newer)) != attempt.on_its_own:
-            attempt.on_its_own = on_its_own
-            self.changed.fire()
+        last_chance = attempt.draining and (not attempt.ranks.watchers or attempt.silent_nodes != "")
+        attempt.set_uploads_unasked(deserted or last_chance or bool(newer))
 
     def release_memory(self) -> None:
         """At exit, keep only the slots that a later sidecar could still make durable."""
@@ -227,11 +228,11 @@ class Node:
         for slot in self.buffer.slots.values():
             if slot.seal and self.holds_unsettled(slot):
                 attempt = self.attempts[slot.seal.run, slot.seal.shard.attempt.id]
-                if attempt.watchers or attempt.team or not attempt.is_stuck(slot.seal.shard.checkpoint):
+                if attempt.ranks.watchers or attempt.team or not attempt.is_stuck(slot.seal.shard.checkpoint):
                     kept.add(attempt)
                     continue
             if not slot.remove():
                 # Its writer keeps the pages, and hands them to the next sidecar.
                 slot.unlink()
         for attempt in set(self.attempts.values()) - kept:
-            attempt.forget_team()
+            attempt.team_file.remove()

@@ -1,18 +1,24 @@
 """A node and what it offers, put together."""
 
-from .edits import Edits
 from .node import Node
-from .reads import Reads
-from .runs import Runs
-from .saves import Saves
-from .surveys import Surveys
+from .restore.locator import ShardLocator
+from .restore.reads import Reads
+from .restore.recovery import Recovery
+from .runs.edits import Edits
+from .runs.queries import Runs
+from .save.receive import Receiver
+from .save.reserve import Reservations
+from .save.seal import Sealer
 
 
 class Services:
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.reservations = Reservations(node)
+        self.sealer = Sealer(node, self.reservations)
+        self.receiver = Receiver(node, self.reservations, self.sealer)
         self.runs = Runs(node)
-        self.saves = Saves(node)
         self.edits = Edits(node, self.runs)
-        self.surveys = Surveys(node, self.runs)
-        self.reads = Reads(node, self.surveys)
+        self.locator = ShardLocator(node, self.runs)
+        self.recovery = Recovery(node, self.locator)
+        self.reads = Reads(node, self.locator)

@@ -27,7 +27,7 @@ def erase(catalog: Catalog, name: str, *, dry_run: bool, force: bool) -> Removal
             [run.commit_key(latest)] if latest else [],
             [item.key for item in objects],
             [*map(run.tag_key, listing.tags), *map(run.metrics_key, listing.metrics)],
-            [*map(run.hold_key, view.holds.readers | view.holds.flushes), *map(run.notice_key, run.notices())],
+            [*map(run.hold_key, view.holds.readers | view.holds.flushes), *map(run.intent_key, run.intents())],
             [run.tombstone_key(id) for id in listing.deleted],
             [key for attempt in listing.attempts for key in run.attempt_keys(attempt)],
         ):

@@ -120,6 +120,12 @@ class History:
                     scores[id] = value
         return scores, unknown
 
+    def aliases(self, ids: Collection[str]) -> tuple[dict[str, tuple[str, ...]], set[str]]:
+        """The aliases of these checkpoints, and the ids for which damage hides the answer."""
+        unread = [id for id in ids if self.catalog.cached(self.name, id) is None]
+        unknown = {checkpoint.id for checkpoint in each(self._as_saved, unread) if checkpoint.problem}
+        return {id: self._as_saved(id).aliases for id in ids if id not in unknown}, unknown
+
     def _best(self, rule: Best | None) -> str | None:
         if self._stale:
             raise self._stale

@@ -10,21 +10,21 @@ from collections.abc import Collection, Iterator
 
 from ckptd_proto.names import step_of
 
-from ..core.holds import Lease
+from ..core.holds import DeleteIntent, ReadHold
 from ..errors import Deleted, StoreError
 from .run import StoredRun
 
 HOLD_SECONDS = 900
-# A deleter decides within a few requests. One whose notice stays longer has probably crashed.
+# A deleter decides within a few requests. One whose intent stays longer has probably crashed.
 _LOOKS = 8
 _FIRST_PAUSE = 0.025
 
 
 class Contested(StoreError):
-    def __init__(self, run: StoredRun, notice: Lease) -> None:
-        minutes = max(1, round((notice.expiry - time.time()) / 60))
+    def __init__(self, run: StoredRun, intent: DeleteIntent) -> None:
+        minutes = max(1, round((intent.expiry - time.time()) / 60))
         super().__init__(
-            f"step {step_of(notice.checkpoint)} of run {run.name!r} is about to be deleted, or its deleter has "
+            f"step {step_of(intent.checkpoint)} of run {run.name!r} is about to be deleted, or its deleter has "
             f"crashed. In that case try again in {minutes} min.",
             "unreachable",
         )
@@ -34,47 +34,51 @@ def deleted(run: StoredRun, id: str) -> Deleted:
     return Deleted(f"step {step_of(id)} of run {run.name!r} has been deleted. `ckptd ls {run.name}` lists the rest.")
 
 
-def new_lease(checkpoint: str) -> Lease:
-    return Lease(checkpoint, int(time.time()) + HOLD_SECONDS, secrets.token_hex(4))
+def new_hold(checkpoint: str) -> ReadHold:
+    return ReadHold(checkpoint, int(time.time()) + HOLD_SECONDS, secrets.token_hex(4))
+
+
+def new_intent(checkpoint: str) -> DeleteIntent:
+    return DeleteIntent(checkpoint, int(time.time()) + HOLD_SECONDS, secrets.token_hex(4))
 
 
 def check(run: StoredRun, ids: Collection[str], *, patient: bool = True) -> None:
     """Wait until no deleter is considering these. Raises `Deleted`, or `Contested` if one never decides."""
     for look in range(_LOOKS if patient else 1):
         time.sleep(_FIRST_PAUSE * (2**look - 1))
-        notice = next((n for n in run.notices() if n.checkpoint in ids and n.expiry > time.time()), None)
-        # The tombstone is written before the notice goes, so it is looked for after.
+        intent = next((n for n in run.intents() if n.checkpoint in ids and n.expiry > time.time()), None)
+        # The tombstone is written before the intent goes, so it is looked for after.
         for id in ids:
             if run.is_deleted(id):
                 raise deleted(run, id)
-        if notice is None:
+        if intent is None:
             return
-    raise Contested(run, notice or new_lease(min(ids)))
+    raise Contested(run, intent or new_intent(min(ids)))
 
 
-def release(run: StoredRun, lease: Lease) -> None:
+def release(run: StoredRun, hold: ReadHold) -> None:
     # It lapses in any case.
     with contextlib.suppress(StoreError):
-        run.store.delete([run.hold_key(lease)])
+        run.store.delete([run.hold_key(hold)])
 
 
 @contextlib.contextmanager
 def held(run: StoredRun, id: str) -> Iterator[None]:
     """Keeps a checkpoint while something that will protect it for good is written."""
-    lease = new_lease(id)
-    run.touch(run.hold_key(lease))
+    hold = new_hold(id)
+    run.touch(run.hold_key(hold))
     try:
         check(run, [id])
         yield
     finally:
-        release(run, lease)
+        release(run, hold)
 
 
-def hold_for_reading(run: StoredRun, id: str) -> Lease | None:
+def hold_for_reading(run: StoredRun, id: str) -> ReadHold | None:
     """A reader that can't write, or can't get a deleter's answer, goes on without protection."""
-    lease = new_lease(id)
+    hold = new_hold(id)
     try:
-        run.touch(run.hold_key(lease))
+        run.touch(run.hold_key(hold))
     except StoreError:
         if run.is_deleted(id):
             raise deleted(run, id) from None
@@ -83,14 +87,14 @@ def hold_for_reading(run: StoredRun, id: str) -> Lease | None:
         with contextlib.suppress(Contested):
             check(run, [id])
     except BaseException:
-        release(run, lease)
+        release(run, hold)
         raise
-    return lease
+    return hold
 
 
-def renew(run: StoredRun, lease: Lease) -> Lease:
+def renew(run: StoredRun, hold: ReadHold) -> ReadHold:
     # The new key sorts after the old one, so a listing that is under way sees at least one of them.
-    new = new_lease(lease.checkpoint)
+    new = new_hold(hold.checkpoint)
     run.touch(run.hold_key(new))
-    release(run, lease)
+    release(run, hold)
     return new

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field, replace
 
 from ckptd_proto.names import attempt_of, step_of
@@ -20,7 +20,7 @@ from .history import History, Unflushed
 from .parallel import each
 from .run import StoredRun
 
-# Far below the life of a notice, so that clocks may differ and requests be slow.
+# Far below the life of an intent, so that clocks may differ and requests be slow.
 _DECIDE_WITHIN = 120.0
 _BATCH = 1000
 _TRIES = 5
@@ -75,6 +75,8 @@ class Rules:
     # Set by a leader: its newest durable checkpoint, and the earlier ones that may yet be flushed.
     newest: str | None = None
     owed: Set[str] = field(default_factory=frozenset)
+    # Set by a leader: see `retention.Labels`.
+    released: Mapping[str, str] = field(default_factory=dict)
     # Set once the user has agreed to a list.
     only: Set[str] | None = None
 
@@ -94,7 +96,9 @@ def _beyond_policy(history: History, rules: Rules, line: list[str]) -> set[str]:
     if policy.keeps_all or not line:
         return set()
     scores, unknown = history.scores(policy.keep_best.metric, line) if policy.keep_best else ({}, set())
-    beyond = set(line) - retention.kept(policy, line, scores) - unknown
+    aliases, unread = history.aliases(line) if policy.has_limit else ({}, set())
+    labels = retention.Labels(scores, aliases, history.tags, rules.released)
+    beyond = set(line) - retention.kept(policy, line, labels) - unknown - unread
     if beyond:
         try:
             commit = history.run.commit(line[0])
@@ -146,10 +150,10 @@ def _condemn(view: View, ids: Collection[str], abandoned: bool) -> list[str]:
     """Write the tombstones of those of `ids` that nobody has come to need since `view`."""
     history, run = view.history, view.history.run
     began = time.monotonic()
-    notices = [holds.new_lease(id) for id in ids]
+    intents = [holds.new_intent(id) for id in ids]
     doubtful: set[str] = set()
     try:
-        each(lambda notice: run.touch(run.notice_key(notice)), notices)
+        each(lambda intent: run.touch(run.intent_key(intent)), intents)
         # Commits are not listed again, as a new one can only lift a protection, unless it is one of `ids`.
         before, held = history.listing, run.holds()
         after = replace(before, attempts=run.attempts(), tags=run.tag_entries(), metrics=run.metrics_entries())
@@ -170,9 +174,9 @@ def _condemn(view: View, ids: Collection[str], abandoned: bool) -> list[str]:
 
         return [id for id, buried in zip(ids, each(bury, ids), strict=True) if buried]
     finally:
-        # A tombstone whose write failed may still land, so its notice stays until it lapses.
+        # A tombstone whose write failed may still land, so its intent stays until it lapses.
         with contextlib.suppress(StoreError):
-            run.store.delete([run.notice_key(notice) for notice in notices if notice.checkpoint not in doubtful])
+            run.store.delete([run.intent_key(intent) for intent in intents if intent.checkpoint not in doubtful])
 
 
 def _remove(
@@ -215,7 +219,7 @@ def _remove(
 
 def _drop_void_holds(view: View) -> None:
     run, now = view.history.run, time.time()
-    keys = [run.hold_key(lease) for lease in view.holds.readers if lease.expiry < now]
+    keys = [run.hold_key(hold) for hold in view.holds.readers if hold.expiry < now]
     keys += [run.hold_key(hold) for hold in view.holds.flushes if hold.holder in view.history.listing.commits]
     run.store.delete(keys)
 
@@ -256,7 +260,7 @@ def prune(catalog: Catalog, name: str, rules: Rules, *, dry_run: bool = False) -
     catalog.save_scores(name)
     if rules.attempt is None:
         run = catalog.run(name)
-        run.store.delete([run.notice_key(notice) for notice in run.notices() if notice.expiry < time.time()])
+        run.store.delete([run.intent_key(intent) for intent in run.intents() if intent.expiry < time.time()])
     return done
 
 

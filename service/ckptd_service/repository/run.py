@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from ckptd_proto import names
 
 from ..core import layout, records
-from ..core.holds import FlushHold, Holds, Lease
+from ..core.holds import DeleteIntent, FlushHold, Holds, ReadHold
 from ..core.records import AttemptRecord, CommitRecord, IndexRecord, LayoutRecord, MarkRecord, MetricsRecord, Record
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NotFound
@@ -64,11 +64,11 @@ class StoredRun:
     def metrics_key(self, entry: str) -> str:
         return f"{self.name}/metrics/{entry}.json"
 
-    def hold_key(self, hold: Lease | FlushHold) -> str:
+    def hold_key(self, hold: ReadHold | FlushHold) -> str:
         return f"{self.name}/holds/{hold}"
 
-    def notice_key(self, notice: Lease) -> str:
-        return f"{self.name}/deleting/{notice}"
+    def intent_key(self, intent: DeleteIntent) -> str:
+        return f"{self.name}/deleting/{intent}"
 
     def tombstone_key(self, checkpoint: str) -> str:
         return f"{self.name}/deleted/{checkpoint}"
@@ -199,11 +199,11 @@ class StoredRun:
     def holds(self) -> Holds:
         keys = self.store.list(f"{self.name}/holds/")
         return Holds(
-            frozenset(filter(None, map(Lease.parse, keys))), frozenset(filter(None, map(FlushHold.parse, keys)))
+            frozenset(filter(None, map(ReadHold.parse, keys))), frozenset(filter(None, map(FlushHold.parse, keys)))
         )
 
-    def notices(self) -> frozenset[Lease]:
-        return frozenset(filter(None, map(Lease.parse, self.store.list(f"{self.name}/deleting/"))))
+    def intents(self) -> frozenset[DeleteIntent]:
+        return frozenset(filter(None, map(DeleteIntent.parse, self.store.list(f"{self.name}/deleting/"))))
 
     def data_owners(self) -> frozenset[str]:
         return frozenset(filter(names.is_checkpoint_id, self.store.folders(f"{self.name}/data/")))

@@ -3,13 +3,16 @@
 import abc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ckptd_proto.limits import MAX_RECORD_BYTES
 
-from ..errors import Corrupt
+from ..errors import Corrupt, StoreError
 
 TRANSFERS = 8
 RECORD_CALLS = 16
+
+Operation = Literal["list", "put", "get", "delete"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,10 @@ class Store(abc.ABC):
 
     def local_path(self, key: str) -> str | None:
         """The object's file, if it has one that a process on this host could read."""
+        return None
+
+    def permission_remedy(self, operation: Operation, error: StoreError) -> str | None:
+        """What to allow, if `error` shows that the credentials lack the permission for `operation`."""
         return None
 
     def _check_size(self, key: str, size: int) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import hashlib
 import http.client
 import io
@@ -10,21 +11,23 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
-import boto3
 import botocore.config
 import botocore.exceptions as boto_errors
+import botocore.loaders
+import botocore.session
 import urllib3.exceptions
 from zlib_ng import zlib_ng
 
+from ckptd_proto import schemes
+
 from ..errors import NotFound, ServiceError, StoreError
 from ..logs import scrub
-from .base import RECORD_CALLS, TRANSFERS, Body, Store
+from .base import RECORD_CALLS, TRANSFERS, Body, Operation, Store
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
     from mypy_boto3_s3.type_defs import ListObjectsV2OutputTypeDef
 
-_ATTEMPTS = 5
 _BATCH = 1000
 # urllib3 gives each write of a body no longer than a connection gets to open.
 _WRITE_BYTES = 512 << 10
@@ -35,6 +38,7 @@ _BUSY |= {"Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommu
 _NO_CREDENTIALS = boto_errors.NoCredentialsError, boto_errors.CredentialRetrievalError
 # How a service that lacks CRC32 checksums or unsigned bodies may turn them down.
 _UNSUPPORTED = {"NotImplemented", "InvalidArgument", "InvalidRequest", "XAmzContentSHA256Mismatch"}
+_ACTIONS = {"list": "s3:ListBucket", "put": "s3:PutObject", "get": "s3:GetObject", "delete": "s3:DeleteObject"}
 
 T = TypeVar("T")
 
@@ -112,16 +116,31 @@ def _drop_needless_expect(request: Any, **_: object) -> None:
         del request.headers["Expect"]
 
 
+@functools.cache
+def _loader() -> botocore.loaders.Loader:
+    return botocore.loaders.create_loader(os.environ.get("AWS_DATA_PATH"))
+
+
+def new_session() -> botocore.session.Session:
+    """It reads the settings and credentials anew, but not the description of S3, which takes far longer."""
+    session = botocore.session.get_session()
+    session.register_component("data_loader", _loader())
+    return session
+
+
+def tries_from_environment() -> int | None:
+    tries = os.environ.get("AWS_MAX_ATTEMPTS", "").strip()
+    if tries and not (tries.isdecimal() and int(tries) > 0):
+        raise ValueError(f"AWS_MAX_ATTEMPTS: {tries!r} is not a whole number of 1 or more.")
+    return int(tries) if tries else None
+
+
 class S3Store(Store):
     def __init__(self, url: str) -> None:
         self.url = url
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix and prefix + "/"
-        attempts = os.environ.get("AWS_MAX_ATTEMPTS", "").strip() or str(_ATTEMPTS)
-        if not (attempts.isdecimal() and int(attempts) > 0):
-            raise ValueError(f"AWS_MAX_ATTEMPTS: {attempts!r} is not a whole number of 1 or more.")
-        self._attempts = int(attempts)
-        for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+        for name in schemes.S3.endpoint_variables:
             if (endpoint := os.environ.get(name)) and not endpoint.lower().startswith(("http://", "https://")):
                 raise ValueError(f"{name}: {scrub(endpoint)!r} must start with http:// or https://.")
         self._lock = threading.Lock()
@@ -137,12 +156,13 @@ class S3Store(Store):
                     connect_timeout=5,
                     read_timeout=60,
                     max_pool_connections=2 * TRANSFERS + RECORD_CALLS,
-                    retries={"mode": "standard", "total_max_attempts": self._attempts},
+                    # `RetryingStore` repeats the calls, also those that break off in the middle of a body.
+                    retries={"mode": "standard", "total_max_attempts": 1},
                     request_checksum_calculation="when_required",
                     response_checksum_validation="when_required",
                     s3={"payload_signing_enabled": signed},
                 )
-                client = boto3.Session().client("s3", config=config)
+                client = cast("S3Client", new_session().create_client("s3", config=config))
                 client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
                 client.meta.events.register("before-sign.s3.PutObject", _drop_needless_expect)
                 self._clients[signed] = client
@@ -192,16 +212,23 @@ class S3Store(Store):
             cause = self._cause(error)
             if cause is None:
                 raise NotFound(f"{self.name(key)} is missing.") from None
-            said = str(error)
+            said, code = str(error), ""
             if isinstance(error, boto_errors.ClientError):
                 status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-                said = f"{status} {_code(error)} ({error.response.get('Error', {}).get('Message')})"
+                code = _code(error)
+                said = f"{status} {code} ({error.response.get('Error', {}).get('Message')})"
             remedy = {
                 "refused": " Check the bucket's name, the credentials and their permissions.",
                 "unreachable": " Check the network and AWS_ENDPOINT_URL.",
                 "busy": "",
             }[cause]
-            raise StoreError(f"can't {verb} {self.name(key)}: {scrub(said).rstrip('.')}.{remedy}", cause) from error
+            raise StoreError(
+                f"can't {verb} {self.name(key)}: {scrub(said).rstrip('.')}.{remedy}", cause, code
+            ) from error
+
+    def permission_remedy(self, operation: Operation, error: StoreError) -> str | None:
+        denied = error.code == "AccessDenied"
+        return f"Allow {_ACTIONS[operation]} on {self.url}, as deploy/s3-policy.json does." if denied else None
 
     def put(self, key: str, body: Body) -> None:
         with self._errors("write", key):
@@ -304,4 +331,5 @@ class S3Store(Store):
                 raise StoreError(
                     f"can't delete s3://{self._bucket}/{failure.get('Key')}: {failure.get('Code')}.",
                     "refused" if failure.get("Code") == "AccessDenied" else "busy",
+                    failure.get("Code", ""),
                 )

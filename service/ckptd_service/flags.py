@@ -1,0 +1,43 @@
+"""A sidecar's flags, declared once. `ckptd serve` and the variables are made from this table."""
+
+from dataclasses import dataclass
+
+from ckptd_proto import places, schemes
+
+DEFAULT_HTTP = "127.0.0.1:8477"
+DRAIN_GRACE = 25.0
+DRAIN_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class Flag:
+    metavar: str
+    # In words, for --help.
+    default: str
+    help: str
+    repeats: bool = False
+    # Whether `ckptd dashboard` takes it too.
+    for_dashboard: bool = False
+
+
+# `config.settings` says what each value means.
+FLAGS = {
+    "--store": Flag("URL", places.DEFAULT_STORE, f"A folder, or {schemes.FORMS}.", for_dashboard=True),
+    "--buffer-dir": Flag("DIR", "in /dev/shm", "Where shards wait. Best in memory."),
+    "--buffer-size": Flag("SIZE", "half of the memory", "The buffer's budget, such as 64GiB."),
+    "--listen": Flag("ADDRESS", "the store's own socket", "unix:PATH or HOST:PORT for gRPC. May repeat.", repeats=True),
+    "--http": Flag("HOST:PORT", DEFAULT_HTTP, "For REST and the dashboard, or 'off'.", for_dashboard=True),
+    "--advertise": Flag("HOST[:PORT]", "the route to MASTER_ADDR", "Where other nodes' sidecars reach this one."),
+    "--group": Flag("GROUP", "only this user", "Whose members may use the sockets and the buffer."),
+    "--tls-cert": Flag("FILE", "no TLS", "The certificate for every TCP listener, in PEM.", for_dashboard=True),
+    "--tls-key": Flag("FILE", "no TLS", "Its key.", for_dashboard=True),
+    "--drain-grace": Flag("TIME", f"{DRAIN_GRACE:.0f}s", "After SIGTERM, the wait for trainers' last saves."),
+    "--drain-timeout": Flag("TIME", f"{DRAIN_TIMEOUT:.0f}s", "After SIGTERM, the wait for the store."),
+    "--log-format": Flag("text|json", "text", "How to write the log.", for_dashboard=True),
+    "--log-level": Flag("LEVEL", "info", "debug, info, warning or error.", for_dashboard=True),
+    "--waits": Flag("NAME=TIME,...", "as in the docs", "The sidecar's other waits, such as peer_gone=30s."),
+}
+
+
+def variable(flag: str) -> str:
+    return "CKPTD_" + flag.removeprefix("--").upper().replace("-", "_")

@@ -1,0 +1,116 @@
+"""Applies an attempt's retention policy after its commits, without holding up the next flush."""
+
+import functools
+import logging
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from ckptd_proto import text
+from ckptd_proto.names import step_of
+
+from ...errors import ServiceError
+from ...logs import about
+from ...repository import prune
+from ...repository.history import History
+from ..runtime.tasks import Worker
+
+if TYPE_CHECKING:
+    from .leading import Leading
+    from .runner import AttemptRunner
+
+log = logging.getLogger(__name__)
+
+# A pass lists the whole run, so in a long one passes are spaced out.
+_REST_FACTOR = 4
+_LONGEST_REST = 30.0
+# With this many released aliases, it is worth a listing to see which no checkpoint has any more.
+_MANY_RELEASED = 512
+
+
+class Pruner:
+    def __init__(self, attempt: "AttemptRunner", leading: "Leading") -> None:
+        # Why the last pass failed.
+        self.error = ""
+        self._attempt = attempt
+        self._leading = leading
+        self._released: dict[str, str] = {}
+        self._due = self._in_pass = False
+        self._awaited = 0
+        self._worker = Worker(attempt.context.tasks, "retention", attempt.run, self._work)
+
+    @property
+    def busy(self) -> bool:
+        return self._due or self._in_pass
+
+    def stop(self) -> None:
+        self._worker.stop()
+        self._due = self._in_pass = False
+
+    def ask(self) -> None:
+        """Have a pass made soon, if this attempt is the one to apply a policy."""
+        attempt = self._attempt
+        if not (self._leading.adopted or attempt.fenced_by or attempt.record.retention.keeps_all):
+            self._due = True
+            self._worker.start()
+
+    def ask_again(self) -> None:
+        """Have another pass made, as something other than a commit has changed what the policy keeps."""
+        if self._leading.leader.newest_durable:
+            self.ask()
+            self._leading.announce()
+
+    def release(self, aliases: Mapping[str, str]) -> None:
+        """Note aliases that a framework has removed, each with the save that was its newest at the time."""
+        self._released |= {alias: max(id, self._released.get(alias, "")) for alias, id in aliases.items()}
+        if any(id <= self._leading.leader.newest_durable for id in aliases.values()):
+            self.ask_again()
+
+    async def finish(self) -> None:
+        """Return once no pass is due or under way."""
+        self._awaited += 1
+        self._attempt.changed.fire()
+        try:
+            await self._attempt.changed.until(lambda: not self.busy)
+        finally:
+            self._awaited -= 1
+
+    def _is_hurried(self) -> bool:
+        return self._attempt.draining or self._attempt.ranks.need_flushes or self._awaited > 0
+
+    async def _work(self) -> None:
+        while self._due:
+            self._due, self._in_pass, began = False, True, time.monotonic()
+            await self._prune()
+            self._in_pass = False
+            self._leading.announce()
+            rest = min(_LONGEST_REST, _REST_FACTOR * (time.monotonic() - began))
+            await self._attempt.changed.until(self._is_hurried, rest)
+
+    async def _prune(self) -> None:
+        attempt, leader, context = self._attempt, self._leading.leader, self._attempt.context
+        rules = prune.Rules(
+            attempt.record.retention, newest=leader.newest_durable, owed=leader.unsettled, released=dict(self._released)
+        )
+        try:
+            done = await context.pools.records.run(functools.partial(prune.prune, context.catalog, attempt.run, rules))
+            if len(self._released) > _MANY_RELEASED:
+                await self._forget_released(min([leader.newest_durable, *leader.unsettled]))
+        except Exception as error:
+            self.error = f"retention was not applied: {error}"
+            if isinstance(error, ServiceError):
+                log.error("%s", self.error, extra=about(attempt.run))
+            else:
+                context.tasks.note_failure("retention", attempt.run, error)
+            return
+        self.error = ""
+        if done.deleted:
+            steps = text.listing([step_of(id) for id in done.deleted])
+            log.info("deleted step %s, which freed %s", steps, text.size(done.freed_bytes), extra=about(attempt.run))
+
+    async def _forget_released(self, before: str) -> None:
+        """Forget the aliases that were released before that id, unless a durable checkpoint still has them."""
+        catalog, run = self._attempt.context.catalog, self._attempt.run
+        stored = await self._attempt.context.pools.records.run(lambda: History.stored(catalog, run).checkpoints())
+        in_use = {alias for checkpoint in stored for alias in checkpoint.aliases}
+        self._released = {alias: id for alias, id in self._released.items() if id >= before or alias in in_use}

@@ -1,0 +1,1 @@
+"""Finding a checkpoint's shards, and reading them from the nearest copy."""

@@ -1,0 +1,81 @@
+"""Before a restore: finishes the flushes and commits that the run's last job left undone."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Sequence
+
+from ...core.messages import Report
+from ...core.records import Contact
+from ...core.tally import STORE
+from ...errors import ServiceError
+from ...logs import about
+from ...repository import salvage
+from ...repository.history import History
+from ...repository.salvage import Salvaged
+from ..node import Node
+from .locator import ShardLocator, Survey
+
+log = logging.getLogger(__name__)
+
+
+class Recovery:
+    def __init__(self, node: Node, locator: ShardLocator) -> None:
+        self._node = node
+        self._locator = locator
+
+    async def recover(self, run: str, members: Sequence[Contact]) -> History:
+        """Return the run with all that any buffer or unfinished flush adds to it, and see that this becomes durable.
+
+        A checkpoint whose shards are all in the store is committed here. For any other, this node adopts its attempt.
+        """
+        history, survey = await self._locator.survey(run, members)
+        if not survey.salvaged:
+            return history
+        in_thread = self._node.pools.records.run
+        owed = [survey.salvaged[id] for id in await in_thread(lambda: list(history.line(survey.salvaged)))]
+        latest = await in_thread(history.latest) if owed else None
+        orphans = [found for found in owed if not self._is_in_hand(run, found)]
+        self._adopt(run, history.next_attempt(), survey, [found for found in orphans if not found.is_uploaded])
+        commits = [
+            self._node.context.tasks.detach("recovery", run, self._commit(run, found, latest))
+            for found in orphans
+            if found.is_uploaded and not self._is_in_hand(run, found)
+        ]
+        if commits:
+            await asyncio.wait(commits, timeout=self._node.settings.waits.hold)
+            history, _ = await self._locator.survey(run, members)
+        return history
+
+    def _is_in_hand(self, run: str, found: Salvaged) -> bool:
+        """Whether a leader is going to commit it without help."""
+        attempt = self._node.attempts.get((run, found.tally.attempt.id))
+        if attempt is None or attempt.is_stuck(found.tally.id):
+            return False
+        # A leader goes on counting a node's shards for a while after it has gone.
+        return attempt.team is None or (bool(attempt.ranks.watchers) and not attempt.silent_nodes)
+
+    async def _commit(self, run: str, found: Salvaged, latest: str | None) -> None:
+        work = functools.partial(salvage.commit, self._node.catalog.run(run), found, is_latest=found.tally.id == latest)
+        # It can be read without its commit, so credentials that only read are enough.
+        with contextlib.suppress(ServiceError):
+            await self._node.pools.records.run(work)
+            step = found.checkpoint.step
+            log.info("committed step %d, whose shards were all in the store", step, extra=about(run, step))
+
+    def _adopt(self, run: str, term: str, survey: Survey, orphans: Sequence[Salvaged]) -> None:
+        for record in {found.tally.attempt for found in orphans}:
+            tallies = [found.tally for found in survey.salvaged.values() if found.tally.attempt == record]
+            copies = [by_node for tally in tallies for by_node in tally.copies.values()]
+            holders = {node for by_node in copies for node in by_node} - {STORE}
+            stored = Report(
+                STORE,
+                shards=tuple(by_node[STORE] for by_node in copies if STORE in by_node),
+                piece_lists={name: data for tally in tallies for name, data in tally.piece_lists.items()},
+            )
+            attempt = self._node.attempt(run, record)
+            attempt.ranks.last_seen = time.monotonic()
+            self._node.start(attempt)
+            attempt.adopt(term, [survey.contacts[node] for node in holders], stored)

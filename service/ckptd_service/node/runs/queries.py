@@ -1,0 +1,133 @@
+"""Runs as this sidecar sees them: what the store lists, and what is still in the buffer."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from ckptd_proto.names import step_of
+
+from ...core.models import Checkpoint, Problem
+from ...errors import Corrupt, NotFound, StoreError
+from ...repository.catalog import Listing
+from ...repository.history import History, Unflushed
+from ..attempt.runner import AttemptRunner
+from ..node import Node
+from .listings import Listings
+
+# Dashboards must leave most of the pool for records to the flushes.
+_LOOKS_AT_ONCE = 4
+
+T = TypeVar("T")
+
+
+def _as_it_stands(attempt: AttemptRunner, checkpoint: Checkpoint) -> Checkpoint:
+    """Without a leader, nobody can vouch that the other nodes still have their shards."""
+    doubtful = checkpoint.status == "buffered" and attempt.is_leaderless
+    return checkpoint.model_copy(update={"status": "incomplete"}) if doubtful else checkpoint
+
+
+class Runs:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._listings = Listings(
+            node.context.tasks, lambda run: self.ask_store(lambda: node.catalog.listing(run)), node.of_run
+        )
+        self._looks = asyncio.Semaphore(_LOOKS_AT_ONCE)
+        # Listings that outlasted their caller's patience. No more are started until they end.
+        self._overdue: dict[str, asyncio.Task[Any]] = {}
+        self.read_trouble: tuple[StoreError, float] | None = None
+
+    async def ask_store(self, work: Callable[[], T]) -> T:
+        try:
+            result = await self._node.pools.records.run(work)
+        except StoreError as error:
+            self.read_trouble = error, self.read_trouble[1] if self.read_trouble else time.time()
+            raise
+        self.read_trouble = None
+        return result
+
+    async def probe(self) -> None:
+        """Raises `StoreError` unless the store answers."""
+        await self.ask_store(lambda: self._node.catalog.store.list(".probe/"))
+
+    def _is_live(self, run: str) -> bool:
+        return any(attempt.started and (attempt.ranks.watchers or attempt.owed) for attempt in self._node.of_run(run))
+
+    def _unflushed(self, run: str) -> Unflushed:
+        attempts = [a for a in self._node.of_run(run) if a.started]
+        records = {attempt.record.id: attempt.record for attempt in attempts}
+        checkpoints = {id: _as_it_stands(attempt, c) for attempt in attempts for id, c in attempt.checkpoints.items()}
+        for shard, message in self._node.damaged.get(run, ()):
+            id, problem = shard.checkpoint, Problem(error=Corrupt.kind, message=message)
+            if not (id in checkpoints and checkpoints[id].complete):
+                records[shard.attempt.id] = shard.attempt
+                checkpoints[id] = Checkpoint(id=id, step=step_of(id), status="failed", problem=problem)
+        return Unflushed(records, checkpoints)
+
+    async def _within(self, patience: float, subject: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if subject not in self._overdue:
+            task = self._node.context.tasks.detach("listing", None, work())
+            if (await asyncio.wait([task], timeout=patience))[0]:
+                return task.result()
+            self._overdue[subject] = task
+            task.add_done_callback(lambda _: self._overdue.pop(subject, None))
+        raise StoreError(f"{self._node.settings.store} did not answer within {patience:.0f} s.", "unreachable")
+
+    async def _answer(
+        self,
+        run: str,
+        question: Callable[[History], T],
+        listing: Listing,
+        unflushed: Unflushed,
+        stale: StoreError | None,
+    ) -> T:
+        # The pool for records may be full of calls to a store that hangs.
+        pool = self._node.pools.cpu if stale else self._node.pools.records
+        return await pool.run(lambda: question(History(self._node.catalog, run, listing, unflushed, stale)))
+
+    async def read(self, run: str, question: Callable[[History], T], *, patience: float | None = None) -> T:
+        """Ask about a run. With `patience`, one that is being saved here is described even in an outage."""
+        unflushed, stale = self._unflushed(run), None
+        if patience is None or not self._is_live(run):
+            listing = await self._listings.fresh(run, unflushed)
+        else:
+            try:
+                listing = await self._within(patience, run, lambda: self._listings.fresh(run, unflushed))
+            except StoreError as error:
+                listing, stale = self._listings.last(run), error
+        return await self._answer(run, question, listing, unflushed, stale)
+
+    async def look(self, run: str, question: Callable[[History], T], *, fresh: bool) -> T:
+        """As `read`, for REST and the dashboard. Unless `fresh`, a long run's listing may be some seconds old."""
+        async with contextlib.nullcontext() if self._is_live(run) else self._looks:
+            unflushed = self._unflushed(run)
+            if not (fresh or self.read_trouble) and (listing := self._listings.recent(run, unflushed)):
+                return await self._answer(run, question, listing, unflushed, None)
+            return await self.read(run, question, patience=self._node.settings.waits.dashboard)
+
+    async def names(self, wanted: Callable[[str], bool], limit: int) -> list[str]:
+        """The first runs whose names are `wanted`. In an outage, those that are being saved here."""
+        live = {attempt.run for attempt in self._node.attempts.values() if self._is_live(attempt.run)}
+        list_runs = functools.partial(self.ask_store, lambda: self._node.catalog.run_names(wanted, limit))
+        try:
+            stored = await (self._within(self._node.settings.waits.dashboard, "/", list_runs) if live else list_runs())
+        except StoreError:
+            if not live:
+                raise
+            stored = []
+        return sorted({*stored, *filter(wanted, live)})[:limit]
+
+    async def begin(self, run: str) -> tuple[str, bool]:
+        """The id for a new attempt, and whether the run has checkpoints."""
+
+        def question(history: History) -> tuple[str, bool]:
+            try:
+                used = bool(history.complete or history.latest())
+            except (Corrupt, NotFound):
+                used = True
+            return history.next_attempt(), used
+
+        return await self.read(run, question)

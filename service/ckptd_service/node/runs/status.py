@@ -1,0 +1,143 @@
+"""Describes a sidecar without asking the store, so that it answers in an outage too."""
+
+import functools
+import importlib.metadata
+import os
+import time
+from datetime import datetime, timezone
+
+from ... import host
+from ...core.models import AtRisk, AttemptStatus, BufferStatus, Job, Owed, RankStatus, SidecarStatus, StoreStatus
+from ...errors import NotFound, ServiceError
+from ..attempt.runner import AttemptRunner
+from ..node import Node
+from ..runtime.peer_protocol import JOB, Question
+from .queries import Runs
+
+_memory_limit = functools.cache(host.memory_limit)
+
+_DESERTED_SHOWN = 3600.0
+
+
+@functools.cache
+def version() -> str:
+    return importlib.metadata.version("ckptd")
+
+
+def _deserted(node: Node) -> set[AttemptRunner]:
+    """The runs' last attempts whose trainers have died lately. In time the job may have moved to other nodes."""
+    by_id = sorted((a for a in node.attempts.values() if a.started or a.ranks.watchers), key=lambda a: a.record.id)
+    last = {attempt.run: attempt for attempt in by_id}.values()
+    return {
+        a for a in last if a.started and a.ranks.have_died and time.monotonic() - a.ranks.last_seen < _DESERTED_SHOWN
+    }
+
+
+def _attempt(attempt: AttemptRunner, deserted: bool) -> AttemptStatus:
+    fenced = attempt.fenced_by and f"fenced by attempt {attempt.fenced_by}"
+    durable = attempt.checkpoints.newest_durable
+    since = durable.saved_at.timestamp() if durable and durable.saved_at else attempt.ranks.first_seen
+    return AttemptStatus(
+        run=attempt.run,
+        id=attempt.record.id,
+        world_size=attempt.record.world_size,
+        role="leader" if attempt.leading else "follower",
+        connected_ranks=tuple(sorted(attempt.ranks.connected)),
+        deserted=deserted,
+        durable_step=durable.step if durable else None,
+        unsaved_seconds=max(0.0, time.time() - since),
+        unfinished=tuple(c for _, c in sorted(attempt.checkpoints.items()) if not (c.complete or c.superseded)),
+        error=attempt.trouble.message
+        if attempt.trouble
+        else attempt.silent_nodes or attempt.announcement.prune_error or fenced,
+    )
+
+
+def _buffer(node: Node) -> BufferStatus:
+    buffer = node.buffer
+    # Not `node.use`, which takes each slot's lock.
+    busy = (slot for slot in buffer.slots.values() if slot.pins or slot.claim or node.holds_unsettled(slot))
+    return BufferStatus(
+        folder=str(buffer.folder),
+        budget_bytes=buffer.size,
+        used_bytes=buffer.used,
+        busy_bytes=sum(slot.cost for slot in busy),
+        slots=len(buffer.slots),
+        waiting_saves=sum(attempt.ranks.starved for attempt in node.attempts.values()),
+        in_memory=buffer.in_memory,
+        volume_free_bytes=buffer.volume_free,
+        memory_limit_bytes=_memory_limit(),
+    )
+
+
+def _store(node: Node, runs: Runs) -> StoreStatus:
+    troubles = ((a.trouble.message, a.trouble.since) for a in node.attempts.values() if a.trouble)
+    trouble, last = next(troubles, runs.read_trouble), node.store.last_error
+    return StoreStatus(
+        url=node.settings.store,
+        healthy=trouble is None,
+        error=str(trouble[0]) if trouble else None,
+        failing_since=datetime.fromtimestamp(trouble[1], timezone.utc) if trouble else None,
+        last_error=last[0] if last else None,
+        last_error_at=datetime.fromtimestamp(last[1], timezone.utc) if last else None,
+        uploaded_bytes=node.store.uploaded_bytes,
+        upload_bytes_per_second=node.store.upload_rate,
+    )
+
+
+def status(node: Node, runs: Runs) -> SidecarStatus:
+    owed = node.owed()
+    oldest = min((c.saved_at.timestamp() for _, c in owed if c.saved_at), default=None)
+    deserted = _deserted(node)
+    attempts = [_attempt(attempt, attempt in deserted) for attempt in node.attempts.values()]
+    owing = {(attempt.run, attempt.record.id) for attempt in node.attempts.values() if attempt.owed}
+    return SidecarStatus(
+        version=version(),
+        host=node.peers.host,
+        pid=os.getpid(),
+        time=datetime.now(timezone.utc),
+        state="draining" if node.draining else "serving",
+        embedded=node.settings.idle_exit is not None,
+        store_only=node.settings.store_only,
+        buffer=_buffer(node),
+        store=_store(node, runs),
+        queue=tuple(Owed(run=run, id=c.id, step=c.step, nbytes=c.nbytes, replicated=c.replicated) for run, c in owed),
+        at_risk=AtRisk(
+            checkpoints=len(owed),
+            nbytes=sum(c.nbytes for _, c in owed),
+            oldest_seconds=None if oldest is None else max(0.0, time.time() - oldest),
+        ),
+        attempts=tuple(
+            a for a in attempts if a.connected_ranks or a.deserted or a.unfinished or (a.run, a.id) in owing
+        ),
+        warnings=(*node.warnings, *node.context.tasks.warnings),
+    )
+
+
+def job_as_known_here(node: Node, attempt: AttemptRunner, error: str | None = None) -> Job:
+    own = {status.rank: status for status in attempt.rank_statuses()}
+    ranks = [own.get(rank) or RankStatus(rank=rank) for rank in range(attempt.record.world_size)]
+    leader = attempt.team.leader if attempt.team else None
+    return Job(
+        run=attempt.run,
+        attempt=attempt.record.id,
+        world_size=attempt.record.world_size,
+        leader=leader.host if leader else node.peers.host,
+        ranks=tuple(attempt.leading.ranks() if attempt.leading else ranks),
+        error=error,
+    )
+
+
+async def job(node: Node, run: str) -> Job:
+    """The ranks of the run's newest attempt here. A follower asks its leader, which hears from all."""
+    attempts = [attempt for attempt in node.of_run(run) if attempt.ranks.watchers or attempt.started]
+    if not attempts:
+        raise NotFound(f"no job of run {run!r} has used this sidecar. Ask one of its own nodes.")
+    attempt = max(attempts, key=lambda attempt: (attempt.started, attempt.record.id))
+    if attempt.team is None or attempt.team.leader is None:
+        return job_as_known_here(node, attempt)
+    try:
+        question = Question(run, attempt=attempt.record.id)
+        return await node.peers.ask(attempt.team.leader, JOB, question, node.settings.waits.stranger)
+    except ServiceError as error:
+        return job_as_known_here(node, attempt, str(error))

@@ -1,0 +1,141 @@
+"""The calls between sidecars, and their messages: JSON, or raw bytes for shards.
+
+A job's sidecars may be of different releases, so a field is only ever added, with a default.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal, TypeVar
+
+import pydantic
+
+from ...core.messages import Inventory, Report
+from ...core.models import Job
+from ...core.records import AttemptRecord, CheckpointId, Chunk, Contact, LayoutRecord, RunName
+
+SERVICE = "ckptd.peer.v1.Peer"
+# Names the node and the store that the caller expects, so that a reused address can't pass for it.
+ADDRESSEE_KEY = "ckptd-addressee"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Appointment:
+    """The first message from a leader."""
+
+    run: RunName
+    attempt: AttemptRecord
+    term: str
+    leader: Contact
+    follower: Contact
+
+
+@dataclass(frozen=True)
+class Question:
+    """Each call uses only the fields that it needs."""
+
+    run: RunName
+    checkpoint: CheckpointId | Literal[""] = ""
+    attempt: str = ""
+    rank: int = 0
+    positions: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ShardIndex:
+    tree: tuple[int, int]
+    chunks: tuple[Chunk, ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a shard is, other than in a committed index."""
+
+    holders: tuple[Contact, ...] = ()
+    # The digest of an index that no commit names yet.
+    index: str | None = None
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a reader needs before it can ask for any shard."""
+
+    world_size: int
+    # The body of the layout record, or nothing.
+    layout: bytes
+
+    @classmethod
+    def of(cls, world_size: int, layout: LayoutRecord | None) -> "Outline":
+        """It takes long for a large job, so call it in a pool."""
+        return cls(world_size, layout.model_dump_json().encode() if layout else b"")
+
+
+@functools.cache
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(kind)
+
+
+def dump(value: object) -> bytes:
+    kind: Any = type(value)
+    return b"" if value is None else _adapter(kind).dump_json(value)
+
+
+def parse(kind: type[T], data: bytes) -> T:
+    value: T = _adapter(kind).validate_json(data)  # type: ignore[arg-type]
+    return value
+
+
+@dataclass(frozen=True)
+class Query(Generic[T]):
+    """A call that takes a `Question` and gives one answer."""
+
+    name: str
+    parse_answer: Callable[[bytes], T]
+    kind = "unary_unary"
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    kind: Literal["unary_stream", "stream_stream"]
+
+
+# The leader sends an `Appointment` and then `Announcement`s. The follower sends `Report`s.
+LEAD = Stream("Lead", "stream_stream")
+# The sender gives a seal record and, if the first answer is not empty, the shard's bytes.
+REPLICATE = Stream("Replicate", "stream_stream")
+# Takes a `Question`, and gives each chunk as one message.
+READ = Stream("Read", "unary_stream")
+INVENTORY = Query[Inventory]("Inventory", lambda data: parse(Inventory, data))
+OUTLINE = Query[Outline | None]("Outline", lambda data: parse(Outline, data) if data else None)
+PLACE = Query[Place]("Place", lambda data: parse(Place, data))
+INDEX = Query[ShardIndex]("Index", lambda data: parse(ShardIndex, data))
+JOB = Query[Job]("Job", lambda data: parse(Job, data))
+
+
+class PieceLists:
+    """Sends a rank's list of pieces only when it changes. Each end of a link keeps one, and they stay alike."""
+
+    def __init__(self) -> None:
+        self._by_rank: dict[int, Mapping[str, bytes]] = {}
+
+    def _remember(self, report: Report) -> None:
+        new: dict[int, dict[str, bytes]] = {}
+        for shard in report.shards:
+            new.setdefault(shard.rank, {})[shard.pieces] = report.piece_lists[shard.pieces]
+        self._by_rank |= new
+
+    def _known(self) -> dict[str, bytes]:
+        return {name: data for lists in self._by_rank.values() for name, data in lists.items()}
+
+    def strip(self, report: Report) -> Report:
+        known = self._known()
+        self._remember(report)
+        return replace(report, piece_lists={n: data for n, data in report.piece_lists.items() if n not in known})
+
+    def fill(self, report: Report) -> Report:
+        report = replace(report, piece_lists={**self._known(), **report.piece_lists})
+        self._remember(report)
+        return report

@@ -1,0 +1,37 @@
+"""The three bounded thread pools. Work goes in as values and comes back as values."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from ...stores import RECORD_CALLS, TRANSFERS
+
+T = TypeVar("T")
+
+CPU_THREADS = min(8, len(os.sched_getaffinity(0)))
+
+
+class Pool:
+    def __init__(self, name: str, threads: int) -> None:
+        self._executor = ThreadPoolExecutor(threads, thread_name_prefix=name)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """If cancelled, it still waits for work that has begun, so that pins outlast their use."""
+        submitted = self._executor.submit(work)
+        future = asyncio.wrap_future(submitted)
+        try:
+            return await asyncio.shield(future)
+        except asyncio.CancelledError:
+            if not submitted.cancel():
+                await asyncio.wait([future])
+                future.exception()
+            raise
+
+
+class Pools:
+    def __init__(self) -> None:
+        self.cpu = Pool("cpu", CPU_THREADS)
+        self.transfers = Pool("transfer", TRANSFERS)
+        self.records = Pool("record", RECORD_CALLS)

@@ -1,0 +1,124 @@
+"""Hands out slots, and waits for room when there is none."""
+
+import contextlib
+import math
+import time
+
+from ckptd_proto import text
+from ckptd_proto.names import step_of
+
+from ...buffer import budget
+from ...buffer.slot import Claim, Slot
+from ...errors import NoRoom, SlotGone
+from ..attempt.runner import AttemptRunner
+from ..node import Node
+from .writer import Writer
+
+# One to keep the newest checkpoint, and one to take the next.
+_WARM_SLOTS = 2
+# Clients release their locks without a word, so a wait for room also looks now and then.
+_LOOK_AGAIN = 0.1
+
+
+class Reservations:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._buffer = node.buffer
+
+    async def prepare(self, writer: Writer, size: int, growth: int) -> list[Slot]:
+        """Allocate the slots that a rank's first saves will use, as far as there is room."""
+        self._buffer.check_fits(size, writer.attempt.seats)
+        share = self._node.share(writer.attempt)
+        size = max(size, min(size + growth, budget.largest(share)))
+        slots = []
+        with contextlib.ExitStack() as pins:
+            # What a restore may be about to read stays where it is.
+            for slot in self._buffer.slots.values():
+                if self._node.use(slot) is budget.Use.CACHE:
+                    pins.enter_context(slot.pinned())
+            for _ in range(_WARM_SLOTS):
+                if taken := await self._buffer.take(writer.owner, size, 0, share, self._node.use):
+                    pins.enter_context(taken.pinned())
+                    slots.append(taken)
+        return slots
+
+    async def reserve(self, writer: Writer, id: str, size: int, label_bytes: int, patience: float) -> Slot:
+        """Claim a slot for one shard. Raises `NoRoom` after `patience` seconds."""
+        attempt, extra = writer.attempt, budget.extra_for(size, label_bytes)
+        self._node.start(attempt)
+        self._buffer.check_fits(size, attempt.seats, extra)
+        for slot in self._claimed(writer, id):
+            # The call is being repeated, as its answer was lost or the slot turned out unusable.
+            if not slot.pins:
+                self._buffer.remove(slot)
+        attempt.check_not_fenced()
+        attempt.ranks.note_save(writer.rank, id, size)
+        slot = await self.take(attempt, writer.rank, id, size, extra, patience)
+        slot.claim = Claim(attempt.record.id, id, writer.client, size, time.monotonic())
+        if not attempt.leading:
+            # The leader shows how far each rank has got.
+            attempt.report()
+        return slot
+
+    async def take(
+        self, attempt: AttemptRunner, rank: int, id: str, size: int, extra: int, patience: float = math.inf
+    ) -> Slot:
+        """Wait for an empty slot. The caller claims or pins it before it next awaits."""
+        node, began, starved = self._node, time.monotonic(), False
+        try:
+            while True:
+                node.tidy()
+                if slot := await self._buffer.take((attempt.run, rank), size, extra, node.share(attempt), node.use):
+                    return slot
+                waited = time.monotonic() - began
+                if not starved and waited > node.settings.waits.starved:
+                    starved = True
+                    attempt.ranks.starved += 1
+                    attempt.report()
+                if waited >= patience:
+                    raise NoRoom(
+                        f"step {step_of(id)} ({text.size(size)}) found no room in the buffer of "
+                        f"{text.size(self._buffer.size)} after {patience:.0f} s: {self._why_no_room(attempt)}"
+                    )
+                await node.context.room.wait(_LOOK_AGAIN)
+                attempt.check_not_fenced()
+        finally:
+            if starved:
+                attempt.ranks.starved -= 1
+                attempt.report()
+
+    def _why_no_room(self, own: AttemptRunner) -> str:
+        for attempt in (own, *self._node.attempts.values()):
+            for checkpoint in attempt.checkpoints.unsettled:
+                what = f"step {checkpoint.step}" + ("" if attempt.run == own.run else f" of run {attempt.run!r}")
+                if attempt.silent_nodes:
+                    return f"{what} is held up, as {attempt.silent_nodes}"
+                if checkpoint.missing_ranks:
+                    return f"{what} is still incomplete, as {text.silent(checkpoint.missing_ranks)}"
+                if attempt.trouble:
+                    return f"{what} is not flushed yet: {attempt.trouble.message}"
+                return (
+                    f"{what} is still being flushed to {self._node.settings.store}. "
+                    "Save less often, or raise --buffer-size or the timeout."
+                )
+        return "its slots are being read or written. Raise --buffer-size."
+
+    def _claimed(self, writer: Writer, id: str) -> list[Slot]:
+        return [
+            slot
+            for slot in self._buffer.owned_by(writer.owner)
+            if slot.claim and (slot.claim.checkpoint, slot.claim.client) == (id, writer.client)
+        ]
+
+    def claimed_slot(self, writer: Writer, slot_id: str) -> tuple[Slot, Claim]:
+        """Raises `SlotGone` unless the slot is still this writer's to fill."""
+        slot = self._buffer.slots.get(slot_id)
+        if slot and slot.claim and slot.claim.client == writer.client and not slot.pins:
+            if slot.is_whole():
+                return slot, slot.claim
+            self._buffer.remove(slot)
+        raise SlotGone(f"slot {slot_id[:40]!r} is not reserved for this client. Reserve one first.")
+
+    def unclaim(self, writer: Writer, id: str) -> None:
+        for slot in self._claimed(writer, id):
+            slot.claim = None

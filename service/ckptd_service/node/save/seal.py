@@ -1,0 +1,131 @@
+"""Seals a filled slot: checksums it, writes its seal record, and gives the shard to its attempt."""
+
+import asyncio
+import functools
+import itertools
+import time
+from collections.abc import Sequence
+
+from ckptd_proto.names import step_of
+
+from ...buffer.slot import Claim, Slot
+from ...core.messages import LEFT
+from ...core.records import Chunk, SealRecord, Shard
+from ...errors import BufferFull, Corrupt
+from ..attempt.runner import AttemptRunner
+from ..node import Node
+from ..runtime.pools import CPU_THREADS
+from .reserve import Reservations
+from .writer import Writer
+
+
+class Sealer:
+    def __init__(self, node: Node, reservations: Reservations) -> None:
+        self._node = node
+        self._buffer = node.buffer
+        self._reservations = reservations
+        # The seals that are under way, by run, checkpoint and rank.
+        self._sealing: dict[tuple[str, str, int], asyncio.Task[None]] = {}
+
+    async def seal(self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk]) -> None:
+        """`chunks` have an empty digest unless the client took one."""
+        attempt, key = writer.attempt, (writer.attempt.run, shard.checkpoint, shard.rank)
+        if key not in self._sealing:
+            # A task of its own, so that the shard is sealed even if the trainer dies now.
+            work = self._seal(writer, slot_id, shard, chunks)
+            self._sealing[key] = self._node.context.tasks.detach("sealing", attempt.run, work)
+            self._sealing[key].add_done_callback(lambda _: self._sealing.pop(key))
+        await asyncio.shield(self._sealing[key])
+        # If this was the last shard, a read that follows the answer must find the checkpoint.
+        await attempt.await_checks()
+
+    async def _seal(self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk]) -> None:
+        attempt, id = writer.attempt, shard.checkpoint
+        if attempt.checkpoints.is_settled(id) or shard.rank in self._buffer.holding(attempt.run, id):
+            self._reservations.unclaim(writer, id)
+            return
+        slot = self._slot_to_seal(writer, slot_id, id, sum(chunk.size for chunk in chunks))
+        shard.check(chunks)
+        self._node.start(attempt)
+        with slot.pinned():
+            seal = SealRecord(
+                store=self._node.settings.store,
+                run=attempt.run,
+                client=writer.client,
+                shard=shard,
+                chunks=await self.checksum(slot, chunks),
+            )
+            await self._await_registration(attempt)
+            piece_list = await self.write_record(slot, seal)
+        self._reservations.unclaim(writer, id)
+        attempt.add_shard(slot, seal, piece_list)
+        attempt.report()
+
+    def _slot_to_seal(self, writer: Writer, slot_id: str, id: str, size: int) -> Slot:
+        survivor = self._buffer.slots.get(slot_id)
+        if survivor and not survivor.owner[0] and size <= survivor.capacity:
+            # The client was writing it when this sidecar started.
+            survivor.owner = writer.owner
+            survivor.claim = Claim(writer.attempt.record.id, id, writer.client, size, time.monotonic())
+        slot, claim = self._reservations.claimed_slot(writer, slot_id)
+        if (claim.checkpoint, claim.size) != (id, size):
+            raise ValueError(
+                f"slot {slot_id} was reserved for {claim.size} bytes of {claim.checkpoint}, not {size} of {id}."
+            )
+        return slot
+
+    async def checksum(self, slot: Slot, chunks: Sequence[Chunk]) -> tuple[Chunk, ...]:
+        """Return the chunks with their digests. Raises `Corrupt` if one differs from a digest that came with it."""
+        sizes = [chunk.size for chunk in chunks]
+        ranges = list(zip([0, *itertools.accumulate(sizes)], sizes, strict=False))
+        each = max(4, -(-len(ranges) // CPU_THREADS))
+        work = (functools.partial(slot.digests, ranges[at : at + each]) for at in range(0, len(ranges), each))
+        arrived, slot.arrived = slot.arrived, []
+        if [size for size, _ in arrived] == sizes and all(chunk.digest for chunk in chunks):
+            digests = [digest for _, digest in arrived]
+        else:
+            digests = list(itertools.chain(*await asyncio.gather(*map(self._node.pools.cpu.run, work))))
+        for chunk, digest, (offset, _) in zip(chunks, digests, ranges, strict=True):
+            if chunk.digest and chunk.digest != digest:
+                raise Corrupt(f"the chunk at byte {offset} of the shard changed on its way to the sidecar.")
+        return tuple(chunk._replace(digest=digest) for chunk, digest in zip(chunks, digests, strict=True))
+
+    async def _await_registration(self, attempt: AttemptRunner) -> None:
+        """Give the store a moment to say that a first save comes too late. An outage must not hold it up."""
+        if attempt.checkpoints or (leading := attempt.leading) is None:
+            return
+        if 0 in attempt.ranks.known:
+            patience = self._node.settings.waits.registration
+            await attempt.changed.until(lambda: leading.committer.registered or attempt.trouble, patience)
+        if not attempt.checkpoints:
+            attempt.check_not_fenced()
+
+    async def write_record(self, slot: Slot, seal: SealRecord) -> bytes:
+        """Write the seal record, and return the shard's list of pieces."""
+        # The slot itself must not look sealed before its record is written.
+        sealed = Slot(slot.path, slot.capacity, slot.owner)
+        sealed.set_seal(seal)
+        piece_list = await self._node.pools.cpu.run(lambda: sealed.read(*seal.shard.pieces))
+        try:
+            await self._node.pools.cpu.run(lambda: slot.write_seal(seal))
+        except OSError as error:
+            raise BufferFull(f"can't write to {self._buffer.folder}: {error.strerror}. Check its volume.") from None
+        slot.set_seal(seal)
+        return piece_list
+
+    def abandon(self, writer: Writer, id: str, error: str, message: str) -> None:
+        """Fail a checkpoint for which this rank will send no shard, unless it already has."""
+        attempt = writer.attempt
+        if (id, writer.rank) in attempt.shards.summaries or (attempt.run, id, writer.rank) in self._sealing:
+            return
+        self._reservations.unclaim(writer, id)
+        attempt.ranks.note_reached(writer.rank, id)
+        attempt.ranks.note_save(writer.rank, id, 0)
+        attempt.ranks.note_error(writer.rank, message)
+        attempt.fail(id, error, f"step {step_of(id)} was not saved, as it failed on rank {writer.rank}: {message}")
+
+    def leave(self, writer: Writer) -> None:
+        """Note that this rank will seal nothing more, unless it is sealing a shard just now."""
+        if not any(rank == writer.rank and run == writer.attempt.run for run, _, rank in self._sealing):
+            writer.attempt.ranks.note_reached(writer.rank, LEFT)
+            writer.attempt.report()

@@ -1,0 +1,62 @@
+"""Repeats a call to a remote store that is busy or out of reach. No other layer repeats a single call."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ..errors import StoreError
+from .base import Body, Operation, Store
+
+TRIES = 10
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 5.0
+# From the first failure on. Tries that each end in a timeout would otherwise add up to many minutes.
+_PATIENCE = 120.0
+
+T = TypeVar("T")
+
+
+class RetryingStore(Store):
+    """Every call of a store is safe to repeat. A refusal is not repeated, as it would only come again."""
+
+    def __init__(self, inner: Store, tries: int | None) -> None:
+        self.url = inner.url
+        self._inner = inner
+        self._tries = tries or TRIES
+
+    def _call(self, call: Callable[[], T]) -> T:
+        deadline, pause = None, _FIRST_PAUSE
+        tries_left = itertools.count(self._tries - 1, -1)
+        while True:
+            try:
+                return call()
+            except StoreError as error:
+                deadline = deadline or time.monotonic() + _PATIENCE
+                if error.cause == "refused" or not next(tries_left) or time.monotonic() > deadline:
+                    raise
+            # At random, so that calls that failed together do not all come back together.
+            time.sleep(random.uniform(0, pause))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def put(self, key: str, body: Body) -> None:
+        self._call(lambda: self._inner.put(key, body))
+
+    def get(self, key: str) -> bytes:
+        return self._call(lambda: self._inner.get(key))
+
+    def read_into(self, key: str, offset: int, into: memoryview) -> int:
+        return self._call(lambda: self._inner.read_into(key, offset, into))
+
+    def list(self, prefix: str) -> dict[str, int]:
+        return self._call(lambda: self._inner.list(prefix))
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        return self._call(lambda: self._inner.folders(prefix))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        self._call(lambda: self._inner.delete(keys))
+
+    def permission_remedy(self, operation: Operation, error: StoreError) -> str | None:
+        return self._inner.permission_remedy(operation, error)

@@ -1,0 +1,40 @@
+"""How long a sidecar waits for what, in seconds. `--waits` changes any of them, and docs/sidecar.md lists them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Waits:
+    # Between rounds of housekeeping, which also announce small changes to other nodes.
+    tick: float = 0.2
+    # Before a failed flush or task is tried again. The pause doubles from the first to the longest.
+    first_retry: float = 0.25
+    longest_retry: float = 5.0
+    # Between looks at a store that has failed.
+    probe: float = 10.0
+    # Between a leader's looks for a newer attempt, so that a rollback stops a job that rarely commits.
+    successor: float = 10.0
+    # Between a leaderless node's looks for commits that it has not heard of.
+    commits: float = 2.0
+    # For a store that hangs, before a dashboard or a client is answered from the last listing.
+    dashboard: float = 3.0
+    listing: float = 10.0
+    # For the store to take a reader's hold, or a commit that a restore has found owing.
+    hold: float = 5.0
+    # For the store to say that an attempt's first save comes too late.
+    registration: float = 1.0
+    # Before another node is called again.
+    redial: float = 0.25
+    # Before a silent node's shards stop counting. It is long enough for a sidecar to be restarted.
+    peer_gone: float = 5.0
+    # For another node's answer: one of the job that is restoring, one of an earlier job, and one that sends chunks.
+    member: float = 20.0
+    stranger: float = 2.0
+    peer_read: float = 30.0
+    # Before a save that has no room hurries the flushes. Ranks that are merely out of step wait for less.
+    starved: float = 1.0
+    # Before the slot of a rank that is not connected is taken back. After a restart it may reserve before it connects.
+    claim: float = 2.0
+    # After an attempt's trainers have gone: before its nodes part, and before its incomplete saves are given up.
+    hang_up: float = 10.0
+    deserted: float = 60.0
