@@ -2,9 +2,9 @@
 
 import importlib
 
-from . import _fork
+from ._rpc.fork import disable_handlers as _disable_fork_handlers
 
-_fork.disable_handlers()
+_disable_fork_handlers()
 
 try:
     import torch  # noqa: F401
@@ -26,10 +26,11 @@ from ._exceptions import (
     Unavailable,
     UnsupportedValue,
 )
-from ._handle import Save
 from ._models import Checkpoint, Replicated
+from ._saving.handle import Save
 from ._settings import Best
 from ._state.rng import RNG
+from ._state.sharded import Sharded
 
 __all__ = [
     "RNG",
@@ -44,6 +45,7 @@ __all__ = [
     "Replicated",
     "RunExists",
     "Save",
+    "Sharded",
     "StateMismatch",
     "Timeout",
     "Unavailable",
@@ -53,7 +55,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # Adapters load on first use, as what they adapt is slow to import.
-    if name in ("dcp", "deepspeed", "lightning", "huggingface"):
+    if name in ("adapter", "dcp", "deepspeed", "lightning", "huggingface"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
 

@@ -3,7 +3,7 @@
 import datetime
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal
 
@@ -11,23 +11,30 @@ import torch.distributed as dist
 
 from ckptd_proto import names, places, text
 
-from . import _exit, _restore
-from ._delegate import Delegate
+from . import _exit
 from ._exceptions import CkptdError, from_wire
-from ._group import Group
-from ._handle import Progress, Save, check_timeout
+from ._loading.load import load
+from ._loading.run_client import Ref, RunClient, ref_text
 from ._log import log
 from ._models import Checkpoint, from_message
-from ._save import check_metrics, check_step
+from ._ranks.group import Group, GroupChoice
+from ._ranks.rendezvous import Rendezvous
+from ._ranks.stop import Stopper
+from ._rpc.connection import Sidecar, check_not_forked
+from ._saving.arguments import check_metrics, check_step
+from ._saving.handle import Save, check_timeout
 from ._session import Session
 from ._settings import Best, Policy, flag
-from ._sidecar import Sidecar, check_not_forked
-from ._source import Ref, Source, ref_text
 from ._state.flatten import check_state
 from ._state.paths import Prefixes
-from ._stop import Stopper
 
 _LONGEST_TIMEOUT = 365 * 86400.0
+
+
+def check_fillable(state: object) -> None:
+    check_state(state)
+    if not isinstance(state, MutableMapping):
+        raise TypeError(f"restore assigns into the state, so it must be a dict, not a {type(state).__name__}.")
 
 
 class Checkpointer:
@@ -93,15 +100,13 @@ class Checkpointer:
     def _reset(self) -> None:
         self._live: Session | None = None
         self._stopper: Stopper | None = None
-        # Adapters' work that must follow the last flush.
-        self._epilogues: list[Callable[[], None]] = []
         self._closed = False
         self._pid = os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self._process_group, dist.ProcessGroup):
             raise TypeError("a Checkpointer with its own process_group can't be pickled. Make one in each process.")
-        return {name: value for name, value in vars(self).items() if name not in ("_live", "_stopper", "_epilogues")}
+        return {name: value for name, value in vars(self).items() if name not in ("_live", "_stopper")}
 
     def __setstate__(self, settings: dict[str, Any]) -> None:
         vars(self).update(settings)
@@ -124,24 +129,23 @@ class Checkpointer:
         if self._live is None:
             self._pid = os.getpid()
             sidecar = Sidecar(self._address, self._store, self._timeout)
-            source = Source(sidecar, self._run, self._transport, self._allow_pickle, self._policy.keep_best)
-            group = self._process_group
-            self._live = Session(source, self._policy, self._start_over, self._overlap, lambda: Group.of(group))
+            run = RunClient(sidecar, self._run, self._transport, self._allow_pickle, self._policy.keep_best)
+            self._live = Session(run, self._policy, self._start_over, self._overlap, self._process_group)
         return self._live
 
     def _reading(self) -> Session:
-        """The sidecar then has this process's own saves."""
+        """Wait until pending saves reach the sidecar, so that reads see them."""
         session = self._session()
         session.hand_over()
         return session
 
-    def _sibling(self) -> "Checkpointer":
-        """Another way to the same run, for another thread."""
-        return Checkpointer(
-            self._run, store=self._store, address=self._address, timeout=self._timeout, process_group="local"
-        )
+    def _change_settings(self, policy: Policy, group: GroupChoice) -> None:
+        self._policy, self._process_group = policy, group
+        if self._live:
+            self._live.change_settings(policy, group)
 
     def _writing(self) -> Session:
+        """Have the script's end close this Checkpointer, if nothing else does."""
         session = self._session()
         _exit.remember(self._finish)
         return session
@@ -152,8 +156,7 @@ class Checkpointer:
         Optional. Every rank calls it, best after `restore`; none waits for another.
         """
         check_state(state)
-        session = self._writing()
-        (session.saver or session.meet()).prepare(state)
+        self._writing().current_saver().prepare(state)
 
     def save(
         self,
@@ -176,15 +179,8 @@ class Checkpointer:
         saver = session.ready_to_save()
         save = saver.save(saver.next_id(step), state, metrics, tags, persist, aliases)
         session.note_metrics(metrics or (), of_save=True)
-        session.raise_failure(step)
+        session.raise_earlier_failure(save)
         return save
-
-    def _delegate(self, step: int) -> Delegate:
-        saver = self._writing().ready_to_save()
-        attempt, id = saver.attempt, saver.next_id(step)
-        attempt.expect(Progress(Checkpoint(id, step, "incomplete", (), {}, attempt.group.size, 0, 0)))
-        settings = self._address, self._store, self._timeout, self._transport, self._allow_pickle
-        return Delegate(*settings, attempt.writer.SerializeToString(), attempt.group.members, id)
 
     def restore(
         self,
@@ -203,11 +199,25 @@ class Checkpointer:
         `run` names another run of the store to read from, which changes nothing about this one.
         `rest` also adds the saved top-level keys that `state` lacks, with their tensors on the CPU.
         """
-        check_state(state)
-        if not isinstance(state, MutableMapping):
-            raise TypeError(f"restore assigns into the state, so it must be a dict, not a {type(state).__name__}.")
+        check_fillable(state)
         asked, other, skipped = ref_text(ref), None if run is None else names.run_name(run), Prefixes("skip", skip)
-        return self._writing().restore(state, asked, other, skipped, flag("rest", rest))
+        session = self._writing()
+        agreed = session.read_together(state, asked, other, skipped, flag("rest", rest))
+        if other in (None, self._run):
+            session.resume(agreed)
+        return agreed.checkpoint
+
+    def read(
+        self, state: MutableMapping[Any, Any], ref: Ref = "latest", *, run: str | None = None, skip: Iterable[str] = ()
+    ) -> Checkpoint:
+        """Fill `state` as `restore` does, but leave the run where it is. Any process may call it, alone.
+
+        It is for evaluators, and for a look at an older checkpoint in the middle of training: the next save
+        abandons nothing. Raises `NotFound` if the run has no checkpoints.
+        """
+        check_fillable(state)
+        asked, other, skipped = ref_text(ref), None if run is None else names.run_name(run), Prefixes("skip", skip)
+        return self._session().read_alone(state, asked, other, skipped)
 
     def should_stop(self, step: int) -> bool:
         """Whether to save and exit. After SIGTERM or SIGUSR1 to any rank, it turns true at one step on all.
@@ -216,8 +226,8 @@ class Checkpointer:
         """
         if self._stopper is None:
             self._writing()
-            meeting = Group.of(self._process_group).meeting(f"{self._run}/stop", self._timeout)
-            self._stopper = Stopper(meeting, self._timeout)
+            rendezvous = Rendezvous(Group.of(self._process_group), f"{self._run}/stop", self._timeout)
+            self._stopper = Stopper(rendezvous, self._timeout)
         return self._stopper.should_stop(check_step(step))
 
     def load(self, ref: Ref = "latest", *, keys: Iterable[str] | None = None, rank: int = 0) -> dict[Any, Any]:
@@ -227,34 +237,34 @@ class Checkpointer:
         `rank` says whose per-rank values to return.
         """
         session, asked = self._reading(), ref_text(ref)
-        found, tree = _restore.load(session.source, asked, keys, rank, session.guide)
+        found, tree = load(session.run, asked, keys, rank, session.restored)
         if found and found.checkpoint:
-            session.note_loaded(found.checkpoint.id, found.attempt, asked)
+            session.note_loaded(found.checkpoint.id, found.attempt, deliberate=asked != "latest")
         result: dict[Any, Any] = tree
         return result
 
     def get(self, ref: Ref = "latest") -> Checkpoint:
         """Describe one checkpoint. Any process may call it, alone. Raises `NotFound`."""
-        found, _ = self._reading().source.require(ref_text(ref))
+        found, _ = self._reading().run.require(ref_text(ref))
         if found.HasField("error") and not found.world_size:
             raise from_wire(found.error.kind, found.error.message)
         return from_message(found)
 
     def checkpoints(self) -> list[Checkpoint]:
         """Describe all of the run's checkpoints, oldest first. Any process may call it, alone."""
-        return self._reading().source.checkpoints()
+        return self._reading().run.checkpoints()
 
-    def _target(self, ref: Ref) -> tuple[Source, str]:
-        """The id to change. A save that this process has just made counts."""
+    def _target(self, ref: Ref) -> tuple[RunClient, str]:
+        """Resolve the ref of a checkpoint to change, counting a save that this process has just made."""
         session, asked = self._session(), ref_text(ref)
         session.catch_up(asked)
-        return session.source, session.source.require(asked)[0].id
+        return session.run, session.run.require(asked)[0].id
 
     def tag(self, name: str, ref: Ref = "latest") -> Checkpoint:
         """Set or move a tag. Retention keeps a tagged checkpoint. Any process may call it, alone."""
         name = names.tag_name(name)
-        source, id = self._target(ref)
-        return source.tag(name, id)
+        run, id = self._target(ref)
+        return run.tag(name, id)
 
     def untag(self, name: str) -> Checkpoint:
         """Remove a tag, and return the checkpoint that had it. Any process may call it, alone."""
@@ -267,29 +277,29 @@ class Checkpointer:
         A NaN is left out, with a warning: it says nothing, and must not hide a value or end the training.
         """
         numbers = check_metrics(metrics)
-        source, id = self._target(ref)
+        run, id = self._target(ref)
         self._session().note_metrics(numbers, of_save=False)
         if nans := [name for name, value in numbers.items() if math.isnan(value)]:
             log.warning("%s of step %d is NaN, so it was not recorded.", text.listing(nans), names.step_of(id))
         numbers = {name: value for name, value in numbers.items() if name not in nans}
-        return source.record(id, numbers) if numbers else self.get(id)
+        return run.record(id, numbers) if numbers else self.get(id)
 
     def delete(self, ref: Ref) -> None:
         """Delete a checkpoint, unless it is the latest, is tagged or is in use. Any process may call it, alone.
 
         If it or its successor is only buffered, this waits until that is durable.
         """
-        source, id = self._target(ref)
+        run, id = self._target(ref)
         self._session().catch_up("latest")
-        source.delete(id)
+        run.delete(id)
 
     def rollback(self, ref: Ref) -> Checkpoint:
         """Make a checkpoint the latest. The running job is fenced, and its next restore gets this one.
 
         Any process may call it, alone. Later checkpoints stay readable by id until `ckptd prune --abandoned`.
         """
-        source, id = self._target(ref)
-        done = source.rollback(id)
+        run, id = self._target(ref)
+        done = run.rollback(id)
         self._session().note_rollback()
         return done
 
@@ -312,9 +322,8 @@ class Checkpointer:
             return
         try:
             if self._live:
-                self._live.finish(patience)
-            for epilogue in self._epilogues:
-                epilogue()
+                self._live.leave(patience)
+                self._live.flush_and_prune(patience)
         finally:
             self._disconnect()
 

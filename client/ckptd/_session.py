@@ -4,25 +4,26 @@ import contextlib
 import dataclasses
 import secrets
 import time
-from collections.abc import Callable, Container, MutableMapping
+from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
 
 from ckptd_proto import names
-from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from . import _restore
-from ._attempt import Attempt
 from ._capture.overlap import Overlap
 from ._exceptions import CkptdError, RunExists
-from ._group import Group, Meeting, Moved
+from ._loading.restore import Choice, Request, Restore, State
+from ._loading.run_client import RunClient
 from ._log import log
 from ._models import Checkpoint
-from ._save import Saver
+from ._ranks.discovery import PeerDiscovery
+from ._ranks.group import Group, GroupChoice
+from ._ranks.rendezvous import Moved, Rendezvous
+from ._saving.attempt import Attempt
+from ._saving.handle import Save
+from ._saving.released import ReleasedAliases
+from ._saving.saver import Saver
 from ._settings import Policy
-from ._source import Source
 from ._state.paths import Prefixes
-from ._team import Team
 
 # How long a rank that has loaded nothing waits to hear that rank 0 has.
 _AWAIT_RANK_0 = 30.0
@@ -36,38 +37,58 @@ class Start:
 
     attempt: str
     parent: str | None
+    # Whether the user chose the parent, or chose to have none.
     deliberate: bool
 
 
+@dataclass(frozen=True)
+class Agreement:
+    """What the ranks have read together, with all that it takes to start an attempt from there."""
+
+    checkpoint: Checkpoint | None
+    start: Start
+    discovery: PeerDiscovery
+
+
 class Session:
-    def __init__(
-        self, source: Source, policy: Policy, start_over: bool, overlap: bool, group: Callable[[], Group]
-    ) -> None:
-        self.source = source
+    """All that a Checkpointer has once it is in use. Only the user's thread may touch it."""
+
+    def __init__(self, run: RunClient, policy: Policy, start_over: bool, overlap: bool, group: GroupChoice) -> None:
+        self.run = run
         self.saver: Saver | None = None
         # All with saves that may not be durable yet. A restore starts another.
         self.attempts: list[Attempt] = []
-        # The checkpoint last restored, and the sidecar that knows on which nodes its shards are.
-        self.guide: tuple[str, pb.Contact] | None = None
+        # What the ranks last read together.
+        self.restored: Choice | None = None
         self._policy = policy
-        self._unscored: int | None = 0
-        self._start_over = start_over
         self._group = group
+        self._start_over = start_over
         self._overlaps = overlap
         self._overlap: Overlap | None = None
-        self._timeout = source.sidecar.timeout
-        self._meeting: Meeting | None = None
+        self._timeout = run.sidecar.timeout
+        self._released = ReleasedAliases()
+        # How many saves have lacked the metric of `keep_best`; `None` once one has had it.
+        self._unscored: int | None = 0
+        # Whether the saver's attempt was started with another policy or group than the present ones.
+        self._is_outdated = False
+        # For a first save without a restore: the ranks' rendezvous, what `load` has read, and why it may not go ahead.
+        self._rendezvous: Rendezvous | None = None
         self._loaded: Start | None = None
         self._refusal: RunExists | None = None
 
     @property
     def _starts_over(self) -> bool:
-        return self._start_over and not any(attempt.newest for attempt in self.attempts)
+        return self._start_over and not any(attempt.tracker.newest for attempt in self.attempts)
 
-    def _start(self, start: Start, meeting: Meeting, team: Team, resumed: int | None) -> Saver:
-        group, source = meeting.group, self.source
+    def _meet(self, *, votes: bool = False) -> Rendezvous:
+        return Rendezvous(Group.of(self._group), self.run.name, self._timeout, votes=votes)
+
+    # Starting attempts.
+
+    def _start(self, start: Start, discovery: PeerDiscovery, least_step: int) -> Saver:
+        group, run = discovery.group, self.run
         writer = self._policy.writer(
-            run=source.run,
+            run=run.name,
             attempt=start.attempt,
             parent=start.parent or "",
             deliberate=start.deliberate,
@@ -75,111 +96,165 @@ class Session:
             rank=group.rank,
             client=secrets.token_hex(8),
         )
-        attempt = Attempt(source.sidecar, writer, group, source.transport, team)
+        attempt = Attempt(run.sidecar, writer, group, run.transport, discovery, self._released)
+        if self._policy.limit and group.rank == 0 and not run.sidecar.hello.applies_limits:
+            log.warning(
+                "the sidecar at %s is of an older release, which does not apply a framework's limit on checkpoints. "
+                "Upgrade it, or the framework's old checkpoints are not deleted.",
+                run.sidecar.address,
+            )
         for earlier in self.attempts:
             earlier.leave()
             earlier.transport.close()
-            if earlier.newest is None:
+            if earlier.tracker.newest is None:
                 earlier.close()
-        self.attempts = [*(earlier for earlier in self.attempts if earlier.newest), attempt]
+        self.attempts = [*(earlier for earlier in self.attempts if earlier.tracker.newest), attempt]
         if self._overlaps and self._overlap is None:
             self._overlap = Overlap(self._timeout, speaks=group.rank == 0)
-        self.saver, self._refusal, self._meeting = (
-            Saver(attempt, resumed, source.allow_pickle, self._overlap),
-            None,
-            None,
-        )
+        self.saver = Saver(attempt, least_step, run.allow_pickle, self._overlap)
+        self._refusal, self._rendezvous, self._is_outdated = None, None, False
         return self.saver
 
-    def meet(self) -> Saver:
-        """Start an attempt without a restore. No rank waits for another, since `save` must not."""
-        source = self.source
+    def _start_without_restore(self) -> Saver:
+        """No rank waits for another, since `save` must not."""
+        run = self.run
         # Kept across failures, so that a rank that tries again still meets the others.
-        meeting = self._meeting = self._meeting or self._group().meeting(source.run, self._timeout)
+        rendezvous = self._rendezvous = self._rendezvous or self._meet()
         loaded = None if self._starts_over else self._loaded
-        begun = source.begin()
+        begun = run.begin()
         refused = begun.has_checkpoints and loaded is None and not self._starts_over
-        if refused and meeting.group.rank != 0:
-            meeting.await_proposal(_AWAIT_RANK_0)
+        if refused and rendezvous.group.rank != 0:
+            rendezvous.await_proposal(_AWAIT_RANK_0)
         # The id from the time of the load, so that a rollback since then is not undone.
         own = loaded or Start(begun.attempt, None, self._starts_over)
-        *agreed, refused = meeting.propose([*dataclasses.astuple(own), refused])
+        *agreed, refused = rendezvous.propose([*dataclasses.astuple(own), refused])
         start = Start(*agreed)
-        if loaded and start.parent and (latest := source.resolve("latest").checkpoint).id not in ("", start.parent):
+        if loaded and start.parent and (latest := run.resolve("latest").checkpoint).id not in ("", start.parent):
             log.warning(
                 "run %r goes on from step %d, which was loaded, and not from its latest, step %d. "
                 "Saving abandons the later checkpoints; they stay readable by id.",
-                source.run,
+                run.name,
                 names.step_of(start.parent),
                 latest.step,
             )
-        saver = self._start(start, meeting, Team(source.sidecar, meeting), None)
+        saver = self._start(start, PeerDiscovery(run.sidecar, rendezvous), 0)
         if refused:
             self._refusal = RunExists(
-                f"run {source.run!r} already has checkpoints in {source.sidecar.hello.store}. Call restore(state) "
+                f"run {run.name!r} already has checkpoints in {run.sidecar.hello.store}. Call restore(state) "
                 "before the first save to continue it, choose another run name, or pass start_over=True."
             )
         return saver
 
-    def ready_to_save(self) -> Saver:
+    def _start_successor(self, saver: Saver) -> Saver:
+        """Go on from the last save in a new attempt, as an attempt's settings never change."""
+        self.hand_over()
+        old, newest = saver.attempt.writer, saver.attempt.tracker.newest
+        parent, deliberate = (newest.checkpoint.id, False) if newest else (old.parent or None, old.deliberate)
+        start = Start(names.attempt_after(old.attempt), parent, deliberate)
+        return self._start(start, PeerDiscovery(self.run.sidecar, self._meet()), saver.least_step)
+
+    def change_settings(self, policy: Policy, group: GroupChoice) -> None:
+        """They take effect at the next save."""
+        if (policy, group) != (self._policy, self._group):
+            self._policy, self._group, self._rendezvous, self._is_outdated = policy, group, None, True
+
+    def current_saver(self) -> Saver:
+        """Start an attempt if there is none to save in."""
         # `prepare` may have found that the run exists before the user loaded from it.
-        saver = self.meet() if self.saver is None or (self._refusal and self._loaded) else self.saver
+        if self.saver is None or (self._refusal and self._loaded):
+            return self._start_without_restore()
+        return self._start_successor(self.saver) if self._is_outdated and not self._refusal else self.saver
+
+    def ready_to_save(self) -> Saver:
+        """As `current_saver`, but raises `RunExists` if a save would bury the run's checkpoints."""
+        saver = self.current_saver()
         if self._refusal:
             self.saver = None
             raise self._refusal
         return saver
 
-    def note_loaded(self, id: str, attempt: str, ref: str) -> None:
+    def note_loaded(self, id: str, attempt: str, *, deliberate: bool) -> None:
         """A first save continues from the newest checkpoint that was loaded."""
         earlier = self._loaded
         if earlier is None or id >= (earlier.parent or "") or attempt[:6] > earlier.attempt[:6]:
-            self._loaded = Start(attempt, id, ref != "latest")
+            self._loaded = Start(attempt, id, deliberate)
 
     def note_rollback(self) -> None:
-        """What was loaded before it no longer says where to go on from."""
+        """Forget what was loaded before it, which no longer says where to go on from."""
         self._loaded = None
 
-    def restore(
-        self, state: MutableMapping[Any, Any], ref: str, run: str | None, skip: Prefixes, rest: bool
-    ) -> Checkpoint | None:
-        foreign = run not in (None, self.source.run)
-        source = dataclasses.replace(self.source, run=run, best=None) if foreign and run else self.source
-        lenient = ref == "latest" and run is None
-        request = _restore.Request(ref, skip, lenient, lenient and self._starts_over, rest)
-        meeting = self._group().meeting(self.source.run, self._timeout, votes=True)
+    # Reading.
+
+    def _client_for(self, run: str | None) -> RunClient:
+        return dataclasses.replace(self.run, name=run, best=None) if run and run != self.run.name else self.run
+
+    def read_together(self, state: State, ref: str, run: str | None, skip: Prefixes, rest: bool) -> Agreement:
+        """Fill `state` with all ranks. The run stays where it is, unless `resume` follows."""
+        own_latest = ref == "latest" and run is None
+        request = Request(ref, skip, rest, own_latest, own_latest, start_over=own_latest and self._starts_over)
+        client, rendezvous = self._client_for(run), self._meet(votes=True)
         while True:
-            with contextlib.suppress(Moved), contextlib.closing(Team(source.sidecar, meeting)) as team:
-                found = _restore.restore(source, meeting, team, state, request, self.hand_over)
+            with contextlib.suppress(Moved), contextlib.closing(PeerDiscovery(client.sidecar, rendezvous)) as discovery:
+                self.restored = choice = Restore(client, request, rendezvous, discovery, self.attempts).fill(state)
                 break
-        checkpoint = found.checkpoint
-        self.guide = (checkpoint.id, found.guide) if checkpoint and found.guide else None
-        if not foreign:
-            parent, step = (checkpoint.id, checkpoint.step) if checkpoint else (None, None)
-            self._start(Start(found.attempt, parent, ref != "latest" or request.start_over), meeting, team, step)
-        return checkpoint
+        parent = choice.checkpoint.id if choice.checkpoint else None
+        return Agreement(
+            choice.checkpoint, Start(choice.attempt, parent, ref != "latest" or request.start_over), discovery
+        )
+
+    def resume(self, agreed: Agreement) -> int:
+        """Have the next save continue from what was read. Returns the least step that it may have."""
+        self.hand_over()
+        return self._start(
+            agreed.start, agreed.discovery, agreed.checkpoint.step if agreed.checkpoint else 0
+        ).least_step
+
+    def read_alone(self, state: State, ref: str, run: str | None, skip: Prefixes) -> Checkpoint:
+        """Fill `state` as this rank would in a restore, but without the others."""
+        client, rendezvous = self._client_for(run), Rendezvous(Group.alone(self._group), "", self._timeout)
+        request = Request(ref, skip, falls_back=run is None, recovers=False)
+        choice = Restore(client, request, rendezvous, PeerDiscovery(client.sidecar, rendezvous), self.attempts).fill(
+            state
+        )
+        if choice.checkpoint is None:
+            raise client.nothing_saved()
+        return choice.checkpoint
+
+    # Waiting for saves.
 
     def hand_over(self) -> None:
+        """Wait until pending saves reach the sidecar, so that reads see them."""
         for attempt in self.attempts:
             attempt.await_handover(self._timeout)
 
+    def await_leader(self) -> None:
+        """Wait until rank 0's sidecar knows the other nodes, so that it takes none of their saves for an orphan."""
+        attempt = self.saver.attempt if self.saver else None
+        if attempt and attempt.tracker.newest and attempt.discovery:
+            attempt.discovery.assemble(self._timeout)
+
     def catch_up(self, ref: str) -> None:
-        """Wait until the sidecar knows of this process's saves that `ref` could name."""
+        """Wait until the sidecar has all ranks' shards of this process's saves that `ref` could name."""
         self.hand_over()
         for attempt in self.attempts:
-            for progress in attempt.unsettled:
+            for progress in attempt.tracker.unsettled:
                 own = progress.checkpoint
-                if own.status == "incomplete" and ref in (
-                    "latest",
-                    "best",
-                    own.id,
-                    str(own.step),
-                    *own.tags,
-                    *own.aliases,
-                ):
-                    attempt.wait(progress, "buffered", None)
+                refs = "latest", "best", own.id, str(own.step), *own.tags, *own.aliases
+                if own.status == "incomplete" and ref in refs:
+                    attempt.waiter.wait(progress, "buffered", None)
+
+    def release(self, alias: str) -> bool:
+        """Tell retention that a framework has removed `alias`. Returns false, and does not, before the first save."""
+        saved = [attempt.tracker.newest.checkpoint.id for attempt in self.attempts if attempt.tracker.newest]
+        if saved and self.run.sidecar.hello.applies_limits:
+            self._released.add(alias, saved[-1])
+            # After a restore, the attempt before applies retention until the new one has saved.
+            for attempt in self.attempts[-2:]:
+                attempt.sender.release(alias, saved[-1])
+        return bool(saved)
 
     def note_metrics(self, names: Container[str], *, of_save: bool) -> None:
-        """A mistyped metric would have retention delete the true best without a word."""
+        """Warn if the metric of `keep_best` never comes, as retention would delete the true best without a word."""
         best = self._policy.keep_best
         if best is None or self._unscored is None:
             return
@@ -197,50 +272,52 @@ class Session:
                     best.pending + 1,
                 )
 
-    def raise_failure(self, step: int) -> None:
+    def raise_earlier_failure(self, save: Save) -> None:
+        """A failure of `save` itself is left for its `wait` or the next save, however soon it comes."""
         for attempt in self.attempts:
-            if error := attempt.take_failure(of_store=self.saver is not None and attempt is self.saver.attempt):
-                raise type(error)(f"{error} (This call did take step {step}.)")
+            error = attempt.tracker.take_failure(but=save.checkpoint.id)
+            if error is None and self.saver and attempt is self.saver.attempt:
+                error = attempt.tracker.take_store_failure(self._timeout)
+            if error:
+                raise type(error)(f"{error} (This call did take step {save.checkpoint.step}.)")
 
     def flush(self, timeout: float) -> None:
         began = time.monotonic()
-        newest = [(attempt, attempt.newest) for attempt in self.attempts if attempt.newest]
+        newest = [(attempt, attempt.tracker.newest) for attempt in self.attempts if attempt.tracker.newest]
         for attempt, progress in newest:
-            attempt.persist(progress)
+            attempt.waiter.persist(progress)
         for attempt in self.attempts:
-            for progress in attempt.unsettled:
-                attempt.pause(progress, "durable", began, timeout)
+            for progress in attempt.tracker.unsettled:
+                attempt.waiter.pause(progress, "durable", began, timeout)
         # The earliest failure is the likeliest to be the cause of the others.
         for attempt in self.attempts:
-            if error := attempt.take_failure(of_store=False):
+            if error := attempt.tracker.take_failure():
                 raise error
-        for attempt, progress in [*newest[-1:], *((a, p) for a in self.attempts for p in a.unsettled)]:
-            attempt.check(progress, "durable", timeout)
+        for attempt, progress in [*newest[-1:], *((a, p) for a in self.attempts for p in a.tracker.unsettled)]:
+            attempt.waiter.check(progress, "durable", timeout)
 
-    def leave(self, timeout: float) -> None:
-        # Before waiting, or ranks that ended at different steps would wait for each other.
-        for attempt in self.attempts:
-            attempt.await_handover(timeout)
-            attempt.leave()
-
-    def finish(self, timeout: float) -> None:
+    def flush_and_prune(self, timeout: float) -> None:
         began = time.monotonic()
-        self.leave(timeout)
         self.flush(timeout)
         for attempt in self.attempts:
             attempt.await_retention(began + timeout - time.monotonic())
 
+    def leave(self, timeout: float) -> None:
+        """Call it before waiting for flushes, or ranks that ended at different steps would wait for each other."""
+        for attempt in self.attempts:
+            attempt.await_handover(timeout)
+            attempt.leave()
+
     def salvage(self, error: BaseException) -> None:
-        """The program is failing, so its own error comes first, and it is not held up for long."""
+        """Flush what can be flushed without holding a failing program up for long. Its own error comes first."""
         try:
             self.leave(self._timeout)
             for attempt in self.attempts if isinstance(error, Exception) else ():
-                for progress in (
-                    attempt.unsettled[-1:] if attempt.writer.HasField("persist_every") else attempt.unsettled
-                ):
-                    attempt.wait(progress, "buffered", _AWAIT_OTHERS)
+                unsettled = attempt.tracker.unsettled
+                for progress in unsettled[-1:] if attempt.writer.HasField("persist_every") else unsettled:
+                    attempt.waiter.wait(progress, "buffered", _AWAIT_OTHERS)
                     if not attempt.store_is_failing:
-                        attempt.wait(progress, "durable", None)
+                        attempt.waiter.wait(progress, "durable", None)
         except CkptdError as failure:
             log.error("%s", failure)
 
@@ -249,5 +326,5 @@ class Session:
             attempt.close()
         if self._overlap:
             self._overlap.close()
-        self.source.sidecar.close()
+        self.run.sidecar.close()
         self.saver = None

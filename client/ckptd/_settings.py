@@ -58,6 +58,22 @@ def best_message(best: Best | None) -> pb.Best | None:
 
 
 @dataclass(frozen=True)
+class KeepNewest:
+    """A framework's limit. `Connector.keep_newest` says what it means."""
+
+    count: int
+    prefix: str
+    counting: str
+
+
+@dataclass(frozen=True)
+class KeepNamed:
+    """A framework's limit. `Connector.keep_named` says what it means."""
+
+    marker: str
+
+
+@dataclass(frozen=True)
 class Policy:
     """What the sidecar is to do with an attempt's saves."""
 
@@ -67,6 +83,7 @@ class Policy:
     compress: bool
     persist_every: float | None
     replicas: int
+    limit: KeepNewest | KeepNamed | None = None
 
     @classmethod
     def of(
@@ -92,10 +109,14 @@ class Policy:
         )
 
     def writer(self, **identity: Any) -> pb.Writer:
-        local = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+        local, limit = os.environ.get("LOCAL_WORLD_SIZE", "").strip(), self.limit
         return pb.Writer(
             retention=pb.Retention(
-                keep_last=self.keep_last or 0, keep_every=self.keep_every or 0, keep_best=best_message(self.keep_best)
+                keep_last=self.keep_last or 0,
+                keep_every=self.keep_every or 0,
+                keep_best=best_message(self.keep_best),
+                keep_newest=pb.KeepNewest(**vars(limit)) if isinstance(limit, KeepNewest) else None,
+                keep_named=pb.KeepNamed(**vars(limit)) if isinstance(limit, KeepNamed) else None,
             ),
             compress=self.compress,
             persist_every=self.persist_every,

@@ -4,7 +4,7 @@ dcp.save(state, storage_writer=ckptd.dcp.StorageWriter(ckpt, step))
 dcp.load(state, storage_reader=ckptd.dcp.StorageReader(ckpt))
 """
 
-from ._dcp.reader import StorageReader
-from ._dcp.writer import StorageWriter
+from ._adapters.dcp.reader import StorageReader
+from ._adapters.dcp.writer import StorageWriter
 
 __all__ = ["StorageReader", "StorageWriter"]

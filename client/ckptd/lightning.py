@@ -1,12 +1,11 @@
 """Lightning's checkpoints through ckptd, in `Trainer` and `Fabric`."""
 
-from ._adapters import common
+from .adapter import needing
 
-with common.needing("lightning", "lightning"):
-    from ._adapters import lightning_trainer
-    from ._adapters.lightning_io import CheckpointIO
-    from ._adapters.lightning_trainer import ModelCheckpoint, ModelParallelStrategy
+with needing("lightning", "ckptd[lightning]"):
+    from ._adapters.lightning.plugin import CheckpointIO
+    from ._adapters.lightning.trainer import ModelCheckpoint, ModelParallelStrategy, install
 
 __all__ = ["CheckpointIO", "ModelCheckpoint", "ModelParallelStrategy"]
 
-lightning_trainer.install()
+install()

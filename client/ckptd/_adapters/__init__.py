@@ -1,1 +1,1 @@
-"""What the adapters for DeepSpeed, Lightning and Hugging Face are made of."""
+"""One folder for each framework. They use only `ckptd` and `ckptd.adapter`, as an outside adapter would."""

@@ -4,18 +4,19 @@ import contextlib
 import operator
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .. import _threads
 from .._exceptions import CkptdError, Timeout
 from .._state import layout
 from .._state.flat import PLAIN_TENSORS
 from .._state.optimizer import parameters_of
 from .._state.paths import show
-from .._transports.area import Area
+from .._transports.destination import Destination
 from . import copy, device
 from .capture import Capture
 
@@ -54,24 +55,19 @@ class Background:
         self._placed, self._queued, self._done = threading.Event(), threading.Event(), threading.Event()
 
     def start(
-        self, capture: Capture, place: Callable[[], Area], blobs: Sequence[int], after: copy.Events, begun: copy.Events
+        self, capture: Capture, destination: Destination, blobs: Sequence[int], after: copy.Events, begun: copy.Events
     ) -> None:
         """`after` marks the moment of the save, and `begun` the end of any copies that were queued at once."""
         gate.pending.append(self)
-        thread = threading.Thread(target=self._run, args=(capture, place, blobs, after, begun), name="ckptd-copy")
-        try:
-            thread.start()
-        except RuntimeError:
-            # Python 3.12 starts no threads once it is shutting down.
-            thread.run()
+        _threads.start_finishing("copy", lambda: self._run(capture, destination, blobs, after, begun))
 
     def _run(
-        self, capture: Capture, place: Callable[[], Area], blobs: Sequence[int], after: copy.Events, begun: copy.Events
+        self, capture: Capture, destination: Destination, blobs: Sequence[int], after: copy.Events, begun: copy.Events
     ) -> None:
         if not self._claimed.acquire(blocking=False):
             return
         try:
-            area = place()
+            area = destination.area()
             self._placed.set()
             self._ends = copy.start(area, *capture.pairs(area, blobs), after, in_background=True)
             self._queued.set()
@@ -110,7 +106,7 @@ class Background:
         return self._error is None
 
     def _check(self) -> None:
-        """Once only: when the copy has ended, or when a step is let go behind it, whichever comes first."""
+        """Fail the save if a watched tensor has changed. It looks once: at the copy's end, or before a step."""
         with self._lock:
             watched, self._watched = self._watched, []
             moved = [tensor for tensor, was in zip(watched, self._versions, strict=False) if tensor._version != was]

@@ -15,13 +15,12 @@ from .._state.flat import Flat
 from .._state.memo import to_json
 from .._state.paths import Path, show
 from .._transports.area import Area
-from . import copy
 from .arrangement import Arrangement, Blob, SharedOutline
 
 _LARGE_TENSOR = 1 << 20
 
 
-class Plan:
+class CopyPlan:
     """What follows from the kinds and shapes of a state's tensors. Its lists go by blob."""
 
     def __init__(self, flat: Flat) -> None:
@@ -80,9 +79,9 @@ class Plan:
 
 
 class Capture:
-    def __init__(self, flat: Flat, previous: Plan | None) -> None:
+    def __init__(self, flat: Flat, previous: CopyPlan | None) -> None:
         self.flat = flat
-        self.plan = previous if previous and previous.fits(flat) else Plan(flat)
+        self.plan = previous if previous and previous.fits(flat) else CopyPlan(flat)
         self.tree = f'{{"tensors":{self.plan.table(flat)},"state":{to_json(flat.tree)}}}'.encode()
         if (largest := max(len(self.tree), len(self.plan.arrangement.piece_list))) > MAX_TREE_BYTES:
             raise UnsupportedValue(
@@ -107,14 +106,3 @@ class Capture:
         area.bytes[arrangement.padding] = 0
         for offset, data in ((arrangement.piece_list_at, arrangement.piece_list), (arrangement.end, self.tree)):
             area.bytes[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
-
-
-def copy_at_once(capture: Capture, area: Area) -> None:
-    """When it returns the tensors may change, on whatever device and stream."""
-    try:
-        ends = copy.start(area, *capture.pairs(area), copy.mark(capture.flat.tensors))
-        capture.write_rest(area)
-        copy.finish(ends)
-    except BaseException:
-        copy.drain(capture.flat.tensors)
-        raise

@@ -1,6 +1,6 @@
-"""Decides which tensors only an optimizer's step changes, and leaves those to a background copy."""
+"""Decides which tensors only an optimizer's step changes, and so may be left to a background copy."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,13 +8,28 @@ import torch
 from .._log import log
 from .._state.flat import Flat
 from .._state.optimizer import parameters_of
-from .._transports.area import Area
 from . import copy
 from .background import Background, address_of, addresses_of, gate, local_tensors
-from .capture import Capture, Plan, copy_at_once
+from .capture import Capture, CopyPlan
 
 # What must be copied at once is set aside in clones, if it is no more than this.
 _ASIDE_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class CopySchedule:
+    """When each part of one shard is copied. `execute.overlapped` carries it out."""
+
+    # Whether `save` itself waits for a slot. Otherwise the background copy does.
+    reserves_now: bool
+    # Tensors to clone before `save` returns, by their place in `Flat.tensors`.
+    clone: Sequence[int]
+    # Blobs to copy before it returns, and after.
+    now: Sequence[int]
+    later: Sequence[int]
+    # The live tensors that may not change until the copy has ended, and how long a step may wait for that.
+    watched: list[torch.Tensor]
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -35,7 +50,7 @@ class Overlap:
         self._speaks = speaks
         self._said: set[str] = set()
         self._last: tuple[object, _Split] | None = None
-        self._previous: tuple[Plan, Background] | None = None
+        self._previous: tuple[CopyPlan, Background] | None = None
         self._open = True
         gate.open()
 
@@ -50,6 +65,7 @@ class Overlap:
             log.warning("overlap=True, but %s", reason)
 
     def _is_gated(self, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> bool:
+        """Whether its steps are sure to pass the hook that makes them wait for a copy."""
         name = type(optimizer).__name__
         on_device = bool(copy.lanes(parameters[:1]))
         if on_device and gate.graphs_came_first:
@@ -84,7 +100,7 @@ class Overlap:
             self._say("embeddings with max_norm are copied at once, as a forward pass rescales them.")
         return set(addresses_of(local_tensors(list(found))))
 
-    def _split(self, plan: Plan, flat: Flat, live: list[torch.Tensor]) -> _Split:
+    def _split(self, plan: CopyPlan, flat: Flat, live: list[torch.Tensor]) -> _Split:
         addresses = addresses_of(live)
         # An inference tensor has no version counter.
         excluded = {
@@ -102,7 +118,7 @@ class Overlap:
             unwatched=[at for at, address in enumerate(addresses) if address in excluded],
         )
 
-    def divide(self, capture: Capture) -> tuple[_Split, list[torch.Tensor]]:
+    def _divide(self, capture: Capture) -> tuple[_Split, list[torch.Tensor]]:
         """What may wait, and the live tensors behind that."""
         flat, watched = capture.flat, self._watched(capture.flat)
         live = local_tensors(watched)
@@ -113,31 +129,22 @@ class Overlap:
             del watched[at]
         return self._last[1], watched
 
-    def capture(self, capture: Capture, place: Callable[[], Area]) -> Background | None:
-        """`place` waits for a slot. In a steady run of saves even that is left to the background."""
+    def prepare(self, capture: Capture) -> None:
+        """Work the split out ahead of the first save."""
+        self._divide(capture)
+
+    def decide(self, capture: Capture) -> CopySchedule | None:
+        """`None` means that everything must be copied at once."""
         previous, self._previous = self._previous, None
-        steady = previous is not None and previous[1].got_its_slot() and previous[0] is capture.plan
-        (split, watched), tensors = self.divide(capture), capture.flat.tensors
+        # If the last save was like this one and found room, this one is unlikely to be refused a slot.
+        is_steady = previous is not None and previous[1].got_its_slot() and previous[0] is capture.plan
+        split, watched = self._divide(capture)
         if not split.later:
-            copy_at_once(capture, place())
             return None
-        background = Background(capture, watched, self._timeout)
-        try:
-            if steady and split.aside is not None:
-                with torch.inference_mode():
-                    for source in split.aside:
-                        tensors[source] = tensors[source].clone()
-                background.start(capture, place, range(len(capture.plan.sources)), copy.mark(tensors), {})
-            else:
-                area, after = place(), copy.mark(tensors)
-                # Not even these hold the host up: the device's next work is put behind them.
-                begun = copy.start(area, *capture.pairs(area, split.now), after)
-                for lane, event in begun.items():
-                    lane.hold_back(event)
-                background.start(capture, lambda: area, split.later, after, begun)
-        except BaseException:
-            background.abort()
-            copy.drain(tensors)
-            raise
-        self._previous = capture.plan, background
-        return background
+        if is_steady and split.aside is not None:
+            everything = range(len(capture.plan.sources))
+            return CopySchedule(False, split.aside, (), everything, watched, self._timeout)
+        return CopySchedule(True, (), split.now, split.later, watched, self._timeout)
+
+    def note_copy(self, plan: CopyPlan, background: Background | None) -> None:
+        self._previous = (plan, background) if background else None

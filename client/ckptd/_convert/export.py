@@ -14,14 +14,14 @@ import torch
 
 from ckptd_proto import text
 
-from .._adapters import deepspeed_classes
+from .._adapters.deepspeed import classes as deepspeed_classes
 from .._checkpointer import Checkpointer
 from .._exceptions import StateMismatch
-from .._reader import Reader
+from .._loading.reader import Reader
 from .._state.build import Builder, Read
+from .._state.merged import MergedTreeBuilder
 from .._state.paths import Prefixes, show
-from .._state.saved import Cursor, Node, Saved, Stored
-from .._state.whole import WholeBuilder
+from .._state.saved import Cursor, Node, Stored, StoredTree
 from . import safetensors_files
 
 _BATCH_BYTES = 256 << 20
@@ -84,7 +84,7 @@ def _one_value(cursor: Cursor, rank: int | None) -> Node:
         ) from None
 
 
-def _leaves(builder: WholeBuilder, cursor: Cursor) -> Iterator[Cursor]:
+def _leaves(builder: MergedTreeBuilder, cursor: Cursor) -> Iterator[Cursor]:
     if cursor.sample.is_container:
         for key in builder.keys(cursor):
             yield from _leaves(builder, cursor.child(key))
@@ -104,10 +104,10 @@ def export(
     overwrite: bool,
     on_progress: OnProgress,
 ) -> Exported:
-    checkpoint, source = ckpt.get(ref), ckpt._session().source
+    checkpoint, client = ckpt.get(ref), ckpt._session().run
     result, outputs = Exported(checkpoint.id, checkpoint.step), _Outputs(overwrite)
-    with source.open(checkpoint.id) as reader, outputs.writing():
-        builder = WholeBuilder(Saved(reader, rank or 0, allow_pickle=source.allow_pickle))
+    with client.open(checkpoint.id) as reader, outputs.writing():
+        builder = MergedTreeBuilder(StoredTree(reader, rank or 0, allow_pickle=client.allow_pickle))
         if format == "files":
             _write_files(reader, builder, out, outputs, on_progress)
         elif format == "torch":
@@ -130,7 +130,7 @@ def export(
     return result
 
 
-def _default_key(builder: WholeBuilder) -> Cursor:
+def _default_key(builder: MergedTreeBuilder) -> Cursor:
     root = builder.saved.root()
     children = [root.child(key) for key in builder.keys(root)]
     models = [c for c in children if c.path == ("model",)] or [c for c in children if "module" in c.sample.roles]
@@ -146,7 +146,7 @@ def _default_key(builder: WholeBuilder) -> Cursor:
     )
 
 
-def _tensors(builder: WholeBuilder, top: Cursor, rank: int | None) -> tuple[dict[str, Stored], list[str]]:
+def _tensors(builder: MergedTreeBuilder, top: Cursor, rank: int | None) -> tuple[dict[str, Stored], list[str]]:
     tensors: dict[str, Stored] = {}
     others = []
     for leaf in _leaves(builder, top):
@@ -177,7 +177,7 @@ def _add_config(top: Cursor, out: Path, outputs: _Outputs) -> list[str]:
 
 
 def _write_torch(
-    reader: Reader, builder: WholeBuilder, top: Cursor, rank: int | None, file: Path, on_progress: OnProgress
+    reader: Reader, builder: MergedTreeBuilder, top: Cursor, rank: int | None, file: Path, on_progress: OnProgress
 ) -> None:
     for leaf in _leaves(builder, top):
         if leaf.within("module"):
@@ -198,7 +198,9 @@ def _write_torch(
         torch.save(tree, stream)
 
 
-def _write_files(reader: Reader, builder: WholeBuilder, out: Path, outputs: _Outputs, on_progress: OnProgress) -> None:
+def _write_files(
+    reader: Reader, builder: MergedTreeBuilder, out: Path, outputs: _Outputs, on_progress: OnProgress
+) -> None:
     """The folder that DeepSpeed would have written, one file at a time."""
     if (about := builder.saved.root().child("deepspeed")).own is None:
         raise ValueError("--format files is for checkpoints that DeepSpeed saved. Use safetensors or torch.")
@@ -207,7 +209,7 @@ def _write_files(reader: Reader, builder: WholeBuilder, out: Path, outputs: _Out
     deepspeed_classes.admit()
     tag, seen = _plain_name(builder.value(about)["tag"]), set()
     for rank in range(reader.world_size):
-        saved = Saved(reader, rank, allow_pickle=builder.saved.allow_pickle)
+        saved = StoredTree(reader, rank, allow_pickle=builder.saved.allow_pickle)
         for name in saved.root().child("files").child_keys():
             if name not in seen:
                 seen.add(name)

@@ -12,8 +12,8 @@ import safetensors
 import torch
 
 from .._exceptions import UnsupportedValue
+from .._loading.reader import Reader
 from .._pieces import Box
-from .._reader import Reader
 from .._state.build import Read
 from .._state.saved import Stored
 from .._state.values import dtype_name

@@ -12,7 +12,8 @@ from . import containers, layout, pickles, values
 from .layout import Ranks
 from .paths import Prefixes, show
 from .rng import accelerator
-from .saved import Cursor, Node, Saved, Stored
+from .saved import Cursor, Node, Stored, StoredTree
+from .sharded import Sharded, boxes_of
 
 ABSENT: Any = object()
 # Given a saved tensor, returns an empty one of the right kind for it, or `None` for an ordinary one.
@@ -27,13 +28,21 @@ class Read(NamedTuple):
     tensor: torch.Tensor
 
 
+def mismatch(cursor: Cursor, live: str) -> StateMismatch:
+    where = show(cursor.path)
+    return StateMismatch(
+        f"{where} is {live} in the state, but {cursor.sample} in the checkpoint. "
+        f"Make them agree, or pass skip=[{where!r}] to keep the current value."
+    )
+
+
 class Builder:
     """What it returns is whole once `reads` have been carried out, except for bytes, which it reads at once.
 
     Without `ranks` every tensor is made on the CPU.
     """
 
-    def __init__(self, saved: Saved, skip: Prefixes, ranks: Ranks | None = None) -> None:
+    def __init__(self, saved: StoredTree, skip: Prefixes, ranks: Ranks | None = None) -> None:
         self.saved = saved
         self.skip = skip
         self.reads: list[Read] = []
@@ -67,11 +76,28 @@ class Builder:
         for box, place in self._spread(cursor, tensor).boxes:
             self.reads.append(Read(stored, box, local[place.slices_in(Box.whole(local.shape))]))
 
+    def read_pieces(self, cursor: Cursor, sharded: Sharded) -> None:
+        """Note that the pieces of `sharded` must be read, having checked that they are of the saved tensor."""
+        where, boxes, own = show(cursor.path), boxes_of(sharded), cursor.own.stored if cursor.own else None
+        if any(tensor.is_meta for _, tensor in boxes):
+            raise StateMismatch(f"{where} is on the meta device. Give it memory first.")
+        # Parts that the ranks each take from a tensor of their own would not make one.
+        is_sound = own is not None and (own.label is not None or all(box.size == own.shape for box, _ in boxes))
+        node = cursor.agreed(trust_own=is_sound)
+        stored = node.stored if node.kind in ("tensor", "parameter") else None
+        if stored is None or (stored.dtype, stored.shape) != (sharded.dtype, sharded.global_shape):
+            raise mismatch(cursor, f"a sharded {values.dtype_name(sharded.dtype)} {list(sharded.global_shape)} tensor")
+        self.reads += [Read(stored, box, tensor.detach()) for box, tensor in boxes]
+
     def value(self, cursor: Cursor, like: Any = ABSENT, allocate: Allocate | None = None) -> Any:
         """`like` is the live value, if known. It shows how DTensors lie, and stands in for what is skipped."""
         sample = cursor.sample
         if sample.is_container:
             return self._container(cursor, like, allocate)
+        if isinstance(like, Sharded):
+            pieces = [(offset, torch.empty_like(tensor)) for offset, tensor in like.pieces]
+            self.read_pieces(cursor, made := Sharded(like.global_shape, pieces, dtype=like.dtype, replica=like.replica))
+            return made
         if sample.stored and sample.kind in ("tensor", "parameter"):
             return self._tensor(cursor, sample.stored, like, allocate)
         return self.leaf(cursor, cursor.agreed())
@@ -109,7 +135,7 @@ class Builder:
         return made
 
     def empty(self, stored: Stored, device: torch.device | str) -> torch.Tensor:
-        """All memory whose size only the checkpoint states is taken here, or in `_array` and `Saved.read_bytes`."""
+        """Memory whose size only the checkpoint states is taken only here, in `_array` and in `read_bytes`."""
         self.saved.vouch_for(stored, on_host=str(device) == "cpu")
         return torch.empty(stored.shape, dtype=stored.dtype, device=device)
 

@@ -5,7 +5,7 @@ import copy
 import itertools
 import weakref
 from collections.abc import Mapping, Sized
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from .modules import ModuleNames, loaded_class
 from .optimizer import ParameterNames, local_optimizer, named_groups, named_state, parameters_of
 from .paths import Path, show, unique
 from .rng import stateful
+from .sharded import Agreed, Sharded, boxes_of
 from .values import Json
 
 # Fewer items are walked as quickly as they are compared.
@@ -30,21 +31,6 @@ _WORTH_A_MEMO = 16
 _JUST_TEXT = {str}
 _SAFE_KEYS = {str, int}
 _VERSION_1 = {"t": "dict", "v": [1], "k": ["version"]}
-
-
-class Pieces(NamedTuple):
-    """A leaf for a tensor that the caller has already shared out among all ranks."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    parts: list[tuple[Box, torch.Tensor]]
-    distributed: bool
-
-
-class Agreed(NamedTuple):
-    """A leaf that is equal on the ranks that have it, which need not be all of them."""
-
-    value: Any
 
 
 def check_state(state: object) -> None:
@@ -102,10 +88,12 @@ class _Walk:
             return self._tensor(value, path, replicas)
         if isinstance(value, Replicated):
             return {"t": "replicated", "v": self._node(value.value, path, self._everyone)}
+        if isinstance(value, Sharded):
+            return self._sharded(value, path, replicas, distributed=True)
+        if type(value) is Agreed and isinstance(value.value, Sharded):
+            return self._sharded(value.value, path, None, distributed=False)
         if type(value) is Agreed:
             return {"t": "replicated", "v": self._node(value.value, path, None)}
-        if type(value) is Pieces:
-            return self._pieces(value, path)
         if isinstance(value, torch.nn.Module):
             return self._module(value, path, replicas)
         if isinstance(value, torch.optim.Optimizer):
@@ -259,11 +247,16 @@ class _Walk:
         self._flat.tensors.append(tensor)
         return len(self._flat.tensors) - 1
 
-    def _pieces(self, pieces: Pieces, path: Path) -> Json:
-        table = self._flat.table
-        table.append([values.dtype_name(pieces.dtype), pieces.shape, unique(path), "cpu", pieces.distributed])
-        parts = [Part(box, self._keep(tensor), None) for box, tensor in pieces.parts]
-        self._flat.shared.append(Shared(unique(path), pieces.dtype, pieces.shape, parts, path))
+    def _sharded(self, sharded: Sharded, path: Path, replicas: Replicas | None, *, distributed: bool) -> Json:
+        if any(tensor.is_meta for _, tensor in sharded.pieces):
+            raise UnsupportedValue(f"{show(path)} is on the meta device, so it has no values. Materialize it first.")
+        table, key, parts = self._flat.table, unique(path), []
+        table.append([values.dtype_name(sharded.dtype), sharded.global_shape, key, "cpu", distributed])
+        for box, tensor in () if sharded.replica else boxes_of(sharded):
+            source = self._keep(tensor)
+            for part in self._ranks.my_parts(key, box, tensor.element_size(), replicas) if replicas else [box]:
+                parts.append(Part(part, source, None if part == box else part.slices_in(box)))
+        self._flat.shared.append(Shared(key, sharded.dtype, sharded.global_shape, parts, path))
         return {"t": "tensor", "i": len(table) - 1}
 
     def _entry(self, tensor: torch.Tensor, path: Path, replicas: Replicas | None) -> int:

@@ -1,4 +1,4 @@
-"""Spares a save the walk of whatever is as it was in the last one: a module, an optimizer, a dict of tensors.
+"""Caches the flattened form of unchanged modules, optimizers and dicts of tensors from one save to the next.
 
 It keeps no tensor alive. A stretch of the walk is repeated only if it has the same keys, and tensors of the
 same kind at the same addresses.

@@ -13,7 +13,7 @@ from .._exceptions import StateMismatch, UnsupportedValue
 from .._log import log
 from .._models import Replicated
 from . import containers, layout, values
-from .build import ABSENT, Builder
+from .build import ABSENT, Builder, mismatch
 from .flat import identity, is_dense
 from .modules import ModuleNames
 from .optimizer import ParameterNames
@@ -21,6 +21,7 @@ from .optimizer_plan import OptimizerPlan, is_optimizer_state
 from .paths import Path, show
 from .rng import stateful
 from .saved import Cursor, Stored
+from .sharded import Sharded
 
 # Run after the reads. It changes the live value where it can, and returns what belongs in its place.
 Finish = Callable[[], Any]
@@ -38,22 +39,16 @@ def _holds_live_objects(value: Any, depth: int = 0) -> bool:
         return any(_holds_live_objects(item, depth + 1) for item in containers.items(value).values())
     if values.encode(value) is not values.NOT_PLAIN:
         return False
-    return isinstance(value, Replicated) or _is_tensor(value) or _is_array(value) or stateful(value) is not None
+    return (
+        isinstance(value, Replicated | Sharded) or _is_tensor(value) or _is_array(value) or stateful(value) is not None
+    )
 
 
 def _is_array(value: Any) -> bool:
     return type(value) in (np.ndarray, np.memmap) and values.numpy_descr(value.dtype) is not None
 
 
-def _mismatch(cursor: Cursor, live: str) -> StateMismatch:
-    where = show(cursor.path)
-    return StateMismatch(
-        f"{where} is {live} in the state, but {cursor.sample} in the checkpoint. "
-        f"Make them agree, or pass skip=[{where!r}] to keep the current value."
-    )
-
-
-class Plan:
+class RestorePlan:
     def __init__(self, builder: Builder, state: MutableMapping[Any, Any], resized: bool) -> None:
         self._builder = builder
         self._skip = builder.skip
@@ -63,7 +58,7 @@ class Plan:
         self._filled: dict[Hashable, tuple[Stored, Path, object]] = {}
         self._skipped: set[Hashable] = set()
         self._missing: list[Path] = []
-        # Saved keys that this rank has no place for, and those it has. Another stage may take the former.
+        # StoredTree keys that this rank has no place for, and those it has. Another stage may take the former.
         self.unclaimed: set[str] = set()
         self.claimed: set[str] = set()
         self._state = state
@@ -114,6 +109,9 @@ class Plan:
             return self._tensor(live, cursor)
         if _is_array(live):
             return self._array(live, cursor)
+        if isinstance(live, Sharded):
+            self._builder.read_pieces(cursor, live)
+            return _constant(live)
         if isinstance(live, Replicated):
             return self._replicated(live, cursor)
         if isinstance(live, torch.nn.Module):
@@ -141,7 +139,7 @@ class Plan:
         node = self._builder.source_for(cursor, live)
         stored = node.stored if node.kind in ("tensor", "parameter") else None
         if stored is None or (stored.dtype, stored.shape) != (live.dtype, tuple(live.shape)):
-            raise _mismatch(cursor, f"a {values.dtype_name(live.dtype)} {list(live.shape)} tensor")
+            raise mismatch(cursor, f"a {values.dtype_name(live.dtype)} {list(live.shape)} tensor")
         if is_dense(live) and any(n > 1 and step == 0 for n, step in zip(live.shape, live.stride(), strict=True)):
             # An expanded tensor has too little memory to hold other values.
             new = torch.empty(live.shape, dtype=live.dtype, device=live.device)
@@ -162,7 +160,7 @@ class Plan:
         node = cursor.agreed()
         saved = (values.numpy_dtype(node.json["dtype"]), tuple(node.json["shape"])) if node.kind == "ndarray" else None
         if node.stored is None or saved != (live.dtype, live.shape):
-            raise _mismatch(cursor, f"a {live.dtype} array of shape {list(live.shape)}")
+            raise mismatch(cursor, f"a {live.dtype} array of shape {list(live.shape)}")
         if live.flags.writeable and live.flags.c_contiguous:
             self._builder.read_into_array(cursor, node.stored, live)
             return lambda: live
@@ -190,7 +188,7 @@ class Plan:
         kind, sample = containers.KINDS[type(live)], cursor.sample
         items = containers.items(live)
         if not sample.is_container or containers.is_sequence(kind) != containers.is_sequence(sample.kind):
-            raise _mismatch(cursor, f"a {kind}")
+            raise mismatch(cursor, f"a {kind}")
         finishes = self._children(items, cursor)
         self._account(cursor, items)
 
@@ -209,7 +207,7 @@ class Plan:
     def _module(self, module: torch.nn.Module, cursor: Cursor) -> Finish:
         names = ModuleNames(module, cursor.path)
         if not cursor.sample.is_container or containers.is_sequence(cursor.sample.kind):
-            raise _mismatch(cursor, "a module")
+            raise mismatch(cursor, "a module")
         live = module.state_dict()
         self._names.add_module(names)
         finishes: dict[str, Finish] = {}
@@ -245,7 +243,7 @@ class Plan:
     def _object(self, live: Any, cursor: Cursor) -> Finish:
         access = stateful(live)
         if access is None:
-            raise _mismatch(cursor, "an object")
+            raise mismatch(cursor, "an object")
         tensors = [node.stored for node in cursor.sample.walk() if node.kind in ("tensor", "parameter") and node.stored]
         # Asked only when needed: a data loader's state_dict() starts its workers.
         needed = any(t.distributed or (self._resized and t.dtype.is_floating_point) for t in tensors)

@@ -64,10 +64,10 @@ class Shards(Protocol):
     def same_bytes(self, first: Stored, second: Stored) -> bool: ...
 
 
-class Tree:
+class RankTree:
     """One rank's tree and table."""
 
-    def __init__(self, saved: "Saved", rank: int) -> None:
+    def __init__(self, saved: "StoredTree", rank: int) -> None:
         self.saved = saved
         self.rank = rank
         self.name = f"rank {rank}'s tree"
@@ -98,7 +98,7 @@ class Tree:
 class Node:
     """A value in one rank's tree."""
 
-    def __init__(self, tree: Tree, json: Json, depth: int) -> None:
+    def __init__(self, tree: RankTree, json: Json, depth: int) -> None:
         """Call it under `values.parsing`."""
         self.tree = tree
         self.roles: dict[str, Json] = {}
@@ -169,7 +169,7 @@ class Node:
         return f"the value {self.json!r:.40}" if self.kind == "plain" else f"a {next(iter(self.roles), self.kind)}"
 
 
-class Saved:
+class StoredTree:
     """`rank` is whose tree counts as this process's own; `None` if the world size has changed."""
 
     def __init__(self, shards: Shards, rank: int | None, *, allow_pickle: bool) -> None:
@@ -179,14 +179,14 @@ class Saved:
         self.rank = rank
         self.allow_pickle = allow_pickle
         self.shared: dict[Any, Stored] = {}
-        self._trees: dict[int, Tree] = {}
+        self._trees: dict[int, RankTree] = {}
         self._vouched: set[Stored] = set()
         self._claimed: Counter[int] = Counter()
         self._memory_left = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
-    def tree(self, rank: int) -> Tree:
+    def tree(self, rank: int) -> RankTree:
         if rank not in self._trees:
-            self._trees[rank] = Tree(self, rank)
+            self._trees[rank] = RankTree(self, rank)
         return self._trees[rank]
 
     def vouch_for(self, stored: Stored, *, on_host: bool = False) -> None:
@@ -222,7 +222,7 @@ class Saved:
 class Cursor:
     """One key path, in the trees of all ranks."""
 
-    def __init__(self, saved: Saved, path: Path, own: Node | None, parent: "Cursor | None") -> None:
+    def __init__(self, saved: StoredTree, path: Path, own: Node | None, parent: "Cursor | None") -> None:
         self.saved = saved
         self.path = path
         self.own = own

@@ -3,7 +3,7 @@
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import Unavailable
-from .._sidecar import Sidecar
+from .._rpc.connection import Sidecar
 from .base import Transport
 from .shm import SharedMemory
 from .stream import Stream

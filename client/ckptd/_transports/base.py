@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import SlotGone, Unavailable
-from .._sidecar import Sidecar
+from .._rpc.connection import Sidecar
 from .area import Area
 
 # Each loss of a slot takes a restart of the sidecar or of its buffer, so several in a row mean worse.
@@ -16,7 +16,7 @@ _ANSWER_SECONDS = 120.0
 
 
 @dataclass
-class Lease:
+class Reservation:
     """A slot, and the memory to copy its shard into."""
 
     checkpoint: str
@@ -38,34 +38,34 @@ class Transport(abc.ABC):
         """Allocate and touch all the memory that the first saves will need."""
 
     @abc.abstractmethod
-    def lease(self, checkpoint: str, size: int, label_bytes: int) -> Lease:
+    def reserve(self, checkpoint: str, size: int, label_bytes: int) -> Reservation:
         """Wait for room for a shard. `release` must follow."""
 
     @abc.abstractmethod
-    def release(self, lease: Lease) -> None: ...
+    def release(self, reservation: Reservation) -> None: ...
 
     @abc.abstractmethod
     def close(self) -> None:
         """Let go of the memory."""
 
     @abc.abstractmethod
-    def _fill(self, lease: Lease, seal: pb.SealRequest) -> None:
+    def _fill(self, reservation: Reservation, seal: pb.SealRequest) -> None:
         """Get the area's bytes into the slot."""
 
     @abc.abstractmethod
-    def _renew(self, lease: Lease) -> None:
-        """Move the lease to a new slot."""
+    def _renew(self, reservation: Reservation) -> None:
+        """Move the reservation to a new slot."""
 
-    def deliver(self, lease: Lease, seal: pb.SealRequest) -> None:
+    def deliver(self, reservation: Reservation, seal: pb.SealRequest) -> None:
         """Return once the sidecar has sealed the shard, even if it has been restarted meanwhile."""
         for _ in range(SLOT_TRIES):
             try:
-                seal.slot = lease.slot
-                self._fill(lease, seal)
+                seal.slot = reservation.slot
+                self._fill(reservation, seal)
                 self._sidecar.call(lambda stub, options: stub.Seal(seal, **options))
                 return
             except SlotGone:
-                self._renew(lease)
+                self._renew(reservation)
         raise self._slots_keep_vanishing()
 
     def _slots_keep_vanishing(self) -> Unavailable:
@@ -75,7 +75,7 @@ class Transport(abc.ABC):
         request = pb.PrepareRequest(writer=self._writer, size=size, growth=growth)
         return self._sidecar.call(lambda stub, options: stub.Prepare(request, **options), slack=_ANSWER_SECONDS)
 
-    def _reserve(self, checkpoint: str, size: int, label_bytes: int) -> pb.ReserveReply:
+    def _ask_for_slot(self, checkpoint: str, size: int, label_bytes: int) -> pb.ReserveReply:
         deadline = time.monotonic() + self._sidecar.timeout
 
         def request() -> pb.ReserveRequest:

@@ -21,7 +21,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
 from .._exceptions import Corrupt, Timeout
-from .._sidecar import Options, Sidecar
+from .._rpc.connection import Options, Sidecar
 
 _THREADS = 8
 # For less, making a file to stage it in takes longer than sending it.

@@ -8,9 +8,9 @@ import numpy as np
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import Corrupt, Unavailable
-from .._sidecar import Sidecar
+from .._rpc.connection import Sidecar
 from .area import Area
-from .base import SLOT_TRIES, Lease, Transport
+from .base import SLOT_TRIES, Reservation, Transport
 
 
 class SharedMemory(Transport):
@@ -51,31 +51,31 @@ class SharedMemory(Transport):
                 areas.append(opened[1])
         return areas
 
-    def lease(self, checkpoint: str, size: int, label_bytes: int) -> Lease:
+    def reserve(self, checkpoint: str, size: int, label_bytes: int) -> Reservation:
         for _ in range(SLOT_TRIES):
-            reply = self._reserve(checkpoint, size, label_bytes)
+            reply = self._ask_for_slot(checkpoint, size, label_bytes)
             for gone in set(self._areas).difference(reply.kept):
                 self._areas.pop(gone, None)
             if opened := self._open(reply.slot):
-                return Lease(checkpoint, size, label_bytes, reply.slot.id, opened[1], opened[0])
+                return Reservation(checkpoint, size, label_bytes, reply.slot.id, opened[1], opened[0])
         raise self._slots_keep_vanishing()
 
-    def release(self, lease: Lease) -> None:
-        if lease.fd is not None:
-            fd, lease.fd = lease.fd, None
+    def release(self, reservation: Reservation) -> None:
+        if reservation.fd is not None:
+            fd, reservation.fd = reservation.fd, None
             os.close(fd)
 
     def close(self) -> None:
         self._areas.clear()
 
-    def _fill(self, lease: Lease, seal: pb.SealRequest) -> None:
+    def _fill(self, reservation: Reservation, seal: pb.SealRequest) -> None:
         """The area is the slot."""
 
-    def _renew(self, lease: Lease) -> None:
-        if lease.fd is None or os.fstat(lease.fd).st_size < lease.size:
+    def _renew(self, reservation: Reservation) -> None:
+        if reservation.fd is None or os.fstat(reservation.fd).st_size < reservation.size:
             raise Corrupt("its slot in the buffer was cut short before it was sealed.")
         # The old file is unlinked, but the mapping still has its pages.
-        new = self.lease(lease.checkpoint, lease.size, lease.label_bytes)
-        np.copyto(new.area.bytes[: lease.size], lease.area.bytes[: lease.size])
-        self.release(lease)
-        lease.slot, lease.area, lease.fd = new.slot, new.area, new.fd
+        new = self.reserve(reservation.checkpoint, reservation.size, reservation.label_bytes)
+        np.copyto(new.area.bytes[: reservation.size], reservation.area.bytes[: reservation.size])
+        self.release(reservation)
+        reservation.slot, reservation.area, reservation.fd = new.slot, new.area, new.fd

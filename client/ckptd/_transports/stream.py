@@ -9,9 +9,9 @@ from ckptd_proto import wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import Timeout
-from .._sidecar import Sidecar
+from .._rpc.connection import Sidecar
 from .area import Area
-from .base import Lease, Transport
+from .base import Reservation, Transport
 
 
 class Stream(Transport):
@@ -41,28 +41,28 @@ class Stream(Transport):
         finally:
             self._in_use.release()
 
-    def lease(self, checkpoint: str, size: int, label_bytes: int) -> Lease:
+    def reserve(self, checkpoint: str, size: int, label_bytes: int) -> Reservation:
         self._await_last_shard()
         try:
-            slot = self._reserve(checkpoint, size, label_bytes).slot
-            return Lease(checkpoint, size, label_bytes, slot.id, self._fit(size))
+            slot = self._ask_for_slot(checkpoint, size, label_bytes).slot
+            return Reservation(checkpoint, size, label_bytes, slot.id, self._fit(size))
         except BaseException:
             self._in_use.release()
             raise
 
-    def release(self, lease: Lease) -> None:
+    def release(self, reservation: Reservation) -> None:
         self._in_use.release()
 
     def close(self) -> None:
         self._area = None
 
-    def _fill(self, lease: Lease, seal: pb.SealRequest) -> None:
-        data = lease.area.bytes.data[: lease.size]
+    def _fill(self, reservation: Reservation, seal: pb.SealRequest) -> None:
+        data = reservation.area.bytes.data[: reservation.size]
 
         sizes = [chunk.size for chunk in seal.chunks]
 
         def requests() -> Iterator[bytes]:
-            yield pb.WriteRequest(writer=self._writer, slot=lease.slot, chunk_sizes=sizes).SerializeToString()
+            yield pb.WriteRequest(writer=self._writer, slot=reservation.slot, chunk_sizes=sizes).SerializeToString()
             offset = 0
             for chunk in seal.chunks:
                 view, offset = data[offset : offset + chunk.size], offset + chunk.size
@@ -73,5 +73,5 @@ class Stream(Transport):
 
         self._sidecar.call(lambda stub, options: self._sidecar.write(requests(), **options))
 
-    def _renew(self, lease: Lease) -> None:
-        lease.slot = self._reserve(lease.checkpoint, lease.size, lease.label_bytes).slot.id
+    def _renew(self, reservation: Reservation) -> None:
+        reservation.slot = self._ask_for_slot(reservation.checkpoint, reservation.size, reservation.label_bytes).slot.id

@@ -1,0 +1,118 @@
+"""Turns a DCP save plan into an ordinary save."""
+
+import functools
+import io
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWriteData
+from torch.distributed.tensor import DTensor
+from torch.futures import Future
+
+from ckptd import Checkpointer, Save, Sharded
+from ckptd.adapter import Agreed, Connector, SaveArguments, SubprocessSaver
+
+
+def refuse_checkpoint_id(checkpoint_id: object) -> None:
+    if checkpoint_id:
+        raise ValueError("ckptd names checkpoints by run and step. Leave checkpoint_id out.")
+
+
+def _outline(value: Any) -> Any:
+    """A tensor with none of its pieces yet, or a value that DCP takes to be equal on all ranks."""
+    if isinstance(value, DTensor | ShardedTensor):
+        return Sharded(value.size(), [], dtype=value.dtype)
+    return Agreed(Sharded(value.shape, [], dtype=value.dtype) if isinstance(value, torch.Tensor) else value)
+
+
+def _own_part(state: dict[str, Any], plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
+    """This rank's pieces of each tensor. Keys that other ranks write stay too, so that lists have no holes."""
+    flat = {name: _outline(value) for name, value in state.items()}
+    tensors: dict[str, list[tuple[TensorWriteData, Any]]] = defaultdict(list)
+    for item in plan.items:
+        if item.tensor_data is not None:
+            tensors[item.index.fqn].append((item.tensor_data, planner.resolve_data(item)))
+        elif item.index.fqn not in flat:
+            data: Any = planner.resolve_data(item)
+            # These are bytes that this process has just made, not a checkpoint's.
+            flat[item.index.fqn] = Agreed(torch.load(io.BytesIO(data.getvalue()), weights_only=False))
+    for name, parts in tensors.items():
+        # A planner may have changed the dtype, so that is taken from the pieces.
+        pieces = [(written.chunk.offsets, tensor) for written, tensor in parts if tensor.numel()]
+        sharded = Sharded(parts[0][0].size, pieces, dtype=parts[0][1].dtype)
+        flat[name] = sharded if isinstance(flat.get(name), Sharded) else Agreed(sharded)
+    return flat
+
+
+class StorageWriter(storage.StorageWriter):
+    """Saves one step through `ckpt`. Every rank makes one for each call of `dcp.save` or `dcp.async_save`.
+
+    That call ends once the checkpoint is buffered. `ckpt.flush()` and `ckpt.close()` wait until it is durable.
+    """
+
+    def __init__(
+        self,
+        ckpt: Checkpointer,
+        step: int,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        tags: Iterable[str] = (),
+        persist: bool = False,
+    ) -> None:
+        self._saver: Checkpointer | SubprocessSaver = ckpt
+        # Read now, as async_save writes them later.
+        self._arguments = SaveArguments(step, metrics, tags)
+        self._persist = persist
+        self._collectives = True
+        self._save: Save | None = None
+        # Here RunExists is itself, and not an entry of DCP's CheckpointException.
+        Connector(ckpt).check_can_save("Load it with ckptd.dcp.StorageReader, or call restore(state),")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # async_save's process mode sends the writer to another process, which then acts for this rank.
+        if isinstance(self._saver, SubprocessSaver):
+            return vars(self)
+        return vars(self) | {"_saver": Connector(self._saver).in_subprocess(self._arguments.step), "_save": None}
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        refuse_checkpoint_id(checkpoint_id)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._collectives = kwargs.get("use_collectives", True)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
+        flat: dict[str, Any] = dict(getattr(planner, "state_dict", {}))
+        # Without collectives nobody has shared out the replicas, so the values speak for themselves.
+        if self._collectives or not flat:
+            flat = _own_part(flat, plan, planner)
+        paths = getattr(planner, "mappings", {})
+        state = unflatten_state_dict(flat, {name: paths.get(name, (name,)) for name in flat})
+        saver, given = self._saver, self._arguments
+        save = saver.save if isinstance(saver, SubprocessSaver) else functools.partial(saver.save, given.step)
+        self._save = save(state, metrics=given.metrics, tags=given.tags, persist=self._persist)
+        written: Future[list[storage.WriteResult]] = Future()
+        written.set_result(
+            [storage.WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items]
+        )
+        return written
+
+    def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
+        if self._save:
+            self._save.wait("buffered")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False

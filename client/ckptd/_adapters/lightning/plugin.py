@@ -1,0 +1,79 @@
+"""Lightning's `CheckpointIO` plug-in, for one device or DDP."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from lightning.fabric.plugins.io import TorchCheckpointIO
+
+from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound
+
+from .paths import CheckpointsByPath, is_scratch, name_of
+
+
+def _on_rank_0(work: Callable[[], Any]) -> Any:
+    """Every rank gets its result, or its error."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return work()
+    outcome: list[Any] = [None, None]
+    failure = None
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = work()
+        except Exception as error:
+            # Another kind of error may not survive pickling.
+            is_plain = isinstance(error, CkptdError) or type(error) is ValueError
+            failure, outcome[1] = error, error if is_plain else CkptdError(f"{type(error).__name__}: {error}")
+    dist.broadcast_object_list(outcome, src=0)
+    if outcome[1]:
+        raise failure or outcome[1]
+    return outcome[0]
+
+
+class CheckpointIO(TorchCheckpointIO):
+    """Lightning's plug-in for one device or DDP, in `Trainer` or `Fabric`.
+
+    Rank 0 alone saves there, so `ckpt` from now on acts for its own process alone.
+    """
+
+    def __init__(self, ckpt: Checkpointer) -> None:
+        super().__init__()
+        self.by_path = CheckpointsByPath(ckpt)
+        self.by_path.connector.act_alone()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if is_scratch(path) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+        else:
+            self.by_path.save(checkpoint, path, None)
+
+    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+        """Every rank calls it. Rank 0 chooses, so that all get the same. Tensors come back on the CPU."""
+        state: dict[str, Any] = {}
+        found = None if is_scratch(path) else _on_rank_0(lambda: self.by_path.restore(state, path))
+        if found is None:
+            return dict(super().load_checkpoint(path, map_location, weights_only))
+        return state or self._load_when_visible(found)
+
+    def _load_when_visible(self, found: Checkpoint) -> dict[str, Any]:
+        """Wait for the checkpoint: on another node than rank 0's, a buffered one shows only once it is flushed."""
+        ckpt = self.by_path.ckpt
+        deadline = time.monotonic() + self.by_path.connector.timeout
+        while True:
+            try:
+                return ckpt.load(found)
+            except NotFound as error:
+                if found.status == "durable" or time.monotonic() > deadline:
+                    raise CkptdError(f"rank 0 has restored step {found.step}, but on this rank {error}") from None
+                time.sleep(0.5)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        """It takes effect once the newest save is durable."""
+        if is_scratch(path):
+            super().remove_checkpoint(path)
+        else:
+            self.by_path.remove(name_of(path))
+
+    def teardown(self) -> None:
+        self.by_path.finish()

@@ -1,0 +1,1 @@
+"""The parts of `ckptd.adapter`, the interface that adapters are written against."""

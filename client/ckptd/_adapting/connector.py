@@ -1,0 +1,148 @@
+"""An adapter's way to a run."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, MutableMapping
+from typing import Any
+
+from ckptd_proto import names
+
+from .._checkpointer import Checkpointer, check_fillable
+from .._exceptions import CkptdError, NotFound, RunExists
+from .._loading.run_client import Ref, ref_text
+from .._models import Checkpoint
+from .._ranks.group import Group
+from .._saving.arguments import check_step
+from .._saving.handle import Progress
+from .._saving.subprocess_saver import SubprocessSaver
+from .._session import Agreement
+from .._settings import KeepNamed, KeepNewest, flag, whole_number
+from .._state.paths import Prefixes
+from .parts import PartReader
+
+
+class Found:
+    """What `Connector.find` or `Connector.read` has found. `checkpoint` is `None` only for `latest` of a new run."""
+
+    def __init__(self, ckpt: Checkpointer, agreed: Agreement) -> None:
+        self._ckpt = ckpt
+        self._agreed = agreed
+        self._resumed = False
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self._agreed.checkpoint
+
+    def resume(self) -> int:
+        """Continue the run from here, as `restore` does. Returns the least step that the next save may have.
+
+        Every rank calls it, once, before it saves again. That save abandons any later checkpoints.
+        """
+        if self._resumed:
+            raise CkptdError("the run has been resumed from this already. Call find() or read() again.")
+        self._resumed = True
+        return self._ckpt._writing().resume(self._agreed)
+
+
+class Connector:
+    """Gives an adapter what a training script does not need of a Checkpointer. It can be pickled."""
+
+    def __init__(self, checkpointer: Checkpointer) -> None:
+        if not isinstance(checkpointer, Checkpointer):
+            raise TypeError(f"this needs a ckptd.Checkpointer, not a {type(checkpointer).__name__}.")
+        self._ckpt = checkpointer
+
+    @property
+    def run(self) -> str:
+        return self._ckpt._run
+
+    @property
+    def timeout(self) -> float:
+        return self._ckpt._timeout
+
+    @property
+    def has_retention(self) -> bool:
+        """Whether the user has set `keep_last`, `keep_every` or `keep_best`."""
+        policy = self._ckpt._policy
+        return bool(policy.keep_last or policy.keep_every or policy.keep_best)
+
+    def act_alone(self) -> None:
+        """Have the Checkpointer act for this process alone from now on, for a framework that saves on one rank."""
+        self._ckpt._change_settings(self._ckpt._policy, "local")
+
+    def check_can_save(self, remedy: str) -> None:
+        """Raise `RunExists` now, and not at the first save, if the run has checkpoints and has not been resumed.
+
+        Every rank that saves calls it. `remedy` is how the framework's users resume, such as "Pass resume=True".
+        """
+        try:
+            self._ckpt._writing().ready_to_save()
+        except RunExists:
+            raise RunExists(
+                f"run {self.run!r} already has checkpoints. {remedy} to continue it, choose another run name, "
+                "or make the Checkpointer with start_over=True."
+            ) from None
+
+    def find(self, ref: Ref = "latest") -> Found:
+        """Look a checkpoint up, and leave the run where it is. Every rank calls it, and all get the same.
+
+        Raises `NotFound`. Unlike `get`, it sees checkpoints that are only in other nodes' buffers.
+        """
+        return self.read({}, ref)
+
+    def read(
+        self, state: MutableMapping[Any, Any], ref: Ref = "latest", *, skip: Iterable[str] = (), rest: bool = False
+    ) -> Found:
+        """Fill `state` as `restore` does, but leave the run where it is. Every rank calls it."""
+        check_fillable(state)
+        asked, skipped, session = ref_text(ref), Prefixes("skip", skip), self._ckpt._writing()
+        session.await_leader()
+        return Found(self._ckpt, session.read_together(state, asked, None, skipped, flag("rest", rest)))
+
+    def open(self, ref: Ref = "latest") -> PartReader:
+        """Resolve `ref`, for a framework that plans by itself which parts to read. Any process may call it, alone."""
+        return PartReader(self._ckpt._session(), Group.of(self._ckpt._process_group), ref_text(ref))
+
+    def keep_newest(self, count: int | None, prefix: str, *, counting: str | None = None) -> None:
+        """Add the framework's limit to retention: keep the newest `count` of the saves with an alias of this prefix.
+
+        The checkpoint with the tag `counting` is one of them. `None` lifts the limit. Every rank calls it.
+        """
+        limit = None
+        if count is not None:
+            tag = names.tag_name(counting) if counting else ""
+            limit = KeepNewest(whole_number("count", count, 1), names.tag_name(prefix), tag)
+        self._set_limit(limit)
+
+    def keep_named(self, marker: str | None = None) -> None:
+        """Have retention treat aliases as files: a checkpoint goes once each of its own is released or used again.
+
+        If the user has set rules too, those decide, and this only adds the saves that have the alias `marker`.
+        Every rank that saves calls it.
+        """
+        self._set_limit(KeepNamed(names.tag_name(marker) if marker else ""))
+
+    def _set_limit(self, limit: KeepNewest | KeepNamed | None) -> None:
+        self._ckpt._change_settings(dataclasses.replace(self._ckpt._policy, limit=limit), self._ckpt._process_group)
+
+    def release(self, alias: str) -> None:
+        """Remove an alias, for `keep_named`. It counts once the newest save is durable. Rank 0 calls it.
+
+        Before this process has saved anything, it deletes the checkpoint that has the alias.
+        """
+        if not self._ckpt._writing().release(alias := names.tag_name(alias)):
+            with contextlib.suppress(NotFound):
+                self._ckpt.delete(alias)
+
+    def finish(self) -> None:
+        """`flush`, and wait for retention. For the end of training, where the Checkpointer stays open."""
+        if self._ckpt._live:
+            self._ckpt._live.flush_and_prune(self.timeout)
+
+    def in_subprocess(self, step: int) -> SubprocessSaver:
+        """Count a save of `step` as this rank's, and return what another process of this host needs to make it."""
+        ckpt, saver = self._ckpt, self._ckpt._writing().ready_to_save()
+        attempt, id = saver.attempt, saver.next_id(step := check_step(step))
+        attempt.tracker.add(Progress(Checkpoint(id, step, "incomplete", (), {}, attempt.group.size, 0, 0)))
+        settings = ckpt._address, ckpt._store, ckpt._timeout, ckpt._transport, ckpt._allow_pickle
+        return SubprocessSaver(*settings, attempt.writer.SerializeToString(), attempt.group.members, id)

@@ -1,0 +1,66 @@
+"""What every adapter needs: its framework, that framework's private hooks, and names for its files."""
+
+import contextlib
+import hashlib
+import importlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ckptd_proto import limits, names
+
+from .._exceptions import CkptdError
+
+_LONGEST_NAME = 150
+
+
+@contextlib.contextmanager
+def needing(package: str, requirement: str) -> Iterator[None]:
+    """Around the import of a framework: if `package` is missing, say that `requirement` installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise ModuleNotFoundError(f"this adapter needs {package}: pip install '{requirement}'", name=package) from None
+
+
+def check_hooks(package: str, tested: str, owner: type, *hooks: str) -> None:
+    """Raise unless `owner` has these attributes. Without one, the framework would silently go on writing files."""
+    if missing := [hook for hook in hooks if not hasattr(owner, hook)]:
+        version = getattr(importlib.import_module(package), "__version__", "?")
+        raise CkptdError(
+            f"{package} {version} lacks {owner.__name__}.{missing[0]}, which ckptd's adapter needs. "
+            f"Install {package} {tested}, which it was tested with, or upgrade ckptd."
+        )
+
+
+def as_name(text: str) -> str:
+    """Any text as a tag or alias. Those that are fit to be one stay as they are."""
+    name = re.sub(r"[/\\]", "|", text)
+    with contextlib.suppress(ValueError):
+        return names.tag_name(name)
+    name = "_" + re.sub(r"[^\w.=|+-]", "_", name)
+    if len(name.encode()) > _LONGEST_NAME:
+        name = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12] + name.encode()[-_LONGEST_NAME:].decode(
+            errors="ignore"
+        )
+    return name
+
+
+def numbers_in(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Those of a framework's logged values that can be metrics."""
+    found: dict[str, Any] = {}
+    for name, value in values.items():
+        is_number = (
+            value.numel() == 1 and value.is_floating_point()
+            if type(value) is torch.Tensor
+            else isinstance(value, int | float)
+        )
+        with contextlib.suppress(ValueError):
+            if is_number and len(found) < limits.MAX_METRICS:
+                names.check_metric_names({name: value})
+                found[name] = value
+    return found

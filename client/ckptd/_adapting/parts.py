@@ -1,0 +1,89 @@
+"""Reads the parts of a checkpoint that a framework's own planner has chosen."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ckptd_proto import names
+
+from .._exceptions import NotFound
+from .._loading.reader import Reader
+from .._loading.restore import log_restore
+from .._ranks.group import Group
+from .._session import Session
+from .._state import containers
+from .._state.merged import MergedTreeBuilder
+from .._state.paths import show
+from .._state.saved import Cursor, StoredTree
+from .._state.sharded import Sharded
+
+# Each key of a dict as a string, and each position in a list as a number.
+KeyPath = tuple[str | int, ...]
+
+
+class _Outline:
+    def __init__(self, builder: MergedTreeBuilder) -> None:
+        self.builder = builder
+        self._cursors: dict[KeyPath, Cursor] = {}
+        self.tree: dict[str, Any] = self._walk(builder.saved.root(), ())
+
+    def _walk(self, cursor: Cursor, path: KeyPath) -> Any:
+        self._cursors[path] = cursor
+        node = cursor.sample
+        if node.kind in ("tensor", "parameter") and node.stored:
+            return torch.empty(node.stored.shape, dtype=node.stored.dtype, device="meta")
+        if node.kind == "list":
+            return [self._walk(cursor.child(key), (*path, at)) for at, key in enumerate(self.builder.keys(cursor))]
+        if containers.is_dict(node.kind):
+            return {str(key): self._walk(cursor.child(key), (*path, str(key))) for key in self.builder.keys(cursor)}
+        return None
+
+    def cursor(self, path: KeyPath) -> Cursor:
+        if path not in self._cursors:
+            raise NotFound(f"the checkpoint has no key {show(path)!r}.")
+        return self._cursors[path]
+
+
+class PartReader:
+    """Made by `Connector.open`. It does not fall back from a damaged checkpoint.
+
+    `checkpoint_id` is what the ref was resolved to. Ranks that each resolve alone may set it to one that they agree on.
+    """
+
+    def __init__(self, session: Session, group: Group, ref: str) -> None:
+        self._session = session
+        self._group = group
+        self._deliberate = ref != "latest"
+        found, self._attempt = session.run.require(ref, to_read=True)
+        self.checkpoint_id: str = found.id
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[tuple[Reader, _Outline]]:
+        run = self._session.run
+        with run.open(self.checkpoint_id) as reader:
+            rank = self._group.rank if self._group.size == reader.world_size else None
+            yield reader, _Outline(MergedTreeBuilder(StoredTree(reader, rank, allow_pickle=run.allow_pickle)))
+
+    def outline(self) -> dict[str, Any]:
+        """The checkpoint's dicts and lists, with a meta tensor for each tensor and `None` for any other value."""
+        with self._open() as (_, outline):
+            return outline.tree
+
+    def read(self, tensors: Iterable[tuple[KeyPath, Sharded]], values: Iterable[KeyPath] = ()) -> list[Any]:
+        """Fill the pieces of `tensors`, and return `values`. As after `load`, a first save continues from here."""
+        began = time.monotonic()
+        with self._open() as (reader, outline):
+            builder = outline.builder
+            for path, sharded in tensors:
+                builder.read_pieces(outline.cursor(path), sharded)
+            found = [builder.value(outline.cursor(path)) for path in values]
+            reader.read(builder.reads)
+            level = logging.INFO if self._group.rank == 0 else logging.DEBUG
+            nbytes = sum(read.tensor.nbytes for read in builder.reads)
+            log_restore(level, self._session.run.name, names.step_of(self.checkpoint_id), reader.source, nbytes, began)
+        self._session.note_loaded(self.checkpoint_id, self._attempt, deliberate=self._deliberate)
+        return found

@@ -1,0 +1,42 @@
+"""Carries out the copy of one shard. What may wait was decided beforehand, in `overlap.py`."""
+
+import torch
+
+from .._transports.destination import Destination
+from . import copy
+from .background import Background
+from .capture import Capture
+from .overlap import CopySchedule
+
+
+def at_once(capture: Capture, destination: Destination) -> None:
+    """When it returns the tensors may change, on whatever device and stream."""
+    area = destination.area()
+    try:
+        ends = copy.start(area, *capture.pairs(area), copy.mark(capture.flat.tensors))
+        capture.write_rest(area)
+        copy.finish(ends)
+    except BaseException:
+        copy.drain(capture.flat.tensors)
+        raise
+
+
+def overlapped(capture: Capture, destination: Destination, schedule: CopySchedule) -> Background:
+    """Secure the tensors that may change at any moment, and start a thread for the rest."""
+    tensors, background = capture.flat.tensors, Background(capture, schedule.watched, schedule.timeout)
+    try:
+        with torch.inference_mode():
+            for source in schedule.clone:
+                tensors[source] = tensors[source].clone()
+        area = destination.area() if schedule.reserves_now else None
+        after = copy.mark(tensors)
+        begun = copy.start(area, *capture.pairs(area, schedule.now), after) if area else {}
+        # Not even these hold the host up: the device's next work is put behind them.
+        for lane, event in begun.items():
+            lane.hold_back(event)
+        background.start(capture, destination, schedule.later, after, begun)
+    except BaseException:
+        background.abort()
+        copy.drain(tensors)
+        raise
+    return background

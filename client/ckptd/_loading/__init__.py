@@ -1,0 +1,1 @@
+"""Finding a checkpoint and reading it, with all ranks or alone."""

@@ -1,0 +1,50 @@
+"""Passing over damaged checkpoints, and following a ref that retention keeps overtaking."""
+
+from collections.abc import Sequence
+
+from ckptd_proto import names
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from .._exceptions import Corrupt, Deleted
+from .._log import log
+from .run_client import RunClient
+
+# A ref such as `latest` moves on while retention follows it, but not for ever faster than a reader can hold it.
+_MOVES = 20
+
+
+class Fallback:
+    """The damaged checkpoints that a read of `latest` has passed over."""
+
+    def __init__(self, run: RunClient, ref: str, *, allowed: bool = True) -> None:
+        self._run = run
+        self._ref = ref
+        self._allowed = allowed and ref == "latest"
+        self._moves = 0
+        self.damaged: dict[str, str] = {}
+
+    def note(self, id: str, error: Corrupt | Deleted) -> None:
+        """Note that a checkpoint could not be read. Raises unless another may be tried."""
+        if isinstance(error, Deleted):
+            self._moves += 1
+            if self._moves > _MOVES:
+                raise error
+            return
+        self.damaged[id] = f"step {names.step_of(id)} of run {self._run.name!r} is damaged: {error}"
+        if not self._allowed:
+            raise Corrupt(self.damaged[id]) from None
+        log.error("%s Falling back to the checkpoint before it.", self.damaged[id])
+
+    def resolve(self, peers: Sequence[pb.Contact] | None = None) -> tuple[pb.Checkpoint | None, str]:
+        """The next checkpoint to try, or `None` for a new run, and the id for an attempt that goes on from it."""
+        reply = self._run.resolve(self._ref, self.damaged, peers=peers)
+        if reply.HasField("lost"):
+            self.note(reply.lost.id, Corrupt(reply.lost.error.message))
+        if reply.HasField("checkpoint"):
+            return reply.checkpoint, reply.attempt
+        if self.damaged:
+            raise Corrupt(
+                f"{next(iter(self.damaged.values()))} There is no sound checkpoint before it, and nothing was "
+                "deleted. To begin the run again, pass start_over=True."
+            )
+        return None, reply.attempt

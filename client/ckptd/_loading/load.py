@@ -1,0 +1,46 @@
+"""Reads a checkpoint into a new tree, in one process."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from .._exceptions import Corrupt, Deleted, Unavailable
+from .._models import from_message
+from .._state.merged import MergedTreeBuilder
+from .._state.paths import Prefixes
+from .._state.saved import StoredTree
+from .fallback import Fallback
+from .restore import Choice
+from .run_client import RunClient
+
+
+def _load_tree(run: RunClient, id: str, keys: list[str] | None, rank: int, guide: pb.Contact | None) -> Any:
+    with run.open(id, guide) as reader:
+        builder = MergedTreeBuilder(StoredTree(reader, rank, allow_pickle=run.allow_pickle))
+        tree = builder.value(builder.saved.root()) if keys is None else builder.select(Prefixes("keys", keys))
+        reader.read(builder.reads)
+        return tree
+
+
+def load(
+    run: RunClient, ref: str, keys: Iterable[str] | None, rank: int, restored: Choice | None
+) -> tuple[Choice | None, Any]:
+    """Return what `ref` was resolved to, if it had to be, and the tree.
+
+    `restored` is what the ranks last read together. This node's sidecar may not know of it, but its guide does.
+    """
+    wanted = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    if restored and restored.guide and restored.checkpoint and restored.checkpoint.id == ref:
+        with contextlib.suppress(Unavailable):
+            return None, _load_tree(run, ref, wanted, rank, restored.guide)
+    fallback = Fallback(run, ref)
+    while True:
+        found, attempt = fallback.resolve()
+        if found is None:
+            raise run.nothing_saved()
+        try:
+            return Choice(from_message(found), attempt), _load_tree(run, found.id, wanted, rank, None)
+        except (Corrupt, Deleted) as error:
+            fallback.note(found.id, error)

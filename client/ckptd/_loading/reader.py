@@ -1,0 +1,188 @@
+"""Reads boxes of saved tensors into live ones, fetching only the chunks that they touch."""
+
+import bisect
+import functools
+import json
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from .._capture import copy, device
+from .._capture.arrangement import LARGE
+from .._capture.copy import as_integers
+from .._exceptions import Corrupt
+from .._models import Source
+from .._pieces import Box
+from .._state.build import Read
+from .._state.saved import Piece, Stored
+from .._transports.area import prefer_huge_pages
+from .._transports.fetch import Fetcher, Job
+
+
+class _Span(NamedTuple):
+    """Bytes of a chunk that go, as they are, into host memory."""
+
+    offset: int
+    into: memoryview
+
+
+class _Block(NamedTuple):
+    """A box that starts at `offset` in a chunk, of which `wanted` goes into a tensor of any strides or device."""
+
+    offset: int
+    box: Box
+    wanted: Box
+    into: torch.Tensor
+
+
+class _Scatter:
+    """Puts chunks where they go. Each reading thread has its own stream to each device, so while one thread's
+    chunk is on its way there, the others read and verify theirs."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        # What the caller has queued on these tensors comes first.
+        self.after = {where: lane.mark() for where, lane in copy.lanes(tensors).items()}
+        self._local = threading.local()
+
+    def __call__(self, targets: Sequence[_Span | _Block], chunk: memoryview) -> None:
+        lanes, ends = vars(self._local), {}
+        for target in targets:
+            if isinstance(target, _Span):
+                target.into[:] = chunk[target.offset : target.offset + len(target.into)]
+                continue
+            with torch.inference_mode():
+                into = as_integers(target.into)
+                data = torch.frombuffer(chunk, dtype=into.dtype, count=target.box.volume, offset=target.offset)
+                data = data.view(target.box.size)[target.wanted.slices_in(target.box)]
+                if (after := self.after.get(into.device)) is None:
+                    into.copy_(data)
+                    continue
+                lane = lanes[str(into.device)] = lanes.get(str(into.device)) or device.Lane(into.device)
+                ends[lane] = lane.copy(iter([(into, data)]), after)
+        # The chunk's memory is reused for the next one.
+        copy.finish(ends)
+
+
+def _host_bytes(tensor: torch.Tensor) -> memoryview | None:
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        return None
+    # as_strided, as a dimension of 1 may have any stride, which the byte view would refuse.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+class Reader:
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
+        self.world_size = fetcher.opened.world_size
+        self.layout: dict[str, Any] = json.loads(fetcher.opened.layout)["tensors"] if fetcher.opened.layout else {}
+        self._digests: dict[Stored, bytes] = {}
+        # Small values lie together, and are asked for one at a time.
+        self._small_chunk = functools.lru_cache(maxsize=16)(self._chunk)
+
+    def close(self) -> None:
+        self._small_chunk.cache_clear()
+        self._fetcher.close()
+
+    @property
+    def source(self) -> Source:
+        names: dict[int, Source] = {pb.SOURCE_MEMORY: "memory", pb.SOURCE_PEER: "peer", pb.SOURCE_STORE: "store"}
+        return names[max(self._fetcher.sources)]
+
+    def size(self, rank: int) -> int:
+        return self._fetcher.index(rank).offsets[-1]
+
+    def _chunks(self, rank: int, start: int, stop: int) -> Iterator[tuple[int, range]]:
+        """The position and the bytes of each chunk that a range of a shard touches."""
+        offsets = self._fetcher.index(rank).offsets
+        if not 0 <= start <= stop <= offsets[-1]:
+            raise Corrupt(f"a tensor lies outside rank {rank}'s shard.")
+        for position in range(bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop)):
+            yield position, range(offsets[position], offsets[position + 1])
+
+    def _chunk(self, rank: int, position: int) -> memoryview:
+        data = np.empty(self._fetcher.index(rank).reply.chunks[position].size, np.uint8).data
+        self._fetcher.fetch([Job(rank, position, into=data)])
+        return data
+
+    def _range(self, rank: int, offset: int, size: int) -> Iterator[memoryview]:
+        for position, chunk in self._chunks(rank, offset, offset + size) if size else ():
+            yield self._small_chunk(rank, position)[max(0, offset - chunk.start) : offset + size - chunk.start]
+
+    def tree(self, rank: int) -> bytes:
+        where = self._fetcher.index(rank).reply.tree
+        return b"".join(self._range(rank, where.offset, where.size))
+
+    def read_bytes(self, stored: Stored) -> memoryview:
+        if len(stored.pieces) == 1:
+            return memoryview(b"".join(self._range(*stored.pieces[0][:2], stored.nbytes)))
+        tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self.read([Read(stored, Box.whole(stored.shape), tensor)])
+        return (_host_bytes(tensor) if stored.nbytes else None) or memoryview(b"")
+
+    def _fingerprint(self, piece: Piece, width: int) -> object:
+        """Equal only for pieces with equal bytes. One that has chunks of its own need not be read."""
+        size = piece.box.volume * width
+        touched = list(self._chunks(piece.rank, piece.offset, piece.offset + size)) if size else []
+        if touched and touched[0][1].start == piece.offset and size >= LARGE:
+            chunks = self._fetcher.index(piece.rank).reply.chunks
+            return piece.box, [chunks[position].digest for position, _ in touched]
+        return piece.box, xxhash.xxh3_128_digest(b"".join(self._range(piece.rank, piece.offset, size)))
+
+    def same_bytes(self, first: Stored, second: Stored) -> bool:
+        if (first.dtype, first.shape) != (second.dtype, second.shape):
+            return False
+        ours, theirs = ([self._fingerprint(p, s.dtype.itemsize) for p in s.pieces] for s in (first, second))
+        if ours == theirs:
+            return True
+        # They may still be equal, and only cut differently.
+        for stored in (first, second):
+            if stored not in self._digests:
+                self._digests[stored] = xxhash.xxh3_128_digest(self.read_bytes(stored))
+        return self._digests[first] == self._digests[second]
+
+    def _targets(self, read: Read, piece: Piece, wanted: Box) -> Iterator[tuple[int, _Span | _Block]]:
+        width, span = read.stored.dtype.itemsize, wanted.span_in(piece.box)
+        into = read.tensor if wanted == read.box else read.tensor[wanted.slices_in(read.box)]
+        host = _host_bytes(into) if len(span) == wanted.volume else None
+        start, stop = piece.offset + span.start * width, piece.offset + span.stop * width
+        for position, chunk in self._chunks(piece.rank, start, stop):
+            low, high = max(start, chunk.start), min(stop, chunk.stop)
+            if host is not None:
+                yield position, _Span(low - chunk.start, host[low - start : high - start])
+                continue
+            if (low - start) % width or (high - start) % width:
+                raise Corrupt(f"a chunk of rank {piece.rank} ends inside a number.")
+            offset = low - chunk.start
+            for box in piece.box.cover(range((low - piece.offset) // width, (high - piece.offset) // width)):
+                if part := box.intersect(wanted):
+                    yield position, _Block(offset, box, part, into[part.slices_in(wanted)])
+                offset += box.volume * width
+
+    def read(self, reads: Sequence[Read]) -> None:
+        targets: dict[tuple[int, int], list[_Span | _Block]] = defaultdict(list)
+        for read in reads:
+            found = 0
+            if read.tensor.is_cpu and read.tensor.is_contiguous():
+                prefer_huge_pages(read.tensor.data_ptr(), read.tensor.nbytes)
+            for piece in read.stored.pieces:
+                if wanted := piece.box.intersect(read.box):
+                    found += wanted.volume
+                    for position, target in self._targets(read, piece, wanted):
+                        targets[piece.rank, position].append(target)
+            if found != read.box.volume:
+                raise Corrupt(f"the pieces of a {read.stored} tensor do not cover it.")
+        jobs, scatter = [], _Scatter([read.tensor for read in reads])
+        for (rank, position), (first, *rest) in targets.items():
+            size = self._fetcher.index(rank).reply.chunks[position].size
+            if not rest and isinstance(first, _Span) and len(first.into) == size:
+                jobs.append(Job(rank, position, into=first.into))
+            else:
+                jobs.append(Job(rank, position, then=functools.partial(scatter, [first, *rest])))
+        self._fetcher.fetch(jobs, device.staging if scatter.after else None)

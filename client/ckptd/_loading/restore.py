@@ -1,0 +1,250 @@
+"""Fills a state from a checkpoint, in phases. Each ends in a vote, so all ranks go on together or all raise.
+
+1. Arrive: every rank's earlier saves have reached its sidecar, and all have asked for the same ref.
+2. Choose: rank 0 resolves the ref.
+3. Check: each rank matches its state with the checkpoint. Nothing has changed yet.
+4. Claim: keys that one rank has no place for must be another's, as in a pipeline. Skipped if there are none.
+5. Read: each rank fetches its tensors, and verifies them.
+6. Apply: each rank assigns the plain values, and calls `load_state_dict`.
+
+If 3 or 5 finds damage, all go back to 2 for the checkpoint before.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import time
+from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from google.protobuf import json_format
+
+from ckptd_proto import text
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from .._exceptions import Corrupt, Deleted, StateMismatch
+from .._log import log
+from .._models import Checkpoint, from_message
+from .._ranks.discovery import PeerDiscovery
+from .._ranks.group import Group
+from .._ranks.rendezvous import Rendezvous
+from .._saving.attempt import Attempt
+from .._state.build import Builder
+from .._state.layout import Ranks
+from .._state.paths import Prefixes
+from .._state.plan import RestorePlan
+from .._state.saved import StoredTree
+from .fallback import Fallback
+from .reader import Reader
+from .run_client import RunClient
+
+State = MutableMapping[Any, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    ref: str
+    skip: Prefixes
+    # Whether to add the top-level keys that the state lacks.
+    rest: bool = False
+    # Only a run's own `latest` falls back from damage, and only for a restore may it be missing.
+    falls_back: bool = False
+    may_be_new: bool = False
+    # Whether to ignore what the run has.
+    start_over: bool = False
+    # Whether to count other nodes' buffers, and finish the flushes that an earlier job left undone.
+    recovers: bool = True
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a ref was resolved to."""
+
+    # `None` in a new run.
+    checkpoint: Checkpoint | None
+    # The id for an attempt that goes on from here.
+    attempt: str
+    # The sidecar that resolved it, which knows on which nodes its shards are.
+    guide: pb.Contact | None = None
+
+
+class _SentChoice(TypedDict):
+    """A `Choice` as JSON."""
+
+    checkpoint: dict[str, Any] | None
+    attempt: str
+    guide: dict[str, Any] | None
+
+
+class Restore:
+    """One rank's part. `attempts` are its own, whose saves must count."""
+
+    def __init__(
+        self,
+        run: RunClient,
+        request: Request,
+        rendezvous: Rendezvous,
+        discovery: PeerDiscovery,
+        attempts: Sequence[Attempt],
+    ) -> None:
+        self._run = run
+        self._request = request
+        self._rendezvous = rendezvous
+        self._discovery = discovery
+        self._attempts = attempts
+        self._group = rendezvous.group
+        self._timeout = run.sidecar.timeout
+        self._fallback = Fallback(run, request.ref, allowed=request.falls_back)
+
+    def fill(self, state: State) -> Choice:
+        began = time.monotonic()
+        self._rendezvous.vote(self._arrive, self._check_refs)
+        while True:
+            choice = _received(self._rendezvous.vote(self._check_in, self._choose))
+            if choice.checkpoint is None:
+                self._warn_if_started_before(choice)
+                return choice
+            try:
+                checkpoint = self._fill_from(choice.checkpoint, choice.guide, state)
+            except (Corrupt, Deleted) as error:
+                self._fallback.note(choice.checkpoint.id, error)
+            else:
+                self._log(checkpoint, state, began)
+                return dataclasses.replace(choice, checkpoint=checkpoint)
+
+    def _fill_from(self, checkpoint: Checkpoint, guide: pb.Contact | None, state: State) -> Checkpoint:
+        vote = self._rendezvous.vote
+        with contextlib.closing(
+            _Filling(self._run, self._group, self._request, state, checkpoint.id, guide)
+        ) as filling:
+            filling.unclaimed = vote(filling.check, _union)
+            if filling.unclaimed:
+                vote(filling.claim, filling.check_claims)
+            vote(filling.read, _nothing)
+            vote(filling.apply, _nothing)
+            return dataclasses.replace(checkpoint, source=filling.reader.source, world_size=filling.reader.world_size)
+
+    def _arrive(self) -> str:
+        for attempt in self._attempts:
+            attempt.await_handover(self._timeout)
+        return self._request.ref
+
+    def _check_refs(self, refs: Sequence[str]) -> None:
+        for rank, asked in enumerate(refs):
+            if asked != refs[0]:
+                raise ValueError(
+                    f"rank 0 asked for {refs[0]!r} and rank {rank} for {asked!r}. All must restore the same ref."
+                )
+
+    def _check_in(self) -> None:
+        # Rank 0 waits for the others' entries only once it knows that all have made theirs.
+        if self._group.rank != 0:
+            self._discovery.assemble(self._timeout)
+
+    def _choose(self, _: object) -> _SentChoice:
+        run, request = self._run, self._request
+        self._discovery.assemble(self._timeout)
+        if request.start_over:
+            begun = run.begin()
+            if begun.has_checkpoints:
+                log.warning("run %r has checkpoints, but start_over=True, so nothing is restored.", run.name)
+            return {"checkpoint": None, "attempt": begun.attempt, "guide": None}
+        found, attempt = self._fallback.resolve(self._discovery.peers if request.recovers else None)
+        if found is None and not request.may_be_new:
+            raise run.nothing_saved()
+        guide = self._discovery.own
+        return {
+            "checkpoint": json_format.MessageToDict(found) if found else None,
+            "attempt": attempt,
+            "guide": json_format.MessageToDict(guide) if guide else None,
+        }
+
+    def _warn_if_started_before(self, choice: Choice) -> None:
+        if int(choice.attempt[:6]) > 1 and self._group.rank == 0 and not self._request.start_over:
+            log.warning("run %r has been started before, but has no checkpoint to go on from.", self._run.name)
+
+    def _log(self, checkpoint: Checkpoint, state: State, began: float) -> None:
+        if self._request.skip.unused and self._group.size == 1:
+            log.warning("skip=%r matched nothing in the state or the checkpoint", sorted(self._request.skip.unused))
+        level = logging.INFO if self._group.rank == 0 and state else logging.DEBUG
+        log_restore(level, self._run.name, checkpoint.step, checkpoint.source, checkpoint.nbytes, began)
+
+
+class _Filling:
+    """Phases 3 to 6 on one rank, for one checkpoint. It is open from `check` until `close`."""
+
+    reader: Reader
+    _builder: Builder
+    _plan: RestorePlan
+
+    def __init__(
+        self, run: RunClient, group: Group, request: Request, state: State, id: str, guide: pb.Contact | None
+    ) -> None:
+        # The saved keys that any rank has no place for.
+        self.unclaimed: list[str] = []
+        self._run = run
+        self._group = group
+        self._request = request
+        self._state = state
+        self._id = id
+        self._guide = guide
+        self._rest: dict[Any, Any] = {}
+        self._open = contextlib.ExitStack()
+
+    def check(self) -> list[str]:
+        """Returns the saved keys that this rank has no place for."""
+        group = self._group
+        self.reader = self._open.enter_context(self._run.open(self._id, self._guide))
+        resized = self.reader.world_size != group.size
+        saved = StoredTree(self.reader, None if resized else group.rank, allow_pickle=self._run.allow_pickle)
+        # Even a state that asks for nothing learns whether the checkpoint can be read, and from where.
+        saved.tree(saved.rank or 0)
+        self._builder = Builder(saved, self._request.skip, Ranks(group.rank, group.members))
+        self._plan = RestorePlan(self._builder, self._state, resized)
+        if self._request.rest:
+            self._rest = self._builder.rest(self._state)
+        return sorted(self._plan.unclaimed)
+
+    def claim(self) -> list[str]:
+        return [key for key in self.unclaimed if key in self._plan.claimed]
+
+    def check_claims(self, claims: Sequence[list[str]]) -> None:
+        if left := sorted(set(self.unclaimed).difference(*claims)):
+            raise StateMismatch(
+                f"the checkpoint has {text.listing(left)}, which the state lacks. "
+                f"Pass skip=[{left[0]!r}{', ...' if left[1:] else ''}] to do without."
+            )
+
+    def read(self) -> None:
+        self.reader.read(self._builder.reads)
+
+    def apply(self) -> None:
+        self._plan.apply()
+        self._state.update(self._rest)
+
+    def close(self) -> None:
+        self._open.close()
+
+
+def _received(sent: _SentChoice) -> Choice:
+    checkpoint, guide = sent["checkpoint"], sent["guide"]
+    return Choice(
+        from_message(json_format.ParseDict(checkpoint, pb.Checkpoint())) if checkpoint else None,
+        sent["attempt"],
+        json_format.ParseDict(guide, pb.Contact()) if guide else None,
+    )
+
+
+def _union(lists: Sequence[list[str]]) -> list[str]:
+    return sorted(set(itertools.chain(*lists)))
+
+
+def _nothing(_: Sequence[None]) -> None:
+    """For a vote that only asks whether any rank has failed."""
+
+
+def log_restore(level: int, run: str, step: int, source: str | None, nbytes: int, began: float) -> None:
+    seconds = time.monotonic() - began
+    log.log(level, "restored step %d of run %r from %s: %s in %.2f s", step, run, source, text.size(nbytes), seconds)

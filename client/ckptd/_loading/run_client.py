@@ -1,0 +1,100 @@
+"""A run as its sidecar has it: resolving refs, opening checkpoints, and changing the history."""
+
+import contextlib
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ckptd_proto import names
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from .._exceptions import Corrupt, NotFound
+from .._models import Checkpoint, from_message
+from .._rpc.connection import Sidecar
+from .._settings import Best, best_message
+from .._transports import shares_memory
+from .._transports.fetch import Fetcher
+from .reader import Reader
+
+Ref = str | int | Checkpoint
+
+
+def ref_text(ref: Any) -> str:
+    if isinstance(ref, Checkpoint):
+        return ref.id
+    if isinstance(ref, str):
+        return names.ref_name(ref)
+    if not isinstance(ref, bool):
+        with contextlib.suppress(TypeError):
+            return names.ref_name(str(operator.index(ref)))
+    raise TypeError(f"a ref is 'latest', 'best', a step, a tag, an id or a Checkpoint, not a {type(ref).__name__}.")
+
+
+@dataclass(frozen=True)
+class RunClient:
+    sidecar: Sidecar
+    name: str
+    transport: str
+    allow_pickle: bool
+    best: Best | None = None
+
+    def resolve(
+        self, ref: str, damaged: Iterable[str] | None = None, *, peers: Sequence[pb.Contact] | None = None
+    ) -> pb.ResolveReply:
+        """A reader passes the checkpoints that it has found `damaged`, and a restore the job's other sidecars."""
+        request = pb.ResolveRequest(
+            run=self.name,
+            ref=ref,
+            skip=damaged,
+            to_read=damaged is not None,
+            fresh=peers is not None,
+            best=best_message(self.best),
+            peers=peers,
+        )
+        return self.sidecar.call(lambda stub, options: stub.Resolve(request, **options))
+
+    def require(self, ref: str, *, to_read: bool = False) -> tuple[pb.Checkpoint, str]:
+        """The checkpoint, and the id for an attempt that would go on from it."""
+        reply = self.resolve(ref, () if to_read else None)
+        if reply.HasField("lost"):
+            raise Corrupt(f"{reply.lost.error.message} Name an earlier checkpoint.")
+        if not reply.HasField("checkpoint"):
+            raise self.nothing_saved()
+        return reply.checkpoint, reply.attempt
+
+    def checkpoints(self) -> list[Checkpoint]:
+        pages = self.sidecar.call(lambda stub, options: list(stub.List(pb.ListRequest(run=self.name), **options)))
+        return [from_message(message) for page in pages for message in page.checkpoints]
+
+    def begin(self) -> pb.BeginReply:
+        return self.sidecar.call(lambda stub, options: stub.Begin(pb.BeginRequest(run=self.name), **options))
+
+    def open(self, id: str, guide: pb.Contact | None = None) -> contextlib.closing[Reader]:
+        direct = shares_memory(self.sidecar, self.transport)
+        return contextlib.closing(Reader(Fetcher(self.sidecar, self.name, id, direct, guide)))
+
+    def tag(self, name: str, id: str) -> Checkpoint:
+        request = pb.TagRequest(run=self.name, name=name, ref=id)
+        return from_message(self.sidecar.call(lambda stub, options: stub.Tag(request, **options)))
+
+    def untag(self, name: str) -> Checkpoint:
+        request = pb.UntagRequest(run=self.name, name=name)
+        return from_message(self.sidecar.call(lambda stub, options: stub.Untag(request, **options)))
+
+    def record(self, id: str, metrics: dict[str, float]) -> Checkpoint:
+        request = pb.RecordRequest(run=self.name, ref=id, metrics=metrics)
+        return from_message(self.sidecar.call(lambda stub, options: stub.Record(request, **options)))
+
+    def rollback(self, id: str) -> Checkpoint:
+        request = pb.RollbackRequest(run=self.name, ref=id)
+        return from_message(self.sidecar.call(lambda stub, options: stub.Rollback(request, **options)))
+
+    def delete(self, id: str) -> None:
+        request = pb.DeleteRequest(run=self.name, checkpoint=id)
+        self.sidecar.call(lambda stub, options: stub.Delete(request, **options))
+
+    def nothing_saved(self) -> NotFound:
+        return NotFound(
+            f"run {self.name!r} has no checkpoints in {self.sidecar.hello.store}. `ckptd ls` lists the runs."
+        )

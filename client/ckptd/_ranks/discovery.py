@@ -1,0 +1,142 @@
+"""Tells rank 0's sidecar which other sidecars the ranks use. It works in the background, as `save` must not wait."""
+
+import functools
+import json
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf import json_format
+
+from ckptd_proto import places
+from ckptd_proto.v1 import sidecar_pb2 as pb
+from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
+
+from .. import _threads
+from .._exceptions import CkptdError, Timeout
+from .._log import log
+from .._rpc.connection import Options, Sidecar
+from .group import store_errors
+from .rendezvous import Rendezvous
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
+_LONGEST_PAUSE = 0.1
+
+
+class PeerDiscovery:
+    """Each rank checks in through torch's store, on a thread of its own, and rank 0 gathers their entries."""
+
+    def __init__(self, sidecar: Sidecar, rendezvous: Rendezvous) -> None:
+        self.error: Exception | None = None
+        # How other nodes reach this rank's sidecar, if there are any.
+        self.own: pb.Contact | None = None
+        self._sidecar = sidecar
+        self.group = rendezvous.group
+        self._members: dict[str, pb.Member] = {}
+        self._writer: pb.Writer | None = None
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+        if store := rendezvous.group.store:
+            work = self._gather if self.group.rank == 0 else self._check_in
+            run = functools.partial(self._run, work, store, rendezvous.prefix + "team/")
+            self._thread = _threads.start_daemon("discovery", run)
+
+    def _run(self, work: Callable[["Store", str], None], store: "Store", key: str) -> None:
+        try:
+            with store_errors():
+                work(store, key)
+        except Exception as error:
+            if not self._closed.is_set():
+                self.error = _threads.as_failure("finding the other ranks' sidecars", error)
+                log.error("rank %d could not join the others: %s", self.group.rank, error)
+
+    def _await(self, store: "Store", key: str) -> Any:
+        pause = 0.001
+        while not store.check([key]):
+            if self._closed.wait(pause):
+                raise CkptdError("this Checkpointer is closed.")
+            pause = min(_LONGEST_PAUSE, pause * 1.5)
+        return json.loads(store.get(key))
+
+    def _introduce(self, toward: str, remote: bool) -> pb.Contact:
+        request = pb.IntroduceRequest(toward=toward, remote=remote)
+        return self._sidecar.call(lambda stub, options: stub.Introduce(request, **options))
+
+    def _check_in(self, store: "Store", key: str) -> None:
+        hello = self._sidecar.hello
+        node, network, url = self._await(store, key + "leader")
+        entry: dict[str, Any] = {"rank": self.group.rank, "remote": network != hello.network}
+        if url != hello.store:
+            raise ValueError(f"rank 0's sidecar serves {url}, and this rank's {hello.store}. Give all the same store.")
+        if node != hello.node:
+            self.own = self._introduce(os.environ.get("MASTER_ADDR", ""), entry["remote"])
+            entry["contact"] = json_format.MessageToDict(self.own)
+        store.set(f"{key}{store.add(key + 'count', 1)}", json.dumps(entry))
+
+    def _gather(self, store: "Store", key: str) -> None:
+        hello = self._sidecar.hello
+        store.set(key + "leader", json.dumps([hello.node, hello.network, hello.store]))
+        members = {hello.node: pb.Member(contact=pb.Contact(node=hello.node), ranks=[0])}
+        told = 1
+        for number in range(1, self.group.size):
+            entry = self._await(store, f"{key}{number}")
+            contact = json_format.ParseDict(entry.get("contact", {"node": hello.node}), pb.Contact())
+            if contact.node not in members:
+                members[contact.node] = pb.Member(contact=contact)
+                if self.own is None or (entry["remote"] and places.is_loopback(places.host_port(self.own.address)[0])):
+                    self.own = self._introduce(places.host_port(contact.address)[0], entry["remote"])
+                    members[hello.node].contact.CopyFrom(self.own)
+            members[contact.node].ranks.append(entry["rank"])
+            # While ranks are missing, the sidecar still hears of the others, so that it can name the absent ones.
+            last = number == self.group.size - 1
+            if last or (len(members) > told and not self._arrives_soon(store, f"{key}{number + 1}")):
+                told = len(members)
+                self._publish(members)
+
+    def _arrives_soon(self, store: "Store", key: str) -> bool:
+        return store.check([key]) or (not self._closed.wait(_LONGEST_PAUSE) and store.check([key]))
+
+    def _publish(self, members: dict[str, pb.Member]) -> None:
+        with self._lock:
+            self._members = {node: pb.Member(contact=m.contact, ranks=m.ranks) for node, m in members.items()}
+            if self._writer:
+                self._sidecar.call(self._join)
+
+    def _join(self, stub: SidecarStub, options: Options) -> None:
+        if self._writer and self._members:
+            stub.Join(pb.JoinRequest(writer=self._writer, members=self._members.values()), **options)
+
+    def serve(self, writer: pb.Writer) -> None:
+        """From now on, send Join for this attempt whenever more nodes are known."""
+        self._writer = writer
+
+    def remind(self, stub: SidecarStub, options: Options) -> None:
+        """Tell the sidecar again where it listens and whom it leads, in case it was restarted without its buffer."""
+        if self.own:
+            stub.Introduce(pb.IntroduceRequest(previous=self.own), **options)
+        with self._lock:
+            self._join(stub, options)
+
+    def assemble(self, timeout: float) -> None:
+        """Wait until this rank has checked in, or on rank 0 until all have."""
+        if self._thread:
+            self._thread.join(timeout)
+            if self._thread.is_alive():
+                raise Timeout(f"the ranks did not find each other's sidecars within {timeout:g} s.")
+        if self.error:
+            raise self.error
+
+    @property
+    def peers(self) -> list[pb.Contact]:
+        """On rank 0, the other sidecars."""
+        return [member.contact for member in self._members.values() if 0 not in member.ranks]
+
+    def close(self) -> None:
+        self._closed.set()
+        # A thread that is inside torch's store when Python exits aborts the process.
+        if self._thread:
+            self._thread.join(1.0)

@@ -1,0 +1,160 @@
+"""How the ranks agree: by a proposal that nobody waits for, or by a vote."""
+
+import collections
+import contextlib
+import json
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import torch.distributed as dist
+
+from ckptd_proto import text
+
+from .._exceptions import CkptdError, Corrupt, Deleted, Timeout, from_text, to_text
+from .group import Group, poll, store_errors
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
+_PARTING_SECONDS = 10.0
+_CLOCK_SLACK = 1.0
+# An earlier launch that lacked one of the ranks can have left ballots for the first round only.
+_ROUNDS_IN_DOUBT = 2
+
+# Every rank comes to each rendezvous in the same order, so counting them gives all the same keys.
+_held: collections.Counter[tuple[str, tuple[int, ...]]] = collections.Counter()
+
+Ballot = TypeVar("Ballot")
+Verdict = TypeVar("Verdict")
+
+
+def _started_at() -> float:
+    """When this process began, by the wall clock."""
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _launch(store: "Store", key: str, rank: int, *, by_clock: bool) -> str:
+    """A name that the ranks of this launch agree on, without waiting for each other.
+
+    torchrun's store outlives the workers that it restarts, and its nodes count restarts differently. So a
+    name that is there is an earlier launch's if this rank has used it already, or if it is older than this process.
+    """
+    own, stale = f"{secrets.token_hex(8)}-{time.time():.3f}", ""
+    by_clock &= os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    while True:
+        found = store.compare_set(key, stale, own).decode()
+        too_old = by_clock and found != own and float(found.partition("-")[2]) < _started_at() - _CLOCK_SLACK
+        if store.add(f"{key}/{found}/{rank}", 1) == 1 and not too_old:
+            return found
+        stale = found
+
+
+class Moved(Exception):
+    """The rendezvous was an earlier launch's, which another rank has noticed. It begins again."""
+
+
+class Rendezvous:
+    """One agreement among the ranks. Values travel as JSON.
+
+    One with `votes` needs no clock to tell launches apart, as a rank that waits in the wrong place finds out.
+    """
+
+    def __init__(self, group: Group, topic: str, timeout: float, *, votes: bool = False) -> None:
+        _held[topic, group.members] += group.store is not None
+        self.group = group
+        self._place = f"ckptd/{topic}/{group.size}/{_held[topic, group.members]}/"
+        self._timeout = timeout
+        self._votes = votes
+        self._launch: str | None = None
+        self._round = 0
+
+    @property
+    def prefix(self) -> str:
+        """What its keys in the store begin with."""
+        if self._launch is None and (store := self.group.store):
+            with store_errors():
+                self._launch = _launch(store, self._place + "launch", self.group.rank, by_clock=not self._votes)
+        return f"{self._place}{self._launch}/"
+
+    def _await_keys(self, store: "Store", keys: list[str]) -> bool:
+        def are_there() -> bool:
+            if store.check(keys):
+                return True
+            if self._round <= _ROUNDS_IN_DOUBT and store.get(self._place + "launch").decode() != self._launch:
+                self._launch, self._round = None, 0
+                raise Moved
+            return False
+
+        return poll(are_there, self._timeout)
+
+    def propose(self, value: Any) -> Any:
+        """The first proposal of any rank wins. Nobody waits."""
+        if (store := self.group.store) is None:
+            return value
+        with store_errors():
+            return json.loads(store.compare_set(self.prefix + "first", "", json.dumps(value)))
+
+    def await_proposal(self, seconds: float) -> None:
+        if store := self.group.store:
+            with store_errors():
+                poll(lambda: store.check([self.prefix + "first"]), min(seconds, self._timeout))
+
+    def vote(self, work: Callable[[], Ballot], decide: Callable[[Sequence[Ballot]], Verdict]) -> Verdict:
+        """Every rank does `work`, then rank 0 decides from the results. All return the decision, or all raise."""
+        if (store := self.group.store) is None:
+            return decide([work()])
+        self._round += 1
+        key = f"{self.prefix}{self._round}/"
+        own: Exception | None = None
+        try:
+            ballot: dict[str, Any] = {"result": work()}
+        except Exception as error:
+            own, ballot = error, {"error": to_text(error)}
+        with store_errors():
+            store.set(f"{key}{self.group.rank}", json.dumps(ballot))
+            verdict = self._count(store, key, decide) if self.group.rank == 0 else self._await(store, key)
+        if "error" not in verdict:
+            return cast(Verdict, verdict["result"])
+        name, message = verdict["error"]
+        if own and to_text(own)[0] == name:
+            raise own
+        raise from_text(name, message) from own
+
+    def _absent(self, store: "Store", key: str) -> Timeout:
+        absent = [rank for rank in range(self.group.size) if not store.check([f"{key}{rank}"])] or [0]
+        return Timeout(
+            f"{text.ranks(absent)} did not take part in the restore within {self._timeout:g} s. Every rank must "
+            'call restore() with the same run name; to restore in one process alone, pass process_group="local".'
+        )
+
+    def _count(self, store: "Store", key: str, decide: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
+        keys = [f"{key}{rank}" for rank in range(self.group.size)]
+        verdict: dict[str, Any]
+        if not self._await_keys(store, keys):
+            # The others find out by themselves. A verdict would still be there for the next launch.
+            raise self._absent(store, key)
+        try:
+            ballots = [json.loads(store.get(name)) for name in keys]
+            errors = [(b["error"][0], f"on rank {r}: {b['error'][1]}") for r, b in enumerate(ballots) if "error" in b]
+            # Damage can be got round by falling back, and other errors can't, so they come first.
+            errors.sort(key=lambda error: (error[0] != Deleted.__name__, error[0] == Corrupt.__name__))
+            verdict = {"error": errors[0]} if errors else {"result": decide([b["result"] for b in ballots])}
+        except (CkptdError, ValueError) as error:
+            verdict = {"error": to_text(error)}
+        store.set(key + "verdict", json.dumps(verdict))
+        # This process may host the store, and may exit as soon as it returns.
+        poll(lambda: store.add(key + "heard", 0) == self.group.size - 1, _PARTING_SECONDS)
+        return verdict
+
+    def _await(self, store: "Store", key: str) -> dict[str, Any]:
+        if not self._await_keys(store, [key + "verdict"]):
+            raise self._absent(store, key)
+        verdict: dict[str, Any] = json.loads(store.get(key + "verdict"))
+        with contextlib.suppress(dist.DistError):
+            store.add(key + "heard", 1)
+        return verdict

@@ -1,0 +1,134 @@
+"""Turns a signal to any one rank into a step at which all ranks stop. It runs no collective."""
+
+import functools
+import json
+import os
+import signal
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from ckptd_proto import text
+
+from .. import _threads
+from .._exceptions import CkptdError, Timeout
+from .._log import log
+from .group import poll, store_errors
+from .rendezvous import Rendezvous
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_LOOK_EVERY = 0.05
+# All ranks together, so that a large job does not flood torch's store.
+_LOOKS_PER_SECOND = 4000
+
+
+class StopSignals:
+    """Catches the signals, and passes them on to any handlers that the program had."""
+
+    def __init__(self) -> None:
+        self.caught = False
+        self._pid = os.getpid()
+        if threading.current_thread() is not threading.main_thread():
+            raise CkptdError("call should_stop() from the main thread, as only that one can handle signals.")
+        self._previous: dict[int, Any] = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        previous = self._previous[number]
+        if os.getpid() == self._pid:
+            self.caught = True
+        elif previous == signal.SIG_DFL:
+            # A forked child has nobody to ask should_stop(), so it dies as it would have.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if callable(previous):
+            previous(number, frame)
+
+    def close(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, previous in self._previous.items():
+                if signal.getsignal(number) == self._handle and previous is not None:
+                    signal.signal(number, previous)
+
+
+class Stopper:
+    """On a signal, each rank's thread holds its rank at the next call, and says how far it had got.
+
+    All then stop at the first step that none of them had passed. A rank that is stuck in a collective
+    behind a held one has already been answered for, so nobody deadlocks.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
+        self._signals = StopSignals()
+        self._group = rendezvous.group
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._passed = -1
+        self._stop_after: int | None = None
+        self._error: Exception | None = None
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+        if store := rendezvous.group.store:
+            self._thread = _threads.start_daemon("stop", functools.partial(self._run, store, rendezvous.prefix))
+
+    def should_stop(self, step: int) -> bool:
+        if self._thread is None:
+            return self._signals.caught
+        with self._lock:
+            if self._error:
+                raise self._error
+            self._passed = step
+            return self._stop_after is not None and step > self._stop_after
+
+    def _run(self, store: "Store", key: str) -> None:
+        if self._await_signal(store, key):
+            with self._lock:
+                try:
+                    with store_errors():
+                        self._stop_after = self._agree(store, key)
+                except Exception as error:
+                    self._error = _threads.as_failure("agreeing on a step to stop at", error)
+
+    def _await_signal(self, store: "Store", key: str) -> bool:
+        """Return whether any rank has been signalled, or false once there is no more need to know."""
+        pause, warned = max(_LOOK_EVERY, self._group.size / _LOOKS_PER_SECOND), False
+        while True:
+            try:
+                if self._signals.caught or store.check([key + "notice"]):
+                    return True
+            except dist.DistError:
+                # The store goes with the job's normal end too.
+                return False
+            except Exception as error:
+                if not warned:
+                    _threads.as_failure("looking for a signal to stop", error)
+                warned = True
+            if self._closed.wait(pause):
+                return False
+
+    def _agree(self, store: "Store", key: str) -> int:
+        rank, everyone = self._group.rank, [f"{key}{rank}" for rank in range(self._group.size)]
+        if self._signals.caught:
+            log.info("rank %d was asked to stop", rank)
+            store.set(key + "notice", "")
+        store.set(everyone[rank], json.dumps(self._passed))
+        if store.add(key + "answers", 1) == self._group.size:
+            store.set(key + "verdict", json.dumps(max(json.loads(store.get(name)) for name in everyone)))
+        poll(lambda: self._closed.is_set() or store.check([key + "verdict"]), self._timeout)
+        if not store.check([key + "verdict"]):
+            absent = [rank for rank, name in enumerate(everyone) if not store.check([name])]
+            raise Timeout(
+                f"{text.ranks(absent)} did not agree on a step to stop at. Every rank must call should_stop()."
+            )
+        step: int = json.loads(store.get(key + "verdict"))
+        return step
+
+    def close(self) -> None:
+        self._closed.set()
+        self._signals.close()
+        if self._thread:
+            self._thread.join(1.0)

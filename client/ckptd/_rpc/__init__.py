@@ -1,0 +1,1 @@
+"""Reaching a sidecar: the connection, and starting an embedded one."""

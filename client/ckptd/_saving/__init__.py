@@ -1,0 +1,1 @@
+"""One save, from its arguments to the news that it is durable."""

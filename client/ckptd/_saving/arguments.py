@@ -1,0 +1,87 @@
+"""Checks the arguments of a save, and keeps them as they were at the call."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ckptd_proto import limits, names
+
+from .._capture import copy
+from .._settings import flag
+from .._state import layout
+
+
+def check_step(step: Any) -> int:
+    try:
+        number = None if isinstance(step, bool) else operator.index(step)
+    except TypeError:
+        number = None
+    if number is None:
+        raise TypeError(f"step must be an integer, not a {type(step).__name__}. The call is save(step, state).")
+    if not 0 <= number <= limits.MAX_STEP:
+        raise ValueError(f"step must be from 0 to {limits.MAX_STEP}, not {number}.")
+    return number
+
+
+def _metric(name: str, value: Any) -> float | torch.Tensor:
+    if layout.is_dtensor(value):
+        if not all(placement.is_replicate() for placement in value.placements):
+            raise ValueError(
+                f"the metric {name!r} is a DTensor that takes a collective to read. Pass its full_tensor()."
+            )
+        value = layout.local_tensor(value)
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex() and copy.lanes([value]):
+        # Reading it now would wait for all that is queued on its device.
+        return value.detach().clone()
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise ValueError(f"the metric {name!r} must be one number, not {value!r:.60}. Put other values in the state.")
+
+
+def check_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    return {name: float(value) for name, value in _take_metrics(metrics).items()}
+
+
+def _take_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float | torch.Tensor]:
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics must be a dict, such as {{'loss': loss}}, not a {type(metrics).__name__}.")
+    names.check_metric_names(metrics or {})
+    return {name: _metric(name, value) for name, value in (metrics or {}).items()}
+
+
+def _tags(tags: Iterable[str]) -> tuple[str, ...]:
+    return names.tag_names([tags] if isinstance(tags, str) else tags or ())
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a save is called and how it scored. A metric on a device stays a tensor until the save is sealed."""
+
+    metrics: Mapping[str, float | torch.Tensor]
+    tags: tuple[str, ...]
+    aliases: tuple[str, ...]
+    persist: bool
+
+    @classmethod
+    def of(
+        cls, metrics: Mapping[str, Any] | None, tags: Iterable[str], aliases: Iterable[str], persist: bool
+    ) -> "Labels":
+        tags, aliases, persist = _tags(tags), _tags(aliases), flag("persist", persist)
+        return cls(_take_metrics(metrics), tags, aliases, persist)
+
+    @property
+    def on_devices(self) -> list[torch.Tensor]:
+        return [value for value in self.metrics.values() if isinstance(value, torch.Tensor)]
+
+
+class SaveArguments:
+    """Checks these now and keeps them as they are, for an adapter whose framework calls `save` later."""
+
+    def __init__(self, step: int, metrics: Mapping[str, Any] | None = None, tags: Iterable[str] = ()) -> None:
+        self.step, self.metrics, self.tags = check_step(step), check_metrics(metrics), _tags(tags)

@@ -1,0 +1,77 @@
+"""One save on its way into the sidecar's buffer."""
+
+from ckptd_proto import names
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from .._capture import copy, execute
+from .._capture.background import Background
+from .._capture.capture import Capture
+from .._capture.overlap import CopySchedule
+from .._models import Checkpoint
+from .._transports.base import Transport
+from .._transports.destination import Destination
+from .arguments import Labels
+from .handle import Progress
+
+
+class PendingSave:
+    """Owns a save's slot and its copy until the shard is sealed. It keeps none of the state's tensors.
+
+    One thread uses it at a time: the trainer's calls `copy`, and then hands it to the sender's, which calls `deliver`
+    and `release`. A background copy has only the `Destination`, and `deliver` first waits for it to end.
+    """
+
+    def __init__(self, writer: pb.Writer, transport: Transport, id: str, labels: Labels, capture: Capture) -> None:
+        self.id = id
+        self.background: Background | None = None
+        self._writer = writer
+        self._labels = labels
+        # Only rank 0's are kept.
+        self._metrics = labels.metrics if writer.rank == 0 else {}
+        self._metrics_ready = copy.mark(labels.on_devices)
+        self._arrangement, self._tree_size = capture.plan.arrangement, len(capture.tree)
+        label_bytes = names.label_bytes(self._metrics, labels.tags, labels.aliases)
+        self._destination = Destination(transport, id, capture.size, label_bytes)
+        known = {name: value for name, value in labels.metrics.items() if isinstance(value, float)}
+        step, ranks = names.step_of(id), writer.world_size
+        self.progress = Progress(
+            Checkpoint(id, step, "incomplete", labels.tags, known, ranks, capture.size, 0, aliases=labels.aliases),
+            persists=labels.persist or bool(labels.tags),
+            large=capture.plan.large if writer.rank == 0 and ranks > 1 else {},
+        )
+
+    @property
+    def has_slot(self) -> bool:
+        return self._destination.is_reserved
+
+    def copy(self, capture: Capture, schedule: CopySchedule | None) -> None:
+        """Copy the tensors into a slot: all at once, or as `schedule` says."""
+        if schedule:
+            self.background = self.progress.copying = execute.overlapped(capture, self._destination, schedule)
+        else:
+            execute.at_once(capture, self._destination)
+
+    def deliver(self) -> None:
+        """Return once the sidecar has sealed the shard."""
+        if self.background:
+            self.background.wait()
+        copy.finish(self._metrics_ready)
+        self._destination.deliver(self._seal_request())
+        self.progress.sealed = True
+
+    def release(self) -> None:
+        self._destination.release()
+
+    def _seal_request(self) -> pb.SealRequest:
+        arrangement, labels = self._arrangement, self._labels
+        return pb.SealRequest(
+            writer=self._writer,
+            checkpoint=self.id,
+            chunks=[pb.Chunk(size=size, float_size=width) for size, width in arrangement.chunks(self._tree_size)],
+            tree=pb.Range(offset=arrangement.end, size=self._tree_size),
+            pieces=pb.Range(offset=arrangement.piece_list_at, size=len(arrangement.piece_list)),
+            tags=labels.tags,
+            persist=labels.persist,
+            aliases=labels.aliases,
+            metrics={name: float(value) for name, value in self._metrics.items()},
+        )

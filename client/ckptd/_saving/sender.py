@@ -1,0 +1,82 @@
+"""Hands this rank's shards to the sidecar, in the order of saving, on a thread of its own."""
+
+import contextlib
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from ckptd_proto import names
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
+from .. import _threads
+from .._exceptions import CkptdError
+from .._rpc.connection import Sidecar
+from .pending import PendingSave
+from .tracker import Tracker
+
+
+class Sender:
+    """Thread-safe. Its thread ends whenever there is nothing to send, so Python can wait for it at exit."""
+
+    def __init__(self, sidecar: Sidecar, writer: pb.Writer, tracker: Tracker) -> None:
+        self._sidecar = sidecar
+        self._writer = writer
+        self._tracker = tracker
+        self._changed = threading.Condition()
+        # The first is under way.
+        self._queue: deque[Callable[[], None]] = deque()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._queue
+
+    def await_idle(self, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self.is_idle, timeout)
+
+    def send(self, pending: PendingSave) -> None:
+        self._enqueue(functools.partial(self._deliver, pending))
+
+    def abandon(self, id: str, error: BaseException) -> None:
+        """Free the save's slot, and spare the other ranks their wait."""
+        self._enqueue(functools.partial(self._abandon, id, str(error) or type(error).__name__))
+
+    def release(self, alias: str, id: str) -> None:
+        """If the call fails, the watcher repeats it when it reconnects."""
+        request = pb.ReleaseRequest(writer=self._writer, aliases={alias: id})
+        self._enqueue(lambda: self._sidecar.notify(lambda stub, options: stub.Release(request, **options)))
+
+    def _enqueue(self, task: Callable[[], None]) -> None:
+        with self._changed:
+            self._queue.append(task)
+            if len(self._queue) > 1:
+                return
+        _threads.start_finishing("sender", self._work)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._queue[0]()
+            except Exception as error:
+                _threads.as_failure("sending a save", error)
+            with self._changed:
+                self._queue.popleft()
+                self._changed.notify_all()
+                if not self._queue:
+                    return
+
+    def _deliver(self, pending: PendingSave) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(pending.release)
+            try:
+                pending.deliver()
+            except Exception as error:
+                kind = type(error) if isinstance(error, CkptdError) else CkptdError
+                self._tracker.fail(pending.progress, kind(f"step {names.step_of(pending.id)} was not saved: {error}"))
+                self._abandon(pending.id, str(error))
+
+    def _abandon(self, id: str, message: str) -> None:
+        error = pb.Error(message=message.encode(errors="replace").decode())
+        request = pb.AbandonRequest(writer=self._writer, checkpoint=id, error=error)
+        self._sidecar.notify(lambda stub, options: stub.Abandon(request, **options))

@@ -1,0 +1,21 @@
+"""What an adapter for a training framework needs beyond `ckptd` itself. ckptd's own adapters use nothing else."""
+
+from ._adapting.connector import Connector, Found
+from ._adapting.frameworks import as_name, check_hooks, needing, numbers_in
+from ._adapting.parts import PartReader
+from ._saving.arguments import SaveArguments
+from ._saving.subprocess_saver import SubprocessSaver
+from ._state.sharded import Agreed
+
+__all__ = [
+    "Agreed",
+    "Connector",
+    "Found",
+    "PartReader",
+    "SaveArguments",
+    "SubprocessSaver",
+    "as_name",
+    "check_hooks",
+    "needing",
+    "numbers_in",
+]
