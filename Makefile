@@ -2,7 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Without cached bytecode, each process that the tests start would compile ckptd again.
+unexport PYTHONDONTWRITEBYTECODE
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+# More workers than two cores, as tests also wait.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 .PHONY: demo test test-slow lint campaign benchmark proto pins
 
@@ -10,10 +14,10 @@ demo: .venv/.run
 	@$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .venv/.dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,7 +26,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 campaign: .venv/.dev
-	PYTHONPATH=tests PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m campaign $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m campaign $(ARGS)
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

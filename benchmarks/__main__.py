@@ -49,6 +49,7 @@ def run_part(name: str, args: argparse.Namespace) -> None:
     # DeepSpeed looks for ninja there.
     os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
     logging.getLogger("ckptd").setLevel(logging.WARNING)
+    harness.Results.matter = not args.tiny
     with tempfile.TemporaryDirectory(prefix="ckptd-benchmark-", dir=args.folder) as folder:
         PARTS[name](Path(folder), args.repeats, args.tiny)
     if args.write:

@@ -123,8 +123,9 @@ def minio(folder: Path) -> Iterator[Minio]:
 
 def settle() -> None:
     """Let one method's writes and clean-up end before the next is timed."""
-    time.sleep(0.2)
-    os.sync()
+    if Results.matter:
+        time.sleep(0.2)
+        os.sync()
 
 
 def peak_memory(pid: int | str) -> int:
@@ -142,6 +143,8 @@ def timed(work: Callable[[], object]) -> float:
 class Results:
     """What the part that is running has printed, and the timings behind it by title."""
 
+    # They do not under --tiny.
+    matter: ClassVar[bool] = True
     text: ClassVar[list[str]] = []
     seconds: ClassVar[dict[str, Mapping[str, Sequence[float]]]] = {}
 

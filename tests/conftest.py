@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import secrets
 import shutil
@@ -15,6 +16,23 @@ import support.environment  # noqa: E402, F401
 from ckptd_proto import places  # noqa: E402
 from support.processes import Job, Sidecar, cli, cli_json, eventually, is_running, need  # noqa: E402
 from support.s3 import Proxy, S3Server  # noqa: E402
+
+
+def pytest_ignore_collect(collection_path, config):
+    """These have only slow tests, and take seconds to import."""
+    return (
+        config.option.markexpr == "not slow" and collection_path.stem in ("test_lightning", "test_huggingface")
+    ) or None
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that take minutes go first, so that no worker is left with one of them at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
+def pytest_collection_finish():
+    # The collector would otherwise go through all of torch's objects again and again.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -84,12 +102,14 @@ def moto(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def minio(tmp_path_factory):
+def minio():
+    """In memory, as it syncs every small object. A test that stores gigabytes starts one of its own."""
     need("minio")
-    folder = tmp_path_factory.mktemp("minio")
-    with contextlib.closing(S3Server("minio", folder)) as server:
+    with (
+        tempfile.TemporaryDirectory(prefix="ckptd-test-", dir="/dev/shm") as folder,
+        contextlib.closing(S3Server("minio", Path(folder))) as server,
+    ):
         yield server
-    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

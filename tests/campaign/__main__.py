@@ -62,6 +62,8 @@ def main():
     if not os.environ.get(_INSIDE):
         unshare = ["unshare", "--mount", *["--map-root-user"] * (os.geteuid() != 0)]
         os.execvpe("unshare", [*unshare, *sys.orig_argv], os.environ | {_INSIDE: "1"})
+    # The faults strike sidecars that wait as long as users' do.
+    del os.environ["CKPTD_WAITS"]
     if not shutil.which("minio"):
         sys.exit("The campaign needs `minio` on PATH. .ci/tools installs it in .tools/bin.")
 

@@ -6,8 +6,8 @@ import types
 
 import torch
 
-from ckptd import _reader
 from ckptd._capture import copy, device
+from ckptd._loading import reader
 
 _COPY = torch.Tensor.copy_
 
@@ -85,7 +85,7 @@ class Device:
         monkeypatch.setattr(device, "lane_of", functools.cache(device.Lane))
         monkeypatch.setattr(device, "_spare_events", type(device._spare_events)(list))
         monkeypatch.setattr(copy, "_IS_CPU", lambda tensor: False)
-        monkeypatch.setattr(_reader, "_host_bytes", lambda tensor: None)
+        monkeypatch.setattr(reader, "_host_bytes", lambda tensor: None)
         monkeypatch.setattr(torch.Tensor, "copy_", lambda *pair, non_blocking=False: self._copy(*pair, non_blocking))
 
     def visit(self):

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import select
 import signal
 import socket
 import sys
@@ -31,23 +32,17 @@ def main():
         dist.destroy_process_group()
 
 
-def launch_ranks():
-    """Run `main` on WORLD_SIZE ranks. As torchrun does, it hosts their store and ends all when one fails."""
-    size = os.environ["WORLD_SIZE"]
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
-    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port), LOCAL_WORLD_SIZE=size, GROUP_RANK="0")
-    os.environ.update(TORCHELASTIC_RUN_ID="none", TORCHELASTIC_RESTART_COUNT="0", TORCHELASTIC_USE_AGENT_STORE="True")
-    ranks = {}
-    for rank in range(int(size)):
-        if (pid := os.fork()) == 0:
-            listener.close()
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-            reseed()
-            return main()
-        ranks[pid] = rank
-    # After the forks, as it starts a thread.
-    _store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+def _host_store(listener):
+    _store = dist.TCPStore(
+        *listener.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    # Until the launcher has gone.
+    select.select([os.pidfd_open(os.getppid())], [], [])
+    os._exit(0)
+
+
+def _all_succeed(ranks):
+    """Wait for the processes, given with their ranks, and end all when one fails."""
     failed = False
     while ranks:
         pid, status = os.wait()
@@ -57,7 +52,29 @@ def launch_ranks():
             failed = True
             for other in ranks:
                 os.kill(other, signal.SIGTERM)
-    os._exit(failed)
+    return not failed
+
+
+def launch_ranks():
+    """Run `main` on WORLD_SIZE ranks. As with torchrun, their store outlives them, and they restart together."""
+    size = os.environ["WORLD_SIZE"]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host, port = listener.getsockname()
+        if os.fork() == 0:
+            _host_store(listener)
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port), LOCAL_WORLD_SIZE=size, GROUP_RANK="0")
+    os.environ.update(TORCHELASTIC_RUN_ID="none", TORCHELASTIC_USE_AGENT_STORE="True")
+    for restart in range(1 + int(os.environ["TORCHELASTIC_MAX_RESTARTS"])):
+        ranks = {}
+        for rank in range(int(size)):
+            if (pid := os.fork()) == 0:
+                os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), TORCHELASTIC_RESTART_COUNT=str(restart))
+                reseed()
+                return main()
+            ranks[pid] = rank
+        if _all_succeed(ranks):
+            os._exit(0)
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
     "NO_PROXY": "127.0.0.1,localhost",
     "no_proxy": "127.0.0.1,localhost",
+    # Only pauses between tries are shortened. A shorter deadline would make tests depend on the machine's speed.
+    "CKPTD_WAITS": "tick=50ms,first_retry=25ms,longest_retry=200ms,redial=50ms,commits=200ms,probe=1s",
     "GLOO_SOCKET_IFNAME": "lo",
     "DS_ACCELERATOR": "cpu",
     # DeepSpeed looks for ninja there.

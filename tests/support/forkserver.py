@@ -1,7 +1,8 @@
 """Starts processes by forking them from a server that has already imported their modules.
 
 Importing torch takes seconds and a fork takes milliseconds. A forked process has its own variables, folder and
-standard streams, and ends as a script does: Python joins its threads and runs its exit hooks.
+standard streams, and Python joins its threads and runs its exit hooks. It then ends at once, without taking its
+modules apart and without the C library's exit hooks.
 """
 
 import atexit
@@ -126,7 +127,7 @@ def reseed():
         sys.modules["numpy"].random.seed()
 
 
-def _become(request, streams):
+def _become(request, streams, status):
     for number, file in enumerate(streams):
         os.dup2(file, number)
         os.close(file)
@@ -140,13 +141,26 @@ def _become(request, streams):
     sys.argv, tempfile.tempdir = request["argv"], None
     reseed()
     module, _, function = request["target"].partition(":")
-    getattr(importlib.import_module(module), function)()
+    try:
+        getattr(importlib.import_module(module), function)()
+        status[0] = 0
+    except SystemExit as exit:
+        status[0] = exit.code or 0
+        raise
+
+
+def _end(status):
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status[0] if isinstance(status[0], int) else 1)
 
 
 if __name__ == "__main__":
     requests = socket.socket(fileno=os.dup(0))
+    # Registered first, so it runs last.
+    atexit.register(_end, status := [1])
     for name in sys.argv[1:]:
         importlib.import_module(name)
     # The collector would otherwise touch, and so copy, every page in each fork.
     gc.freeze()
-    _become(*_serve(requests))
+    _become(*_serve(requests), status)

@@ -29,7 +29,7 @@ BIN = Path(sys.executable).parent
 
 # What the fork servers import. A sidecar's has no torch.
 SERVICE = ("ckptd_service.cli", "ckptd_service.server", "ckptd_service.api.http", "ckptd_service.api.rest")
-SERVICE += ("ckptd_service.stores.s3", "rich.progress")
+SERVICE += ("support.warm_s3", "rich.progress", "rich.table")
 TRAINER = ("ckptd", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.run", "hypothesis.strategies")
 TRAINER += ("ckptd_service.cli", "ckptd._convert.export", "support.cluster", "support.entry", "support.parallel")
 
@@ -115,6 +115,7 @@ class Sidecar:
         self.namespace = namespace
         # The log of each launch, oldest first.
         self._logs = []
+        self._expected_error = None
         self.store = str(store)
         self.folder = Path(tempfile.mkdtemp(prefix="ckptd-test-", dir="/dev/shm"))
         self.buffer = self.folder / "buffer"
@@ -164,6 +165,10 @@ class Sidecar:
         self.kill(wipe=wipe)
         return self.start()
 
+    def expect_traceback(self, error):
+        """Otherwise a traceback in the log of any launch fails the test."""
+        self._expected_error = error
+
     def close(self):
         for client in self._clients:
             with contextlib.suppress(ckptd.CkptdError):
@@ -173,7 +178,8 @@ class Sidecar:
             self.process.wait()
         logs = "".join(path.read_text() for path in self._logs)
         shutil.rmtree(self.folder)
-        assert "Traceback" not in logs, logs
+        expected = len(re.findall(rf"\n +{self._expected_error}: ", logs)) if self._expected_error else 0
+        assert logs.count("Traceback") == expected, logs
 
     def client(self, run="run", **options):
         self._clients.append(ckptd.Checkpointer(run, address=self.address, **{"timeout": 60} | options))
@@ -207,10 +213,13 @@ class Job:
 
     A `fresh` job starts a new Python, under the real torchrun if it has ranks. So does one with `launcher` (flags for
     torchrun), `prelude` (code that runs before ckptd is imported) or `prefix` (a command to run under). Any other is
-    forked, from a server that has also imported the modules that the test's module lists in `PRELOAD`.
+    forked, from a server that has also imported the modules that the test's module lists in `PRELOAD`, and its
+    ranks are started again after a failure up to `restarts` times.
     """
 
-    def __init__(self, function, *args, ranks=None, env=None, fresh=False, launcher=(), prelude="", prefix=()):
+    def __init__(
+        self, function, *args, ranks=None, env=None, fresh=False, launcher=(), prelude="", prefix=(), restarts=0
+    ):
         self._results = Path(tempfile.mkdtemp(prefix="ckptd-test-"))
         argv = [TESTS / "support" / "entry.py", function.__module__, function.__name__]
         argv += [self._results, json.dumps(args, default=str)]
@@ -226,7 +235,11 @@ class Job:
                 self.process = subprocess.Popen([*command, *argv], stdout=output, stderr=output, env=env)
             else:
                 preload = TRAINER + getattr(sys.modules[function.__module__], "PRELOAD", ())
-                target, env = ("launch_ranks", env | {"WORLD_SIZE": str(ranks)}) if ranks else ("main", env)
+                target, env = (
+                    ("launch_ranks", env | {"WORLD_SIZE": str(ranks), "TORCHELASTIC_MAX_RESTARTS": str(restarts)})
+                    if ranks
+                    else ("main", env)
+                )
                 self.process = Forked(preload, f"support.entry:{target}", argv, [nothing, output, output], env)
 
     @property
@@ -241,6 +254,8 @@ class Job:
     def results(self):
         """What the function returned on each rank."""
         assert self.wait() == 0, self.output[-8000:]
+        # A forked job would miss the exit status that ckptd sets when a save fails at exit.
+        assert not re.search(r"^ckptd\.\w+: ", self.output, re.MULTILINE), self.output[-8000:]
         files = sorted(self._results.glob("*.json"), key=lambda file: int(file.stem))
         return [json.loads(file.read_text()) for file in files]
 

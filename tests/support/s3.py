@@ -3,10 +3,12 @@
 import contextlib
 import http.client
 import http.server
+import io
 import os
 import re
 import secrets
 import subprocess
+import tarfile
 import threading
 import time
 from dataclasses import dataclass, field
@@ -42,6 +44,7 @@ def _seaweedfs(host, port, folder):
 
 class S3Server:
     def __init__(self, kind, folder, namespace=None):
+        self.kind = kind
         self.port, host = free_port(), namespace.address if namespace else "127.0.0.1"
         command, env = {"minio": _minio, "moto": _moto, "seaweedfs": _seaweedfs}[kind](host, self.port, folder)
         self.process = subprocess.Popen(
@@ -63,6 +66,20 @@ class S3Server:
         name = f"test-{secrets.token_hex(4)}"
         self.client.create_bucket(Bucket=name)
         return name
+
+    def put_all(self, bucket, objects):
+        """Write many objects. MinIO takes them as one archive, which is many times quicker."""
+        if self.kind != "minio":
+            for key, data in objects.items():
+                self.client.put_object(Bucket=bucket, Key=key, Body=data)
+            return
+        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+            for key, data in objects.items():
+                entry = tarfile.TarInfo(key)
+                entry.size = len(data)
+                tar.addfile(entry, io.BytesIO(data))
+        extract = {"snowball-auto-extract": "true"}
+        self.client.put_object(Bucket=bucket, Key="all.tar", Body=archive.getvalue(), Metadata=extract)
 
     def remove_bucket(self, name):
         for item in self.client.list_objects_v2(Bucket=name).get("Contents", []):

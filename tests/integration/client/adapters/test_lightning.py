@@ -1,0 +1,327 @@
+"""The Lightning adapter, with the real Trainer and Fabric."""
+
+import os
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import ckptd
+import ckptd.lightning as adapter
+from support.processes import die, eventually, flip
+from support.states import assert_same, raw
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+PRELOAD = ("ckptd.lightning",)
+# By epoch. The best is neither the first nor the last.
+SCORES = [5.0, 1.0, 3.0, 2.0, 4.0, 6.0]
+
+
+class Model(L.LightningModule):
+    def __init__(self, seed=0, dies_in=None):
+        super().__init__()
+        self.save_hyperparameters(ignore=["dies_in"])
+        torch.manual_seed(seed)
+        self.net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8))
+        self.dies_in = dies_in
+
+    def configure_model(self):
+        if (mesh := self.device_mesh) is not None:
+            if mesh["tensor_parallel"].size() > 1:
+                parallelize_module(self.net, mesh["tensor_parallel"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+            fully_shard(self.net, mesh=mesh["data_parallel"])
+
+    def on_train_epoch_start(self):
+        if self.dies_in and self.current_epoch == self.dies_in[0]:
+            eventually(lambda: self.dies_in[1].get().step == self.global_step)
+            die()
+
+    def training_step(self, batch):
+        self.log("val/score", SCORES[self.current_epoch], on_epoch=True, on_step=False)
+        return (self.net(batch) - batch).square().mean()
+
+    def test_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)]
+
+
+def data():
+    return torch.utils.data.DataLoader(torch.randn(8, 8, generator=torch.Generator().manual_seed(0)), batch_size=4)
+
+
+def trainer(folder, epochs=6, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    return L.Trainer(default_root_dir=folder, max_epochs=epochs, accelerator="cpu", devices=ranks, **quiet | options)
+
+
+def through(ckpt, folder, epochs=6, **options):
+    callback = adapter.ModelCheckpoint(monitor="val/score", save_top_k=2, save_last=True)
+    return trainer(folder, epochs, plugins=[adapter.CheckpointIO(ckpt)], callbacks=[callback], **options)
+
+
+def whole(tensor):
+    return raw(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).hex()
+
+
+def weights(model):
+    return {name: whole(parameter) for name, parameter in model.named_parameters()}
+
+
+def unbroken_then_killed(address, folder, report):
+    trainer(folder, enable_checkpointing=False).fit(model := Model(), data())
+    torch.save(weights(model), f"{report}-{os.environ.get('RANK', '0')}")
+    ckpt = ckptd.Checkpointer("run", address=address)
+    through(ckpt, folder).fit(Model(dies_in=(3, ckpt)), data(), ckpt_path="last")
+
+
+def resumed(address, folder, run_on):
+    ckpt = ckptd.Checkpointer("run", address=address)
+    # Without a save, the next try resumes from the same place.
+    job = (
+        through(ckpt, folder)
+        if run_on
+        else trainer(folder, plugins=[adapter.CheckpointIO(ckpt)], enable_checkpointing=False)
+    )
+    job.fit(model := Model(seed=1), data(), ckpt_path="last")
+    return weights(model)
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_killed_job_resumes_on_a_fresh_node(serve, launch, tmp_path, ranks):
+    sidecar = serve()
+    first = launch(unbroken_then_killed, sidecar.address, tmp_path / "old", tmp_path / "report", ranks=ranks)
+    assert first.wait() != 0
+    assert first.process.returncode == -9 or "SIGKILL" in first.output, first.output[-6000:]
+    expected = torch.load(tmp_path / "report-0")
+    assert not list(tmp_path.rglob("*.ckpt"))
+    for source, run_on in (("memory", False), ("store", True)):
+        job = launch(resumed, sidecar.address, tmp_path / source, run_on, ranks=ranks)
+        assert job.results() == [expected] * (ranks or 1)
+        assert f"of run 'run' from {source}" in job.output
+        eventually(lambda: not sidecar.get("/v1/status")["queue"])
+        sidecar.restart(wipe=True)
+    left = sidecar.client().checkpoints()
+    assert [(c.metrics["val/score"], c.tags, c.id[-4:]) for c in left] == [
+        (1.0, ("best-val|score",), "0000"),
+        (2.0, (), "0000"),
+    ]
+
+
+def test_best_and_names_on_a_fresh_node(connect, tmp_path):
+    job = through(connect(), tmp_path / "first")
+    job.fit(Model(), data())
+    trainer(tmp_path, 2, enable_checkpointing=False).fit(expected := Model(), data())
+    assert connect().checkpoints()[0].aliases == ("epoch=1-step=4.ckpt", "last.ckpt", "resumable")
+    for path in ("best", job.checkpoint_callback.best_model_path):
+        through(connect(), tmp_path / "second").test(model := Model(seed=1), data(), ckpt_path=path, verbose=False)
+        assert weights(model) == weights(expected)
+    with pytest.raises(FileNotFoundError, match=r"neither a file nor a checkpoint.*epoch=1-step=4"):
+        through(connect(), tmp_path).fit(Model(), data(), ckpt_path="typo.ckpt")
+
+
+def test_two_folders_and_saves_by_hand_leave_best_and_last_alone(connect, tmp_path):
+    def job():
+        best = adapter.ModelCheckpoint(tmp_path / "best", "model", monitor="val/score")
+        recent = adapter.ModelCheckpoint(tmp_path / "recent", "model")
+        return trainer(tmp_path, plugins=[adapter.CheckpointIO(connect())], callbacks=[best, recent])
+
+    (first := job()).fit(model := Model(), data())
+    final = weights(model)
+    first.test(model, data(), ckpt_path=first.checkpoint_callback.best_model_path, verbose=False)
+    trainer(tmp_path, 2, enable_checkpointing=False).fit(expected := Model(), data())
+    assert weights(model) == weights(expected) != final
+    first.save_checkpoint(tmp_path / "deploy.ckpt", weights_only=True)
+    first.strategy.checkpoint_io.teardown()
+    assert not any(checkpoint.abandoned for checkpoint in connect().checkpoints())
+    job().fit(model := Model(seed=1), data(), ckpt_path="last")
+    assert weights(model) == final
+
+
+def test_a_save_by_hand_outlasts_further_training_but_not_going_back(connect, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def job(epochs):
+        callback = adapter.ModelCheckpoint(tmp_path / "all", "{epoch}", save_top_k=-1)
+        return trainer(tmp_path, epochs, plugins=[adapter.CheckpointIO(connect())], callbacks=[callback])
+
+    (first := job(2)).fit(model := Model(), data())
+    first.save_checkpoint(path := "final.ckpt")
+    first.strategy.checkpoint_io.teardown()
+    final = weights(model)
+    job(3).fit(Model(), data(), ckpt_path="last")
+    job(3).test(model := Model(seed=1), data(), ckpt_path=path, verbose=False)
+    assert weights(model) == final
+    with pytest.raises(FileNotFoundError, match="neither a file nor a checkpoint"):
+        job(3).test(Model(), data(), ckpt_path="typo/final.ckpt")
+
+    job(3).fit(Model(), data(), ckpt_path="epoch=0.ckpt")
+    (tmp_path / path).write_bytes(b"from before ckptd")
+    with pytest.raises(FileNotFoundError, match="saved at step 4, and abandoned") as raised:
+        job(3).test(Model(), data(), ckpt_path=path)
+    job(3).test(model := Model(seed=1), data(), ckpt_path=str(raised.value).split("'")[1], verbose=False)
+    assert weights(model) == final
+
+
+def test_an_old_checkpoint_goes_only_when_its_successor_is_durable(serve_s3, proxy, tmp_path):
+    sidecar, seen = serve_s3(), []
+    looker = sidecar.client()
+
+    class Watch(L.Callback):
+        def on_train_epoch_start(self, trainer, model):
+            if trainer.current_epoch == 1:
+                eventually(lambda: [c.status for c in looker.checkpoints()] == ["durable"])
+                self.hold = proxy.hold()
+
+        def on_train_end(self, trainer, model):
+            eventually(lambda: looker.get().step == 12)
+            seen.extend((c.step, c.status) for c in sidecar.client().checkpoints())
+            self.hold.lift()
+
+    plugin = adapter.CheckpointIO(sidecar.client(persist_every=0))
+    trainer(tmp_path, plugins=[plugin], callbacks=[Watch(), adapter.ModelCheckpoint(save_last=True)]).fit(
+        Model(), data()
+    )
+    assert seen == [(2, "durable"), (4, "buffered"), (12, "buffered")]
+    assert [(c.step, c.status) for c in sidecar.client().checkpoints()] == [(12, "durable")]
+
+
+@pytest.mark.parametrize(("top_k", "left"), [(2, [4, 8, 12]), (-1, [4, 12])])
+def test_the_checkpointers_retention_adds_to_a_top_k(connect, tmp_path, top_k, left):
+    callbacks = [adapter.ModelCheckpoint(monitor="val/score", save_top_k=top_k), adapter.ModelCheckpoint()]
+    plugin = adapter.CheckpointIO(connect(keep_last=1))
+    trainer(tmp_path, plugins=[plugin], callbacks=callbacks).fit(Model(), data())
+    assert [c.step for c in connect().checkpoints()] == left
+
+
+def test_fabric_obeys_keep_last_and_a_load_that_fails_abandons_nothing(serve, tmp_path):
+    def start():
+        ckpt = sidecar.client(keep_last=4)
+        return ckpt, L.Fabric(accelerator="cpu", plugins=[adapter.CheckpointIO(ckpt)])
+
+    sidecar = serve()
+    ckpt, fabric = start()
+    for step in range(5):
+        fabric.save(tmp_path / f"{step}.ckpt", {"w": torch.full((2**18,), step), "step": step})
+    ckpt.close()
+    sidecar.restart(wipe=True)
+    flip(max(tmp_path.glob("store/run/data/*-000000000002-*/*.pack"), key=lambda path: path.stat().st_size))
+    ckpt, fabric = start()
+    fabric.load(tmp_path / "4.ckpt")
+    with pytest.raises(ckptd.Corrupt):
+        fabric.load(tmp_path / "2.ckpt")
+    fabric.save(tmp_path / "5.ckpt", {"step": 5})
+    ckpt.close()
+    assert [(c.step, c.abandoned) for c in sidecar.client().checkpoints()] == [(step, False) for step in (2, 3, 4, 5)]
+
+
+def test_set_ups_that_would_train_from_nothing_are_errors(shared_sidecar, connect, run, tmp_path):
+    through(connect(), tmp_path, 1).fit(Model(), data())
+    with pytest.raises(ckptd.RunExists, match='Pass ckpt_path="last"'):
+        through(shared_sidecar.client(run), tmp_path).fit(Model(), data())
+    with pytest.raises(ckptd.CkptdError, match=r"Use ckptd\.lightning\.ModelCheckpoint"):
+        trainer(tmp_path, plugins=[adapter.CheckpointIO(connect())]).fit(Model(), data(), ckpt_path="last")
+    with pytest.raises(ckptd.CkptdError, match=r"needs Trainer\(plugins="):
+        trainer(tmp_path, callbacks=[adapter.ModelCheckpoint()]).fit(Model(), data(), ckpt_path="last")
+    with pytest.raises(ckptd.CkptdError, match="passes the CheckpointIO by"):
+        through(connect(), tmp_path, strategy=L.pytorch.strategies.ModelParallelStrategy()).fit(Model(), data())
+
+
+def test_a_job_that_saved_to_files_goes_on(connect, tmp_path):
+    trainer(tmp_path, 3, callbacks=[L.pytorch.callbacks.ModelCheckpoint(save_last=True)]).fit(Model(), data())
+    through(connect(), tmp_path).fit(model := Model(seed=1), data(), ckpt_path="last")
+    trainer(tmp_path, enable_checkpointing=False).fit(expected := Model(), data())
+    assert weights(model) == weights(expected)
+
+
+def test_a_version_without_a_hook_is_refused_at_import(launch):
+    prelude = "import lightning; del lightning.pytorch.callbacks.ModelCheckpoint._save_last_checkpoint"
+    job = launch(data, prelude=prelude)
+    assert job.wait() != 0
+    assert "lacks ModelCheckpoint._save_last_checkpoint, which ckptd's adapter needs" in job.output
+
+
+def with_fabric(address, folder):
+    def start(seed):
+        ckpt = ckptd.Checkpointer("run", address=address)
+        # It is in use before the plug-in makes it rank 0's alone.
+        ckpt.checkpoints()
+        fabric = L.Fabric(accelerator="cpu", devices=2, plugins=[adapter.CheckpointIO(ckpt)])
+        fabric.launch()
+        torch.manual_seed(seed)
+        model, optimizer = fabric.setup(net := nn.Linear(4, 4), torch.optim.Adam(net.parameters()))
+        return ckpt, fabric, {"model": model, "optimizer": optimizer, "step": 0}
+
+    (ckpt, fabric, state), expected = start(0), {}
+    for state["step"] in (1, 2, 3):
+        fabric.backward(state["model"](torch.randn(2, 4)).sum())
+        state["optimizer"].step()
+        expected[state["step"]] = state["model"].weight.detach().clone()
+        fabric.save(f"{folder}/step-{state['step']}/model.ckpt", state)
+    if fabric.is_global_zero:
+        fabric.strategy.checkpoint_io.remove_checkpoint(f"{folder}/step-1/model.ckpt")
+    ckpt.close()
+    fabric.barrier()
+
+    ckpt, fabric, state = start(1)
+    fabric.load(f"{folder}/step-2/model.ckpt", state)
+    assert_same(state["model"].weight.detach(), expected[2])
+    with pytest.raises(FileNotFoundError):
+        fabric.load(f"{folder}/step-1/model.ckpt", state)
+    fabric.save(f"{folder}/final.ckpt", state)
+    ckpt.flush()
+    fabric.load(f"{folder}/step-3/model.ckpt", state)
+    return state["step"], [c.step for c in ckpt.checkpoints()]
+
+
+def test_fabric(serve, launch, tmp_path):
+    assert launch(with_fabric, serve().address, tmp_path, ranks=2).results() == [[3, [2, 3, 3]]] * 2
+
+
+def everything(model, optimizer):
+    moments = {f"{n}/{k}": whole(v) for n, p in model.named_parameters() for k, v in optimizer.state[p].items()}
+    return weights(model) | moments
+
+
+def on_meshes(address, folder, single_file):
+    class Look(L.Callback):
+        def on_train_start(self, trainer, model):
+            self.first = everything(model, trainer.optimizers[0])
+
+        def on_train_end(self, trainer, model):
+            self.last = everything(model, trainer.optimizers[0])
+
+    def fit(run, mesh, epochs, path):
+        with ckptd.Checkpointer(run, address=address, overlap=True) as ckpt:
+            strategy = adapter.ModelParallelStrategy(ckpt, data_parallel_size=mesh[0], tensor_parallel_size=mesh[1])
+            callbacks = [look := Look(), adapter.ModelCheckpoint(save_last=True)]
+            trainer(folder, epochs, strategy=strategy, callbacks=callbacks).fit(Model(epochs), data(), ckpt_path=path)
+        return look
+
+    first, second = fit("2d", (2, 2), 2, "last"), fit("2d", (4, 1), 3, "last")
+    assert second.first == first.last
+    return fit("file", (2, 2), 3, single_file).first, fit("run", (2, 2), 3, "last").first, second.last
+
+
+def test_2d_parallelism_under_other_meshes_and_from_single_files(serve, launch, tmp_path):
+    sidecar = serve()
+    job = through(sidecar.client(), tmp_path, 2)
+    job.fit(model := Model(), data())
+    expected = everything(model, job.optimizers[0])
+    torch.save(sidecar.client().load(), tmp_path / "single.ckpt")
+    from_file, from_run, final = launch(
+        on_meshes, sidecar.address, tmp_path, tmp_path / "single.ckpt", ranks=4
+    ).results()[0]
+    assert from_file == from_run == expected
+    assert len(sidecar.client("2d").checkpoints()) == 1
+
+    job = trainer(tmp_path, 3, plugins=[adapter.CheckpointIO(sidecar.client("2d"))], enable_checkpointing=False)
+    job.fit(model := Model(seed=1), data(), ckpt_path="last")
+    assert everything(model, job.optimizers[0]) == final

@@ -1,0 +1,250 @@
+"""Retention deletes what the policy names, and nothing that anyone needs."""
+
+import math
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ckptd
+from ckptd_proto.names import CheckpointId
+from ckptd_service.core import records
+from support.processes import cli, cli_json, eventually, flip
+from support.states import assert_same, weights
+
+
+def steps(ckpt):
+    return [checkpoint.step for checkpoint in ckpt.checkpoints()]
+
+
+def test_the_rules_add_up_and_are_applied_by_close(serve, any_store):
+    store, env = any_store
+    sidecar = serve(store=store, env=env)
+    with sidecar.client(keep_last=2, keep_every=4, keep_best=ckptd.Best("acc", mode="max")) as ckpt:
+        for step, acc in enumerate([0.1, 0.2, 0.9, 0.3, math.nan, 0.4, 0.5, 0.6, 0.7, 0.8, 0.1], 1):
+            ckpt.save(step, weights(step, 0.3), metrics={"acc": acc}, tags=["first"] * (step == 1))
+    assert [c["step"] for c in cli_json("ls", "run", "--store", store, env=env)] == [1, 3, 4, 8, 10, 11]
+    assert cli_json("verify", "run", "--store", store, env=env)["damage"] == []
+    assert cli_json("prune", "run", "--store", store, env=env)["freed_bytes"] == 0
+
+
+def test_a_failed_upload_costs_no_older_checkpoint(serve_s3, proxy):
+    sidecar = serve_s3()
+    ckpt = sidecar.client(keep_last=1)
+    ckpt.save(1000, weights(1)).wait()
+    outage = proxy.outage("^PUT .*/commits/")
+    ckpt.save(1500, weights(2))
+    eventually(lambda: outage.fired)
+    assert cli("prune", "run", "--yes", "--abandoned", "--store", sidecar.store, env=sidecar.env).returncode == 0
+    assert_same(serve_s3().client().load(), weights(1))
+    outage.lift()
+    ckpt.close()
+    assert steps(sidecar.client()) == [1500]
+
+
+def test_file_times_play_no_part(shared_sidecar, connect, run):
+    with connect() as ckpt:
+        for step in (8, 9, 10, 11, 100):
+            ckpt.save(step, {})
+    for age, path in enumerate(sorted(shared_sidecar.run_folder(run).rglob("*"))):
+        os.utime(path, (1e9 - age, 1e9 - age))
+    assert cli("prune", run, "--keep-last", 3, "--yes", "--store", shared_sidecar.store).returncode == 0
+    assert steps(connect()) == [10, 11, 100]
+
+
+def test_restarts_change_nothing(serve):
+    sidecar = serve()
+    for step, loss in enumerate([0.5, 0.2, 0.4, 0.3, 0.6], 1):
+        with sidecar.client(keep_last=2, keep_best="loss") as ckpt:
+            ckpt.restore({})
+            ckpt.save(step, {}, metrics={"loss": loss})
+        sidecar.restart(wipe=True)
+    assert (steps(sidecar.client()), sidecar.client().get("best").step) == ([2, 4, 5], 2)
+
+
+def test_unscored_checkpoints_wait_for_their_metric(connect, caplog):
+    with connect(keep_best=ckptd.Best("loss", pending=3)) as ckpt:
+        for step in range(1, 6):
+            ckpt.save(step, {})
+    assert steps(connect()) == [3, 4, 5]
+    assert caplog.text.count("keep_best goes by 'loss'") == 1
+    with connect(keep_best=ckptd.Best("loss", pending=3)) as ckpt:
+        ckpt.restore({})
+        ckpt.record(3, {"loss": 0.1})
+        ckpt.save(6, {}).wait()
+        for step in (4, 5, 6):
+            ckpt.record(step, {"loss": 0.5})
+    assert steps(connect()) == [3, 6]
+
+
+def test_a_sidecar_that_dies_before_retention_leaves_it_to_the_next(serve_s3, proxy):
+    sidecar = serve_s3()
+    ckpt = sidecar.client(keep_last=1)
+    ckpt.save(1, {})
+    hold = proxy.hold("^PUT .*/deleting/")
+    ckpt.save(2, {}).wait()
+    eventually(lambda: hold.fired)
+    sidecar.kill()
+    hold.lift()
+    sidecar.start()
+    ckpt.close()
+    assert steps(sidecar.client()) == [2]
+    assert cli_json("prune", "run", "--store", sidecar.store, env=sidecar.env)["freed_bytes"] == 0
+
+
+def test_a_checkpoint_that_is_being_read_stays(serve_s3, proxy):
+    writer, reader = serve_s3(), serve_s3()
+    ckpt = writer.client(keep_last=1)
+    ckpt.save(1, weights(1)).wait()
+    hold = proxy.hold(r"^GET .*\.pack")
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(reader.client().load)
+        eventually(lambda: hold.fired)
+        ckpt.save(2, weights(2))
+        ckpt.close()
+        assert steps(writer.client()) == [1, 2]
+        hold.lift()
+        assert_same(loading.result(), weights(1))
+    eventually(lambda: cli_json("prune", "run", "--yes", "--store", writer.store, env=writer.env)["deleted"])
+
+
+def test_a_reader_without_write_access_follows_latest_or_is_told(serve_s3, proxy):
+    writer, reader = serve_s3(), serve_s3()
+    ckpt = writer.client(keep_last=1)
+    ckpt.save(1, weights(1)).wait()
+    refusal = proxy.refuse(r"^PUT .*/holds/[^.]*\.[0-9]")
+    hold = proxy.hold(r"^GET .*0001-0000/.*\.pack")
+    with ThreadPoolExecutor() as pool:
+        by_step, latest = pool.submit(reader.client().load, 1), pool.submit(reader.client().load)
+        eventually(lambda: hold.fired)
+        ckpt.save(2, weights(2))
+        ckpt.close()
+        hold.lift()
+        assert_same(latest.result(), weights(2))
+        with pytest.raises(ckptd.NotFound, match="no checkpoint at step 1 any more"):
+            by_step.result()
+    refusal.lift()
+
+
+def test_a_reader_keeps_up_with_a_job_that_deletes_behind_itself(serve):
+    writer, reader = serve().client(keep_last=1), serve().client()
+    writer.save(0, weights(0, 0.3)).wait()
+    done = threading.Event()
+
+    def train():
+        for step in range(1, 40):
+            writer.save(step, weights(step, 0.3)).wait()
+        done.set()
+
+    with ThreadPoolExecutor() as pool:
+        training, seen = pool.submit(train), []
+        while not (done.is_set() or training.done()):
+            state = reader.load()
+            assert_same(state, weights(state["seed"], 0.3))
+            seen.append(state["seed"])
+        training.result()
+    assert seen == sorted(seen)
+    assert len(set(seen)) > 2
+
+
+def test_a_store_that_refuses_deletion_is_reported_and_loses_nothing(serve_s3, proxy, caplog):
+    sidecar = serve_s3()
+    refusal = proxy.refuse("^PUT .*/deleting/")
+    with sidecar.client(keep_last=1) as ckpt:
+        ckpt.save(1, {})
+        ckpt.save(2, {}).wait()
+        eventually(lambda: "retention was not applied" in (sidecar.get("/v1/status")["attempts"][0]["error"] or ""))
+    assert "retention was not applied: can't write" in caplog.text
+    assert steps(sidecar.client()) == [1, 2]
+    refusal.lift()
+
+
+def test_a_damaged_latest_stops_retention(shared_sidecar, connect, run):
+    with connect() as ckpt:
+        ckpt.save(1, {})
+        ckpt.save(2, {})
+    flip(max(shared_sidecar.run_folder(run).glob("commits/*")))
+    done = cli("prune", run, "--keep-last", 1, "--yes", "--store", shared_sidecar.store)
+    assert (done.returncode, "nothing was deleted" in done.stderr) == (1, True)
+    assert connect().load(1) == {}
+
+
+@pytest.mark.parametrize(("ref", "left"), [("latest", [4]), (1, [2, 3, 4])])
+def test_crashes_are_cleared_but_what_was_abandoned_stays(serve_s3, s3, proxy, ref, left):
+    sidecar = serve_s3()
+    ckpt = sidecar.client()
+    ckpt.save(1, weights(1))
+    ckpt.save(2, weights(2)).wait()
+    outage = proxy.outage(r"^PUT .*/data/.*\.json")
+    ckpt.save(3, weights(3))
+    eventually(lambda: outage.fired)
+    sidecar.restart(wipe=True)
+    outage.lift()
+
+    def stored():
+        keys = s3.client.list_objects_v2(Bucket=sidecar.store.split("/")[2], Prefix="runs/run/data/")["Contents"]
+        return sorted({CheckpointId.parse(item["Key"].split("/")[3]).step for item in keys})
+
+    with sidecar.client(keep_last=1) as ckpt:
+        ckpt.restore({}, ref)
+        ckpt.save(4, weights(4))
+    assert stored() == left
+    assert cli("prune", "run", "--abandoned", "--yes", "--store", sidecar.store, env=sidecar.env).returncode == 0
+    assert stored() == [4]
+
+
+def test_a_parent_that_goes_before_the_first_save_leaves_the_run_whole(serve_s3, proxy):
+    first, second = serve_s3(), serve_s3()
+    zombie, job = first.client(keep_last=1), second.client()
+    zombie.save(1, weights(1)).wait()
+    job.restore({})
+    eventually(lambda: proxy.requests[-1].startswith("POST"))
+    zombie.save(2, weights(2))
+    zombie.close()
+    assert steps(first.client()) == [2]
+    outage = proxy.outage()
+    job.save(2, weights(22))
+    eventually(lambda: outage.fired)
+    assert_same(first.client().load(), weights(2))
+    outage.lift()
+    job.close()
+    assert_same(first.client().load(), weights(22))
+
+
+@pytest.mark.slow
+def test_ten_thousand_checkpoints_cost_a_few_dozen_requests(serve_s3, s3, proxy):
+    sidecar = serve_s3()
+    policy = {"keep_last": 10_000, "keep_best": "loss"}
+    with sidecar.client(**policy) as ckpt:
+        last = ckpt.save(10_000, {}, metrics={"loss": 2.0}).wait()
+    bucket = sidecar.store.split("/")[2]
+    model = s3.client.get_object(Bucket=bucket, Key=f"runs/run/commits/{last.id}.json")["Body"].read()
+    commit = records.decode(records.CommitRecord, model, "")
+
+    def record_at(step):
+        id = str(CheckpointId(commit.attempt.id, step, 0))
+        copy = commit.model_copy(update={"id": id, "metrics": {"loss": abs(step - 7) / 1e4}})
+        return f"runs/run/commits/{id}.json", records.encode(copy)
+
+    s3.put_all(bucket, dict(map(record_at, range(1, 10_000))))
+    # The saves themselves would have built the cache of scores.
+    assert cli_json("prune", "run", "--store", sidecar.store, env=s3.env)["deleted"] == []
+
+    def requests(work):
+        sidecar.restart(wipe=True)
+        before = len(proxy.requests)
+        return work(), len(proxy.requests) - before
+
+    found, cost = requests(lambda: sidecar.client().get())
+    assert (found.step, cost <= 20) == (10_000, True), cost
+    found, cost = requests(lambda: sidecar.client().get("best"))
+    assert (found.step, cost <= 24) == (7, True), cost
+    with sidecar.restart(wipe=True).client(**policy) as ckpt:
+        ckpt.restore({})
+        ckpt.save(10_001, {}, metrics={"loss": 2.0})
+    cost = len(proxy.requests) - max(at for at, line in enumerate(proxy.requests) if line.endswith("/latest"))
+    print("requests of one pass:", cost)
+    assert cost <= 60
+    with pytest.raises(ckptd.NotFound, match="no checkpoint at step 1 any more"):
+        sidecar.client().get(1)

@@ -1,0 +1,150 @@
+"""The package, the demo, the examples and the benchmarks, run as a user would run them."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from support.processes import BIN, ROOT, cli_json, eventually, free_port, need, output_of
+from support.s3 import S3Server
+from support.states import assert_same, weights
+
+USE = """
+    import sys, ckptd, torch
+    assert ckptd.__file__.startswith(sys.prefix), ckptd.__file__
+    with ckptd.Checkpointer("run") as ckpt:
+        ckpt.save(3, {"w": torch.arange(4)})
+    state = {"w": torch.zeros(4, dtype=torch.int64)}
+    with ckptd.Checkpointer("run") as ckpt:
+        print(ckpt.restore(state).step, state["w"].tolist())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_saves_and_restores(source, tmp_path, embedded):
+    output_of(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    python = tmp_path / "venv" / "bin" / "python"
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if source == "wheel":
+        output_of(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT)
+        (requirement,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        requirement = f"git+file://{ROOT}"
+    else:
+        pytest.skip("needs a git checkout")
+    output_of(*pip, "--python", python, "install", "--no-deps", requirement)
+    # The dependencies are borrowed from here. A path entry does not bring the editable ckptd with it.
+    (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
+    embedded(tmp_path / "checkpoints")
+    printed, logged = output_of(python, "-c", textwrap.dedent(USE), cwd=tmp_path).splitlines()
+    assert printed == "3 [0, 1, 2, 3]"
+    assert "restored step 3 of run 'run'" in logged
+    assert re.search(r"^run +1 +3 ", output_of(python.with_name("ckptd"), "ls", cwd=tmp_path), re.MULTILINE)
+    assert (packages / "ckptd_service/api/dashboard/index.html").exists()
+    assert {path.parent.name for path in packages.glob("*/py.typed")} == {"ckptd", "ckptd_proto", "ckptd_service"}
+
+
+@pytest.mark.slow
+def test_the_demo():
+    output = output_of(sys.executable, ROOT / "examples" / "demo.py")
+    digests = re.findall(r"(?:resumed from memory|uninterrupted) +(\w{16})", output)
+    assert len(digests) == 2
+    assert digests[0] == digests[1]
+    assert "SIGKILL" in output
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_fine_tuning_gpt2_is_killed_and_resumes_from_s3_bit_for_bit(serve, cleanup, tmp_path):
+    need("minio")
+    cleanup.callback(shutil.rmtree, tmp_path / "minio")
+    s3 = cleanup.enter_context(contextlib.closing(S3Server("minio", tmp_path / "minio")))
+    sidecar = serve("--buffer-size", "4Gi", store=f"s3://{s3.bucket()}/runs", env=s3.env)
+    env = os.environ | {"CKPTD_ADDRESS": sidecar.address, "OMP_NUM_THREADS": "2"}
+
+    def command(run, steps, every):
+        script = [sys.executable, ROOT / "examples" / "finetune_gpt2.py", "--context=32"]
+        return [*script, f"--run={run}", f"--steps={steps}", f"--save-every={every}"]
+
+    def losses(output):
+        return re.findall(r"step \d+  loss \S+  tokens \d+", output)
+
+    ckpt = sidecar.client("resumed")
+    with subprocess.Popen(command("resumed", 100, 2), env=env, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            first = losses(job.stdout.readline() + job.stdout.readline())
+            eventually(lambda: any(c.status != "incomplete" for c in ckpt.checkpoints()) or job.poll())
+        finally:
+            job.kill()
+    assert job.returncode == -signal.SIGKILL
+    eventually(lambda: not sidecar.get("/v1/status")["queue"], 300)
+    sidecar.restart(wipe=True)
+    # It is step 2, unless the job has got to its next save before the signal.
+    step = ckpt.get().step
+    output = output_of(*command("resumed", step + 2, 100), env=env)
+    assert f"restored step {step} of run 'resumed' from store" in output
+    unbroken = losses(output_of(*command("unbroken", step + 2, 100), env=env))
+    assert (first, losses(output)) == (unbroken[:2], unbroken[step:])
+    assert cli_json("show", "resumed", "final", "--store", sidecar.store, env=s3.env)["nbytes"] > 1.49e9
+    # Python's and NumPy's generators start at random, and the example draws from neither.
+    keys = ["model", "optimizer", "warmup", "tokens", "rng/torch"]
+    assert_same(ckpt.load("final", keys=keys), sidecar.client("unbroken").load("final", keys=keys))
+
+
+@pytest.mark.slow
+def test_the_2d_example_resumes_under_other_layouts(shared_sidecar, run):
+    env = os.environ | {"CKPTD_ADDRESS": shared_sidecar.address}
+
+    def losses(name, ranks, *args):
+        launcher = (
+            [BIN / "torchrun", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
+            if ranks
+            else [sys.executable]
+        )
+        output = output_of(*launcher, ROOT / "examples" / "train_2d.py", "--name", name, *args, env=env)
+        return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+    resumed = (
+        losses(run, 4, "--tensor-parallel=2", "--steps=10")
+        + losses(run, 3, "--steps=20")
+        + losses(run, 0, "--steps=30")
+    )
+    assert len(resumed) == 3
+    assert resumed == pytest.approx(losses(f"{run}-unbroken", 0, "--steps=30"), abs=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["deepspeed", "lightning", "huggingface"])
+def test_the_framework_examples_resume(shared_sidecar, tmp_path, framework):
+    env = os.environ | {"CKPTD_ADDRESS": shared_sidecar.address}
+    launcher = ["-m", "torch.distributed.run", f"--master-port={free_port()}"] * (framework == "deepspeed")
+    for steps in (10, 20):
+        script = ROOT / "examples" / f"with_{framework}.py"
+        output = output_of(sys.executable, *launcher, script, "--steps", str(steps), cwd=tmp_path, env=env)
+        assert f"done at step {steps}" in output
+    assert f"restored step 10 of run '{framework}-example'" in output
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_benchmarks_run():
+    output = output_of(sys.executable, "-m", "benchmarks", "--tiny", "--repeats", "1", cwd=ROOT)
+    assert re.search(r"\| ckptd, overlap \| [\d.]+ \|", output)
+
+
+def test_the_sidecar_never_loads_torch(serve):
+    sidecar = serve(fresh=True)
+    ckpt = sidecar.client()
+    ckpt.save(1, weights(1)).wait()
+    assert_same(ckpt.load(), weights(1))
+    with open(f"/proc/{sidecar.process.pid}/maps") as maps:
+        assert "libtorch" not in maps.read()

@@ -1,0 +1,38 @@
+import dataclasses
+
+import pytest
+
+from ckptd_service import config
+from ckptd_service.waits import Waits
+
+
+def test_sizes_as_people_type_them():
+    for size, spellings in {
+        64 * 2**30: ["64Gi", "64GiB", "64 GiB", " 64gib ", "65536Mi", "68719476736", "68_719_476_736", "65,536 MiB"],
+        64 * 10**9: ["64G", "64GB", "64 gb", "64g", "64e9", "0.064T", "64\u00a0GB"],
+    }.items():
+        assert [config.parse_size(spelling) for spelling in spellings] == [size] * len(spellings)
+    for unclear in ("", "1,5G", "-1G", "64 Gx", "50%"):
+        with pytest.raises(ValueError, match="not a size"):
+            config.parse_size(unclear)
+
+
+def test_durations_as_people_type_them():
+    assert {config.parse_seconds(text) for text in ("90", "90s", " 1m30s", "1.5 Min", "1 min 30 s", "90000ms")} == {90}
+    for unclear in ("", "-1", "1m30", "1:30"):
+        with pytest.raises(ValueError, match="not a duration"):
+            config.parse_seconds(unclear)
+
+
+def test_waits_as_people_type_them():
+    spellings = ["peer_gone=90,tick=50ms", " Peer-Gone = 1m30s , tick=0.05 ,", "tick=1s,peer_gone=90s,tick=50 ms"]
+    assert {config.parse_waits(text) for text in spellings} == {dataclasses.replace(Waits(), peer_gone=90, tick=0.05)}
+    for unclear, complaint in [
+        ("peer_gon=1s", "The names: tick, "),
+        ("30s", "is not NAME=TIME"),
+        ("tick=", "is not NAME=TIME"),
+        ("tick=1s peer_gone=2s", "not a duration"),
+        ("tick=0", "must be more than 0"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            config.parse_waits(unclear)
