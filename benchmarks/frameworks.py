@@ -22,6 +22,8 @@ TOKENS = torch.arange(8)[None]
 def deepspeed(model: torch.nn.Module, folder: Path, ckpt: ckptd.Checkpointer | None) -> Callable[[int], object]:
     import deepspeed
 
+    # One rank reduces nothing, and this kernel takes over a minute to compile.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "optimizer": {"type": "AdamW", "params": {"torch_adam": True}},

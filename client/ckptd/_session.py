@@ -212,7 +212,7 @@ class Session:
     def read_alone(self, state: State, ref: str, run: str | None, skip: Prefixes) -> Checkpoint:
         """Fill `state` as this rank would in a restore, but without the others."""
         client, rendezvous = self._client_for(run), Rendezvous(Group.alone(self._group), "", self._timeout)
-        request = Request(ref, skip, falls_back=run is None, recovers=False)
+        request = Request(ref, skip, falls_back=run is None, alone=True)
         choice = Restore(client, request, rendezvous, PeerDiscovery(client.sidecar, rendezvous), self.attempts).fill(
             state
         )
@@ -243,15 +243,15 @@ class Session:
                 if own.status == "incomplete" and ref in refs:
                     attempt.waiter.wait(progress, "buffered", None)
 
-    def release(self, alias: str) -> bool:
-        """Tell retention that a framework has removed `alias`. Returns false, and does not, before the first save."""
+    def release_alias(self, alias: str) -> None:
+        """Tell retention that a framework has removed `alias` from every checkpoint up to the newest."""
         saved = [attempt.tracker.newest.checkpoint.id for attempt in self.attempts if attempt.tracker.newest]
-        if saved and self.run.sidecar.hello.applies_limits:
-            self._released.add(alias, saved[-1])
+        newest = saved[-1] if saved else self.run.resolve("latest").checkpoint.id
+        if newest and self.run.sidecar.hello.applies_limits:
+            self._released.add(alias, newest)
             # After a restore, the attempt before applies retention until the new one has saved.
             for attempt in self.attempts[-2:]:
-                attempt.sender.release(alias, saved[-1])
-        return bool(saved)
+                attempt.sender.release_alias(alias, newest)
 
     def note_metrics(self, names: Container[str], *, of_save: bool) -> None:
         """Warn if the metric of `keep_best` never comes, as retention would delete the true best without a word."""

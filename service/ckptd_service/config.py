@@ -96,8 +96,10 @@ def parse_waits(value: str) -> Waits:
     known, chosen = [wait.name for wait in fields(Waits)], {}
     for part in filter(str.strip, value.split(",")):
         typed, _, duration = part.partition("=")
-        if (name := typed.strip().lower().replace("-", "_")) not in known or not duration.strip():
-            raise ValueError(f"{part.strip()!r} is not NAME=TIME, as in peer_gone=30s. The names: {', '.join(known)}.")
+        if not duration.strip():
+            raise ValueError(f"{part.strip()!r} is not NAME=TIME. Write it like peer_gone=30s.")
+        if (name := typed.strip().lower().replace("-", "_")) not in known:
+            raise ValueError(f"there is no wait called {typed.strip()!r}. The names: {', '.join(known)}.")
         chosen[name] = parse_seconds(duration)
         if not chosen[name]:
             raise ValueError(f"{name} must be more than 0. Write it like {name}=10ms.")

@@ -35,7 +35,9 @@ FLAGS = {
     "--drain-timeout": Flag("TIME", f"{DRAIN_TIMEOUT:.0f}s", "After SIGTERM, the wait for the store."),
     "--log-format": Flag("text|json", "text", "How to write the log.", for_dashboard=True),
     "--log-level": Flag("LEVEL", "info", "debug, info, warning or error.", for_dashboard=True),
-    "--waits": Flag("NAME=TIME,...", "as in the docs", "The sidecar's other waits, such as peer_gone=30s."),
+    "--waits": Flag(
+        "NAME=TIME,...", "as in the docs", "The sidecar's other waits, such as peer_gone=30s. May repeat.", repeats=True
+    ),
 }
 
 

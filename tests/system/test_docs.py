@@ -38,7 +38,7 @@ def with_dcp():
 
 
 def with_deepspeed():
-    import deepspeed
+    from support.plain_deepspeed import deepspeed
 
     config = {"train_batch_size": 2, "optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
     return {"deepspeed": deepspeed, "model": torch.nn.Linear(2, 2), "config": config, "epoch": 1}

@@ -12,7 +12,7 @@ import textwrap
 
 import pytest
 
-from support.processes import BIN, ROOT, cli_json, eventually, free_port, need, output_of
+from support.processes import BIN, ROOT, TESTS, cli_json, eventually, free_port, need, output_of
 from support.s3 import S3Server
 from support.states import assert_same, weights
 
@@ -126,7 +126,12 @@ def test_the_2d_example_resumes_under_other_layouts(shared_sidecar, run):
 @pytest.mark.parametrize("framework", ["deepspeed", "lightning", "huggingface"])
 def test_the_framework_examples_resume(shared_sidecar, tmp_path, framework):
     env = os.environ | {"CKPTD_ADDRESS": shared_sidecar.address}
-    launcher = ["-m", "torch.distributed.run", f"--master-port={free_port()}"] * (framework == "deepspeed")
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        f"--master-port={free_port()}",
+        TESTS / "support" / "plain_deepspeed.py",
+    ] * (framework == "deepspeed")
     for steps in (10, 20):
         script = ROOT / "examples" / f"with_{framework}.py"
         output = output_of(sys.executable, *launcher, script, "--steps", str(steps), cwd=tmp_path, env=env)

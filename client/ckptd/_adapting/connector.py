@@ -1,6 +1,5 @@
 """An adapter's way to a run."""
 
-import contextlib
 import dataclasses
 from collections.abc import Iterable, MutableMapping
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from ckptd_proto import names
 
 from .._checkpointer import Checkpointer, check_fillable
-from .._exceptions import CkptdError, NotFound, RunExists
+from .._exceptions import CkptdError, RunExists
 from .._loading.run_client import Ref, ref_text
 from .._models import Checkpoint
 from .._ranks.group import Group
@@ -110,6 +109,8 @@ class Connector:
         """
         limit = None
         if count is not None:
+            if not prefix:
+                raise ValueError("prefix is empty. Give what the framework's aliases begin with, such as 'epoch-'.")
             tag = names.tag_name(counting) if counting else ""
             limit = KeepNewest(whole_number("count", count, 1), names.tag_name(prefix), tag)
         self._set_limit(limit)
@@ -126,13 +127,11 @@ class Connector:
         self._ckpt._change_settings(dataclasses.replace(self._ckpt._policy, limit=limit), self._ckpt._process_group)
 
     def release(self, alias: str) -> None:
-        """Remove an alias, for `keep_named`. It counts once the newest save is durable. Rank 0 calls it.
+        """Stop an alias from keeping its checkpoint, for `keep_named`. Rank 0 calls it.
 
-        Before this process has saved anything, it deletes the checkpoint that has the alias.
+        It counts once this process has made a save, and its newest so far is durable.
         """
-        if not self._ckpt._writing().release(alias := names.tag_name(alias)):
-            with contextlib.suppress(NotFound):
-                self._ckpt.delete(alias)
+        self._ckpt._writing().release_alias(names.tag_name(alias))
 
     def finish(self) -> None:
         """`flush`, and wait for retention. For the end of training, where the Checkpointer stays open."""

@@ -84,6 +84,7 @@ class PartReader:
             reader.read(builder.reads)
             level = logging.INFO if self._group.rank == 0 else logging.DEBUG
             nbytes = sum(read.tensor.nbytes for read in builder.reads)
-            log_restore(level, self._session.run.name, names.step_of(self.checkpoint_id), reader.source, nbytes, began)
+            run, step = self._session.run.name, names.step_of(self.checkpoint_id)
+            log_restore(level, "restored", run, step, reader.source, nbytes, began)
         self._session.note_loaded(self.checkpoint_id, self._attempt, deliberate=self._deliberate)
         return found

@@ -54,8 +54,8 @@ class Request:
     may_be_new: bool = False
     # Whether to ignore what the run has.
     start_over: bool = False
-    # Whether to count other nodes' buffers, and finish the flushes that an earlier job left undone.
-    recovers: bool = True
+    # For `Checkpointer.read`, which asks only its own sidecar, and leaves a dead job's flushes as they are.
+    alone: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Restore:
             if begun.has_checkpoints:
                 log.warning("run %r has checkpoints, but start_over=True, so nothing is restored.", run.name)
             return {"checkpoint": None, "attempt": begun.attempt, "guide": None}
-        found, attempt = self._fallback.resolve(self._discovery.peers if request.recovers else None)
+        found, attempt = self._fallback.resolve(None if request.alone else self._discovery.peers)
         if found is None and not request.may_be_new:
             raise run.nothing_saved()
         guide = self._discovery.own
@@ -169,7 +169,8 @@ class Restore:
         if self._request.skip.unused and self._group.size == 1:
             log.warning("skip=%r matched nothing in the state or the checkpoint", sorted(self._request.skip.unused))
         level = logging.INFO if self._group.rank == 0 and state else logging.DEBUG
-        log_restore(level, self._run.name, checkpoint.step, checkpoint.source, checkpoint.nbytes, began)
+        verb = "read" if self._request.alone else "restored"
+        log_restore(level, verb, self._run.name, checkpoint.step, checkpoint.source, checkpoint.nbytes, began)
 
 
 class _Filling:
@@ -245,6 +246,6 @@ def _nothing(_: Sequence[None]) -> None:
     """For a vote that only asks whether any rank has failed."""
 
 
-def log_restore(level: int, run: str, step: int, source: str | None, nbytes: int, began: float) -> None:
-    seconds = time.monotonic() - began
-    log.log(level, "restored step %d of run %r from %s: %s in %.2f s", step, run, source, text.size(nbytes), seconds)
+def log_restore(level: int, verb: str, run: str, step: int, source: str | None, nbytes: int, began: float) -> None:
+    size, seconds = text.size(nbytes), time.monotonic() - began
+    log.log(level, "%s step %d of run %r from %s: %s in %.2f s", verb, step, run, source, size, seconds)

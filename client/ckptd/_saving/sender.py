@@ -42,7 +42,7 @@ class Sender:
         """Free the save's slot, and spare the other ranks their wait."""
         self._enqueue(functools.partial(self._abandon, id, str(error) or type(error).__name__))
 
-    def release(self, alias: str, id: str) -> None:
+    def release_alias(self, alias: str, id: str) -> None:
         """If the call fails, the watcher repeats it when it reconnects."""
         request = pb.ReleaseRequest(writer=self._writer, aliases={alias: id})
         self._enqueue(lambda: self._sidecar.notify(lambda stub, options: stub.Release(request, **options)))

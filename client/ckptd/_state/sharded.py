@@ -14,9 +14,7 @@ def _sizes(what: str, values: Any) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, values))
     except TypeError:
-        raise TypeError(
-            f"{what} must be one whole number for each dimension, such as (0, 8), not {values!r}."
-        ) from None
+        raise TypeError(f"{what} must be a list of one whole number for each dimension, not {values!r}.") from None
     if any(size < 0 for size in sizes):
         raise ValueError(f"{what} may not have a negative number, as {list(sizes)} does.")
     return sizes

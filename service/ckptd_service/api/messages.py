@@ -10,7 +10,7 @@ from ..core.models import Checkpoint
 from ..core.records import AttemptRecord, Best, Chunk, Contact, KeepNamed, KeepNewest, Member, Retention, Shard
 from ..node.node import Node
 from ..node.restore.reader import Index
-from ..node.save.watch import Progress
+from ..node.save.watch import News
 from ..node.save.writer import Writer
 
 _MAX_BYTES = 1 << 50
@@ -171,7 +171,7 @@ def checkpoint(value: Checkpoint) -> pb.Checkpoint:
     )
 
 
-def progress(value: Progress) -> pb.Progress:
+def progress(value: News) -> pb.Progress:
     duplicate = value.duplicate
     return pb.Progress(
         checkpoints=map(checkpoint, value.checkpoints),

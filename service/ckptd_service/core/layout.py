@@ -52,10 +52,15 @@ def merge(lists: Sequence[bytes]) -> LayoutRecord | None:
         if not tiles(held.shape, pieces[key]):
             holders = {piece.rank for piece in pieces[key]}
             sent = f"the pieces from {text.ranks(holders)}" if holders else "the ranks' pieces"
+            have, need = sum(math.prod(piece.size) for piece in pieces[key]), math.prod(held.shape)
+            remedy = (
+                "Where ranks hold the same piece of a ckptd.Sharded, all but one pass replica=True."
+                if have > need
+                else "Every rank that holds a part or a replica of it must have it in its state, under the same key."
+            )
             raise ValueError(
-                f"{sent} leave a gap or overlap in {key} {list(held.shape)}. Every rank that holds a part or "
-                "a replica of it must have it in its state, under the same key. Of equal ckptd.Sharded pieces, all "
-                "but one need replica=True."
+                f"{sent} leave a gap or overlap in {key} {list(held.shape)}: they have {have:,} elements, and it has "
+                f"{need:,}. {remedy}"
             )
     tensors = {key: SharedTensor(held.dtype, held.shape, tuple(pieces[key])) for key, (_, held) in first.items()}
     return LayoutRecord(tensors=tensors) if tensors else None

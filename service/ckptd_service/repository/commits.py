@@ -28,7 +28,7 @@ def find_commit(run: StoredRun, id: str) -> CommitRecord | None:
         return None
 
 
-def announce_upload(run: StoredRun, id: str) -> None:
+def hold_for_upload(run: StoredRun, id: str) -> None:
     """Comes before an upload that no leader has asked for. Raises `Deleted`."""
     run.touch(run.hold_key(FlushHold(id, id)))
     if run.is_deleted(id):

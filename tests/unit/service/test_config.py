@@ -28,7 +28,7 @@ def test_waits_as_people_type_them():
     spellings = ["peer_gone=90,tick=50ms", " Peer-Gone = 1m30s , tick=0.05 ,", "tick=1s,peer_gone=90s,tick=50 ms"]
     assert {config.parse_waits(text) for text in spellings} == {dataclasses.replace(Waits(), peer_gone=90, tick=0.05)}
     for unclear, complaint in [
-        ("peer_gon=1s", "The names: tick, "),
+        ("peer_gon=1s", "no wait called 'peer_gon'. The names: tick, "),
         ("30s", "is not NAME=TIME"),
         ("tick=", "is not NAME=TIME"),
         ("tick=1s peer_gone=2s", "not a duration"),

@@ -103,7 +103,12 @@ class CheckpointsByPath:
         )
 
     def remove(self, name: str) -> None:
-        self.connector.release(name)
+        if self._has_saved:
+            self.connector.release(name)
+        else:
+            # With no save of its own to wait for, it is a plain request to delete.
+            with contextlib.suppress(NotFound):
+                self.ckpt.delete(name)
 
     def restore(self, state: dict[str, Any], path: Any, skip: Sequence[str] = ()) -> Checkpoint | None:
         """Returns `None` if the run has no such checkpoint, but there is such a file. Raises `NewRun`."""

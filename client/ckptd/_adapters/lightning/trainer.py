@@ -95,7 +95,8 @@ class ModelCheckpoint(callbacks.ModelCheckpoint):
         return as_name(os.path.relpath(path, os.path.dirname(self.dirpath) if self._shares_run else self.dirpath))
 
     def file_exists(self, filepath: Any, trainer: "pl.Trainer") -> bool:
-        return filepath in self._written
+        # Another callback's count too. Under the same name, its checkpoint would go when this one's does.
+        return any(filepath in c._written for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint))
 
     def _save_checkpoint(self, trainer: "pl.Trainer", filepath: str) -> None:
         self._note_folders(trainer)

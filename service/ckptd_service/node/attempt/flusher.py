@@ -57,7 +57,7 @@ class Flusher:
         return self._backoff.trouble
 
     def start_if_due(self) -> None:
-        if not self._worker.is_running and (self._ordered() or self._unasked() or self._is_in_doubt()):
+        if not self._worker.is_running and (self._due_by_order() or self._due_unasked() or self._is_in_doubt()):
             self._worker.start()
 
     def stop(self) -> None:
@@ -65,9 +65,9 @@ class Flusher:
 
     async def _work(self) -> None:
         while True:
-            if flush := self._ordered():
-                await self._try(self._flush(flush, self._ordered))
-            elif flush := self._unasked():
+            if flush := self._due_by_order():
+                await self._try(self._flush(flush, self._due_by_order))
+            elif flush := self._due_unasked():
                 await self._try(self._flush_unasked(flush))
             elif self._backoff.clear():
                 self._attempt.report()
@@ -92,13 +92,13 @@ class Flusher:
             r for r in ranks if (summary := self._attempt.shards.summaries.get((id, r))) and not summary.upload
         )
 
-    def _ordered(self) -> Flush | None:
+    def _due_by_order(self) -> Flush | None:
         """What is left of the flush that the leader has ordered."""
         flush = self._attempt.announcement.flush
         ranks = self._left_to_do(flush.checkpoint, flush.ranks) if flush and not self._attempt.is_leaderless else ()
         return dataclasses.replace(flush, ranks=ranks) if flush and ranks else None
 
-    def _unasked(self) -> Flush | None:
+    def _due_unasked(self) -> Flush | None:
         """With no leader to ask for them, shards go to the store, newest first. A restore commits them from there."""
         attempt = self._attempt
         left = [
@@ -118,7 +118,7 @@ class Flusher:
         if await self._is_committed(id):
             return
         try:
-            await in_thread(lambda: commits.announce_upload(self._run, id))
+            await in_thread(lambda: commits.hold_for_upload(self._run, id))
         except Deleted:
             attempt.give_up(id)
             await attempt.changed.wait(self._context.waits.commits)
@@ -129,7 +129,7 @@ class Flusher:
                 found = await in_thread(functools.partial(salvage.stored_shard, self._run, id, rank, there[rank]))
                 if done := found.shards[0].upload:
                     attempt.note_upload(id, rank, done)
-        await self._flush(flush, self._unasked)
+        await self._flush(flush, self._due_unasked)
 
     async def _is_committed(self, id: str) -> bool:
         commit = await self._context.pools.records.run(lambda: commits.find_commit(self._run, id))
@@ -146,7 +146,7 @@ class Flusher:
                 if attempt.is_leaderless:
                     await self._is_committed(id)
         pause = self._context.waits.commits * (1 if attempt.ranks.watchers else _UNWATCHED_FACTOR)
-        await attempt.changed.until(lambda: not attempt.is_leaderless or self._unasked(), pause)
+        await attempt.changed.until(lambda: not attempt.is_leaderless or self._due_unasked(), pause)
 
     async def _flush(self, flush: Flush, current: Callable[[], Flush | None]) -> None:
         """Upload the shards of `flush`, for as long as `current` still names its checkpoint."""
@@ -177,7 +177,7 @@ class Flusher:
                 attempt.discard(id, rank)
             else:
                 attempt.fail(id, error.kind, f"step {step_of(id)} is lost: {error}")
-                await attempt.changed.until(lambda: not self._ordered(), self._context.waits.commits)
+                await attempt.changed.until(lambda: not self._due_by_order(), self._context.waits.commits)
 
     async def _upload(self, flush: Flush, slot: Slot, still_due: Callable[[], bool]) -> None:
         """Upload the chunks that the store lacks, in packs, and then the shard's index."""

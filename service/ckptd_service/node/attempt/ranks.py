@@ -10,7 +10,7 @@ from ...errors import Fenced
 
 
 @dataclass(eq=False)
-class Watcher:
+class Subscription:
     """A rank's open Watch call, and the changed checkpoints that it has yet to be sent."""
 
     rank: int
@@ -31,7 +31,7 @@ class LocalRanks:
     def __init__(self, run: str, record: AttemptRecord) -> None:
         self.known: dict[int, Rank] = {}
         # A rank counts as connected for as long as it has one.
-        self.watchers: set[Watcher] = set()
+        self.watchers: set[Subscription] = set()
         # The last id that each rank has sealed or given up, or `LEFT`.
         self.reached: dict[int, str] = {}
         # How many will come, by the word of those that have.

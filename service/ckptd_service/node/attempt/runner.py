@@ -189,7 +189,7 @@ class AttemptRunner:
         self.started = True
         if self.leading:
             self.leading.start()
-        self._wake()
+        self._start_due_work()
 
     def stop(self) -> None:
         for part in (self._flusher, self._replicator, self.role):
@@ -250,12 +250,12 @@ class AttemptRunner:
     def set_uploads_unasked(self, value: bool) -> None:
         if value != self.uploads_unasked:
             self.uploads_unasked = value
-            self._wake()
+            self._start_due_work()
 
     def report(self) -> None:
         """Tell the leader, wherever it is, how things stand here."""
         self.role.report()
-        self._wake()
+        self._start_due_work()
 
     # News from the leader.
 
@@ -267,11 +267,13 @@ class AttemptRunner:
         for checkpoint in announcement.checkpoints.values():
             self.learn(checkpoint)
         self._release_settled()
+        self._start_due_work()
 
     def settle(self, checkpoint: Checkpoint) -> None:
         """Take in a verdict that did not come from a leader."""
         self.learn(checkpoint)
         self._release_settled()
+        self._start_due_work()
 
     def learn(self, checkpoint: Checkpoint) -> None:
         if self.checkpoints.learn(checkpoint):
@@ -288,9 +290,9 @@ class AttemptRunner:
                     elif self.checkpoints[id].superseded:
                         slot.remove_seal()
         self.shards.forget(self.checkpoints.is_settled)
-        self._wake()
 
-    def _wake(self) -> None:
+    def _start_due_work(self) -> None:
+        """Start any flush or replication that is due, and wake whoever waits for news of the attempt."""
         if self.started:
             self._flusher.start_if_due()
             self._replicator.start_if_due()

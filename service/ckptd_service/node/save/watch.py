@@ -4,14 +4,14 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ...core.models import Checkpoint
-from ..attempt.ranks import Watcher
+from ..attempt.ranks import Subscription
 from ..attempt.runner import AttemptRunner
 from ..node import Node
 from .writer import Writer
 
 
 @dataclass(frozen=True)
-class Progress:
+class News:
     store_error: str
     store_refusals: int
     duplicate: tuple[str, int] | None
@@ -22,9 +22,9 @@ class Progress:
     checkpoints: Sequence[Checkpoint] = ()
 
 
-def _state(attempt: AttemptRunner) -> Progress:
+def _state(attempt: AttemptRunner) -> News:
     trouble, news = attempt.trouble, attempt.announcement
-    return Progress(
+    return News(
         store_error=trouble.message if trouble else "",
         store_refusals=trouble.refusals if trouble else 0,
         duplicate=news.duplicate,
@@ -36,12 +36,10 @@ def _state(attempt: AttemptRunner) -> Progress:
     )
 
 
-async def watch(
-    node: Node, writer: Writer, sealed: Sequence[str], persisting: Iterable[str]
-) -> AsyncGenerator[Progress]:
+async def watch(node: Node, writer: Writer, sealed: Sequence[str], persisting: Iterable[str]) -> AsyncGenerator[News]:
     """Yield whenever something has changed. The rank counts as connected for as long as this runs."""
     attempt = writer.attempt
-    watcher = Watcher(writer.rank, dict(attempt.checkpoints))
+    watcher = Subscription(writer.rank, dict(attempt.checkpoints))
     attempt.ranks.watchers.add(watcher)
     try:
         for id in persisting:

@@ -16,7 +16,7 @@ from support.states import raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
 STAGES = (0, 1, 2, 3)
-PRELOAD = ("ckptd.deepspeed",)
+PRELOAD = ("ckptd.deepspeed", "support.plain_deepspeed")
 
 
 def start(stage, seed=0, **more):

@@ -99,6 +99,21 @@ def test_a_removal_waits_for_the_newest_save_and_outlasts_a_restart_of_the_sidec
     eventually(lambda: steps(ckpt) == [3, 4])
 
 
+def test_a_removal_before_the_first_save_waits_for_one_and_spares_other_aliases(connect):
+    with connect() as ckpt:
+        for step, aliases in enumerate([["a", "best"], ["b"], ["c"]], 1):
+            ckpt.save(step, {}, aliases=aliases)
+    (connector := Connector(ckpt := connect())).keep_named()
+    connector.find().resume()
+    for alias in "abc":
+        connector.release(alias)
+    connector.finish()
+    assert steps(ckpt) == [1, 2, 3]
+    ckpt.save(4, {}, aliases=["d"])
+    connector.finish()
+    assert steps(ckpt) == [1, 4]
+
+
 def test_a_removal_is_remembered_through_a_thousand_others(connect):
     (connector := Connector(ckpt := connect())).keep_named()
     ckpt.save(1, {}, aliases=["first"], tags=["kept"])

@@ -76,7 +76,7 @@ def test_views_of_parameters_are_saved_as_they_were_with_overlap(connect):
         (((4,), [((3,), torch.ones(2))]), ValueError, r"shape \[2\] at offset \[3\] does not lie within \[4\]"),
         (((4, 4), [((0,), torch.ones(2, 4))]), ValueError, "same number of dimensions"),
         (((4,), [((-1,), torch.ones(1))]), ValueError, "negative"),
-        (((4,), [(0, torch.ones(4))]), TypeError, "an offset must be one whole number for each dimension"),
+        (((4,), [(0, torch.ones(4))]), TypeError, "an offset must be a list of one whole number for each dimension"),
         ((4, []), TypeError, "global_shape must be"),
         (((4,), [(torch.ones(4), (0,))]), TypeError, "pairs of an offset and a plain tensor"),
         (((4,), ((0,), torch.ones(4))), TypeError, "pairs of an offset and a plain tensor"),
