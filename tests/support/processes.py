@@ -39,10 +39,10 @@ _http = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0
 
 def eventually(condition, timeout=60):
     """Poll until `condition()` is true, and return it."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.005
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.02)
+        time.sleep(pause := min(0.1, 1.3 * pause))
     return result
 
 

@@ -101,7 +101,7 @@ def test_a_removal_waits_for_the_newest_save_and_outlasts_a_restart_of_the_sidec
 
 def test_a_removal_before_the_first_save_waits_for_one_and_spares_other_aliases(connect):
     with connect() as ckpt:
-        for step, aliases in enumerate([["a", "best"], ["b"], ["c"]], 1):
+        for step, aliases in enumerate([["a", "kept"], ["b"], ["c"]], 1):
             ckpt.save(step, {}, aliases=aliases)
     (connector := Connector(ckpt := connect())).keep_named()
     connector.find().resume()

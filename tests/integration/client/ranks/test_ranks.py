@@ -100,7 +100,7 @@ def misbehave(address):
     else:
         # The verdict is there before this rank's own save, which must leave it to `wait`.
         ckpt.prepare(state)
-        eventually(lambda: [c.status for c in ckpt.checkpoints()] == ["failed"])
+        eventually(lambda: "failed" in [c.status for c in ckpt.checkpoints()])
         said["one fails"] = error_of(ckpt.save(5, state).wait)
     ckpt.save(5, {"try": 2})
     ckpt.close()

@@ -55,7 +55,7 @@ def test_status(serve_s3, proxy):
         (["serve", "--tls-cert", "cert.pem"], "--tls-key: it is needed"),
         (["serve", "--tls-cert", "cert.pem", "--tls-key", "key.pem"], "--tls-cert: can't read cert.pem"),
         (["serve", "--group", "no-such-group"], "--group: there is no group"),
-        (["serve", "--waits", "tick=soon", "--waits", "member=1m"], "--waits: 'soon' is not a duration"),
+        (["serve", "--waits", "tick", "--waits", "member"], "--waits: 'tick' is not NAME=TIME"),
         (["serve", "--log-format", "xml"], "--log-format: 'xml' is not one of text, json"),
         (["CKPTD_DRAIN_GRACE=soon", "serve"], "CKPTD_DRAIN_GRACE or --drain-grace: 'soon' is not a duration"),
         (["AWS_MAX_ATTEMPTS=many", "serve", "--store", "s3://b"], "AWS_MAX_ATTEMPTS: 'many'"),
