@@ -130,3 +130,20 @@ def test_a_release_passes_over_a_frameworks_limit_and_the_trainer_is_told(serve_
     assert (save(today, [1, 2, 3]), "older release" in caplog.text) == ([2, 3], False)
     assert "All are sound" in output_of("ckptd", "verify", "run", "--store", today.store, env=os.environ | released)
     assert (save(serve_released(today.store, {}), [4]), "older release" in caplog.text) == ([2, 3, 4], True)
+
+
+def test_a_job_with_a_frameworks_limit_outlives_its_sidecars_upgrade(serve_released, s3, proxy):
+    sidecar = serve_released(f"s3://{s3.bucket()}/runs", proxy.env)
+    with sidecar.client() as ckpt:
+        ckptd.adapter.Connector(ckpt).keep_newest(2, "epoch-")
+        ckpt.save(1, weights(1), aliases=["epoch-1"]).wait()
+        hold = proxy.hold()
+        ckpt.save(2, weights(2), aliases=["epoch-2"]).wait("buffered")
+        eventually(lambda: hold.fired)
+        sidecar.env = proxy.env
+        sidecar.restart()
+        hold.lift()
+        ckpt.save(3, weights(3), aliases=["epoch-3"]).wait()
+    reader = sidecar.restart(wipe=True).client()
+    for step in (2, 3):
+        assert_same(reader.load(step), weights(step))

@@ -11,6 +11,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .. import _threads
 from .._exceptions import CkptdError
+from .._log import log
 from .._rpc.connection import Sidecar
 from .pending import PendingSave
 from .tracker import Tracker
@@ -59,7 +60,7 @@ class Sender:
             try:
                 self._queue[0]()
             except Exception as error:
-                _threads.as_failure("sending a save", error)
+                log.error("sending a save failed with %r.", error, exc_info=error)
             with self._changed:
                 self._queue.popleft()
                 self._changed.notify_all()

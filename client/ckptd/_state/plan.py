@@ -58,7 +58,7 @@ class RestorePlan:
         self._filled: dict[Hashable, tuple[Stored, Path, object]] = {}
         self._skipped: set[Hashable] = set()
         self._missing: list[Path] = []
-        # StoredTree keys that this rank has no place for, and those it has. Another stage may take the former.
+        # Saved keys that this rank has no place for, and those it has. Another stage may take the former.
         self.unclaimed: set[str] = set()
         self.claimed: set[str] = set()
         self._state = state

@@ -124,12 +124,17 @@ class AttemptRecord(Record):
     id: AttemptId
     parent: CheckpointId | None
     world_size: Annotated[int, Field(gt=0, le=limits.MAX_RANKS)]
-    # The user chose the parent, or chose to have none. What that leaves behind is not a crash's litter.
+    # The user chose the parent, or chose to have none. Retention keeps what that leaves behind.
     deliberate: bool = False
     retention: Retention = Retention()
     compress: bool = False
     persist_every: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     replicas: Count = 0
+
+    def without_limit(self) -> "AttemptRecord":
+        """The record as a release that knows no framework's limit has it."""
+        retention = self.retention.model_copy(update={"keep_newest": None, "keep_named": None})
+        return self.model_copy(update={"retention": retention})
 
 
 class Chunk(NamedTuple):

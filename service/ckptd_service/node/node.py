@@ -94,7 +94,8 @@ class Node:
         if attempt is None:
             attempt = self.attempts[run, record.id] = AttemptRunner(run, record, self.context)
             attempt.draining = self.draining
-        elif attempt.record != record:
+        # An older release drops a framework's limit from the record, be it a peer or this buffer's last owner.
+        elif attempt.record not in (record, record.without_limit()) and attempt.record.without_limit() != record:
             differ = next(name for name, value in record if value != getattr(attempt.record, name))
             raise ValueError(
                 f"the ranks of attempt {record.id} differ in their {differ.replace('_', ' ')}. "

@@ -140,7 +140,7 @@ class Commits:
         # A flush that has lost its base may have lost the whole run, with the attempt's record.
         self._registered &= self._base is None or self._bases.get(id) is not None
         self._write_attempt()
-        # Someone may have taken the unfinished flush for litter.
+        # A concurrent prune may have deleted this upload, so check again.
         holds.check(run, [id])
         if in_order:
             self._base = record

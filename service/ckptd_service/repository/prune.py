@@ -112,7 +112,7 @@ def _beyond_policy(history: History, rules: Rules, line: list[str]) -> set[str]:
     return beyond
 
 
-def _litter(view: View, rules: Rules, latest: str | None) -> set[str]:
+def _crash_leftovers(view: View, rules: Rules, latest: str | None) -> set[str]:
     """Checkpoints that left something in the store and never became durable, and that nobody will want."""
     history, listing = view.history, view.history.listing
     unfinished = (view.unfinished | (history.late_entries.keys() - listing.commits - listing.deleted)) - rules.owed
@@ -140,7 +140,7 @@ def _choose(view: View, rules: Rules) -> set[str]:
         return set()
     line = list(history.line(history.durable))
     chosen = _beyond_policy(history, rules, line)
-    chosen |= _litter(view, rules, line[0] if line else None)
+    chosen |= _crash_leftovers(view, rules, line[0] if line else None)
     if rules.abandoned and line:
         chosen |= history.durable.difference(line)
     return chosen if rules.only is None else chosen & rules.only

@@ -66,8 +66,8 @@ class Recovery:
             log.info("committed step %d, whose shards were all in the store", step, extra=about(run, step))
 
     def _adopt(self, run: str, term: str, survey: Survey, orphans: Sequence[Salvaged]) -> None:
-        for record in {found.tally.attempt for found in orphans}:
-            tallies = [found.tally for found in survey.salvaged.values() if found.tally.attempt == record]
+        for id, record in {found.tally.attempt.id: found.tally.attempt for found in orphans}.items():
+            tallies = [found.tally for found in survey.salvaged.values() if found.tally.attempt.id == id]
             copies = [by_node for tally in tallies for by_node in tally.copies.values()]
             holders = {node for by_node in copies for node in by_node} - {STORE}
             stored = Report(

@@ -12,7 +12,7 @@ from .reserve import Reservations
 from .seal import Sealer
 from .writer import Writer
 
-# Handing each message to a thread by itself would cost a tenth of the stream's speed.
+# Messages are written in batches, as each handover to a thread costs time.
 _BATCH_BYTES = 4 << 20
 
 Parts = AsyncIterator[bytes | memoryview]
