@@ -181,7 +181,7 @@ class _Server:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would hand each large message's pages back and fault them in again, at a third of a transfer's CPU."""
+    """Have glibc reuse large messages' pages. Fetching new ones costs a third of a transfer's CPU."""
     mmap_threshold, trim_threshold, arenas = -3, -1, -8
     with contextlib.suppress(AttributeError):
         for option, value in ((mmap_threshold, 6 << 20), (trim_threshold, 32 << 20), (arenas, 2)):
@@ -189,7 +189,7 @@ def _keep_freed_memory() -> None:
 
 
 def _allow_more_files() -> None:
-    """The usual soft limit of 1,024 is less than the sidecar's own limits on connections."""
+    """Raise the limit on open files. The usual 1,024 is less than the sidecar's own limits on connections."""
     with contextlib.suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -101,7 +101,7 @@ class Background:
         return self._pid == os.getpid() and not set(map(id, parameters)).isdisjoint(map(id, self._owners))
 
     def got_its_slot(self) -> bool:
-        """Waits until that is known."""
+        """Wait until the copy has room in the buffer, or has failed to get it."""
         self._await(self._placed, 2 * self._timeout)
         return self._error is None
 

@@ -21,7 +21,7 @@ _LARGE_TENSOR = 1 << 20
 
 
 class CopyPlan:
-    """What follows from the kinds and shapes of a state's tensors. Its lists go by blob."""
+    """Where each tensor goes in a shard. It holds while kinds and shapes stay, and its lists go by blob."""
 
     def __init__(self, flat: Flat) -> None:
         self.own, self.shared = flat.own, flat.shared
@@ -91,7 +91,7 @@ class Capture:
         self.size = self.plan.arrangement.end + len(self.tree)
 
     def pairs(self, area: Area, blobs: Sequence[int] | None = None) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Where these blobs, or all, go, and where they come from."""
+        """The targets and the sources for copying these blobs, or all."""
         plan, tensors = self.plan, self.flat.tensors
         views = plan.views(area)
         if blobs is None and not plan.cuts:

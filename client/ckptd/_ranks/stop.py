@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _LOOK_EVERY = 0.05
-# All ranks together, so that a large job does not flood torch's store.
+# The limit for all ranks together, so that a large job does not flood torch's store.
 _LOOKS_PER_SECOND = 4000
 
 

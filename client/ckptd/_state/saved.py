@@ -190,7 +190,7 @@ class StoredTree:
         return self._trees[rank]
 
     def vouch_for(self, stored: Stored, *, on_host: bool = False) -> None:
-        """Comes before memory is taken for a tensor. Together they may have no more bytes than the shards do."""
+        """Before memory is taken for a tensor, check that the tensors claim no more bytes than the shards have."""
         if stored not in self._vouched:
             self._vouched.add(stored)
             for rank, offset, box in stored.pieces:

@@ -104,7 +104,7 @@ def _routes(*hosts: str) -> Iterator[str]:
 
 
 def default_host(toward: str, remote: bool) -> str:
-    """The address that reaches the job's master is one that the job's other nodes can reach too."""
+    """The host to advertise: the one that reaches the job's master, which its other nodes can reach too."""
     for host in _routes(toward or "127.0.0.1", *((socket.gethostname(), *_ANYWHERE) if remote else ("127.0.0.1",))):
         address = ipaddress.ip_address(host)
         if not (address.is_link_local or (remote and address.is_loopback)):
@@ -113,7 +113,7 @@ def default_host(toward: str, remote: bool) -> str:
 
 
 def _bindable(host: str) -> str:
-    """Only the advertised address, unless it is not this host's own, as behind NAT."""
+    """Where to listen: on the advertised address, or on all if it is not this host's own, as behind NAT."""
     with contextlib.suppress(OSError):
         family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
         with socket.socket(family) as probe:
@@ -161,7 +161,7 @@ class PeerPort:
         return address
 
     async def resume(self) -> None:
-        """After a restart, be where the others last saw this node."""
+        """After a restart, listen again on the address that the other nodes know."""
         if self._node.peers.own.address:
             try:
                 await self.introduce("", False, self._node.peers.own)

@@ -29,7 +29,7 @@ def find_commit(run: StoredRun, id: str) -> CommitRecord | None:
 
 
 def hold_for_upload(run: StoredRun, id: str) -> None:
-    """Comes before an upload that no leader has asked for. Raises `Deleted`."""
+    """Keep prunes away from an upload that no leader has asked for. Raises `Deleted` if one came first."""
     run.touch(run.hold_key(FlushHold(id, id)))
     if run.is_deleted(id):
         raise holds.deleted(run, id)
@@ -73,7 +73,7 @@ class Commits:
         return self._adopted or id <= self._inherited
 
     def found(self, id: str) -> CommitRecord | None:
-        """Asked before each flush, which an earlier leader may have finished. Raises `Deleted`."""
+        """The checkpoint's commit, if an earlier leader has already written it. Raises `Deleted`."""
         if not self._is_redone(id):
             return None
         commit = find_commit(self._run, id)
@@ -147,7 +147,7 @@ class Commits:
         return record
 
     def tidy(self, id: str, tags: tuple[str, ...], *, is_latest: bool) -> None:
-        """Nothing depends on this: it drops the flush's holds and outdated tag entries, and updates the hint."""
+        """Drop the flush's holds and outdated tag entries, and update the hint. A failure here is harmless."""
         run = self._run
         self._bases.pop(id, None)
         keys = [run.hold_key(hold) for hold in self._holds.pop(id, ())]

@@ -160,7 +160,7 @@ class History:
         return found
 
     def _prove_new(self) -> None:
-        """Training starts from nothing on this answer, so anything doubtful is an error instead."""
+        """Raise unless the run is surely new, as training will start from nothing if it is."""
         if self._stale:
             raise self._stale
         if self.complete:
@@ -187,7 +187,7 @@ class History:
         return Problem(error=Corrupt.kind, message=f"{run.store.name(key)} is missing, though the run once had it.")
 
     def _lacks_successor(self, id: str) -> Problem:
-        """A checkpoint is deleted only for a newer one."""
+        """The damage that a tombstone shows when no newer checkpoint is left, as one is deleted only for a newer."""
         message = (
             f"{self.run.store.name(self.run.tombstone_key(id))} shows that the run had newer checkpoints, and their "
             "commits are missing. If a backup was copied over the run, copy it into an empty folder instead."
@@ -257,7 +257,7 @@ class History:
         return None
 
     def is_abandoned(self, id: str) -> bool:
-        """False if that can't be told."""
+        """Whether the checkpoint is off the run's current line. False if that can't be told."""
         attempt = names.attempt_of(id)
         if self._stale or id not in self.complete:
             return False
