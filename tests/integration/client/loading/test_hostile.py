@@ -79,9 +79,9 @@ def restore(ckpt):
     assert ckpt.restore(state), "a damaged run was taken for a new one"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("target", "share"),
-    [("tree", 0.5), pytest.param("tree", 2, marks=pytest.mark.slow), ("layout", 0.3), ("index", 0.5), ("commit", 0.3)],
+    ("target", "share"), [("tree", 0.5), ("tree", 2), ("layout", 0.3), ("index", 0.5), ("commit", 0.3)]
 )
 def test_mutated_records_are_read_or_refused(serve, launch, fast_folder, target, share):
     sidecar = serve(store=fast_folder)

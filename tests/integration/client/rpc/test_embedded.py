@@ -58,6 +58,7 @@ def save_together(store):
         return ckpt.save(1, weights(dist.get_rank())).wait().world_size
 
 
+@pytest.mark.slow
 def test_ranks_that_start_at_once_share_one(embedded, launch):
     assert launch(save_together, embedded(), ranks=3, fresh=True).results() == [3, 3, 3]
 

@@ -102,6 +102,7 @@ def test_paging_and_filters(serve):
     assert listed("/e/attempts?limit=1", "parent") == ([[None], [ckpt.get(5).id]], "2")
 
 
+@pytest.mark.slow
 def test_a_long_run_is_not_listed_for_each_request(serve_s3, s3, proxy):
     sidecar = serve_s3()
     ckpt = sidecar.client()

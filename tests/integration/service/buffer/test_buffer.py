@@ -184,6 +184,7 @@ def test_a_tree_of_100_000_keys(ckpt):
     assert_same(target, state)
 
 
+@pytest.mark.slow
 def test_the_records_of_many_metrics_count_against_the_budget(serve_s3, proxy, transport):
     sidecar = serve_s3("--buffer-size", "2Mi")
     ckpt = sidecar.client(transport=transport, timeout=5)

@@ -226,6 +226,7 @@ def test_a_damaged_cache_of_scores_is_made_anew(serve, fast_folder):
         assert json.loads(cli("show", "run", "best", "--json", "--store", fast_folder).stdout)["step"] == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", DAMAGE)
 def test_damage_in_the_buffer(serve_s3, proxy, caplog, how):
     """Each run has a step 2 that only the buffer has, and one of its files is damaged while the sidecar is down."""

@@ -89,6 +89,7 @@ def test_compression(serve, transport, dtype, ratio):
     assert_same(sidecar.restart(wipe=True).client(transport=transport).load(), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("compress", "buffer"), [(False, "1Gi"), (True, "1Gi"), (False, "8Mi")])
 def test_a_large_restore_from_s3_borrows_the_buffer_if_there_is_room(serve_s3, s3, proxy, compress, buffer):
     serve_s3().client(compress=compress).save(1, weights(1, 40)).wait()
@@ -135,6 +136,7 @@ def test_verify_names_each_damaged_object_and_whom_it_affects(serve, tmp_path, c
         sidecar.restart(wipe=True).client().load(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "verb"), [(["verify"], "verifying"), (["export", "latest", "out.pt"], "exporting")]
 )

@@ -54,6 +54,7 @@ def test_missing_objects(store):
     store.delete(["a/b"])
 
 
+@pytest.mark.slow
 def test_listing_and_deleting_go_past_one_page(store):
     keys = [f"run/{number % 3}/{number}" for number in range(1010)]
     with ThreadPoolExecutor(4) as pool:
