@@ -12,8 +12,8 @@ from .reserve import Reservations
 from .seal import Sealer
 from .writer import Writer
 
-# Messages are written in batches, as each handover to a thread costs time.
-_BATCH_BYTES = 4 << 20
+# Small messages are written in batches, as each handover to a thread costs time. Larger batches measured slower.
+_BATCH_BYTES = 1 << 20
 
 Parts = AsyncIterator[bytes | memoryview]
 
