@@ -89,12 +89,17 @@ class Forked:
         self._channel.close()
 
 
+def _kill_when_the_test_has_gone(pid, channel):
+    select.select([channel], [], [])
+    os.kill(pid, signal.SIGKILL)
+
+
 def _report_on(pid, channel):
-    """Tell the test the process's id, and later its exit status. Kill the process if the test has gone."""
+    """Tell the test the process's id, and later its exit status."""
     try:
+        # A thread, as some of conda's Pythons have no os.pidfd_open to wait for both at once.
+        threading.Thread(target=_kill_when_the_test_has_gone, args=(pid, channel)).start()
         channel.send(str(pid).encode())
-        if select.select([channel, os.pidfd_open(pid)], [], [])[0] == [channel]:
-            os.kill(pid, signal.SIGKILL)
         ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         channel.send(str(ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status).encode())
         os.waitpid(pid, 0)
