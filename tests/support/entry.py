@@ -3,10 +3,10 @@
 import importlib
 import json
 import os
-import select
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import torch.distributed as dist
@@ -32,12 +32,12 @@ def main():
         dist.destroy_process_group()
 
 
-def _host_store(listener):
+def _host_store(listener, launcher):
     _store = dist.TCPStore(
         *listener.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    # Until the launcher has gone.
-    select.select([os.pidfd_open(os.getppid())], [], [])
+    while os.getppid() == launcher:
+        time.sleep(0.05)
     os._exit(0)
 
 
@@ -57,11 +57,11 @@ def _all_succeed(ranks):
 
 def launch_ranks():
     """Run `main` on WORLD_SIZE ranks. As with torchrun, their store outlives them, and they restart together."""
-    size = os.environ["WORLD_SIZE"]
+    size, launcher = os.environ["WORLD_SIZE"], os.getpid()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         host, port = listener.getsockname()
         if os.fork() == 0:
-            _host_store(listener)
+            _host_store(listener, launcher)
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port), LOCAL_WORLD_SIZE=size, GROUP_RANK="0")
     os.environ.update(TORCHELASTIC_RUN_ID="none", TORCHELASTIC_USE_AGENT_STORE="True")
     for restart in range(1 + int(os.environ["TORCHELASTIC_MAX_RESTARTS"])):
