@@ -33,8 +33,10 @@ def main():
 
 
 def _host_store(listener, launcher):
+    address = listener.getsockname()
+    # In torch 2.6, the libuv store can't take over a socket that already listens.
     _store = dist.TCPStore(
-        *listener.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
     )
     while os.getppid() == launcher:
         time.sleep(0.05)
