@@ -1,5 +1,6 @@
 """Snapshots are not torn, and host memory stays within its bounds."""
 
+import contextlib
 import gc
 import os
 import resource
@@ -17,7 +18,12 @@ from support.states import AtCopy, assert_same, train, training, weights
 
 
 def used(sidecar):
-    return sum(file.stat().st_blocks * 512 for file in sidecar.buffer.iterdir())
+    total = 0
+    for file in sidecar.buffer.iterdir():
+        # The sidecar renames a slot's records while it seals and flushes.
+        with contextlib.suppress(FileNotFoundError):
+            total += file.stat().st_blocks * 512
+    return total
 
 
 def test_a_checkpoint_holds_the_values_of_the_call(serve_s3, proxy, transport):
