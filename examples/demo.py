@@ -82,7 +82,7 @@ def follow(folder: Path, run: str, kill_after: int | None = None) -> list[dict]:
     reports = []
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CKPTD_")}
     command = [sys.executable, __file__, str(folder), run]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment | {"CKPTD_IDLE_EXIT": "60"}) as trainer:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment | {"CKPTD_IDLE_EXIT": "10m"}) as trainer:
         for line in trainer.stdout:
             reports.append(last := json.loads(line))
             if "ckptd" in last:
@@ -97,7 +97,7 @@ def follow(folder: Path, run: str, kill_after: int | None = None) -> list[dict]:
 
 
 def stop_sidecar(store: Path) -> None:
-    """It would leave by itself after a minute."""
+    """It would leave by itself after ten minutes."""
     command = [sys.executable, "-m", "ckptd_service", "status", "--address", "", "--store", str(store), "--json"]
     status = subprocess.run(command, capture_output=True, check=False)
     if status.returncode == 0:

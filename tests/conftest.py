@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("support")
 
 import support.environment  # noqa: E402, F401
 from ckptd_proto import places  # noqa: E402
-from support.processes import Job, Sidecar, cli, cli_json, eventually, is_running, need  # noqa: E402
+from support.processes import Job, Sidecar, embedded_sidecars, eventually, is_running, need  # noqa: E402
 from support.s3 import Proxy, S3Server  # noqa: E402
 
 
@@ -150,20 +150,20 @@ def serve_s3(serve, s3, proxy):
 @pytest.fixture
 def embedded(tmp_path, monkeypatch):
     """Takes a store, and sees to it that its embedded sidecar is gone afterwards."""
-    stores = []
-    monkeypatch.setenv("CKPTD_IDLE_EXIT", "30")
+    homes = []
+    # As long as a test may take, so that a slow relaunch still finds the sidecar.
+    monkeypatch.setenv("CKPTD_IDLE_EXIT", "10m")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
     def watch(store=tmp_path / "store"):
-        stores.append((str(store), places.home(places.store_url(store))))
+        homes.append(places.home(places.store_url(store)))
         return str(store)
 
     yield watch
-    for _, home in stores:
-        address = home / "grpc.sock"
-        if address.exists() and cli("status", "--address", address).returncode == 0:
-            pid = cli_json("status", "--address", address)["pid"]
+    for pid in embedded_sidecars(tmp_path):
+        with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
-            eventually(lambda pid=pid: not is_running(pid))
+        eventually(lambda pid=pid: not is_running(pid))
+    for home in homes:
         shutil.rmtree(home, ignore_errors=True)

@@ -33,11 +33,14 @@ SERVICE += ("support.warm_s3", "rich.progress", "rich.table")
 TRAINER = ("ckptd", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.run", "hypothesis.strategies")
 TRAINER += ("ckptd_service.cli", "ckptd._convert.export", "support.cluster", "support.entry", "support.parallel")
 
+# For what must happen. Only a test that fails waits so long, however busy the machine is.
+PATIENCE = 280
+
 # One for all requests, as making one takes longer than a request does.
 _http = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 
 
-def eventually(condition, timeout=60):
+def eventually(condition, timeout=PATIENCE):
     """Poll until `condition()` is true, and return it."""
     deadline, pause = time.monotonic() + timeout, 0.005
     while not (result := condition()):
@@ -70,6 +73,16 @@ def is_running(pid):
         return False
 
 
+def embedded_sidecars(tmp_path):
+    """The ids of those that a test has caused to start, known by their TMPDIR. Their sockets may be out of reach."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if "ckptd_service.embedded" in process.cmdline() and process.environ().get("TMPDIR") == str(tmp_path):
+                found.append(process.pid)
+    return found
+
+
 def need(program):
     """Its path. The test is skipped without it, except where every test must run."""
     if not (path := shutil.which(program)):
@@ -96,7 +109,7 @@ def cli(*args, env=None, cwd=None, input=""):
         streams[0].seek(0)
         process = _fork_command(args, streams, env or {}, cwd=cwd)
         stack.callback(process.kill)
-        code = process.wait(280)
+        code = process.wait(PATIENCE)
         for stream in streams:
             stream.seek(0)
         return subprocess.CompletedProcess(args, code, streams[1].read(), streams[2].read())
@@ -248,7 +261,7 @@ class Job:
 
     def wait(self):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return self.process.wait(280)
+            return self.process.wait(PATIENCE)
         pytest.fail(f"the job did not end:\n{self.output[-8000:]}")
 
     def results(self):

@@ -22,7 +22,7 @@ def command(shared_sidecar, embedded):
     store = embedded(shared_sidecar.store)
 
     def call(*args, fails=None):
-        done = cli(*args, "--store", store, env={"CKPTD_IDLE_EXIT": "30"})
+        done = cli(*args, "--store", store)
         if fails:
             assert done.returncode != 0
             assert re.fullmatch(f"ckptd: .*{fails}.*\n", done.stderr), done.stderr

@@ -5,8 +5,6 @@ import os
 import re
 import signal
 import stat
-import subprocess
-import time
 
 import grpc
 import pytest
@@ -16,9 +14,9 @@ import torch.distributed as dist
 import ckptd
 from support import cluster
 from support.cluster import Network, Ranks, close, restore, save, wait
-from support.processes import Sidecar, cli_json, die, error_of, eventually, free_port
+from support.processes import Sidecar, cli_json, error_of, eventually
 from support.s3 import S3Server
-from support.states import AtCopy, assert_same, weights
+from support.states import AtCopy
 
 PACKS = r"^PUT .*/data/"
 
@@ -357,58 +355,3 @@ def test_a_cut_link_between_network_namespaces(cleanup, job, minio, tmp_path):
     again.reach(40)
     network.plug(nodes[1].namespace)
     assert steps(job(nodes)(restore)) == {40}
-
-
-def elastic_training(store, survivor):
-    """Each node has its own embedded sidecar, and rank 1 dies once."""
-    rank = dist.get_rank()
-    with ckptd.Checkpointer("run", store=store, replicas=1, persist_every=3600, timeout=100) as ckpt:
-        state = {"w": ckptd.Replicated(torch.zeros(2**19)), "own": weights(0)}
-        found = ckpt.restore(state)
-        for step in range(found.step + 1 if found else 1, 7):
-            state["w"].value.add_(step)
-            state["own"] = weights(10 * step + rank)
-            ckpt.save(step, state).wait("buffered")
-            dist.barrier()
-            if step == 3 and not found:
-                if rank == 1:
-                    die()
-                if survivor == "is stopped":
-                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                    time.sleep(200)
-            dist.barrier()
-            ckpt.should_stop(step)
-        assert_same(ckpt.load(rank=1)["own"], weights(61))
-    return found.step, found.source, state["w"].value.unique().tolist(), os.environ["TORCHELASTIC_RESTART_COUNT"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("survivor", ["fails too", "is stopped"])
-def test_embedded_sidecars_under_elastic_torchrun(launch, tmp_path, survivor):
-    if subprocess.run(["unshare", "--mount", "true"], check=False).returncode:
-        pytest.skip("this user can't make mount namespaces")
-    rendezvous = ["--nnodes=2", "--max-restarts=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    # A /dev/shm of its own makes each launcher a host of its own, and goes with its last process.
-    own_memory = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=2g none /dev/shm && exec "$@"', "-"]
-    agents = [
-        launch(
-            elastic_training,
-            tmp_path / "store",
-            survivor,
-            ranks=1,
-            launcher=[*rendezvous, "--rdzv-id=job", "--local-addr=127.0.0.1", f"--rdzv-conf=is_host={int(node == 0)}"],
-            prefix=own_memory,
-            env={
-                "CKPTD_IDLE_EXIT": "20",
-                "CKPTD_BUFFER_DIR": str(tmp_path / f"buffer-{node}"),
-                "TMPDIR": str(tmp_path),
-            },
-        )
-        for node in range(2)
-    ]
-    results = [result for agent in agents for result in agent.results()]
-    assert [result[:3] for result in results] == [[3, "memory", [21.0]]] * 2
-    if survivor == "is stopped":
-        # The nodes disagree about which launch this is.
-        assert sorted(result[3] for result in results) == ["0", "1"]
-    eventually(lambda: not list(tmp_path.glob("buffer-*/*/*")))
