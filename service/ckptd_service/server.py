@@ -95,7 +95,7 @@ class _Server:
         if self._stopping or now >= self._deadline:
             return True
         attended = node.has_trainers or self._reads.active
-        if attended:
+        if attended or node.open_stays:
             self._last_call = now
         if node.has_work:
             return False

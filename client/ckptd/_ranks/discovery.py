@@ -47,6 +47,8 @@ class PeerDiscovery:
 
     def _run(self, work: Callable[["Store", str], None], store: "Store", key: str) -> None:
         try:
+            # Other ranks may be minutes late, and a new sidecar would not be at the address that they are given.
+            self._sidecar.keep_running()
             with store_errors():
                 work(store, key)
         except Exception as error:

@@ -68,6 +68,8 @@ class Sidecar:
         self._warned: set[str] = set()
         self._closed = False
         self._buffer_dir: Path | None = None
+        self._keeps_running = False
+        self._stay: grpc.Future[pb.StayReply] | None = None
 
     def close(self) -> None:
         self._closed = True
@@ -81,6 +83,13 @@ class Sidecar:
     def buffer_dir(self) -> Path | None:
         """The sidecar's buffer, if this process can map its slots."""
         return self._buffer_dir if self.hello else None
+
+    def keep_running(self) -> None:
+        """Keep an embedded sidecar from its idle exit, until this is closed."""
+        if self._embedded_for and not self._keeps_running:
+            with self._lock:
+                self._keeps_running, self._greeted = True, False
+            self.call(lambda stub, options: None)
 
     def _greet(self, timeout: float) -> None:
         """Say Hello. It is done again after every broken call, as whatever answers now may be another sidecar."""
@@ -98,6 +107,11 @@ class Sidecar:
                     f"the sidecar at {self.address} serves {hello.store}, not {self._store}. "
                     "Leave `store` out, or give the address of a sidecar for that store."
                 )
+            if self._keeps_running:
+                if self._stay:
+                    self._stay.cancel()
+                # Its outcome is never read, as an older sidecar refuses it.
+                self._stay = self._stub.Stay.future(pb.StayRequest(), metadata=self._metadata)
             for warning in hello.warnings:
                 if warning not in self._warned:
                     self._warned.add(warning)

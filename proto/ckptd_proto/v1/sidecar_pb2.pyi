@@ -419,6 +419,26 @@ class Slot(google.protobuf.message.Message):
 global___Slot = Slot
 
 @typing.final
+class StayRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___StayRequest = StayRequest
+
+@typing.final
+class StayReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___StayReply = StayReply
+
+@typing.final
 class HelloRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -24,6 +24,11 @@ class SidecarStub(object):
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StatusRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StatusReply.FromString,
                 )
+        self.Stay = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Stay',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StayRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StayReply.FromString,
+                )
         self.Begin = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Begin',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.BeginRequest.SerializeToString,
@@ -152,6 +157,13 @@ class SidecarServicer(object):
 
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stay(self, request, context):
+        """Never answers. Until it is cancelled, an embedded sidecar does not count as idle.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -326,6 +338,11 @@ def add_SidecarServicer_to_server(servicer, server):
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StatusRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StatusReply.SerializeToString,
             ),
+            'Stay': grpc.unary_unary_rpc_method_handler(
+                    servicer.Stay,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StayRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StayReply.SerializeToString,
+            ),
             'Begin': grpc.unary_unary_rpc_method_handler(
                     servicer.Begin,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.BeginRequest.FromString,
@@ -482,6 +499,23 @@ class Sidecar(object):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Status',
             ckptd__proto_dot_v1_dot_sidecar__pb2.StatusRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.StatusReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Stay(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Stay',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.StayRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.StayReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

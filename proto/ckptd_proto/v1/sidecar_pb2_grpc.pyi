@@ -34,6 +34,12 @@ class SidecarStub:
         ckptd_proto.v1.sidecar_pb2.StatusReply,
     ]
 
+    Stay: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.StayRequest,
+        ckptd_proto.v1.sidecar_pb2.StayReply,
+    ]
+    """Never answers. Until it is cancelled, an embedded sidecar does not count as idle."""
+
     Begin: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.BeginRequest,
         ckptd_proto.v1.sidecar_pb2.BeginReply,
@@ -179,6 +185,12 @@ class SidecarAsyncStub:
         ckptd_proto.v1.sidecar_pb2.StatusRequest,
         ckptd_proto.v1.sidecar_pb2.StatusReply,
     ]
+
+    Stay: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.StayRequest,
+        ckptd_proto.v1.sidecar_pb2.StayReply,
+    ]
+    """Never answers. Until it is cancelled, an embedded sidecar does not count as idle."""
 
     Begin: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.BeginRequest,
@@ -329,6 +341,14 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         request: ckptd_proto.v1.sidecar_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.StatusReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.StatusReply]]: ...
+
+    @abc.abstractmethod
+    def Stay(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.StayRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.StayReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.StayReply]]:
+        """Never answers. Until it is cancelled, an embedded sidecar does not count as idle."""
 
     @abc.abstractmethod
     def Begin(

@@ -58,6 +58,13 @@ class Calls:
     async def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
         return pb.StatusReply(json=status.status(self._node, self._runs).model_dump_json())
 
+    async def Stay(self, request: pb.StayRequest) -> pb.StayReply:
+        self._node.open_stays += 1
+        try:
+            return await asyncio.Future[pb.StayReply]()
+        finally:
+            self._node.open_stays -= 1
+
     async def Begin(self, request: pb.BeginRequest) -> pb.BeginReply:
         attempt, used = await self._runs.begin(names.run_name(request.run))
         return pb.BeginReply(attempt=attempt, has_checkpoints=used)

@@ -48,6 +48,8 @@ class Node:
         # By run: the shards that the last sidecar left damaged, so that a restore does not pass over them in silence.
         self.damaged: dict[str, list[tuple[Shard, str]]] = {}
         self.draining = False
+        # The Stay calls of ranks, which may still be waiting for each other and have no attempt yet.
+        self.open_stays = 0
         self.context = NodeContext(self.buffer, self.catalog, self.pools, self.peers, tasks, settings.waits, Signal())
         self._take_over(recovered)
 

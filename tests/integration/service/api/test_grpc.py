@@ -40,6 +40,9 @@ def test_garbage_is_refused_and_costs_no_checkpoint(shared_sidecar, connect):
     with wire.channel(shared_sidecar.address) as channel:
         for method in METHODS:
             assert raw_call(channel, method, b"\xff" * 20) == grpc.StatusCode.INVALID_ARGUMENT
+            if method == "Stay":
+                # It never answers a request that parses.
+                continue
             for data in [b"", *(noise.randbytes(size) for size in range(1, 20))]:
                 assert raw_call(channel, method, data) in (grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT)
     assert_same(ckpt.load(save.wait()), weights(1))

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 import torch
@@ -85,8 +86,11 @@ def test_they_outlive_an_elastic_restart(on_two_nodes, tmp_path, survivor):
     assert_both_leave(tmp_path)
 
 
-def save_once(store):
-    with ckptd.Checkpointer("run", store=store, replicas=1) as ckpt:
+def arrive_apart(store):
+    if dist.get_rank() == 1:
+        eventually(lambda: embedded_sidecars(os.environ["TMPDIR"]))
+        time.sleep(5)
+    with ckptd.Checkpointer("run", store=store, replicas=1, timeout=200) as ckpt:
         ckpt.restore({})
         saved = ckpt.save(1, weights(dist.get_rank())).wait("buffered")
         running = len(embedded_sidecars(os.environ["TMPDIR"]))
@@ -94,7 +98,7 @@ def save_once(store):
     return saved.world_size, running
 
 
-def test_they_do_not_keep_each_other_from_an_idle_exit(on_two_nodes, tmp_path, monkeypatch):
+def test_they_are_idle_once_the_job_ends_and_not_while_a_node_is_late(on_two_nodes, tmp_path, monkeypatch):
     monkeypatch.setenv("CKPTD_IDLE_EXIT", "1s")
-    assert on_two_nodes(save_once) == [[2, 2]] * 2
+    assert on_two_nodes(arrive_apart) == [[2, 2]] * 2
     assert_both_leave(tmp_path)
