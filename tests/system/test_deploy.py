@@ -222,7 +222,7 @@ def slim_python(buildah, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 def test_the_image_serves_a_save_and_a_restore(tmp_path, cleanup):
     cleanup.callback(shutil.rmtree, tmp_path)

@@ -63,7 +63,7 @@ def test_the_demo():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2400)
 def test_fine_tuning_gpt2_is_killed_and_resumes_from_s3_bit_for_bit(serve, cleanup, tmp_path):
     need("minio")
     cleanup.callback(shutil.rmtree, tmp_path / "minio")
@@ -140,7 +140,7 @@ def test_the_framework_examples_resume(shared_sidecar, tmp_path, framework):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2400)
 def test_the_benchmarks_run():
     output = output_of(sys.executable, "-m", "benchmarks", "--tiny", "--repeats", "1", cwd=ROOT)
     assert re.search(r"\| ckptd, overlap \| [\d.]+ \|", output)

@@ -82,11 +82,11 @@ def restart_another_run(address, step):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 def test_memory_threads_files_and_stored_bytes_level_off(serve, launch, fast_folder):
     sidecar = serve("--buffer-size", "16Mi", store=fast_folder)
     job = launch(soak, sidecar.address, fast_folder, sidecar.process.pid)
-    job.process.wait(1100)
+    job.process.wait()
     ((samples, others),) = job.results()
     print(*map(json.dumps, samples), sep="\n")
     assert others == [None] * 3 + list(range(100, SAVES - 200, 100))

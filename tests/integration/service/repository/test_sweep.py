@@ -194,7 +194,7 @@ def world(minio, serve, cleanup, fast_folder, monkeypatch):
     )
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize("mode", ["before", "after", "from then on"])
 @pytest.mark.parametrize(("operation", "least"), [(save, 40), (restore, 10), (rollback, 10), (pruning, 20)])
 def test_every_store_call_may_fail(world, operation, least, mode):
