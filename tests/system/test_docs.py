@@ -98,12 +98,14 @@ def run_page(page, folder):
     "page", [page for page in PAGES if samples(page, "python") and page.name != "format.md"], ids=lambda page: page.name
 )
 def test_the_python_samples(page, s3, launch, embedded, tmp_path, cleanup):
+    # Here too, as the endpoint decides which folder the sidecar leaves behind.
+    os.environ.update(s3.env)
     s3.client.create_bucket(Bucket="bucket")
     cleanup.callback(s3.remove_bucket, "bucket")
     in_bucket = "s3://bucket/runs" in samples(page, "python")[0]
     store = embedded("s3://bucket/runs") if in_bucket else embedded(tmp_path / "checkpoints")
-    launch(run_page, page, tmp_path, env=s3.env, ranks=1 if page.name == "deepspeed.md" else None).results()
-    assert cli_json("ls", "--store", store, env=s3.env)[0]["latest"]["status"] == "durable"
+    launch(run_page, page, tmp_path, ranks=1 if page.name == "deepspeed.md" else None).results()
+    assert cli_json("ls", "--store", store)[0]["latest"]["status"] == "durable"
 
 
 @pytest.mark.slow
