@@ -285,6 +285,11 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def paths_in(folder):
+    """Unlike `rglob`, it bears a sidecar removing folders meanwhile."""
+    return sorted(Path(top, name) for top, folders, files in os.walk(folder) for name in folders + files)
+
+
 def flip(path, offset=None):
     """Damage one bit of a file, in place."""
     with open(path, "r+b") as file:

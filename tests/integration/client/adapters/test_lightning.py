@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import ckptd
 import ckptd.lightning as adapter
-from support.processes import die, eventually, flip
+from support.processes import die, eventually, flip, paths_in
 from support.states import assert_same, raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -101,7 +101,7 @@ def test_a_killed_job_resumes_on_a_fresh_node(serve, launch, tmp_path, ranks):
     assert first.wait() != 0
     assert first.process.returncode == -9 or "SIGKILL" in first.output, first.output[-6000:]
     expected = torch.load(tmp_path / "report-0")
-    assert not list(tmp_path.rglob("*.ckpt"))
+    assert not [path for path in paths_in(tmp_path) if path.suffix == ".ckpt"]
     for source, run_on in (("memory", False), ("store", True)):
         job = launch(resumed, sidecar.address, tmp_path / source, run_on, ranks=ranks)
         assert job.results() == [expected] * (ranks or 1)

@@ -17,7 +17,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import ckptd
 from support import parallel
-from support.processes import error_of
+from support.processes import error_of, eventually
 from support.states import assert_same, weights
 
 
@@ -56,7 +56,9 @@ def test_ddp_and_replicated_state_is_stored_once(serve, launch, tmp_path):
     sidecar = serve()
     said = launch(split_replicas, sidecar.address, ranks=4).results()
     one_copy = said[0]["one copy"]
-    stored = sum(file.stat().st_size for file in (tmp_path / "store" / "ddp").rglob("*") if file.is_file())
+    folder = tmp_path / "store" / "ddp"
+    eventually(lambda: not (folder / "holds").exists())
+    stored = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     slots = [
         seal.with_suffix(".slot") for seal in sidecar.buffer.glob("*.durable") if '"run":"ddp"' in seal.read_text()
     ]

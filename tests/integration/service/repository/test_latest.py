@@ -8,7 +8,7 @@ import pytest
 import xxhash
 
 import ckptd
-from support.processes import cli, eventually, flip, free_port
+from support.processes import cli, eventually, flip, free_port, paths_in
 from support.states import assert_same, weights
 
 
@@ -103,7 +103,7 @@ def truncate(path):
 def test_damage_to_the_only_checkpoint_is_corrupt(stored, run, pattern):
     folder, client = stored(1)
     (victim,) = folder.glob(pattern)
-    sound, files = victim.read_bytes(), sorted(folder.rglob("*"))
+    sound, files = victim.read_bytes(), paths_in(folder)
     for damage in (flip, truncate, Path.unlink):
         damage(victim)
         for transport in ("shm", "stream"):
@@ -112,7 +112,8 @@ def test_damage_to_the_only_checkpoint_is_corrupt(stored, run, pattern):
         with pytest.raises(ckptd.RunExists):
             client(run).save(1, {})
         victim.write_bytes(sound)
-        assert sorted(folder.rglob("*")) == files
+        # A reader's hold goes a moment after the read.
+        eventually(lambda: paths_in(folder) == files)
 
 
 def test_a_damaged_latest_falls_back_loudly(stored, run, transport, caplog):
