@@ -23,8 +23,8 @@ def disable_handlers() -> None:
     """gRPC reads the setting once, as it starts."""
     if _VARIABLE not in os.environ and _grpc_is_running():
         log.warning(
-            "gRPC was started before ckptd was imported, with fork handlers that can crash DataLoader workers. "
-            "Import ckptd first, or set %s=0.",
+            "gRPC was started before ckptd was imported, with fork handlers that can crash DataLoader workers "
+            "and make saves fail. Import ckptd first, or set %s=0.",
             _VARIABLE,
         )
     os.environ.setdefault(_VARIABLE, "0")

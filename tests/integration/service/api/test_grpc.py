@@ -19,6 +19,8 @@ from support.states import assert_same, weights
 
 METHODS = [method.name for method in pb.DESCRIPTOR.services_by_name["Sidecar"].methods]
 QUIET_LOADERS = {"PYTHONWARNINGS": "ignore:This DataLoader will create"}
+# The channel is kept, as gRPC stops with its last one.
+START_GRPC = "import grpc; grpc.kept = grpc.insecure_channel('unix:/dev/shm/nobody.sock')"
 ATTEMPT = "000001-0123abcd"
 ID = f"{ATTEMPT}-000000000001-0000"
 
@@ -103,12 +105,25 @@ def test_forking_data_loaders_during_uploads(serve, launch, transport):
     assert (job.wait(), job.output) == (0, "")
 
 
+def save_and_load(address):
+    with ckptd.Checkpointer("run", address=address, transport="stream") as ckpt:
+        assert_same(ckpt.load(ckpt.save(1, weights(1)).wait()), weights(1))
+
+
 @pytest.mark.slow
-def test_forking_after_another_library_started_grpc(serve, launch):
-    prelude = "import grpc; channel = grpc.insecure_channel('unix:/dev/shm/nobody.sock')"
-    job = launch(start_loaders, serve().address, "stream", 5, env=QUIET_LOADERS, prelude=prelude)
+@pytest.mark.parametrize(
+    ("prelude", "warned"),
+    [
+        pytest.param(START_GRPC, True, id="started"),
+        pytest.param("import grpc", False, id="only-imported"),
+        pytest.param(f"os.environ['GRPC_ENABLE_FORK_SUPPORT'] = '0'; {START_GRPC}", False, id="variable-set"),
+    ],
+)
+def test_a_warning_if_another_library_started_grpc_with_its_fork_handlers(serve, launch, prelude, warned):
+    # The job does not fork: those handlers have races that ckptd can only warn of.
+    job = launch(save_and_load, serve().address, prelude=f"import os; {prelude}")
     assert job.wait() == 0, job.output
-    assert "Import ckptd first, or set GRPC_ENABLE_FORK_SUPPORT=0" in job.output
+    assert ("Import ckptd first, or set GRPC_ENABLE_FORK_SUPPORT=0" in job.output) == warned
 
 
 def use_in_child(ckpt, answers):
