@@ -1,5 +1,6 @@
 """Malformed messages, forks, tokens and other hazards of gRPC."""
 
+import contextlib
 import multiprocessing
 import random
 import re
@@ -120,10 +121,41 @@ def save_and_load(address):
     ],
 )
 def test_a_warning_if_another_library_started_grpc_with_its_fork_handlers(serve, launch, prelude, warned):
-    # The job does not fork: those handlers have races that ckptd can only warn of.
     job = launch(save_and_load, serve().address, prelude=f"import os; {prelude}")
     assert job.wait() == 0, job.output
     assert ("Import ckptd first, or set GRPC_ENABLE_FORK_SUPPORT=0" in job.output) == warned
+
+
+def fork_during_saves(address):
+    """Returns the steps that were reported as saved, up to the first error."""
+    with (
+        contextlib.suppress(ckptd.CkptdError, ValueError),
+        ckptd.Checkpointer("run", address=address, transport="stream", timeout=60) as ckpt,
+        contextlib.ExitStack() as children,
+    ):
+        saved = [ckpt.save(0, weights(0, 16)).wait().step]
+        for step in range(1, 6):
+            save = ckpt.save(step, weights(step, 16))
+            for _ in range(4):
+                child = multiprocessing.get_context("fork").Process()
+                child.start()
+                children.callback(child.join)
+                children.callback(child.kill)
+            saved.append(save.wait().step)
+    return saved
+
+
+@pytest.mark.slow
+def test_forking_after_another_library_started_grpc(serve, launch):
+    """gRPC's handlers may crash a child or fail a save, which ckptd can't prevent. They must not alter one."""
+    sidecar = serve()
+    job = launch(fork_during_saves, sidecar.address, prelude=START_GRPC)
+    [saved] = job.results()
+    assert "Import ckptd first" in job.output
+    with sidecar.client("run") as ckpt:
+        readable = [found.step for found in ckpt.checkpoints() if found.status in ("buffered", "durable")]
+        for step in {*saved, *readable}:
+            assert_same(ckpt.load(step), weights(step, 16))
 
 
 def use_in_child(ckpt, answers):
