@@ -30,6 +30,11 @@ class Box(NamedTuple):
         """Selects this box from a tensor that holds `outer`."""
         return tuple(slice(a - o, a - o + n) for a, n, o in zip(*self, outer.start, strict=True))
 
+    def moved(self, source: "Box", target: "Box") -> "Box":
+        """Where this part of `source` is once that has been moved to `target`."""
+        starts = zip(self.start, source.start, target.start, strict=True)
+        return Box(tuple(at - origin + to for at, origin, to in starts), self.size)
+
     def span_in(self, outer: "Box") -> range:
         """From its first element to its last in `outer`'s row-major order: its volume, plus any holes."""
         first = last = 0

@@ -5,7 +5,7 @@ from ._adapting.frameworks import as_name, check_hooks, needing, numbers_in
 from ._adapting.parts import PartReader
 from ._saving.arguments import SaveArguments
 from ._saving.subprocess_saver import SubprocessSaver
-from ._state.sharded import Agreed
+from ._state.sharded import Agreed, Verbatim
 
 __all__ = [
     "Agreed",
@@ -14,6 +14,7 @@ __all__ = [
     "PartReader",
     "SaveArguments",
     "SubprocessSaver",
+    "Verbatim",
     "as_name",
     "check_hooks",
     "needing",

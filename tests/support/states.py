@@ -19,11 +19,24 @@ def raw(tensor):
     return integers.contiguous().numpy().tobytes()
 
 
+def _parts(tensor):
+    """What a tensor is made of, unless that is just its bytes."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, context = tensor.__tensor_flatten__()
+        return {name: getattr(tensor, name) for name in names}, repr(context)
+    if tensor.is_quantized:
+        return tensor.int_repr(), tensor.dequantize()
+    return None if tensor.layout is torch.strided else (str(tensor.layout), tensor.to_dense())
+
+
 def assert_same(actual, expected, path="state"):
     assert type(actual) is type(expected), f"{path}: {type(actual)} is not {type(expected)}"
     if isinstance(expected, torch.Tensor):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path
-        assert raw(actual) == raw(expected), path
+        if (parts := _parts(expected)) is None:
+            assert raw(actual) == raw(expected), path
+        else:
+            assert_same(_parts(actual), parts, path)
     elif isinstance(expected, np.ndarray | np.generic):
         assert (actual.dtype, actual.shape, actual.tobytes()) == (expected.dtype, expected.shape, expected.tobytes()), (
             path

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import resource
 import socket
 
 import grpc
 import httpx
+import psutil
 import pytest
 
 import ckptd
@@ -90,3 +92,40 @@ def test_connections(serve):
         eventually(lambda: sidecar.request("GET", "/v1/status").status_code == 503)
     eventually(lambda: sidecar.request("GET", "/v1/status").status_code == 200)
     assert sidecar.client().load() == {"n": 1}
+
+
+def swell(address, run, kind):
+    ckpt = ckptd.Checkpointer(run, address=address)
+    ckpt.save(1, {"value": None})
+    value = {
+        "text": lambda: ["a" * 2**20] * 5000,
+        "escapes": lambda: ["\0" * 2**20] * 200,
+        "keys": lambda: [{"a" * 2**20: 1}] * 5000,
+        "list": lambda: nested(40, lambda inner: [inner, inner]),
+        "dict": lambda: nested(40, lambda inner: {"a": inner, "b": (inner,)}),
+        "set": lambda: nested(30, lambda inner: frozenset([(inner, 1), (inner, 2)])),
+        "bytes": lambda: [bytes(2**20)] * 5000,
+    }[kind]()
+    limit = psutil.Process().memory_info().vms + 600 * 2**20
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    ckpt.restore({"value": value if kind == "list" else None})
+    value = nested(40, lambda inner: [inner, inner]) if kind == "list" else value
+    try:
+        return ckpt.save(2, {"value": value}).wait().nbytes < 2**21
+    except ckptd.UnsupportedValue as error:
+        return "limit" in str(error) and str(error).startswith("value")
+
+
+@pytest.mark.parametrize("kind", ["text", "escapes", "keys", "list", "dict", "set", "bytes"])
+def test_a_small_value_that_unfolds_into_a_huge_one_costs_no_memory(shared_sidecar, run, launch, kind):
+    """It is refused, except that bytes are stored once."""
+    assert launch(swell, shared_sidecar.address, run, kind).results() == [True]
+
+
+@pytest.mark.parametrize("value", [lambda: [0.5] * 200_000, lambda: ["a" * 2**20] * 12, lambda: [{"a": 1}] * 60_000])
+def test_plain_values_that_slow_a_save_down_are_named_once(connect, caplog, value):
+    ckpt, state = connect(), {"log": {"step": 1, "history": value()}, "w": weights(1, 10)}
+    for step in (1, 2):
+        ckpt.save(step, state)
+    assert [m.partition(" has so many")[0] for m in caplog.messages if "slows each save" in m] == ["log/history"]
+    assert ckpt.load(keys="log") == {"log": state["log"]}

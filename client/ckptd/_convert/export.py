@@ -16,13 +16,14 @@ from ckptd_proto import text
 
 from .._adapters.deepspeed import classes as deepspeed_classes
 from .._checkpointer import Checkpointer
-from .._exceptions import StateMismatch
+from .._exceptions import StateMismatch, UnsupportedValue
 from .._loading.reader import Reader
-from .._state.build import Builder, Read
+from .._state.build import Builder
 from .._state.merged import MergedTreeBuilder
 from .._state.paths import Prefixes, show
-from .._state.saved import Cursor, Node, Stored, StoredTree
-from . import safetensors_files
+from .._state.saved import Cursor, Node, Read, Stored, StoredTree
+from .._state.values import dtype_name
+from . import safe_globals, safetensors_files
 
 _BATCH_BYTES = 256 << 20
 # Is told the bytes done and the bytes in all.
@@ -124,7 +125,7 @@ def export(
             for earlier in safetensors_files.model_files(out):
                 outputs.replace(earlier)
             safetensors_files.write(reader, tensors, out, shard_size, outputs.add, on_progress)
-            result.notes += notes + _add_config(top, out, outputs)
+            result.notes += notes + _add_config(top, tensors, out, outputs)
     result.files = [str(path) for path in outputs.paths]
     result.nbytes = sum(path.stat().st_size for path in outputs.paths)
     return result
@@ -151,6 +152,11 @@ def _tensors(builder: MergedTreeBuilder, top: Cursor, rank: int | None) -> tuple
     others = []
     for leaf in _leaves(builder, top):
         name = ".".join(map(str, leaf.path[len(top.path) :] or leaf.path[-1:]))
+        if leaf.sample.is_made_of_parts:
+            raise UnsupportedValue(
+                f"{show(leaf.path)} is quantized, or of another tensor subclass, which safetensors can't hold. "
+                "Use --format torch."
+            )
         if leaf.sample.kind not in ("tensor", "parameter"):
             others.append(name)
         elif name in tensors:
@@ -166,13 +172,27 @@ def _tensors(builder: MergedTreeBuilder, top: Cursor, rank: int | None) -> tuple
     return tensors, [f"safetensors holds only tensors, so it lacks {text.listing(others)}."] if others else []
 
 
-def _add_config(top: Cursor, out: Path, outputs: _Outputs) -> list[str]:
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """A model's config keeps the dtype that it was loaded in, however the model was cast afterwards."""
+    parts = {
+        key: _with_dtype(part, dtype) for key, part in config.items() if isinstance(part, dict) and "model_type" in part
+    }
+    return config | parts | {key: dtype for key in ("dtype", "torch_dtype") if config.get(key)}
+
+
+def _add_config(top: Cursor, tensors: dict[str, Stored], out: Path, outputs: _Outputs) -> list[str]:
     config = top.sample.roles.get("module", {}).get("config")
     if config is None or out.suffix == safetensors_files.SUFFIX:
         return []
     if (out / "config.json").exists():
         return [f"kept the config.json that was already in {out}."]
-    outputs.add(out / "config.json").write_text(json.dumps(json.loads(config), indent=2) + "\n")
+    config = json.loads(config)
+    # The first parameter's, as in `save_pretrained`.
+    if dtype := next(
+        (dtype_name(t.dtype) for t in tensors.values() if t.dtype.is_floating_point and t.dtype.itemsize > 1), None
+    ):
+        config = _with_dtype(config, dtype) | {"dtype": dtype}
+    outputs.add(out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     return []
 
 
@@ -182,6 +202,7 @@ def _write_torch(
     for leaf in _leaves(builder, top):
         if leaf.within("module"):
             _one_value(leaf, rank)
+    safe_globals.admit_packages(node.json["class"] for node in top.sample.walk() if node.kind == "subclass")
     tree = builder.value(top)
     total, done = sum(read.tensor.nbytes for read in builder.reads), 0
     batch: list[Read] = []

@@ -1,20 +1,31 @@
 """Classes that other tools' checkpoints often hold, and whose loading runs none of their author's code."""
 
 import argparse
+import contextlib
+import importlib
 import pathlib
+import types
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 PLAIN_DATA: list[Any] = [
     argparse.Namespace,
-    pathlib.PosixPath,
+    types.SimpleNamespace,
+    range,
+    frozenset,
+    pathlib.PurePosixPath,
+    pathlib.PureWindowsPath,
+    # Python 3.13 has them in another module, and a WindowsPath can't be made here.
+    *((pathlib.PosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
+    *((pathlib.PureWindowsPath, f"{module}.WindowsPath") for module in ("pathlib", "pathlib._local")),
     np.ndarray,
     np.dtype,
     # The functions that rebuild arrays and scalars, whose module differs between NumPy versions.
-    np.empty(0).__reduce__()[0],
-    np.float32(0).__reduce__()[0],
-    *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"},
+    *((np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+    *((np.float32(0).__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSUVMm"},
 ]
 
 DCP_METADATA = {
@@ -38,3 +49,10 @@ DCP_METADATA = {
     ("pathlib._local", "PosixPath"),
     ("collections", "OrderedDict"),
 }
+
+
+def admit_packages(classes: Iterable[str]) -> None:
+    """Import torchao if a checkpoint names one of its tensors, as it registers those by itself."""
+    for package in {name.split(".")[1].split(":")[0] for name in classes if name.startswith("torchao.")}:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torchao" + f".{package}" * (package in ("optim", "float8", "quantization")))

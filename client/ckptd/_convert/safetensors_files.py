@@ -14,8 +14,7 @@ import torch
 from .._exceptions import UnsupportedValue
 from .._loading.reader import Reader
 from .._pieces import Box
-from .._state.build import Read
-from .._state.saved import Stored
+from .._state.saved import Read, Stored
 from .._state.values import dtype_name
 
 SUFFIX = ".safetensors"
@@ -128,26 +127,14 @@ def model_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("model*") if _MODEL_FILE.fullmatch(path.name))
 
 
-def find(path: Path) -> list[Path]:
-    """The files that make up the model at `path`, which is a file, an index or their folder."""
-    if path.is_dir():
-        found = sorted(path.glob(f"*{SUFFIX}.index.json")) or sorted(path.glob(f"*{SUFFIX}"))
-        if len(found) > 1:
-            raise ValueError(f"{path} has several models, such as {found[0].name} and {found[1].name}. Name one file.")
-        return find(found[0]) if found else []
+def is_one(path: Path) -> bool:
     with open(path, "rb") as file:
         start = file.read(9)
-    if path.name.endswith(".index.json"):
-        return [path.parent / name for name in dict.fromkeys(json.loads(path.read_bytes())["weight_map"].values())]
-    return [path] if start[8:] == b"{" and start[5:8] == bytes(3) else []
+    return start[8:] == b"{" and start[5:8] == bytes(3)
 
 
-def read(files: list[Path]) -> dict[str, torch.Tensor]:
-    tensors: dict[str, torch.Tensor] = {}
-    notes: dict[str, str] = {}
-    for path in files:
-        with safetensors.safe_open(path, "pt") as file:
-            tensors |= {name: file.get_tensor(name) for name in file.offset_keys()}
-            notes |= file.metadata() or {}
-    ties = {alias: tensors[name] for alias, name in notes.items() if name in tensors and alias != "format"}
-    return tensors | ties
+def read(path: Path) -> dict[str, torch.Tensor]:
+    with safetensors.safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        notes = file.metadata() or {}
+    return tensors | {alias: tensors[name] for alias, name in notes.items() if name in tensors and alias != "format"}

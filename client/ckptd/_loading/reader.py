@@ -20,8 +20,7 @@ from .._capture.copy import as_integers
 from .._exceptions import Corrupt
 from .._models import Source
 from .._pieces import Box
-from .._state.build import Read
-from .._state.saved import Piece, Stored
+from .._state.saved import Piece, Read, Stored
 from .._transports.area import prefer_huge_pages
 from .._transports.fetch import Fetcher, Job
 

@@ -4,7 +4,7 @@
 2. Choose: rank 0 resolves the ref.
 3. Check: each rank matches its state with the checkpoint. Nothing has changed yet.
 4. Claim: keys that one rank has no place for must be another's, as in a pipeline. Skipped if there are none.
-5. Read: each rank fetches its tensors, and verifies them.
+5. Read: each rank fetches its tensors, and verifies them. Modules that convert their keys or shapes load first.
 6. Apply: each rank assigns the plain values, and calls `load_state_dict`.
 
 If 3 or 5 finds damage, all go back to 2 for the checkpoint before.
@@ -121,7 +121,7 @@ class Restore:
         ) as filling:
             filling.unclaimed = vote(filling.check, _union)
             if filling.unclaimed:
-                vote(filling.claim, filling.check_claims)
+                filling.elsewhere = vote(filling.claim, filling.check_claims)
             vote(filling.read, _nothing)
             vote(filling.apply, _nothing)
             return dataclasses.replace(checkpoint, source=filling.reader.source, world_size=filling.reader.world_size)
@@ -185,6 +185,8 @@ class _Filling:
     ) -> None:
         # The saved keys that any rank has no place for.
         self.unclaimed: list[str] = []
+        # Those of them that another rank has a place for.
+        self.elsewhere: list[str] = []
         self._run = run
         self._group = group
         self._request = request
@@ -206,19 +208,23 @@ class _Filling:
         self._plan = RestorePlan(self._builder, self._state, resized)
         if self._request.rest:
             self._rest = self._builder.rest(self._state)
-        return sorted(self._plan.unclaimed)
+        return sorted(self._plan.unclaimed | self._plan.offered)
 
-    def claim(self) -> list[str]:
-        return [key for key in self.unclaimed if key in self._plan.claimed]
+    def claim(self) -> tuple[list[str], list[str]]:
+        """Returns those that this rank has a place for, and those that somebody else must."""
+        return [key for key in self.unclaimed if key in self._plan.claimed], sorted(self._plan.unclaimed)
 
-    def check_claims(self, claims: Sequence[list[str]]) -> None:
-        if left := sorted(set(self.unclaimed).difference(*claims)):
+    def check_claims(self, claims: Sequence[tuple[list[str], list[str]]]) -> list[str]:
+        claimed = _union([keys for keys, _ in claims])
+        if left := sorted(set(_union([keys for _, keys in claims])).difference(claimed)):
             raise StateMismatch(
                 f"the checkpoint has {text.listing(left)}, which the state lacks. "
                 f"Pass skip=[{left[0]!r}{', ...' if left[1:] else ''}] to do without."
             )
+        return claimed
 
     def read(self) -> None:
+        self._plan.convert(self.reader.read, set(self.elsewhere))
         self.reader.read(self._builder.reads)
 
     def apply(self) -> None:

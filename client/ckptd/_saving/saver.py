@@ -11,9 +11,11 @@ from ckptd_proto.names import CheckpointId
 from .._capture import copy
 from .._capture.capture import Capture, CopyPlan
 from .._capture.overlap import Overlap
+from .._log import log
 from .._state import layout
 from .._state.flatten import flatten
 from .._state.memo import Memo
+from .._state.paths import Path, show
 from .arguments import Labels
 from .attempt import Attempt
 from .handle import Save
@@ -43,6 +45,7 @@ class Saver:
         self._allow_pickle = allow_pickle
         self._last = CheckpointId(attempt.id, least_step, -1)
         self._plan: CopyPlan | None = None
+        self._named_bulky: set[Path] = set()
 
     @property
     def least_step(self) -> int:
@@ -67,6 +70,14 @@ class Saver:
         with _collector_paused():
             capture = Capture(flatten(state, self._ranks, self._memo, allow_pickle=self._allow_pickle), self._plan)
         self._plan = capture.plan
+        for path in capture.flat.bulky:
+            if path not in self._named_bulky:
+                self._named_bulky.add(path)
+                log.warning(
+                    "%s has so many plain values or bytes that it slows each save down. "
+                    "A tensor or a NumPy array is saved many times faster.",
+                    show(path) or "the state",
+                )
         return capture
 
     def prepare(self, state: Mapping[Any, Any]) -> None:

@@ -1,31 +1,32 @@
 """Makes new values from a checkpoint's tree, and notes which tensors must be read into them."""
 
-from collections.abc import Callable, Container, Hashable, Mapping
-from typing import Any, NamedTuple
+import contextlib
+import functools
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from .._exceptions import StateMismatch, UnsupportedValue
+from .._exceptions import Corrupt, StateMismatch, UnsupportedValue
 from .._pieces import Box
-from . import containers, layout, pickles, values
+from . import containers, layout, pickles, rng, subclasses, values
 from .layout import Ranks
 from .paths import Prefixes, show
 from .rng import accelerator
-from .saved import Cursor, Node, Stored, StoredTree
+from .saved import Cursor, Node, Read, Stored, StoredTree
 from .sharded import Sharded, boxes_of
+from .shards import ShardPlan
 
 ABSENT: Any = object()
-# Given a saved tensor, returns an empty one of the right kind for it, or `None` for an ordinary one.
-Allocate = Callable[[Cursor, Stored], torch.Tensor | None]
 
 
-class Read(NamedTuple):
-    """Fill `tensor` with one box of `stored`."""
+class Allocate(Protocol):
+    """Gives memory to the state that an optimizer keeps for one parameter."""
 
-    stored: Stored
-    box: Box
-    tensor: torch.Tensor
+    parameter: torch.Tensor
+
+    def __call__(self, cursor: Cursor, stored: Stored) -> torch.Tensor: ...
 
 
 def mismatch(cursor: Cursor, live: str) -> StateMismatch:
@@ -46,8 +47,12 @@ class Builder:
         self.saved = saved
         self.skip = skip
         self.reads: list[Read] = []
+        # Is asked about each saved object that has a live one. It returns whether it will fill that one.
+        self.adopt: Callable[[Any, Cursor], bool] | None = None
+        # Whether tensors get back their order of strides and their views, and are not all plain row-major ones.
+        self.keeps_forms = ranks is not None
         self._ranks = ranks
-        self._on_host = False
+        self._device: torch.device | None = None if ranks else torch.device("cpu")
         self._tensors: dict[Stored, torch.Tensor] = {}
         self._tied: dict[tuple[Stored, str, bool], torch.Tensor] = {}
         # Each entry is made once, however often the tree names it.
@@ -58,23 +63,28 @@ class Builder:
         own = cursor.own.stored if cursor.own else None
         if own and self._ranks and layout.is_dtensor(tensor):
             # Parts that the ranks take from different tensors would not make one.
-            return cursor.agreed(trust_own=own.label == self._ranks.label(self._spread(cursor, tensor).mesh_ranks))
+            return cursor.agreed(
+                trust_own=own.label == self._ranks.label(layout.spread_at(tensor, cursor.path).mesh_ranks)
+            )
         return cursor.agreed()
-
-    @staticmethod
-    def _spread(cursor: Cursor, tensor: Any) -> layout.Spread:
-        try:
-            return layout.spread(tensor)
-        except UnsupportedValue as error:
-            raise UnsupportedValue(f"{show(cursor.path)} {error}") from None
 
     def read_into(self, cursor: Cursor, stored: Stored, tensor: torch.Tensor) -> None:
         if not layout.is_dtensor(tensor):
             self.reads.append(Read(stored, Box.whole(stored.shape), tensor.detach()))
             return
         local = layout.local_tensor(tensor)
-        for box, place in self._spread(cursor, tensor).boxes:
+        for box, place in layout.spread_at(tensor, cursor.path).boxes:
             self.reads.append(Read(stored, box, local[place.slices_in(Box.whole(local.shape))]))
+
+    @contextlib.contextmanager
+    def reading_apart(self, reads: list[Read]) -> Iterator[None]:
+        """What is made in this block needs only `reads`, to which it adds, for a caller that must have it early."""
+        usual = self.reads, self._tensors, self._tied, self._leaves
+        self.reads, self._tensors, self._tied, self._leaves = reads, {}, {}, {}
+        try:
+            yield
+        finally:
+            self.reads, self._tensors, self._tied, self._leaves = usual
 
     def read_pieces(self, cursor: Cursor, sharded: Sharded) -> None:
         """Note that the pieces of `sharded` must be read, having checked that they are of the saved tensor."""
@@ -92,6 +102,18 @@ class Builder:
     def value(self, cursor: Cursor, like: Any = ABSENT, allocate: Allocate | None = None) -> Any:
         """`like` is the live value, if known. It shows how DTensors lie, and stands in for what is skipped."""
         sample = cursor.sample
+        if sample.roles:
+            if (kind := sample.roles.get("object", {}).get("class")) is not None:
+                return self._generator(cursor, kind)
+            if self.adopt and like is not ABSENT and self.adopt(like, cursor):
+                return like
+        return self.bare_value(cursor, like, allocate)
+
+    def bare_value(self, cursor: Cursor, like: Any = ABSENT, allocate: Allocate | None = None) -> Any:
+        """As `value`, but a saved object gives its state dict."""
+        sample = cursor.sample
+        if sample.is_made_of_parts:
+            return self._made_of_parts(cursor, like, allocate)
         if sample.is_container:
             return self._container(cursor, like, allocate)
         if isinstance(like, Sharded):
@@ -101,6 +123,98 @@ class Builder:
         if sample.stored and sample.kind in ("tensor", "parameter"):
             return self._tensor(cursor, sample.stored, like, allocate)
         return self.leaf(cursor, cursor.agreed())
+
+    @functools.cached_property
+    def _eager(self) -> "Builder":
+        return Builder(self.saved, Prefixes("skip", ()))
+
+    def _read_now(self, cursor: Cursor, like: Any = ABSENT, builder: "Builder | None" = None) -> Any:
+        """A value that is needed while planning, on the CPU."""
+        builder = builder or self._eager
+        made = builder.bare_value(cursor, like)
+        if builder.reads:
+            self.saved.shards.read(builder.reads)
+            builder.reads.clear()
+        return made
+
+    @contextlib.contextmanager
+    def _placing(self, device: torch.device) -> Iterator[None]:
+        """Make new tensors on this device, wherever they were saved from."""
+        before, self._device = self._device, device
+        try:
+            yield
+        finally:
+            self._device = before
+
+    def _generator(self, cursor: Cursor, kind: str) -> Any:
+        state = self._read_now(cursor)
+        with values.parsing(cursor.sample.tree.name):
+            return rng.new_generator(kind, state)
+
+    def _made_of_parts(self, cursor: Cursor, like: Any, allocate: Allocate | None) -> torch.Tensor:
+        node = cursor.sample
+        if allocate and not torch.nn.parameter.is_lazy(allocate.parameter) and node.shape == allocate.parameter.shape:
+            like = allocate.parameter
+        if node.kind == "subclass" and not layout.is_dtensor(like):
+            with self._placing(like.device) if isinstance(like, torch.Tensor) else contextlib.nullcontext():
+                made = self._subclass(cursor, like)
+        else:
+            made = self._shard(cursor, like, may_be_plain=not (allocate is None and subclasses.has_subclass(like)))
+        if node.json.get("parameter"):
+            return torch.nn.Parameter(made, bool(node.json.get("grad")))
+        return made.requires_grad_() if node.json.get("grad") else made
+
+    def _subclass(self, cursor: Cursor, like: Any) -> torch.Tensor:
+        about, inside = cursor.sample.json, cursor.inside()
+        is_like = subclasses.is_subclass(like) and subclasses.name_of(type(like)) == about["class"]
+        try:
+            cls = type(like) if is_like else subclasses.find_class(about["class"], allow_pickle=self.saved.allow_pickle)
+        except UnsupportedValue as error:
+            raise UnsupportedValue(f"{show(cursor.path)} {error}") from None
+        if inside.sample.children.keys() != {"tensors", "context"} or inside.child("tensors").sample.kind != "dict":
+            raise Corrupt(f"{cursor.sample.tree.name} is malformed: {show(cursor.path)} lacks its parts.")
+        inner_like = subclasses.take_apart(like)[0] if is_like else ABSENT
+        inner = self.value(inside.child("tensors"), inner_like)
+        context = self._read_now(inside.child("context"))
+
+        def put_together() -> torch.Tensor:
+            try:
+                return subclasses.put_together(cls, inner, context, about["shape"], about["stride"])
+            except Exception as error:
+                raise UnsupportedValue(
+                    f"{show(cursor.path)} is a {cls.__name__} that this version of its class can't rebuild: {error!r}."
+                ) from error
+
+        with contextlib.suppress(UnsupportedValue):
+            made = put_together()
+            if all(getattr(made, name, None) is tensor for name, tensor in inner.items()):
+                return made
+        # It looks at its inner tensors or copies them, so they can't be filled afterwards.
+        with self.reading_apart([]):
+            inner = self.value(inside.child("tensors"), inner_like)
+            self.saved.shards.read(self.reads)
+        return put_together()
+
+    def _shard(self, cursor: Cursor, like: Any, *, may_be_plain: bool) -> torch.Tensor:
+        plan = ShardPlan(cursor, like)
+        local_like = like if plan.like is None else like._local_tensor
+        device = local_like.device if isinstance(local_like, torch.Tensor) else torch.device("cpu")
+
+        def read(node: Node) -> Any:
+            # By a builder of its own, which lets go of the saved shard once it has been cut.
+            with self.saved.for_a_moment():
+                builder = Builder(self.saved, Prefixes("skip", ()))
+                return self._read_now(Cursor(self.saved, cursor.path, node, None), local_like, builder)
+
+        if (node := plan.saved_as_wanted()) is None:
+            dtype = values.torch_dtype(cursor.sample.json["dtype"])
+            local = plan.cut_anew(read, dtype, may_be_plain=may_be_plain).to(device)
+        else:
+            with self._placing(device):
+                local = self.bare_value(Cursor(self.saved, cursor.path, node, None), local_like)
+        if not isinstance(local, torch.Tensor) or local.shape != plan.shape:
+            raise Corrupt(f"{cursor.sample.tree.name} is malformed: a shard of {show(cursor.path)} has another shape.")
+        return local if plan.like is None else layout.around(local.detach() if local.requires_grad else local, like)
 
     def _container(self, cursor: Cursor, like: Any, allocate: Allocate | None) -> Any:
         cursor.check_shape_agreed()
@@ -117,7 +231,7 @@ class Builder:
 
     def rest(self, taken: Container[Hashable]) -> dict[Hashable, Any]:
         """The top-level values other than `taken`, on the CPU. Rank 0's count for a rank that saved none."""
-        root, self._on_host = self.saved.root(), True
+        root, self._device = self.saved.root(), torch.device("cpu")
         keys = dict.fromkeys([*root.child_keys(), *self.saved.tree(0).root.children])
         return {key: self.value(root.child(key)) for key in keys if key not in taken and not self.skip.cover((key,))}
 
@@ -128,37 +242,64 @@ class Builder:
         with values.parsing(node.tree.name):
             made = containers.build(node.kind, contents, node.json)
         if versions := node.metadata:
-            # A plain builder, as this lies outside the trees and has no counterpart on other ranks.
-            builder = Builder(self.saved, self.skip)
-            builder.reads, builder._tensors, builder._leaves = self.reads, self._tensors, self._leaves
-            made._metadata = builder.value(Cursor(self.saved, ("_metadata",), versions, None))
+            made._metadata = self._versions(versions)
         return made
+
+    def _versions(self, node: Node) -> Any:
+        # This lies outside the trees, and has no counterpart on other ranks.
+        return self._read_now(Cursor(self.saved, ("_metadata",), node, None))
+
+    def versions(self, cursor: Cursor) -> dict[Hashable, Any] | None:
+        """The `_metadata` of a saved state dict, with that of all its pipeline stages."""
+        nodes = [cursor.own] if cursor.own else cursor.everyone
+        distinct = {repr(found.json): found for node in nodes if (found := node.metadata)}
+        merged = [self._versions(node) for node in reversed(distinct.values())]
+        if not all(type(part) is dict for part in merged):
+            raise Corrupt(f"{cursor.sample.tree.name} is malformed: a state dict's versions are not a dict.")
+        return {name: entry for part in merged for name, entry in part.items()} if merged else None
 
     def empty(self, stored: Stored, device: torch.device | str) -> torch.Tensor:
         """Memory whose size only the checkpoint states is taken only here, in `_array` and in `read_bytes`."""
         self.saved.vouch_for(stored, on_host=str(device) == "cpu")
-        return torch.empty(stored.shape, dtype=stored.dtype, device=device)
+        order = stored.order if self.keeps_forms and stored.order else range(len(stored.shape))
+        return torch.empty_permuted(stored.shape, tuple(order), dtype=stored.dtype, device=device)
+
+    def _new(self, cursor: Cursor, stored: Stored) -> torch.Tensor:
+        if stored in self._tensors:
+            return self._tensors[stored]
+        if self.keeps_forms and stored.view:
+            base = self._new(cursor, stored.view.base)
+            with values.parsing(cursor.sample.tree.name):
+                made = base.as_strided(stored.shape, stored.view.stride, stored.view.offset)
+        else:
+            made = self.empty(stored, self._device or (stored.device != "cpu" and accelerator()) or "cpu")
+            self.read_into(cursor, stored, made)
+        self._tensors[stored] = made
+        return made
 
     def _tensor(self, cursor: Cursor, sample: Stored, like: Any, allocate: Allocate | None) -> torch.Tensor:
+        if (
+            allocate
+            and (sample.view or sample in cursor.sample.tree.bases)
+            and not layout.is_dtensor(allocate.parameter)
+        ):
+            with self._placing(allocate.parameter.device):
+                return self._tensor(cursor, sample, ABSENT, None)
         target = allocate(cursor, sample) if allocate else None
         if target is None and layout.is_dtensor(like):
             if tuple(like.shape) != sample.shape:
                 raise StateMismatch(
                     f"{show(cursor.path)} has the shape {list(like.shape)}, but is {cursor.sample} in the checkpoint."
                 )
-            target = torch.empty_like(like, dtype=sample.dtype, requires_grad=False)
+            target = layout.empty_like(like, sample.dtype)
         node = cursor.agreed() if target is None else self.source_for(cursor, target)
         stored = node.stored or sample
         if target is not None:
             self.read_into(cursor, stored, target)
             return target
-        if stored not in self._tensors:
-            device = accelerator() if self._ranks and not self._on_host and stored.device != "cpu" else None
-            self._tensors[stored] = self.empty(stored, device or "cpu")
-            self.read_into(cursor, stored, self._tensors[stored])
         key = stored, node.kind, bool(node.json.get("grad"))
         if key not in self._tied:
-            data = self._tensors[stored].detach()
+            data = self._new(cursor, stored).detach()
             self._tied[key] = (
                 torch.nn.Parameter(data, key[2]) if node.kind == "parameter" else data.requires_grad_(key[2])
             )

@@ -57,6 +57,20 @@ class Flat:
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
     # What optimizers that have not stepped yet are likely to add.
     growth: int = 0
+    # Plain values and pickles that are large enough to slow a save down.
+    bulky: list[Path] = field(default_factory=list)
+
+
+class Strided(NamedTuple):
+    """Where a plain tensor's values are."""
+
+    address: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    conj: bool
+    neg: bool
 
 
 def is_dense(value: Any) -> bool:
@@ -76,4 +90,6 @@ def identity(tensor: torch.Tensor) -> Hashable:
     address = tensor.data_ptr()
     if not address:
         return id(tensor)
-    return (address, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+    return Strided(
+        address, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
+    )

@@ -3,32 +3,37 @@
 import collections
 import copy
 import itertools
+import math
 import weakref
-from collections.abc import Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ckptd_proto.limits import MAX_DEPTH, MAX_KEYS
+from ckptd_proto.limits import MAX_DEPTH
 
 from .._exceptions import UnsupportedValue
 from .._models import Replicated
-from .._pieces import Box
-from . import containers, layout, pickles, values
-from .flat import Flat, Own, Part, Shared, identity, is_dense
+from . import containers, layout, pickles, rng, subclasses, values
+from .budget import Budget
+from .flat import PLAIN_TENSORS, Flat, is_dense
+from .forms import note_forms
 from .layout import Ranks, Replicas
 from .memo import Memo
-from .modules import ModuleNames, loaded_class
-from .optimizer import ParameterNames, local_optimizer, named_groups, named_state, parameters_of
-from .paths import Path, show, unique
-from .rng import stateful
-from .sharded import Agreed, Sharded, boxes_of
+from .modules import Member, ModuleNames, loaded_class
+from .optimizer import ParameterNames, local_optimizer, named_groups, named_state, parameters_of, quantizes_shards
+from .paths import Path, show
+from .sharded import Agreed, Sharded, Verbatim
+from .table import Table, check_has_values
 from .values import Json
 
 # Fewer items are walked as quickly as they are compared.
 _WORTH_A_MEMO = 16
-_JUST_TEXT = {str}
+# A value with this many items or bytes is walked only once, however often the state has it.
+_WORTH_REUSING = 1000
+# Either takes some tens of milliseconds at each save.
+_BULKY_ITEMS, _BULKY_BYTES = 100_000, 8 << 20
 _SAFE_KEYS = {str, int}
 _VERSION_1 = {"t": "dict", "v": [1], "k": ["version"]}
 
@@ -47,8 +52,28 @@ def flatten(state: Mapping[Any, Any], ranks: Ranks, memo: Memo, *, allow_pickle:
         memo.end_walk()
 
 
-def _bytes_tensor(data: Any) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
+class _Scope(NamedTuple):
+    """What holds for everything below some place in the state."""
+
+    # The ranks that have equal copies of it.
+    replicas: Replicas | None = None
+    # Whether it is in a state dict, whose owner expects back just what it put there.
+    verbatim: bool = False
+    # Whether it is in a module, which has a tensor of the same class to restore each into.
+    in_module: bool = False
+    # Whether each rank saves its shard of a DTensor as a value of its own.
+    by_shard: bool = False
+
+    def on(self, replicas: Replicas | None) -> "_Scope":
+        return self if replicas is self.replicas else self._replace(replicas=replicas)
+
+
+class _Seen(NamedTuple):
+    # Holding it keeps its id from passing to another.
+    value: Any
+    node: Json
+    items: int
+    text: int
 
 
 class _Walk:
@@ -57,105 +82,199 @@ class _Walk:
         self._ranks = ranks
         self._allow_pickle = allow_pickle
         self._flat = Flat()
-        self._keys_left = MAX_KEYS
+        self._table = Table(self._flat, ranks)
+        self._budget = Budget()
+        self._seen: dict[Hashable, _Seen] = {}
+        # Bytes that the walk itself has copied or pickled.
+        self._copied = 0
         self._everyone = Replicas(ranks.members)
         self._names = ParameterNames()
         self._module_nodes: list[Json] = []
-        self._optimizers: list[tuple[dict[str, Json], torch.optim.Optimizer, Path, Replicas | None]] = []
+        self._optimizers: list[tuple[dict[str, Json], torch.optim.Optimizer, Path, _Scope]] = []
 
     def run(self, state: Mapping[Any, Any]) -> Flat:
-        self._flat.tree = self._node(state if type(state) in containers.MAPPINGS else dict(state), (), None)
+        self._flat.tree = self._node(state if type(state) in containers.MAPPINGS else dict(state), (), _Scope())
         # Last, as they take their names from the modules, wherever those are.
-        for node, optimizer, path, replicas in self._optimizers:
-            node.update(self._optimizer(optimizer, path, replicas))
+        for node, optimizer, path, scope in self._optimizers:
+            first = len(self._flat.numbers)
+            node.update(self._optimizer(optimizer, path, scope))
+            note_forms(self._flat, first, self._memo, path)
         return self._flat
 
-    def _node(self, value: Any, path: Path, replicas: Replicas | None) -> Json:
+    def _node(self, value: Any, path: Path, scope: _Scope) -> Json:
         if is_dense(value):
-            return self._tensor(value, path, replicas)
-        if type(value) in containers.KINDS or type(value) in (set, frozenset):
-            self._count(len(value) if isinstance(value, Sized) else len(vars(value)), path)
-        if type(value) is list and value and _JUST_TEXT.issuperset(map(type, value)):
-            # Such as an optimizer's names of parameters.
-            return {"t": "list", "v": list(value)}
+            return self._table.tensor(value, path, scope.replicas)
         if (plain := values.encode(value)) is not values.NOT_PLAIN:
+            if type(plain) is str or type(plain) is dict:
+                self._budget.charge_strings(path, [str(plain)])
             return plain
         if len(path) > MAX_DEPTH:
             raise UnsupportedValue(f"{show(path[:6])}/... contains itself, or is nested more than {MAX_DEPTH} deep.")
+        return self._once(value, path, scope)
+
+    def _once(self, value: Any, path: Path, scope: _Scope) -> Json:
+        """Walk a value, unless that has been done. A list that is doubled by reference soon has a trillion items."""
+        budget, flat, key = self._budget, self._flat, (id(value), len(path), id(scope.replicas), scope[1:])
+        if seen := self._seen.get(key):
+            budget.charge(path, seen.items, seen.text)
+            return seen.node
+        before = budget.items, budget.text, self._copied, len(flat.table), len(flat.bulky)
+        node = self._compound(value, path, scope)
+        items, text, copied = budget.items - before[0], budget.text - before[1], self._copied - before[2]
+        if items + text + copied >= _WORTH_REUSING:
+            self._seen[key] = _Seen((value, scope), node, items, text)
+            is_bulky = items - 4 * (len(flat.table) - before[3]) >= _BULKY_ITEMS or text + copied >= _BULKY_BYTES
+            if is_bulky and len(flat.bulky) == before[4]:
+                flat.bulky.append(path)
+        return node
+
+    def _compound(self, value: Any, path: Path, scope: _Scope) -> Json:
         if type(value) in containers.KINDS and (traits := containers.traits(value)) is not None:
-            return self._container(value, traits, path, replicas)
-        if layout.is_dtensor(value):
-            return self._tensor(value, path, replicas)
+            self._budget.charge(path, len(value) if isinstance(value, Sized) else len(vars(value)))
+            return self._plain_list(value, path) or self._container(value, traits, path, scope)
+        if isinstance(value, torch.Tensor):
+            return self._special_tensor(subclasses.arrived(value), path, scope)
         if isinstance(value, Replicated):
-            return {"t": "replicated", "v": self._node(value.value, path, self._everyone)}
+            return {"t": "replicated", "v": self._node(value.value, path, scope.on(self._everyone))}
         if isinstance(value, Sharded):
-            return self._sharded(value, path, replicas, distributed=True)
+            return self._table.sharded(value, path, scope.replicas, distributed=True)
         if type(value) is Agreed and isinstance(value.value, Sharded):
-            return self._sharded(value.value, path, None, distributed=False)
+            return self._table.sharded(value.value, path, None, distributed=False)
         if type(value) is Agreed:
-            return {"t": "replicated", "v": self._node(value.value, path, None)}
-        if isinstance(value, torch.nn.Module):
-            return self._module(value, path, replicas)
-        if isinstance(value, torch.optim.Optimizer):
-            self._optimizers.append(({}, value, path, replicas))
+            return {"t": "replicated", "v": self._node(value.value, path, scope.on(None))}
+        if type(value) is Verbatim and scope.verbatim:
+            return self._node(value.value, path, scope)
+        if type(value) is not Verbatim and rng.stateful(value) is None:
+            return self._other(value, path, scope)
+        if scope.verbatim:
+            return self._nested_object(value, path, scope)
+        first = len(self._flat.numbers)
+        node = self._state_dict(value, path, scope._replace(verbatim=True))
+        note_forms(self._flat, first, self._memo, path)
+        return node
+
+    def _state_dict(self, owner: Any, path: Path, scope: _Scope) -> Json:
+        if isinstance(owner, torch.nn.Module):
+            return self._module(owner, path, scope._replace(in_module=True))
+        if isinstance(owner, torch.optim.Optimizer):
+            self._optimizers.append(({}, owner, path, scope._replace(by_shard=quantizes_shards(owner))))
             return self._optimizers[-1][0]
-        if access := stateful(value):
-            return {"t": "object", "v": self._node(access.state_dict(), path, replicas)}
-        try:
-            return self._other(value, path, replicas)
-        except UnsupportedValue as error:
-            raise UnsupportedValue(f"{show(path)} {error}") from error.__cause__
+        if access := rng.stateful(owner):
+            return {"t": "object", "v": self._node(access.state_dict(), path, scope)}
+        return self._node(owner.value, path, scope)
 
-    def _count(self, keys: int, path: Path) -> None:
-        self._keys_left -= keys
-        if self._keys_left < 0:
-            raise UnsupportedValue(
-                f"{show(path) or 'the state'} takes the state past the limit of {MAX_KEYS:,} keys and items. "
-                "Put long lists of numbers in a tensor or an array."
-            )
+    def _nested_object(self, value: Any, path: Path, scope: _Scope) -> Json:
+        """One that has a state dict, and is itself in another's. That one's owner expects the object back."""
+        if kind := rng.generator_kind(value):
+            return {**self._state_dict(value, path, scope), "class": kind}
+        return self._state_dict(value, path, scope) if isinstance(value, rng.RNG) else self._other(value, path, scope)
 
-    def _other(self, value: Any, path: Path, replicas: Replicas | None) -> Json:
+    def _plain_list(self, value: Any, path: Path) -> Json:
+        """A list whose items are their own JSON, such as an optimizer's names of parameters, or `None`."""
+        kinds = set(map(type, value)) if type(value) is list else None
+        if kinds == {str}:
+            self._budget.charge_strings(path, value)
+        elif not (
+            (kinds == {float} and all(map(math.isfinite, value)))
+            or (kinds == {int} and max(map(abs, value)) <= values.LARGEST_PLAIN_INT)
+        ):
+            return None
+        return {"t": "list", "v": list(value)}
+
+    def _bytes(self, data: Any, path: Path, replicas: Replicas | None) -> int:
+        self._copied += len(data)
+        return self._table.entry(torch.from_numpy(np.frombuffer(bytearray(data), np.uint8)), path, replicas)
+
+    def _other(self, value: Any, path: Path, scope: _Scope) -> Json:
+        replicas = scope.replicas
         if type(value) in (set, frozenset):
-            return values.encode_key(value, allow_pickle=self._allow_pickle)
+            return self._inline(value, path, show(path))
         if type(value) in (bytes, bytearray):
-            return {"t": type(value).__name__, "i": self._entry(_bytes_tensor(value), path, replicas)}
+            return {"t": type(value).__name__, "i": self._bytes(value, path, replicas)}
         if type(value) in (np.ndarray, np.memmap) and (descr := values.numpy_descr(value.dtype)):
             flat = np.require(value, requirements=["C", "W", "E"]).reshape(-1)
+            self._copied += 0 if np.may_share_memory(flat, value) else flat.nbytes
             data = torch.from_numpy(flat.view(np.uint8) if flat.nbytes else np.empty(0, np.uint8))
-            return {"t": "ndarray", "i": self._entry(data, path, replicas), "dtype": descr, "shape": value.shape}
-        if isinstance(value, loaded_class("torch.distributed._shard.sharded_tensor", "ShardedTensor")):
-            raise UnsupportedValue("is a ShardedTensor. Use a DTensor, as FSDP2 and tensor parallelism do.")
-        if isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):
-            raise UnsupportedValue("belongs to a lazy module that has not run yet. Run a forward pass first.")
+            return {"t": "ndarray", "i": self._table.entry(data, path, replicas), "dtype": descr, "shape": value.shape}
+        try:
+            pickled = pickles.dump(value, allow_pickle=self._allow_pickle, in_state_dict=scope.verbatim)
+        except UnsupportedValue as error:
+            raise UnsupportedValue(f"{show(path)} {error}") from error.__cause__
         # Pickles of equal objects can differ, so they are never split among ranks.
-        data = _bytes_tensor(pickles.dump(value, allow_pickle=self._allow_pickle))
-        return {"t": "pickle", "i": self._entry(data, path, replicas and replicas._replace(first_only=True))}
+        return {"t": "pickle", "i": self._bytes(pickled, path, replicas and replicas._replace(first_only=True))}
+
+    def _inline(self, value: Any, path: Path, subject: str) -> Json:
+        """A key or a set, which is spelt out in the tree."""
+        try:
+            self._budget.charge(path, *values.measure_key(value, {}))
+            return values.encode_key(value, allow_pickle=self._allow_pickle)
+        except values.UnfitKey as error:
+            raise UnsupportedValue(f"{subject} {error}") from error.__cause__
 
     def _keys(self, keys: Any, path: Path) -> list[Json]:
-        try:
-            return [k if type(k) is str else values.encode_key(k, allow_pickle=self._allow_pickle) for k in keys]
-        except UnsupportedValue as error:
-            raise UnsupportedValue(f"a key of {show(path) or 'the state'} {error}") from None
+        self._budget.charge(path, size=sum(len(key) for key in keys if type(key) is str))
+        return [k if type(k) is str else self._inline(k, path, f"a key of {show(path) or 'the state'}") for k in keys]
 
-    def _container(self, value: Any, traits: dict[str, Any], path: Path, replicas: Replicas | None) -> Json:
+    def _special_tensor(self, tensor: torch.Tensor, path: Path, scope: _Scope) -> Json:
+        """Any but a plain, dense one."""
+        if is_dense(tensor):
+            return self._table.tensor(tensor, path, scope.replicas)
+        if layout.is_dtensor(tensor) and (scope.by_shard or subclasses.is_sharded_subclass(tensor)):
+            return self._shard(tensor, path, scope)
+        if layout.is_dtensor(tensor):
+            return self._table.tensor(tensor, path, scope.replicas)
+        if subclasses.is_subclass(tensor):
+            return self._subclass(tensor, path, scope)
+        if isinstance(tensor, loaded_class("torch.distributed._shard.sharded_tensor", "ShardedTensor")):
+            raise UnsupportedValue(
+                f"{show(path)} is a ShardedTensor. Use a DTensor, as FSDP2 and tensor parallelism do."
+            )
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnsupportedValue(
+                f"{show(path)} belongs to a lazy module that has not run yet. Run a forward pass first."
+            )
+        return self._other(tensor, path, scope)
+
+    def _subclass(self, tensor: torch.Tensor, path: Path, scope: _Scope) -> Json:
+        check_has_values(tensor, path)
+        if not (self._allow_pickle or scope.in_module or subclasses.is_registered(type(tensor))):
+            raise UnsupportedValue(
+                f"{show(path)} is a tensor of the class {type(tensor).__qualname__}, which can't be loaded without "
+                "running code. Register it with torch.serialization.add_safe_globals, or pass allow_pickle=True."
+            )
+        inner, context = subclasses.take_apart(tensor)
+        parts = self._node({"tensors": inner, "context": context}, path, scope._replace(verbatim=True))
+        return _outline("subclass", tensor, parts) | {
+            "class": subclasses.name_of(type(tensor)),
+            "stride": tensor.stride(),
+        }
+
+    def _shard(self, tensor: Any, path: Path, scope: _Scope) -> Json:
+        spread = self._table.spread(tensor, path)
+        replicas = spread.replicas if len(spread.replicas.ranks) > 1 else None
+        local = self._node(tensor._local_tensor, path, scope.on(replicas))
+        boxes = [[box.start, box.size, place.start] for box, place in spread.boxes]
+        return _outline("shard", tensor, local) | {"boxes": boxes, "label": self._ranks.label(spread.mesh_ranks)}
+
+    def _container(self, value: Any, traits: dict[str, Any], path: Path, scope: _Scope) -> Json:
         items = containers.items(value)
         if len(items) < _WORTH_A_MEMO or not isinstance(next(iter(items.values())), torch.Tensor):
-            return self._items(value, items, path, replicas) | traits
+            return self._items(value, items, path, scope) | traits
         keys = list(items)
         # 1, 1.0 and True are equal, and yet come back differently.
         if not _SAFE_KEYS.issuperset(map(type, keys)):
-            return self._items(value, items, path, replicas) | traits
+            return self._items(value, items, path, scope) | traits
         metadata = {key: copy.copy(entry) for key, entry in getattr(value, "_metadata", {}).items()}
-        given = type(value), keys, traits, replicas, metadata
-        return self._memo.stretch(
-            self._flat, path, given, list(items.values()), lambda: self._items(value, items, path, replicas) | traits
+        given = type(value), keys, traits, metadata
+        return self._stretch(
+            path, scope, given, list(items.values()), lambda: self._items(value, items, path, scope) | traits
         )
 
-    def _items(self, value: Any, items: Mapping[Any, Any], path: Path, replicas: Replicas | None) -> dict[str, Json]:
-        node = {
-            "t": containers.KINDS[type(value)],
-            "v": [self._node(v, (*path, k), replicas) for k, v in items.items()],
-        }
+    def _stretch(self, path: Path, scope: _Scope, given: object, leaves: list[Any], walk: Callable[[], Json]) -> Json:
+        return walk() if scope.by_shard else self._memo.stretch(self._flat, path, (given, scope), leaves, walk)
+
+    def _items(self, value: Any, items: Mapping[Any, Any], path: Path, scope: _Scope) -> dict[str, Json]:
+        node = {"t": containers.KINDS[type(value)], "v": [self._node(v, (*path, k), scope) for k, v in items.items()]}
         if type(value) in containers.MAPPINGS:
             node["k"] = self._keys(items, path)
         if type(value) is collections.OrderedDict and hasattr(value, "_metadata"):
@@ -164,61 +283,63 @@ class _Walk:
 
     def _metadata(self, metadata: Mapping[str, Any], path: Path) -> Json:
         """A state dict's versions, which load_state_dict consults. Nearly all are the same, so that is ready-made."""
-        path = (*path, "_metadata")
-        entries = [_VERSION_1 if v == {"version": 1} else self._node(v, (*path, k), None) for k, v in metadata.items()]
+        path, scope = (*path, "_metadata"), _Scope(verbatim=True)
+        entries = [_VERSION_1 if v == {"version": 1} else self._node(v, (*path, k), scope) for k, v in metadata.items()]
         return {"t": "dict", "v": entries, "k": self._keys(metadata, path)}
 
-    def _module(self, module: torch.nn.Module, path: Path, replicas: Replicas | None) -> Json:
+    def _module(self, module: torch.nn.Module, path: Path, scope: _Scope) -> Json:
         names = ModuleNames(module, path)
         saved = module.state_dict()
-        self._names.add_module(names, replicas)
+        self._names.add_module(names, scope.replicas)
         self._flat.modules.append(module)
+        leaves = list(saved.values())
+        if not PLAIN_TENSORS.issuperset(map(type, leaves)):
+            leaves = list(map(subclasses.plain_weight, leaves))
+
+        def entry(member: Member, value: Any) -> Json:
+            value = Agreed(value) if member.is_attribute and not scope.replicas else value
+            return self._node(value, (*path, member.name), scope.on(member.replicas or scope.replicas))
 
         def walk() -> Json:
             members = [names.member(key) for key in saved]
-            node = {
-                "t": "ordered_dict",
-                "k": [member.name for member in members],
-                "v": [
-                    self._node(value, (*path, member.name), member.replicas or replicas)
-                    for member, value in zip(members, saved.values(), strict=True)
-                ],
-            }
+            keys = self._keys([member.name for member in members], path)
+            node = {"t": "ordered_dict", "k": keys, "v": list(map(entry, members, leaves))}
             if hasattr(saved, "_metadata"):
                 node["metadata"] = self._metadata({names.member(k).name: v for k, v in saved._metadata.items()}, path)
             return node
 
-        given = weakref.ref(module), list(saved), names.wrappers, replicas, getattr(saved, "_metadata", None)
-        node = self._memo.stretch(self._flat, path, given, list(saved.values()), walk)
+        given = weakref.ref(module), list(saved), names.wrappers, getattr(saved, "_metadata", None)
+        node = self._stretch(path, scope, given, leaves, walk)
         self._module_nodes.append(node)
         config = names.hugging_face_config(self._memo)
         return {"t": "module", "v": node} | ({"config": config} if config else {})
 
-    def _optimizer(self, optimizer: torch.optim.Optimizer, path: Path, outer: Replicas | None) -> dict[str, Json]:
+    def _optimizer(self, optimizer: torch.optim.Optimizer, path: Path, scope: _Scope) -> dict[str, Json]:
         self._flat.optimizers.append(local_optimizer(optimizer))
         # A module's node is the same object for as long as the module has not changed.
         unchanged = list(map(id, self._module_nodes)), self._module_nodes, list(map(id, parameters_of(optimizer)))
         self._names = self._memo.value((path, "names"), unchanged, self._names.learnt)
         saved, replicas = named_state(optimizer, self._names)
         if replicas is None:
-            return {"t": "object", "v": self._node(saved, path, outer)}
+            return {"t": "object", "v": self._node(saved, path, scope)}
         entries = saved["state"]
 
         def walk() -> Json:
-            nodes = [self._node(entry, (*path, "state", key), replicas[key] or outer) for key, entry in entries.items()]
+            nodes = [
+                self._node(entry, (*path, "state", key), scope.on(replicas[key] or scope.replicas))
+                for key, entry in entries.items()
+            ]
             return {"t": "dict", "k": list(entries), "v": nodes}
 
-        node = self._items({}, saved | {"state": None}, path, outer)
+        node = self._items({}, saved | {"state": None}, path, scope)
         if all(type(entry) is dict for entry in entries.values()):
-            given = list(entries), list(map(list, entries.values())), replicas, outer
+            given = list(entries), list(map(list, entries.values())), replicas
             leaves = list(itertools.chain.from_iterable(map(dict.values, entries.values())))
-            node["v"][list(saved).index("state")] = self._memo.stretch(
-                self._flat, (*path, "state"), given, leaves, walk
-            )
+            node["v"][list(saved).index("state")] = self._stretch((*path, "state"), scope, given, leaves, walk)
         else:
             node["v"][list(saved).index("state")] = walk()
         if not entries:
-            self._flat.growth += self._expected_state(local_optimizer(optimizer), outer)
+            self._flat.growth += self._expected_state(local_optimizer(optimizer), scope.replicas)
         local = local_optimizer(optimizer)
         role = {"t": "optimizer", "class": type(local).__name__, "v": node}
         # The parts of a ZeroRedundancyOptimizer don't tell in which order the whole has its parameters.
@@ -236,67 +357,8 @@ class _Walk:
                 total += size // max(1, len(self._ranks.within(replicas.ranks)) if replicas else 1)
         return moments * total
 
-    def _tensor(self, tensor: torch.Tensor, path: Path, replicas: Replicas | None) -> Json:
-        if tensor.is_meta:
-            raise UnsupportedValue(f"{show(path)} is on the meta device, so it has no values. Materialize it first.")
-        kind = "parameter" if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter) else "tensor"
-        node = {"t": kind, "i": self._entry(tensor, path, replicas)}
-        return node | {"grad": True} if tensor.requires_grad else node
 
-    def _keep(self, tensor: torch.Tensor) -> int:
-        self._flat.tensors.append(tensor)
-        return len(self._flat.tensors) - 1
-
-    def _sharded(self, sharded: Sharded, path: Path, replicas: Replicas | None, *, distributed: bool) -> Json:
-        if any(tensor.is_meta for _, tensor in sharded.pieces):
-            raise UnsupportedValue(f"{show(path)} is on the meta device, so it has no values. Materialize it first.")
-        table, key, parts = self._flat.table, unique(path), []
-        table.append([values.dtype_name(sharded.dtype), sharded.global_shape, key, "cpu", distributed])
-        for box, tensor in () if sharded.replica else boxes_of(sharded):
-            source = self._keep(tensor)
-            for part in self._ranks.my_parts(key, box, tensor.element_size(), replicas) if replicas else [box]:
-                parts.append(Part(part, source, None if part == box else part.slices_in(box)))
-        self._flat.shared.append(Shared(key, sharded.dtype, sharded.global_shape, parts, path))
-        return {"t": "tensor", "i": len(table) - 1}
-
-    def _entry(self, tensor: torch.Tensor, path: Path, replicas: Replicas | None) -> int:
-        """Add a tensor to the table, unless it is tied to one that is there."""
-        table = self._flat.table
-        distributed = type(tensor) is not torch.Tensor and layout.is_dtensor(tensor)
-        number = self._flat.numbers.setdefault(identity(tensor), len(table))
-        if number < len(table):
-            return number
-        device, shape = "cpu" if tensor.is_cpu else tensor.device.type, tuple(tensor.shape)
-        table.append([values.dtype_name(tensor.dtype), shape, None, device, distributed])
-        if distributed and layout.is_dtensor(tensor):
-            try:
-                spread = layout.spread(tensor)
-            except UnsupportedValue as error:
-                raise UnsupportedValue(f"{show(path)} {error}") from None
-            if (
-                len(self._ranks.within(spread.mesh_ranks)) * len(spread.replicas.ranks) < len(spread.mesh_ranks)
-                and spread.boxes
-            ):
-                raise UnsupportedValue(
-                    f"{show(path)} is sharded over ranks that are not all saving. Give the Checkpointer a "
-                    "process_group that has its whole mesh."
-                )
-            self._share(tensor._local_tensor, path, spread)
-        elif replicas and tensor.numel():
-            self._share(tensor, path, layout.Spread(((Box.whole(shape), Box.whole(shape)),), replicas.ranks, replicas))
-        else:
-            self._flat.own.append(Own(self._keep(tensor), number, tensor.dtype, shape, path))
-        return number
-
-    def _share(self, local: torch.Tensor, path: Path, spread: layout.Spread) -> None:
-        entry, source, whole = self._flat.table[-1], self._keep(local), Box.whole(local.shape)
-        key = entry[2] = unique(path) + self._ranks.label(spread.mesh_ranks)
-        parts = []
-        for box, place in spread.boxes:
-            for part in self._ranks.my_parts(key, box, local.element_size(), spread.replicas):
-                start = tuple(
-                    at - origin + to for at, origin, to in zip(part.start, box.start, place.start, strict=True)
-                )
-                inside = Box(start, part.size)
-                parts.append(Part(part, source, None if inside == whole else inside.slices_in(whole)))
-        self._flat.shared.append(Shared(key, local.dtype, entry[1], parts, path))
+def _outline(kind: str, tensor: torch.Tensor, inner: Json) -> dict[str, Json]:
+    """The node of a tensor that is made of other values."""
+    node = {"t": kind, "dtype": values.dtype_name(tensor.dtype), "shape": tuple(tensor.shape), "v": inner}
+    return node | {"parameter": isinstance(tensor, torch.nn.Parameter), "grad": tensor.requires_grad}

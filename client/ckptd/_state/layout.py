@@ -1,18 +1,20 @@
 """Which boxes of a tensor this rank holds, and which of those it is the one to save."""
 
+import dataclasses
 import functools
 import itertools
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 import xxhash
 
 from .._exceptions import UnsupportedValue
 from .._pieces import Box
+from .paths import Path, show
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -110,11 +112,36 @@ def _spread(
 def spread(tensor: "DTensor") -> Spread:
     """Raises `UnsupportedValue` with a message that lacks only its subject."""
     mesh = tensor.device_mesh
-    if type(tensor._local_tensor) not in (torch.Tensor, torch.nn.Parameter):
-        raise UnsupportedValue(f"is a DTensor of {type(tensor._local_tensor).__name__}. Convert it to plain tensors.")
     if (at := mesh.get_coordinate()) is None:
         return Spread((), tuple(mesh.mesh.flatten().tolist()), Replicas(()))
     return _spread(tensor.shape, tensor._local_tensor.shape, mesh, tuple(tensor.placements), tuple(at))
+
+
+def spread_at(tensor: Any, path: Path) -> Spread:
+    """As `spread`, with the key path in its errors."""
+    try:
+        return spread(tensor)
+    except UnsupportedValue as error:
+        raise UnsupportedValue(f"{show(path)} {error}") from None
+
+
+def around(local: torch.Tensor, like: Any) -> "DTensor":
+    """A DTensor that lies as `like` does. Unlike `from_local`, this neither moves `local` nor makes a view of it."""
+    from torch.distributed.tensor import DTensor
+
+    spec = like._spec
+    if spec.tensor_meta.dtype != local.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type, unused-ignore]
+
+
+def empty_like(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Plain memory that lies as `like` does, even if that is of a subclass."""
+    local = like._local_tensor if is_dtensor(like) else like
+    if type(local) in (torch.Tensor, torch.nn.Parameter):
+        return torch.empty_like(like, dtype=dtype, requires_grad=False)
+    made = torch.empty(local.shape, dtype=dtype, device=local.device)
+    return made if local is like else around(made, like)
 
 
 def local_tensor(tensor: "DTensor") -> torch.Tensor:

@@ -42,6 +42,8 @@ def _classes(module: torch.nn.Module) -> set[type]:
 class Member(NamedTuple):
     name: str
     replicas: Replicas | None
+    # Under DDP: whether it is neither a parameter nor a buffer, as a metric's counts are. Each rank has its own.
+    is_attribute: bool = False
 
 
 class ModuleNames:
@@ -75,7 +77,7 @@ class ModuleNames:
             return Member(key, None)
         parts, kept = key.split("."), []
         module: torch.nn.Module | None = self.module
-        ddp, below_ddp, is_buffer = None, 0, False
+        ddp, below_ddp, is_buffer, is_attribute = None, 0, False, False
         at = 0
         while at < len(parts):
             if module is not None and (inner := self._inner.get(type(module))):
@@ -87,17 +89,33 @@ class ModuleNames:
                 continue
             kept.append(parts[at])
             is_buffer = module is None or parts[at] not in module._parameters
+            is_attribute = module is not None and parts[at] in vars(module)
             module = module._modules.get(parts[at]) if module is not None else None
             at += 1
         name = ".".join(kept)
         if ddp is None or ".".join(parts[below_ddp:]) in ddp.parameters_to_ignore or name.endswith("_extra_state"):
             return Member(name, None)
+        if is_attribute:
+            return Member(name, None, is_attribute=True)
         if id(ddp) not in self._ranks:
             self._ranks[id(ddp)] = tuple(dist.get_process_group_ranks(ddp.process_group))
         if not is_buffer:
             return Member(name, Replicas(self._ranks[id(ddp)]))
         # Buffers differ after a forward pass. The next one starts from the first rank's.
         return Member(name, Replicas(self._ranks[id(ddp)], first_only=True) if ddp.broadcast_buffers else None)
+
+    def key_of(self, name: str) -> str:
+        """The key that `load_state_dict` takes for a canonical name, which the module need not have."""
+        module: torch.nn.Module | None = self.module
+        parts = []
+        for part in name.split("."):
+            while module is not None and (inner := self._inner.get(type(module))):
+                # This one's own hook puts its name back.
+                parts += [inner] * (inner != "_checkpoint_wrapped_module")
+                module = module._modules[inner]
+            parts.append(part)
+            module = module._modules[part] if module is not None and part in module._modules else None
+        return ".".join(parts)
 
     def hugging_face_config(self, memo: Memo) -> str | None:
         """The JSON that `from_pretrained` needs beside the weights, if this is a transformers model."""

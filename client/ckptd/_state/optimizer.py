@@ -64,6 +64,11 @@ def local_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     return getattr(optimizer, "optim", optimizer) if isinstance(optimizer, zero) else optimizer
 
 
+def quantizes_shards(optimizer: torch.optim.Optimizer) -> bool:
+    """torchao's choose by a shard's size whether to quantize it, so one rank's may be plain and another's not."""
+    return any(cls.__module__.startswith("torchao.") for cls in type(local_optimizer(optimizer)).__mro__)
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -84,6 +89,9 @@ def named_state(
     parameters = parameters_of(local)
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     if len(numbers) != len(parameters) or not saved["state"].keys() <= set(numbers):
+        return saved, None
+    if len(saved) > 2 and numbers != list(range(len(numbers))):
+        # Its other entries may go by these numbers, so they must come back as they are.
         return saved, None
     replicas = names.describe(parameters)
     if len(replicas) != len(numbers):

@@ -1,17 +1,22 @@
 """Plans an optimizer's restore, under any layout, whether or not it has ever stepped."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, TypeGuard
 
 import torch
 
 from ckptd_proto import text
 
 from .._exceptions import Corrupt, StateMismatch
+from .._log import log
 from . import layout
-from .build import Builder
-from .flat import identity
+from .build import ABSENT, Builder
+from .flat import identity, is_dense
+from .group_order import Move
+from .in_place import is_fillable
 from .optimizer import ParameterNames, local_optimizer, parameters_of
+from .own_loading import is_stock
 from .paths import show
 from .saved import Cursor, Node, Stored
 
@@ -40,7 +45,26 @@ def _groups(optimizer: Node) -> list[Node]:
     return list(optimizer.children["param_groups"].children.values())
 
 
+def state_by_position(optimizer: torch.optim.Optimizer, cursor: Cursor, like: Any) -> Any:
+    """For an optimizer whose state dict has a form of its own: `like`, with each parameter standing in for its state.
+
+    That is how the state of one that has not stepped yet is known to lie across the ranks.
+    """
+    states = cursor.child("state")
+    if like is ABSENT or not (isinstance(like, dict) and isinstance(like.get("state"), dict) and states.exists):
+        return like
+    entries = {}
+    for number, parameter in enumerate(parameters_of(optimizer)):
+        if layout.is_dtensor(parameter) and (entry := states.child(number)).exists:
+            entries[number] = {
+                k: parameter for k, node in entry.sample.children.items() if node.shape == parameter.shape
+            }
+    return like | {"state": like["state"] | {n: some | like["state"].get(n, {}) for n, some in entries.items()}}
+
+
 class OptimizerPlan:
+    """One that is not stock gets new tensors and is asked no questions, as its own code may convert anything."""
+
     def __init__(self, builder: Builder, optimizer: torch.optim.Optimizer, cursor: Cursor) -> None:
         self._builder = builder
         self._outer = optimizer
@@ -48,10 +72,12 @@ class OptimizerPlan:
         self._parameters = parameters_of(self._optimizer)
         self._cursor = cursor
         self._where = show(cursor.path)
-        # Other optimizers may keep state of any shape. torch's own follows the parameter's.
-        self._regular = type(self._optimizer).__module__.startswith("torch.optim") and not isinstance(
-            self._optimizer, torch.optim.LBFGS
-        )
+        self._stock = is_stock(self._optimizer)
+        self._is_torchs = type(self._optimizer).__module__.startswith("torch.optim")
+        self._unsettled: set[int] = set()
+        # Settings that were not saved, by group, for those that the optimizer does not supply as it loads.
+        self._fallbacks: list[dict[str, Any]] = []
+        self.move: Move | None = None
         self._loaded: dict[Any, Any] = {}
         self.claimed: set[str] = set()
         self.unclaimed: set[str] = set()
@@ -59,14 +85,17 @@ class OptimizerPlan:
     def _mismatch(self, problem: str) -> StateMismatch:
         return StateMismatch(f"{self._where} {problem} Pass skip=[{self._where!r}] to start it afresh.")
 
-    def plan(self, names: ParameterNames, skipped_tensors: set[Hashable]) -> None:
+    def plan(self, names: ParameterNames, skipped_tensors: set[Hashable], unsettled: set[int]) -> None:
+        """`unsettled` has the ids of the parameters whose modules convert, which may rename and resize them."""
+        self._unsettled = unsettled
         cursor, skip = self._cursor, self._builder.skip
         states = cursor.child("state")
         aliases = names.keys(self._parameters)
         no_state = skip.cover(states.path)
         # A parameter that keeps its values keeps its moments too.
         skipped = [
-            identity(parameter) in skipped_tensors or skip.cover((*states.path, keys[0]), dotted=True)
+            (bool(skipped_tensors) and _is_among(parameter, skipped_tensors))
+            or skip.cover((*states.path, keys[0]), dotted=True)
             for parameter, keys in zip(self._parameters, aliases, strict=True)
         ]
         trees = [cursor.own] if cursor.own else cursor.everyone
@@ -105,7 +134,8 @@ class OptimizerPlan:
         lists = [[_members(group) for group in _groups(tree)] for tree in trees]
         known = {key for groups in lists for members in groups for key in members}
         if any(isinstance(key, str) for key in known) and any(isinstance(keys[0], str) for keys in aliases):
-            return [next((key for key in keys if key in known), None) for keys in aliases]
+            found = [next((key for key in keys if key in known), None) for keys in aliases]
+            return self._with_renamed(found, [key for groups in lists for members in groups for key in members])
         if not aliases:
             return []
         # One side has no names, so position is all there is to go by.
@@ -116,20 +146,41 @@ class OptimizerPlan:
             raise self._mismatch(f"has groups of {sizes} parameters, but was saved with {list(map(len, lists[0]))}.")
         return [key for members in lists[0] for key in members]
 
+    def _with_renamed(self, found: list[Hashable | None], saved: list[Hashable]) -> list[Hashable | None]:
+        """Parameters that their module renames as it loads go by their order, as in PyTorch."""
+        lacking = [number for number, key in enumerate(found) if key is None]
+        taken = set(found)
+        spare = [key for key in dict.fromkeys(saved) if key not in taken]
+        if len(spare) != len(lacking) or any(id(self._parameters[n]) not in self._unsettled for n in lacking):
+            return found
+        renamed = dict(zip(lacking, spare, strict=True))
+        return [renamed.get(number, key) for number, key in enumerate(found)]
+
     def _param_groups(self, keys: list[Hashable | None], trees: list[Node]) -> list[dict[str, Any]]:
-        saved = [(set(_members(group)), group) for tree in trees for group in _groups(tree)]
-        groups, start = [], 0
+        saved = [(set(_members(group)), group, at) for tree in trees for at, group in enumerate(_groups(tree))]
+        groups, start, positions = [], 0, []
         for position, live in enumerate(self._optimizer.param_groups):
             numbers = range(start, start + len(live["params"]))
             start = numbers.stop
             mine = {keys[number] for number in numbers}
-            sources = [group for members, group in saved if members & mine]
-            if not sources and not numbers:
-                sources = _groups(trees[0])[position : position + 1]
+            found = [(group, at) for members, group, at in saved if members & mine]
+            if not found and not numbers:
+                found = [(group, position) for group in _groups(trees[0])[position : position + 1]]
+            positions.append(found[0][1] if found else position)
             settings = dict(live)
-            if sources and not self._builder.skip.cover((*self._cursor.path, "param_groups")):
-                settings = self._settings(position, live, sources)
+            if found and not self._builder.skip.cover((*self._cursor.path, "param_groups")):
+                settings = self._settings(position, live, [group for group, _ in found])
+            self._fallbacks.append({name: live[name] for name in self._optimizer.defaults if name in live})
             groups.append(settings | {key: live[key] for key in _MEMBERS if key in live} | {"params": list(numbers)})
+        count = len(_groups(trees[0]))
+        if positions != list(range(count)) and all(at < count for at in positions):
+            self.move = Move(self._outer, self._cursor.path, count, positions)
+            if "initial_lr" in groups[0] and len({repr(group.get("initial_lr")) for group in groups}) > 1:
+                log.warning(
+                    "%s has its groups in another order than it was saved with. Each keeps its own rate, but a "
+                    "scheduler whose state is loaded apart from this restore would swap them.",
+                    self._where,
+                )
         return groups
 
     def _settings(self, position: int, live: dict[str, Any], sources: list[Node]) -> dict[str, Any]:
@@ -146,62 +197,127 @@ class OptimizerPlan:
         unknown = [name for name in self._optimizer.defaults if name not in first.children]
         # A state dict from elsewhere names no class. A later torch may add a setting or two, but not replace them.
         foreign = saved_class is None and any(n not in live and n != "initial_lr" for n in names) and len(unknown) > 1
-        if unknown and (foreign or saved_class not in (None, live_class)):
+        if self._stock and unknown and (foreign or saved_class not in (None, live_class)):
             raise self._mismatch(f"is a {live_class}, but was saved from {saved_class or 'another kind of optimizer'}.")
         group = Cursor(self._builder.saved, (*self._cursor.path, "param_groups", position), first, None)
-        kept = {name: live[name] for name in live if name in unknown or self._builder.skip.cover((*group.path, name))}
+        kept = {name: live[name] for name in live if self._builder.skip.cover((*group.path, name))}
         return {str(name): self._builder.value(group.child(name)) for name in names} | kept
 
     def _entry(self, entry: Cursor, parameter: torch.Tensor) -> Any:
-        live = self._optimizer.state.get(parameter, {})
-
-        made: dict[Stored, torch.Tensor] = {}
-
-        def allocate(cursor: Cursor, stored: Stored) -> torch.Tensor:
-            # What was one tensor is one again, so naming it often takes no more memory.
-            if stored not in made:
-                made[stored] = place_for(cursor, stored)
-            return made[stored]
-
-        def place_for(cursor: Cursor, stored: Stored) -> torch.Tensor:
-            name = cursor.path[-1]
-            if self._regular and stored.shape and not _broadcasts(stored.shape, parameter.shape):
-                raise self._mismatch(
-                    f"has a parameter of shape {list(parameter.shape)} where the checkpoint has {show(cursor.path)}, "
-                    f"{cursor.sample}. Are the parameters in the same order?"
-                )
-            current = live.get(name) if len(cursor.path) == len(entry.path) + 1 else None
-            if isinstance(current, torch.Tensor) and (current.dtype, current.shape) == (stored.dtype, stored.shape):
-                settled = not layout.is_dtensor(current) or not any(p.is_partial() for p in current.placements)
-                if settled and current.layout is torch.strided and current.is_contiguous():
-                    return current
-            if stored.shape == parameter.shape and (stored.shape or stored.distributed or name not in _COUNTERS):
-                if not layout.is_dtensor(parameter):
-                    self._builder.saved.vouch_for(stored)
-                return torch.empty_like(parameter, dtype=stored.dtype, requires_grad=False)
-            if layout.is_dtensor(parameter) and (stored.distributed or (self._regular and stored.shape)):
-                return _replicated_like(parameter, self._builder.empty(stored, parameter.device))
-            return self._builder.empty(stored, parameter.device if stored.shape else "cpu")
-
-        return self._builder.value(entry, allocate=allocate)
+        if torch.nn.parameter.is_lazy(parameter):
+            return self._builder.value(entry)
+        # Other optimizers may keep state of any shape. torch's own follows the parameter's.
+        regular = self._stock and self._is_torchs and not isinstance(self._optimizer, torch.optim.LBFGS)
+        live = self._optimizer.state.get(parameter, {}) if self._stock else {}
+        places = _Places(self._builder, entry, parameter, live if isinstance(live, Mapping) else {}, regular)
+        if regular and id(parameter) not in self._unsettled:
+            for name, node in entry.sample.children.items():
+                if node.shape and not _broadcasts(node.shape, parameter.shape):
+                    raise self._mismatch(
+                        f"has a parameter of shape {list(parameter.shape)} where the checkpoint has "
+                        f"{show((*entry.path, name))}, {node}. Are the parameters in the same order?"
+                    )
+        return self._builder.value(entry, allocate=places)
 
     def apply(self) -> torch.optim.Optimizer:
         optimizer = self._optimizer
-        optimizer.load_state_dict(self._loaded)
-        for number, entry in self._loaded["state"].items():
-            loaded = optimizer.state[self._parameters[number]]
-            for name, value in entry.items() if isinstance(entry, Mapping) else ():
-                # load_state_dict casts every tensor to its parameter's dtype, and garbles strings.
-                cast = loaded.get(name)
-                if isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor):
-                    if cast.dtype != value.dtype:
-                        loaded[name] = value.to(cast.device) if value.dim() else value
-                elif name in loaded and not isinstance(cast, torch.Tensor):
-                    loaded[name] = value
+        with self._uncast() if self._stock else contextlib.nullcontext():
+            optimizer.load_state_dict(self._loaded)
+        for group, fallbacks in zip(optimizer.param_groups, self._fallbacks, strict=False):
+            for name, value in fallbacks.items():
+                group.setdefault(name, value)
         if optimizer is not self._outer:
             for outer, group in zip(self._outer.param_groups, optimizer.param_groups, strict=True):
                 outer.update({key: value for key, value in group.items() if key not in _MEMBERS})
         return self._outer
+
+    @contextlib.contextmanager
+    def _uncast(self) -> Iterator[None]:
+        """The stock load casts every tensor to its parameter's dtype, and garbles strings. Have it leave them be.
+
+        That is done just before `__setstate__`, so whatever that method makes of them stays.
+        """
+        optimizer: Any = self._optimizer
+        set_state = optimizer.__setstate__
+
+        def put_back(loaded: dict[str, Any]) -> None:
+            for number, entry in self._loaded["state"].items():
+                parameter = self._parameters[number]
+                loaded["state"][parameter] = self._as_saved(entry, loaded["state"][parameter])
+            set_state(loaded)
+
+        optimizer.__setstate__ = put_back
+        try:
+            yield
+        finally:
+            del optimizer.__setstate__
+
+    def _as_saved(self, saved: Any, cast: Any) -> Any:
+        if isinstance(saved, dict) and isinstance(cast, dict):
+            # In place, as the stock load also makes a plain dict of any other.
+            for name, value in saved.items():
+                saved[name] = self._as_saved(value, cast[name])
+            return saved
+        if not (isinstance(saved, torch.Tensor) and isinstance(cast, torch.Tensor)):
+            return saved
+        # torch's own steps need at least their parameter's precision. Someone must have shrunk these to store them.
+        is_shrunk = saved.is_floating_point() and saved.dim() and saved.element_size() < cast.element_size()
+        if cast.dtype == saved.dtype or (self._is_torchs and is_shrunk):
+            return cast
+        return saved.to(cast.device) if saved.dim() else saved
+
+
+class _Places:
+    """Gives memory to one parameter's state. `live` is what it has now, to be filled in place where it fits."""
+
+    def __init__(
+        self, builder: Builder, entry: Cursor, parameter: torch.Tensor, live: Mapping[Any, Any], regular: bool
+    ) -> None:
+        self.parameter = parameter
+        self._builder = builder
+        self._depth = len(entry.path) + 1
+        self._live = live
+        self._regular = regular
+        self._made: dict[Stored, torch.Tensor] = {}
+        self._reused: set[Hashable] = set()
+
+    def __call__(self, cursor: Cursor, stored: Stored) -> torch.Tensor:
+        # What was one tensor is one again, so naming it often takes no more memory.
+        if stored not in self._made:
+            current = self._live.get(cursor.path[-1]) if len(cursor.path) == self._depth else None
+            self._made[stored] = current if self._reuse(current, stored) else self._new(cursor.path[-1], stored)
+        return self._made[stored]
+
+    def _reuse(self, current: Any, stored: Stored) -> TypeGuard[torch.Tensor]:
+        if not is_fillable(current) or (current.dtype, current.shape) != (stored.dtype, stored.shape):
+            return False
+        if layout.is_dtensor(current) and any(placement.is_partial() for placement in current.placements):
+            return False
+        if not current.is_contiguous() or stored.order:
+            return False
+        # Some optimizers begin with one tensor under two names, or with the parameter itself.
+        key = identity(current)
+        if key in self._reused or (not self._regular and _is_among(self.parameter, {key})):
+            return False
+        self._reused.add(key)
+        return True
+
+    def _new(self, name: Hashable, stored: Stored) -> torch.Tensor:
+        parameter, builder = self.parameter, self._builder
+        is_sharded = layout.is_dtensor(parameter)
+        if stored.shape == parameter.shape and (stored.shape or stored.distributed or name not in _COUNTERS):
+            if not is_sharded and not self._regular and stored.order:
+                return builder.empty(stored, parameter.device)
+            if not is_sharded:
+                builder.saved.vouch_for(stored)
+            return layout.empty_like(parameter, stored.dtype)
+        if is_sharded and (stored.distributed or (self._regular and stored.shape)):
+            return _replicated_like(parameter, builder.empty(stored, parameter.device))
+        return builder.empty(stored, parameter.device if stored.shape else "cpu")
+
+
+def _is_among(parameter: torch.Tensor, identities: set[Hashable]) -> bool:
+    return (is_dense(parameter) or layout.is_dtensor(parameter)) and identity(parameter) in identities
 
 
 def _broadcasts(shape: tuple[int, ...], to: torch.Size) -> bool:

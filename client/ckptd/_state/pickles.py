@@ -14,6 +14,7 @@ from .._exceptions import UnsupportedValue
 # Pickles that have been seen to load. Most are the same at every save, and trying takes longer than making them.
 _loadable: set[bytes] = set()
 _LOADABLE_KEPT = 100_000
+_GIVE_STATE = "Leave it out, or give it state_dict() and load_state_dict()."
 _COPIERS = ("bytearray", "set", "encode", "OrderedDict", "Counter", "Size")
 
 
@@ -83,16 +84,34 @@ def _refused_global(error: Exception) -> str:
     return f" (it needs {found[1]})" if found else ""
 
 
-def dump(value: object, *, allow_pickle: bool) -> bytes:
+def _remedy(value: object, in_state_dict: bool) -> str | None:
+    """For values that people often put in a state by mistake."""
+    if isinstance(value, torch.utils.data.DataLoader | torch.utils.data.dataloader._BaseDataLoaderIter):
+        return (
+            "It does not know its place in the data, so a resumed job would start the epoch again. Use a stateful "
+            "loader, such as torchdata's StatefulDataLoader, and put the loader itself in the state."
+        )
+    if in_state_dict and callable(getattr(type(value), "state_dict", None)):
+        return (
+            "Have the state_dict() that it is in hold this object's own state_dict() instead, "
+            "or pass allow_pickle=True to save a copy of the object, as torch.save does."
+        )
+    return None
+
+
+def dump(value: object, *, allow_pickle: bool, in_state_dict: bool = False) -> bytes:
     """Raises `UnsupportedValue` with a message that lacks only its subject, the key path."""
     what = f"holds a {type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "")
-    file = io.BytesIO()
+    file, remedy = io.BytesIO(), _remedy(value, in_state_dict)
+    if remedy and not allow_pickle and type(value) not in torch.serialization.get_safe_globals():
+        # Without trying, which would copy a whole dataset or model.
+        raise UnsupportedValue(f"{what}. {remedy}")
     try:
         torch.save(value, file)
     except Exception as error:
-        raise UnsupportedValue(
-            f"{what}, which can't be pickled ({error}). Leave it out, or give it state_dict() and load_state_dict()."
-        ) from error
+        if remedy is None or in_state_dict:
+            remedy = "Put plain values in its place." if in_state_dict else _GIVE_STATE
+        raise UnsupportedValue(f"{what}, which can't be pickled ({error}). {remedy}") from error
     if not allow_pickle and (digest := xxhash.xxh3_128_digest(file.getvalue())) not in _loadable:
         try:
             _load_safely(file.getvalue(), "cpu")
@@ -100,10 +119,10 @@ def dump(value: object, *, allow_pickle: bool) -> bytes:
                 _loadable.clear()
             _loadable.add(digest)
         except Exception as error:
+            protocol = "" if in_state_dict else "give it state_dict() and load_state_dict(), "
             raise UnsupportedValue(
                 f"{what}, which can't be loaded without running code{_refused_global(error)}. Use plain values, "
-                "give it state_dict() and load_state_dict(), register it with "
-                "torch.serialization.add_safe_globals, or pass allow_pickle=True."
+                f"{protocol}register it with torch.serialization.add_safe_globals, or pass allow_pickle=True."
             ) from None
     return file.getvalue()
 

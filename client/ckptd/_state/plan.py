@@ -1,6 +1,7 @@
 """Plans a restore into a live state. Planning checks everything and changes nothing."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,36 +13,36 @@ from ckptd_proto.limits import MAX_DEPTH
 from .._exceptions import StateMismatch, UnsupportedValue
 from .._log import log
 from .._models import Replicated
-from . import containers, layout, values
+from . import containers, subclasses, values
 from .build import ABSENT, Builder, mismatch
-from .flat import identity, is_dense
+from .group_order import check_schedulers
+from .in_place import InPlace, is_fillable
+from .module_plan import ModulePlan
 from .modules import ModuleNames
 from .optimizer import ParameterNames
-from .optimizer_plan import OptimizerPlan, is_optimizer_state
+from .optimizer_plan import OptimizerPlan, is_optimizer_state, state_by_position
 from .paths import Path, show
-from .rng import stateful
-from .saved import Cursor, Stored
+from .rng import RNG, stateful
+from .saved import Cursor, Read
 from .sharded import Sharded
 
 # Run after the reads. It changes the live value where it can, and returns what belongs in its place.
 Finish = Callable[[], Any]
 
 
-def _is_tensor(value: object) -> bool:
-    return is_dense(value) or layout.is_dtensor(value)
-
-
-def _holds_live_objects(value: Any, depth: int = 0) -> bool:
+def _holds_live_objects(value: Any, seen: set[tuple[int, int]], depth: int = 0) -> bool:
     """Whether there is something in `value` to fill in place. Otherwise it is simply replaced."""
     if type(value) in containers.KINDS:
         if depth > MAX_DEPTH:
             raise UnsupportedValue(f"the state contains itself, or is nested more than {MAX_DEPTH} deep.")
-        return any(_holds_live_objects(item, depth + 1) for item in containers.items(value).values())
+        if (id(value), depth) in seen:
+            return False
+        seen.add((id(value), depth))
+        return any(_holds_live_objects(item, seen, depth + 1) for item in containers.items(value).values())
     if values.encode(value) is not values.NOT_PLAIN:
         return False
-    return (
-        isinstance(value, Replicated | Sharded) or _is_tensor(value) or _is_array(value) or stateful(value) is not None
-    )
+    is_tensor = is_fillable(value) or subclasses.has_subclass(value)
+    return is_tensor or isinstance(value, Replicated | Sharded) or _is_array(value) or stateful(value) is not None
 
 
 def _is_array(value: Any) -> bool:
@@ -55,12 +56,16 @@ class RestorePlan:
         self._resized = resized
         self._names = ParameterNames()
         self._optimizers: list[OptimizerPlan] = []
-        self._filled: dict[Hashable, tuple[Stored, Path, object]] = {}
-        self._skipped: set[Hashable] = set()
+        self._modules: list[ModulePlan] = []
+        self._in_place = InPlace(builder)
+        # The objects and plain values that get their saved tree whole.
+        self._whole: list[tuple[Any, Cursor]] = []
         self._missing: list[Path] = []
         # Saved keys that this rank has no place for, and those it has. Another stage may take the former.
         self.unclaimed: set[str] = set()
         self.claimed: set[str] = set()
+        # Saved keys that a module's own code will be given, unless another stage takes them.
+        self.offered: set[str] = set()
         self._state = state
         self._finishes = self._children(state, builder.saved.root())
         for prefix in sorted(self._skip.unused):
@@ -73,10 +78,28 @@ class RestorePlan:
                 f"the checkpoint lacks {text.listing(missing)}, which the state has. "
                 f"Pass skip=[{missing[0]!r}{', ...' if missing[1:] else ''}] to keep the current value."
             )
+        self._converting = [plan for plan in self._modules if plan.converts]
+        skipped = {key for plan in self._modules for key in plan.skipped}
+        unsettled = {id(parameter) for plan in self._converting for parameter in plan.module.parameters()}
         for optimizer in self._optimizers:
-            optimizer.plan(self._names, self._skipped)
+            optimizer.plan(self._names, skipped, unsettled)
             self.claimed |= optimizer.claimed
             self.unclaimed |= optimizer.unclaimed
+            if optimizer.move:
+                check_schedulers(optimizer.move, self._whole)
+
+    def convert(self, read: Callable[[Sequence[Read]], None], elsewhere: Collection[str]) -> None:
+        """Load the modules that convert. If one refuses, nothing has changed.
+
+        `elsewhere` has the offered keys that another rank has a place for.
+        """
+        for plan in self._converting:
+            plan.take_offered(elsewhere)
+            read(plan.reads)
+        with contextlib.ExitStack() as stack:
+            for plan in self._converting:
+                stack.enter_context(plan.undone_on_failure())
+                plan.load()
 
     def apply(self) -> None:
         for key, finish in self._finishes.items():
@@ -98,15 +121,17 @@ class RestorePlan:
                 self._missing.append(child.path)
         return finishes
 
-    def _account(self, cursor: Cursor, taken: Iterable[Hashable], *, dotted: bool = False) -> None:
+    def _account(self, cursor: Cursor, taken: Iterable[Hashable]) -> None:
         taken = set(taken)
         self.claimed.update(show((*cursor.path, key)) for key in taken)
         extra = [(*cursor.path, key) for key in cursor.child_keys() if key not in taken]
-        self.unclaimed.update(show(path) for path in extra if not self._skip.cover(path, dotted))
+        self.unclaimed.update(show(path) for path in extra if not self._skip.cover(path))
 
     def _fill(self, live: Any, cursor: Cursor) -> Finish:
-        if _is_tensor(live):
-            return self._tensor(live, cursor)
+        if is_fillable(live) and not cursor.sample.is_made_of_parts:
+            return _constant(self._in_place.fill(live, cursor, self._in_place.check(live, cursor)))
+        if is_fillable(live) or subclasses.has_subclass(live):
+            return self._subclass(live, cursor)
         if _is_array(live):
             return self._array(live, cursor)
         if isinstance(live, Sharded):
@@ -120,7 +145,7 @@ class RestorePlan:
             self._optimizers.append(OptimizerPlan(self._builder, live, cursor))
             return self._optimizers[-1].apply
         if type(live) in containers.KINDS:
-            if _holds_live_objects(live):
+            if _holds_live_objects(live, set()):
                 return self._container(live, cursor)
         elif stateful(live):
             return self._object(live, cursor)
@@ -130,31 +155,16 @@ class RestorePlan:
                 "optimizer itself in the state, or call its load_state_dict() afterwards.",
                 show(cursor.path),
             )
+        self._whole.append((live, cursor))
         new = self._builder.value(cursor, live)
         return lambda: _replace(live, new)
 
-    def _tensor(self, live: torch.Tensor, cursor: Cursor) -> Finish:
-        if live.is_meta:
-            raise StateMismatch(f"{show(cursor.path)} is on the meta device. Give it memory first, with to_empty().")
-        node = self._builder.source_for(cursor, live)
-        stored = node.stored if node.kind in ("tensor", "parameter") else None
-        if stored is None or (stored.dtype, stored.shape) != (live.dtype, tuple(live.shape)):
+    def _subclass(self, live: torch.Tensor, cursor: Cursor) -> Finish:
+        """For a tensor that is of a subclass in the state, in the checkpoint, or in both."""
+        if cursor.sample.kind != "pickle" and cursor.sample.shape != tuple(live.shape):
             raise mismatch(cursor, f"a {values.dtype_name(live.dtype)} {list(live.shape)} tensor")
-        if is_dense(live) and any(n > 1 and step == 0 for n, step in zip(live.shape, live.stride(), strict=True)):
-            # An expanded tensor has too little memory to hold other values.
-            new = torch.empty(live.shape, dtype=live.dtype, device=live.device)
-            self._builder.read_into(cursor, stored, new)
-            return lambda: new
-        key = identity(live)
-        if key not in self._filled:
-            self._filled[key] = stored, cursor.path, live
-            self._builder.read_into(cursor, stored, live)
-        elif not self._builder.saved.same_bytes(stored, self._filled[key][0]):
-            raise StateMismatch(
-                f"{show(self._filled[key][1])} and {show(cursor.path)} are one tensor in the state, but differ in the "
-                "checkpoint. Untie them, or skip one."
-            )
-        return lambda: live
+        new = self._builder.value(cursor, live)
+        return lambda: live if subclasses.copy_exactly(live, new) else new
 
     def _array(self, live: np.ndarray[Any, Any], cursor: Cursor) -> Finish:
         node = cursor.agreed()
@@ -205,37 +215,17 @@ class RestorePlan:
         return finish
 
     def _module(self, module: torch.nn.Module, cursor: Cursor) -> Finish:
-        names = ModuleNames(module, cursor.path)
-        if not cursor.sample.is_container or containers.is_sequence(cursor.sample.kind):
-            raise mismatch(cursor, "a module")
-        live = module.state_dict()
-        self._names.add_module(names)
-        finishes: dict[str, Finish] = {}
-        taken, absent = [], []
-        for key, value in live.items():
-            child = cursor.child(names.member(key).name)
-            if self._skip.cover(child.path, dotted=True):
-                self._skipped.update([identity(value)] if _is_tensor(value) else [])
-                continue
-            if not child.exists and cursor.child(key).exists:
-                # Someone saved the wrapper's own state_dict(), prefixes and all.
-                child = cursor.child(key)
-            if not child.exists:
-                absent.append((child.path, value))
-                continue
-            taken.append(child.path[-1])
-            if _is_tensor(value) and not key.endswith("_extra_state"):
-                finishes[key] = self._tensor(value, child)
-            else:
-                finishes[key] = _constant(self._builder.value(child, value))
-        # Files such as safetensors keep only one name of a tied tensor.
-        self._missing += [path for path, value in absent if not (_is_tensor(value) and identity(value) in self._filled)]
-        self._account(cursor, taken, dotted=True)
+        plan = ModulePlan(self._builder, self._in_place, module, cursor)
+        self._modules.append(plan)
+        self._names.add_module(plan.names)
+        self._missing += plan.missing
+        for keys, paths in (plan.taken, self.claimed), (plan.unknown, self.unclaimed), (plan.offered, self.offered):
+            paths.update(show((*cursor.path, key)) for key in keys)
 
         def finish() -> Any:
-            live.update({key: finish() for key, finish in finishes.items()})
-            # The tensors are already in place, so this costs little. Hooks and extra state need it.
-            module.load_state_dict(live)
+            if not plan.converts:
+                # What was filled in place costs little here, and hooks need the call.
+                plan.load()
             return module
 
         return finish
@@ -244,14 +234,29 @@ class RestorePlan:
         access = stateful(live)
         if access is None:
             raise mismatch(cursor, "an object")
-        tensors = [node.stored for node in cursor.sample.walk() if node.kind in ("tensor", "parameter") and node.stored]
+        self._whole.append((live, cursor))
+        nodes, nested = list(cursor.sample.walk()), []
+        tensors = [node.stored for node in nodes if node.kind in ("tensor", "parameter") and node.stored]
         # Asked only when needed: a data loader's state_dict() starts its workers.
         needed = any(t.distributed or (self._resized and t.dtype.is_floating_point) for t in tensors)
-        new = self._builder.value(
-            cursor, access.state_dict() if needed or self._skip.lie_below(cursor.path) else ABSENT
-        )
+        needed |= any(node.is_made_of_parts or node.roles.keys() - {"replicated"} for node in nodes[1:])
+        like = access.state_dict() if needed or self._skip.lie_below(cursor.path) else ABSENT
+
+        def adopt(inner: Any, place: Cursor) -> bool:
+            """An import, or an earlier release, has saved an object in this one's state dict by its own."""
+            if is_object := stateful(inner) is not None and not isinstance(inner, RNG):
+                nested.append(self._fill(inner, place))
+            return is_object
+
+        outer, self._builder.adopt = self._builder.adopt, adopt
+        if isinstance(live, torch.optim.Optimizer):
+            like = state_by_position(live, cursor, like)
+        new = self._builder.bare_value(cursor, like)
+        self._builder.adopt = outer
 
         def finish() -> Any:
+            for step in nested:
+                step()
             access.load_state_dict(new)
             return live
 

@@ -92,3 +92,29 @@ def stateful(value: Any) -> Stateful | None:
         # Dicts that offer their keys as attributes raise KeyError.
         return None
     return Stateful(get, set_) if callable(get) and callable(set_) and not isinstance(value, type) else None
+
+
+_GENERATORS: dict[type, str] = {
+    np.random.Generator: "numpy",
+    np.random.RandomState: "numpy_legacy",
+    random.Random: "python",
+}
+
+
+def generator_kind(value: object) -> str | None:
+    """What `new_generator` needs to make another like it, if it is a generator."""
+    return f"torch:{value.device.type}" if type(value) is torch.Generator else _GENERATORS.get(type(value))
+
+
+def new_generator(kind: str, state: Any) -> Any:
+    made: Any
+    if kind == "python":
+        made = random.Random()
+    elif kind.startswith("numpy"):
+        bits = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}[state["bit_generator"]]
+        made = (np.random.Generator if kind == "numpy" else np.random.RandomState)(bits())
+    else:
+        made = torch.Generator(kind.removeprefix("torch:"))
+    if access := stateful(made):
+        access.load_state_dict(state)
+    return made

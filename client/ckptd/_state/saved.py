@@ -1,11 +1,12 @@
 """A checkpoint's trees as a restore sees them: this rank's own first, and the others' when it must."""
 
+import contextlib
 import functools
 import json
 import math
 import os
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -42,6 +43,9 @@ class Stored:
     distributed: bool
     # What `Ranks.label` said of the ranks that it spans, or `None` if it is one rank's own.
     label: str | None
+    # Its dimensions from the largest stride to the smallest, unless that is their own order.
+    order: tuple[int, ...] | None = None
+    view: "View | None" = None
 
     @property
     def nbytes(self) -> int:
@@ -51,6 +55,22 @@ class Stored:
         return f"{values.dtype_name(self.dtype)} {list(self.shape)}"
 
 
+class View(NamedTuple):
+    """Where a saved tensor lay in the memory of another."""
+
+    base: Stored
+    offset: int
+    stride: tuple[int, ...]
+
+
+class Read(NamedTuple):
+    """Fill `tensor` with one box of `stored`."""
+
+    stored: Stored
+    box: Box
+    tensor: torch.Tensor
+
+
 class Shards(Protocol):
     world_size: int
     layout: dict[str, Any]
@@ -58,6 +78,8 @@ class Shards(Protocol):
     def tree(self, rank: int) -> bytes: ...
 
     def size(self, rank: int) -> int: ...
+
+    def read(self, reads: Sequence[Read]) -> None: ...
 
     def read_bytes(self, stored: Stored) -> memoryview: ...
 
@@ -91,8 +113,25 @@ class RankTree:
                 label = "".join(place.partition("@")[1:])
             else:
                 pieces, label = (Piece(self.rank, place, Box.whole(shape)),), None
-            known[key] = Stored(values.torch_dtype(name), tuple(shape), pieces, device, distributed, label)
+            form = self._table[number][5] if self._table[number][5:] else {}
+            order, view = tuple(form.get("order", ())) or None, self._view(name, form.get("view"))
+            known[key] = Stored(values.torch_dtype(name), tuple(shape), pieces, device, distributed, label, order, view)
         return known[key]
+
+    def _view(self, dtype: str, view: Json) -> View | None:
+        if view is None:
+            return None
+        base, offset, stride = view
+        if self._table[base][0] != dtype or self._table[base][5:]:
+            raise ValueError("not a view of a plain buffer")
+        return View(self.stored(base), offset, tuple(stride))
+
+    @functools.cached_property
+    def bases(self) -> set[Stored]:
+        """The tensors that others are views of."""
+        with values.parsing(self.name):
+            numbers = {entry[5]["view"][0] for entry in self._table.values() if entry[5:] and "view" in entry[5]}
+            return set(map(self.stored, numbers))
 
 
 class Node:
@@ -109,11 +148,15 @@ class Node:
         self.kind: str = json["t"] if isinstance(json, dict) else "plain"
         self.is_container = self.kind in _CONTAINERS
         self.stored = tree.stored(json["i"]) if isinstance(json, dict) and "i" in json else None
+        # A tensor subclass, or one rank's shard of a tensor. `inner` has the parts.
+        self.is_made_of_parts = self.kind in ("subclass", "shard")
         self._depth = depth
         if depth > _DEEPEST:
             raise ValueError("nested too deep")
         if self.is_container:
             schema.check_container(json)
+        elif self.is_made_of_parts:
+            schema.check_made_of_parts(json)
         elif self.stored:
             schema.check_stored(json, self.stored.dtype, self.stored.shape)
         else:
@@ -138,16 +181,29 @@ class Node:
         with values.parsing(self.tree.name):
             return Node(self.tree, self.json["metadata"], self._depth + 1) if "metadata" in self.json else None
 
+    @functools.cached_property
+    def inner(self) -> "Node":
+        with values.parsing(self.tree.name):
+            return Node(self.tree, self.json["v"], self._depth + 1)
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """If it is a tensor of any kind but a pickled one."""
+        if self.is_made_of_parts:
+            return tuple(self.json["shape"])
+        return self.stored.shape if self.stored and self.kind in ("tensor", "parameter") else None
+
     def walk(self) -> Iterator["Node"]:
         yield self
-        for child in self.children.values():
+        for child in [self.inner] if self.is_made_of_parts else self.children.values():
             yield from child.walk()
 
     @property
     def belongs_to_all(self) -> bool:
         """Whether it is a part of the job's state, such as a pipeline stage, and not a rank's private matter."""
         return any(
-            node.roles.keys() - {"object"} or (node.stored and node.stored.label is not None) for node in self.walk()
+            node.roles.keys() - {"object"} or node.kind == "shard" or (node.stored and node.stored.label is not None)
+            for node in self.walk()
         )
 
     def same_as(self, other: "Node") -> bool:
@@ -155,6 +211,8 @@ class Node:
             return False
         if self.is_container:
             return all(child.same_as(other.children[key]) for key, child in self.children.items())
+        if self.is_made_of_parts:
+            return {**self.json, "v": 0} == {**other.json, "v": 0} and self.inner.same_as(other.inner)
         if self.stored is None or other.stored is None:
             # Through text, where 1, 1.0 and True differ, as do 0.0 and -0.0.
             return repr(self.json) == repr(other.json)
@@ -166,6 +224,8 @@ class Node:
             return f"a {values.numpy_dtype(self.json['dtype'])} array of shape {list(self.json['shape'])}"
         if self.stored and self.kind in ("tensor", "parameter"):
             return f"a {self.stored} tensor"
+        if self.is_made_of_parts:
+            return f"a {self.json['dtype']} {self.json['shape']} tensor of a subclass"
         return f"the value {self.json!r:.40}" if self.kind == "plain" else f"a {next(iter(self.roles), self.kind)}"
 
 
@@ -204,6 +264,13 @@ class StoredTree:
                 "or export it as safetensors."
             )
 
+    @contextlib.contextmanager
+    def for_a_moment(self) -> Iterator[None]:
+        """The memory that is taken in this block does not add up with the rest."""
+        before = self._memory_left
+        yield
+        self._memory_left = before
+
     def read_bytes(self, stored: Stored) -> memoryview:
         self.vouch_for(stored, on_host=True)
         return self.shards.read_bytes(stored)
@@ -227,6 +294,7 @@ class Cursor:
         self.path = path
         self.own = own
         self._parent = parent
+        self._outer: Cursor | None = None
         # Set where the live value is `Replicated`, which is the user's word that any rank's will do.
         self.take_first: bool = parent is not None and parent.take_first
 
@@ -236,6 +304,8 @@ class Cursor:
     @functools.cached_property
     def everyone(self) -> list[Node]:
         """The nodes of all ranks that have one here. This reads their trees."""
+        if self._outer:
+            return [node.inner for node in self._outer.everyone if node.is_made_of_parts]
         if self._parent is None:
             return [self.saved.tree(rank).root for rank in range(self.saved.shards.world_size)]
         found = (node.children.get(self.path[-1]) for node in self._parent.everyone)
@@ -249,6 +319,13 @@ class Cursor:
     def sample(self) -> Node:
         """A node to tell the kind of value by. `agreed` gives the one to read."""
         return self.own or self.everyone[0]
+
+    def inside(self) -> "Cursor":
+        """The parts of a subclass, which have no key of their own."""
+        cursor = Cursor(self.saved, self.path, self.own.inner if self.own else None, self._parent)
+        cursor.take_first = self.take_first or self.within("replicated")
+        cursor._outer = self
+        return cursor
 
     def within(self, role: str) -> bool:
         return role in self.sample.roles or (self._parent is not None and self._parent.within(role))

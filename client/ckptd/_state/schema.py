@@ -41,6 +41,20 @@ def check_entry(entry: Json, layout: dict[str, Any]) -> None:
         _require(layout[place][:2] == [name, shape], "the tensor that the layout has")
     else:
         _require(_is_count(place), "an offset")
+    form = entry[5] if entry[5:] else {}
+    _require(sorted(form.get("order", range(len(shape)))) == list(range(len(shape))), "an order of dimensions")
+    if "view" in form:
+        base, offset, stride = form["view"]
+        _require(all(map(_is_count, [base, offset, *stride])) and len(stride) == len(shape), "a view")
+
+
+def check_made_of_parts(node: Json) -> None:
+    shape = node["shape"]
+    _require("i" not in node and _is_shape(shape, values.torch_dtype(node["dtype"]).itemsize), "a shape")
+    if node["t"] == "subclass":
+        _require(type(node["class"]) is str and _is_shape(node["stride"], 0), "a class and its strides")
+    for box in node["boxes"] if node["t"] == "shard" else ():
+        _require(len(box) == 3 and all(_is_shape(part, 0) and len(part) == len(shape) for part in box), "a box")
 
 
 def check_role(node: Json) -> None:

@@ -1,4 +1,4 @@
-"""Leaves for values that the caller has shared out among the ranks by itself."""
+"""Leaves by which the caller says how a value is to be saved."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -75,6 +75,15 @@ class Agreed(NamedTuple):
     """For a save: a value that is equal on the ranks that have it, which need not be all of them.
 
     It restores on any number of ranks. Around a `Sharded`, it marks an ordinary tensor whose saving was shared out.
+    """
+
+    value: Any
+
+
+class Verbatim(NamedTuple):
+    """For a save: a value that a framework would have given to `torch.save`, such as a state dict.
+
+    An object in it comes back as an object, or is refused, even if it has a `state_dict` of its own.
     """
 
     value: Any

@@ -6,8 +6,8 @@ import functools
 import math
 import pathlib
 import struct
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from .pickles import dump, undump
 Json = Any
 NOT_PLAIN = object()
 _INLINE_BYTES = 256
+# Beyond it, other readers of JSON would round.
+LARGEST_PLAIN_INT = 2**53
 _MALFORMED = (
     ValueError,
     TypeError,
@@ -81,7 +83,7 @@ _ENCODERS: dict[type, Callable[[Any], Json]] = {
     type(None): lambda v: v,
     bool: lambda v: v,
     str: lambda v: v,
-    int: lambda v: v if -(2**53) <= v <= 2**53 else {"t": "int", "v": hex(v)},
+    int: lambda v: v if abs(v) <= LARGEST_PLAIN_INT else {"t": "int", "v": hex(v)},
     float: _float,
     complex: lambda v: {"t": "complex", "v": [_float(v.real), _float(v.imag)]},
     bytes: lambda v: {"t": "bytes", "v": _base64(v)} if len(v) <= _INLINE_BYTES else NOT_PLAIN,
@@ -104,24 +106,43 @@ def encode(value: object) -> Json:
     return NOT_PLAIN
 
 
-def encode_key(value: object, *, allow_pickle: bool, depth: int = 0) -> Json:
+class UnfitKey(UnsupportedValue):
+    """Its message lacks only its subject."""
+
+
+def _is_collection(value: object) -> TypeGuard[Collection[Any]]:
+    return isinstance(value, tuple | list | set | frozenset) and type(value).__module__ == "builtins"
+
+
+def measure_key(value: object, seen: dict[tuple[int, int], tuple[int, int]], depth: int = 0) -> tuple[int, int]:
+    """How many items and characters it unfolds into. That is quick even if its parts repeat."""
+    if not _is_collection(value):
+        return 0, len(value) if isinstance(value, str | bytes) else 0
+    if depth >= MAX_DEPTH:
+        raise UnfitKey(f"is nested more than {MAX_DEPTH} deep.")
+    if (id(value), depth) not in seen:
+        parts = [measure_key(member, seen, depth + 1) for member in value] if len(value) <= MAX_KEYS else []
+        seen[id(value), depth] = len(value) + sum(items for items, _ in parts), sum(size for _, size in parts)
+    return seen[id(value), depth]
+
+
+def encode_key(value: object, *, allow_pickle: bool) -> Json:
     """Encode a dict's key or a set's member, whole and inline."""
+    if _is_collection(value):
+        members = [encode_key(member, allow_pickle=allow_pickle) for member in value]
+        # Sorted, so that equal sets have equal bytes on every rank.
+        is_set = isinstance(value, set | frozenset)
+        return {"t": type(value).__name__, "v": sorted(members, key=repr) if is_set else members}
     if (plain := encode(value)) is not NOT_PLAIN:
         return plain
     if type(value) is bytes:
         return {"t": "bytes", "v": _base64(value)}
-    if isinstance(value, tuple | list | set | frozenset) and type(value).__module__ == "builtins":
-        if depth >= MAX_DEPTH or len(value) > MAX_KEYS:
-            raise UnsupportedValue(f"is nested more than {MAX_DEPTH} deep, or has more than {MAX_KEYS:,} members.")
-        members = [encode_key(member, allow_pickle=allow_pickle, depth=depth + 1) for member in value]
-        # Sorted, so that equal sets have equal bytes on every rank.
-        return {
-            "t": type(value).__name__,
-            "v": sorted(members, key=repr) if isinstance(value, set | frozenset) else members,
-        }
     if isinstance(value, torch.Tensor):
-        raise UnsupportedValue("has a tensor as a key or in a set. It would come back as another one; use a name.")
-    return {"t": "pickle", "v": _base64(dump(value, allow_pickle=allow_pickle))}
+        raise UnfitKey("has a tensor as a key or in a set. It would come back as another one; use a name.")
+    try:
+        return {"t": "pickle", "v": _base64(dump(value, allow_pickle=allow_pickle))}
+    except UnsupportedValue as error:
+        raise UnfitKey(str(error)) from error.__cause__
 
 
 def unknown(kind: str) -> CkptdError:

@@ -1,10 +1,15 @@
 """`ckptd export` and `ckptd import`."""
 
 import argparse
+import collections
+import gzip
 import json
 import os
 import pickle
 import re
+import tarfile
+import types
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +18,7 @@ import safetensors.torch
 import torch
 
 import ckptd
+from ckptd._convert import foreign
 from support.processes import cli, flip
 from support.states import Trap, assert_same, weights
 
@@ -126,3 +132,142 @@ def test_import_runs_no_code_and_names_bad_files(run, command, tmp_path):
     assert not marker.exists()
     command("import", run, tmp_path / "trap.pt", "--step", 1, "--allow-pickle")
     assert marker.exists()
+
+
+@pytest.mark.slow
+def test_an_export_has_the_dtype_of_its_weights_and_not_of_its_config(connect, run, command, tmp_path):
+    from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=100, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).bfloat16().save_pretrained(tmp_path / "bf16")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "bf16").float()
+    assert model.config.dtype is torch.bfloat16
+    model.transformer.wte.weight.data.normal_()
+    connect().save(1, {"model": model}).wait()
+    command("export", run, 1, tmp_path / "out")
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), model.state_dict())
+
+
+@pytest.mark.slow
+def test_quantized_weights_go_out_and_in_as_a_torch_file(connect, shared_sidecar, run, command, tmp_path):
+    from torchao import quantization
+
+    def build():
+        quantization.quantize_(model := torch.nn.Linear(32, 32), quantization.Int8WeightOnlyConfig())
+        return model
+
+    connect().save(1, {"model": (saved := build())}).wait()
+    command("export", run, 1, tmp_path / "out", fails="model/weight is quantized.*--format torch")
+    command("export", run, 1, tmp_path / "out.pt")
+    command("import", f"{run}-back", tmp_path / "out.pt", "--step", 1)
+    with shared_sidecar.client(f"{run}-back") as ckpt:
+        ckpt.restore({"model": (model := build())})
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def as_numpy_1_wrote_it(state, path):
+    torch.save(state, path.with_suffix(".new"))
+    with zipfile.ZipFile(path.with_suffix(".new")) as new, zipfile.ZipFile(path, "w") as old:
+        for name in new.namelist():
+            old.writestr(name, new.read(name).replace(b"numpy._core.", b"numpy.core."))
+    assert b"numpy.core.multiarray" in path.read_bytes()
+
+
+def in_shards(state, folder):
+    folder.mkdir()
+    for key, value in state.items():
+        torch.save({key: value}, folder / f"{key}.bin")
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": {k: f"{k}.bin" for k in state}}))
+
+
+def in_a_folder(state, folder):
+    folder.mkdir()
+    torch.save(state, folder / "pytorch_model.bin")
+    torch.save(argparse.Namespace(), folder / "training_args.bin")
+
+
+WRITERS = {
+    "numpy 1": (as_numpy_1_wrote_it, None),
+    "before torch 1.6": (lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False), None),
+    "shards": (in_shards, None),
+    "folder": (in_a_folder, None),
+    "protocol 4": (lambda state, path: torch.save(state, path, pickle_protocol=4), "pickle protocol 4"),
+    "pickle": (lambda state, path: path.write_bytes(pickle.dumps(state)), "a plain pickle"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("write", "cause"), WRITERS.values(), ids=WRITERS)
+def test_the_files_that_people_have(connect, run, command, tmp_path, write, cause):
+    state = {
+        "w": torch.rand(3),
+        "best": np.float64(1),
+        "seen": np.arange(3),
+        "args": types.SimpleNamespace(a=Path("a")),
+    }
+    write(state, tmp_path / "in")
+    if cause:
+        command("import", run, tmp_path / "in", "--step", 1, fails=f"{cause}.*--allow-pickle")
+    command("import", run, tmp_path / "in", "--step", 1, *["--allow-pickle"] * bool(cause))
+    assert_same(connect().load(), state)
+
+
+def test_the_old_weight_norm_is_imported_and_restores_into_the_new(connect, run, command, tmp_path):
+    with pytest.warns(FutureWarning):
+        torch.save(torch.nn.utils.weight_norm(torch.nn.Linear(3, 3)).state_dict(), tmp_path / "old.pt")
+    command("import", run, tmp_path / "old.pt", "--step", 1)
+    ours, theirs = (torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(3, 3)) for _ in range(2))
+    connect().restore({"model": ours})
+    theirs.load_state_dict(torch.load(tmp_path / "old.pt"))
+    assert_same(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_that_cannot_be_imported_has_its_true_cause_named(tmp_path):
+    layer = torch.nn.Linear(2, 2)
+    torch.save(layer, tmp_path / "whole")
+    torch.save({"seen": collections.defaultdict(list, a=[1])}, tmp_path / "default")
+    torch.jit.script(layer).save(tmp_path / "script")
+    np.savez(tmp_path / "arrays.npz", a=np.ones(2))
+    safetensors.torch.save_file(layer.state_dict(), tmp_path / "safe")
+    contents = {
+        "empty": b"",
+        "lfs": b"version https://git-lfs.github.com/spec/v1\n",
+        "page": b"\n<!DOCTYPE html>",
+        "packed": gzip.compress(b"x"),
+        "cut": (tmp_path / "safe").read_bytes()[:-4],
+        "dcp/__0_0.distcp": b"",
+        "zero/global_step1/mp_rank_00_model_states.pt": b"",
+        "sharded/model.safetensors.index.json": b'{"weight_map": {"a": "model-2.safetensors"}}',
+        "runs/checkpoint-1/x": b"",
+    }
+    for name, data in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    with tarfile.open(tmp_path / "tar", "w") as archive:
+        archive.add(tmp_path / "whole", "model.pt")
+    causes = {
+        "whole": "run code .*Linear",
+        "default": "run code .*defaultdict",
+        "script": "TorchScript",
+        "arrays.npz": "NumPy file",
+        "empty": "is empty",
+        "lfs": "git lfs pull",
+        "page": "web page",
+        "packed": "compressed",
+        "tar": "tar archive",
+        "cut": "damaged or incomplete",
+        "dcp": "no .metadata",
+        "zero": "DeepSpeed",
+        "sharded": "lacks a part.*model-2",
+        "runs": "It has checkpoint-1",
+    }
+    for name, cause in causes.items():
+        with pytest.raises((ValueError, ckptd.UnsupportedValue), match=cause):
+            foreign.read(tmp_path / name, allow_pickle=False)
+    with zipfile.ZipFile(tmp_path / "whole") as whole, zipfile.ZipFile(tmp_path / "gone", "w") as gone:
+        for name in whole.namelist():
+            gone.writestr(name, whole.read(name).replace(b"torch.nn.modules.linear", b"lab_code.layers"))
+    with pytest.raises(ValueError, match=r"lab_code.*PYTHONPATH"):
+        foreign.read(tmp_path / "gone", allow_pickle=True)
+    assert_same(foreign.read(tmp_path / "script", allow_pickle=True), layer.state_dict())

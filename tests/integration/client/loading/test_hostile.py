@@ -18,8 +18,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ckptd
+from ckptd.adapter import Verbatim
 from ckptd_service.buffer import recovery
 from ckptd_service.repository import codec
 from support import forge
@@ -40,6 +42,7 @@ def rich_state():
         "plain": {(1, "a"): 2**70, "b": b"x" * 300, "c": float("nan"), "d": {1, 2}, "e": np.float32(1), "f": range(3)},
         "boxes": [collections.deque([1], 2), collections.defaultdict(list), argparse.Namespace(a=1j), Path("a")],
         "sparse": torch.eye(2).to_sparse(),
+        "own": Verbatim([flat := torch.rand(6), flat[2:], torch.rand(2, 3).T, random.Random(0), TwoTensor(flat, flat)]),
     }
 
 
@@ -53,6 +56,7 @@ def outcome(call):
 
 
 def fuzz(address, store, target, cases):
+    torch.serialization.add_safe_globals([TwoTensor])
     with ckptd.Checkpointer("seed", address=address) as ckpt:
         ckpt.save(1, rich_state())
     logging.disable()
@@ -73,7 +77,7 @@ def fuzz(address, store, target, cases):
 
 
 def restore(ckpt):
-    state = rich_state()
+    state = rich_state() | {"own": None}
     # What an optimizer makes of odd settings is its own affair.
     state["optimizer"].load_state_dict = lambda loaded: None
     assert ckpt.restore(state), "a damaged run was taken for a new one"

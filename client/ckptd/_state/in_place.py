@@ -1,0 +1,61 @@
+"""Plans to fill live tensors where they are."""
+
+from collections.abc import Hashable
+
+import torch
+
+from .._exceptions import StateMismatch
+from . import layout, values
+from .build import Builder, mismatch
+from .flat import PLAIN_TENSORS, identity, is_dense
+from .paths import Path, show
+from .saved import Cursor, Stored
+
+
+def is_fillable(value: object) -> bool:
+    return is_dense(value) or (layout.is_dtensor(value) and type(value._local_tensor) in PLAIN_TENSORS)
+
+
+def check_has_memory(live: torch.Tensor, cursor: Cursor) -> None:
+    if live.is_meta:
+        raise StateMismatch(f"{show(cursor.path)} is on the meta device. Give it memory first, with to_empty().")
+
+
+class InPlace:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        # By `identity`. Holding the tensor keeps its address from passing to another.
+        self._checked: dict[Hashable, tuple[Stored, Path, torch.Tensor]] = {}
+        self._filled: set[Hashable] = set()
+
+    def check(self, live: torch.Tensor, cursor: Cursor) -> Stored:
+        """Return the saved tensor for `live`, or raise if it does not fit."""
+        check_has_memory(live, cursor)
+        node = self._builder.source_for(cursor, live)
+        stored = node.stored if node.kind in ("tensor", "parameter") else None
+        # load_state_dict takes that for a scalar too, as old versions of torch had none.
+        shapes = [tuple(live.shape), *[(1,)] * (live.dim() == 0 and is_dense(live))]
+        if stored is None or stored.dtype != live.dtype or stored.shape not in shapes:
+            raise mismatch(cursor, f"a {values.dtype_name(live.dtype)} {list(live.shape)} tensor")
+        first, path, _ = self._checked.setdefault(identity(live), (stored, cursor.path, live))
+        if not (_is_expanded(live) or self._builder.saved.same_bytes(stored, first)):
+            raise StateMismatch(
+                f"{show(path)} and {show(cursor.path)} are one tensor in the state, but differ in the "
+                "checkpoint. Untie them, or skip one."
+            )
+        return stored
+
+    def fill(self, live: torch.Tensor, cursor: Cursor, stored: Stored) -> torch.Tensor:
+        """Return the tensor that will have the values: `live`, unless it has too little memory for them."""
+        if _is_expanded(live):
+            live = torch.empty(live.shape, dtype=live.dtype, device=live.device)
+        elif (key := identity(live)) in self._filled:
+            return live
+        else:
+            self._filled.add(key)
+        self._builder.read_into(cursor, stored, live if stored.shape == live.shape else live.detach().view(1))
+        return live
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
