@@ -21,7 +21,7 @@ from support.s3 import Proxy, S3Server  # noqa: E402
 def pytest_ignore_collect(collection_path, config):
     """These have only slow tests, and take seconds to import."""
     return (
-        config.option.markexpr == "not slow" and collection_path.stem in ("test_lightning", "test_huggingface")
+        config.option.markexpr == "not slow" and collection_path.stem.startswith(("test_lightning", "test_huggingface"))
     ) or None
 
 

@@ -13,7 +13,7 @@ from ckptd_proto import names, places, text
 
 from . import _exit
 from ._exceptions import CkptdError, from_wire
-from ._loading.load import load
+from ._loading.load import Wanted, load
 from ._loading.run_client import Ref, RunClient, ref_text
 from ._log import log
 from ._models import Checkpoint, from_message
@@ -236,8 +236,11 @@ class Checkpointer:
         `keys` lists key paths, such as "model" or "optimizer/state", to read instead of everything.
         `rank` says whose per-rank values to return.
         """
+        return self._load(ref, keys, rank, keeps_forms=False)
+
+    def _load(self, ref: Ref, keys: Iterable[str] | None, rank: int, *, keeps_forms: bool) -> dict[Any, Any]:
         session, asked = self._reading(), ref_text(ref)
-        found, tree = load(session.run, asked, keys, rank, session.restored)
+        found, tree = load(session.run, asked, Wanted.of(keys, rank, keeps_forms), session.restored)
         if found and found.checkpoint:
             session.note_loaded(found.checkpoint.id, found.attempt, deliberate=asked != "latest")
         result: dict[Any, Any] = tree

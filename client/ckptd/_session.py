@@ -188,10 +188,14 @@ class Session:
     def _client_for(self, run: str | None) -> RunClient:
         return dataclasses.replace(self.run, name=run, best=None) if run and run != self.run.name else self.run
 
-    def read_together(self, state: State, ref: str, run: str | None, skip: Prefixes, rest: bool) -> Agreement:
+    def read_together(
+        self, state: State, ref: str, run: str | None, skip: Prefixes, rest: bool, *, quiet: bool = False
+    ) -> Agreement:
         """Fill `state` with all ranks. The run stays where it is, unless `resume` follows."""
         own_latest = ref == "latest" and run is None
-        request = Request(ref, skip, rest, own_latest, own_latest, start_over=own_latest and self._starts_over)
+        request = Request(
+            ref, skip, rest, own_latest, own_latest, start_over=own_latest and self._starts_over, quiet=quiet
+        )
         client, rendezvous = self._client_for(run), self._meet(votes=True)
         while True:
             with contextlib.suppress(Moved), contextlib.closing(PeerDiscovery(client.sidecar, rendezvous)) as discovery:

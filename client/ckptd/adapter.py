@@ -6,6 +6,7 @@ from ._adapting.parts import PartReader
 from ._saving.arguments import SaveArguments
 from ._saving.subprocess_saver import SubprocessSaver
 from ._state.sharded import Agreed, Verbatim
+from ._state.subclasses import has_subclass, plain_weight
 
 __all__ = [
     "Agreed",
@@ -17,6 +18,8 @@ __all__ = [
     "Verbatim",
     "as_name",
     "check_hooks",
+    "has_subclass",
     "needing",
     "numbers_in",
+    "plain_weight",
 ]

@@ -1,5 +1,6 @@
 """An adapter's way to a run."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, MutableMapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from ckptd_proto import names
 
 from .._checkpointer import Checkpointer, check_fillable
-from .._exceptions import CkptdError, RunExists
+from .._exceptions import CkptdError, RunExists, StateMismatch
 from .._loading.run_client import Ref, ref_text
 from .._models import Checkpoint
 from .._ranks.group import Group
@@ -60,6 +61,10 @@ class Connector:
         return self._ckpt._timeout
 
     @property
+    def allow_pickle(self) -> bool:
+        return self._ckpt._allow_pickle
+
+    @property
     def has_retention(self) -> bool:
         """Whether the user has set `keep_last`, `keep_every` or `keep_best`."""
         policy = self._ckpt._policy
@@ -97,6 +102,27 @@ class Connector:
         asked, skipped, session = ref_text(ref), Prefixes("skip", skip), self._ckpt._writing()
         session.await_leader()
         return Found(self._ckpt, session.read_together(state, asked, None, skipped, flag("rest", rest)))
+
+    def peek(self, ref: Ref, key: str) -> Any:
+        """One small top-level value of a checkpoint, or `None` if it lacks that key. Every rank calls it."""
+        state, session = {key: None}, self._ckpt._writing()
+        session.await_leader()
+        with contextlib.suppress(StateMismatch):
+            session.read_together(state, ref_text(ref), None, Prefixes("skip", ()), False, quiet=True)
+        return state[key]
+
+    def load(self, ref: Ref, *, keys: Iterable[str] | None = None, rank: int = 0) -> dict[Any, Any]:
+        """As `Checkpointer.load`, but tensors get back their strides and views, as from `torch.load`."""
+        return self._ckpt._load(ref, keys, rank, keeps_forms=True)
+
+    def go_back(self, checkpoint: Checkpoint | None) -> None:
+        """Continue the run from a checkpoint that may since have been deleted, or with `None` from nothing.
+
+        For a framework that tries again from where it began. Every rank calls it. The next save abandons the others.
+        """
+        agreed = self.find()._agreed
+        start = dataclasses.replace(agreed.start, parent=checkpoint.id if checkpoint else None, deliberate=True)
+        self._ckpt._writing().resume(dataclasses.replace(agreed, checkpoint=checkpoint, start=start))
 
     def open(self, ref: Ref = "latest") -> PartReader:
         """Resolve `ref`, for a framework that plans by itself which parts to read. Any process may call it, alone."""

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ckptd_proto import names
 from .._exceptions import NotFound
 from .._loading.reader import Reader
 from .._loading.restore import log_restore
+from .._pieces import Box
 from .._ranks.group import Group
 from .._session import Session
 from .._state import containers
@@ -20,6 +21,8 @@ from .._state.merged import MergedTreeBuilder
 from .._state.paths import show
 from .._state.saved import Cursor, StoredTree
 from .._state.sharded import Sharded
+from .._state.subclasses import copy_exactly
+from .._state.values import torch_dtype
 
 # Each key of a dict as a string, and each position in a list as a number.
 KeyPath = tuple[str | int, ...]
@@ -28,6 +31,7 @@ KeyPath = tuple[str | int, ...]
 class _Outline:
     def __init__(self, builder: MergedTreeBuilder) -> None:
         self.builder = builder
+        self.has_subclasses = False
         self._cursors: dict[KeyPath, Cursor] = {}
         self.tree: dict[str, Any] = self._walk(builder.saved.root(), ())
 
@@ -36,6 +40,9 @@ class _Outline:
         node = cursor.sample
         if node.kind in ("tensor", "parameter") and node.stored:
             return torch.empty(node.stored.shape, dtype=node.stored.dtype, device="meta")
+        if node.is_made_of_parts:
+            self.has_subclasses = True
+            return torch.empty(node.shape or (), dtype=torch_dtype(node.json["dtype"]), device="meta")
         if node.kind == "list":
             return [self._walk(cursor.child(key), (*path, at)) for at, key in enumerate(self.builder.keys(cursor))]
         if containers.is_dict(node.kind):
@@ -60,6 +67,8 @@ class PartReader:
         self._deliberate = ref != "latest"
         found, self._attempt = session.run.require(ref, to_read=True)
         self.checkpoint_id: str = found.id
+        # Known after `outline`.
+        self.has_subclasses = False
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[Reader, _Outline]]:
@@ -71,7 +80,22 @@ class PartReader:
     def outline(self) -> dict[str, Any]:
         """The checkpoint's dicts and lists, with a meta tensor for each tensor and `None` for any other value."""
         with self._open() as (_, outline):
+            self.has_subclasses = outline.has_subclasses
             return outline.tree
+
+    def read_subclasses(self, pieces: Iterable[tuple[KeyPath, Sequence[int], torch.Tensor]]) -> list[bool]:
+        """Fill each tensor, which lies at that offset, if a tensor subclass was saved for it. Returns which were."""
+        done = []
+        with self._open() as (reader, outline):
+            for path, offset, target in pieces:
+                done.append((cursor := outline.cursor(path)).sample.is_made_of_parts)
+                if done[-1]:
+                    with outline.builder.reading_apart([]):
+                        made = outline.builder.part(cursor, Box(tuple(offset), tuple(target.shape)), target)
+                        reader.read(outline.builder.reads)
+                    if not copy_exactly(target, made):
+                        target.copy_(made)
+        return done
 
     def read(self, tensors: Iterable[tuple[KeyPath, Sharded]], values: Iterable[KeyPath] = ()) -> list[Any]:
         """Fill the pieces of `tensors`, and return `values`. As after `load`, a first save continues from here."""

@@ -7,7 +7,7 @@ import torch
 
 from .._log import log
 from .._state.flat import Flat
-from .._state.optimizer import parameters_of
+from .._state.optimizer import innermost, parameters_of
 from . import copy
 from .background import Background, address_of, addresses_of, gate, local_tensors
 from .capture import Capture, CopyPlan
@@ -68,7 +68,10 @@ class Overlap:
         """Whether its steps are sure to pass the hook that makes them wait for a copy."""
         name = type(optimizer).__name__
         on_device = bool(copy.lanes(parameters[:1]))
-        if on_device and gate.graphs_came_first:
+        if callable(getattr(innermost(optimizer), "train", None)):
+            # As with the schedule-free ones.
+            reason = "its train() and eval() may change them too"
+        elif on_device and gate.graphs_came_first:
             reason = "a CUDA graph was made before the first restore, prepare or save, and may hold its step"
         elif (seen := gate.seen.get(id(parameters[0]))) is not None:
             reason = "" if seen else "its step is captured in a CUDA graph"

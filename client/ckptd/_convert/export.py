@@ -25,6 +25,7 @@ from .._state.saved import Cursor, Node, Read, Stored, StoredTree
 from .._state.values import dtype_name
 from . import safe_globals, safetensors_files
 
+_ADAPTER = "adapter_model.safetensors"
 _BATCH_BYTES = 256 << 20
 # Is told the bytes done and the bytes in all.
 OnProgress = Callable[[int, int], None]
@@ -120,7 +121,12 @@ def export(
             if adapter and top.path == ("model",) and out.suffix != safetensors_files.SUFFIX:
                 # As PEFT lays an adapter out.
                 outputs.add(out / "adapter_config.json").write_text(adapter.json)
-                out /= "adapter_model.safetensors"
+                for name in (others := builder.saved.root().child("other_adapters")).child_keys():
+                    folder, other = out / _plain_name(name), others.child(name)
+                    outputs.add(folder / "adapter_config.json").write_text(other.child("config").sample.json)
+                    weights = _tensors(builder, other.child("weights"), rank)[0]
+                    safetensors_files.write(reader, weights, folder / _ADAPTER, shard_size, outputs.add, on_progress)
+                out /= _ADAPTER
             # An earlier export with other shards would shadow this one.
             for earlier in safetensors_files.model_files(out):
                 outputs.replace(earlier)
@@ -202,6 +208,7 @@ def _write_torch(
     for leaf in _leaves(builder, top):
         if leaf.within("module"):
             _one_value(leaf, rank)
+    builder.keeps_forms = True
     safe_globals.admit_packages(node.json["class"] for node in top.sample.walk() if node.kind == "subclass")
     tree = builder.value(top)
     total, done = sum(read.tensor.nbytes for read in builder.reads), 0
@@ -235,6 +242,7 @@ def _write_files(
             if name not in seen:
                 seen.add(name)
                 one = Builder(saved, Prefixes("skip", ()))
+                one.keeps_forms = True
                 tree = one.value(saved.root().child("files").child(name))
                 reader.read(one.reads)
                 with open(outputs.add(out / tag / _plain_name(name)), "wb") as stream:

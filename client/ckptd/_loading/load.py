@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
@@ -16,31 +16,39 @@ from .restore import Choice
 from .run_client import RunClient
 
 
-def _load_tree(run: RunClient, id: str, keys: list[str] | None, rank: int, guide: pb.Contact | None) -> Any:
+class Wanted(NamedTuple):
+    keys: list[str] | None
+    rank: int
+    keeps_forms: bool
+
+    @classmethod
+    def of(cls, keys: Iterable[str] | None, rank: int, keeps_forms: bool) -> "Wanted":
+        return cls(None if keys is None else [keys] if isinstance(keys, str) else list(keys), rank, keeps_forms)
+
+
+def _load_tree(run: RunClient, id: str, wanted: Wanted, guide: pb.Contact | None) -> Any:
     with run.open(id, guide) as reader:
-        builder = MergedTreeBuilder(StoredTree(reader, rank, allow_pickle=run.allow_pickle))
+        builder = MergedTreeBuilder(StoredTree(reader, wanted.rank, allow_pickle=run.allow_pickle))
+        builder.keeps_forms, keys = wanted.keeps_forms, wanted.keys
         tree = builder.value(builder.saved.root()) if keys is None else builder.select(Prefixes("keys", keys))
         reader.read(builder.reads)
         return tree
 
 
-def load(
-    run: RunClient, ref: str, keys: Iterable[str] | None, rank: int, restored: Choice | None
-) -> tuple[Choice | None, Any]:
+def load(run: RunClient, ref: str, wanted: Wanted, restored: Choice | None) -> tuple[Choice | None, Any]:
     """Return what `ref` was resolved to, if it had to be, and the tree.
 
     `restored` is what the ranks last read together. This node's sidecar may not know of it, but its guide does.
     """
-    wanted = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
     if restored and restored.guide and restored.checkpoint and restored.checkpoint.id == ref:
         with contextlib.suppress(Unavailable):
-            return None, _load_tree(run, ref, wanted, rank, restored.guide)
+            return None, _load_tree(run, ref, wanted, restored.guide)
     fallback = Fallback(run, ref)
     while True:
         found, attempt = fallback.resolve()
         if found is None:
             raise run.nothing_saved()
         try:
-            return Choice(from_message(found), attempt), _load_tree(run, found.id, wanted, rank, None)
+            return Choice(from_message(found), attempt), _load_tree(run, found.id, wanted, None)
         except (Corrupt, Deleted) as error:
             fallback.note(found.id, error)

@@ -56,6 +56,8 @@ class Request:
     start_over: bool = False
     # For `Checkpointer.read`, which asks only its own sidecar, and leaves a dead job's flushes as they are.
     alone: bool = False
+    # Whether it is only a look, which is not worth a line in the log.
+    quiet: bool = False
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,7 @@ class Restore:
     def _log(self, checkpoint: Checkpoint, state: State, began: float) -> None:
         if self._request.skip.unused and self._group.size == 1:
             log.warning("skip=%r matched nothing in the state or the checkpoint", sorted(self._request.skip.unused))
-        level = logging.INFO if self._group.rank == 0 and state else logging.DEBUG
+        level = logging.INFO if self._group.rank == 0 and state and not self._request.quiet else logging.DEBUG
         verb = "read" if self._request.alone else "restored"
         log_restore(level, verb, self._run.name, checkpoint.step, checkpoint.source, checkpoint.nbytes, began)
 

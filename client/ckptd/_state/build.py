@@ -195,8 +195,12 @@ class Builder:
             self.saved.shards.read(self.reads)
         return put_together()
 
-    def _shard(self, cursor: Cursor, like: Any, *, may_be_plain: bool) -> torch.Tensor:
-        plan = ShardPlan(cursor, like)
+    def part(self, cursor: Cursor, box: Box, like: torch.Tensor) -> torch.Tensor:
+        """One box of a saved subclass, to be copied into `like`."""
+        return self._shard(cursor, like, may_be_plain=not subclasses.is_subclass(like), box=box)
+
+    def _shard(self, cursor: Cursor, like: Any, *, may_be_plain: bool, box: Box | None = None) -> torch.Tensor:
+        plan = ShardPlan(cursor, like, box)
         local_like = like if plan.like is None else like._local_tensor
         device = local_like.device if isinstance(local_like, torch.Tensor) else torch.device("cpu")
 

@@ -134,9 +134,11 @@ class ModulePlan:
     def _metadata(self) -> Any:
         """The saved versions of the module's parts, under their live names."""
         saved = self._builder.versions(self._cursor)
-        if saved is None:
-            return None
         live, skip = getattr(self._live, "_metadata", {}), self._builder.skip
+        if saved is None:
+            # DCP saves none, and its load goes by the live ones. Only its tensors span ranks without a module.
+            stored = [child.sample.stored for child in self._sources.values() if child.sample.stored]
+            return live if stored and all(tensor.label is not None for tensor in stored) else None
         metadata = collections.OrderedDict(saved if not self.names.wrappers else {})
         for key, entry in live.items():
             name = self.names.member(key).name

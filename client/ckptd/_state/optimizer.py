@@ -64,9 +64,20 @@ def local_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     return getattr(optimizer, "optim", optimizer) if isinstance(optimizer, zero) else optimizer
 
 
+def innermost(optimizer: Any) -> torch.optim.Optimizer:
+    """What the wrappers of Accelerate and Lightning pass all their calls on to."""
+    wrappers = "AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"
+    while any(cls.__name__ in wrappers for cls in type(optimizer).__mro__) and isinstance(
+        optimizer.optimizer, torch.optim.Optimizer
+    ):
+        optimizer = optimizer.optimizer
+    inner: torch.optim.Optimizer = optimizer
+    return inner
+
+
 def quantizes_shards(optimizer: torch.optim.Optimizer) -> bool:
     """torchao's choose by a shard's size whether to quantize it, so one rank's may be plain and another's not."""
-    return any(cls.__module__.startswith("torchao.") for cls in type(local_optimizer(optimizer)).__mro__)
+    return any(cls.__module__.startswith("torchao.") for cls in type(innermost(local_optimizer(optimizer))).__mro__)
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

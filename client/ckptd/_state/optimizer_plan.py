@@ -15,7 +15,7 @@ from .build import ABSENT, Builder
 from .flat import identity, is_dense
 from .group_order import Move
 from .in_place import is_fillable
-from .optimizer import ParameterNames, local_optimizer, parameters_of
+from .optimizer import ParameterNames, innermost, local_optimizer, parameters_of
 from .own_loading import is_stock
 from .paths import show
 from .saved import Cursor, Node, Stored
@@ -72,8 +72,8 @@ class OptimizerPlan:
         self._parameters = parameters_of(self._optimizer)
         self._cursor = cursor
         self._where = show(cursor.path)
-        self._stock = is_stock(self._optimizer)
-        self._is_torchs = type(self._optimizer).__module__.startswith("torch.optim")
+        self._stock = is_stock(innermost(self._optimizer))
+        self._is_torchs = type(innermost(self._optimizer)).__module__.startswith("torch.optim")
         self._unsettled: set[int] = set()
         # Settings that were not saved, by group, for those that the optimizer does not supply as it loads.
         self._fallbacks: list[dict[str, Any]] = []
@@ -207,7 +207,7 @@ class OptimizerPlan:
         if torch.nn.parameter.is_lazy(parameter):
             return self._builder.value(entry)
         # Other optimizers may keep state of any shape. torch's own follows the parameter's.
-        regular = self._stock and self._is_torchs and not isinstance(self._optimizer, torch.optim.LBFGS)
+        regular = self._stock and self._is_torchs and not isinstance(innermost(self._optimizer), torch.optim.LBFGS)
         live = self._optimizer.state.get(parameter, {}) if self._stock else {}
         places = _Places(self._builder, entry, parameter, live if isinstance(live, Mapping) else {}, regular)
         if regular and id(parameter) not in self._unsettled:
@@ -237,7 +237,7 @@ class OptimizerPlan:
 
         That is done just before `__setstate__`, so whatever that method makes of them stays.
         """
-        optimizer: Any = self._optimizer
+        optimizer: Any = innermost(self._optimizer)
         set_state = optimizer.__setstate__
 
         def put_back(loaded: dict[str, Any]) -> None:

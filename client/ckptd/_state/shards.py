@@ -27,9 +27,9 @@ def _local(node: Node) -> Node:
 
 
 class ShardPlan:
-    """`like` is a live tensor of the same shape, if there is one. Without it, the whole tensor is made."""
+    """Makes this rank's shard of `like` if that is a DTensor, and otherwise `box` or the whole."""
 
-    def __init__(self, cursor: Cursor, like: Any) -> None:
+    def __init__(self, cursor: Cursor, like: Any, box: Box | None = None) -> None:
         self._cursor = cursor
         self._where = show(cursor.path)
         self.like = like if layout.is_dtensor(like) else None
@@ -38,9 +38,10 @@ class ShardPlan:
             raise StateMismatch(
                 f"{self._where} has the shape {list(like.shape)}, but is {cursor.sample} in the checkpoint."
             )
-        self.shape = whole if self.like is None else tuple(like._local_tensor.shape)
+        box = box or Box.whole(whole)
+        self.shape = box.size if self.like is None else tuple(like._local_tensor.shape)
         self._wanted: Boxes = (
-            ((Box.whole(whole), Box.whole(whole)),) if self.like is None else layout.spread_at(like, cursor.path).boxes
+            ((box, Box.whole(box.size)),) if self.like is None else layout.spread_at(like, cursor.path).boxes
         )
 
     def _nodes(self) -> list[Node]:

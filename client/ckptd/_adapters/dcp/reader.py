@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import itertools
 import os
 from typing import Any
 
@@ -69,6 +70,13 @@ class StorageReader(storage.StorageReader):
         objects = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
         tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
         targets = [planner.resolve_tensor(item).detach() for item in tensors]
+        if self._parts.has_subclasses:
+            pieces = [(self._path(item), item.storage_offsets, t) for item, t in zip(tensors, targets, strict=True)]
+            done = self._parts.read_subclasses(pieces)
+            for item, target in itertools.compress(zip(tensors, targets, strict=True), done):
+                planner.commit_tensor(item, target)
+            left = [not filled for filled in done]
+            tensors, targets = list(itertools.compress(tensors, left)), list(itertools.compress(targets, left))
         wanted = [(self._path(item), self._piece(item, target)) for item, target in zip(tensors, targets, strict=True)]
         values = self._parts.read(wanted, map(self._path, objects))
         for item, target, (_, sharded) in zip(tensors, targets, wanted, strict=True):

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from ckptd import Checkpointer, Save, Sharded
-from ckptd.adapter import Agreed, Connector, SaveArguments, SubprocessSaver
+from ckptd.adapter import Agreed, Connector, SaveArguments, SubprocessSaver, Verbatim, has_subclass, plain_weight
 
 
 def refuse_checkpoint_id(checkpoint_id: object) -> None:
@@ -27,9 +27,12 @@ def refuse_checkpoint_id(checkpoint_id: object) -> None:
 
 def _outline(value: Any) -> Any:
     """A tensor with none of its pieces yet, or a value that DCP takes to be equal on all ranks."""
+    if has_subclass(plain_weight(value)):
+        # It can't be cut into pieces from outside, so each rank that has it saves it.
+        return value if isinstance(value, DTensor) else Agreed(value)
     if isinstance(value, DTensor | ShardedTensor):
         return Sharded(value.size(), [], dtype=value.dtype)
-    return Agreed(Sharded(value.shape, [], dtype=value.dtype) if isinstance(value, torch.Tensor) else value)
+    return Agreed(Sharded(value.shape, [], dtype=value.dtype) if isinstance(value, torch.Tensor) else Verbatim(value))
 
 
 def _own_part(state: dict[str, Any], plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
@@ -38,11 +41,12 @@ def _own_part(state: dict[str, Any], plan: SavePlan, planner: SavePlanner) -> di
     tensors: dict[str, list[tuple[TensorWriteData, Any]]] = defaultdict(list)
     for item in plan.items:
         if item.tensor_data is not None:
-            tensors[item.index.fqn].append((item.tensor_data, planner.resolve_data(item)))
+            if not has_subclass(plain_weight(state.get(item.index.fqn))):
+                tensors[item.index.fqn].append((item.tensor_data, plain_weight(planner.resolve_data(item))))
         elif item.index.fqn not in flat:
             data: Any = planner.resolve_data(item)
             # These are bytes that this process has just made, not a checkpoint's.
-            flat[item.index.fqn] = Agreed(torch.load(io.BytesIO(data.getvalue()), weights_only=False))
+            flat[item.index.fqn] = Agreed(Verbatim(torch.load(io.BytesIO(data.getvalue()), weights_only=False)))
     for name, parts in tensors.items():
         # A planner may have changed the dtype, so that is taken from the pieces.
         pieces = [(written.chunk.offsets, tensor) for written, tensor in parts if tensor.numel()]
@@ -98,6 +102,8 @@ class StorageWriter(storage.StorageWriter):
         # Without collectives nobody has shared out the replicas, so the values speak for themselves.
         if self._collectives or not flat:
             flat = _own_part(flat, plan, planner)
+        else:
+            flat = {k: plain_weight(v) if isinstance(v, torch.Tensor) else Verbatim(v) for k, v in flat.items()}
         paths = getattr(planner, "mappings", {})
         state = unflatten_state_dict(flat, {name: paths.get(name, (name,)) for name in flat})
         saver, given = self._saver, self._arguments

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, StateMismatch
-from ckptd.adapter import Connector, Found, as_name, check_hooks
+from ckptd.adapter import Connector, Found, Verbatim, as_name, check_hooks
 
 from . import classes
 from .places import Place, from_all_ranks, spells_step
@@ -66,6 +66,8 @@ class _Attachment:
         self._offset = 0
         # The least step for a save. After a load that abandons nothing, it is the step of the run's latest.
         self._floor = 0
+        # The aliases of the folders that this job has saved to or resumed from.
+        self._folders: set[str] = set()
         self._save, self._load = engine.save_checkpoint, engine.load_checkpoint
 
     @contextlib.contextmanager
@@ -100,16 +102,25 @@ class _Attachment:
         name, folder = as_name(tag), Place.of(save_dir, None)
         stage = int(self._engine.zero_optimization_stage())
         about = {"tag": tag, "step": step, "offset": self._offset, "stage": stage, "folder": folder.path}
+        self._folders.add(folder.alias)
+        about["several_folders"] = len(self._folders) > 1
         # Rank 0's stands for all, as the folder's path may differ from node to node.
         shared = {"deepspeed": about} if dist.get_rank() == 0 else {}
         self._ckpt.save(
             max(self._floor, self._offset + step),
-            shared | {"names": list(files.files), "files": files.files},
+            shared
+            | {"names": list(files.files), "files": {name: self._verbatim(file) for name, file in files.files.items()}},
             # A tag that only spells the step is no sign that the user wants this one kept.
             tags=([] if spells_step(tag, step) else [name]) + ([folder.alias] if folder.is_for_best else []),
             aliases=(name, folder.alias, Place.of(save_dir, tag).alias),
         )
         return True
+
+    def _verbatim(self, file: Any) -> Any:
+        """An object in `client_state` that can't be pickled is saved by its state dict, if it has one."""
+        if self._connector.allow_pickle or type(file) is not dict:
+            return Verbatim(file)
+        return {key: value if hasattr(value, "state_dict") else Verbatim(value) for key, value in file.items()}
 
     def _read(self, ref: str) -> tuple[Found, dict[str, Any]]:
         """Each rank reads the files that it saved, so that damage anywhere makes all fall back together."""
@@ -194,9 +205,18 @@ class _Attachment:
         if (checkpoint := found.checkpoint) is None:
             raise NotFound(f"run {self._connector.run!r} has just been removed.")
         about = state["deepspeed"]
+        if about["folder"] == asked.path:
+            self._folders.add(Place.of(asked.folder, None).alias)
         if about["folder"] != from_all_ranks(asked.path)[0]:
             if has_files and weights_only:
                 return None
+            if from_all_ranks(asked.is_another(about))[0]:
+                if asked.has_files():
+                    return None
+                raise NotFound(
+                    f"run {self._connector.run!r} has no sound checkpoint from {asked}, nor are there files. "
+                    f"Retention may have deleted it: `ckptd ls {self._connector.run}` lists what is left."
+                )
             if dist.get_rank() == 0:
                 log.warning(
                     "%s is loaded from step %d, which was saved to %s.", asked, checkpoint.step, about["folder"]
@@ -223,7 +243,7 @@ class _Attachment:
         self._check_size(found, owners)
 
         def fetch(name: str) -> Any:
-            return self._ckpt.load(found.id, keys=[f"files/{name}"], rank=owners[name])["files"][name]
+            return self._connector.load(found.id, keys=[f"files/{name}"], rank=owners[name])["files"][name]
 
         # DeepSpeed looks for the files itself before it asks the engine for them.
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +24,10 @@ def from_all_ranks(value: T) -> list[T]:
 def spells_step(tag: str, step: int) -> bool:
     """Whether the tag ends in that number, as `global_step500` does."""
     return re.search(rf"(?<![0-9])0*{step}$", tag) is not None
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"[0-9]+", "0", name)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,20 @@ class Place:
         """Whether it is a folder such as `out/best_f1`, for which no other can stand in. `best_3` is one of many."""
         name = os.path.basename(self.path).lower()
         return "best" in name and not re.search(r"[0-9]", re.sub(r"f1|top[0-9]", "", name))
+
+    def is_another(self, saved: Mapping[str, Any]) -> bool:
+        """Whether it plainly names another checkpoint than the one with this description, which has another folder.
+
+        If not, it is taken for the job's own folder under this launch's name.
+        """
+        ours, theirs = os.path.basename(self.path), os.path.basename(saved["folder"])
+        if ours == theirs or (self.tag is not None and spells_step(self.tag, saved["step"])):
+            return False
+        # Accelerate gives each checkpoint a folder of its own, and always the same tag.
+        if self.tag == "pytorch_model" or (self.tag is not None and saved.get("several_folders")):
+            return True
+        is_sibling = _without_numbers(ours) == _without_numbers(theirs)
+        return is_sibling and bool(saved.get("several_folders") or spells_step(theirs, saved["step"]))
 
     def tag_in_files(self) -> str | None:
         pointer = Path(self.folder, "latest")

@@ -1,10 +1,11 @@
 """A mixin that overrides how the `Trainer` saves and resumes."""
 
+import contextlib
+import copy
 import dataclasses
 import json
 import logging
 import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +16,10 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
-from ckptd import RNG, Checkpointer, CkptdError, NotFound, Replicated, RunExists, StateMismatch
-from ckptd.adapter import Connector, check_hooks, numbers_in
+from ckptd import RNG, Checkpoint, Checkpointer, CkptdError, NotFound, Replicated, RunExists, StateMismatch
+from ckptd.adapter import Connector, Verbatim, check_hooks, numbers_in
+
+from . import peft_weights
 
 log = logging.getLogger("ckptd")
 
@@ -25,7 +28,7 @@ _BEST = "best-model"
 _ALIAS_PREFIX = "checkpoint-"
 _HOOKS = (
     *("_save_checkpoint", "_load_from_checkpoint", "_load_optimizer_and_scheduler"),
-    *("_load_rng_state", "_load_best_model"),
+    *("_load_rng_state", "_load_best_model", "_inner_training_loop"),
 )
 
 # What follows it in a subclass is some Trainer.
@@ -62,10 +65,14 @@ class TrainerMixin(_Base):
         self._resume_ref: Any = "latest"
         self._has_saved = False
         self._resumed: dict[str, Any] = {}
+        # Where this call of `train` began, and whether the present try from there has saved.
+        self._origin: Checkpoint | None = None
+        self._try_has_saved = False
+        # After a resume: its best checkpoint, if a later one that is about to be abandoned has taken the tag.
+        self._untagged_best: Checkpoint | None = None
 
     def _is_peft(self) -> bool:
-        # peft is optional, and a model of its kind can exist only once it has been imported.
-        return "peft" in sys.modules and isinstance(self._bare_model(), sys.modules["peft"].PeftModel)
+        return peft_weights.is_peft(self._bare_model())
 
     def _bare_model(self) -> Any:
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
@@ -84,7 +91,20 @@ class TrainerMixin(_Base):
             raise
         if found.checkpoint is None:
             found.resume()
+        elif is_path:
+            self._check_folder(Path(wanted), found.checkpoint)
         return ref if found.checkpoint else None
+
+    def _check_folder(self, wanted: Path, found: Checkpoint) -> None:
+        """Another experiment's checkpoint-500 is not this run's, even if that folder is missing."""
+        folder = os.path.realpath(wanted.parent)
+        if str(wanted.parent) == "." or folder == os.path.realpath(self.args.output_dir):
+            return
+        if (saved_to := self._connector.peek(found, "output_dir")) not in (None, folder):
+            raise NotFound(
+                f"{wanted} is no checkpoint folder. The run's own {wanted.name} was saved to {saved_to}; "
+                f"if you mean that one, pass resume_from_checkpoint={wanted.name!r}."
+            )
 
     def _set_limit(self) -> None:
         # As the Trainer counts: the best and the newest always stay, and count towards the limit.
@@ -98,7 +118,7 @@ class TrainerMixin(_Base):
         wanted = None if resume_from_checkpoint is False else resume_from_checkpoint
         self._set_limit()
         with tempfile.TemporaryDirectory(prefix="ckptd-") as folder:
-            self._resume_folder = None
+            self._resume_folder, self._origin, self._try_has_saved = None, None, False
             if wanted is not None and (ref := self._find(wanted)) is not None:
                 self._resume_ref, self._resume_folder, wanted = ref, folder, folder
             elif wanted in (True, "latest"):
@@ -112,22 +132,30 @@ class TrainerMixin(_Base):
         self._connector.finish()
         return result
 
+    def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`auto_find_batch_size` calls it again after running out of memory, and the steps then begin again."""
+        if self._try_has_saved:
+            self._connector.go_back(self._origin)
+        self._try_has_saved, self._untagged_best = False, None
+        return super()._inner_training_loop(batch_size, *args, **kwargs)
+
     def _read(self, ref: Any, skip: Sequence[str] = (), *, resumes: bool) -> dict[str, Any]:
         """Fill the model. If training `resumes`, continue the run from there, and return all else that was saved."""
-        state: dict[str, Any] = {"model": None if self._is_peft() else self.model}
-        found = self._connector.read(state, ref, skip=skip, rest=resumes)
-        if self._is_peft():
-            import peft
-
-            model = self._bare_model()
-            loaded = peft.set_peft_model_state_dict(model, state["model"], model.active_adapter)
-            if loaded.unexpected_keys:
-                raise StateMismatch(
-                    f"the checkpoint has {loaded.unexpected_keys[0]}, which this model's adapter lacks."
-                )
+        is_peft = self._is_peft()
+        state: dict[str, Any] = {"model": None if is_peft else self.model}
+        skip = skip if resumes or not is_peft else ["optimizer", "rng"]
+        found = self._connector.read(state, ref, skip=skip, rest=resumes or is_peft)
+        if is_peft:
+            peft_weights.load(self._bare_model(), state)
         if resumes:
+            self._origin = found.checkpoint
             found.resume()
-        return state
+        return {key: value for key, value in state.items() if key not in ("model", "other_adapters")}
+
+    def _look_up(self, folder: str) -> Checkpoint | None:
+        with contextlib.suppress(NotFound):
+            return self._connector.find(Path(folder).name).checkpoint
+        return None
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         if resume_from_checkpoint != self._resume_folder:
@@ -147,10 +175,21 @@ class TrainerMixin(_Base):
         if checkpoint is None or checkpoint != self._resume_folder:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        self.state.best_model_checkpoint = json.loads(self._resumed["trainer"])["best_model_checkpoint"]
+        self._resume_best(json.loads(self._resumed["trainer"])["best_model_checkpoint"])
         for key, owner in (("optimizer", self.optimizer), ("scheduler", self.lr_scheduler), ("scaler", self._scaler)):
             if owner is not None and key in self._resumed:
-                owner.load_state_dict(self._resumed.pop(key))
+                # A further try needs it again, as it was saved.
+                retries = self.args.auto_find_batch_size
+                owner.load_state_dict(copy.deepcopy(self._resumed[key]) if retries else self._resumed.pop(key))
+
+    def _resume_best(self, best: str | None) -> None:
+        if best is None or Path(best, "trainer_state.json").is_file():
+            self.state.best_model_checkpoint = best
+        elif found := self._look_up(best):
+            self.state.best_model_checkpoint = best
+            self._untagged_best = None if _BEST in found.tags else found
+        elif self.is_world_process_zero():
+            log.warning("%s was the best at the time, but has since been deleted", Path(best).name)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if checkpoint is None or checkpoint != self._resume_folder:
@@ -174,18 +213,7 @@ class TrainerMixin(_Base):
     def _weights(self) -> dict[str, Any]:
         if not self._is_peft():
             return {"model": self.model_wrapped}
-        if not self.is_world_process_zero():
-            return {}
-        import peft
-
-        model = self._bare_model()
-        config = model.peft_config[model.active_adapter].to_dict() | {"inference_mode": True}
-        return {
-            "model": peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter),
-            "adapter_config": json.dumps(
-                config, default=lambda value: sorted(value) if isinstance(value, set) else str(value)
-            ),
-        }
+        return peft_weights.saved_state(self._bare_model()) if self.is_world_process_zero() else {}
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         step = self.state.global_step
@@ -198,22 +226,29 @@ class TrainerMixin(_Base):
             optimizer = _innermost(self.optimizer)
             state |= {"optimizer": Replicated(optimizer) if self._is_peft() else optimizer, "rng": RNG()}
         if self.is_world_process_zero():
-            state["trainer"] = self._progress()
+            state |= {"trainer": self._progress(), "output_dir": os.path.realpath(self.args.output_dir)}
             for key, owner in (
                 () if self.args.save_only_model else (("scheduler", self.lr_scheduler), ("scaler", self._scaler))
             ):
-                state |= {key: owner.state_dict()} if owner is not None else {}
+                state |= {key: Verbatim(owner.state_dict())} if owner is not None else {}
         logged = (entry for entry in self.state.log_history[-8:] if entry.get("step") == step)
         metrics = numbers_in({k: v for entry in logged for k, v in entry.items() if k != "step"})
+        if self._untagged_best and not is_best and self.is_world_process_zero():
+            with contextlib.suppress(NotFound):
+                self.checkpointer.tag(_BEST, self._untagged_best)
+        self._untagged_best = None
         self.checkpointer.save(step, state, metrics=metrics, tags=[_BEST] * is_best, aliases=[name])
-        self._has_saved = True
+        self._has_saved = self._try_has_saved = True
 
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)
         if (best / "trainer_state.json").is_file():
             super()._load_best_model()
             return
-        self._read(_BEST, resumes=False)
+        if self._look_up(best.name) is None:
+            log.warning("%s, the best, has been deleted, so the model keeps its last weights", best.name)
+        else:
+            self._read(best.name, resumes=False)
         if self.args.save_total_limit == 1 and any(best.parent.glob("checkpoint-*")):
             # The Trainer is about to compare it with the folders of the time before ckptd.
             best.mkdir(exist_ok=True)

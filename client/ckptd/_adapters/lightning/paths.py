@@ -1,7 +1,9 @@
 """Lightning's checkpoint files as a run's checkpoints, each known by its path."""
 
 import contextlib
+import importlib
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.fabric.utilities.data import AttributeDict
 
 from ckptd import Checkpoint, Checkpointer, NotFound
-from ckptd.adapter import Connector, as_name
+from ckptd.adapter import Connector, Verbatim, as_name
+
+from . import packages
 
 # Begins a ref where Lightning wants a path.
 _PREFIX = "ckptd:"
@@ -24,6 +26,12 @@ LAST, RESUMABLE = _PREFIX + "last", "resumable"
 WEIGHTS_ONLY = "weights-only"
 # The alias by which a callback with a top k keeps its saves from the Checkpointer's own retention.
 LIMITED = "top-k"
+# Stands for ckpt_path="hpc". Its alias is on every save that Lightning makes as Slurm requeues the job.
+HPC, _REQUEUE = _PREFIX + "hpc", "slurm-requeue"
+# Under this key a callback's checkpoint has the folder that it would have been written to.
+FOLDER_KEY = "ckptd_folder"
+# `save_hyperparameters` often takes in whole modules. No resume reads those, so they are no reason to refuse a save.
+_ARGUMENT_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 _STEP_KEYS = ("global_step", "step", "step_count", "iter_num", "iteration")
 
 
@@ -31,8 +39,8 @@ class _NoSuchFile(NotFound, FileNotFoundError):
     """Also the error that scripts written for files expect."""
 
 
-class NewRun(_NoSuchFile):
-    """There is nothing to resume from."""
+class NothingToResume(_NoSuchFile):
+    """The run has no checkpoint of the kind that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Label:
     tags: Sequence[str] = ()
     metrics: Mapping[str, Any] = field(default_factory=dict)
     persist: bool = False
+    folder: str | None = None
 
 
 def name_of(path: Any) -> str:
@@ -59,8 +68,12 @@ def is_scratch(path: Any) -> bool:
     return Path(path).name.startswith(".")
 
 
+def filesystem(path: Any) -> Any:
+    return packages.fabric_part("utilities.cloud_io").get_filesystem(path)
+
+
 def is_file(path: Any) -> bool:
-    return bool(not os.fspath(path).startswith(_PREFIX) and get_filesystem(path).exists(path))
+    return bool(not os.fspath(path).startswith(_PREFIX) and filesystem(path).exists(path))
 
 
 class CheckpointsByPath:
@@ -71,12 +84,16 @@ class CheckpointsByPath:
         self.label: Label | None = None
         # Whether training goes on from what is being loaded. Otherwise later checkpoints stay on the line.
         self.resuming = False
+        # The aliases of the Trainer's OnExceptionCheckpoints, and its callbacks that are ckptd's.
+        self.on_exception: set[str] = set()
+        self.callbacks: list[Any] = []
         # Whether it has been pickled for other processes, which have then saved to the run.
         self._was_sent = False
         self._has_saved = False
         self._step = 0
         self.connector.keep_named(LIMITED)
-        torch.serialization.add_safe_globals([AttributeDict])
+        for fabric in packages.fabrics():
+            torch.serialization.add_safe_globals([importlib.import_module(f"{fabric}.utilities.data").AttributeDict])
 
     def __reduce__(self) -> tuple[type, tuple[Checkpointer]]:
         # For the processes that Lightning spawns, which then move the run on.
@@ -91,30 +108,54 @@ class CheckpointsByPath:
         finally:
             self.label = None
 
-    def save(self, state: Mapping[str, Any], path: Any, step: int | None) -> None:
-        label = self.label or Label([name_of(path)])
+    def _label_by_name(self, path: Any) -> Label:
+        """For a save that none of ckptd's callbacks has asked for."""
+        name, file = name_of(path), Path(path).name
+        if re.fullmatch(r"hpc_ckpt_\d+\.ckpt", file):
+            return Label([name, _REQUEUE], persist=True)
+        if name in self.on_exception:
+            return Label([name, RESUMABLE], persist=True)
+        # Lightning's own callback, beside an OnExceptionCheckpoint: the newer of the two is "last".
+        return Label([name, *[RESUMABLE] * bool(self.on_exception and re.fullmatch(r"last(-v\d+)?\.ckpt", file))])
+
+    def save(
+        self, values: Mapping[str, Any], path: Any, step: int | None, live: Mapping[str, Any] | None = None
+    ) -> None:
+        """`values` are saved as `torch.save` would, and the modules and optimizers in `live` by their state."""
+        label = self.label or self._label_by_name(path)
         if self._was_sent and self.label is None:
             self._was_sent, self._step = False, self.connector.find().resume()
         if step is None:
-            step = next((state[key] for key in _STEP_KEYS if type(state.get(key)) is int), self._step + 1)
+            step = next((values[key] for key in _STEP_KEYS if type(values.get(key)) is int), self._step + 1)
         self._step, self._has_saved = max(step, self._step), True
-        self.ckpt.save(
+        lenient = () if self.connector.allow_pickle else _ARGUMENT_KEYS
+        state = {key: value if key in lenient else Verbatim(value) for key, value in values.items()} | dict(live or {})
+        state |= {FOLDER_KEY: label.folder} if label.folder and values else {}
+        save = self.ckpt.save(
             self._step, state, metrics=label.metrics, tags=label.tags, aliases=label.aliases, persist=label.persist
         )
+        if _REQUEUE in label.aliases:
+            # Lightning has the job killed next, and Slurm may start it on another node.
+            save.wait()
+
+    def aliases(self) -> frozenset[str]:
+        return frozenset(alias for found in self.ckpt.checkpoints() if not found.abandoned for alias in found.aliases)
 
     def remove(self, name: str) -> None:
         if self._has_saved:
             self.connector.release(name)
-        else:
-            # With no save of its own to wait for, it is a plain request to delete.
-            with contextlib.suppress(NotFound):
-                self.ckpt.delete(name)
+            return
+        # With no save of its own to wait for, it is a plain request to delete. Lightning makes one for what an
+        # exception has left at the end of every call, and that may still be the latest.
+        with contextlib.suppress(NotFound, *[ValueError] * (name in self.on_exception)):
+            self.ckpt.delete(name)
 
     def restore(self, state: dict[str, Any], path: Any, skip: Sequence[str] = ()) -> Checkpoint | None:
-        """Returns `None` if the run has no such checkpoint, but there is such a file. Raises `NewRun`."""
+        """Returns `None` if the run has no such checkpoint, but there is such a file. Raises `NothingToResume`."""
         if (ref := self._find(os.fspath(path))) is None:
             return None
         found = onward = self.connector.read(state, ref, skip=skip, rest=True)
+        state.pop(FOLDER_KEY, None)
         if not self.resuming:
             onward = self.connector.find()
         elif ref == RESUMABLE:
@@ -134,7 +175,7 @@ class CheckpointsByPath:
         latest = self.connector.find()
         if latest.checkpoint is None:
             latest.resume()
-            raise NewRun(f"run {self.connector.run!r} has no checkpoints yet.")
+            raise NothingToResume(f"run {self.connector.run!r} has no checkpoints yet.")
         # Where it can be, the ref is "latest", as only that falls back from damage.
         is_earlier = path == LAST and RESUMABLE not in latest.checkpoint.aliases and self._look_up(RESUMABLE)
         return RESUMABLE if is_earlier else "latest"
@@ -143,6 +184,14 @@ class CheckpointsByPath:
         """The ref that a path stands for, or `None` for a file. It leaves a run that has checkpoints where it is."""
         if path in (LAST, LATEST):
             return self._find_newest(path)
+        if path == HPC:
+            if not self._look_up(_REQUEUE):
+                raise NothingToResume(f"run {self.connector.run!r} has no checkpoint from a requeue.")
+            return _REQUEUE
+        # What a callback has saved under a path has replaced any file of that name.
+        for alias in (callback.alias_of(path) for callback in self.callbacks if callback.is_in_folder(path)):
+            if self._look_up(alias):
+                return str(alias)
         if self._look_up(name := path.removeprefix(_PREFIX) if path.startswith(_PREFIX) else name_of(path)):
             return name
         listed = self.ckpt.checkpoints()[::-1]
@@ -156,11 +205,22 @@ class CheckpointsByPath:
         # A callback's files go by the ends of their paths, as its folder changes from launch to launch.
         for end in (as_name("/".join(Path(path).parts[-count:])) for count in (2, 1)):
             if (found := self._look_up(end)) and (RESUMABLE in found.aliases or WEIGHTS_ONLY in found.aliases):
+                self._check_folder(path, end, found)
                 return end
         known = ", ".join(list(dict.fromkeys(name for c in listed if not c.abandoned for name in c.aliases))[:8])
         raise _NoSuchFile(
             f"{path} is neither a file nor a checkpoint of run {self.connector.run!r}, which has: {known or 'none'}."
         )
+
+    def _check_folder(self, path: str, alias: str, found: Checkpoint) -> None:
+        """Another experiment's `last.ckpt` is not this run's, even if that file is missing."""
+        if as_name(os.path.normpath(path)) == alias or not (folder := self.connector.peek(found, FOLDER_KEY)):
+            return
+        if name_of(os.path.dirname(path)) != name_of(folder):
+            raise _NoSuchFile(
+                f"{path} is neither a file nor a checkpoint of run {self.connector.run!r}. The run's own {alias} was "
+                f"saved to {folder}; if you mean that one, load it as {_PREFIX + alias!r}."
+            )
 
     def finish(self) -> None:
         # While an error is on its way up, that comes first, and the exit hook does what can be done.

@@ -1,15 +1,18 @@
 """Lightning's `CheckpointIO` plug-in, for one device or DDP."""
 
+import importlib
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from lightning.fabric.plugins.io import TorchCheckpointIO
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound
 
-from .paths import CheckpointsByPath, is_scratch, name_of
+from . import packages, resuming
+from .paths import FOLDER_KEY, CheckpointsByPath, is_scratch, name_of
+
+_Stock: Any = packages.fabric_part("plugins.io").TorchCheckpointIO
 
 
 def _on_rank_0(work: Callable[[], Any]) -> Any:
@@ -31,7 +34,7 @@ def _on_rank_0(work: Callable[[], Any]) -> Any:
     return outcome[0]
 
 
-class CheckpointIO(TorchCheckpointIO):
+class CheckpointIO(_Stock):
     """Lightning's plug-in for one device or DDP, in `Trainer` or `Fabric`.
 
     Rank 0 alone saves there, so `ckpt` from now on acts for its own process alone.
@@ -41,6 +44,17 @@ class CheckpointIO(TorchCheckpointIO):
         super().__init__()
         self.by_path = CheckpointsByPath(ckpt)
         self.by_path.connector.act_alone()
+        self._introduce()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._introduce()
+
+    def _introduce(self) -> None:
+        """The script may have imported Lightning's other package since it imported this one."""
+        resuming.install()
+        for fabric in packages.fabrics():
+            importlib.import_module(f"{fabric}.plugins.io").CheckpointIO.register(CheckpointIO)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if is_scratch(path) or storage_options is not None:
@@ -58,11 +72,10 @@ class CheckpointIO(TorchCheckpointIO):
 
     def _load_when_visible(self, found: Checkpoint) -> dict[str, Any]:
         """Wait for the checkpoint: on another node than rank 0's, a buffered one shows only once it is flushed."""
-        ckpt = self.by_path.ckpt
         deadline = time.monotonic() + self.by_path.connector.timeout
         while True:
             try:
-                return ckpt.load(found)
+                return {key: value for key, value in self.by_path.connector.load(found).items() if key != FOLDER_KEY}
             except NotFound as error:
                 if found.status == "durable" or time.monotonic() > deadline:
                     raise CkptdError(f"rank 0 has restored step {found.step}, but on this rank {error}") from None

@@ -8,9 +8,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 
 import ckptd
 from support import parallel
+from support.differential import advance, descend, with_optimizer
 from support.processes import cli
 from support.states import assert_same, snapshot, train, training
 
@@ -115,3 +117,71 @@ def test_one_process_saves_loads_and_continues(connect):
             dcp.save(wanted, checkpoint_id="folder", storage_writer=ckptd.dcp.StorageWriter(ckpt, 3))
         dcp.save(wanted, storage_writer=ckptd.dcp.StorageWriter(ckpt, 3))
     assert [connect().get(ref).step for ref in (2, "latest")] == [2, 3]
+
+
+class Inner:
+    """It has a state dict, but DCP asks only top-level objects for theirs."""
+
+    count = 0
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, saved):
+        pass
+
+
+def with_odd_values(address, run, folder, kind):
+    import torchao.optim
+    from torchao import float8
+
+    torch.compiler.set_stance("force_eager")
+
+    def start(seed, ranks):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(128, 128))
+        if kind == "float8":
+            config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+            float8.convert_to_float8_training(model, config=config)
+        fully_shard(model, mesh=parallel.mesh((2 // ranks, ranks), ("replicate", "shard")))
+        return with_optimizer(model, getattr(torchao.optim, kind, torch.optim.AdamW))
+
+    def step(state):
+        return descend(state, torch.rand(16, 128))
+
+    def parts(state):
+        model, optimizer = get_state_dict(state["model"], state["optimizer"])
+        return {"model": model, "optimizer": optimizer, "odd": {"inner": Inner()}}
+
+    advance(step, saved := start(0, 2), 2, seed=1)
+    (tree := parts(saved))["odd"]["inner"].count = 5
+    with ckptd.Checkpointer(run, address=address, allow_pickle=True) as ckpt:
+        dcp.save(tree, checkpoint_id=folder)
+        dcp.save(tree, storage_writer=ckptd.dcp.StorageWriter(ckpt, 2))
+        for ranks in (2, 1):
+            outcomes = []
+            for source in ({"checkpoint_id": folder}, {"storage_reader": ckptd.dcp.StorageReader(ckpt)}):
+                dcp.load(tree := parts(state := start(1, ranks)), **source)
+                set_state_dict(*state.values(), model_state_dict=tree["model"], optim_state_dict=tree["optimizer"])
+                outcomes.append([tree["odd"]["inner"].count, advance(step, state, 3, seed=2)])
+            assert_same(*outcomes)
+    return outcomes[0][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["AdamW8bit", "float8"])
+def test_subclasses_and_objects_load_as_from_files(shared_sidecar, run, launch, tmp_path, kind):
+    assert launch(with_odd_values, shared_sidecar.address, run, tmp_path, kind, ranks=2).results() == [5, 5]
+
+
+def test_a_restore_of_what_dcp_saved_converts_no_version(connect):
+    class Converting(torch.nn.Linear):
+        def _load_from_state_dict(self, saved, prefix, metadata, *rest):
+            versions.append(metadata.get("version"))
+            super()._load_from_state_dict(saved, prefix, metadata, *rest)
+
+    versions, ckpt = [], connect()
+    dcp.save({"model": Converting(2, 2)}, storage_writer=ckptd.dcp.StorageWriter(ckpt, 1))
+    ckpt.restore({"model": Converting(2, 2)})
+    dcp.load({"model": Converting(2, 2)}, storage_reader=ckptd.dcp.StorageReader(ckpt))
+    assert versions == [1, 1]

@@ -1,5 +1,6 @@
 """The DeepSpeed adapter, with the real engine on CPU ranks."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -42,7 +43,8 @@ def attached(stage, address, seed=0, run="zero", **options):
 def train(engine, until):
     while engine.global_steps < until:
         generator = torch.Generator().manual_seed(100 * engine.global_steps + dist.get_rank())
-        engine.backward(engine(torch.randn(4, 8, generator=generator)).square().mean())
+        inputs = torch.randn(4, 8, generator=generator).to(torch.bfloat16 if engine.bfloat16_enabled() else None)
+        engine.backward(engine(inputs).square().mean())
         engine.step()
 
 
@@ -238,3 +240,66 @@ def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tm
         merged = torch.load(out / "fp32" / "pytorch_model.bin")
         assert {name: raw(tensor).hex() for name, tensor in merged.items()} == wanted
         shutil.rmtree(out)
+
+
+def a_folder_for_each_step(address, folder):
+    """As Accelerate's `save_state` calls the engine, and as scripts do that number their own folders."""
+    errors = []
+    for run, tag, name in (("accelerate", "pytorch_model", "step_{}"), ("own", None, "epoch-1{}")):
+        engine, ckpt = attached(1, address, run=run, keep_last=2)
+        for step in (2, 4, 6):
+            train(engine, step)
+            engine.save_checkpoint(f"{folder}/{name.format(step)}", tag)
+        ckpt.close()
+        engine, ckpt = attached(1, address, run=run, seed=1)
+        before = weights(engine)
+        errors.append(error_of(functools.partial(engine.load_checkpoint, f"{folder}/{name.format(2)}", tag)))
+        assert weights(engine) == before
+        engine.load_checkpoint(f"{folder}/{name.format(4)}", tag)
+        assert engine.global_steps == 4
+    return errors
+
+
+def test_a_deleted_folder_is_not_found(serve, launch, tmp_path):
+    (errors,) = launch(a_folder_for_each_step, serve().address, tmp_path, ranks=1).results()
+    assert [error.partition(":")[0] for error in errors] == ["NotFound"] * 2
+
+
+OPTIONS = [
+    {},
+    {"load_optimizer_states": False},
+    {"load_lr_scheduler_states": False},
+    {"load_module_only": True},
+    {"load_module_strict": False},
+]
+
+
+def with_files_and_without(address, folder):
+    settings = [
+        (1, {"gradient_accumulation_steps": 2}),
+        (2, {"bf16": {"enabled": True}}),
+        (3, {"gradient_clipping": 0.1}),
+    ]
+    for stage, more in settings:
+        outcomes = []
+        for ckpt in (None, ckptd.Checkpointer(f"same-{stage}", address=address, allow_pickle=True)):
+
+            def make(seed, stage=stage, more=more, ckpt=ckpt):
+                engine = start(stage, seed, **more)
+                if ckpt:
+                    ckptd.deepspeed.attach(engine, ckpt)
+                return engine
+
+            train(engine := make(0), 2)
+            engine.save_checkpoint(f"{folder}/{stage}-{bool(ckpt)}", client_state={"head": nn.Linear(1, 1)})
+            outcomes.append([])
+            for options in OPTIONS:
+                _, client_state = (engine := make(1)).load_checkpoint(f"{folder}/{stage}-{bool(ckpt)}", **options)
+                train(engine, 4)
+                outcomes[-1].append([weights(engine), engine.get_lr(), raw(client_state["head"].weight)])
+        assert outcomes[0] == outcomes[1], stage
+    return len(outcomes[0])
+
+
+def test_every_way_to_load_trains_on_as_from_files(serve, launch, tmp_path):
+    assert launch(with_files_and_without, serve().address, tmp_path, ranks=2).results() == [len(OPTIONS)] * 2
