@@ -1,18 +1,20 @@
 """The client's facade."""
 
 import datetime
+import functools
 import math
 import os
 from collections.abc import Iterable, Mapping, MutableMapping
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch.distributed as dist
 
-from ckptd_proto import names, places, text
+from ckptd_proto import names, places, spelling, text
 
-from . import _exit
+from . import _exit, _interrupts
 from ._exceptions import CkptdError, from_wire
+from ._interrupts import deferring
 from ._loading.load import Wanted, load
 from ._loading.run_client import Ref, RunClient, ref_text
 from ._log import log
@@ -24,10 +26,12 @@ from ._rpc.connection import Sidecar, check_not_forked
 from ._saving.arguments import check_metrics, check_step
 from ._saving.handle import Save, check_timeout
 from ._session import Session
-from ._settings import Best, Policy, flag
+from ._settings import Best, Policy, as_seconds, flag
 from ._state.flatten import check_state
 from ._state.paths import Prefixes
 
+# How long a save that waits for room keeps a signal handler, which may itself save, from running.
+_SAVE_FIRST = 10.0
 _LONGEST_TIMEOUT = 365 * 86400.0
 
 
@@ -64,7 +68,7 @@ class Checkpointer:
         address: str | None = None,
         transport: Literal["auto", "shm", "stream"] = "auto",
         overlap: bool = False,
-        persist_every: float | datetime.timedelta | None = None,
+        persist_every: float | str | datetime.timedelta | None = None,
         replicas: int = 0,
         compress: bool = False,
         keep_last: int | None = None,
@@ -72,7 +76,7 @@ class Checkpointer:
         keep_best: Best | str | None = None,
         start_over: bool = False,
         allow_pickle: bool = False,
-        timeout: float = 600,
+        timeout: float | str | datetime.timedelta = 600,
         process_group: "dist.ProcessGroup | Literal['local'] | None" = None,
     ) -> None:
         if transport not in ("auto", "shm", "stream"):
@@ -81,10 +85,11 @@ class Checkpointer:
             raise ValueError(
                 f"process_group must be a group that this rank is in, 'local' or None, not {process_group!r}."
             )
+        timeout = as_seconds("timeout", timeout)
         check_timeout(timeout)
         if timeout == 0:
             raise ValueError("timeout must be more than 0 seconds.")
-        address = address or os.environ.get("CKPTD_ADDRESS")
+        address = address or spelling.unquoted(os.environ.get("CKPTD_ADDRESS", ""))
         self._run = names.run_name(run)
         self._address = places.address(address) if address else None
         self._store = None if address and store is None else places.chosen_store(store)
@@ -93,7 +98,7 @@ class Checkpointer:
         self._overlap = flag("overlap", overlap)
         self._start_over = flag("start_over", start_over)
         self._allow_pickle = flag("allow_pickle", allow_pickle)
-        self._timeout = min(timeout, _LONGEST_TIMEOUT)
+        self._timeout: float = min(cast(float, timeout), _LONGEST_TIMEOUT)
         self._process_group = process_group
         self._reset()
 
@@ -150,6 +155,7 @@ class Checkpointer:
         _exit.remember(self._finish)
         return session
 
+    @deferring
     def prepare(self, state: Mapping[Any, Any]) -> None:
         """Allocate and touch the memory for saving `state`, so that the first saves are as quick as later ones.
 
@@ -175,13 +181,19 @@ class Checkpointer:
         `aliases` are refs too, but neither have it flushed nor keep it from retention.
         If an earlier save has failed meanwhile, this one is taken and then that error raised.
         """
-        step, session = check_step(step), self._writing()
-        saver = session.ready_to_save()
-        save = saver.save(saver.next_id(step), state, metrics, tags, persist, aliases)
-        session.note_metrics(metrics or (), of_save=True)
-        session.raise_earlier_failure(save)
-        return save
+        step = check_step(step)
 
+        def take() -> Save:
+            session = self._writing()
+            saver = session.ready_to_save()
+            save = saver.save(saver.next_id(step), state, metrics, tags, persist, aliases)
+            session.note_save(save, metrics or ())
+            session.raise_earlier_failure(save)
+            return save
+
+        return _interrupts.run(take, _SAVE_FIRST)
+
+    @deferring
     def restore(
         self,
         state: MutableMapping[Any, Any],
@@ -207,6 +219,7 @@ class Checkpointer:
             session.resume(agreed)
         return agreed.checkpoint
 
+    @deferring
     def read(
         self, state: MutableMapping[Any, Any], ref: Ref = "latest", *, run: str | None = None, skip: Iterable[str] = ()
     ) -> Checkpoint:
@@ -225,7 +238,7 @@ class Checkpointer:
         Every rank calls it at each step, from the main thread. The first call installs the signal handlers.
         """
         if self._stopper is None:
-            self._writing()
+            _interrupts.run(self._writing)
             rendezvous = Rendezvous(Group.of(self._process_group), f"{self._run}/stop", self._timeout)
             self._stopper = Stopper(rendezvous, self._timeout)
         return self._stopper.should_stop(check_step(step))
@@ -238,6 +251,7 @@ class Checkpointer:
         """
         return self._load(ref, keys, rank, keeps_forms=False)
 
+    @deferring
     def _load(self, ref: Ref, keys: Iterable[str] | None, rank: int, *, keeps_forms: bool) -> dict[Any, Any]:
         session, asked = self._reading(), ref_text(ref)
         found, tree = load(session.run, asked, Wanted.of(keys, rank, keeps_forms), session.restored)
@@ -246,6 +260,7 @@ class Checkpointer:
         result: dict[Any, Any] = tree
         return result
 
+    @deferring
     def get(self, ref: Ref = "latest") -> Checkpoint:
         """Describe one checkpoint. Any process may call it, alone. Raises `NotFound`."""
         found, _ = self._reading().run.require(ref_text(ref))
@@ -253,6 +268,7 @@ class Checkpointer:
             raise from_wire(found.error.kind, found.error.message)
         return from_message(found)
 
+    @deferring
     def checkpoints(self) -> list[Checkpoint]:
         """Describe all of the run's checkpoints, oldest first. Any process may call it, alone."""
         return self._reading().run.checkpoints()
@@ -263,17 +279,20 @@ class Checkpointer:
         session.catch_up(asked)
         return session.run, session.run.require(asked)[0].id
 
+    @deferring
     def tag(self, name: str, ref: Ref = "latest") -> Checkpoint:
         """Set or move a tag. Retention keeps a tagged checkpoint. Any process may call it, alone."""
         name = names.tag_name(name)
         run, id = self._target(ref)
         return run.tag(name, id)
 
+    @deferring
     def untag(self, name: str) -> Checkpoint:
         """Remove a tag, and return the checkpoint that had it. Any process may call it, alone."""
         name = names.tag_name(name)
         return self._target(name)[0].untag(name)
 
+    @deferring
     def record(self, ref: Ref, metrics: Mapping[str, Any]) -> Checkpoint:
         """Add metrics to a checkpoint, or replace some. Any process may call it, alone.
 
@@ -281,12 +300,13 @@ class Checkpointer:
         """
         numbers = check_metrics(metrics)
         run, id = self._target(ref)
-        self._session().note_metrics(numbers, of_save=False)
+        self._session().unscored.note(numbers, of_save=False)
         if nans := [name for name, value in numbers.items() if math.isnan(value)]:
             log.warning("%s of step %d is NaN, so it was not recorded.", text.listing(nans), names.step_of(id))
         numbers = {name: value for name, value in numbers.items() if name not in nans}
         return run.record(id, numbers) if numbers else self.get(id)
 
+    @deferring
     def delete(self, ref: Ref) -> None:
         """Delete a checkpoint, unless it is the latest, is tagged or is in use. Any process may call it, alone.
 
@@ -296,6 +316,7 @@ class Checkpointer:
         self._session().catch_up("latest")
         run.delete(id)
 
+    @deferring
     def rollback(self, ref: Ref) -> Checkpoint:
         """Make a checkpoint the latest. The running job is fenced, and its next restore gets this one.
 
@@ -312,6 +333,7 @@ class Checkpointer:
         check_timeout(timeout)
         return min(timeout, _LONGEST_TIMEOUT)
 
+    @deferring
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the newest save, and every other that is to be flushed, is durable. Raises if one failed."""
         patience = self._patience(timeout)
@@ -325,8 +347,7 @@ class Checkpointer:
             return
         try:
             if self._live:
-                self._live.leave(patience)
-                self._live.flush_and_prune(patience)
+                _interrupts.run(functools.partial(self._live.finish, patience))
         finally:
             self._disconnect()
 
@@ -336,7 +357,7 @@ class Checkpointer:
         elif not self._closed and self._pid == os.getpid():
             try:
                 if self._live:
-                    self._live.salvage(error)
+                    _interrupts.run(functools.partial(self._live.salvage, error))
             finally:
                 self._disconnect()
 
@@ -346,4 +367,4 @@ class Checkpointer:
         if self._stopper:
             self._stopper.close()
         if self._live:
-            self._live.close()
+            _interrupts.run(self._live.close)

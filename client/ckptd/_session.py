@@ -22,6 +22,7 @@ from ._saving.attempt import Attempt
 from ._saving.handle import Save
 from ._saving.released import ReleasedAliases
 from ._saving.saver import Saver
+from ._saving.unscored import Unscored
 from ._settings import Policy
 from ._state.paths import Prefixes
 
@@ -67,8 +68,8 @@ class Session:
         self._overlap: Overlap | None = None
         self._timeout = run.sidecar.timeout
         self._released = ReleasedAliases()
-        # How many saves have lacked the metric of `keep_best`; `None` once one has had it.
-        self._unscored: int | None = 0
+        self.unscored = Unscored(policy.keep_best, run.find_best)
+        self._has_saved = self._said_new = False
         # Whether the saver's attempt was started with another policy or group than the present ones.
         self._is_outdated = False
         # For a first save without a restore: the ranks' rendezvous, what `load` has read, and why it may not go ahead.
@@ -95,6 +96,7 @@ class Session:
             world_size=group.size,
             rank=group.rank,
             client=secrets.token_hex(8),
+            timeout=self._timeout,
         )
         attempt = Attempt(run.sidecar, writer, group, run.transport, discovery, self._released)
         if self._policy.limit and group.rank == 0 and not run.sidecar.hello.applies_limits:
@@ -103,17 +105,24 @@ class Session:
                 "Upgrade it, or the framework's old checkpoints are not deleted.",
                 run.sidecar.address,
             )
-        for earlier in self.attempts:
-            earlier.leave()
-            earlier.transport.close()
-            if earlier.tracker.newest is None:
-                earlier.close()
-        self.attempts = [*(earlier for earlier in self.attempts if earlier.tracker.newest), attempt]
+        self._retire_attempts()
+        self.attempts.append(attempt)
         if self._overlaps and self._overlap is None:
             self._overlap = Overlap(self._timeout, speaks=group.rank == 0)
         self.saver = Saver(attempt, least_step, run.allow_pickle, self._overlap)
         self._refusal, self._rendezvous, self._is_outdated = None, None, False
         return self.saver
+
+    def _retire_attempts(self) -> None:
+        """Close those that have nothing more to tell. The last that has saved stays, for `flush` and retention."""
+        saved = [attempt for attempt in self.attempts if attempt.tracker.newest]
+        kept = [attempt for attempt in saved if attempt is saved[-1] or not attempt.tracker.is_finished]
+        retired, self.attempts = self.attempts, kept
+        for attempt in retired:
+            attempt.leave()
+            attempt.transport.close()
+            if attempt not in kept:
+                attempt.close()
 
     def _start_without_restore(self) -> Saver:
         """No rank waits for another, since `save` must not."""
@@ -209,9 +218,16 @@ class Session:
     def resume(self, agreed: Agreement) -> int:
         """Have the next save continue from what was read. Returns the least step that it may have."""
         self.hand_over()
+        if agreed.checkpoint is None and not agreed.start.deliberate and agreed.discovery.group.rank == 0:
+            self._say_new_once()
         return self._start(
             agreed.start, agreed.discovery, agreed.checkpoint.step if agreed.checkpoint else 0
         ).least_step
+
+    def _say_new_once(self) -> None:
+        if not self._said_new:
+            self._said_new = True
+            log.info("run %r has no checkpoints, so it starts from nothing. They will go to %s", *self.run.place)
 
     def read_alone(self, state: State, ref: str, run: str | None, skip: Prefixes) -> Checkpoint:
         """Fill `state` as this rank would in a restore, but without the others."""
@@ -257,24 +273,13 @@ class Session:
             for attempt in self.attempts[-2:]:
                 attempt.sender.release_alias(alias, newest)
 
-    def note_metrics(self, names: Container[str], *, of_save: bool) -> None:
-        """Warn if the metric of `keep_best` never comes, as retention would delete the true best without a word."""
-        best = self._policy.keep_best
-        if best is None or self._unscored is None:
+    def note_save(self, save: Save, metrics: Container[str]) -> None:
+        if not (self.saver and self.saver.attempt.group.rank == 0):
             return
-        if best.metric in names:
-            self._unscored = None
-            return
-        self._unscored += of_save
-        if self._unscored > best.pending:
-            self._unscored = None
-            if self.saver and self.saver.attempt.group.rank == 0:
-                log.warning(
-                    "keep_best goes by %r, which this process has given to none of its last %d saves. Unless another "
-                    "records it, check the name: older checkpoints that lack it are deleted.",
-                    best.metric,
-                    best.pending + 1,
-                )
+        if not self._has_saved:
+            self._has_saved = True
+            log.info("saving step %d of run %r, like all later ones, to %s", save.checkpoint.step, *self.run.place)
+        self.unscored.note(metrics, of_save=True)
 
     def raise_earlier_failure(self, save: Save) -> None:
         """A failure of `save` itself is left for its `wait` or the next save, however soon it comes."""
@@ -305,6 +310,10 @@ class Session:
         self.flush(timeout)
         for attempt in self.attempts:
             attempt.await_retention(began + timeout - time.monotonic())
+
+    def finish(self, timeout: float) -> None:
+        self.leave(timeout)
+        self.flush_and_prune(timeout)
 
     def leave(self, timeout: float) -> None:
         """Call it before waiting for flushes, or ranks that ended at different steps would wait for each other."""

@@ -5,10 +5,11 @@ import datetime
 import math
 import operator
 import os
+import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from ckptd_proto import names
+from ckptd_proto import names, processes, spelling
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 _LARGEST = 2**31 - 1
@@ -30,6 +31,16 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def as_seconds(name: str, value: Any) -> Any:
+    """A duration in any of its forms as a number. Anything else is left for the caller to judge."""
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    try:
+        return spelling.parse_seconds(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
 @dataclass(frozen=True)
 class Best:
     """Keeps the `count` checkpoints with the lowest `metric`, or with mode="max" the highest.
@@ -49,6 +60,18 @@ class Best:
             raise ValueError(f"mode must be 'min' or 'max', not {self.mode!r}.")
         object.__setattr__(self, "count", whole_number("count", self.count, 1))
         object.__setattr__(self, "pending", whole_number("pending", self.pending, 0))
+
+
+def _best_of(text: str) -> Best:
+    """A metric's name, or a rule as `ckptd prune --keep-best` takes it."""
+    if rule := spelling.best_rule(text):
+        return Best(rule[0], mode=rule[1], count=rule[2])
+    if re.search(r"(?i)[:,=](\s*(min|max)\w*|\s*(high|low)(est|er)?)\s*([:,]|$)", text):
+        raise ValueError(
+            f"keep_best={text!r} is not a rule. Write it like 'loss:min' or 'accuracy:max:3', "
+            f"or if that is a metric's name, as ckptd.Best({text!r})."
+        )
+    return Best(text)
 
 
 def best_message(best: Best | None) -> pb.Best | None:
@@ -92,8 +115,7 @@ class Policy:
         unset = " None leaves the rule out."
         if not isinstance(keep_best, Best | str | None):
             raise ValueError(f"keep_best must be a rule such as ckptd.Best('loss', count=3), not {keep_best!r}.")
-        if isinstance(persist_every, datetime.timedelta):
-            persist_every = persist_every.total_seconds()
+        persist_every = as_seconds("persist_every", persist_every)
         is_seconds = isinstance(persist_every, int | float) and not isinstance(persist_every, bool)
         if persist_every is not None and not (is_seconds and persist_every >= 0):
             raise ValueError(
@@ -102,7 +124,7 @@ class Policy:
         return cls(
             None if keep_last is None else whole_number("keep_last", keep_last, 1, unset),
             None if keep_every is None else whole_number("keep_every", keep_every, 1, unset),
-            Best(keep_best) if isinstance(keep_best, str) else keep_best,
+            _best_of(keep_best) if isinstance(keep_best, str) else keep_best,
             flag("compress", compress),
             _LARGEST if persist_every == math.inf else persist_every,
             whole_number("replicas", replicas, 0),
@@ -122,5 +144,6 @@ class Policy:
             persist_every=self.persist_every,
             replicas=self.replicas,
             local_ranks=int(local) if local.isdecimal() else 1,
+            process=processes.own_name(),
             **identity,
         )

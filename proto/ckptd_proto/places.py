@@ -1,4 +1,4 @@
-"""The spelling of stores and addresses, and where a store's own sidecar lives on a host."""
+"""The spelling of addresses, and where a store's own sidecar lives on a host."""
 
 import contextlib
 import hashlib
@@ -8,61 +8,17 @@ import re
 import stat
 import tempfile
 from pathlib import Path
-from urllib.parse import unquote
 
 from . import schemes
+from .spelling import unquoted
+from .stores import DEFAULT_STORE as DEFAULT_STORE
+from .stores import chosen_store as chosen_store
+from .stores import is_missing_folder as is_missing_folder
+from .stores import store_url as store_url
 
-DEFAULT_STORE = "./checkpoints"
 SHARED_MEMORY = Path("/dev/shm")
 TLS_SCHEME = "grpcs://"
 _MAX_SOCKET_BYTES = 107
-
-
-def _folder(text: str) -> str:
-    # A volume that is not mounted must not pass for an empty store.
-    for path in (Path(text), *Path(text).parents):
-        if os.path.islink(path) and not os.path.exists(path):
-            raise ValueError(
-                f"the store's {path} is a link to {os.readlink(path)}, which is missing. Mount or make it."
-            )
-    return os.path.realpath(text)
-
-
-def store_url(text: str | os.PathLike[str]) -> str:
-    """Return a store's one spelling: `s3://bucket[/prefix]`, or an absolute folder."""
-    text = os.fspath(text).strip()
-    if not text:
-        raise ValueError(f"the store is empty. Give a folder or {schemes.FORMS}, in CKPTD_STORE if that is set.")
-    # pathlib squeezes "s3://bucket" into "s3:/bucket", which must not become a local folder.
-    match = re.fullmatch(r"([A-Za-z][A-Za-z0-9+]+):(/+)(.*)", text, re.DOTALL)
-    if match is None:
-        return _folder(os.path.expanduser(text))
-    scheme, slashes, rest = match.groups()
-    if scheme.lower() == "file":
-        if len(slashes) == 2 and not rest.startswith("localhost/"):
-            raise ValueError(f"the store {text!r} names a host. Write file:///absolute/path, or the path alone.")
-        return _folder("/" + unquote(rest.removeprefix("localhost/") if len(slashes) == 2 else rest))
-    if (kind := schemes.named(scheme)) is None:
-        raise ValueError(
-            f"the store {text!r} is neither a folder nor {schemes.FORMS}. "
-            "For another service that speaks S3, use s3:// and set AWS_ENDPOINT_URL."
-        )
-    parts = [part for part in rest.split("/") if part]
-    if not parts or not re.fullmatch(r"[A-Za-z0-9._-]{1,255}", parts[0]) or {".", ".."} & set(parts):
-        raise ValueError(
-            f"the store {text!r} has no valid bucket and prefix. Write {kind.form}; "
-            f"the endpoint goes in {kind.endpoint_variables[-1]}."
-        )
-    return f"{kind.name}://" + "/".join(parts)
-
-
-def chosen_store(given: str | os.PathLike[str] | None) -> str:
-    # An empty one is an error, or an unset "$BUCKET" would send a job's checkpoints to a node's own disk.
-    return store_url(given if given is not None else os.environ.get("CKPTD_STORE", DEFAULT_STORE))
-
-
-def is_missing_folder(url: str) -> bool:
-    return schemes.of(url) is None and not os.path.exists(url)
 
 
 def host_port(text: str) -> tuple[str, int]:
@@ -80,7 +36,7 @@ def join_host_port(host: str, port: int) -> str:
 
 def address(text: str | os.PathLike[str]) -> str:
     """Return a gRPC address in its one spelling: `unix:/absolute/path`, `HOST:PORT` or `grpcs://HOST:PORT`."""
-    text = os.fspath(text).strip()
+    text = unquoted(os.fspath(text))
     if secure := re.fullmatch(r"(?:grpcs|tls|https)://(.*)", text, re.IGNORECASE):
         return TLS_SCHEME + join_host_port(*host_port(secure[1]))
     if not text.startswith(("unix:", "/", ".", "~")) and not text.endswith(".sock"):
@@ -112,17 +68,26 @@ def environment_digest(store: str) -> str:
     return _digest(*(f"{name}={os.environ[name]}" for name in names))
 
 
-def home(store: str) -> Path:
-    """The folder for the socket of this user's sidecar for `store` on this host."""
+def home(store: str, variant: str = "") -> Path:
+    """The folder for the socket of this user's sidecar for `store` on this host.
+
+    While that one serves a client with other credentials, a second has its `environment_digest` as the `variant`.
+    """
     # The same bucket name at another endpoint is another store.
     endpoint = scheme.endpoint if (scheme := schemes.of(store)) else ""
     # Not TMPDIR if it can be helped: schedulers give each job its own.
     root = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else Path(tempfile.gettempdir())
-    return root / f"ckptd-{os.getuid()}-{_digest(store, endpoint.rstrip('/'))}"
+    return root / f"ckptd-{os.getuid()}-{_digest(store, endpoint.rstrip('/'), *filter(None, [variant]))}"
 
 
-def home_address(store: str) -> str:
-    return address(home(store) / "grpc.sock")
+def own_variant(store: str) -> str:
+    """The variant whose sidecar has this process's credentials, if there is one. It may have their buffer."""
+    variant = environment_digest(store)
+    return variant if schemes.of(store) and home(store, variant).exists() else ""
+
+
+def home_address(store: str, variant: str = "") -> str:
+    return address(home(store, variant) / "grpc.sock")
 
 
 def shared_buffer(address: str, buffer_dir: str, probe_file: str, probe: str) -> Path | None:
@@ -139,9 +104,9 @@ def shared_buffer(address: str, buffer_dir: str, probe_file: str, probe: str) ->
     return None
 
 
-def log_file(store: str) -> Path:
+def log_file(store: str, variant: str = "") -> Path:
     """Where an embedded sidecar logs. It is on disk, so that it can outlive the sidecar."""
-    return Path(tempfile.gettempdir(), f"ckptd-{os.getuid()}", f"{home(store).name.rsplit('-')[-1]}.log")
+    return Path(tempfile.gettempdir(), f"ckptd-{os.getuid()}", f"{home(store, variant).name.rsplit('-')[-1]}.log")
 
 
 def check_private(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """A sidecar's settings: what each flag's value means, as people type it."""
 
+import contextlib
 import difflib
 import grp
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from ckptd_proto import places, text, tls
+from ckptd_proto.spelling import parse_seconds, unquoted
 
 from . import flags, host, logs
 from .waits import Waits
@@ -20,10 +22,9 @@ from .waits import Waits
 IDLE_EXIT = 60.0
 # Below this, shared memory is a container's default, which DataLoader workers need for themselves.
 TINY_SHARED_MEMORY = 1 << 30
+# In a sidecar's home: a link to its buffer.
+BUFFER_LINK = "last-buffer"
 MIN_BUFFER = 1 << 20
-
-_NUMBER = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
-_DURATION = rf"({_NUMBER})\s*(ms|seconds?|secs?|s|minutes?|mins?|m|hours?|h)"
 
 _VARIABLES = [
     *map(flags.variable, flags.FLAGS),
@@ -48,6 +49,8 @@ class Tls:
 @dataclass(frozen=True)
 class Settings:
     store: str
+    # Where this user's clients look for the store's sidecar.
+    home: Path
     buffer_dir: Path
     buffer_size: int
     listen: tuple[str, ...]
@@ -84,14 +87,6 @@ def parse_size(value: str) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
-def parse_seconds(value: str) -> float:
-    plain = value.strip().lower()
-    if not re.fullmatch(rf"{_NUMBER}|(?:{_DURATION}\s*)+", plain):
-        raise ValueError(f"{value!r} is not a duration. Write it like 90, 90s or 1m30s.")
-    parts = re.findall(_DURATION, plain) or [(plain, "s")]
-    return sum(float(n) * (0.001 if unit == "ms" else {"s": 1, "m": 60, "h": 3600}[unit[0]]) for n, unit in parts)
-
-
 def parse_waits(value: str) -> Waits:
     known, chosen = [wait.name for wait in fields(Waits)], {}
     for part in filter(str.strip, value.split(",")):
@@ -125,15 +120,26 @@ def _parsed(flag: str, parse: Callable[[V], T], value: V) -> T:
         raise ValueError(f"{flag}: {error}") from None
 
 
-def _buffer_dir(store: str, given: str | None, embedded: bool) -> tuple[Path, tuple[str, ...]]:
-    home = places.home(store)
+def _last_buffer(home: Path) -> Path | None:
+    """Where the sidecar before this one has left slots. Another job may have started it, with other variables."""
+    with contextlib.suppress(OSError, ValueError):
+        places.check_private(home)
+        if any((folder := (home / BUFFER_LINK).readlink()).glob("*.slot")):
+            return folder
+    return None
+
+
+def _buffer_dir(store: str, variant: str, given: str | None, embedded: bool) -> tuple[Path, tuple[str, ...]]:
+    home = places.home(store, variant)
+    if (embedded or not given) and (last := _last_buffer(home)):
+        return last, ()
     if given:
         folder = Path(given).expanduser().absolute()
         # One variable may serve the embedded sidecars of several stores.
         return (folder / home.name if embedded else folder), ()
     if home.parent == places.SHARED_MEMORY and host.volume(home).total >= TINY_SHARED_MEMORY:
         return home / "buffer", ()
-    folder = places.log_file(store).with_suffix(".buffer")
+    folder = places.log_file(store, variant).with_suffix(".buffer")
     places.make_private(folder.parent)
     return folder, (
         f"{places.SHARED_MEMORY} is missing or under {text.size(TINY_SHARED_MEMORY)}, so checkpoints are "
@@ -240,8 +246,9 @@ def _misspelt() -> Iterator[str]:
             yield f"{name} is not a setting, and is ignored. Did you mean CKPTD_{near}?"
 
 
-def settings(given: Mapping[str, str], role: Role) -> Settings:
+def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Settings:
     """Turn what the user typed, by flag, into settings. Raises a `ValueError` that names the flag."""
+    given = {flag: value if flag == "--store" or value is None else unquoted(value) for flag, value in given.items()}
 
     def optional(flag: str, parse: Callable[[str], T], default: T) -> T:
         return _parsed(flag, parse, given[flag]) if given.get(flag) else default
@@ -254,14 +261,17 @@ def settings(given: Mapping[str, str], role: Role) -> Settings:
         if not token and not places.is_loopback(name):
             raise ValueError(f"{flag}: {name} can be reached from other hosts. Set CKPTD_TOKEN, or use 127.0.0.1.")
     has_buffer = role != "dashboard"
-    folder, warnings = _buffer_dir(url, given.get("--buffer-dir"), embedded) if has_buffer else (Path(os.devnull), ())
+    folder, warnings = (
+        _buffer_dir(url, variant, given.get("--buffer-dir"), embedded) if has_buffer else (Path(os.devnull), ())
+    )
     gid = optional("--group", _group, None)
     idle_exit = os.environ.get("CKPTD_IDLE_EXIT") or str(IDLE_EXIT)
     return Settings(
         store=url,
+        home=places.home(url, variant),
         buffer_dir=folder,
         buffer_size=_buffer_size(folder, given.get("--buffer-size")) if has_buffer else 0,
-        listen=addresses or (places.home_address(url),) if has_buffer else (),
+        listen=addresses or (places.home_address(url, variant),) if has_buffer else (),
         http=rest,
         advertise=_parsed("--advertise", parse_advertise, given.get("--advertise", "")),
         token=token,
@@ -277,7 +287,7 @@ def settings(given: Mapping[str, str], role: Role) -> Settings:
     )
 
 
-def from_environment(role: Role, given: Mapping[str, str | None]) -> Settings:
+def from_environment(role: Role, given: Mapping[str, str | None], variant: str = "") -> Settings:
     """As `ckptd serve` would take them from its variables, but for `--listen`, and with REST off by default."""
     typed = {flag: given.get(flag) or os.environ.get(flags.variable(flag), "") for flag in flags.FLAGS}
-    return settings(typed | {"--listen": ""}, role)
+    return settings(typed | {"--listen": ""}, role, variant)

@@ -1,4 +1,4 @@
-"""What a client runs to start its own sidecar: `python -m ckptd_service.embedded STORE`.
+"""What a client runs to start its own sidecar: `python -m ckptd_service.embedded STORE [VARIANT]`.
 
 It writes one line to standard output and closes it: "ckptd: ", then "ready", "in use", or why it can't start.
 """
@@ -27,13 +27,13 @@ def _log_to(file: Path) -> None:
     os.dup2(fd, sys.stderr.fileno())
 
 
-def main(store: str) -> None:
+def main(store: str, variant: str = "") -> None:
     # The second fork: launchers kill a trainer's descendants, and this one must outlive it.
     if os.fork():
         os._exit(0)
     try:
-        _log_to(places.log_file(store))
-        settings = config.from_environment("embedded", {"--store": store})
+        _log_to(places.log_file(store, variant))
+        settings = config.from_environment("embedded", {"--store": store}, variant)
         # gRPC must not be loaded before the fork.
         from .server import serve
 
@@ -45,4 +45,4 @@ def main(store: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -22,6 +22,10 @@ class Corrupt(ServiceError):
     kind = "corrupt"
 
 
+class Unreadable(Corrupt):
+    """A file of the buffer is there, but reading it fails just now."""
+
+
 class NewerFormat(ServiceError):
     kind = "newer_format"
 

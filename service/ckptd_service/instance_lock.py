@@ -2,54 +2,83 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
 
 from ckptd_proto import places
 
-from .buffer import files, lock
-from .config import Settings
+from .buffer import files
+from .buffer.lock import Lock
+from .config import BUFFER_LINK, Settings
+from .errors import InUse
 
 PROBE_FILE = "ckptd.probe"
 
 
-@contextlib.contextmanager
-def occupy(settings: Settings) -> Iterator[str]:
-    """Take sole use of the buffer and the sockets, and clear them away afterwards. Yields the probe's text."""
-    home = places.home(settings.store)
-    sockets = [Path(address.removeprefix("unix:")) for address in settings.listen if address.startswith("unix:")]
-    with contextlib.ExitStack() as stack:
-        if any(path.is_relative_to(home) for path in (settings.buffer_dir, *sockets)):
-            files.make_folder(home, settings.group)
-            places.check_private(home)
-            stack.callback(_remove_if_empty, home)
-        if settings.idle_exit is not None or settings.buffer_dir.is_relative_to(home):
-            stack.callback(_remove_if_empty, settings.buffer_dir)
+class InstanceLock:
+    """Its files can be removed under it, as logind does at a logout, and another sidecar may then take their place."""
+
+    def __init__(self, settings: Settings) -> None:
+        # A client that can open the probe's file for writing, and finds this in it, can use the slots too.
+        self.probe = secrets.token_hex(16)
+        self._settings = settings
+        sockets = [Path(address.removeprefix("unix:")) for address in settings.listen if address.startswith("unix:")]
+        self._sockets = sockets
+        self._is_at_home = any(path.is_relative_to(settings.home) for path in (settings.buffer_dir, *sockets))
         # Binding would prove nothing, as gRPC replaces a socket that is in use.
-        claims = [("--listen", path, path.with_name(path.name + ".lock")) for path in sockets]
-        for flag, path, lock_file in [
-            *claims,
-            ("--buffer-dir", settings.buffer_dir, settings.buffer_dir / "ckptd.lock"),
-        ]:
+        self._locks = [("--listen", path, Lock(path.with_name(path.name + ".lock"))) for path in sockets]
+        self._locks.append(("--buffer-dir", settings.buffer_dir, Lock(settings.buffer_dir / "ckptd.lock")))
+
+    @property
+    def is_held(self) -> bool:
+        return all(lock.is_held for *_, lock in self._locks)
+
+    @property
+    def missing_sockets(self) -> list[Path]:
+        return [path for path in self._sockets if not path.is_socket()]
+
+    def take(self) -> None:
+        """Take whatever is not held, or no longer. Raises `InUse`, or another `ValueError`."""
+        settings = self._settings
+        if self._is_at_home:
+            files.make_folder(settings.home, settings.group)
+            places.check_private(settings.home)
+        for flag, path, lock in self._locks:
             try:
-                stack.enter_context(
-                    lock.exclusive(
-                        lock_file, settings.group, f"{flag}: another sidecar uses {path}. Stop it, or choose another."
-                    )
-                )
+                if not lock.take(settings.group):
+                    raise InUse(f"{flag}: another sidecar uses {path}. Stop it, or choose another.")
             except OSError as error:
                 raise ValueError(f"{flag}: can't use {path}: {error.strerror}. Choose another.") from None
-        for path in (*sockets, settings.buffer_dir / PROBE_FILE):
-            if path in sockets and path.exists() and not path.is_socket():
+        for path in self._sockets:
+            if path.exists() and not path.is_socket():
                 raise ValueError(f"--listen: {path} exists and is not a socket. Choose another path.")
-            stack.callback(path.unlink, missing_ok=True)
-        # A client that can open this file for writing, and finds the probe in it, can use the slots too.
-        probe = secrets.token_hex(16)
         try:
-            files.write(settings.buffer_dir / PROBE_FILE, probe.encode(), settings.group)
+            files.write(settings.buffer_dir / PROBE_FILE, self.probe.encode(), settings.group)
+            if self._has_link:
+                (settings.home / BUFFER_LINK).unlink(missing_ok=True)
+                (settings.home / BUFFER_LINK).symlink_to(settings.buffer_dir)
         except OSError as error:
             raise ValueError(f"--buffer-dir: can't write to {settings.buffer_dir}: {error.strerror}.") from None
-        yield probe
+
+    @property
+    def _has_link(self) -> bool:
+        home = self._settings.home
+        return any(path.parent == home for path in self._sockets) and self._settings.buffer_dir != home / "buffer"
+
+    def release(self) -> None:
+        """Clear away what is still this sidecar's."""
+        settings = self._settings
+        with contextlib.suppress(OSError):
+            if self.is_held:
+                for path in (*filter(Path.is_socket, self._sockets), settings.buffer_dir / PROBE_FILE):
+                    path.unlink(missing_ok=True)
+                if self._has_link and not any(settings.buffer_dir.glob("*.slot")):
+                    (settings.home / BUFFER_LINK).unlink(missing_ok=True)
+        for *_, lock in self._locks:
+            lock.release()
+        if settings.idle_exit is not None or settings.buffer_dir.is_relative_to(settings.home):
+            _remove_if_empty(settings.buffer_dir)
+        if self._is_at_home:
+            _remove_if_empty(settings.home)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -17,14 +17,15 @@ import grpc
 from ckptd_proto import places, text, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from . import instance_lock, logs
+from . import logs
 from .api import auth, handlers
 from .api.grpc import Calls, handler
 from .api.peer import PeerPort
 from .buffer import files
 from .buffer.recovery import Recovered, recover
 from .config import Settings
-from .errors import Stopping, StoreError
+from .errors import InUse, Stopping, StoreError
+from .instance_lock import PROBE_FILE, InstanceLock
 from .node.node import Node
 from .node.runtime.tasks import Worker
 from .node.services import Services
@@ -34,37 +35,52 @@ log = logging.getLogger(__name__)
 
 
 class _Server:
-    def __init__(self, settings: Settings, store: Store, recovered: Recovered, probe: str) -> None:
+    def __init__(self, settings: Settings, store: Store, recovered: Recovered, lock: InstanceLock) -> None:
         self._settings = settings
         self._node = Node(settings, store, recovered)
         self._services = Services(self._node)
         self._runs = self._services.runs
         self._reads = self._services.reads
-        self._probe = probe
+        self._lock = lock
+        # Only an embedded sidecar takes its settings for the store from a client.
+        self._environment = os.environ.get("CKPTD_STARTED_WITH") if settings.idle_exit is not None else None
+        self._servers: list[grpc.aio.Server] = []
         self._last_call = time.monotonic()
         self._trainers_until = self._deadline = float("inf")
         self._stopping = False
 
+    def _make_way(self) -> "pb.HelloReply.Occupied.ValueType":
+        """Stop for a client with other settings for the store, or return why not."""
+        node = self._node
+        if node.has_trainers or node.open_stays or self._reads.active:
+            return pb.HelloReply.OCCUPIED_BY_CLIENTS
+        if node.has_work and not any(attempt.trouble for attempt in node.attempts.values()):
+            return pb.HelloReply.OCCUPIED_BY_FLUSHES
+        log.info("making way for a sidecar with the new client's settings for the store")
+        self._stopping = True
+        raise Stopping("the sidecar is restarting")
+
     def _hello(self, request: pb.HelloRequest) -> pb.HelloReply:
         settings = self._settings
-        outdated = request.environment not in ("", os.environ.get("CKPTD_STARTED_WITH"))
-        if outdated and settings.idle_exit is not None and not (self._node.has_trainers or self._reads.active):
-            log.info("making way for a sidecar with the new client's settings for the store")
-            self._stopping = True
-            raise Stopping("the sidecar is restarting")
+        differs = self._environment is not None and request.environment not in ("", self._environment)
         return pb.HelloReply(
             store=settings.store,
             node=self._node.peers.node,
             network=self._node.peers.network,
             buffer_dir=str(settings.buffer_dir),
-            probe_file=instance_lock.PROBE_FILE,
-            probe=self._probe,
+            probe_file=PROBE_FILE,
+            probe=self._lock.probe,
             warnings=self._node.warnings,
             applies_limits=True,
+            occupied=self._make_way() if differs else pb.HelloReply.OCCUPIED_UNSPECIFIED,
         )
 
     def _admit(self, name: str, metadata: Mapping[str, Any]) -> None:
         auth.check(self._settings.token, metadata.get("authorization"))
+        theirs = metadata.get(wire.ENVIRONMENT_KEY, self._environment)
+        if self._environment not in (None, theirs):
+            # It has taken the place of the client's own, which has the client say Hello again.
+            raise Stopping("the sidecar has other credentials for the store")
         self._on_call(name)
 
     def _on_call(self, name: str) -> None:
@@ -95,7 +111,7 @@ class _Server:
         if self._stopping or now >= self._deadline:
             return True
         attended = node.has_trainers or self._reads.active
-        if attended or node.open_stays:
+        if attended or node.open_stays or node.awaits_ranks:
             self._last_call = now
         if node.has_work:
             return False
@@ -135,11 +151,34 @@ class _Server:
             return address
         return (places.TLS_SCHEME if settings.tls else "") + places.join_host_port(places.host_port(address)[0], port)
 
+    def _new_server(self) -> grpc.aio.Server:
+        self._servers.append(grpc.aio.server(handlers=[self._handler], options=wire.SERVER_OPTIONS))
+        return self._servers[-1]
+
+    async def _keep_its_place(self) -> bool:
+        """Put back what has been removed of its folders. Returns false if another sidecar has moved in."""
+        with self._node.context.tasks.guarding("putting its folder back"):
+            if self._settings.store_only or self._lock.is_held:
+                return True
+            try:
+                self._lock.take()
+            except InUse:
+                return False
+            log.warning("its files in %s were removed, and it has made them again", self._settings.buffer_dir)
+            self._node.flush_all()
+            if missing := self._lock.missing_sockets:
+                server = self._new_server()
+                for path in missing:
+                    self._listen(server, f"unix:{path}")
+                await server.start()
+        return True
+
     async def run(self, on_ready: Callable[[], None]) -> int:
         settings, node = self._settings, self._node
         peer_port = PeerPort(self._services, self._on_call)
         calls = Calls(self._services, self._hello, peer_port.introduce)
-        server = grpc.aio.server(handlers=[handler(calls, self._admit)], options=wire.SERVER_OPTIONS)
+        self._handler = handler(calls, self._admit)
+        server = self._new_server()
         # Before anything is awaited, so that no thread writes to the store under the sockets' umask.
         addresses = [self._listen(server, address) for address in settings.listen]
         await peer_port.resume()
@@ -165,10 +204,15 @@ class _Server:
 
         while not self._is_done():
             await asyncio.sleep(settings.waits.tick)
+            if not await self._keep_its_place():
+                log.error("exiting, as its files were removed and another sidecar now has %s", settings.buffer_dir)
+                return 1
             node.tick()
         # Nothing is awaited from here on, so no save can slip in between the decision and the exit.
         self._stopping = True
-        node.release_memory()
+        with tasks.guarding("freeing the buffer"):
+            if not settings.store_only and self._lock.is_held:
+                node.release_memory()
         if owed := self._owed():
             log.error(
                 "exiting with checkpoints that are not durable: %s. A sidecar started on %s will flush them.",
@@ -210,9 +254,12 @@ def serve(settings: Settings, on_ready: Callable[[], None] = lambda: None) -> No
     store = open_store(settings.store)
 
     async def main() -> NoReturn:
-        with contextlib.nullcontext("") if settings.store_only else instance_lock.occupy(settings) as probe:
-            server = _Server(settings, store, recover(settings.buffer_dir, settings.store), probe)
-            code = await server.run(on_ready)
+        with contextlib.ExitStack() as stack:
+            lock = InstanceLock(settings)
+            if not settings.store_only:
+                stack.callback(lock.release)
+                lock.take()
+            code = await _Server(settings, store, recover(settings.buffer_dir, settings.store), lock).run(on_ready)
         logging.shutdown()
         # An ordinary exit would wait for threads that are stuck on a store that hangs.
         os._exit(code)

@@ -35,6 +35,8 @@ class Waits:
     starved: float = 1.0
     # Before the slot of a rank that is not connected is taken back. After a restart it may reserve before it connects.
     claim: float = 2.0
+    # For an error of the buffer's volume to pass, before it fails a save.
+    buffer_error: float = 30.0
     # After an attempt's trainers have gone: before its nodes part, and before its incomplete saves are given up.
     hang_up: float = 10.0
     deserted: float = 60.0

@@ -9,6 +9,7 @@ from ckptd_proto import names
 
 from .._checkpointer import Checkpointer, check_fillable
 from .._exceptions import CkptdError, RunExists, StateMismatch
+from .._interrupts import deferring
 from .._loading.run_client import Ref, ref_text
 from .._models import Checkpoint
 from .._ranks.group import Group
@@ -33,6 +34,7 @@ class Found:
     def checkpoint(self) -> Checkpoint | None:
         return self._agreed.checkpoint
 
+    @deferring
     def resume(self) -> int:
         """Continue the run from here, as `restore` does. Returns the least step that the next save may have.
 
@@ -74,6 +76,7 @@ class Connector:
         """Have the Checkpointer act for this process alone from now on, for a framework that saves on one rank."""
         self._ckpt._change_settings(self._ckpt._policy, "local")
 
+    @deferring
     def check_can_save(self, remedy: str) -> None:
         """Raise `RunExists` now, and not at the first save, if the run has checkpoints and has not been resumed.
 
@@ -94,6 +97,7 @@ class Connector:
         """
         return self.read({}, ref)
 
+    @deferring
     def read(
         self, state: MutableMapping[Any, Any], ref: Ref = "latest", *, skip: Iterable[str] = (), rest: bool = False
     ) -> Found:
@@ -103,6 +107,7 @@ class Connector:
         session.await_leader()
         return Found(self._ckpt, session.read_together(state, asked, None, skipped, flag("rest", rest)))
 
+    @deferring
     def peek(self, ref: Ref, key: str) -> Any:
         """One small top-level value of a checkpoint, or `None` if it lacks that key. Every rank calls it."""
         state, session = {key: None}, self._ckpt._writing()
@@ -115,6 +120,7 @@ class Connector:
         """As `Checkpointer.load`, but tensors get back their strides and views, as from `torch.load`."""
         return self._ckpt._load(ref, keys, rank, keeps_forms=True)
 
+    @deferring
     def go_back(self, checkpoint: Checkpoint | None) -> None:
         """Continue the run from a checkpoint that may since have been deleted, or with `None` from nothing.
 
@@ -124,6 +130,7 @@ class Connector:
         start = dataclasses.replace(agreed.start, parent=checkpoint.id if checkpoint else None, deliberate=True)
         self._ckpt._writing().resume(dataclasses.replace(agreed, checkpoint=checkpoint, start=start))
 
+    @deferring
     def open(self, ref: Ref = "latest") -> PartReader:
         """Resolve `ref`, for a framework that plans by itself which parts to read. Any process may call it, alone."""
         return PartReader(self._ckpt._session(), Group.of(self._ckpt._process_group), ref_text(ref))
@@ -152,6 +159,7 @@ class Connector:
     def _set_limit(self, limit: KeepNewest | KeepNamed | None) -> None:
         self._ckpt._change_settings(dataclasses.replace(self._ckpt._policy, limit=limit), self._ckpt._process_group)
 
+    @deferring
     def release(self, alias: str) -> None:
         """Stop an alias from keeping its checkpoint, for `keep_named`. Rank 0 calls it.
 
@@ -159,15 +167,17 @@ class Connector:
         """
         self._ckpt._writing().release_alias(names.tag_name(alias))
 
+    @deferring
     def finish(self) -> None:
         """`flush`, and wait for retention. For the end of training, where the Checkpointer stays open."""
         if self._ckpt._live:
             self._ckpt._live.flush_and_prune(self.timeout)
 
+    @deferring
     def in_subprocess(self, step: int) -> SubprocessSaver:
         """Count a save of `step` as this rank's, and return what another process of this host needs to make it."""
         ckpt, saver = self._ckpt, self._ckpt._writing().ready_to_save()
         attempt, id = saver.attempt, saver.next_id(step := check_step(step))
-        attempt.tracker.add(Progress(Checkpoint(id, step, "incomplete", (), {}, attempt.group.size, 0, 0)))
+        attempt.follow(Progress(Checkpoint(id, step, "incomplete", (), {}, attempt.group.size, 0, 0)))
         settings = ckpt._address, ckpt._store, ckpt._timeout, ckpt._transport, ckpt._allow_pickle
         return SubprocessSaver(*settings, attempt.writer.SerializeToString(), attempt.group.members, id)

@@ -11,6 +11,7 @@ import torch
 from ckptd_proto import names
 
 from .._exceptions import NotFound
+from .._interrupts import deferring
 from .._loading.reader import Reader
 from .._loading.restore import log_restore
 from .._pieces import Box
@@ -77,12 +78,14 @@ class PartReader:
             rank = self._group.rank if self._group.size == reader.world_size else None
             yield reader, _Outline(MergedTreeBuilder(StoredTree(reader, rank, allow_pickle=run.allow_pickle)))
 
+    @deferring
     def outline(self) -> dict[str, Any]:
         """The checkpoint's dicts and lists, with a meta tensor for each tensor and `None` for any other value."""
         with self._open() as (_, outline):
             self.has_subclasses = outline.has_subclasses
             return outline.tree
 
+    @deferring
     def read_subclasses(self, pieces: Iterable[tuple[KeyPath, Sequence[int], torch.Tensor]]) -> list[bool]:
         """Fill each tensor, which lies at that offset, if a tensor subclass was saved for it. Returns which were."""
         done = []
@@ -97,6 +100,7 @@ class PartReader:
                         target.copy_(made)
         return done
 
+    @deferring
     def read(self, tensors: Iterable[tuple[KeyPath, Sharded]], values: Iterable[KeyPath] = ()) -> list[Any]:
         """Fill the pieces of `tensors`, and return `values`. As after `load`, a first save continues from here."""
         began = time.monotonic()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _threads
+from .. import _interrupts, _threads
 from .._exceptions import CkptdError, Timeout
 from .._state import layout
 from .._state.flat import PLAIN_TENSORS
@@ -174,7 +174,7 @@ class _Gate:
             self.seen[id(parameters[0])] = self.seen.get(id(parameters[0]), True) and not capturing
         for background in list(self.pending):
             if background.concerns(parameters):
-                background.before_step()
+                _interrupts.run(background.before_step)
 
 
 gate = _Gate()

@@ -28,7 +28,6 @@ from .._exceptions import Corrupt, Deleted, StateMismatch
 from .._log import log
 from .._models import Checkpoint, from_message
 from .._ranks.discovery import PeerDiscovery
-from .._ranks.group import Group
 from .._ranks.rendezvous import Rendezvous
 from .._saving.attempt import Attempt
 from .._state.build import Builder
@@ -119,7 +118,7 @@ class Restore:
     def _fill_from(self, checkpoint: Checkpoint, guide: pb.Contact | None, state: State) -> Checkpoint:
         vote = self._rendezvous.vote
         with contextlib.closing(
-            _Filling(self._run, self._group, self._request, state, checkpoint.id, guide)
+            _Filling(self._run, self._rendezvous, self._request, state, checkpoint.id, guide)
         ) as filling:
             filling.unclaimed = vote(filling.check, _union)
             if filling.unclaimed:
@@ -183,14 +182,15 @@ class _Filling:
     _plan: RestorePlan
 
     def __init__(
-        self, run: RunClient, group: Group, request: Request, state: State, id: str, guide: pb.Contact | None
+        self, run: RunClient, rendezvous: Rendezvous, request: Request, state: State, id: str, guide: pb.Contact | None
     ) -> None:
         # The saved keys that any rank has no place for.
         self.unclaimed: list[str] = []
         # Those of them that another rank has a place for.
         self.elsewhere: list[str] = []
         self._run = run
-        self._group = group
+        self._group = rendezvous.group
+        self._on_progress = rendezvous.note_progress
         self._request = request
         self._state = state
         self._id = id
@@ -201,7 +201,7 @@ class _Filling:
     def check(self) -> list[str]:
         """Returns the saved keys that this rank has no place for."""
         group = self._group
-        self.reader = self._open.enter_context(self._run.open(self._id, self._guide))
+        self.reader = self._open.enter_context(self._run.open(self._id, self._guide, self._on_progress))
         resized = self.reader.world_size != group.size
         saved = StoredTree(self.reader, None if resized else group.rank, allow_pickle=self._run.allow_pickle)
         # Even a state that asks for nothing learns whether the checkpoint can be read, and from where.

@@ -2,16 +2,16 @@
 
 import contextlib
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckptd_proto import names
+from ckptd_proto import names, schemes
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import Corrupt, NotFound
 from .._models import Checkpoint, from_message
-from .._rpc.connection import Sidecar
+from .._rpc.connection import BRIEF_SECONDS, Sidecar
 from .._settings import Best, best_message
 from .._transports import shares_memory
 from .._transports.fetch import Fetcher
@@ -38,6 +38,17 @@ class RunClient:
     transport: str
     allow_pickle: bool
     best: Best | None = None
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """Its name and where its checkpoints go, for the log."""
+        store = self.sidecar.hello.store
+        return self.name, store if schemes.of(store) else f"the folder {store}"
+
+    def find_best(self) -> None:
+        """Raises `NotFound` if no checkpoint has the rule's metric. It does not wait long, as training does too."""
+        request = pb.ResolveRequest(run=self.name, ref="best", best=best_message(self.best))
+        self.sidecar.call(lambda stub, options: stub.Resolve(request, **options), BRIEF_SECONDS)
 
     def resolve(
         self, ref: str, damaged: Iterable[str] | None = None, *, peers: Sequence[pb.Contact] | None = None
@@ -70,9 +81,11 @@ class RunClient:
     def begin(self) -> pb.BeginReply:
         return self.sidecar.call(lambda stub, options: stub.Begin(pb.BeginRequest(run=self.name), **options))
 
-    def open(self, id: str, guide: pb.Contact | None = None) -> contextlib.closing[Reader]:
+    def open(
+        self, id: str, guide: pb.Contact | None = None, on_progress: Callable[[], None] = lambda: None
+    ) -> contextlib.closing[Reader]:
         direct = shares_memory(self.sidecar, self.transport)
-        return contextlib.closing(Reader(Fetcher(self.sidecar, self.name, id, direct, guide)))
+        return contextlib.closing(Reader(Fetcher(self.sidecar, self.name, id, direct, guide, on_progress)))
 
     def tag(self, name: str, id: str) -> Checkpoint:
         request = pb.TagRequest(run=self.name, name=name, ref=id)

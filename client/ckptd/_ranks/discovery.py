@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
 _LONGEST_PAUSE = 0.1
+_TRIES = 5
 
 
 class PeerDiscovery:
@@ -37,6 +38,8 @@ class PeerDiscovery:
         self.group = rendezvous.group
         self._members: dict[str, pb.Member] = {}
         self._writer: pb.Writer | None = None
+        # This rank's place among those that have checked in.
+        self._number = 0
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -46,15 +49,22 @@ class PeerDiscovery:
             self._thread = _threads.start_daemon("discovery", run)
 
     def _run(self, work: Callable[["Store", str], None], store: "Store", key: str) -> None:
-        try:
-            # Other ranks may be minutes late, and a new sidecar would not be at the address that they are given.
-            self._sidecar.keep_running()
-            with store_errors():
-                work(store, key)
-        except Exception as error:
-            if not self._closed.is_set():
-                self.error = _threads.as_failure("finding the other ranks' sidecars", error)
-                log.error("rank %d could not join the others: %s", self.group.rank, error)
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                # Other ranks may be minutes late, and a new sidecar would not be at the address that they are given.
+                self._sidecar.keep_running()
+                with store_errors():
+                    work(store, key)
+                return
+            except Exception as error:
+                if self._closed.is_set():
+                    return
+                failure = _threads.as_failure("finding the other ranks' sidecars", error)
+                # ckptd's own errors come after their own waits. Any other may pass.
+                if failure is error or not tries_left or self._closed.wait(_LONGEST_PAUSE):
+                    self.error = failure
+                    log.error("rank %d could not join the others: %s", self.group.rank, error)
+                    return
 
     def _await(self, store: "Store", key: str) -> Any:
         pause = 0.001
@@ -77,7 +87,8 @@ class PeerDiscovery:
         if node != hello.node:
             self.own = self._introduce(os.environ.get("MASTER_ADDR", ""), entry["remote"])
             entry["contact"] = json_format.MessageToDict(self.own)
-        store.set(f"{key}{store.add(key + 'count', 1)}", json.dumps(entry))
+        self._number = self._number or store.add(key + "count", 1)
+        store.set(f"{key}{self._number}", json.dumps(entry))
 
     def _gather(self, store: "Store", key: str) -> None:
         hello = self._sidecar.hello

@@ -72,6 +72,7 @@ class Rendezvous:
         self._votes = votes
         self._launch: str | None = None
         self._round = 0
+        self._progress_told = time.monotonic()
 
     @property
     def prefix(self) -> str:
@@ -90,7 +91,24 @@ class Rendezvous:
                 raise Moved
             return False
 
-        return poll(are_there, self._timeout)
+        # The deadline is on progress: a rank that reads from a slow store has not stayed away.
+        seen, progress = -1, store.add(self._progress_key, 0)
+        while progress != seen:
+            if poll(are_there, self._timeout):
+                return True
+            seen, progress = progress, store.add(self._progress_key, 0)
+        return False
+
+    @property
+    def _progress_key(self) -> str:
+        return f"{self.prefix}progress"
+
+    def note_progress(self) -> None:
+        """Have the ranks that wait for this one go on waiting. Any thread may call it, as often as it likes."""
+        if (store := self.group.store) and time.monotonic() - self._progress_told > self._timeout / 4:
+            self._progress_told = time.monotonic()
+            with contextlib.suppress(dist.DistError):
+                store.add(self._progress_key, 1)
 
     def propose(self, value: Any) -> Any:
         """The first proposal of any rank wins. Nobody waits."""

@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from ckptd_proto import text
+from ckptd_proto import stop_notice, text
+from ckptd_proto.stop_notice import STOP_SIGNALS
 
 from .. import _threads
 from .._exceptions import CkptdError, Timeout
 from .._log import log
+from . import loader_workers
 from .group import poll, store_errors
 from .rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _LOOK_EVERY = 0.05
 # The limit for all ranks together, so that a large job does not flood torch's store.
 _LOOKS_PER_SECOND = 4000
@@ -35,24 +36,43 @@ class StopSignals:
         self._pid = os.getpid()
         if threading.current_thread() is not threading.main_thread():
             raise CkptdError("call should_stop() from the main thread, as only that one can handle signals.")
-        self._previous: dict[int, Any] = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+        self._previous: dict[int, Any] = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+        self._notice: int | None = stop_notice.put_up()
+        _catching.append(self)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         previous = self._previous[number]
         if os.getpid() == self._pid:
             self.caught = True
+        elif stop_notice.is_up(self._pid):
+            # A DataLoader worker that has yet to set its own handlers up.
+            return
         elif previous == signal.SIG_DFL:
-            # A forked child has nobody to ask should_stop(), so it dies as it would have.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         if callable(previous):
             previous(number, frame)
 
-    def close(self) -> None:
-        if threading.current_thread() is threading.main_thread():
+    def close(self, *, keeps_handlers: bool = False) -> None:
+        if self._notice is not None:
+            os.close(self._notice)
+            self._notice = None
+            _catching.remove(self)
+        if not keeps_handlers and threading.current_thread() is threading.main_thread():
             for number, previous in self._previous.items():
                 if signal.getsignal(number) == self._handle and previous is not None:
                     signal.signal(number, previous)
+
+
+def _after_fork() -> None:
+    """A forked child has nobody to ask should_stop(), so it can be ended as it could before."""
+    for signals in _catching[::-1]:
+        signals.close(keeps_handlers=loader_workers.is_being_forked())
+
+
+_catching: list[StopSignals] = []
+os.register_at_fork(after_in_child=_after_fork)
+loader_workers.install()
 
 
 class Stopper:

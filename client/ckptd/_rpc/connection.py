@@ -16,7 +16,7 @@ from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
 from .._exceptions import CkptdError, Timeout, Unavailable, from_wire
 from .._log import log
-from . import embedded
+from .embedded import Embedded
 
 T = TypeVar("T")
 Options = dict[str, Any]
@@ -53,15 +53,17 @@ class Sidecar:
         check_not_forked()
         _started_in.add(os.getpid())
         self.timeout = timeout
-        self._embedded_for = store if address is None else None
-        self.address = address or places.home_address(store or "")
+        # Whether this client has begun to save, and so has shards that only this sidecar's buffer may have.
+        self.has_attempt = False
+        self._embedded = Embedded(store or "") if address is None else None
         self._store = store
-        self._metadata = wire.credentials(os.environ.get("CKPTD_TOKEN"))
-        self._channel = wire.channel(self.address)
-        self._stub = SidecarStub(self._channel)
-        # Without protobuf, for the sake of `wire.frame`.
-        self.write: Callable[..., bytes] = self._channel.stream_unary("/ckptd.v1.Sidecar/Write")
-        self.read: Callable[..., Iterator[bytes]] = self._channel.unary_stream("/ckptd.v1.Sidecar/Read")
+        self._credentials = self._metadata = wire.credentials(os.environ.get("CKPTD_TOKEN"))
+        if self._embedded:
+            self._metadata += ((wire.ENVIRONMENT_KEY, self._embedded.digest),)
+        self._channels: list[grpc.Channel] = []
+        self._connect(self._embedded.address if self._embedded else address or "")
+        # Since when a sidecar with other credentials has been in the embedded one's place.
+        self._kept_out_since: float | None = None
         self._lock = threading.Lock()
         self._hello: pb.HelloReply | None = None
         self._greeted = False
@@ -71,9 +73,19 @@ class Sidecar:
         self._keeps_running = False
         self._stay: grpc.Future[pb.StayReply] | None = None
 
+    def _connect(self, address: str) -> None:
+        self.address = address
+        # An earlier one stays open, as other threads may be about to use it.
+        self._channels.append(channel := wire.channel(address))
+        self._stub = SidecarStub(channel)
+        # Without protobuf, for the sake of `wire.frame`.
+        self.write: Callable[..., bytes] = channel.stream_unary("/ckptd.v1.Sidecar/Write")
+        self.read: Callable[..., Iterator[bytes]] = channel.unary_stream("/ckptd.v1.Sidecar/Read")
+
     def close(self) -> None:
         self._closed = True
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     @property
     def hello(self) -> pb.HelloReply:
@@ -86,7 +98,7 @@ class Sidecar:
 
     def keep_running(self) -> None:
         """Keep an embedded sidecar from its idle exit, until this is closed."""
-        if self._embedded_for and not self._keeps_running:
+        if self._embedded and not self._keeps_running:
             with self._lock:
                 self._keeps_running, self._greeted = True, False
             self.call(lambda stub, options: None)
@@ -96,12 +108,14 @@ class Sidecar:
         with self._lock:
             if self._greeted:
                 return
-            if self._embedded_for and not embedded.ensure(self._embedded_for):
+            if self._embedded and not self._embedded.ensure():
                 raise ConnectionError
-            # Only a newcomer may ask an embedded sidecar to make way.
-            newcomer = self._embedded_for if self._hello is None else None
-            request = pb.HelloRequest(environment=places.environment_digest(newcomer) if newcomer else "")
-            hello = self._stub.Hello(request, timeout=timeout, metadata=self._metadata)
+            request = pb.HelloRequest(environment=self._embedded.digest if self._embedded else "")
+            hello = self._stub.Hello(request, timeout=timeout, metadata=self._credentials)
+            if self._embedded and hello.occupied:
+                self._wait_or_go_elsewhere(self._embedded, hello)
+                raise ConnectionError
+            self._kept_out_since = None
             if self._store not in (None, hello.store):
                 raise ValueError(
                     f"the sidecar at {self.address} serves {hello.store}, not {self._store}. "
@@ -119,6 +133,17 @@ class Sidecar:
             self._buffer_dir = places.shared_buffer(self.address, hello.buffer_dir, hello.probe_file, hello.probe)
             self._store, self._hello, self._greeted = hello.store, hello, True
 
+    def _wait_or_go_elsewhere(self, embedded: Embedded, hello: pb.HelloReply) -> None:
+        """The sidecar has other credentials. It is worth a wait only for what its buffer may have of this job's."""
+        has_ours = self.has_attempt or hello.occupied == pb.HelloReply.OCCUPIED_BY_FLUSHES
+        if self._kept_out_since is None:
+            self._kept_out_since = time.monotonic()
+            if has_ours:
+                log.info("waiting for the embedded sidecar, which has other credentials, to finish its work")
+        if not has_ours or time.monotonic() - self._kept_out_since > self.timeout / 2:
+            embedded.is_second = True
+            self._connect(embedded.address)
+
     def call(self, work: Callable[[SidecarStub, Options], T], timeout: float | None = None, *, slack: float = 0) -> T:
         """Run `work` until it gets an answer. It passes the options to gRPC, and must be safe to repeat.
 
@@ -128,9 +153,9 @@ class Sidecar:
         timeout = self.timeout if timeout is None else timeout
         began, details = time.monotonic(), ""
         while True:
-            unmet = self._hello is None and not self._embedded_for
+            unmet = self._hello is None and not self._embedded
             limit = min(timeout, _FIRST_CONTACT) if unmet else timeout
-            if self._hello is None and self._embedded_for:
+            if self._hello is None and self._embedded:
                 # However short the timeout, a new process needs time to start.
                 limit = max(limit, 30.0)
             try:
@@ -162,14 +187,16 @@ class Sidecar:
                 raise Unavailable(self._silence(limit, details))
             time.sleep(_PAUSE)
 
-    def notify(self, work: Callable[[SidecarStub, Options], object]) -> None:
-        """Make a call that only saves the sidecar a wait. It is tried briefly, and its failure is no error."""
+    def notify(self, work: Callable[[SidecarStub, Options], object], timeout: float = BRIEF_SECONDS) -> bool:
+        """Make a call that only saves the sidecar a wait, and return whether it went through."""
         with contextlib.suppress(CkptdError, ValueError):
-            self.call(work, BRIEF_SECONDS)
+            self.call(work, timeout)
+            return True
+        return False
 
     def _silence(self, seconds: float, details: str) -> str:
-        if self._embedded_for:
-            return f"the embedded sidecar gave no answer for {seconds:g} s. See {places.log_file(self._embedded_for)}."
+        if self._embedded:
+            return f"the embedded sidecar gave no answer for {seconds:g} s. See {self._embedded.log_file}."
         if self._hello:
             return f"the sidecar at {self.address} went away, and was not back after {seconds:g} s. Restart it."
         remedy = wire.obstacle(self.address, details) or (

@@ -2,19 +2,24 @@
 
 import time
 
+from ckptd_proto import text
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from .. import _threads
 from .._exceptions import CkptdError, Timeout
 from .._log import log
 from .._ranks.discovery import PeerDiscovery
 from .._ranks.group import Group
 from .._rpc.connection import Sidecar
 from .._transports import open_transport
+from .handle import Progress
 from .released import ReleasedAliases
 from .sender import Sender
 from .tracker import Tracker
 from .waiting import Waiter
 from .watcher import Watcher
+
+_ABSENT_AFTER = 15.0
 
 
 class Attempt:
@@ -40,8 +45,9 @@ class Attempt:
         self.transport = open_transport(sidecar, writer, transport)
         self.tracker = tracker = Tracker(group.rank, group.size)
         self.sender = Sender(sidecar, writer, tracker)
-        self.waiter = Waiter(sidecar, writer, tracker, discovery)
+        self.waiter = Waiter(sidecar, writer, tracker, self.sender, discovery)
         self._sidecar = sidecar
+        sidecar.has_attempt = True
         self._released = released or ReleasedAliases()
         if discovery:
             discovery.serve(writer)
@@ -58,6 +64,24 @@ class Attempt:
     def store_is_failing(self) -> bool:
         """Or anything else that keeps flushes from ending."""
         return bool(self.tracker.store.error or self.tracker.silence or self.tracker.news.notice)
+
+    def follow(self, progress: Progress) -> None:
+        """Follow a save from now on."""
+        is_first = self.tracker.newest is None
+        self.tracker.add(progress)
+        if is_first and self.group.size > 1:
+            _threads.start_daemon("absentees", self._warn_of_absentees)
+
+    def _warn_of_absentees(self) -> None:
+        """Scripts written for files save on rank 0 alone, and would hear nothing of it until they end."""
+        tracker = self.tracker
+        if tracker.wait_for(lambda: tracker.has_been_whole or tracker.closed, _ABSENT_AFTER):
+            return
+        for progress in tracker.unsettled[:1]:
+            missing = set(progress.missing_ranks)
+            # Of the ranks that have saved, the first speaks.
+            if missing and self.group.rank not in missing and missing.issuperset(range(self.group.rank)):
+                log.warning("step %d is no checkpoint so far: %s", progress.checkpoint.step, text.silent(missing))
 
     def await_handover(self, timeout: float) -> None:
         """Return once the sidecar has every shard that this rank has copied."""

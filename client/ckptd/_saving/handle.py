@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, get_args
 
 from .._capture.background import Background
+from .._interrupts import deferring
 from .._models import Checkpoint
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Save:
         """What is known of it just now. Unlike `wait`, looking neither blocks nor has it flushed."""
         return self._progress.checkpoint
 
+    @deferring
     def wait(self, until: Stage = "durable", timeout: float | None = None) -> Checkpoint:
         """Block until this save reaches `until`. Any rank may call it, alone.
 

@@ -116,6 +116,6 @@ class Saver:
             raise
         if overlap:
             overlap.note_copy(capture.plan, pending.background)
-        attempt.tracker.add(pending.progress)
+        attempt.follow(pending.progress)
         attempt.sender.send(pending)
         return Save(pending.progress, attempt.waiter)

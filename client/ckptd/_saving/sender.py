@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from ckptd_proto import names
 from ckptd_proto.v1 import sidecar_pb2 as pb
+from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
 from .. import _threads
 from .._exceptions import CkptdError
 from .._log import log
-from .._rpc.connection import Sidecar
+from .._rpc.connection import Options, Sidecar
 from .pending import PendingSave
 from .tracker import Tracker
 
@@ -26,7 +27,7 @@ class Sender:
         self._tracker = tracker
         self._changed = threading.Condition()
         # The first is under way.
-        self._queue: deque[Callable[[], None]] = deque()
+        self._queue: deque[Callable[[], object]] = deque()
 
     @property
     def is_idle(self) -> bool:
@@ -43,12 +44,22 @@ class Sender:
         """Free the save's slot, and spare the other ranks their wait."""
         self._enqueue(functools.partial(self._abandon, id, str(error) or type(error).__name__))
 
+    def persist(self, id: str) -> None:
+        """At once, as a later save may be about to supersede it. If the sidecar is slow to answer, again in turn."""
+        request = pb.PersistRequest(writer=self._writer, checkpoint=id)
+
+        def ask(stub: SidecarStub, options: Options) -> None:
+            stub.Persist(request, **options)
+
+        if not self._sidecar.notify(ask):
+            self._enqueue(lambda: self._sidecar.notify(ask, self._sidecar.timeout))
+
     def release_alias(self, alias: str, id: str) -> None:
         """If the call fails, the watcher repeats it when it reconnects."""
         request = pb.ReleaseRequest(writer=self._writer, aliases={alias: id})
         self._enqueue(lambda: self._sidecar.notify(lambda stub, options: stub.Release(request, **options)))
 
-    def _enqueue(self, task: Callable[[], None]) -> None:
+    def _enqueue(self, task: Callable[[], object]) -> None:
         with self._changed:
             self._queue.append(task)
             if len(self._queue) > 1:

@@ -23,6 +23,8 @@ class Tracker:
         # The sidecar's last message, once there has been one.
         self.news = pb.Progress()
         self.has_heard = False
+        # Whether any of its checkpoints has had a shard from every rank.
+        self.has_been_whole = False
         # Why no news is coming.
         self.silence: Exception | None = None
         self.closed = False
@@ -41,6 +43,12 @@ class Tracker:
     def unsettled(self) -> list[Progress]:
         with self.changed:
             return list(self._unsettled.values())
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether all its saves are settled, and the user has been told of any that failed."""
+        with self.changed:
+            return not (self._unsettled or self.news.pruning) and all(progress.raised for progress in self._failed)
 
     def is_unsettled(self, progress: Progress) -> bool:
         return progress.checkpoint.id in self._unsettled
@@ -103,6 +111,7 @@ class Tracker:
             self.changed.notify_all()
 
     def _advance(self, progress: Progress, message: pb.Checkpoint, replicating: bool) -> None:
+        self.has_been_whole |= message.status in ("buffered", "durable")
         if message.error.kind == pb.ERROR_KIND_SUPERSEDED:
             # It is no failure, and only whoever waits for it to be durable needs to know.
             progress.buffered, progress.error = True, Superseded(message.error.message)

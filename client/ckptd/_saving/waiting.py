@@ -11,6 +11,7 @@ from .._models import Checkpoint
 from .._ranks.discovery import PeerDiscovery
 from .._rpc.connection import Sidecar, check_not_forked
 from .handle import Progress, Stage
+from .sender import Sender
 from .tracker import Tracker
 
 _SAY_WHY_AFTER = 30.0
@@ -19,10 +20,13 @@ _SAY_WHY_AFTER = 30.0
 class Waiter:
     """Thread-safe. It serves one attempt."""
 
-    def __init__(self, sidecar: Sidecar, writer: pb.Writer, tracker: Tracker, discovery: PeerDiscovery | None) -> None:
+    def __init__(
+        self, sidecar: Sidecar, writer: pb.Writer, tracker: Tracker, sender: Sender, discovery: PeerDiscovery | None
+    ) -> None:
         self._sidecar = sidecar
         self._writer = writer
         self._tracker = tracker
+        self._sender = sender
         self._discovery = discovery
 
     def wait(self, progress: Progress, until: Stage, timeout: float | None) -> Checkpoint:
@@ -43,10 +47,9 @@ class Waiter:
     def persist(self, progress: Progress) -> None:
         """See that `persist_every` does not pass a save over."""
         if self._writer.HasField("persist_every") and not progress.persists and self._tracker.is_unsettled(progress):
-            request = pb.PersistRequest(writer=self._writer, checkpoint=progress.checkpoint.id)
-            # If the call fails, the watcher says so when it reconnects.
+            # The watcher says so again whenever it reconnects.
             progress.persists = True
-            self._sidecar.notify(lambda stub, options: stub.Persist(request, **options))
+            self._sender.persist(progress.checkpoint.id)
 
     def pause(self, progress: Progress, until: Stage, began: float, timeout: float) -> None:
         """Wait as `wait` does, but raise nothing. `timeout` counts from `began`."""

@@ -48,7 +48,15 @@ class Job:
 class Fetcher:
     """Keeps the checkpoint's slots pinned until it is closed."""
 
-    def __init__(self, sidecar: Sidecar, run: str, checkpoint: str, direct: bool, guide: pb.Contact | None) -> None:
+    def __init__(
+        self,
+        sidecar: Sidecar,
+        run: str,
+        checkpoint: str,
+        direct: bool,
+        guide: pb.Contact | None,
+        on_progress: Callable[[], None],
+    ) -> None:
         self._sidecar = sidecar
         self._names: dict[str, Any] = {"run": run, "checkpoint": checkpoint}
         # Whether to read files that the sidecar names, instead of having it send their bytes.
@@ -56,6 +64,7 @@ class Fetcher:
         self._indexes: dict[int, Index] = {}
         self.sources: set[int] = set()
         self._guide = guide
+        self._on_progress = on_progress
         self._token = secrets.token_hex(8)
         self._pin, self.opened = sidecar.call(self._open)
 
@@ -142,6 +151,7 @@ class Fetcher:
         if xxhash.xxh3_128_digest(data) != self._chunk(job).digest:
             return False
         self.sources.add(source)
+        self._on_progress()
         if job.then:
             job.then(data)
         return True
@@ -161,7 +171,11 @@ class Fetcher:
         """Returns the jobs that are still to do."""
         read = pb.ReadRequest(rank=jobs[0].rank, chunks=[job.position for job in jobs], **self._names)
         request = pb.StageRequest(read=read, reader=reader)
-        reply = self._sidecar.call(lambda stub, options: stub.Stage(request, **options))
+        try:
+            reply = self._sidecar.call(lambda stub, options: stub.Stage(request, **options))
+        except Timeout:
+            # A stream shows whether the store is slow or dead.
+            return jobs
         if not (reply.file and (folder := self._sidecar.buffer_dir)):
             return jobs
         placed = zip(jobs, itertools.accumulate((self._chunk(job).size for job in jobs), initial=0), strict=False)

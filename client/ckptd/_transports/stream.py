@@ -1,5 +1,6 @@
 """The trainer copies into memory of its own, which is then sent over gRPC."""
 
+import contextlib
 import threading
 from collections.abc import Iterator
 
@@ -8,17 +9,21 @@ import xxhash
 from ckptd_proto import wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from .._exceptions import Timeout
+from .._exceptions import Corrupt, Timeout
 from .._rpc.connection import Sidecar
 from .area import Area
 from .base import Reservation, Transport
+
+_SENDS = 3
 
 
 class Stream(Transport):
     def __init__(self, sidecar: Sidecar, writer: pb.Writer) -> None:
         super().__init__(sidecar, writer)
         self._area: Area | None = None
-        self._in_use = threading.Lock()
+        # Stands for the save that has the area.
+        self._user: object = None
+        self._freed = threading.Condition()
 
     def _fit(self, size: int) -> Area:
         if self._area is None or not size <= len(self._area.bytes) <= 4 * size + (1 << 20):
@@ -27,34 +32,53 @@ class Stream(Transport):
             self._area = Area(size + size // 128 + (1 << 16))
         return self._area
 
-    def _await_last_shard(self) -> None:
-        if not self._in_use.acquire(timeout=self._sidecar.timeout):
-            raise Timeout(
-                f"the last save is still on its way to {self._sidecar.address} after {self._sidecar.timeout:g} s."
-            )
-
-    def warm(self, size: int, growth: int) -> list[Area]:
-        self._await_last_shard()
+    @contextlib.contextmanager
+    def _taking_area(self) -> Iterator[None]:
+        """Wait for the last shard to be sent. If anything fails or is interrupted, the area is free again."""
+        user = object()
         try:
-            slots = self._prepare(size, growth).slots
-            return [self._fit(min(size + growth, max((slot.capacity for slot in slots), default=size)))]
-        finally:
-            self._in_use.release()
-
-    def reserve(self, checkpoint: str, size: int, label_bytes: int) -> Reservation:
-        self._await_last_shard()
-        try:
-            slot = self._ask_for_slot(checkpoint, size, label_bytes).slot
-            return Reservation(checkpoint, size, label_bytes, slot.id, self._fit(size))
+            with self._freed:
+                if not self._freed.wait_for(lambda: self._user is None, self._sidecar.timeout):
+                    raise Timeout(
+                        f"the last save is still on its way to {self._sidecar.address} after "
+                        f"{self._sidecar.timeout:g} s."
+                    )
+                self._user = user
+            yield
         except BaseException:
-            self._in_use.release()
+            if self._user is user:
+                self._free()
             raise
 
+    def _free(self) -> None:
+        with self._freed:
+            self._user = None
+            self._freed.notify_all()
+
+    def warm(self, size: int, growth: int) -> list[Area]:
+        with self._taking_area():
+            slots = self._prepare(size, growth).slots
+            area = self._fit(min(size + growth, max((slot.capacity for slot in slots), default=size)))
+        self._free()
+        return [area]
+
+    def reserve(self, checkpoint: str, size: int, label_bytes: int) -> Reservation:
+        with self._taking_area():
+            slot = self._ask_for_slot(checkpoint, size, label_bytes).slot
+            return Reservation(checkpoint, size, label_bytes, slot.id, self._fit(size))
+
     def release(self, reservation: Reservation) -> None:
-        self._in_use.release()
+        self._free()
 
     def close(self) -> None:
         self._area = None
+
+    def deliver(self, reservation: Reservation, seal: pb.SealRequest) -> None:
+        """The bytes are still here, so a stream that was garbled on its way is sent again."""
+        for _ in range(_SENDS - 1):
+            with contextlib.suppress(Corrupt, ValueError):
+                return super().deliver(reservation, seal)
+        return super().deliver(reservation, seal)
 
     def _fill(self, reservation: Reservation, seal: pb.SealRequest) -> None:
         data = reservation.area.bytes.data[: reservation.size]

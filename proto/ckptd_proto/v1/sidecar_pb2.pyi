@@ -339,6 +339,8 @@ class Writer(google.protobuf.message.Message):
     PERSIST_EVERY_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     LOCAL_RANKS_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
     run: builtins.str
     attempt: builtins.str
     parent: builtins.str
@@ -354,6 +356,10 @@ class Writer(google.protobuf.message.Message):
     replicas: builtins.int
     local_ranks: builtins.int
     """How many ranks are expected to use this sidecar, until Join says. 0 means all."""
+    timeout: builtins.float
+    """The client's timeout, in seconds. A rank that falls silent may only be suspended, and is given that long."""
+    process: builtins.str
+    """Its process, as "PID NAMESPACE/PID". A sidecar that can see that it has ended does not wait for it."""
     @property
     def retention(self) -> global___Retention: ...
     def __init__(
@@ -371,9 +377,11 @@ class Writer(google.protobuf.message.Message):
         persist_every: builtins.float | None = ...,
         replicas: builtins.int = ...,
         local_ranks: builtins.int = ...,
+        timeout: builtins.float = ...,
+        process: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_persist_every", b"_persist_every", "persist_every", b"persist_every", "retention", b"retention"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_persist_every", b"_persist_every", "attempt", b"attempt", "client", b"client", "compress", b"compress", "deliberate", b"deliberate", "local_ranks", b"local_ranks", "parent", b"parent", "persist_every", b"persist_every", "rank", b"rank", "replicas", b"replicas", "retention", b"retention", "run", b"run", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_persist_every", b"_persist_every", "attempt", b"attempt", "client", b"client", "compress", b"compress", "deliberate", b"deliberate", "local_ranks", b"local_ranks", "parent", b"parent", "persist_every", b"persist_every", "process", b"process", "rank", b"rank", "replicas", b"replicas", "retention", b"retention", "run", b"run", "timeout", b"timeout", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_persist_every", b"_persist_every"]) -> typing.Literal["persist_every"] | None: ...
 
 global___Writer = Writer
@@ -460,6 +468,27 @@ global___HelloRequest = HelloRequest
 class HelloReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    class _Occupied:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _OccupiedEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[HelloReply._Occupied.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        OCCUPIED_UNSPECIFIED: HelloReply._Occupied.ValueType  # 0
+        OCCUPIED_BY_CLIENTS: HelloReply._Occupied.ValueType  # 1
+        """Other clients are using it."""
+        OCCUPIED_BY_FLUSHES: HelloReply._Occupied.ValueType  # 2
+        """It is flushing what they have left, which the new settings might not allow."""
+
+    class Occupied(_Occupied, metaclass=_OccupiedEnumTypeWrapper):
+        """Why an embedded sidecar that has other settings for the store does not make way. It refuses all other calls."""
+
+    OCCUPIED_UNSPECIFIED: HelloReply.Occupied.ValueType  # 0
+    OCCUPIED_BY_CLIENTS: HelloReply.Occupied.ValueType  # 1
+    """Other clients are using it."""
+    OCCUPIED_BY_FLUSHES: HelloReply.Occupied.ValueType  # 2
+    """It is flushing what they have left, which the new settings might not allow."""
+
     STORE_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     BUFFER_DIR_FIELD_NUMBER: builtins.int
@@ -468,6 +497,7 @@ class HelloReply(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     NETWORK_FIELD_NUMBER: builtins.int
     APPLIES_LIMITS_FIELD_NUMBER: builtins.int
+    OCCUPIED_FIELD_NUMBER: builtins.int
     store: builtins.str
     node: builtins.str
     """Stays the same when the sidecar restarts in the same place."""
@@ -479,6 +509,7 @@ class HelloReply(google.protobuf.message.Message):
     """Equal for sidecars that can reach each other over loopback."""
     applies_limits: builtins.bool
     """Whether it knows Retention's `limit` and the call Release."""
+    occupied: global___HelloReply.Occupied.ValueType
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -492,8 +523,9 @@ class HelloReply(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         network: builtins.str = ...,
         applies_limits: builtins.bool = ...,
+        occupied: global___HelloReply.Occupied.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["applies_limits", b"applies_limits", "buffer_dir", b"buffer_dir", "network", b"network", "node", b"node", "probe", b"probe", "probe_file", b"probe_file", "store", b"store", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["applies_limits", b"applies_limits", "buffer_dir", b"buffer_dir", "network", b"network", "node", b"node", "occupied", b"occupied", "probe", b"probe", "probe_file", b"probe_file", "store", b"store", "warnings", b"warnings"]) -> None: ...
 
 global___HelloReply = HelloReply
 

@@ -72,7 +72,7 @@ class Calls:
     async def Watch(self, request: pb.WatchRequest) -> AsyncIterator[pb.Progress]:
         writer = messages.writer(self._node, request.writer)
         sealed = [messages.own_checkpoint(writer, id) for id in request.sealed]
-        persisting = set(request.persisting).intersection(sealed)
+        persisting = [messages.own_checkpoint(writer, id) for id in request.persisting]
         async with contextlib.aclosing(watch.watch(self._node, writer, sealed, persisting)) as updates:
             async for progress in updates:
                 yield messages.progress(progress)

@@ -72,4 +72,6 @@ class Guard:
                 message["headers"] = [*message["headers"], *_HEADERS]
             await send(message)
 
+        # HEAD is GET without the body, which the server leaves out by its own copy of the scope.
+        scope = {**scope, "method": "GET"} if scope["method"] == "HEAD" else scope
         await (self._refusal(scope) or self._app)(scope, receive, send_with_headers)

@@ -94,6 +94,8 @@ def writer(node: Node, message: pb.Writer) -> Writer:
         raise ValueError("the writer needs a client id of 1 to 64 characters.")
     attempt = node.attempt(run, _attempt(message))
     attempt.ranks.admit(message.rank, message.client)
+    rank = attempt.ranks.known[message.rank]
+    rank.timeout, rank.process = message.timeout, message.process[:200]
     attempt.ranks.expected = message.local_ranks or message.world_size
     return Writer(attempt, message.rank, message.client)
 

@@ -3,31 +3,49 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import InUse
 from . import files
 
 
-@contextlib.contextmanager
-def exclusive(path: Path, group: int | None, in_use: str) -> Iterator[None]:
-    """Hold `path` as a lock file, and remove it afterwards. Raises `InUse(in_use)`."""
-    while True:
-        files.make_folder(path.parent, group)
-        # An exiting sidecar may remove the file, or its folder, at any of these steps.
-        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as attempt:
-            fd = files.opener(path, os.O_RDWR | os.O_CREAT)
-            attempt.callback(os.close, fd)
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InUse(in_use) from None
-            if os.path.samestat(os.fstat(fd), path.stat()):
-                held = attempt.pop_all()
-                break
-    with held:
+class Lock:
+    """A lock file. It counts as held only while its path still leads to the file that was locked."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._fd: int | None = None
+
+    @property
+    def is_held(self) -> bool:
         try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+            return self._fd is not None and os.path.samestat(os.fstat(self._fd), self._path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def take(self, group: int | None) -> bool:
+        """Returns false if another process has it."""
+        while not self.is_held:
+            self._close()
+            files.make_folder(self._path.parent, group)
+            # An exiting sidecar may remove the file, or its folder, at any of these steps.
+            with contextlib.suppress(FileNotFoundError):
+                self._fd = files.opener(self._path, os.O_RDWR | os.O_CREAT)
+                try:
+                    fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:
+                    self._close()
+                    if isinstance(error, BlockingIOError):
+                        return False
+                    raise
+        return True
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            if self.is_held:
+                self._path.unlink()
+        self._close()
+
+    def _close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None

@@ -88,7 +88,7 @@ class Buffer:
             return await self._allocate(owner, choice, extra)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
-                raise BufferFull(f"can't make a slot in {self.folder}: {error.strerror}. Check --buffer-dir.") from None
+                raise
             # The volume is shared, and has less room than the budget. Make do with the slots there are.
             idle = [slot for slot in self.slots.values() if use(slot) is not Use.BUSY]
             if idle and self.remove(min(idle, key=use)):

@@ -7,6 +7,7 @@ import fcntl
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,12 +16,14 @@ from ckptd_proto.limits import MAX_CHUNK
 
 from ..core import records
 from ..core.records import Chunk, SealRecord
-from ..errors import BufferFull, Corrupt
+from ..errors import BufferFull, Corrupt, Unreadable
 from . import budget, files
 
 DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
 # Until a shard is durable, its seal record is the only sign that it exists, so there are two.
 COPY = ".copy"
+
+_GONE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.ESPIPE}
 
 _scratch = threading.local()
 
@@ -34,6 +37,14 @@ class Claim:
     client: str
     size: int
     since: float
+
+
+class _OpenFile:
+    """It is closed once nobody has it, so a thread that reads never sees its number pass to another file."""
+
+    def __init__(self, path: Path) -> None:
+        self.fd = files.opener(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.fd)
 
 
 @dataclass(eq=False)
@@ -52,6 +63,8 @@ class Slot:
     arrived: list[tuple[int, str]] = field(default_factory=list)
     # Reads, writes and uploads under way. A pinned slot is neither reused nor removed.
     pins: int = 0
+    # Open from the seal until the shard is durable, so that it can be flushed even if its file is removed.
+    _kept: _OpenFile | None = None
 
     @property
     def id(self) -> str:
@@ -130,6 +143,7 @@ class Slot:
         return free is not None
 
     def unlink(self) -> None:
+        self._kept = None
         self.remove_seal()
         self.path.unlink(missing_ok=True)
 
@@ -156,9 +170,14 @@ class Slot:
     def set_seal(self, seal: SealRecord | None) -> None:
         self.seal, self.durable, self.arrived = seal, False, []
         self.offsets = [0, *itertools.accumulate(chunk.size for chunk in seal.chunks)] if seal else []
+        self._kept = None
+
+    def keep_open(self) -> None:
+        with contextlib.suppress(OSError):
+            self._kept = _OpenFile(self.path)
 
     def mark_durable(self) -> None:
-        self.durable = True
+        self.durable, self._kept = True, None
         self.path.with_suffix(COPY).unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
             self.path.with_suffix(SEALED).replace(self.path.with_suffix(DURABLE))
@@ -167,14 +186,15 @@ class Slot:
         if not hasattr(_scratch, "view"):
             _scratch.view = memoryview(bytearray(MAX_CHUNK))
         try:
-            with open(self.path, "rb", buffering=0, opener=files.opener) as file:
-                for offset, size in ranges:
-                    view = _scratch.view[:size]
-                    if os.preadv(file.fileno(), [view], offset) < size:
-                        raise Corrupt(f"the buffer's file {self.path} is damaged: it is too short.")
-                    yield view
+            file = self._kept or _OpenFile(self.path)
+            for offset, size in ranges:
+                view = _scratch.view[:size]
+                if os.preadv(file.fd, [view], offset) < size:
+                    raise Corrupt(f"the buffer's file {self.path} is damaged: it is too short.")
+                yield view
         except OSError as error:
-            raise Corrupt(f"the buffer's file {self.path} can't be read: {error.strerror}.") from None
+            kind = Corrupt if error.errno in _GONE else Unreadable
+            raise kind(f"the buffer's file {self.path} can't be read: {error.strerror}.") from None
 
     def digests(self, ranges: Sequence[tuple[int, int]]) -> list[str]:
         return [records.digest(view) for view in self._ranges(ranges)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..core import records
 from ..core.records import TeamRecord
-from ..errors import BufferFull, Corrupt, NewerFormat
+from ..errors import Corrupt, NewerFormat
 from . import files
 
 _SUFFIX = ".team"
@@ -28,15 +28,16 @@ class TeamFile:
             path = self._path(team)
             try:
                 files.replace(path, path.with_suffix(".partial"), records.encode(team))
-            except OSError as error:
-                raise BufferFull(f"can't write to {self._folder}: {error.strerror}.") from None
+            except OSError:
+                # It only serves a restart, and `put_back` tries again.
+                self.record, self._is_written = team, False
+                return
         self.record, self._is_written = team, True
 
     def put_back(self) -> None:
         """Write it again after `remove`, as the attempt has gone on after all."""
         if self.record and not self._is_written:
-            with contextlib.suppress(BufferFull):
-                self.write(self.record)
+            self.write(self.record)
 
     def remove(self) -> None:
         if self.record and self._is_written:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ckptd_proto import names, text
+from ckptd_proto import names, spelling, text
 
 from ..core.models import Removal
 from ..core.records import Best, Retention
@@ -49,13 +49,9 @@ def _carry_out(
 
 
 def _best(value: str) -> Best:
-    metric, _, last = value.rpartition(":")
-    count = 1
-    if metric and last.strip().isdecimal():
-        count, (metric, _, last) = int(last), metric.rpartition(":")
-    if not metric or last.strip().lower() not in ("min", "max") or not 0 < count < 2**31:
+    if (rule := spelling.best_rule(value)) is None or not 0 < rule[2] < 2**31:
         raise ValueError(f"--keep-best: {value!r} is not a rule. Write it like loss:min or accuracy:max:3.")
-    return Best.model_validate({"metric": metric.strip(), "mode": last.strip().lower(), "count": count})
+    return Best(metric=rule[0], mode=rule[1], count=rule[2])
 
 
 def prune(

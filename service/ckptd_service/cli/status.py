@@ -17,7 +17,10 @@ def status(address: options.Address = None, store: options.Store = None, json: o
         found = ask(places.address(address), "Is `ckptd serve` running there?").status
     else:
         url = places.chosen_store(store)
-        found = ask(places.home_address(url), f"That is the default for {url}; name any other with --address.").status
+        found = ask(
+            places.home_address(url, places.own_variant(url)),
+            f"That is the default for {url}; name any other with --address.",
+        ).status
     if json:
         output.as_json(found)
     else:

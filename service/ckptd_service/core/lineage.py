@@ -1,7 +1,7 @@
 """Which checkpoints make up a run's current line. Clocks and step numbers play no part."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from ckptd_proto.limits import MAX_ATTEMPT
 from ckptd_proto.names import attempt_of, is_rollback
@@ -16,6 +16,20 @@ def next_attempt(known: Iterable[str], suffix: str) -> str:
     if number > MAX_ATTEMPT:
         raise ValueError(f"this run has had {MAX_ATTEMPT} attempts, which is the limit. Go on under another name.")
     return f"{number:06d}-{suffix}"
+
+
+def are_twins(first: str, second: str) -> bool:
+    """Whether two attempts have one number, which means that the store had neither when the other began."""
+    return first != second and first[:6] == second[:6] and not (is_rollback(first) or is_rollback(second))
+
+
+def earlier_twin(attempt: str, stored: Collection[str]) -> str | None:
+    """A twin with a lower id that reached the store before `attempt` has. The run is then that one's.
+
+    One with a higher id fences it, as any newer attempt does.
+    """
+    lower = (other for other in stored if other < attempt and are_twins(other, attempt))
+    return None if attempt in stored else next(lower, None)
 
 
 def above(attempt: str, rival: str) -> str:

@@ -19,7 +19,7 @@ def examine(
 ) -> Iterator[Finding]:
     """A running sidecar's own buffer is judged, or else the one that these settings would make."""
     url = places.chosen_store(store_url)
-    where = places.address(address) if address else places.home_address(url)
+    where = places.address(address) if address else places.home_address(url, places.own_variant(url))
     try:
         running = sidecar.ask(where, "Start `ckptd serve` there, or unset CKPTD_ADDRESS to use an embedded one.")
     except ServiceError as error:

@@ -12,6 +12,7 @@ from ..buffer.recovery import Recovered
 from ..buffer.slot import Slot
 from ..config import Settings
 from ..core.leader import Tick
+from ..core.lineage import are_twins
 from ..core.models import Checkpoint
 from ..core.records import AttemptRecord, Contact, SealRecord, Shard
 from ..errors import Corrupt
@@ -123,7 +124,9 @@ class Node:
 
     def fence(self, run: str, by: str) -> None:
         for older in self.of_run(run):
-            if older.record.id < by and (older.started or is_rollback(by)):
+            # Of two jobs that began from one place, the store decides which came first.
+            is_rival = are_twins(older.record.id, by) and older.has_saved_here
+            if older.record.id < by and (older.started or is_rollback(by)) and not is_rival:
                 older.fence(by)
 
     def owed(self) -> list[tuple[str, Checkpoint]]:
@@ -136,6 +139,17 @@ class Node:
     @property
     def has_work(self) -> bool:
         return any(attempt.has_work for attempt in self.attempts.values())
+
+    @staticmethod
+    def _awaits_ranks(attempt: AttemptRunner) -> bool:
+        if attempt.ranks.watchers or attempt.fenced_by:
+            return False
+        return any(attempt.is_stuck(c.id) for c in attempt.checkpoints.unsettled) and attempt.ranks.may_return
+
+    @property
+    def awaits_ranks(self) -> bool:
+        """Whether it has part of a checkpoint whose job may only be suspended."""
+        return any(map(self._awaits_ranks, self.attempts.values()))
 
     def share(self, attempt: AttemptRunner) -> int:
         """How much of the buffer each rank may fill."""
@@ -164,6 +178,12 @@ class Node:
             attempt.drain()
         self.tidy()
 
+    def flush_all(self) -> None:
+        """Have all that is buffered flushed, whatever `persist_every` says."""
+        for attempt in self.attempts.values():
+            for id in attempt.shards.ids:
+                attempt.want(id)
+
     def tick(self) -> None:
         with self.context.tasks.guarding("housekeeping"):
             self.tidy()
@@ -178,13 +198,16 @@ class Node:
         self._free_forsaken_slots(now)
         writing = {slot.claim.attempt for slot in self.buffer.slots.values() if slot.claim}
         finished = []
+        is_short_of_room = any(attempt.ranks.starved for attempt in self.attempts.values())
         for key, attempt in self.attempts.items():
             if attempt.ranks.watchers:
                 attempt.ranks.last_seen = now
             if attempt.record.id in writing:
                 continue
             absence = now - attempt.ranks.last_seen
-            self._clear_stuck(attempt, absence > waits.deserted)
+            # A job on several nodes only uploads what it has, which does a suspended one no harm.
+            is_spared = attempt.team is None and not is_short_of_room and self._awaits_ranks(attempt)
+            self._clear_stuck(attempt, absence > waits.deserted and not is_spared)
             needs_slots = any(attempt.needs_slot(*shard) for shard in attempt.shards.summaries)
             if attempt.ranks.watchers or needs_slots or attempt.has_work:
                 attempt.team_file.put_back()

@@ -5,6 +5,7 @@ import contextlib
 from ckptd_proto.names import attempt_of
 
 from ..core.holds import FlushHold
+from ..core.lineage import earlier_twin
 from ..core.messages import Commit
 from ..core.records import AttemptRecord, CommitRecord
 from ..core.tags import TagEntry
@@ -50,13 +51,21 @@ class Commits:
         self._bases: dict[str, CommitRecord | None] = {}
         self._holds: dict[str, set[FlushHold]] = {}
 
-    def register(self) -> None:
-        """Write the attempt's record, which from then on keeps its parent from deletion."""
+    def register(self) -> str | None:
+        """Write the attempt's record, which from then on keeps its parent from deletion.
+
+        If another job from the same place has come first, this writes nothing, and returns that one's attempt.
+        """
+        twin = earlier_twin(self._attempt.id, self._run.attempts())
+        # Its own record may be missing by damage.
+        if twin and self._attempt.id not in map(attempt_of, self._run.commits()):
+            return twin
         parent = self._attempt.parent
         # If the parent is gone, the record would end the line in nothing. It then waits for the first commit.
         guard = holds.held(self._run, parent) if parent else contextlib.nullcontext()
         with contextlib.suppress(Deleted, holds.Contested), guard:
             self._write_attempt()
+        return None
 
     def _write_attempt(self) -> None:
         if not self._registered:

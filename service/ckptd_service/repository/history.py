@@ -43,11 +43,15 @@ class History:
         self.run = catalog.run(name)
         self._unflushed = unflushed
         self._stale = stale
+        # A job that was started twice, and came second, has no part in the run.
+        stored = listing.attempts | {names.attempt_of(id) for id in listing.commits} if unflushed.attempts else set()
+        refused = {attempt for attempt in unflushed.attempts if not stale and lineage.earlier_twin(attempt, stored)}
         # Only the store can vouch for a durable checkpoint: its folder may have been removed since.
         self._local = {
             id: c
             for id, c in unflushed.checkpoints.items()
             if (stale or c.status != "durable") and id not in listing.deleted and not c.superseded
+            if names.attempt_of(id) not in refused
         }
         self.durable = listing.commits | {id for id, c in self._local.items() if c.status == "durable"}
         self.complete = self.durable | {id for id, c in self._local.items() if c.complete}

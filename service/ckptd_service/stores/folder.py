@@ -35,10 +35,10 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
         return []
 
 
-def _files(folder: str | Path, prefix: str) -> Iterator[tuple[str, int]]:
-    for entry in _entries(folder):
+def _files(entries: Sequence[os.DirEntry[str]], prefix: str) -> Iterator[tuple[str, int]]:
+    for entry in entries:
         if entry.is_dir():
-            yield from _files(entry.path, f"{prefix}{entry.name}/")
+            yield from _files(_entries(entry.path), f"{prefix}{entry.name}/")
         elif not entry.name.startswith(_PARTIAL):
             try:
                 size = entry.stat().st_size
@@ -58,7 +58,7 @@ class FolderStore(Store):
         try:
             yield
         except OSError as error:
-            if verb == "read" and isinstance(error, FileNotFoundError):
+            if verb == "read" and (isinstance(error, FileNotFoundError) or self._is_foreign(key, error)):
                 raise NotFound(f"{self.name(key)} is missing.") from None
             refused = error.errno in _REFUSALS
             raise StoreError(
@@ -66,6 +66,19 @@ class FolderStore(Store):
                 + ("Check the store's path and permissions." if refused else "Check the store's volume."),
                 "refused" if refused else "unreachable",
             ) from error
+
+    def _is_foreign(self, key: str, error: OSError) -> bool:
+        """Whether someone's own file is where a run would have a folder, or the reverse. On S3 both could be there."""
+        run = self._root / key.partition("/")[0]
+        return isinstance(error, NotADirectoryError | IsADirectoryError) and run.is_dir()
+
+    def _entries_of(self, prefix: str) -> Sequence[os.DirEntry[str]]:
+        try:
+            return _entries(self._root / prefix)
+        except OSError as error:
+            if self._is_foreign(prefix, error):
+                return []
+            raise
 
     def put(self, key: str, body: Body) -> None:
         path = self._root / key
@@ -111,7 +124,7 @@ class FolderStore(Store):
 
     def list(self, prefix: str) -> dict[str, int]:
         with self._errors("list", prefix):
-            found, top = dict(_files(self._root / prefix, "")), self._root / prefix.partition("/")[0]
+            found, top = dict(_files(self._entries_of(prefix), "")), self._root / prefix.partition("/")[0]
             if not found and top.is_symlink():
                 # A link to a volume that is not mounted must not pass for a new run.
                 top.stat()
@@ -119,7 +132,7 @@ class FolderStore(Store):
 
     def folders(self, prefix: str) -> Sequence[str]:
         with self._errors("list", prefix):
-            return sorted(entry.name for entry in _entries(self._root / prefix) if entry.is_dir())
+            return sorted(entry.name for entry in self._entries_of(prefix) if entry.is_dir())
 
     def delete(self, keys: Sequence[str]) -> None:
         for key in keys:

@@ -72,10 +72,10 @@ class StorageReader(storage.StorageReader):
         targets = [planner.resolve_tensor(item).detach() for item in tensors]
         if self._parts.has_subclasses:
             pieces = [(self._path(item), item.storage_offsets, t) for item, t in zip(tensors, targets, strict=True)]
-            done = self._parts.read_subclasses(pieces)
-            for item, target in itertools.compress(zip(tensors, targets, strict=True), done):
+            were_read = self._parts.read_subclasses(pieces)
+            for item, target in itertools.compress(zip(tensors, targets, strict=True), were_read):
                 planner.commit_tensor(item, target)
-            left = [not filled for filled in done]
+            left = [not filled for filled in were_read]
             tensors, targets = list(itertools.compress(tensors, left)), list(itertools.compress(targets, left))
         wanted = [(self._path(item), self._piece(item, target)) for item, target in zip(tensors, targets, strict=True)]
         values = self._parts.read(wanted, map(self._path, objects))

@@ -38,7 +38,7 @@ def load(model: Any, state: dict[str, Any]) -> None:
     weights = {name: adapter["weights"] for name, adapter in others.items()}
     # A lone adapter goes into the active one, whatever it was called.
     weights[name if name and others else model.active_adapters[0]] = state["model"]
-    configs = {name: adapter["config"] for name, adapter in others.items()} | {name: state.get("adapter_config")}
+    configs = {name: adapter["config"] for name, adapter in others.items()} | {name: state.get("adapter_config", "")}
     for name, saved in weights.items():
         if name not in model.peft_config:
             trains = {parameter: parameter.requires_grad for parameter in model.parameters()}

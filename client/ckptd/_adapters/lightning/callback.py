@@ -41,7 +41,7 @@ class ModelCheckpoint(_Stock):
     # The alias that `fit` was told to go on from. Lightning never removes that one.
     _resumed_from: str | None = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         other = packages.other()
         return object.__new__(_for_both(cls, other) if other and not issubclass(cls, other.Callback) else cls)
 

@@ -47,7 +47,7 @@ class CheckpointIO(_Stock):
         self._introduce()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._introduce()
 
     def _introduce(self) -> None:

@@ -10,7 +10,7 @@ from ...core.leader import Began, Begin, Event, LookUp, NotStored, Settled
 from ...core.messages import Commit, Trouble
 from ...core.models import Checkpoint, Problem
 from ...core.records import CommitRecord
-from ...errors import Deleted, StoreError
+from ...errors import Deleted, Fenced, StoreError
 from ...logs import about
 from ...repository import commits
 from ..runtime.backoff import Backoff
@@ -41,6 +41,8 @@ class Committer:
         self._in_thread = attempt.context.pools.records.run
         self._run = self._catalog.run(attempt.run)
         self._commits = commits.Commits(self._run, attempt.record, adopted=leading.adopted)
+        # The attempt of another job that began from the same place, and got to the store first.
+        self._twin: str | None = None
         self._todo: list[StoreAction] = []
         self._backoff = Backoff(attempt.context.tasks, "committing", attempt.run)
         self._worker = Worker(attempt.context.tasks, "committing", attempt.run, self._work)
@@ -94,8 +96,11 @@ class Committer:
 
     async def _do_next(self) -> None:
         if self._must_register():
-            await self._in_thread(self._commits.register)
-            await self._look_for_successor()
+            if twin := await self._in_thread(self._commits.register):
+                self._twin = twin
+                self._attempt.fence(twin)
+            else:
+                await self._look_for_successor()
             self.registered = True
             self._attempt.changed.fire()
             return
@@ -108,6 +113,14 @@ class Committer:
         self._leading.tell(outcome)
 
     async def _carry_out(self, action: StoreAction) -> Event:
+        if self._twin:
+            # Its first commit could take the run from the other job.
+            try:
+                self._attempt.check_not_fenced()
+            except Fenced as error:
+                return _failed(
+                    action.checkpoint, error.kind, f"step {step_of(action.checkpoint)} was not saved: {error}"
+                )
         try:
             if isinstance(action, Commit):
                 return await self._commit(action)

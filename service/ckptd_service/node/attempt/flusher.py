@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -12,7 +13,7 @@ from ckptd_proto.names import step_of
 
 from ...buffer.slot import Slot
 from ...core.messages import Flush, Trouble
-from ...errors import Corrupt, Deleted, StoreError
+from ...errors import Corrupt, Deleted, StoreError, Unreadable
 from ...logs import about
 from ...repository import commits, salvage, upload
 from ...repository.upload import Placed
@@ -49,6 +50,7 @@ class Flusher:
         # Packs wait here and not in the pool, where they would hold up a restore or another attempt.
         self._turns = asyncio.Semaphore(TRANSFERS)
         self._try_has_failed = False
+        self._unreadable_since: dict[str, float] = {}
         self._backoff = Backoff(attempt.context.tasks, "flushing", attempt.run)
         self._worker = Worker(attempt.context.tasks, "flushing", attempt.run, self._work)
 
@@ -169,7 +171,11 @@ class Flusher:
         try:
             with slot.pinned():
                 await self._upload(flush, slot, still_due)
+            self._unreadable_since.pop(slot.id, None)
         except Corrupt as error:
+            since = self._unreadable_since.setdefault(slot.id, time.monotonic())
+            if isinstance(error, Unreadable) and time.monotonic() - since < self._context.waits.buffer_error:
+                raise StoreError(str(error), "busy") from None
             attempt.ranks.note_error(rank, str(error))
             if attempt.team and (attempt.record.replicas or attempt.is_leaderless):
                 step = step_of(id)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # A pass lists the whole run, so in a long one passes are spaced out.
 _REST_FACTOR = 4
 _LONGEST_REST = 30.0
+_TRIES = 3
 # With this many released aliases, it is worth a listing to see which no checkpoint has any more.
 _MANY_RELEASED = 512
 
@@ -36,7 +37,7 @@ class Pruner:
         self._leading = leading
         self._released: dict[str, str] = {}
         self._due = self._in_pass = False
-        self._awaited = 0
+        self._awaited = self._failures = 0
         self._worker = Worker(attempt.context.tasks, "retention", attempt.run, self._work)
 
     @property
@@ -102,8 +103,11 @@ class Pruner:
                 log.error("%s", self.error, extra=about(attempt.run))
             else:
                 context.tasks.note_failure("retention", attempt.run, error)
+                # The store's own errors have been tried again already, and no further commit may come.
+                self._failures += 1
+                self._due |= self._failures < _TRIES
             return
-        self.error = ""
+        self.error, self._failures = "", 0
         if done.deleted:
             steps = text.listing([step_of(id) for id in done.deleted])
             log.info("deleted step %s, which freed %s", steps, text.size(done.freed_bytes), extra=about(attempt.run))

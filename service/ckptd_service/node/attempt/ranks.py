@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
+from ckptd_proto import processes
+
 from ...core.messages import LEFT
 from ...core.models import Checkpoint
 from ...core.records import AttemptRecord
@@ -25,6 +27,9 @@ class Rank:
     nbytes: int = 0
     active_at: float = field(default_factory=time.time)
     error: str | None = None
+    # By its own word: how long it waits for anything, and which process it is.
+    timeout: float = 0.0
+    process: str = ""
 
 
 class LocalRanks:
@@ -55,6 +60,15 @@ class LocalRanks:
     def need_flushes(self) -> bool:
         """Whether they are gone, going or out of room, so that `persist_every` should hold nothing back."""
         return not self.watchers or self.starved > 0 or LEFT in self.reached.values()
+
+    @property
+    def may_return(self) -> bool:
+        """Whether some that have fallen silent may only be suspended, and would still wait for their saves."""
+        absence = time.monotonic() - self.last_seen
+        return any(
+            absence < rank.timeout and self.reached.get(number) != LEFT and not processes.has_ended(rank.process)
+            for number, rank in self.known.items()
+        )
 
     def admit(self, rank: int, client: str) -> None:
         """Refuse a second process for one rank, as shards of two launches must never meet in one checkpoint."""

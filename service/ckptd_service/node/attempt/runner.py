@@ -11,6 +11,7 @@ from ckptd_proto.names import is_rollback, step_of
 
 from ...buffer.slot import Slot
 from ...buffer.teams import TeamFile
+from ...core.lineage import are_twins
 from ...core.messages import Announcement, Holding, Report, Trouble, Upload
 from ...core.models import Checkpoint, Problem, RankStatus, Stage
 from ...core.records import AttemptRecord, Contact, Member, SealRecord, TeamRecord
@@ -30,6 +31,8 @@ from .replicator import Replicator
 from .shards import HeldShards
 
 log = logging.getLogger(__name__)
+
+_TAKEN = "been taken by another job that began from the same place"
 
 
 class AttemptRunner:
@@ -116,6 +119,11 @@ class AttemptRunner:
     def has_work(self) -> bool:
         return bool(self.owed) or (isinstance(self.role, Leading) and self.role.busy)
 
+    @property
+    def has_saved_here(self) -> bool:
+        """Whether its ranks are connected, or it has a complete checkpoint that this node knows of."""
+        return bool(self.ranks.watchers) or any(checkpoint.complete for _, checkpoint in self.checkpoints.items())
+
     def is_being_checked(self, id: str) -> bool:
         """Whether it has all its shards, and this node has yet to see that their pieces leave no gap."""
         return isinstance(self.role, Leading) and self.role.leader.is_checking(id)
@@ -135,6 +143,7 @@ class AttemptRunner:
     def check_not_fenced(self) -> None:
         if self.fenced_by:
             cause = "been rolled back" if is_rollback(self.fenced_by) else "gone on in a newer attempt"
+            cause = _TAKEN if are_twins(self.fenced_by, self.record.id) else cause
             raise Fenced(
                 f"run {self.run!r} has {cause} ({self.fenced_by}), so this one may save no "
                 "more. Stop this job, call restore() to join the run again, or save under another run name."
@@ -198,6 +207,7 @@ class AttemptRunner:
 
     def add_shard(self, slot: Slot, seal: SealRecord, piece_list: bytes) -> None:
         """Take in a sealed shard. The leader hears of it at the next `report`."""
+        slot.keep_open()
         self.shards.add(seal, slot.offsets, piece_list)
         if not seal.replica:
             self.ranks.note_save(seal.shard.rank, seal.shard.checkpoint, slot.offsets[-1])

@@ -1,6 +1,7 @@
 """Hands out slots, and waits for room when there is none."""
 
 import contextlib
+import functools
 import math
 import time
 
@@ -12,6 +13,7 @@ from ...buffer.slot import Claim, Slot
 from ...errors import NoRoom, SlotGone
 from ..attempt.runner import AttemptRunner
 from ..node import Node
+from ..runtime.passing import despite_passing_errors
 from .writer import Writer
 
 # One to keep the newest checkpoint, and one to take the next.
@@ -37,7 +39,8 @@ class Reservations:
                 if self._node.use(slot) is budget.Use.CACHE:
                     pins.enter_context(slot.pinned())
             for _ in range(_WARM_SLOTS):
-                if taken := await self._buffer.take(writer.owner, size, 0, share, self._node.use):
+                take = functools.partial(self._buffer.take, writer.owner, size, 0, share, self._node.use)
+                if taken := await despite_passing_errors(self._node.context, take, math.inf):
                     pins.enter_context(taken.pinned())
                     slots.append(taken)
         return slots
@@ -65,10 +68,14 @@ class Reservations:
     ) -> Slot:
         """Wait for an empty slot. The caller claims or pins it before it next awaits."""
         node, began, starved = self._node, time.monotonic(), False
+
+        async def try_once() -> Slot | None:
+            node.tidy()
+            return await self._buffer.take((attempt.run, rank), size, extra, node.share(attempt), node.use)
+
         try:
             while True:
-                node.tidy()
-                if slot := await self._buffer.take((attempt.run, rank), size, extra, node.share(attempt), node.use):
+                if slot := await despite_passing_errors(node.context, try_once, began + patience - time.monotonic()):
                     return slot
                 waited = time.monotonic() - began
                 if not starved and waited > node.settings.waits.starved:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import math
 import time
 from collections.abc import Sequence
 
@@ -11,9 +12,10 @@ from ckptd_proto.names import step_of
 from ...buffer.slot import Claim, Slot
 from ...core.messages import LEFT
 from ...core.records import Chunk, SealRecord, Shard
-from ...errors import BufferFull, Corrupt
+from ...errors import Corrupt
 from ..attempt.runner import AttemptRunner
 from ..node import Node
+from ..runtime.passing import despite_passing_errors
 from ..runtime.pools import CPU_THREADS
 from .reserve import Reservations
 from .writer import Writer
@@ -53,7 +55,7 @@ class Sealer:
                 run=attempt.run,
                 client=writer.client,
                 shard=shard,
-                chunks=await self.checksum(slot, chunks),
+                chunks=await despite_passing_errors(self._node.context, lambda: self.checksum(slot, chunks), math.inf),
             )
             await self._await_registration(attempt)
             piece_list = await self.write_record(slot, seal)
@@ -105,11 +107,13 @@ class Sealer:
         # The slot itself must not look sealed before its record is written.
         sealed = Slot(slot.path, slot.capacity, slot.owner)
         sealed.set_seal(seal)
-        piece_list = await self._node.pools.cpu.run(lambda: sealed.read(*seal.shard.pieces))
-        try:
-            await self._node.pools.cpu.run(lambda: slot.write_seal(seal))
-        except OSError as error:
-            raise BufferFull(f"can't write to {self._buffer.folder}: {error.strerror}. Check its volume.") from None
+
+        def write() -> bytes:
+            piece_list = sealed.read(*seal.shard.pieces)
+            slot.write_seal(seal)
+            return piece_list
+
+        piece_list = await despite_passing_errors(self._node.context, lambda: self._node.pools.cpu.run(write), math.inf)
         slot.set_seal(seal)
         return piece_list
 

@@ -241,6 +241,7 @@ def test_likely_mistakes_are_pointed_out(connect, caplog):
 def test_restore_ignores_top_level_keys_that_are_not_asked_for(ckpt, run, caplog):
     ckpt.save(7, weights(1)).wait()
     state = {"seed": 0}
+    caplog.clear()
     with caplog.at_level(logging.INFO, "ckptd"):
         ckpt.restore(state)
     assert state == {"seed": 1}

@@ -1,0 +1,97 @@
+"""The spelling of stores. A slip must never become a local folder that nobody meant, and that dies with its pod."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from . import schemes
+from .spelling import unquoted
+
+DEFAULT_STORE = "./checkpoints"
+
+_REMOTE = "s3[an]?|gs|gcs|az|abfss?|wasbs?|hdfs|oss|r2|minio|https?|file|arn"
+_MEANT_REMOTE = f"It looks like a remote store, which is written {schemes.FORMS}."
+# What shows that one part of a path is no folder's name.
+_SLIPS = {
+    rf"(?i)(^|[=\s])({_REMOTE})[:;]": _MEANT_REMOTE,
+    r"(?i)\.(amazonaws\.com|googleapis\.com|windows\.net)$": _MEANT_REMOTE,
+    r"\$[A-Za-z_{(]|\{\{|^\{\w*\}$|^%\w+%$|^<.*>$|^~": "It has a variable or a placeholder that was never filled in.",
+    "^[\"'`\u201c\u2018]|[\"'`\u201d\u2019]$": "It has a stray quote.",
+    r"\s#": "It has a comment at its end.",
+    r"[\x00-\x1f]": "It has a line break or another control character.",
+    r"^(export\s+)?CKPTD_\w+=|^--store": "It has the setting's own name in it.",
+    r"^[A-Za-z]:(\\|$)|^[\w.-]+@[\w.-]+:": "It names another machine's folder.",
+}
+
+
+def _check_meant(text: str) -> None:
+    path = Path(text)
+    # A folder that is there counts as meant, if it is named by a path that says so.
+    new = [part.name for part in (path, *path.parents) if part.name and not os.path.lexists(part)]
+    if not text.startswith(("/", "./", "../")):
+        new = list(path.parts)
+    problem = next((why for pattern, why in _SLIPS.items() if any(re.search(pattern, name) for name in new)), None)
+    if re.match(rf"(?i)({_REMOTE})//", text):
+        problem = _MEANT_REMOTE
+    if text in ("None", "null", "undefined"):
+        problem = "It looks like a setting that was left unset."
+    if problem:
+        raise ValueError(
+            f"the store {text!r} would be a folder on this machine. {problem} "
+            "If you do mean a folder of that name, make it, and give its absolute path."
+        )
+
+
+def _folder(text: str) -> str:
+    _check_meant(text)
+    # A volume that is not mounted must not pass for an empty store.
+    for path in (Path(text), *Path(text).parents):
+        if os.path.islink(path) and not os.path.exists(path):
+            raise ValueError(
+                f"the store's {path} is a link to {os.readlink(path)}, which is missing. Mount or make it."
+            )
+    return os.path.realpath(text)
+
+
+def store_url(text: str | os.PathLike[str]) -> str:
+    """Return a store's one spelling: `s3://bucket[/prefix]`, or an absolute folder."""
+    typed = os.fspath(text).strip()
+    text = unquoted(typed)
+    if text != typed and os.path.isdir(typed):
+        raise ValueError(
+            f"the store {typed} has its quotes left on, and the folder {os.path.abspath(typed)} has been made of that. "
+            f"It may hold checkpoints. Give that path to go on there, or move them to {text} and remove it."
+        )
+    if not text:
+        raise ValueError(f"the store is empty. Give a folder or {schemes.FORMS}, in CKPTD_STORE if that is set.")
+    # pathlib squeezes "s3://bucket" into "s3:/bucket", which must not become a local folder.
+    match = re.fullmatch(r"([A-Za-z][A-Za-z0-9+]+):(/+)(.*)", text, re.DOTALL)
+    if match is None:
+        return _folder(os.path.expanduser(text))
+    scheme, slashes, rest = match.groups()
+    if scheme.lower() == "file":
+        if len(slashes) == 2 and not rest.startswith("localhost/"):
+            raise ValueError(f"the store {text!r} names a host. Write file:///absolute/path, or the path alone.")
+        return _folder("/" + unquote(rest.removeprefix("localhost/") if len(slashes) == 2 else rest))
+    if (kind := schemes.named(scheme)) is None:
+        raise ValueError(
+            f"the store {text!r} is neither a folder nor {schemes.FORMS}. "
+            "For another service that speaks S3, use s3:// and set AWS_ENDPOINT_URL."
+        )
+    parts = [part for part in rest.split("/") if part]
+    if not parts or not re.fullmatch(r"[A-Za-z0-9._-]{1,255}", parts[0]) or {".", ".."} & set(parts):
+        raise ValueError(
+            f"the store {text!r} has no valid bucket and prefix. Write {kind.form}; "
+            f"the endpoint goes in {kind.endpoint_variables[-1]}."
+        )
+    return f"{kind.name}://" + "/".join(parts)
+
+
+def chosen_store(given: str | os.PathLike[str] | None) -> str:
+    # An empty one is an error, or an unset "$BUCKET" would send a job's checkpoints to a node's own disk.
+    return store_url(given if given is not None else os.environ.get("CKPTD_STORE", DEFAULT_STORE))
+
+
+def is_missing_folder(url: str) -> bool:
+    return schemes.of(url) is None and not os.path.exists(url)
