@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import time
+
+import psutil
 
 from support.cluster import Remote
 from support.processes import Sidecar, cli, eventually, free_port, is_listening
@@ -42,6 +45,12 @@ def filled(folder):
             ballast.unlink()
 
 
+def send(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 class Cluster:
     def __init__(self, folder, s3, nodes_of_ranks, options):
         """With `s3` the store is a bucket behind a proxy, and otherwise a folder."""
@@ -57,9 +66,12 @@ class Cluster:
             buffer = stack.enter_context(volume(folder / f"node-{number}", "80m")) / "buffer"
             node = Sidecar(self.store, "--buffer-dir", buffer, "--buffer-size", "48Mi", env=self._env)
             node.buffer = buffer
+            node.expect_traceback("PermissionError")
             self.nodes.append(stack.enter_context(contextlib.closing(node)).start())
         self.ledger = Ledger(folder / "journal", options["replicas"])
         stack.callback(lambda: [self._keep_log(node) for node in self.nodes])
+        self._stragglers = []
+        stack.callback(lambda: send(self._stragglers, signal.SIGKILL))
         stack.callback(self.kill_job)
 
     def close(self):
@@ -107,7 +119,17 @@ class Cluster:
         now = time.monotonic()
         eventually(lambda: any(event["began"] > now for event in self.ledger.of("durable", self.launches)), 90)
 
+    def processes(self):
+        """The ranks, and their DataLoader workers."""
+        found = []
+        for rank in self.ranks:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [process := psutil.Process(rank.pid), *process.children()]
+        return found
+
     def kill_job(self):
+        # Their workers outlive them for some seconds, as in a real job, and keep their connections open.
+        self._stragglers = [process for process in self._stragglers + self.processes() if process.is_running()]
         for rank in self.ranks:
             rank.kill()
         for rank in self.ranks:

@@ -1,11 +1,16 @@
 """Each fault strikes a running job, and returns only once it has been seen to fire and has been lifted."""
 
 import signal
+import subprocess
 import time
 
+import psutil
+
+from support.cluster import Remote
 from support.processes import eventually
 
-from .cluster import filled
+from . import trainer
+from .cluster import filled, send
 
 
 def _linger(cluster, chance):
@@ -98,6 +103,65 @@ def buffer_disk_full(cluster, chance):
         _linger(cluster, chance)
 
 
+def _goes_on_unharmed(cluster):
+    cluster.await_progress()
+    assert not (errors := cluster.ledger.of("error", cluster.launches)), errors
+
+
+def sigterm_to_trainers_and_their_workers(cluster, chance):
+    everyone = cluster.processes()
+    send(chance.sample(everyone, len(everyone)), signal.SIGTERM)
+    cluster.await_all("stopped")
+    assert len({event["step"] for event in cluster.ledger.of("stopped", cluster.launches)}) == 1
+    cluster.kill_job()
+
+
+def ctrl_c_inside_a_save(cluster, chance):
+    rank = psutil.Process(chance.choice(cluster.ranks).pid)
+    eventually(lambda: send([rank], signal.SIGINT) or cluster.ledger.of("interrupted", cluster.launches))
+    cluster.await_progress()
+
+
+def suspended(cluster, chance):
+    sidecars = [psutil.Process(node.process.pid) for node in cluster.nodes]
+    ranks = [psutil.Process(rank.pid) for rank in cluster.ranks]
+    chosen = chance.choice([ranks, [chance.choice(ranks)], [chance.choice(sidecars)], ranks + sidecars])
+    send(chosen, signal.SIGSTOP)
+    try:
+        eventually(lambda: all(process.status() == psutil.STATUS_STOPPED for process in chosen))
+        # The longest is past the sidecars' waits for each other and for a silent rank's slot.
+        time.sleep(chance.choice([0.1, 0.5, 2.5, 6]))
+    finally:
+        send(chosen, signal.SIGCONT)
+    _goes_on_unharmed(cluster)
+
+
+def job_started_twice(cluster, chance):
+    cluster.await_progress()
+    cluster.kill_job()
+    duplicate = Remote()
+    try:
+        duplicate(trainer.restore_as_a_duplicate, chance.choice(cluster.nodes).address)
+        cluster.resume()
+        cluster.await_progress()
+        assert duplicate(trainer.save_as_a_duplicate), "the duplicate has taken the run"
+    finally:
+        duplicate.kill()
+    _goes_on_unharmed(cluster)
+
+
+def buffer_frozen_for_a_moment(cluster, chance):
+    node = chance.choice(cluster.nodes)
+    before = node.log.count("Operation not permitted")
+    subprocess.run(["chattr", "+i", node.buffer], check=True)
+    try:
+        eventually(lambda: node.log.count("Operation not permitted") > before)
+        time.sleep(chance.uniform(0, 1))
+    finally:
+        subprocess.run(["chattr", "-i", node.buffer], check=True)
+    _goes_on_unharmed(cluster)
+
+
 ALL = [
     one_trainer_killed,
     sidecar_killed,
@@ -107,4 +171,9 @@ ALL = [
     store_outage,
     store_disk_full,
     buffer_disk_full,
+    sigterm_to_trainers_and_their_workers,
+    ctrl_c_inside_a_save,
+    suspended,
+    job_started_twice,
+    buffer_frozen_for_a_moment,
 ]

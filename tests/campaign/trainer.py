@@ -1,8 +1,10 @@
 """One rank of a DDP job that saves at every step, and writes down what it saved and what it was told."""
 
+import functools
 import json
 import logging
 import os
+import signal
 import time
 
 import torch
@@ -32,9 +34,36 @@ def _state(launch, rank):
     return {"model": model, "optimizer": optimizer, "rng": ckptd.RNG(), "loader": torch.rand(1000), "launch": launch}
 
 
-def _step(state, launch):
+def _batches():
+    """The epochs are short, so that workers are often just starting."""
+    loader = torch.utils.data.DataLoader(torch.rand(80, 512), 4, num_workers=1, generator=torch.Generator())
+    while True:
+        yield from loader
+
+
+class _CtrlC:
+    """Raises only inside a save, as DDP itself would not survive it."""
+
+    def __init__(self):
+        self.is_armed = False
+        signal.signal(signal.SIGINT, self)
+
+    def __call__(self, *_):
+        if self.is_armed:
+            self.is_armed = False
+            raise KeyboardInterrupt
+
+    def during(self, call):
+        try:
+            self.is_armed = True
+            return call()
+        finally:
+            self.is_armed = False
+
+
+def _step(state, launch, batch):
     # Each launch takes another path, so that a shard from the wrong one can't pass.
-    inputs = torch.randn(4, 512) + launch / 100
+    inputs = batch + torch.randn(4, 512) + launch / 100
     (state["model"](inputs) - inputs[:, :1]).square().mean().backward()
     state["optimizer"].step()
     state["optimizer"].zero_grad()
@@ -64,20 +93,44 @@ def run(_, journal, launch, rank, size, options):
         note("refused", error=f"{type(error).__name__}: {error}")
         return
     step = found.step if found else 0
+    watched, batches, ctrl_c = [], _batches(), _CtrlC()
+    ckpt.should_stop(step)
     note("restored", position=found and [state["launch"], step], digest=digest(state), source=found and found.source)
-    watched = []
     while True:
-        _step(state, launch)
+        _step(state, launch, next(batches))
         step += 1
         began = time.monotonic()
         note("saving", step=step, digest=digest(state))
         try:
-            watched.append((step, began, ckpt.save(step, state, tags=["round"] * (step % 25 == 0)), set()))
+            save = ctrl_c.during(functools.partial(ckpt.save, step, state, tags=["round"] * (step % 25 == 0)))
+            watched.append((step, began, save, set()))
         except ckptd.CkptdError as error:
             note("error", error=f"{type(error).__name__}: {error}")
+        except KeyboardInterrupt:
+            note("interrupted")
+        if ckpt.should_stop(step):
+            next(batches)
+            ckpt.close()
+            note("durable", step=step, began=began)
+            note("stopped", step=step)
+            return
         time.sleep(0.03)
         watched = [entry for entry in watched[-40:] if "durable" not in entry[3]]
         for at, since, save, told in watched:
             for stage in _stages(save.checkpoint) - told:
                 told.add(stage)
                 note(stage, step=at, began=since)
+
+
+def restore_as_a_duplicate(me, address):
+    me.ckpt = ckptd.Checkpointer("run", address=address, timeout=60)
+    me.step = found.step if (found := me.ckpt.restore({})) else 0
+
+
+def save_as_a_duplicate(me):
+    """Returns whether it was refused."""
+    try:
+        me.ckpt.save(me.step + 1, {}).wait()
+    except ckptd.Fenced:
+        return True
+    return False

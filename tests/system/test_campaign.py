@@ -15,10 +15,10 @@ def test_a_short_campaign():
     need("minio")
     if os.geteuid() != 0:
         pytest.skip("it mounts volumes, which needs root or user namespaces")
-    command = [sys.executable, "-m", "campaign", "--seed", "1", "--faults", "16"]
+    command = [sys.executable, "-m", "campaign", "--seed", "1", "--faults", "26"]
     output = output_of(*command, env=os.environ | {"PYTHONPATH": str(TESTS)})
-    assert output.count(" fault: ") == 8
-    assert "Every promise held through 16 faults" in output
+    assert output.count(" fault: ") == 13
+    assert "Every promise held through 26 faults" in output
 
 
 @pytest.mark.parametrize(

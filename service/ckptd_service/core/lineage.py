@@ -18,18 +18,28 @@ def next_attempt(known: Iterable[str], suffix: str) -> str:
     return f"{number:06d}-{suffix}"
 
 
+def _are_one_job(first: str, second: str) -> bool:
+    """A job that changes its settings goes on under the very next id."""
+    is_near = (
+        not (is_rollback(first) or is_rollback(second)) and abs(int(first[7:], 16) - int(second[7:], 16)) < 1 << 12
+    )
+    return first[:6] == second[:6] and is_near
+
+
 def are_twins(first: str, second: str) -> bool:
-    """Whether two attempts have one number, which means that the store had neither when the other began."""
-    return first != second and first[:6] == second[:6] and not (is_rollback(first) or is_rollback(second))
+    """Whether two jobs have attempts of one number, which means that the store had neither when the other began."""
+    return first[:6] == second[:6] and not (is_rollback(first) or is_rollback(second) or _are_one_job(first, second))
 
 
 def earlier_twin(attempt: str, stored: Collection[str]) -> str | None:
-    """A twin with a lower id that reached the store before `attempt` has. The run is then that one's.
+    """A twin with a lower id that reached the store before the job of `attempt` has. The run is then that one's.
 
     One with a higher id fences it, as any newer attempt does.
     """
-    lower = (other for other in stored if other < attempt and are_twins(other, attempt))
-    return None if attempt in stored else next(lower, None)
+    alike = [other for other in stored if other[:6] == attempt[:6]]
+    if any(_are_one_job(other, attempt) for other in alike):
+        return None
+    return next((other for other in alike if other < attempt and are_twins(other, attempt)), None)
 
 
 def above(attempt: str, rival: str) -> str:

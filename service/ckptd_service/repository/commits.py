@@ -9,7 +9,7 @@ from ..core.lineage import earlier_twin
 from ..core.messages import Commit
 from ..core.records import AttemptRecord, CommitRecord
 from ..core.tags import TagEntry
-from ..errors import Corrupt, Deleted, NotFound
+from ..errors import Corrupt, Deleted, NotFound, StoreError
 from ..stores import Body
 from . import holds
 from .parallel import each
@@ -56,7 +56,10 @@ class Commits:
 
         If another job from the same place has come first, this writes nothing, and returns that one's attempt.
         """
-        twin = earlier_twin(self._attempt.id, self._run.attempts())
+        try:
+            twin = earlier_twin(self._attempt.id, self._run.attempts())
+        except StoreError as error:
+            raise StoreError(f"can't write to the run, as it {error}", error.cause, error.code) from error
         # Its own record may be missing by damage.
         if twin and self._attempt.id not in map(attempt_of, self._run.commits()):
             return twin

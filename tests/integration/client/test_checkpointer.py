@@ -2,9 +2,11 @@
 
 import math
 import pickle
+import threading
 import unicodedata
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -199,3 +201,16 @@ def test_an_error_in_the_with_block_still_flushes(connect):
         ckpt.save(1, weights(1))
         raise ZeroDivisionError
     assert connect().get().status == "durable"
+
+
+def cycle(address, run):
+    with ckptd.Checkpointer(run, address=address, keep_last=2) as ckpt:
+        for step in range(100):
+            ckpt.save(step, {}).wait()
+            ckpt.restore({})
+        return threading.active_count(), psutil.Process().num_fds()
+
+
+def test_cycles_of_saving_and_restoring_leak_nothing(serve, launch, fast_folder, run):
+    ((threads, files),) = launch(cycle, serve(store=fast_folder).address, run).results()
+    assert threads < 15 and files < 50

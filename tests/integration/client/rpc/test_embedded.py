@@ -11,7 +11,8 @@ import pytest
 import torch.distributed as dist
 
 import ckptd
-from support.processes import cli_json, die, eventually, is_running
+from ckptd_proto import places
+from support.processes import cli_json, die, error_of, eventually, is_running
 from support.states import assert_same, weights
 
 
@@ -97,3 +98,125 @@ def test_it_buffers_on_disk_where_shared_memory_is_tiny(embedded):
     done = subprocess.run(command, capture_output=True, text=True, env=env, check=True)
     assert done.stdout == "durable\n"
     assert "buffered on disk" in done.stderr
+
+
+def test_a_quoted_store_is_the_store_and_the_log_says_where(embedded, monkeypatch, tmp_path, caplog):
+    store = embedded()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CKPTD_STORE", f'"{store}"')
+    with ckptd.Checkpointer("run") as ckpt:
+        for _ in range(2):
+            assert ckpt.restore({}) is None
+        for step in (1, 2):
+            ckpt.save(step, {})
+    assert [line.endswith(f"to the folder {store}") for line in caplog.messages] == [True, True]
+    assert cli_json("show", "run")["step"] == 2
+    assert not list(tmp_path.glob('"*'))
+
+
+def on_s3(embedded, minio, proxy, monkeypatch):
+    for name, value in proxy.env.items():
+        monkeypatch.setenv(name, value)
+    return embedded(f"s3://{minio.bucket()}")
+
+
+def save_twice_and_die(store, home):
+    ckpt = ckptd.Checkpointer("run", store=store)
+    ckpt.save(1, weights(1)).wait("buffered")
+    shutil.rmtree(home)
+    ckpt.save(2, weights(2)).wait("buffered")
+    die()
+
+
+def test_nothing_buffered_is_lost_when_its_folder_is_removed(embedded, minio, proxy, launch, monkeypatch):
+    """logind does that when the user's last session ends."""
+    store = on_s3(embedded, minio, proxy, monkeypatch)
+    home, hold = places.home(store), proxy.hold()
+    assert launch(save_twice_and_die, store, home).wait() == -signal.SIGKILL
+    eventually((home / "grpc.sock").exists)
+    with ckptd.Checkpointer("run", store=store) as ckpt:
+        state = weights(0)
+        assert ckpt.restore(state).source == "memory"
+        assert_same(state, weights(2))
+        ckpt.save(3, weights(3)).wait("buffered")
+        hold.lift()
+        eventually(lambda: [c.status for c in ckpt.checkpoints()] == ["durable"] * 3)
+        assert_same(ckpt.load(1), weights(1))
+
+
+def test_one_whose_place_has_been_taken_leaves_the_other_alone(embedded, minio, proxy, monkeypatch):
+    store = on_s3(embedded, minio, proxy, monkeypatch)
+    with ckptd.Checkpointer("run", store=store) as ckpt:
+        ckpt.save(1, weights(1))
+    old, hold = cli_json("status", "--store", store)["pid"], proxy.hold()
+    os.kill(old, signal.SIGSTOP)
+    shutil.rmtree(places.home(store))
+    with ckptd.Checkpointer("run", store=store) as ckpt:
+        ckpt.restore({})
+        ckpt.save(2, weights(2)).wait("buffered")
+        files = sorted(places.home(store).rglob("*"))
+        os.kill(old, signal.SIGCONT)
+        eventually(lambda: not is_running(old))
+        assert sorted(places.home(store).rglob("*")) == files
+        eventually(lambda: hold.fired)
+        hold.lift()
+
+
+def test_a_restarted_one_finds_the_buffer_of_the_last(embedded, minio, proxy, launch, monkeypatch, tmp_path):
+    store, hold = on_s3(embedded, minio, proxy, monkeypatch), proxy.hold()
+    assert launch(save_and_die, store, env={"CKPTD_BUFFER_DIR": str(tmp_path / "job-1")}).wait() == -signal.SIGKILL
+    os.kill(pid := cli_json("status", "--store", store)["pid"], signal.SIGKILL)
+    eventually(lambda: not is_running(pid))
+    monkeypatch.setenv("CKPTD_BUFFER_DIR", str(tmp_path / "job-2"))
+    with ckptd.Checkpointer("run", store=store) as ckpt:
+        assert ckpt.restore(weights(0)).source == "memory"
+        eventually(lambda: hold.fired)
+        hold.lift()
+
+
+@pytest.mark.parametrize("first", ["reader", "trainer"])
+def test_each_client_acts_with_its_own_credentials(embedded, minio, proxy, serve, cleanup, monkeypatch, first):
+    store = on_s3(embedded, minio, proxy, monkeypatch)
+    with serve(store=store).client() as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, weights(step))
+    # The reader signs for another region, which is how the proxy knows whom to refuse.
+    denial = proxy.inject(
+        "^(PUT|POST|DELETE)", (403, "AccessDenied"), lambda r: "readers" in r.headers["Authorization"]
+    )
+
+    def reader():
+        with monkeypatch.context() as patch:
+            patch.setenv("AWS_DEFAULT_REGION", "readers")
+            cleanup.callback(shutil.rmtree, places.home(store, places.environment_digest(store)), ignore_errors=True)
+            (ckpt := cleanup.enter_context(ckptd.Checkpointer("run", store=store))).restore({})
+        return ckpt
+
+    def trainer():
+        cleanup.callback(shutil.rmtree, places.home(store, places.environment_digest(store)), ignore_errors=True)
+        (ckpt := cleanup.enter_context(ckptd.Checkpointer("run", store=store))).restore({})
+        return ckpt
+
+    reading, training = (reader(), trainer()) if first == "reader" else (trainer(), reader())[::-1]
+    assert training.save(3, weights(3)).wait().status == "durable"
+    assert_same(reading.load(), weights(3))
+    assert "403" in error_of(lambda: reading.delete(1))
+    training.delete(1)
+    denial.lift()
+
+
+def test_a_reader_whose_sidecar_was_replaced_keeps_its_own_credentials(embedded, minio, proxy, cleanup, monkeypatch):
+    store = on_s3(embedded, minio, proxy, monkeypatch)
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_DEFAULT_REGION", "readers")
+        cleanup.callback(shutil.rmtree, places.home(store, places.environment_digest(store)), ignore_errors=True)
+        reader = cleanup.enter_context(ckptd.Checkpointer("run", store=store))
+        assert reader.checkpoints() == []
+    denial = proxy.inject(
+        "^(PUT|POST|DELETE)", (403, "AccessDenied"), lambda r: "readers" in r.headers["Authorization"]
+    )
+    with ckptd.Checkpointer("run", store=store) as trainer:
+        for step in (1, 2):
+            trainer.save(step, {}).wait()
+        assert "403" in error_of(lambda: reader.delete(1))
+    denial.lift()

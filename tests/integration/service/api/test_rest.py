@@ -176,3 +176,10 @@ def test_schemathesis_finds_no_server_error(serve, tmp_path, monkeypatch):
         (tmp_path / "schemathesis.toml").write_text(settings)
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout[-6000:]
+
+
+@pytest.mark.parametrize("path", ["/healthz", "/readyz", "/metrics", "/v1/status", "/"])
+def test_head_is_get_without_the_body(shared_sidecar, path):
+    reply = shared_sidecar.request("HEAD", path)
+    assert (reply.status_code, reply.content) == (200, b"")
+    assert reply.headers["content-type"] == shared_sidecar.request("GET", path).headers["content-type"]

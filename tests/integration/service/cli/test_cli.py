@@ -112,3 +112,16 @@ def test_a_group_that_comes_later_gets_the_slots_and_a_warning(serve_s3, proxy):
     hold.lift()
     assert f"--group can't enter {sidecar.buffer}" in warning
     assert [slot.stat().st_mode & 0o777 for slot in sidecar.slots()] == [0o660]
+
+
+@pytest.mark.parametrize("name", ["deleted", "notes/deleted", "run/deleted", "run/tags", "run/metrics", "run/holds"])
+def test_a_file_with_the_name_of_one_of_ckptds_folders(serve, tmp_path, name):
+    sidecar = serve()
+    with sidecar.client() as ckpt:
+        ckpt.save(1, {"n": 1})
+    (file := tmp_path / "store" / name).parent.mkdir(exist_ok=True)
+    file.write_text("a note")
+    assert "run" in cli("ls", "--store", sidecar.store).stdout
+    assert cli_json("show", "run", "--store", sidecar.store)["step"] == 1
+    assert sidecar.restart(wipe=True).client().load() == {"n": 1}
+    assert file.read_text() == "a note"

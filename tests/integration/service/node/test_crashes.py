@@ -186,7 +186,8 @@ def end_in_a_forked_child(address, transport):
 def test_a_script_that_just_ends_is_flushed(serve, launch, transport, script):
     sidecar = serve()
     job = launch(script, sidecar.address, transport, fresh=(script, transport) == (just_end, "stream"))
-    assert (job.wait(), job.output) == (0, "")
+    said = f"ckptd: saving step 1 of run 'run', like all later ones, to the folder {sidecar.store}\n"
+    assert (job.wait(), job.output) == (0, said)
     sidecar.restart(wipe=True)
     assert_same(sidecar.client().load(), weights(1, 50))
 

@@ -3,11 +3,13 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
 
 import pytest
 
 import ckptd
+from ckptd._saving.pending import PendingSave
 from support.processes import die, eventually
 from support.states import assert_same, weights
 
@@ -25,7 +27,7 @@ def test_only_the_first_the_marked_and_the_last_are_flushed(connect, transport, 
                 ckpt.tag("late")
         assert statuses(ckpt)[-1] == (10, "buffered")
     assert statuses(connect()) == [(step, "durable") for step in (1, 3, 5, 7, 8, 10)]
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
 
 
 def test_what_retention_is_to_keep_is_flushed(connect):
@@ -109,3 +111,18 @@ def test_the_loss_of_a_save_that_had_to_be_flushed_is_reported(serve_s3, proxy):
     outage.lift()
     with pytest.raises(ckptd.Unavailable, match="step 2 was lost"):
         ckpt.flush()
+
+
+def test_a_wait_for_a_save_that_is_not_sealed_outlasts_the_sidecar(serve, monkeypatch):
+    sidecar, may_seal, deliver = serve(), threading.Event(), PendingSave.deliver
+    ckpt = sidecar.client(persist_every="1h")
+    ckpt.save(1, {}).wait()
+    ckpt.save(2, {}).wait("buffered")
+    monkeypatch.setattr(PendingSave, "deliver", lambda pending: may_seal.wait() and deliver(pending))
+    save = ckpt.save(3, weights(3))
+    with pytest.raises(ckptd.Timeout):
+        save.wait(timeout=0)
+    sidecar.restart()
+    eventually(lambda: sidecar.get("/v1/runs/run/ranks")["ranks"][0]["connected"])
+    may_seal.set()
+    assert save.wait().status == "durable"

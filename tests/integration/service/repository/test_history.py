@@ -83,7 +83,7 @@ def test_bad_requests_change_nothing(shared_sidecar, connect, run, caplog):
         {"keep_best": 3},
         {"compress": "false"},
         {"replicas": -1},
-        {"persist_every": "1m"},
+        {"persist_every": -1},
         {"persist_every": math.nan},
     ],
 )

@@ -248,3 +248,28 @@ def test_ten_thousand_checkpoints_cost_a_few_dozen_requests(serve_s3, s3, proxy)
     assert cost <= 60
     with pytest.raises(ckptd.NotFound, match="no checkpoint at step 1 any more"):
         sidecar.client().get(1)
+
+
+@pytest.mark.parametrize(
+    ("rule", "left"), [("val_acc:max", [2, 4]), (" val_acc : MAX : 2", [2, 3, 4]), ("val_acc", [1, 4])]
+)
+def test_keep_best_as_the_command_line_spells_it(connect, rule, left):
+    with connect(keep_best=rule, timeout="1m") as ckpt:
+        for step, score in enumerate([0.1, 0.9, 0.8, 0.2], 1):
+            ckpt.save(step, {}, metrics={"val_acc": score})
+    assert steps(connect()) == left
+
+
+@pytest.mark.parametrize(
+    "options", [{"keep_best": "acc:maximize"}, {"keep_best": "acc,max"}, {"persist_every": "10 x"}]
+)
+def test_a_setting_that_is_almost_understood_is_refused(options):
+    with pytest.raises(ValueError, match=f"{min(options)}.*Write it like"):
+        ckptd.Checkpointer("run", **options)
+
+
+def test_no_false_alarm_when_another_process_records_the_metric(connect, caplog):
+    ckpt, evaluator = connect(keep_best=ckptd.Best("val_loss", pending=2)), connect()
+    for step in range(8):
+        evaluator.record(ckpt.save(step, {}).wait(), {"val_loss": step})
+    assert "keep_best" not in caplog.text

@@ -77,3 +77,13 @@ def test_no_id_lies_between_an_attempt_and_the_one_after_it(own, other):
     assert names.is_attempt_id(after)
     assert after > f"000005-{own}"
     assert not f"000005-{own}" < f"000005-{other}" < after
+
+
+def test_a_twin_is_another_jobs_attempt_of_the_same_number():
+    first, second = "000002-10000000", "000002-90000000"
+    assert lineage.earlier_twin(second, ["000001-f0000000", first]) == first
+    assert lineage.earlier_twin(names.attempt_after(second), [first]) == first
+    # A job that has the run keeps it, also when it changes its settings.
+    assert lineage.earlier_twin(names.attempt_after(first), [first]) is None
+    assert lineage.earlier_twin(names.attempt_after(second), [first, second]) is None
+    assert lineage.earlier_twin(second, ["000001-10000000", "000002-r0000000"]) is None

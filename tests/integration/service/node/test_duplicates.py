@@ -1,0 +1,45 @@
+"""One job is started twice. The one that saves first has the run."""
+
+import pytest
+
+import ckptd
+from support.processes import eventually
+
+
+def twins(sidecars, run, second_is_higher):
+    """Two jobs that have restored the same checkpoint. Which of their random ids is the higher must not matter."""
+    jobs = [sidecar.client(run) for sidecar in sidecars]
+    for job in jobs:
+        job.restore({})
+    jobs.sort(key=lambda job: job._live.saver.attempt.id, reverse=not second_is_higher)
+    return jobs
+
+
+@pytest.mark.parametrize("second_is_higher", [False, True])
+@pytest.mark.parametrize("start", [None, 500])
+@pytest.mark.parametrize("apart", [False, True], ids=["one sidecar", "two sidecars"])
+def test_the_second_to_save_is_refused(serve, apart, start, second_is_higher):
+    sidecars = [first := serve(), serve() if apart else first]
+    if start:
+        first.client().save(start, {}).wait()
+    winner, loser = twins(sidecars, "run", second_is_higher)
+    winner.save(1000, {"by": "winner"}).wait()
+    with pytest.raises(ckptd.Fenced, match="another job that began from the same place"):
+        loser.save((start or 0) + 1, {"by": "loser"}).wait()
+    assert {sidecar.client().get().step for sidecar in sidecars} == {1000}
+    winner.save(1001, {"by": "winner"}).wait()
+    assert loser.restore({}).step == 1001
+
+
+def test_it_is_refused_even_if_the_store_is_slow_to_say_so(serve_s3, proxy):
+    sidecars = [serve_s3(), serve_s3()]
+    winner, loser = twins(sidecars, "run", second_is_higher=True)
+    winner.save(1000, {}).wait()
+    hold = proxy.hold("attempts")
+    save = loser.save(1, {})
+    save.wait("buffered")
+    hold.lift()
+    with pytest.raises(ckptd.Fenced):
+        save.wait()
+    eventually(lambda: not any(sidecar.get("/v1/status")["queue"] for sidecar in sidecars))
+    assert {sidecar.restart().client().restore({}).step for sidecar in sidecars} == {1000}
