@@ -60,8 +60,9 @@ def main():
     parser.add_argument("--faults", type=int, default=500)
     arguments = parser.parse_args()
     if not os.environ.get(_INSIDE):
-        unshare = ["unshare", "--mount", *["--map-root-user"] * (os.geteuid() != 0)]
-        os.execvpe("unshare", [*unshare, *sys.orig_argv], os.environ | {_INSIDE: "1"})
+        if os.geteuid() != 0:
+            sys.exit("The campaign needs root, to mount volumes and to make them immutable.")
+        os.execvpe("unshare", ["unshare", "--mount", *sys.orig_argv], os.environ | {_INSIDE: "1"})
     # The faults strike sidecars that wait as long as users' do.
     del os.environ["CKPTD_WAITS"]
     if not shutil.which("minio"):

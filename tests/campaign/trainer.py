@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import threading
 import time
 
 import torch
@@ -113,7 +114,7 @@ def run(_, journal, launch, rank, size, options):
             ckpt.close()
             note("durable", step=step, began=began)
             note("stopped", step=step)
-            return
+            threading.Event().wait()
         time.sleep(0.03)
         watched = [entry for entry in watched[-40:] if "durable" not in entry[3]]
         for at, since, save, told in watched:
@@ -123,6 +124,7 @@ def run(_, journal, launch, rank, size, options):
 
 
 def restore_as_a_duplicate(me, address):
+    logging.disable(logging.INFO)
     me.ckpt = ckptd.Checkpointer("run", address=address, timeout=60)
     me.step = found.step if (found := me.ckpt.restore({})) else 0
 

@@ -14,7 +14,7 @@ from support.processes import TESTS, need, output_of
 def test_a_short_campaign():
     need("minio")
     if os.geteuid() != 0:
-        pytest.skip("it mounts volumes, which needs root or user namespaces")
+        pytest.skip("it mounts volumes, which needs root")
     command = [sys.executable, "-m", "campaign", "--seed", "1", "--faults", "26"]
     output = output_of(*command, env=os.environ | {"PYTHONPATH": str(TESTS)})
     assert output.count(" fault: ") == 13

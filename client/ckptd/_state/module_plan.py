@@ -121,13 +121,14 @@ class ModulePlan:
             is_checked = _is_tensor(value) and key not in own
             if _is_tensor(value):
                 check_has_memory(value, child)
+            is_checked &= child.sample.kind != "pickle"
             if is_checked and is_fillable(plain) and not child.sample.is_made_of_parts:
                 stored = in_place.check(plain, child)
                 if not (self.converts or self._own.runs_midway or (tied_to_own and _tie(value) in tied_to_own)):
                     filled = in_place.fill(plain, child, stored)
                     self._given[key] = value if filled is plain else filled
                     continue
-            elif is_checked and child.sample.kind != "pickle" and child.sample.shape != tuple(value.shape):
+            elif is_checked and child.sample.shape != tuple(value.shape):
                 raise mismatch(child, f"a {values.dtype_name(value.dtype)} {list(value.shape)} tensor")
             self._given[key] = builder.value(child, value)
 
