@@ -6,6 +6,7 @@ modules apart and without the C library's exit hooks.
 """
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import gc
@@ -91,7 +92,8 @@ class Forked:
 
 def _kill_when_the_test_has_gone(pid, channel):
     select.select([channel], [], [])
-    os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
 
 
 def _report_on(pid, channel):

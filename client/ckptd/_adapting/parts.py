@@ -18,6 +18,7 @@ from .._pieces import Box
 from .._ranks.group import Group
 from .._session import Session
 from .._state import containers
+from .._state.build_subclass import SubclassBuilder
 from .._state.merged import MergedTreeBuilder
 from .._state.paths import show
 from .._state.saved import Cursor, StoredTree
@@ -94,7 +95,9 @@ class PartReader:
                 done.append((cursor := outline.cursor(path)).sample.is_made_of_parts)
                 if done[-1]:
                     with outline.builder.reading_apart([]):
-                        made = outline.builder.part(cursor, Box(tuple(offset), tuple(target.shape)), target)
+                        made = SubclassBuilder(outline.builder).part(
+                            cursor, Box(tuple(offset), tuple(target.shape)), target
+                        )
                         reader.read(outline.builder.reads)
                     if not copy_exactly(target, made):
                         target.copy_(made)

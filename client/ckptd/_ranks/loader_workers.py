@@ -4,6 +4,7 @@ Launchers and schedulers signal every process of a job. The workers would die, a
 before it has saved. They may be started before the first `should_stop`, so all of them learn to ask their trainer.
 """
 
+import ctypes
 import functools
 import multiprocessing
 import multiprocessing.forkserver
@@ -30,35 +31,47 @@ def is_being_forked() -> bool:
     return False
 
 
-def _listen(pipe: int, trainer: int) -> None:
-    while numbers := os.read(pipe, 64):
-        if not set(STOP_SIGNALS).isdisjoint(numbers) and not stop_notice.is_up(trainer):
+class _Guard:
+    """A worker's handler. Unlike SIG_IGN, it is not passed on to the programs that the worker runs."""
+
+    def __init__(self) -> None:
+        trainer = multiprocessing.parent_process()
+        self._trainer = (trainer and trainer.pid) or os.getppid()
+        # A handler that the program has for SIGUSR1, such as faulthandler's, keeps the worker alive as it is.
+        self._signals = [signal.SIGTERM, *[signal.SIGUSR1] * _is_fatal(signal.SIGUSR1)]
+        read, write = os.pipe()
+        os.set_blocking(write, False)
+        # A thread hears of it too, so that a worker that is stuck in C code can still be ended.
+        signal.set_wakeup_fd(write, warn_on_full_buffer=False)
+        threading.Thread(target=self._listen, args=(read,), name="ckptd-worker", daemon=True).start()
+        for number in self._signals:
+            signal.signal(number, self)
+            signal.siginterrupt(number, False)
+        os.register_at_fork(after_in_child=self._remove)
+
+    def __call__(self, number: int, frame: FrameType | None = None) -> None:
+        if not stop_notice.is_up(self._trainer):
             # As torch's own handler does when the trainer ends a worker.
             os._exit(0)
 
+    def _listen(self, pipe: int) -> None:
+        while numbers := os.read(pipe, 64):
+            for number in numbers:
+                if signal.getsignal(number) is self:
+                    self(number)
 
-def _guard_worker() -> None:
-    trainer = multiprocessing.parent_process()
-    read, write = os.pipe()
-    os.set_blocking(write, False)
-    # A thread decides, so that a worker that is stuck in C code can still be ended.
-    signal.set_wakeup_fd(write, warn_on_full_buffer=False)
-    threading.Thread(target=_listen, args=(read, trainer and trainer.pid), name="ckptd-worker", daemon=True).start()
-    for number in STOP_SIGNALS:
-        signal.signal(number, _ignore)
-        signal.siginterrupt(number, False)
-    os.register_at_fork(after_in_child=_unguard)
-
-
-def _ignore(number: int, frame: FrameType | None) -> None:
-    """Unlike SIG_IGN, it is not passed on to the programs that a worker runs."""
+    def _remove(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for number in self._signals:
+            if signal.getsignal(number) is self:
+                signal.signal(number, signal.SIG_DFL)
 
 
-def _unguard() -> None:
-    signal.set_wakeup_fd(-1)
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) is _ignore:
-            signal.signal(number, signal.SIG_DFL)
+def _is_fatal(number: int) -> bool:
+    """Asks the system, as Python knows only its own handlers."""
+    action = ctypes.create_string_buffer(256)
+    ctypes.CDLL(None).sigaction(number, None, action)
+    return not ctypes.c_void_p.from_buffer(action).value
 
 
 def _guarding(stock: Callable[[], None]) -> Callable[[], None]:
@@ -66,7 +79,7 @@ def _guarding(stock: Callable[[], None]) -> Callable[[], None]:
     def set_handlers() -> None:
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         stock()
-        _guard_worker()
+        _Guard()
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     return set_handlers

@@ -10,13 +10,13 @@ import torch
 
 from .._exceptions import Corrupt, StateMismatch, UnsupportedValue
 from .._pieces import Box
-from . import containers, layout, pickles, rng, subclasses, values
+from . import containers, layout, pickles, rng, values
+from .build_subclass import SubclassBuilder
 from .layout import Ranks
 from .paths import Prefixes, show
 from .rng import accelerator
 from .saved import Cursor, Node, Read, Stored, StoredTree
 from .sharded import Sharded, boxes_of
-from .shards import ShardPlan
 
 ABSENT: Any = object()
 
@@ -35,6 +35,17 @@ def mismatch(cursor: Cursor, live: str) -> StateMismatch:
         f"{where} is {live} in the state, but {cursor.sample} in the checkpoint. "
         f"Make them agree, or pass skip=[{where!r}] to keep the current value."
     )
+
+
+def _dressed(data: torch.Tensor, node: Node) -> torch.Tensor:
+    """With all that was saved of a tensor but its values."""
+    grad = bool(node.json.get("grad"))
+    made = (
+        torch.nn.Parameter(data, grad) if node.kind == "parameter" else data.detach().requires_grad_() if grad else data
+    )
+    for name, value in node.json.get("attributes", {}).items():
+        vars(made)[name] = values.decode(value, allow_pickle=False)
+    return made
 
 
 class Builder:
@@ -113,7 +124,7 @@ class Builder:
         """As `value`, but a saved object gives its state dict."""
         sample = cursor.sample
         if sample.is_made_of_parts:
-            return self._made_of_parts(cursor, like, allocate)
+            return SubclassBuilder(self).value(cursor, like, allocate.parameter if allocate else None)
         if sample.is_container:
             return self._container(cursor, like, allocate)
         if isinstance(like, Sharded):
@@ -124,13 +135,17 @@ class Builder:
             return self._tensor(cursor, sample.stored, like, allocate)
         return self.leaf(cursor, cursor.agreed())
 
-    @functools.cached_property
-    def _eager(self) -> "Builder":
+    def fresh(self) -> "Builder":
+        """One that shares no tensor with this one, skips nothing, and makes all on the CPU."""
         return Builder(self.saved, Prefixes("skip", ()))
 
-    def _read_now(self, cursor: Cursor, like: Any = ABSENT, builder: "Builder | None" = None) -> Any:
+    @functools.cached_property
+    def _eager(self) -> "Builder":
+        return self.fresh()
+
+    def read_now(self, cursor: Cursor, like: Any = ABSENT) -> Any:
         """A value that is needed while planning, on the CPU."""
-        builder = builder or self._eager
+        builder = self._eager
         made = builder.bare_value(cursor, like)
         if builder.reads:
             self.saved.shards.read(builder.reads)
@@ -138,7 +153,7 @@ class Builder:
         return made
 
     @contextlib.contextmanager
-    def _placing(self, device: torch.device) -> Iterator[None]:
+    def placing(self, device: torch.device) -> Iterator[None]:
         """Make new tensors on this device, wherever they were saved from."""
         before, self._device = self._device, device
         try:
@@ -147,78 +162,9 @@ class Builder:
             self._device = before
 
     def _generator(self, cursor: Cursor, kind: str) -> Any:
-        state = self._read_now(cursor)
+        state = self.read_now(cursor)
         with values.parsing(cursor.sample.tree.name):
             return rng.new_generator(kind, state)
-
-    def _made_of_parts(self, cursor: Cursor, like: Any, allocate: Allocate | None) -> torch.Tensor:
-        node = cursor.sample
-        if allocate and not torch.nn.parameter.is_lazy(allocate.parameter) and node.shape == allocate.parameter.shape:
-            like = allocate.parameter
-        if node.kind == "subclass" and not layout.is_dtensor(like):
-            with self._placing(like.device) if isinstance(like, torch.Tensor) else contextlib.nullcontext():
-                made = self._subclass(cursor, like)
-        else:
-            made = self._shard(cursor, like, may_be_plain=not (allocate is None and subclasses.has_subclass(like)))
-        if node.json.get("parameter"):
-            return torch.nn.Parameter(made, bool(node.json.get("grad")))
-        return made.requires_grad_() if node.json.get("grad") else made
-
-    def _subclass(self, cursor: Cursor, like: Any) -> torch.Tensor:
-        about, inside = cursor.sample.json, cursor.inside()
-        is_like = subclasses.is_subclass(like) and subclasses.name_of(type(like)) == about["class"]
-        try:
-            cls = type(like) if is_like else subclasses.find_class(about["class"], allow_pickle=self.saved.allow_pickle)
-        except UnsupportedValue as error:
-            raise UnsupportedValue(f"{show(cursor.path)} {error}") from None
-        if inside.sample.children.keys() != {"tensors", "context"} or inside.child("tensors").sample.kind != "dict":
-            raise Corrupt(f"{cursor.sample.tree.name} is malformed: {show(cursor.path)} lacks its parts.")
-        inner_like = subclasses.take_apart(like)[0] if is_like else ABSENT
-        inner = self.value(inside.child("tensors"), inner_like)
-        context = self._read_now(inside.child("context"))
-
-        def put_together() -> torch.Tensor:
-            try:
-                return subclasses.put_together(cls, inner, context, about["shape"], about["stride"])
-            except Exception as error:
-                raise UnsupportedValue(
-                    f"{show(cursor.path)} is a {cls.__name__} that this version of its class can't rebuild: {error!r}."
-                ) from error
-
-        with contextlib.suppress(UnsupportedValue):
-            made = put_together()
-            if all(getattr(made, name, None) is tensor for name, tensor in inner.items()):
-                return made
-        # It looks at its inner tensors or copies them, so they can't be filled afterwards.
-        with self.reading_apart([]):
-            inner = self.value(inside.child("tensors"), inner_like)
-            self.saved.shards.read(self.reads)
-        return put_together()
-
-    def part(self, cursor: Cursor, box: Box, like: torch.Tensor) -> torch.Tensor:
-        """One box of a saved subclass, to be copied into `like`."""
-        return self._shard(cursor, like, may_be_plain=not subclasses.is_subclass(like), box=box)
-
-    def _shard(self, cursor: Cursor, like: Any, *, may_be_plain: bool, box: Box | None = None) -> torch.Tensor:
-        plan = ShardPlan(cursor, like, box)
-        local_like = like if plan.like is None else like._local_tensor
-        device = local_like.device if isinstance(local_like, torch.Tensor) else torch.device("cpu")
-
-        def read(node: Node) -> Any:
-            # By a builder of its own, which lets go of the saved shard once it has been cut.
-            with self.saved.for_a_moment():
-                builder = Builder(self.saved, Prefixes("skip", ()))
-                return self._read_now(Cursor(self.saved, cursor.path, node, None), local_like, builder)
-
-        if (node := plan.saved_as_wanted()) is None:
-            dtype = values.torch_dtype(cursor.sample.json["dtype"])
-            local = plan.cut_anew(read, dtype, may_be_plain=may_be_plain).to(device)
-        else:
-            with self._placing(device):
-                local = self.bare_value(Cursor(self.saved, cursor.path, node, None), local_like)
-        if not isinstance(local, torch.Tensor) or local.shape != plan.shape:
-            raise Corrupt(f"{cursor.sample.tree.name} is malformed: a shard of {show(cursor.path)} has another shape.")
-        return local if plan.like is None else layout.around(local.detach() if local.requires_grad else local, like)
 
     def _container(self, cursor: Cursor, like: Any, allocate: Allocate | None) -> Any:
         cursor.check_shape_agreed()
@@ -251,7 +197,7 @@ class Builder:
 
     def _versions(self, node: Node) -> Any:
         # This lies outside the trees, and has no counterpart on other ranks.
-        return self._read_now(Cursor(self.saved, ("_metadata",), node, None))
+        return self.read_now(Cursor(self.saved, ("_metadata",), node, None))
 
     def versions(self, cursor: Cursor) -> dict[Hashable, Any] | None:
         """The `_metadata` of a saved state dict, with that of all its pipeline stages."""
@@ -287,7 +233,7 @@ class Builder:
             and (sample.view or sample in cursor.sample.tree.bases)
             and not layout.is_dtensor(allocate.parameter)
         ):
-            with self._placing(allocate.parameter.device):
+            with self.placing(allocate.parameter.device):
                 return self._tensor(cursor, sample, ABSENT, None)
         target = allocate(cursor, sample) if allocate else None
         if target is None and layout.is_dtensor(like):
@@ -300,13 +246,10 @@ class Builder:
         stored = node.stored or sample
         if target is not None:
             self.read_into(cursor, stored, target)
-            return target
+            return target if layout.is_dtensor(target) else _dressed(target, node)
         key = stored, node.kind, bool(node.json.get("grad"))
         if key not in self._tied:
-            data = self._new(cursor, stored).detach()
-            self._tied[key] = (
-                torch.nn.Parameter(data, key[2]) if node.kind == "parameter" else data.requires_grad_(key[2])
-            )
+            self._tied[key] = _dressed(self._new(cursor, stored).detach(), node)
         return self._tied[key]
 
     def leaf(self, cursor: Cursor, node: Node) -> Any:

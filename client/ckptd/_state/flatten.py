@@ -103,7 +103,8 @@ class _Walk:
 
     def _node(self, value: Any, path: Path, scope: _Scope) -> Json:
         if is_dense(value):
-            return self._table.tensor(value, path, scope.replicas)
+            node = self._table.tensor(value, path, scope.replicas)
+            return node | {"attributes": found} if scope.verbatim and (found := _attributes(value)) else node
         if (plain := values.encode(value)) is not values.NOT_PLAIN:
             if type(plain) is str or type(plain) is dict:
                 self._budget.charge_strings(path, [str(plain)])
@@ -362,3 +363,9 @@ def _outline(kind: str, tensor: torch.Tensor, inner: Json) -> dict[str, Json]:
     """The node of a tensor that is made of other values."""
     node = {"t": kind, "dtype": values.dtype_name(tensor.dtype), "shape": tuple(tensor.shape), "v": inner}
     return node | {"parameter": isinstance(tensor, torch.nn.Parameter), "grad": tensor.requires_grad}
+
+
+def _attributes(tensor: torch.Tensor) -> dict[str, Json]:
+    """The plain values that were set on it. Libraries leave private ones and whole objects there."""
+    encoded = {name: values.encode(value) for name, value in vars(tensor).items() if not name.startswith("_")}
+    return {name: node for name, node in encoded.items() if node is not values.NOT_PLAIN}

@@ -47,6 +47,9 @@ def _look(leaves: list[Any]) -> tuple[list[torch.Tensor], list[Any]] | None:
             return None
         specs = [(leaf._spec, leaf.requires_grad) for leaf in leaves if type(leaf) not in PLAIN_TENSORS]
         leaves = [leaf if type(leaf) in PLAIN_TENSORS else leaf._local_tensor for leaf in leaves]
+    if any(name[:1] != "_" for found in filter(None, map(vars, leaves)) for name in found):
+        # Attributes that were set on a tensor are saved with it.
+        return None
     readers = torch.Tensor.data_ptr, torch.Tensor.stride, _TRAITS, torch.Tensor.is_conj, torch.Tensor.is_neg
     try:
         return leaves, [kinds, specs, *(list(map(read, leaves)) for read in readers)]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
@@ -12,16 +12,13 @@ from .._exceptions import Corrupt, StateMismatch
 from .._log import log
 from . import layout
 from .build import ABSENT, Builder
-from .flat import identity, is_dense
 from .group_order import Move
-from .in_place import is_fillable
 from .optimizer import ParameterNames, innermost, local_optimizer, parameters_of
+from .optimizer_places import Places, is_among
 from .own_loading import is_stock
 from .paths import show
-from .saved import Cursor, Node, Stored
+from .saved import Cursor, Node
 
-# In torch.optim these are plain scalars, even beside a parameter that is a scalar DTensor.
-_COUNTERS = ("step", "eta", "mu", "mu_product")
 # A group's entries that list its parameters, and so depend on the layout.
 _MEMBERS = ("params", "param_names")
 
@@ -72,6 +69,7 @@ class OptimizerPlan:
         self._parameters = parameters_of(self._optimizer)
         self._cursor = cursor
         self._where = show(cursor.path)
+        self._defaults = getattr(self._optimizer, "defaults", {})
         self._stock = is_stock(innermost(self._optimizer))
         self._is_torchs = type(innermost(self._optimizer)).__module__.startswith("torch.optim")
         self._unsettled: set[int] = set()
@@ -94,7 +92,7 @@ class OptimizerPlan:
         no_state = skip.cover(states.path)
         # A parameter that keeps its values keeps its moments too.
         skipped = [
-            (bool(skipped_tensors) and _is_among(parameter, skipped_tensors))
+            (bool(skipped_tensors) and is_among(parameter, skipped_tensors))
             or skip.cover((*states.path, keys[0]), dotted=True)
             for parameter, keys in zip(self._parameters, aliases, strict=True)
         ]
@@ -106,7 +104,7 @@ class OptimizerPlan:
         if lacking := [a[0] for a, key, left in zip(aliases, keys, skipped, strict=True) if key is None and not left]:
             raise self._mismatch(f"has parameters that the saved optimizer did not: {text.listing(lacking)}.")
 
-        state = {}
+        state: dict[Hashable, Any] = {}
         for number, (parameter, key, left) in enumerate(zip(self._parameters, keys, skipped, strict=True)):
             entry = states.child(key)
             if isinstance(key, int) and not entry.exists:
@@ -119,12 +117,17 @@ class OptimizerPlan:
                     state[number] = self._optimizer.state[parameter]
             elif entry.own if saved_here else entry.exists:
                 state[number] = self._entry(entry, parameter)
+        listed = {key for tree in ([cursor.own] if cursor.own else trees) for g in _groups(tree) for key in _members(g)}
+        if "optimizer" not in cursor.sample.roles and not no_state:
+            # A state dict that was saved as it is may have entries that are no parameter's, such as a count of steps.
+            names_in_use = set(map(str, listed))
+            loose = [key for key in states.child_keys() if isinstance(key, str) and key not in names_in_use]
+            state |= {key: self._builder.value(states.child(key)) for key in loose}
         extras = {
             k: self._builder.value(cursor.child(k)) for k in cursor.child_keys() if k not in ("state", "param_groups")
         }
         self._loaded = {**extras, "state": state, "param_groups": self._param_groups(keys, trees)}
 
-        listed = {key for tree in ([cursor.own] if cursor.own else trees) for g in _groups(tree) for key in _members(g)}
         self.claimed = {show((*states.path, key)) for key in keys if key is not None}
         extra = [(*states.path, key) for key in listed.difference(keys)]
         self.unclaimed = {show(path) for path in extra if not (no_state or skip.cover(path, dotted=True))}
@@ -170,7 +173,7 @@ class OptimizerPlan:
             settings = dict(live)
             if found and not self._builder.skip.cover((*self._cursor.path, "param_groups")):
                 settings = self._settings(position, live, [group for group, _ in found])
-            self._fallbacks.append({name: live[name] for name in self._optimizer.defaults if name in live})
+            self._fallbacks.append({name: live[name] for name in self._defaults if name in live})
             groups.append(settings | {key: live[key] for key in _MEMBERS if key in live} | {"params": list(numbers)})
         count = len(_groups(trees[0]))
         if positions != list(range(count)) and all(at < count for at in positions):
@@ -194,7 +197,7 @@ class OptimizerPlan:
                     )
         saved_class = self._cursor.sample.roles.get("optimizer", {}).get("class")
         live_class = type(self._optimizer).__name__
-        unknown = [name for name in self._optimizer.defaults if name not in first.children]
+        unknown = [name for name in self._defaults if name not in first.children]
         # A state dict from elsewhere names no class. A later torch may add a setting or two, but not replace them.
         foreign = saved_class is None and any(n not in live and n != "initial_lr" for n in names) and len(unknown) > 1
         if self._stock and unknown and (foreign or saved_class not in (None, live_class)):
@@ -209,7 +212,7 @@ class OptimizerPlan:
         # Other optimizers may keep state of any shape. torch's own follows the parameter's.
         regular = self._stock and self._is_torchs and not isinstance(innermost(self._optimizer), torch.optim.LBFGS)
         live = self._optimizer.state.get(parameter, {}) if self._stock else {}
-        places = _Places(self._builder, entry, parameter, live if isinstance(live, Mapping) else {}, regular)
+        places = Places(self._builder, entry, parameter, live if isinstance(live, Mapping) else {}, regular)
         if regular and id(parameter) not in self._unsettled:
             for name, node in entry.sample.children.items():
                 if node.shape and not _broadcasts(node.shape, parameter.shape):
@@ -242,8 +245,9 @@ class OptimizerPlan:
 
         def put_back(loaded: dict[str, Any]) -> None:
             for number, entry in self._loaded["state"].items():
-                parameter = self._parameters[number]
-                loaded["state"][parameter] = self._as_saved(entry, loaded["state"][parameter])
+                if isinstance(number, int):
+                    parameter = self._parameters[number]
+                    loaded["state"][parameter] = self._as_saved(entry, loaded["state"][parameter])
             set_state(loaded)
 
         optimizer.__setstate__ = put_back
@@ -267,66 +271,5 @@ class OptimizerPlan:
         return saved.to(cast.device) if saved.dim() else saved
 
 
-class _Places:
-    """Gives memory to one parameter's state. `live` is what it has now, to be filled in place where it fits."""
-
-    def __init__(
-        self, builder: Builder, entry: Cursor, parameter: torch.Tensor, live: Mapping[Any, Any], regular: bool
-    ) -> None:
-        self.parameter = parameter
-        self._builder = builder
-        self._depth = len(entry.path) + 1
-        self._live = live
-        self._regular = regular
-        self._made: dict[Stored, torch.Tensor] = {}
-        self._reused: set[Hashable] = set()
-
-    def __call__(self, cursor: Cursor, stored: Stored) -> torch.Tensor:
-        # What was one tensor is one again, so naming it often takes no more memory.
-        if stored not in self._made:
-            current = self._live.get(cursor.path[-1]) if len(cursor.path) == self._depth else None
-            self._made[stored] = current if self._reuse(current, stored) else self._new(cursor.path[-1], stored)
-        return self._made[stored]
-
-    def _reuse(self, current: Any, stored: Stored) -> TypeGuard[torch.Tensor]:
-        if not is_fillable(current) or (current.dtype, current.shape) != (stored.dtype, stored.shape):
-            return False
-        if layout.is_dtensor(current) and any(placement.is_partial() for placement in current.placements):
-            return False
-        if not current.is_contiguous() or stored.order:
-            return False
-        # Some optimizers begin with one tensor under two names, or with the parameter itself.
-        key = identity(current)
-        if key in self._reused or (not self._regular and _is_among(self.parameter, {key})):
-            return False
-        self._reused.add(key)
-        return True
-
-    def _new(self, name: Hashable, stored: Stored) -> torch.Tensor:
-        parameter, builder = self.parameter, self._builder
-        is_sharded = layout.is_dtensor(parameter)
-        if stored.shape == parameter.shape and (stored.shape or stored.distributed or name not in _COUNTERS):
-            if not is_sharded and not self._regular and stored.order:
-                return builder.empty(stored, parameter.device)
-            if not is_sharded:
-                builder.saved.vouch_for(stored)
-            return layout.empty_like(parameter, stored.dtype)
-        if is_sharded and (stored.distributed or (self._regular and stored.shape)):
-            return _replicated_like(parameter, builder.empty(stored, parameter.device))
-        return builder.empty(stored, parameter.device if stored.shape else "cpu")
-
-
-def _is_among(parameter: torch.Tensor, identities: set[Hashable]) -> bool:
-    return (is_dense(parameter) or layout.is_dtensor(parameter)) and identity(parameter) in identities
-
-
 def _broadcasts(shape: tuple[int, ...], to: torch.Size) -> bool:
     return len(shape) == len(to) and all(n in (1, m) for n, m in zip(shape, to, strict=True))
-
-
-def _replicated_like(parameter: Any, local: torch.Tensor) -> torch.Tensor:
-    """As `new_zeros` makes a state of another shape, such as Adafactor's factors."""
-    from torch.distributed.tensor import DTensor, Replicate
-
-    mesh = parameter.device_mesh
-    return DTensor.from_local(local, mesh, [Replicate()] * mesh.ndim, run_check=False)

@@ -201,8 +201,12 @@ class RestorePlan:
             raise mismatch(cursor, f"a {kind}")
         finishes = self._children(items, cursor)
         self._account(cursor, items)
+        # For a module's state dict, which is about to be given to its load_state_dict().
+        versions = self._builder.versions(cursor) if kind == "ordered_dict" and hasattr(live, "_metadata") else None
 
         def finish() -> Any:
+            if versions is not None:
+                live._metadata = versions
             contents = {key: finishes[key]() if key in finishes else value for key, value in items.items()}
             if all(contents[key] is value for key, value in items.items()):
                 return live

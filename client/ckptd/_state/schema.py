@@ -76,6 +76,7 @@ def check_container(node: Json) -> None:
 def check_stored(node: Json, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     if node["t"] in _TENSORS:
         _require(not node.get("grad") or dtype.is_floating_point or dtype.is_complex, "able to have a gradient")
+        _require(type(node.get("attributes", {})) is dict, "a tensor's attributes")
     elif node["t"] in _BYTES:
         _require(dtype is torch.uint8 and len(shape) == 1, "bytes")
     if node["t"] == "ndarray":

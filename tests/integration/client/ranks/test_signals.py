@@ -177,3 +177,17 @@ def test_a_handler_that_saves_waits_for_the_save_that_it_has_interrupted(ckpt):
     ckpt.flush()
     for step in (1, 2):
         assert_same(ckpt.load(step), weights(step))
+
+
+def signal_a_worker_without_should_stop():
+    heard = multiprocessing.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: heard.set())
+    batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+    next(batches)
+    os.kill(batches._workers[0].pid, signal.SIGUSR1)
+    heard.wait()
+    return len(list(batches))
+
+
+def test_a_worker_keeps_the_programs_own_handler(launch):
+    assert launch(signal_a_worker_without_should_stop).results() == [99]

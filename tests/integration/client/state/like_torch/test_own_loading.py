@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import ckptd
+from ckptd.adapter import Verbatim
 from support.differential import assert_resumes_like_torch, descend, state_dicts, through_a_file, with_optimizer
 from support.states import assert_same
 
@@ -137,6 +138,14 @@ def test_versions_are_found_under_other_wrappers_and_in_plain_state_dicts(connec
             model = nn.Sequential(SquaredScale(), SquaredScale())
             ckpt.read({"model": wrap(model)})
             assert_same(model.state_dict(), expected.state_dict())
+
+
+def test_a_state_dict_that_is_filled_gets_the_saved_versions(connect):
+    old, model, ckpt = Scale(), SquaredScale(), connect()
+    ckpt.save(1, {"model": old})
+    ckpt.restore(state := {"model": model.state_dict()})
+    model.load_state_dict(state["model"])
+    assert model.factor == old.factor**2
 
 
 class OnlyTheHead(nn.Sequential):
@@ -302,6 +311,28 @@ def test_an_optimizer(connect, old, new):
     state = assert_resumes_like_torch(connect(), builds[0], vectors, into=builds[1])
     if new is Preconditioned:
         assert state["optimizer"].state[state["model"].weight]["basis"].stride() == (1, 4)
+
+
+class Counting(torch.optim.SGD):
+    """As MADGRAD does, it keeps a count beside its parameters' entries. One of those has an attribute."""
+
+    def step(self, closure):
+        self.state["k"] = self.state.get("k", 0) + 1
+        loss = super().step(closure)
+        momentum = self.state[self.param_groups[0]["params"][0]]["momentum_buffer"]
+        momentum.uses = getattr(momentum, "uses", 0) + 1
+        self.param_groups[0]["lr"] = 0.1 / (self.state["k"] + momentum.uses)
+        return loss
+
+
+def test_entries_that_are_no_parameters_and_a_tensors_attributes(connect):
+    def build():
+        return with_optimizer(nn.Linear(4, 4), Counting, momentum=0.9)
+
+    saved, state = assert_resumes_like_torch(ckpt := connect(), build, vectors), build()
+    ckpt.save(9, {"model": saved["model"], "optimizer": Verbatim(saved["optimizer"].state_dict())})
+    ckpt.restore(state)
+    assert vectors(state)[1] == vectors(saved)[1]
 
 
 class WarmUp(lr_scheduler.LRScheduler):
