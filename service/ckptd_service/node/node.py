@@ -119,14 +119,14 @@ class Node:
         """Start an attempt at its first save, and fence the run's older ones."""
         if not attempt.started:
             attempt.start()
-            newest = max(other.record.id for other in self.of_run(attempt.run) if other.started)
-            self.fence(attempt.run, newest)
+            started = [other.record.id for other in self.of_run(attempt.run) if other.started]
+            for by in {attempt.record.id, max(started)}:
+                self.fence(attempt.run, by)
 
     def fence(self, run: str, by: str) -> None:
         for older in self.of_run(run):
-            # Of two jobs that began from one place, the store decides which came first.
-            is_rival = are_twins(older.record.id, by) and older.has_saved_here
-            if older.record.id < by and (older.started or is_rollback(by)) and not is_rival:
+            # Of two jobs that began from one place, only the store can tell which came first.
+            if older.record.id < by and (older.started or is_rollback(by)) and not are_twins(older.record.id, by):
                 older.fence(by)
 
     def owed(self) -> list[tuple[str, Checkpoint]]:
@@ -241,7 +241,7 @@ class Node:
                 attempt.give_up(id)
             return
         # The other shards may be anywhere, so only a restore that has looked for them shows that these are useless.
-        newer = [a.record for a in self.of_run(attempt.run) if a.started and a.record.id > attempt.record.id]
+        newer = [a.record for a in self.of_run(attempt.run) if a.has_replaced(attempt)]
         for id in stuck if newer else ():
             if id > (max(newer, key=lambda record: record.id).parent or ""):
                 attempt.give_up(id)

@@ -119,10 +119,16 @@ class AttemptRunner:
     def has_work(self) -> bool:
         return bool(self.owed) or (isinstance(self.role, Leading) and self.role.busy)
 
-    @property
-    def has_saved_here(self) -> bool:
-        """Whether its ranks are connected, or it has a complete checkpoint that this node knows of."""
-        return bool(self.ranks.watchers) or any(checkpoint.complete for _, checkpoint in self.checkpoints.items())
+    def has_replaced(self, older: "AttemptRunner") -> bool:
+        """Whether the run has gone on from `older` in this attempt."""
+        if not (self.started and self.record.id > older.record.id):
+            return False
+        if not are_twins(self.record.id, older.record.id):
+            return True
+        # It may be a job that was started twice, and is about to be refused.
+        is_alive = bool(older.ranks.watchers) or any(c.complete for _, c in older.checkpoints.items())
+        has_won = older.fenced_by is not None or any(c.status == "durable" for _, c in self.checkpoints.items())
+        return not self.fenced_by and (has_won or (bool(self.ranks.watchers) and not is_alive))
 
     def is_being_checked(self, id: str) -> bool:
         """Whether it has all its shards, and this node has yet to see that their pieces leave no gap."""
@@ -297,9 +303,13 @@ class AttemptRunner:
                 with self.context.tasks.guarding("marking a slot as settled", self.run):
                     if self.checkpoints[id].status == "durable":
                         slot.mark_durable()
-                    elif self.checkpoints[id].superseded:
+                    elif self.checkpoints[id].superseded or self._was_refused(id):
                         slot.remove_seal()
         self.shards.forget(self.checkpoints.is_settled)
+
+    def _was_refused(self, id: str) -> bool:
+        problem = self.checkpoints[id].problem
+        return problem is not None and problem.error == Fenced.kind
 
     def _start_due_work(self) -> None:
         """Start any flush or replication that is due, and wake whoever waits for news of the attempt."""

@@ -1,8 +1,11 @@
 """One job is started twice. The one that saves first has the run."""
 
+import contextlib
+
 import pytest
 
 import ckptd
+from support import cluster
 from support.processes import eventually
 
 
@@ -43,3 +46,26 @@ def test_it_is_refused_even_if_the_store_is_slow_to_say_so(serve_s3, proxy):
         save.wait()
     eventually(lambda: not any(sidecar.get("/v1/status")["queue"] for sidecar in sidecars))
     assert {sidecar.restart().client().restore({}).step for sidecar in sidecars} == {1000}
+
+
+def attempt_of(me):
+    return me.ckpt._live.saver.attempt.id
+
+
+def test_one_on_a_followers_node_costs_the_first_no_save(serve, cleanup):
+    sidecars = [serve(), serve()]
+    ranks = cleanup.enter_context(contextlib.closing(cluster.Ranks(sidecars)))
+    loser = sidecars[1].client()
+    # Until its random id is the higher one, which would otherwise count as the newer.
+    while not (
+        ranks(cluster.restore) and loser.restore({}) is None and loser._live.saver.attempt.id > ranks[0](attempt_of)
+    ):
+        pass
+    ranks.reach(1)
+    ranks[1](cluster.save, 2)
+    with pytest.raises(ckptd.Fenced):
+        loser.save(1, {}).wait()
+    # It has the node tidy up, as every save does.
+    sidecars[1].client("other").save(1, {}).wait()
+    ranks[0](cluster.save, 2)
+    assert [found.status for found in ranks(cluster.wait, 2)] == ["durable"] * 2
