@@ -57,7 +57,7 @@ class _Guard:
     def _listen(self, pipe: int) -> None:
         while numbers := os.read(pipe, 64):
             for number in numbers:
-                if signal.getsignal(number) == self:
+                if isinstance(signal.getsignal(number), _Guard):
                     self(number)
 
     def _remove(self) -> None:

@@ -36,7 +36,11 @@ class InPlace:
         # load_state_dict takes that for a scalar too, as old versions of torch had none.
         shapes = [tuple(live.shape), *[(1,)] * (live.dim() == 0 and is_dense(live))]
         if stored is None or stored.dtype != live.dtype or stored.shape not in shapes:
-            raise mismatch(cursor, f"a {values.dtype_name(live.dtype)} {list(live.shape)} tensor")
+            error = mismatch(cursor, f"a {values.dtype_name(live.dtype)} {list(live.shape)} tensor")
+            is_cast = stored is not None and stored.shape in shapes
+            raise StateMismatch(
+                f"{error} To cast it, give what load() returns to load_state_dict()." if is_cast else str(error)
+            )
         first, path, _ = self._checked.setdefault(identity(live), (stored, cursor.path, live))
         if not (_is_expanded(live) or self._builder.saved.same_bytes(stored, first)):
             raise StateMismatch(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._exceptions import CkptdError, StateMismatch
+from .._log import log
 from . import containers, layout, subclasses, values
 from .build import ABSENT, Builder, mismatch
 from .flat import identity, is_dense
@@ -16,7 +17,7 @@ from .in_place import InPlace, check_has_memory, is_fillable
 from .modules import ModuleNames
 from .own_loading import OwnLoading
 from .paths import Path, show
-from .saved import Cursor, Read
+from .saved import Cursor, Read, Stored
 
 
 def _is_tensor(value: object) -> bool:
@@ -123,14 +124,36 @@ class ModulePlan:
                 check_has_memory(value, child)
             is_checked &= child.sample.kind != "pickle"
             if is_checked and is_fillable(plain) and not child.sample.is_made_of_parts:
-                stored = in_place.check(plain, child)
-                if not (self.converts or self._own.runs_midway or (tied_to_own and _tie(value) in tied_to_own)):
+                stored = self._check(in_place, key, plain, child)
+                if stored and not (
+                    self.converts or self._own.runs_midway or (tied_to_own and _tie(value) in tied_to_own)
+                ):
                     filled = in_place.fill(plain, child, stored)
                     self._given[key] = value if filled is plain else filled
                     continue
             elif is_checked and child.sample.shape != tuple(value.shape):
                 raise mismatch(child, f"a {values.dtype_name(value.dtype)} {list(value.shape)} tensor")
             self._given[key] = builder.value(child, value)
+
+    def _check(self, in_place: InPlace, key: str, live: torch.Tensor, cursor: Cursor) -> Stored | None:
+        """`None` for a buffer that can't be filled, and yet is loaded by PyTorch.
+
+        A forward pass may bind a buffer anew, so the same script may start it with another dtype, or tied to another.
+        """
+        try:
+            return in_place.check(live, cursor)
+        except StateMismatch:
+            buffers = {self.names.member(name).name for name, _ in self.module.named_buffers(remove_duplicate=False)}
+            if self.names.member(key).name not in buffers or cursor.sample.shape != tuple(live.shape):
+                raise
+            self._builder.source_for(cursor, live)
+        log.warning(
+            "%s was saved as %s, and the module starts it with another dtype, or as one tensor with another buffer. "
+            "It is copied as load_state_dict does, which may change its values.",
+            show(cursor.path),
+            cursor.sample,
+        )
+        return None
 
     def _metadata(self) -> Any:
         """The saved versions of the module's parts, under their live names."""

@@ -132,3 +132,5 @@ def import_(
     else:
         keys = text.listing(list(state))
         print(f"Imported {keys} as step {step} of run {history.name!r}, {text.size(saved.nbytes)}.")
+        if (path.expanduser() / "trainer_state.json").is_file():
+            print("Note: that is only the weights. To go on training, give ckptd's Trainer the folder in a new run.")

@@ -45,5 +45,7 @@ def load(model: Any, state: dict[str, Any]) -> None:
             model.add_adapter(name, peft.PeftConfig.from_peft_type(**json.loads(configs[name])))
             for parameter in model.parameters():
                 parameter.requires_grad_(trains.get(parameter, False))
-        if unexpected := peft.set_peft_model_state_dict(model, saved, name).unexpected_keys:
+        unexpected = peft.set_peft_model_state_dict(model, saved, name).unexpected_keys
+        # PEFT loads a learnt prompt by a way of its own.
+        if unexpected and not model.peft_config[name].is_prompt_learning:
             raise StateMismatch(f"the checkpoint has {unexpected[0]}, which this model's adapter {name!r} lacks.")

@@ -130,6 +130,10 @@ class TrainerMixin(_Base):
                 self._connector.check_can_save("Pass resume_from_checkpoint=True to train()")
             result = super().train(wanted, trial, *args, **kwargs)
         self._connector.finish()
+        # A save on SIGTERM leaves an empty folder, which the stock Trainer would take for a checkpoint.
+        if self.is_world_process_zero():
+            with contextlib.suppress(OSError):
+                Path(self.args.output_dir, f"{_ALIAS_PREFIX}{self.state.global_step}").rmdir()
         return result
 
     def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -147,6 +151,11 @@ class TrainerMixin(_Base):
         found = self._connector.read(state, ref, skip=skip, rest=resumes or is_peft)
         if is_peft:
             peft_weights.load(self._bare_model(), state)
+        if resumes and "trainer" not in state:
+            raise StateMismatch(
+                f"run {self._connector.run!r} has weights there, but not the Trainer's own state. To go on from a "
+                "Trainer's folder, pass it as resume_from_checkpoint in a new run, without importing it."
+            )
         if resumes:
             self._origin = found.checkpoint
             found.resume()

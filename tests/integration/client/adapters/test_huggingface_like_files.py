@@ -153,7 +153,7 @@ def test_after_going_back_the_best_is_not_an_abandoned_one(both):
     assert both(story)[2] == SCORES[2]
 
 
-def test_a_save_on_sigterm(both):
+def test_a_save_on_sigterm(both, tmp_path):
     class Preempt(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             if state.global_step == 2:
@@ -166,6 +166,7 @@ def test_a_save_on_sigterm(both):
     before = signal.getsignal(signal.SIGTERM)
     try:
         assert both(story)[1][0][0][0] in (2, 3)
+        assert not list((tmp_path / "run").iterdir())
     finally:
         signal.signal(signal.SIGTERM, before)
 
@@ -196,6 +197,21 @@ def test_every_adapter_is_restored(both, shared_sidecar, embedded, run, tmp_path
     opened = peft.PeftModel.from_pretrained(base(), tmp_path / "out", active)
     opened.load_adapter(tmp_path / "out" / other, other)
     assert_same({key: opened.state_dict()[key] for key in final}, final)
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig, peft.PromptEncoderConfig])
+def test_a_learnt_prompt(both, kind):
+    def model():
+        return peft.get_peft_model(base(), kind(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+    both(lambda way: (way.train(model=model(), errors={5: Crash}), way.train(True, model=model())))
+
+
+def test_weights_alone_are_no_place_to_resume_from(connect, tmp_path):
+    with connect() as ckpt:
+        ckpt.save(2, {"model": base()})
+    with pytest.raises(ckptd.StateMismatch, match="pass it as resume_from_checkpoint"):
+        Run(tmp_path, connect).train(True)
 
 
 def test_no_checkpoint_stands_in_for_another_experiments(connect, tmp_path):

@@ -467,3 +467,22 @@ def test_a_stateful_loader(connect):
         return {"loader": stateful.StatefulDataLoader(range(100), 4, shuffle=True)}
 
     assert_resumes_like_torch(connect(), build, step, compare=lambda state: None)
+
+
+class Rebinding(nn.Module):
+    """Its buffers start as one whole number, and a forward pass makes two fractions of them."""
+
+    def __init__(self):
+        super().__init__()
+        zero = torch.tensor(0)
+        self.register_buffer("low", zero)
+        self.register_buffer("high", zero)
+
+    def forward(self, x):
+        self.low, self.high = self.low + 3 * x.min().detach(), self.high + 3 * x.max().detach()
+        return x * self.high
+
+
+def test_buffers_that_a_forward_pass_binds_anew(connect, caplog):
+    assert_resumes_like_torch(connect(), beside_a_layer(Rebinding), vectors)
+    assert "model/1.low was saved as a float32 [] tensor" in caplog.text
