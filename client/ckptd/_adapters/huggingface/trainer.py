@@ -131,9 +131,9 @@ class TrainerMixin(_Base):
             result = super().train(wanted, trial, *args, **kwargs)
         self._connector.finish()
         # A save on SIGTERM leaves an empty folder, which the stock Trainer would take for a checkpoint.
-        if self.is_world_process_zero():
+        for left in Path(self.args.output_dir).glob(f"{_ALIAS_PREFIX}*") if self.is_world_process_zero() else ():
             with contextlib.suppress(OSError):
-                Path(self.args.output_dir, f"{_ALIAS_PREFIX}{self.state.global_step}").rmdir()
+                left.rmdir()
         return result
 
     def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
