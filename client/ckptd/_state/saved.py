@@ -113,8 +113,10 @@ class RankTree:
                 label = "".join(place.partition("@")[1:])
             else:
                 pieces, label = (Piece(self.rank, place, Box.whole(shape)),), None
-            form = self._table[number][5] if self._table[number][5:] else {}
-            order, view = tuple(form.get("order", ())) or None, self._view(name, form.get("view"))
+            order, view = None, None
+            if len(self._table[number]) > 5:
+                form = self._table[number][5]
+                order, view = tuple(form.get("order", ())) or None, self._view(name, form.get("view"))
             known[key] = Stored(values.torch_dtype(name), tuple(shape), pieces, device, distributed, label, order, view)
         return known[key]
 

@@ -41,7 +41,11 @@ def check_entry(entry: Json, layout: dict[str, Any]) -> None:
         _require(layout[place][:2] == [name, shape], "the tensor that the layout has")
     else:
         _require(_is_count(place), "an offset")
-    form = entry[5] if entry[5:] else {}
+    if len(entry) > 5:
+        _check_form(entry[5], shape)
+
+
+def _check_form(form: Json, shape: list[int]) -> None:
     _require(sorted(form.get("order", range(len(shape)))) == list(range(len(shape))), "an order of dimensions")
     if "view" in form:
         base, offset, stride = form["view"]
