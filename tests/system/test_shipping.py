@@ -45,9 +45,10 @@ def test_an_installed_copy_saves_and_restores(source, tmp_path, embedded):
     (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
     embedded(tmp_path / "checkpoints")
-    printed, logged = output_of(python, "-c", textwrap.dedent(USE), cwd=tmp_path).splitlines()
+    printed, saving, restored = output_of(python, "-c", textwrap.dedent(USE), cwd=tmp_path).splitlines()
     assert printed == "3 [0, 1, 2, 3]"
-    assert "restored step 3 of run 'run'" in logged
+    assert saving.endswith(f"to the folder {tmp_path / 'checkpoints'}")
+    assert "restored step 3 of run 'run'" in restored
     assert re.search(r"^run +1 +3 ", output_of(python.with_name("ckptd"), "ls", cwd=tmp_path), re.MULTILINE)
     assert (packages / "ckptd_service/api/dashboard/index.html").exists()
     assert {path.parent.name for path in packages.glob("*/py.typed")} == {"ckptd", "ckptd_proto", "ckptd_service"}

@@ -102,8 +102,10 @@ def start_loaders(address, transport, count):
 
 @pytest.mark.slow
 def test_forking_data_loaders_during_uploads(serve, launch, transport):
-    job = launch(start_loaders, serve().address, transport, 50, env=QUIET_LOADERS, fresh=True)
-    assert (job.wait(), job.output) == (0, "")
+    sidecar = serve()
+    job = launch(start_loaders, sidecar.address, transport, 50, env=QUIET_LOADERS, fresh=True)
+    said = f"ckptd: saving step 0 of run 'run', like all later ones, to the folder {sidecar.store}\n"
+    assert (job.wait(), job.output) == (0, said)
 
 
 def save_and_load(address):
