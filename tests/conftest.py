@@ -3,11 +3,11 @@ import gc
 import os
 import secrets
 import shutil
-import signal
 import tempfile
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
 pytest.register_assert_rewrite("support")
@@ -162,8 +162,12 @@ def embedded(tmp_path, monkeypatch):
 
     yield watch
     for pid in embedded_sidecars(tmp_path):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sidecar = psutil.Process(pid)
+            # One with other credentials has a home of its own.
+            sockets = [Path(end.laddr) for end in sidecar.net_connections("unix")]
+            homes += [path.parent for path in sockets if path.name == "grpc.sock"]
+            sidecar.kill()
         eventually(lambda pid=pid: not is_running(pid))
     for home in homes:
         shutil.rmtree(home, ignore_errors=True)

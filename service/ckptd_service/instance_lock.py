@@ -53,11 +53,18 @@ class InstanceLock:
                 raise ValueError(f"--listen: {path} exists and is not a socket. Choose another path.")
         try:
             files.write(settings.buffer_dir / PROBE_FILE, self.probe.encode(), settings.group)
-            if self._has_link:
-                (settings.home / BUFFER_LINK).unlink(missing_ok=True)
-                (settings.home / BUFFER_LINK).symlink_to(settings.buffer_dir)
         except OSError as error:
             raise ValueError(f"--buffer-dir: can't write to {settings.buffer_dir}: {error.strerror}.") from None
+
+    def link_buffer(self) -> None:
+        """Lead the next sidecar to this buffer. Call it once the buffer is known not to be another store's."""
+        if self._has_link and self.is_held:
+            link = self._settings.home / BUFFER_LINK
+            try:
+                link.unlink(missing_ok=True)
+                link.symlink_to(self._settings.buffer_dir)
+            except OSError as error:
+                raise ValueError(f"--listen: can't write to {link.parent}: {error.strerror}.") from None
 
     @property
     def _has_link(self) -> bool:

@@ -164,6 +164,7 @@ class _Server:
                 self._lock.take()
             except InUse:
                 return False
+            self._lock.link_buffer()
             log.warning("its files in %s were removed, and it has made them again", self._settings.buffer_dir)
             self._node.flush_all()
             if missing := self._lock.missing_sockets:
@@ -259,7 +260,9 @@ def serve(settings: Settings, on_ready: Callable[[], None] = lambda: None) -> No
             if not settings.store_only:
                 stack.callback(lock.release)
                 lock.take()
-            code = await _Server(settings, store, recover(settings.buffer_dir, settings.store), lock).run(on_ready)
+            recovered = recover(settings.buffer_dir, settings.store)
+            lock.link_buffer()
+            code = await _Server(settings, store, recovered, lock).run(on_ready)
         logging.shutdown()
         # An ordinary exit would wait for threads that are stuck on a store that hangs.
         os._exit(code)

@@ -1,5 +1,6 @@
 """One rank of a DDP job that saves at every step, and writes down what it saved and what it was told."""
 
+import ctypes
 import functools
 import json
 import logging
@@ -15,6 +16,8 @@ from torch import nn
 
 import ckptd
 from support.states import raw
+
+_PR_SET_PDEATHSIG = 1
 
 
 def digest(state):
@@ -35,9 +38,19 @@ def _state(launch, rank):
     return {"model": model, "optimizer": optimizer, "rng": ckptd.RNG(), "loader": torch.rand(1000), "launch": launch}
 
 
+def _die_with(trainer, _):
+    """torch's own watch misses a trainer that is killed while its worker starts."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != trainer:
+        os._exit(1)
+
+
 def _batches():
     """The epochs are short, so that workers are often just starting."""
-    loader = torch.utils.data.DataLoader(torch.rand(80, 512), 4, num_workers=1, generator=torch.Generator())
+    start = functools.partial(_die_with, os.getpid())
+    loader = torch.utils.data.DataLoader(
+        torch.rand(80, 512), 4, num_workers=1, worker_init_fn=start, generator=torch.Generator()
+    )
     while True:
         yield from loader
 

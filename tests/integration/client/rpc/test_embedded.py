@@ -188,12 +188,10 @@ def test_each_client_acts_with_its_own_credentials(embedded, minio, proxy, serve
     def reader():
         with monkeypatch.context() as patch:
             patch.setenv("AWS_DEFAULT_REGION", "readers")
-            cleanup.callback(shutil.rmtree, places.home(store, places.environment_digest(store)), ignore_errors=True)
             (ckpt := cleanup.enter_context(ckptd.Checkpointer("run", store=store))).restore({})
         return ckpt
 
     def trainer():
-        cleanup.callback(shutil.rmtree, places.home(store, places.environment_digest(store)), ignore_errors=True)
         (ckpt := cleanup.enter_context(ckptd.Checkpointer("run", store=store))).restore({})
         return ckpt
 
@@ -209,7 +207,6 @@ def test_a_reader_whose_sidecar_was_replaced_keeps_its_own_credentials(embedded,
     store = on_s3(embedded, minio, proxy, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setenv("AWS_DEFAULT_REGION", "readers")
-        cleanup.callback(shutil.rmtree, places.home(store, places.environment_digest(store)), ignore_errors=True)
         reader = cleanup.enter_context(ckptd.Checkpointer("run", store=store))
         assert reader.checkpoints() == []
     denial = proxy.inject(

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+import ckptd
 from ckptd_proto import places
 from support.processes import cli, cli_json, eventually
 from support.states import weights
@@ -93,14 +94,17 @@ def test_a_second_sidecar_may_not_share_a_socket_port_or_buffer(serve, tmp_path)
     assert not places.home(str(tmp_path / "other")).exists()
 
 
-def test_unflushed_checkpoints_are_never_sent_to_another_store(serve_s3, proxy, tmp_path):
+def test_unflushed_checkpoints_are_never_sent_to_another_store(serve_s3, proxy, embedded):
     sidecar = serve_s3()
     hold = proxy.hold()
     sidecar.client().save(1, weights(1)).wait("buffered")
     eventually(lambda: hold.fired)
     sidecar.kill()
-    done = cli("serve", "--store", tmp_path, "--buffer-dir", sidecar.buffer, "--http", "off")
+    done = cli("serve", "--store", other := embedded(), "--buffer-dir", sidecar.buffer, "--http", "off")
     assert f"not yet flushed to {sidecar.store}" in done.stderr
+    # The next sidecar of that store does not go back to the buffer that was refused.
+    with ckptd.Checkpointer("run", store=other) as ckpt:
+        assert ckpt.save(1, {}).wait().status == "durable"
     assert len(sidecar.slots()) == 1
 
 
