@@ -37,6 +37,10 @@ def mismatch(cursor: Cursor, live: str) -> StateMismatch:
     )
 
 
+def tensor_mismatch(cursor: Cursor, live: torch.Tensor) -> StateMismatch:
+    return mismatch(cursor, f"a {values.dtype_name(live.dtype)} {list(live.shape)} tensor")
+
+
 def _dressed(data: torch.Tensor, node: Node) -> torch.Tensor:
     """With all that was saved of a tensor but its values."""
     grad = bool(node.json.get("grad"))

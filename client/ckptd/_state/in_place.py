@@ -5,8 +5,8 @@ from collections.abc import Hashable
 import torch
 
 from .._exceptions import StateMismatch
-from . import layout, values
-from .build import Builder, mismatch
+from . import layout
+from .build import Builder, tensor_mismatch
 from .flat import PLAIN_TENSORS, identity, is_dense
 from .paths import Path, show
 from .saved import Cursor, Stored
@@ -36,13 +36,13 @@ class InPlace:
         # load_state_dict takes that for a scalar too, as old versions of torch had none.
         shapes = [tuple(live.shape), *[(1,)] * (live.dim() == 0 and is_dense(live))]
         if stored is None or stored.dtype != live.dtype or stored.shape not in shapes:
-            error = mismatch(cursor, f"a {values.dtype_name(live.dtype)} {list(live.shape)} tensor")
+            error = tensor_mismatch(cursor, live)
             is_cast = stored is not None and stored.shape in shapes
             raise StateMismatch(
                 f"{error} To cast it, give what load() returns to load_state_dict()." if is_cast else str(error)
             )
         first, path, _ = self._checked.setdefault(identity(live), (stored, cursor.path, live))
-        if not (_is_expanded(live) or self._builder.saved.same_bytes(stored, first)):
+        if not (stored is first or _is_expanded(live) or self._builder.saved.same_bytes(stored, first)):
             raise StateMismatch(
                 f"{show(path)} and {show(cursor.path)} are one tensor in the state, but differ in the "
                 "checkpoint. Untie them, or skip one."

@@ -10,8 +10,8 @@ import torch
 
 from .._exceptions import CkptdError, StateMismatch
 from .._log import log
-from . import containers, layout, subclasses, values
-from .build import ABSENT, Builder, mismatch
+from . import containers, layout, subclasses
+from .build import ABSENT, Builder, mismatch, tensor_mismatch
 from .flat import identity, is_dense
 from .in_place import InPlace, check_has_memory, is_fillable
 from .modules import ModuleNames
@@ -63,11 +63,12 @@ class ModulePlan:
         twins = self._twins()
         self.missing = [path for key, path in self._absent.items() if key not in twins and not self._is_own(key)]
         self.converts = bool(self.offered) or any(key not in twins and self._is_own(key) for key in self._absent)
-        self.converts |= any(self._is_own(key) and self._is_resized(key) for key in self._sources)
+        own = {key for key in self._sources if self._is_own(key)}
+        self.converts |= any(map(self._is_resized, own))
         # A module that converts needs its values before the others.
         self.reads: list[Read] = []
         with builder.reading_apart(self.reads) if self.converts else contextlib.nullcontext():
-            self._plan_values(in_place)
+            self._plan_values(in_place, own)
         self._given.update({key: self._given[twin] for key, twin in twins.items()})
         vars(self._given)["_metadata"] = self._metadata() if self._own else getattr(self._live, "_metadata", None)
 
@@ -113,26 +114,24 @@ class ModulePlan:
             return False
         return not _is_tensor(value) or self._sources[key].sample.shape not in (None, tuple(value.shape))
 
-    def _plan_values(self, in_place: InPlace) -> None:
+    def _plan_values(self, in_place: InPlace, own: set[str]) -> None:
+        """`own` has the keys whose values pass through the module's own code."""
         builder, live = self._builder, self._live
-        own = {key for key in self._sources if self._is_own(key)}
+        may_fill = not (self.converts or self._own.runs_midway)
         tied_to_own = {_tie(live[key]) for key in own if _is_tensor(live[key])}
         for key, child in self._sources.items():
             value, plain = live[key], subclasses.plain_weight(live[key])
-            is_checked = _is_tensor(value) and key not in own
-            if _is_tensor(value):
+            if is_tensor := _is_tensor(value):
                 check_has_memory(value, child)
-            is_checked &= child.sample.kind != "pickle"
+            is_checked = is_tensor and key not in own and child.sample.kind != "pickle"
             if is_checked and is_fillable(plain) and not child.sample.is_made_of_parts:
                 stored = self._check(in_place, key, plain, child)
-                if stored and not (
-                    self.converts or self._own.runs_midway or (tied_to_own and _tie(value) in tied_to_own)
-                ):
+                if stored and may_fill and not (tied_to_own and _tie(value) in tied_to_own):
                     filled = in_place.fill(plain, child, stored)
                     self._given[key] = value if filled is plain else filled
                     continue
             elif is_checked and child.sample.shape != tuple(value.shape):
-                raise mismatch(child, f"a {values.dtype_name(value.dtype)} {list(value.shape)} tensor")
+                raise tensor_mismatch(child, value)
             self._given[key] = builder.value(child, value)
 
     def _check(self, in_place: InPlace, key: str, live: torch.Tensor, cursor: Cursor) -> Stored | None:

@@ -70,8 +70,11 @@ class OptimizerPlan:
         self._cursor = cursor
         self._where = show(cursor.path)
         self._defaults = getattr(self._optimizer, "defaults", {})
-        self._stock = is_stock(innermost(self._optimizer))
-        self._is_torchs = type(innermost(self._optimizer)).__module__.startswith("torch.optim")
+        self._innermost = innermost(self._optimizer)
+        self._stock = is_stock(self._innermost)
+        self._is_torchs = type(self._innermost).__module__.startswith("torch.optim")
+        # Other optimizers may keep state of any shape. torch's own follows the parameter's.
+        self._regular = self._stock and self._is_torchs and not isinstance(self._innermost, torch.optim.LBFGS)
         self._unsettled: set[int] = set()
         # Settings that were not saved, by group, for those that the optimizer does not supply as it loads.
         self._fallbacks: list[dict[str, Any]] = []
@@ -209,11 +212,9 @@ class OptimizerPlan:
     def _entry(self, entry: Cursor, parameter: torch.Tensor) -> Any:
         if torch.nn.parameter.is_lazy(parameter):
             return self._builder.value(entry)
-        # Other optimizers may keep state of any shape. torch's own follows the parameter's.
-        regular = self._stock and self._is_torchs and not isinstance(innermost(self._optimizer), torch.optim.LBFGS)
         live = self._optimizer.state.get(parameter, {}) if self._stock else {}
-        places = Places(self._builder, entry, parameter, live if isinstance(live, Mapping) else {}, regular)
-        if regular and id(parameter) not in self._unsettled:
+        places = Places(self._builder, entry, parameter, live if isinstance(live, Mapping) else {}, self._regular)
+        if self._regular and id(parameter) not in self._unsettled:
             for name, node in entry.sample.children.items():
                 if node.shape and not _broadcasts(node.shape, parameter.shape):
                     raise self._mismatch(
@@ -240,7 +241,7 @@ class OptimizerPlan:
 
         That is done just before `__setstate__`, so whatever that method makes of them stays.
         """
-        optimizer: Any = innermost(self._optimizer)
+        optimizer: Any = self._innermost
         set_state = optimizer.__setstate__
 
         def put_back(loaded: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from .._exceptions import StateMismatch, UnsupportedValue
 from .._log import log
 from .._models import Replicated
 from . import containers, subclasses, values
-from .build import ABSENT, Builder, mismatch
+from .build import ABSENT, Builder, mismatch, tensor_mismatch
 from .group_order import check_schedulers
 from .in_place import InPlace, is_fillable
 from .module_plan import ModulePlan
@@ -162,7 +162,7 @@ class RestorePlan:
     def _subclass(self, live: torch.Tensor, cursor: Cursor) -> Finish:
         """For a tensor that is of a subclass in the state, in the checkpoint, or in both."""
         if cursor.sample.kind != "pickle" and cursor.sample.shape != tuple(live.shape):
-            raise mismatch(cursor, f"a {values.dtype_name(live.dtype)} {list(live.shape)} tensor")
+            raise tensor_mismatch(cursor, live)
         new = self._builder.value(cursor, live)
         return lambda: live if subclasses.copy_exactly(live, new) else new
 
