@@ -68,6 +68,10 @@ def descend(state, *inputs):
     return [output.detach() for output in outputs], optimizer and [group["lr"] for group in optimizer.param_groups]
 
 
+def vectors(state):
+    return descend(state, torch.rand(8, 4))
+
+
 def with_optimizer(model, optimizer=torch.optim.Adam, **options):
     parameters = list(model.parameters())
     return {"model": model} | ({"optimizer": optimizer(parameters, **{"lr": 0.01} | options)} if parameters else {})

@@ -7,7 +7,7 @@ from torch.ao import quantization
 from torch.ao.quantization import quantize_fx
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from support.differential import assert_resumes_like_torch, descend, with_optimizer
+from support.differential import assert_resumes_like_torch, descend, vectors, with_optimizer
 from support.states import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -90,10 +90,6 @@ def after(rewrite):
         return with_optimizer(nn.Sequential(nn.Linear(4, 4), layer))
 
     return build
-
-
-def vectors(state):
-    return descend(state, torch.rand(8, 4))
 
 
 REWRITES = {
