@@ -1,6 +1,5 @@
 """One rank of a DDP job that saves at every step, and writes down what it saved and what it was told."""
 
-import ctypes
 import functools
 import json
 import logging
@@ -16,8 +15,6 @@ from torch import nn
 
 import ckptd
 from support.states import raw
-
-_PR_SET_PDEATHSIG = 1
 
 
 def digest(state):
@@ -38,16 +35,21 @@ def _state(launch, rank):
     return {"model": model, "optimizer": optimizer, "rng": ckptd.RNG(), "loader": torch.rand(1000), "launch": launch}
 
 
-def _die_with(trainer, _):
-    """torch's own watch misses a trainer that is killed while its worker starts."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != trainer:
+def _end_after(trainer, _):
+    """torch's own watch, which takes some seconds too, misses a trainer that is killed while its worker starts."""
+
+    def watch():
+        while os.getppid() == trainer:
+            time.sleep(1)
+        time.sleep(10)
         os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _batches():
     """The epochs are short, so that workers are often just starting."""
-    start = functools.partial(_die_with, os.getpid())
+    start = functools.partial(_end_after, os.getpid())
     loader = torch.utils.data.DataLoader(
         torch.rand(80, 512), 4, num_workers=1, worker_init_fn=start, generator=torch.Generator()
     )
