@@ -79,6 +79,8 @@ def unbroken_then_killed(address, folder, report):
     trainer(folder, enable_checkpointing=False).fit(model := Model(), data())
     torch.save(weights(model), f"{report}-{os.environ.get('RANK', '0')}")
     ckpt = ckptd.Checkpointer("run", address=address)
+    # A query before the plug-in is made must not leave rank 0 waiting for the others.
+    assert ckpt.checkpoints() == []
     through(ckpt, folder).fit(Model(dies_in=(3, ckpt)), data(), ckpt_path="last")
 
 

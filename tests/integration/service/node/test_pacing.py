@@ -27,7 +27,7 @@ def test_only_the_first_the_marked_and_the_last_are_flushed(connect, transport, 
                 ckpt.tag("late")
         assert statuses(ckpt)[-1] == (10, "buffered")
     assert statuses(connect()) == [(step, "durable") for step in (1, 3, 5, 7, 8, 10)]
-    assert "WARNING" not in caplog.text
+    assert [line.partition(" of run")[0] for line in caplog.messages] == ["saving step 1"]
 
 
 def test_what_retention_is_to_keep_is_flushed(connect):
