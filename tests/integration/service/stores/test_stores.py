@@ -1,5 +1,6 @@
 """One suite for a folder, moto, MinIO and SeaweedFS."""
 
+import collections
 import contextlib
 import json
 import os
@@ -122,8 +123,17 @@ def test_a_server_without_crc32_gets_md5(moto, monkeypatch, how):
 
 
 def test_the_same_bytes_arrive_through_a_flaky_store(serve_s3, proxy):
-    chance = random.Random(0)
-    busy = proxy.inject("", (503, "SlowDown"), when=lambda request: chance.random() < 0.3)
+    chance, refusals = random.Random(0), collections.Counter()
+
+    def is_busy(request):
+        # A flush is tried again for ever, but a read rightly fails after its three tries.
+        key = request.line, request.headers["Range"]
+        if chance.random() >= 0.3 or (request.command == "GET" and refusals[key] >= 2):
+            return False
+        refusals[key] += 1
+        return True
+
+    busy = proxy.inject("", (503, "SlowDown"), when=is_busy)
     expired = proxy.inject("^PUT .*pack", (400, "ExpiredToken"), when=lambda request: not expired.fired)
     sidecar = serve_s3(env={"AWS_MAX_ATTEMPTS": "3"})
     with sidecar.client(timeout=120) as ckpt:
