@@ -152,7 +152,7 @@ class Job:
                     shard, data = self.shard(summary.checkpoint, rank), self.lists[rank]
                     chunks = [Chunk(len(data), records.digest(data), 0)]
                     placed = upload.put_pack(
-                        self.run, shard, chunks, [0], lambda _, data=data: iter([memoryview(data)])
+                        self.run, shard.checkpoint, chunks, lambda data=data: iter([memoryview(data)])
                     )
                     done = upload.put_index(self.run, shard, chunks, placed)
                     self.held[node][rank] = dataclasses.replace(summary, upload=done)

@@ -10,7 +10,8 @@ ENVIRONMENT_KEY = "ckptd-environment"
 # Larger messages are slower in Python: each is copied several times, and these fit the CPU's cache.
 MESSAGE_BYTES = 1 << 20
 # A request to the store costs milliseconds of CPU, whatever its size.
-STAGE_BYTES = 16 << 20
+# The first release's sidecars stage the first at once, and later ones the second.
+STAGE_BYTES, MAX_STAGE_BYTES = 16 << 20, 32 << 20
 MAX_REQUEST_BYTES = 32 << 20
 
 _KEEPALIVE = [

@@ -25,6 +25,8 @@ TINY_SHARED_MEMORY = 1 << 30
 # In a sidecar's home: a link to its buffer.
 BUFFER_LINK = "last-buffer"
 MIN_BUFFER = 1 << 20
+_MOST_CONNECTIONS = 1024
+_LEAST_BANDWIDTH = 10**6
 
 _VARIABLES = [
     *map(flags.variable, flags.FLAGS),
@@ -57,6 +59,11 @@ class Settings:
     http: tuple[str, int] | None
     # Where other nodes' sidecars reach this one. No host means to find one, and port 0 any free one.
     advertise: tuple[str | None, int]
+    # For shards' bytes, on the advertised host. 0 means any free port.
+    bulk_port: int
+    max_connections: int | None
+    # In bytes a second.
+    max_bandwidth: float | None
     token: str | None = field(repr=False)
     tls: Tls | None
     # Its members may use the sockets and the slots too.
@@ -85,6 +92,38 @@ def parse_size(value: str) -> int:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def _whole(value: str, least: int, most: int) -> int:
+    digits = re.sub(r"(?<=[0-9])[_,](?=[0-9]{3}$)", "", value.strip()).removesuffix(".0")
+    if not (re.fullmatch(r"[0-9]{1,9}", digits) and least <= int(digits) <= most):
+        raise ValueError(f"{value!r} is not a whole number from {least} to {most}.")
+    return int(digits)
+
+
+def parse_connections(value: str) -> int:
+    return _whole(value, 1, _MOST_CONNECTIONS)
+
+
+def parse_bandwidth(value: str) -> float | None:
+    """In bytes a second, or `None` for no cap. Links are sold in bits, so the unit must say which is meant."""
+    if value.strip().lower() in ("0", "off", "none", "unlimited"):
+        return None
+    pattern = r"(.*?[0-9]\s*(?:[kmgt]i?)?)(bits?|bytes?|b|)\s*(/\s*s|/\s*sec|ps|)"
+    match = re.fullmatch(pattern, value.strip(), re.IGNORECASE)
+    example = "Write it like 2GB/s, 500MiB/s or 10Gbit/s."
+    try:
+        amount, unit, per = match.groups() if match else ("", "", "")
+        count = parse_size(amount)
+    except ValueError:
+        raise ValueError(f"{value!r} is not a rate. {example}") from None
+    # "Gbps" and "gbps" are bits, "GBps" is bytes, and so is "GB/s". "Gb/s" is bits, but "gb/s" may be either.
+    in_bits = unit.lower().startswith("bit") or (unit == "b" and (per.lower() == "ps" or not amount.islower()))
+    if not unit or (unit == "b" and not in_bits) or (unit, per) == ("B", "PS"):
+        raise ValueError(f"{value!r} could be bits or bytes. {example}")
+    if (rate := count / 8 if in_bits else float(count)) < _LEAST_BANDWIDTH:
+        raise ValueError(f"{value!r} is only {text.size(rate)} a second. Give 1MB/s or more.")
+    return rate
 
 
 def parse_waits(value: str) -> Waits:
@@ -274,6 +313,9 @@ def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Setting
         listen=addresses or (places.home_address(url, variant),) if has_buffer else (),
         http=rest,
         advertise=_parsed("--advertise", parse_advertise, given.get("--advertise", "")),
+        bulk_port=optional("--bulk-port", lambda value: _whole(value, 0, 65535), 0),
+        max_connections=optional("--max-connections", parse_connections, None),
+        max_bandwidth=optional("--max-bandwidth", parse_bandwidth, None),
         token=token,
         tls=secure,
         group=gid,

@@ -48,6 +48,10 @@ class PeerError(ServiceError):
     kind = "unavailable"
 
 
+class NoBulk(PeerError):
+    """Its bulk port can't be used, though gRPC may work."""
+
+
 class Timeout(ServiceError):
     kind = "timeout"
 

@@ -7,6 +7,7 @@ from ckptd_proto import places, schemes
 DEFAULT_HTTP = "127.0.0.1:8477"
 DRAIN_GRACE = 25.0
 DRAIN_TIMEOUT = 300.0
+MAX_CONNECTIONS = 256
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ FLAGS = {
     "--listen": Flag("ADDRESS", "the store's own socket", "unix:PATH or HOST:PORT for gRPC. May repeat.", repeats=True),
     "--http": Flag("HOST:PORT", DEFAULT_HTTP, "For REST and the dashboard, or 'off'.", for_dashboard=True),
     "--advertise": Flag("HOST[:PORT]", "the route to MASTER_ADDR", "Where other nodes' sidecars reach this one."),
+    "--bulk-port": Flag("PORT", "any free one", "Where they send and fetch shards' bytes, on the same host."),
+    "--max-connections": Flag("COUNT", str(MAX_CONNECTIONS), "The most uploads and downloads at once."),
+    "--max-bandwidth": Flag("RATE", "no cap", "For the store and other nodes together, each way: 2GB/s or 10Gbit/s."),
     "--group": Flag("GROUP", "only this user", "Whose members may use the sockets and the buffer."),
     "--tls-cert": Flag("FILE", "no TLS", "The certificate for every TCP listener, in PEM.", for_dashboard=True),
     "--tls-key": Flag("FILE", "no TLS", "Its key.", for_dashboard=True),

@@ -1,13 +1,20 @@
-"""What this host and container can really give a buffer."""
+"""What this host and container can really give a sidecar."""
 
 import contextlib
+import ctypes
+import itertools
+import math
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 # What the sidecar needs beside its buffer.
 OWN_MEMORY = 300 * 10**6
+
+_IN_MEMORY = "tmpfs", "ramfs"
+_ON_DISK = "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay"
 
 
 class Volume(NamedTuple):
@@ -15,21 +22,41 @@ class Volume(NamedTuple):
     free: int
 
 
-def memory_limit() -> int:
-    """The least of the host's memory and this process's cgroups' limits."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    files = []
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroups and of those above them, in either version of cgroups."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             group = Path(path.lstrip("/"))
-            if controllers in ("", "memory"):
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
-                files += [Path("/sys/fs/cgroup", controllers, part, name) for part in (group, *group.parents)]
-    for file in files:
+            if not controllers or controller in controllers.split(","):
+                yield from (Path("/sys/fs/cgroup", controllers, part) for part in (group, *group.parents))
+
+
+def memory_limit() -> int:
+    """The least of the host's memory and this process's cgroups' limits."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for folder, name in itertools.product(_cgroups("memory"), ("memory.max", "memory.limit_in_bytes")):
         with contextlib.suppress(OSError, ValueError):
-            limits.append(int(file.read_text()))
+            limits.append(int((folder / name).read_text()))
     return min(limits)
+
+
+def cores() -> int:
+    """The least of the cores that this process may run on and its cgroups' quotas, rounded up."""
+    limits = [len(os.sched_getaffinity(0))]
+    for folder, names in itertools.product(_cgroups("cpu"), (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            limits += [math.ceil(quota / period)] if quota > 0 else []
+    return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large messages' pages. Fetching new ones costs a third of a transfer's CPU."""
+    mmap_threshold, trim_threshold, arenas = -3, -1, -8
+    with contextlib.suppress(AttributeError):
+        for option, value in ((mmap_threshold, 6 << 20), (trim_threshold, 32 << 20), (arenas, 2)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def nearest(folder: Path) -> Path:
@@ -42,10 +69,19 @@ def volume(folder: Path) -> Volume:
     return Volume(usage.total, usage.free)
 
 
-def is_memory(folder: Path) -> bool:
+def _file_system(folder: Path) -> str:
     device = nearest(folder).stat().st_dev
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
             if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return line.partition(" - ")[2].startswith(("tmpfs ", "ramfs "))
-    return False
+                return line.partition(" - ")[2].partition(" ")[0]
+    return ""
+
+
+def is_memory(folder: Path) -> bool:
+    return _file_system(folder) in _IN_MEMORY
+
+
+def is_local(folder: Path) -> bool:
+    """Whether it is in memory or on a disk of this host. Btrfs hides its kind from this look, so no kind counts too."""
+    return _file_system(folder) in (*_IN_MEMORY, *_ON_DISK, "")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import logging
 import os
 import resource
@@ -17,7 +16,7 @@ import grpc
 from ckptd_proto import places, text, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from . import logs
+from . import host, logs
 from .api import auth, handlers
 from .api.grpc import Calls, handler
 from .api.peer import PeerPort
@@ -225,14 +224,6 @@ class _Server:
         return 0
 
 
-def _keep_freed_memory() -> None:
-    """Have glibc reuse large messages' pages. Fetching new ones costs a third of a transfer's CPU."""
-    mmap_threshold, trim_threshold, arenas = -3, -1, -8
-    with contextlib.suppress(AttributeError):
-        for option, value in ((mmap_threshold, 6 << 20), (trim_threshold, 32 << 20), (arenas, 2)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
 def _allow_more_files() -> None:
     """Raise the limit on open files. The usual 1,024 is less than the sidecar's own limits on connections."""
     with contextlib.suppress(ValueError, OSError):
@@ -250,7 +241,7 @@ def serve(settings: Settings, on_ready: Callable[[], None] = lambda: None) -> No
     logs.configure(settings.log_format, settings.log_level)
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
 
-    _keep_freed_memory()
+    host.keep_freed_memory()
     _allow_more_files()
     store = open_store(settings.store)
 

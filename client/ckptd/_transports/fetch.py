@@ -6,7 +6,6 @@ import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -22,8 +21,11 @@ from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
 from .._exceptions import Corrupt, Timeout
 from .._rpc.connection import Options, Sidecar
+from . import pipeline
 
 _THREADS = 8
+# Calls to stage chunks that are kept open. The sidecar works on as many as its link needs.
+_ASKERS = 32
 # For less, making a file to stage it in takes longer than sending it.
 _WORTH_STAGING = 8 << 20
 
@@ -63,6 +65,7 @@ class Fetcher:
         self._direct = direct
         self._indexes: dict[int, Index] = {}
         self.sources: set[int] = set()
+        self._taken = 0
         self._guide = guide
         self._on_progress = on_progress
         self._token = secrets.token_hex(8)
@@ -100,11 +103,11 @@ class Fetcher:
     def _chunk(self, job: Job) -> pb.Chunk:
         return self.index(job.rank).reply.chunks[job.position]
 
-    def _batches(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    def _batches(self, jobs: Sequence[Job], most: int) -> Iterator[list[Job]]:
         batch: list[Job] = []
         size = 0
         for job in sorted(jobs, key=lambda job: (job.rank, job.position)):
-            if batch and (batch[0].rank != job.rank or size + self._chunk(job).size > wire.STAGE_BYTES):
+            if batch and (batch[0].rank != job.rank or size + self._chunk(job).size > most):
                 yield batch
                 batch, size = [], 0
             batch.append(job)
@@ -114,43 +117,32 @@ class Fetcher:
 
     def fetch(self, jobs: Sequence[Job], allocate: Callable[[int], memoryview] | None = None) -> None:
         """`allocate` gives each thread its scratch memory."""
-        batches = deque(self._batches(jobs))
+        size = MAX_CHUNK if any(job.into is None for job in jobs) else 0
 
-        afar = sum(chunk.size for chunk in map(self._chunk, jobs) if not chunk.file)
+        def new_scratch() -> memoryview:
+            return allocate(size) if allocate and size else np.empty(size, np.uint8).data
 
-        def work(reader: int) -> None:
-            size = MAX_CHUNK if any(job.into is None for job in jobs) else 0
-            scratch = allocate(size) if allocate and size else np.empty(size, np.uint8).data
-            try:
-                while True:
-                    try:
-                        batch = batches.popleft()
-                    except IndexError:
-                        return
-                    left = [job for job in batch if not self._read_in_place(job, scratch)]
-                    if left and self._direct and afar >= _WORTH_STAGING:
-                        left = self._read_staged(left, f"{self._token}-{reader}", scratch)
-                    self._stream(deque(left), scratch)
-            finally:
-                batches.clear()
+        afar = [job for job in jobs if not self._chunk(job).file]
+        if sum(self._chunk(job).size for job in afar) >= _WORTH_STAGING and (self._direct or self.opened.stage_bytes):
+            jobs = [job for job in jobs if self._chunk(job).file]
+            batches = list(self._batches(afar, self.opened.stage_bytes or wire.STAGE_BYTES))
+            askers = _ASKERS if self.opened.stage_bytes else _THREADS
+            pipeline.run(batches, self._take_staged, self._threads(True), new_scratch, self._stage, askers)
+        is_local = all(self._chunk(job).file for job in jobs)
+        pipeline.run(list(self._batches(jobs, wire.STAGE_BYTES)), self._take, self._threads(is_local), new_scratch)
 
+    def _threads(self, from_files: bool) -> int:
         # Files keep a core busy, while streams mostly wait.
-        local = self._direct and all(self._chunk(batch[0]).file for batch in batches)
-        threads = min(len(batches), _THREADS, len(os.sched_getaffinity(0)) if local else _THREADS)
-        if threads <= 1:
-            work(0)
-            return
-        with ThreadPoolExecutor(threads, thread_name_prefix="ckptd-read") as pool:
-            try:
-                for future in [pool.submit(work, reader) for reader in range(threads)]:
-                    future.result()
-            finally:
-                batches.clear()
+        return min(_THREADS, len(os.sched_getaffinity(0))) if from_files and self._direct else _THREADS
+
+    def _take(self, batch: list[Job], _: None, scratch: memoryview) -> None:
+        self._stream(deque(job for job in batch if not self._read_in_place(job, scratch)), scratch)
 
     def _accept(self, job: Job, data: memoryview, source: int) -> bool:
         if xxhash.xxh3_128_digest(data) != self._chunk(job).digest:
             return False
         self.sources.add(source)
+        self._taken += 1
         self._on_progress()
         if job.then:
             job.then(data)
@@ -167,19 +159,34 @@ class Fetcher:
             path = folder / path.name
         return self._read_file(job, path, chunk.file_offset, file.source, scratch)
 
-    def _read_staged(self, jobs: list[Job], reader: str, scratch: memoryview) -> list[Job]:
-        """Returns the jobs that are still to do."""
-        read = pb.ReadRequest(rank=jobs[0].rank, chunks=[job.position for job in jobs], **self._names)
-        request = pb.StageRequest(read=read, reader=reader)
-        try:
-            reply = self._sidecar.call(lambda stub, options: stub.Stage(request, **options))
-        except Timeout:
-            # A stream shows whether the store is slow or dead.
-            return jobs
-        if not (reply.file and (folder := self._sidecar.buffer_dir)):
-            return jobs
-        placed = zip(jobs, itertools.accumulate((self._chunk(job).size for job in jobs), initial=0), strict=False)
-        return [job for job, at in placed if not self._read_file(job, folder / reply.file, at, reply.source, scratch)]
+    def _stage(self, jobs: list[Job] | None, asker: int) -> pb.StageReply | None:
+        """Have the sidecar put these chunks in its buffer. That gives back the room of this asker's last ones."""
+        read = pb.ReadRequest(rank=jobs[0].rank if jobs else 0, chunks=[j.position for j in jobs or ()], **self._names)
+        request = pb.StageRequest(read=read, reader=f"{self._token}-{asker}", anywhere=True)
+        if jobs is None:
+            if self.opened.stage_bytes and self._pin.is_active():
+                self._sidecar.notify(lambda stub, options: stub.Stage(request, **options))
+            return None
+        while True:
+            taken = self._taken
+            try:
+                return self._sidecar.call(lambda stub, options: stub.Stage(request, **options))
+            except Timeout:
+                # The calls wait for each other. If none has got anywhere, a stream shows whether the store is dead.
+                if self._taken == taken:
+                    return None
+
+    def _take_staged(self, jobs: list[Job], reply: pb.StageReply | None, scratch: memoryview) -> None:
+        folder = self._sidecar.buffer_dir if self._direct else None
+        if folder and reply and (reply.file or reply.chunks):
+            offsets = itertools.accumulate((self._chunk(job).size for job in jobs), initial=0)
+            places = [(chunk.file, chunk.offset) for chunk in reply.chunks] or [(reply.file, at) for at in offsets]
+            jobs = [
+                job
+                for job, (file, offset) in zip(jobs, places, strict=False)
+                if not self._read_file(job, folder / file, offset, reply.source, scratch)
+            ]
+        self._stream(deque(jobs), scratch)
 
     def _read_file(self, job: Job, path: Path, offset: int, source: int, scratch: memoryview) -> bool:
         chunk = self._chunk(job)

@@ -1425,16 +1425,20 @@ class OpenReply(google.protobuf.message.Message):
 
     LAYOUT_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
+    STAGE_BYTES_FIELD_NUMBER: builtins.int
     layout: builtins.bytes
     """The body of the checkpoint's layout record, as JSON. Empty if no tensor spans ranks."""
     world_size: builtins.int
+    stage_bytes: builtins.int
+    """The most that one call of Stage takes. If it is 0, that is 16 MiB, and `anywhere` is not understood."""
     def __init__(
         self,
         *,
         layout: builtins.bytes = ...,
         world_size: builtins.int = ...,
+        stage_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["layout", b"layout", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layout", b"layout", "stage_bytes", b"stage_bytes", "world_size", b"world_size"]) -> None: ...
 
 global___OpenReply = OpenReply
 
@@ -1554,20 +1558,24 @@ class StageRequest(google.protobuf.message.Message):
 
     READ_FIELD_NUMBER: builtins.int
     READER_FIELD_NUMBER: builtins.int
+    ANYWHERE_FIELD_NUMBER: builtins.int
     reader: builtins.str
-    """Any name for the calling thread. Its next call overwrites the file."""
+    """Any name for the calling thread. Its next call, which may ask for no chunks, gives the files back."""
+    anywhere: builtins.bool
+    """The chunks need not lie end to end, so those that another rank has asked for are not fetched again."""
     @property
     def read(self) -> global___ReadRequest:
-        """At most 16 MiB of chunks, of a checkpoint that the client has open."""
+        """At most `stage_bytes` of chunks, of a checkpoint that the client has open."""
 
     def __init__(
         self,
         *,
         read: global___ReadRequest | None = ...,
         reader: builtins.str = ...,
+        anywhere: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["read", b"read"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["read", b"read", "reader", b"reader"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["anywhere", b"anywhere", "read", b"read", "reader", b"reader"]) -> None: ...
 
 global___StageRequest = StageRequest
 
@@ -1577,16 +1585,41 @@ class StageReply(google.protobuf.message.Message):
 
     FILE_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    CHUNKS_FIELD_NUMBER: builtins.int
     file: builtins.str
-    """Relative to the buffer's folder. It has the chunks end to end. Empty if there is no room."""
+    """Relative to the buffer's folder. It has the chunks end to end. Empty if there is no room, or with `anywhere`."""
     source: global___Source.ValueType
     """The farthest place that any of them came from."""
+    @property
+    def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StagedChunk]:
+        """Where each one is. Empty if there is no room."""
+
     def __init__(
         self,
         *,
         file: builtins.str = ...,
         source: global___Source.ValueType = ...,
+        chunks: collections.abc.Iterable[global___StagedChunk] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "file", b"file", "source", b"source"]) -> None: ...
 
 global___StageReply = StageReply
+
+@typing.final
+class StagedChunk(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    file: builtins.str
+    """Relative to the buffer's folder."""
+    offset: builtins.int
+    def __init__(
+        self,
+        *,
+        file: builtins.str = ...,
+        offset: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "offset", b"offset"]) -> None: ...
+
+global___StagedChunk = StagedChunk

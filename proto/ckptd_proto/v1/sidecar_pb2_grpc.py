@@ -318,8 +318,8 @@ class SidecarServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Stage(self, request, context):
-        """As Read, for a client that shares the buffer: it puts the chunks in a file there. The client
-        verifies them, and asks Read for any that fail.
+        """Puts chunks in files of the buffer. A client that shares it verifies them, and asks Read for any that fail;
+        any other asks Read for all. Many calls may be open, and the sidecar answers as fast as its link allows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -171,8 +171,8 @@ class SidecarStub:
         ckptd_proto.v1.sidecar_pb2.StageRequest,
         ckptd_proto.v1.sidecar_pb2.StageReply,
     ]
-    """As Read, for a client that shares the buffer: it puts the chunks in a file there. The client
-    verifies them, and asks Read for any that fail.
+    """Puts chunks in files of the buffer. A client that shares it verifies them, and asks Read for any that fail;
+    any other asks Read for all. Many calls may be open, and the sidecar answers as fast as its link allows.
     """
 
 class SidecarAsyncStub:
@@ -323,8 +323,8 @@ class SidecarAsyncStub:
         ckptd_proto.v1.sidecar_pb2.StageRequest,
         ckptd_proto.v1.sidecar_pb2.StageReply,
     ]
-    """As Read, for a client that shares the buffer: it puts the chunks in a file there. The client
-    verifies them, and asks Read for any that fail.
+    """Puts chunks in files of the buffer. A client that shares it verifies them, and asks Read for any that fail;
+    any other asks Read for all. Many calls may be open, and the sidecar answers as fast as its link allows.
     """
 
 class SidecarServicer(metaclass=abc.ABCMeta):
@@ -527,8 +527,8 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         request: ckptd_proto.v1.sidecar_pb2.StageRequest,
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.StageReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.StageReply]]:
-        """As Read, for a client that shares the buffer: it puts the chunks in a file there. The client
-        verifies them, and asks Read for any that fail.
+        """Puts chunks in files of the buffer. A client that shares it verifies them, and asks Read for any that fail;
+        any other asks Read for all. Many calls may be open, and the sidecar answers as fast as its link allows.
         """
 
 def add_SidecarServicer_to_server(servicer: SidecarServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -15,6 +15,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..buffer.slot import Slot
 from ..core.records import Contact
+from ..node.restore.staging import farthest
 from ..node.runs import status
 from ..node.save import watch
 from ..node.services import Services
@@ -190,7 +191,7 @@ class Calls:
     async def Open(self, request: pb.OpenRequest) -> AsyncIterator[pb.OpenReply]:
         guide = messages.contact(request.guide) if request.HasField("guide") else None
         async with self._reads.open(*messages.checkpoint_of(request), guide) as outline:
-            yield pb.OpenReply(layout=outline.layout, world_size=outline.world_size)
+            yield pb.OpenReply(layout=outline.layout, world_size=outline.world_size, stage_bytes=wire.MAX_STAGE_BYTES)
             await asyncio.Event().wait()
 
     async def Index(self, request: pb.IndexRequest) -> pb.IndexReply:
@@ -206,8 +207,15 @@ class Calls:
 
     async def Stage(self, request: pb.StageRequest) -> pb.StageReply:
         read = request.read
-        staged = await self._reads.stage(*messages.checkpoint_of(read), read.rank, list(read.chunks), request.reader)
-        return pb.StageReply(file=staged[0], source=messages.SOURCES[staged[1]]) if staged else pb.StageReply()
+        run, id = messages.checkpoint_of(read)
+        staged = await self._reads.stage(
+            run, id, read.rank, list(read.chunks), request.reader, together=not request.anywhere
+        )
+        if not staged:
+            return pb.StageReply()
+        places = [pb.StagedChunk(file=chunk.file, offset=chunk.offset) for chunk in staged]
+        source = messages.SOURCES[farthest(chunk.source for chunk in staged)]
+        return pb.StageReply(file="" if request.anywhere else staged[0].file, source=source, chunks=places)
 
 
 def _serialized(reply: Message | bytes) -> bytes:

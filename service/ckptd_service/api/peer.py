@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import logging
 import secrets
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _ANYWHERE = ("203.0.113.1", "2001:db8::1")
 
 T = TypeVar("T")
+Keep = Callable[[SealRecord, AsyncIterator[bytes]], AsyncGenerator[bytes]]
 
 
 class _Calls:
@@ -43,7 +45,9 @@ class _Calls:
     def table(self) -> dict[Query[Any] | Stream, Callable[[Any], Any]]:
         return {
             protocol.LEAD: self._lead,
-            protocol.REPLICATE: self._replicate,
+            protocol.REPLICATE: functools.partial(self._keep_copy, self._services.replicas.from_stream),
+            protocol.COPY: functools.partial(self._keep_copy, self._services.replicas.from_bulk_port),
+            protocol.LEND: lambda request: self._services.reads.lend_to_peer(parse(Question, request)),
             protocol.READ: lambda request: self._services.reads.read_for_peer(parse(Question, request)),
             **_answered(protocol.INVENTORY, self._inventory),
             **_answered(protocol.OUTLINE, self._outline),
@@ -59,9 +63,9 @@ class _Calls:
             async for report in reports:
                 yield report
 
-    async def _replicate(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    async def _keep_copy(self, keep: Keep, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
         seal = records.decode(SealRecord, await anext(requests, b""), "the replica's record")
-        async with contextlib.aclosing(self._services.receiver.keep_replica(seal, requests)) as answers:
+        async with contextlib.aclosing(keep(seal, requests)) as answers:
             async for answer in answers:
                 yield answer
 
@@ -155,6 +159,7 @@ class PeerPort:
             address = places.join_host_port(host, port)
             raise PeerError(f"--advertise: can't listen on {address} for other nodes. Is it in use?") from None
         await server.start()
+        self._node.context.bulk.listen(bound)
         address = places.join_host_port(host, port)
         self._servers[address] = server
         log.info("listening for other nodes' sidecars on %s", address)

@@ -6,9 +6,8 @@ import errno
 import fcntl
 import itertools
 import os
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,16 +15,12 @@ from ckptd_proto.limits import MAX_CHUNK
 
 from ..core import records
 from ..core.records import Chunk, SealRecord
-from ..errors import BufferFull, Corrupt, Unreadable
-from . import budget, files
+from . import budget, chunk_file, files
+from .chunk_file import ChunkFile, Span
 
 DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
 # Until a shard is durable, its seal record is the only sign that it exists, so there are two.
 COPY = ".copy"
-
-_GONE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.ESPIPE}
-
-_scratch = threading.local()
 
 
 @dataclass(frozen=True)
@@ -59,8 +54,8 @@ class Slot:
     seal: SealRecord | None = None
     offsets: list[int] = field(default_factory=list)
     durable: bool = False
-    # The size and digest of each chunk that a stream has just written.
-    arrived: list[tuple[int, str]] = field(default_factory=list)
+    # The size, digest and CRC32 of each chunk that a stream has just written.
+    arrived: list[tuple[int, str, int]] = field(default_factory=list)
     # Reads, writes and uploads under way. A pinned slot is neither reused nor removed.
     pins: int = 0
     # Open from the seal until the shard is durable, so that it can be flushed even if its file is removed.
@@ -151,12 +146,16 @@ class Slot:
         for suffix in (COPY, SEALED, DURABLE, PARTIAL):
             self.path.with_suffix(suffix).unlink(missing_ok=True)
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[ChunkFile]:
+        with open(self.path, "r+b", buffering=0, opener=files.opener) as file:
+            yield ChunkFile(file.fileno(), str(self.path))
+
     def write(self, offset: int, parts: Sequence[bytes | memoryview], cutter: records.Cutter) -> None:
         """Write `parts` end to end, and feed them to `cutter`."""
-        with open(self.path, "r+b", buffering=0, opener=files.opener) as file:
+        with self.writing() as file:
             for data in parts:
-                if os.pwrite(file.fileno(), data, offset) < len(data):
-                    raise BufferFull(f"the volume that holds {self.path.parent} is full. Enlarge it.")
+                file.write(offset, data)
                 cutter.feed(data)
                 offset += len(data)
 
@@ -182,22 +181,15 @@ class Slot:
         with contextlib.suppress(FileNotFoundError):
             self.path.with_suffix(SEALED).replace(self.path.with_suffix(DURABLE))
 
-    def _ranges(self, ranges: Sequence[tuple[int, int]]) -> Iterator[memoryview]:
-        if not hasattr(_scratch, "view"):
-            _scratch.view = memoryview(bytearray(MAX_CHUNK))
-        try:
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[ChunkFile]:
+        with chunk_file.reading(self.path):
             file = self._kept or _OpenFile(self.path)
-            for offset, size in ranges:
-                view = _scratch.view[:size]
-                if os.preadv(file.fd, [view], offset) < size:
-                    raise Corrupt(f"the buffer's file {self.path} is damaged: it is too short.")
-                yield view
-        except OSError as error:
-            kind = Corrupt if error.errno in _GONE else Unreadable
-            raise kind(f"the buffer's file {self.path} can't be read: {error.strerror}.") from None
+        yield ChunkFile(file.fd, str(self.path))
 
-    def digests(self, ranges: Sequence[tuple[int, int]]) -> list[str]:
-        return [records.digest(view) for view in self._ranges(ranges)]
+    def sums(self, ranges: list[tuple[int, int]], with_crc: bool) -> list[tuple[str, int]]:
+        with self.reading() as file:
+            return file.sums(ranges, with_crc=with_crc)
 
     def read(self, offset: int, size: int) -> bytes:
         """Verified bytes of a sealed slot."""
@@ -212,18 +204,20 @@ class Slot:
     def chunks(self) -> Sequence[Chunk]:
         return self.seal.chunks if self.seal else ()
 
-    def copy_chunk(self, position: int) -> bytes:
-        (data,) = map(bytes, self.read_chunks([position]))
+    def copy_span(self, span: Span) -> bytes:
+        """A verified chunk."""
+        with self.reading() as file:
+            (data,) = map(bytes, file.verified([span], MAX_CHUNK))
         return data
 
+    def copy_chunk(self, position: int) -> bytes:
+        return self.copy_span(*self.spans([position]))
+
+    def spans(self, positions: Iterable[int]) -> list[Span]:
+        chunks = self.chunks
+        return [Span(self.offsets[at], chunks[at].size, chunks[at].digest) for at in positions]
+
     def read_chunks(self, positions: Sequence[int]) -> Iterator[memoryview]:
-        """Yield verified chunks. Each lasts until this thread reads from a slot again."""
-        chunks, offsets = self.chunks, self.offsets
-        views = self._ranges([(offsets[position], chunks[position].size) for position in positions])
-        for position, view in zip(positions, views, strict=True):
-            if records.digest(view) != chunks[position].digest:
-                raise Corrupt(
-                    f"the buffer's file {self.path} is damaged: the chunk at byte {offsets[position]} "
-                    "does not match its checksum."
-                )
-            yield view
+        """Yield verified chunks. Each lasts until the next is asked for."""
+        with self.reading() as file:
+            yield from file.verified(self.spans(positions), MAX_CHUNK)

@@ -9,6 +9,7 @@ from typing import Annotated, Literal, NamedTuple, TypeVar
 import pydantic
 import xxhash
 from pydantic import Field, StringConstraints
+from zlib_ng import zlib_ng
 
 from ckptd_proto import limits, names, text
 
@@ -47,12 +48,13 @@ def digest(data: bytes | memoryview) -> str:
 
 
 class Cutter:
-    """Digests a stream of bytes in chunks of given sizes."""
+    """Takes the digest, and the CRC32 or 0, of each chunk of a stream of bytes. The chunks' sizes are given."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self.chunks: list[tuple[int, str]] = []
+    def __init__(self, sizes: Sequence[int], *, with_crc: bool) -> None:
+        self.chunks: list[tuple[int, str, int]] = []
         self._sizes = sizes
-        self._hash, self._taken = xxhash.xxh3_128(), 0
+        self._with_crc = with_crc
+        self._hash, self._crc, self._taken = xxhash.xxh3_128(), 0, 0
 
     def feed(self, data: bytes | memoryview) -> None:
         view = memoryview(data)
@@ -60,10 +62,11 @@ class Cutter:
             size = self._sizes[len(self.chunks)]
             part, view = view[: size - self._taken], view[size - self._taken :]
             self._hash.update(part)
+            self._crc = zlib_ng.crc32(part, self._crc) if self._with_crc else 0
             self._taken += len(part)
             if self._taken == size:
-                self.chunks.append((size, self._hash.hexdigest()))
-                self._hash, self._taken = xxhash.xxh3_128(), 0
+                self.chunks.append((size, self._hash.hexdigest(), self._crc))
+                self._hash, self._crc, self._taken = xxhash.xxh3_128(), 0, 0
 
 
 class Model(pydantic.BaseModel):
@@ -281,10 +284,14 @@ class SealRecord(Record):
     chunks: tuple[Chunk, ...]
     # A copy of a shard that another node's rank saved.
     replica: bool = False
+    # Of each chunk, for a store that checks them. The first release wrote none.
+    crcs: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] = ()
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> "SealRecord":
         self.shard.check(self.chunks)
+        if self.crcs and len(self.crcs) != len(self.chunks):
+            raise ValueError("the checksums do not fit the chunks")
         return self
 
 

@@ -2,15 +2,17 @@
 
 import logging
 import time
+from pathlib import Path
 
 from ckptd_proto.names import is_rollback
 
+from .. import host
 from ..buffer import teams
 from ..buffer.budget import Use
 from ..buffer.pool import Buffer
 from ..buffer.recovery import Recovered
 from ..buffer.slot import Slot
-from ..config import Settings
+from ..config import Settings, Tls
 from ..core.leader import Tick
 from ..core.lineage import are_twins
 from ..core.models import Checkpoint
@@ -18,8 +20,12 @@ from ..core.records import AttemptRecord, Contact, SealRecord, Shard
 from ..errors import Corrupt
 from ..repository.catalog import Catalog
 from ..stores import Store
-from ..stores.metered import MeteredStore
+from ..stores.metered import Meter, MeteredStore
+from ..transfer.allowance import Allowance
+from ..transfer.engine import Engine
+from ..transfer.lines import Contexts
 from .attempt.runner import AttemptRunner
+from .runtime.bulk import Bulk
 from .runtime.context import NodeContext
 from .runtime.peers import Peers
 from .runtime.pools import Pools
@@ -32,13 +38,25 @@ _FINISHED_ATTEMPTS_KEPT = 32
 _TEAMS_REMEMBERED = 2
 
 
+def _contexts(tls: Tls | None) -> Contexts:
+    if tls is None:
+        return Contexts()
+    # PEM is ASCII, but the comments around it need not be.
+    return Contexts(b"\n".join(tls.pem).decode("ascii", "ignore"), (tls.trust.roots or b"").decode("ascii", "ignore"))
+
+
 class Node:
     """Owns the buffer and the attempts. Only the event loop may touch it."""
 
     def __init__(self, settings: Settings, store: Store, recovered: Recovered) -> None:
         self.settings = settings
         self.pools, tasks = Pools(), Supervisor(settings.waits)
-        self.store = MeteredStore(store)
+        self.meter = Meter()
+        self.store = MeteredStore(store, self.meter)
+        self.engine = Engine(store, self.meter, Allowance.of(settings), _contexts(settings.tls))
+        # Clients then read its files themselves. Any other store needs the engine's many connections, or its caps.
+        folder, is_capped = store.local_path(""), bool(settings.max_connections or settings.max_bandwidth)
+        self.store_is_near = folder is not None and host.is_local(Path(folder)) and not is_capped
         self.catalog = Catalog(self.store)
         self.buffer = Buffer(
             settings.buffer_dir, settings.buffer_size, settings.group, recovered.slots, self.pools.cpu.run
@@ -51,7 +69,10 @@ class Node:
         self.draining = False
         # The Stay calls of ranks, which may still be waiting for each other and have no attempt yet.
         self.open_stays = 0
-        self.context = NodeContext(self.buffer, self.catalog, self.pools, self.peers, tasks, settings.waits, Signal())
+        bulk = Bulk(settings, self.engine, tasks)
+        self.context = NodeContext(
+            self.buffer, self.catalog, self.pools, self.engine, self.peers, bulk, tasks, settings.waits, Signal()
+        )
         self._take_over(recovered)
 
     def _note_damage(self, seal: SealRecord | None, message: str) -> None:

@@ -7,6 +7,7 @@ from .restore.recovery import Recovery
 from .runs.edits import Edits
 from .runs.queries import Runs
 from .save.receive import Receiver
+from .save.replicas import Replicas
 from .save.reserve import Reservations
 from .save.seal import Sealer
 
@@ -16,7 +17,8 @@ class Services:
         self.node = node
         self.reservations = Reservations(node)
         self.sealer = Sealer(node, self.reservations)
-        self.receiver = Receiver(node, self.reservations, self.sealer)
+        self.receiver = Receiver(node, self.reservations)
+        self.replicas = Replicas(node, self.reservations, self.sealer, self.receiver)
         self.runs = Runs(node)
         self.edits = Edits(node, self.runs)
         self.locator = ShardLocator(node, self.runs)

@@ -1,14 +1,12 @@
 """Reads chunks from packs and verifies them."""
 
 import bisect
-import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 from ..core import records
 from ..core.records import IndexRecord, Pack, StoredChunk
 from ..errors import Corrupt, NewerFormat, NotFound
-from ..stores import TRANSFERS
 from . import codec
 from .parallel import each
 from .run import StoredRun
@@ -17,15 +15,16 @@ RANGE_BYTES = 8 << 20
 
 
 def plan_ranges(
-    chunks: Sequence[StoredChunk], positions: Sequence[int], limit: int | None = None
+    chunks: Sequence[StoredChunk], positions: Sequence[int], limit: int | None = None, count: int | None = None
 ) -> Iterator[list[int]]:
-    """Group the positions, in order, into those that one request can fetch."""
+    """Group the positions, in order, into those that one request can fetch, within `limit` bytes and `count`."""
     group: list[int] = []
     size, next_byte = 0, (-1, -1)
     for position in positions:
         chunk = chunks[position]
         larger = max(chunk.size, chunk.stored_size)
-        if group and ((chunk.pack, chunk.offset) != next_byte or size + larger > (limit or RANGE_BYTES)):
+        is_full = size + larger > (limit or RANGE_BYTES) or len(group) == count
+        if group and (is_full or (chunk.pack, chunk.offset) != next_byte):
             yield group
             group, size = [], 0
         group.append(position)
@@ -51,15 +50,15 @@ def _decode(name: str, chunk: StoredChunk, stored: memoryview) -> memoryview | C
 
 def examine(
     run: StoredRun, pack: str, chunks: Sequence[StoredChunk], scratch: memoryview
-) -> list[memoryview | Corrupt]:
+) -> Iterator[memoryview | Corrupt]:
     """Each chunk of one of `plan_ranges`' groups, or what is wrong with it. They may lie in `scratch`."""
     key, start = run.pack_key(pack), chunks[0].offset
     wanted = scratch[: sum(chunk.stored_size for chunk in chunks)]
     try:
         read = wanted[: run.store.read_into(key, start, wanted)]
     except NotFound as error:
-        return [Corrupt(str(error))] * len(chunks)
-    return [_decode(run.store.name(key), chunk, read[chunk.offset - start :][: chunk.stored_size]) for chunk in chunks]
+        return itertools.repeat(Corrupt(str(error)), len(chunks))
+    return (_decode(run.store.name(key), chunk, read[chunk.offset - start :][: chunk.stored_size]) for chunk in chunks)
 
 
 def fetch(run: StoredRun, index: IndexRecord, group: Sequence[int], scratch: memoryview) -> list[memoryview]:
@@ -73,15 +72,6 @@ def fetch(run: StoredRun, index: IndexRecord, group: Sequence[int], scratch: mem
     return parts
 
 
-def copy_raw(run: StoredRun, index: IndexRecord, positions: Sequence[int], into: memoryview) -> None:
-    """Put chunks that are not compressed end to end, unchecked. What the store lacks is left as it was."""
-    for group in plan_ranges(index.chunks, positions, len(into)):
-        first, size = index.chunks[group[0]], sum(index.chunks[position].size for position in group)
-        with contextlib.suppress(NotFound):
-            run.store.read_into(run.pack_key(index.packs[first.pack].name), first.offset, into[:size])
-        into = into[size:]
-
-
 def lacking(run: StoredRun, packs: Collection[Pack]) -> set[Pack]:
     """Those that are missing or too short. It asks for the last byte of each."""
 
@@ -91,7 +81,7 @@ def lacking(run: StoredRun, packs: Collection[Pack]) -> set[Pack]:
         except NotFound:
             return True
 
-    return set(itertools.compress(packs, each(is_lacking, packs, TRANSFERS)))
+    return set(itertools.compress(packs, each(is_lacking, packs)))
 
 
 def read_range(run: StoredRun, index: IndexRecord, offset: int, size: int) -> bytes:

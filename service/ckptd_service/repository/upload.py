@@ -1,9 +1,11 @@
 """Writes a shard: the packs of the chunks that the store lacks, and then its index."""
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+from zlib_ng import zlib_ng
 
 from ..core import records
 from ..core.messages import Upload
@@ -17,9 +19,6 @@ PACK_BYTES = 64 << 20
 # this small too, as they are put together in memory.
 _MIN_PACK_BYTES = 8 << 20
 _PACKS_WANTED = 8
-
-# Yields the verified bytes of the chunks at these positions. Each lasts until the next is asked for.
-ReadChunks = Callable[[Sequence[int]], Iterator[memoryview]]
 
 
 @dataclass(frozen=True)
@@ -44,50 +43,79 @@ def reusable(run: StoredRun, chunks: Sequence[Chunk], base: Mapping[str, Placed]
     return {digest: placed for digest, placed in found.items() if placed.pack in packs}
 
 
-def plan_packs(
-    chunks: Sequence[Chunk], stored: Container[str], base: Container[str], *, compress: bool
-) -> list[tuple[int, ...]]:
-    """Group the positions of the chunks whose digests are not yet `stored`. Equal ones are uploaded once.
+class PackPlan:
+    """Groups the chunks whose digests are not yet `stored`, one pack at a time. Equal ones are uploaded once.
 
     Chunks that the base has too are packed apart from the others, as they are likely to last.
     """
-    first: dict[str, int] = {}
-    for position, chunk in enumerate(chunks):
-        if chunk.digest not in stored:
-            first.setdefault(chunk.digest, position)
-    total = sum(chunks[position].size for position in first.values())
-    limit = _MIN_PACK_BYTES if compress else min(PACK_BYTES, max(_MIN_PACK_BYTES, total // _PACKS_WANTED))
-    packs: list[list[int]] = []
-    for lasting in (True, False):
-        room = 0
-        for position in (position for digest, position in first.items() if (digest in base) == lasting):
-            if chunks[position].size > room:
-                packs.append([])
-                room = limit
-            packs[-1].append(position)
-            room -= chunks[position].size
-    return [tuple(pack) for pack in packs]
+
+    def __init__(
+        self, chunks: Sequence[Chunk], stored: Container[str], base: Container[str], *, compress: bool
+    ) -> None:
+        first: dict[str, int] = {}
+        for position, chunk in enumerate(chunks):
+            if chunk.digest not in stored:
+                first.setdefault(chunk.digest, position)
+        self.size = sum(chunks[position].size for position in first.values())
+        self._chunks = chunks
+        self._largest = min(PACK_BYTES, max(_MIN_PACK_BYTES, 0 if compress else self.size // _PACKS_WANTED))
+        self._queues = [
+            deque(position for digest, position in first.items() if (digest in base) == lasting)
+            for lasting in (True, False)
+        ]
+
+    def take(self, size: int = PACK_BYTES, count: int | None = None) -> list[int]:
+        """The positions of the next pack's chunks, within `size` bytes and `count` chunks. None are left at the end."""
+        queue = next(filter(None, self._queues), deque())
+        pack: list[int] = []
+        room = min(size, self._largest)
+        while queue and len(pack) != count and not (pack and self._chunks[queue[0]].size > room):
+            room -= self._chunks[queue[0]].size
+            pack.append(queue.popleft())
+        return pack
+
+
+def crc32_of(parts: Iterable[tuple[int, int]]) -> int:
+    """The CRC32 of chunks end to end, from each one's CRC32 and size."""
+    whole = 0
+    for crc, size in parts:
+        whole = zlib_ng.crc32_combine(whole, crc, size)
+    return whole
 
 
 def put_pack(
-    run: StoredRun, shard: Shard, chunks: Sequence[Chunk], positions: Sequence[int], read: ReadChunks
+    run: StoredRun,
+    checkpoint: str,
+    chunks: Sequence[Chunk],
+    read: Callable[[], Iterator[memoryview]],
+    crc32: int | None = None,
 ) -> dict[str, Placed]:
-    """Upload one pack, and return the place of each of its chunks by digest."""
-    members = [chunks[position] for position in positions]
-    if shard.attempt.compress:
-        encoded = [codec.encode(data, chunk.float_size) for data, chunk in zip(read(positions), members, strict=True)]
-        stored = [(records.digest(data), name, len(data)) for name, data in encoded]
-        body = Body(sum(len(data) for _, data in encoded), lambda: (data for _, data in encoded))
-    else:
-        stored = [(chunk.digest, records.RAW, chunk.size) for chunk in members]
-        body = Body(sum(chunk.size for chunk in members), lambda: read(positions))
+    """Upload the verified bytes that `read` yields, and return the place of each chunk by digest."""
+    stored = [(chunk.digest, records.RAW, chunk.size) for chunk in chunks]
+    return _put(run, checkpoint, chunks, stored, Body(sum(chunk.size for chunk in chunks), read, crc32))
+
+
+def put_compressed_pack(
+    run: StoredRun, checkpoint: str, chunks: Sequence[Chunk], contents: Iterator[memoryview]
+) -> dict[str, Placed]:
+    """As `put_pack`. `contents` yields each chunk whole."""
+    encoded = [codec.encode(data, chunk.float_size) for data, chunk in zip(contents, chunks, strict=True)]
+    stored = [(records.digest(data), name, len(data)) for name, data in encoded]
+    body = Body(sum(len(data) for _, data in encoded), lambda: (data for _, data in encoded))
+    return _put(run, checkpoint, chunks, stored, body)
+
+
+def _put(
+    run: StoredRun, checkpoint: str, chunks: Sequence[Chunk], stored: Sequence[tuple[str, str, int]], body: Body
+) -> dict[str, Placed]:
+    """`stored` has the digest, the codec and the size of each chunk as it lies in `body`."""
     name = records.digest("".join(f"{digest} {name} {size}\n" for digest, name, size in stored).encode())
-    pack = Pack(f"{shard.checkpoint}/{name}", body.size)
+    pack = Pack(f"{checkpoint}/{name}", body.size)
     run.store.put(run.pack_key(pack.name), body)
     offsets = itertools.accumulate((size for _, _, size in stored), initial=0)
     return {
         chunk.digest: Placed(pack, offset, size, name)
-        for chunk, offset, (_, name, size) in zip(members, offsets, stored, strict=False)
+        for chunk, offset, (_, name, size) in zip(chunks, offsets, stored, strict=False)
     }
 
 

@@ -9,6 +9,7 @@ from ckptd_proto.limits import MAX_RECORD_BYTES
 
 from ..errors import Corrupt, StoreError
 
+# At once, in one process. The transfer engine goes beyond that with workers.
 TRANSFERS = 8
 RECORD_CALLS = 16
 
@@ -21,6 +22,8 @@ class Body:
 
     size: int
     parts: Callable[[], Iterator[bytes | memoryview]]
+    # If it is known already, which spares the store a pass over the bytes.
+    crc32: int | None = None
 
     @classmethod
     def of(cls, data: bytes) -> "Body":
@@ -31,6 +34,8 @@ class Store(abc.ABC):
     """Methods are thread-safe. They raise `StoreError` when the store fails."""
 
     url: str
+    # Whether `put` has a use for a body's CRC32.
+    wants_crc32 = False
 
     @abc.abstractmethod
     def put(self, key: str, body: Body) -> None:

@@ -1,25 +1,25 @@
-"""Wraps a store to count its calls, and to keep its upload rate and its last error."""
+"""Counts the calls to a store, and keeps its upload rate and its last error."""
 
 import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from .. import counters
 from ..errors import StoreError
 from .base import Body, Store
 
-_UPLOADS_AVERAGED = 128
+_UPLOADS_AVERAGED = 512
 
 
-class MeteredStore(Store):
-    def __init__(self, inner: Store) -> None:
-        self.url = inner.url
+class Meter:
+    """Thread-safe. The transfer engine uses it too, for calls that its workers make."""
+
+    def __init__(self) -> None:
         self.uploaded_bytes = 0
         # With its time. It stays after the store has recovered.
         self.last_error: tuple[str, float] | None = None
-        self._inner = inner
         self._lock = threading.Lock()
         self._uploading = 0
         self._accounted_until = 0.0
@@ -34,7 +34,7 @@ class MeteredStore(Store):
             return sum(size for size, _ in self._uploads) / seconds if seconds else None
 
     @contextlib.contextmanager
-    def _call(self, operation: str) -> Iterator[None]:
+    def call(self, operation: str) -> Iterator[None]:
         began, outcome = time.monotonic(), "ok"
         try:
             yield
@@ -45,47 +45,64 @@ class MeteredStore(Store):
             counters.store_requests.labels(operation, outcome).inc()
             counters.store_duration.labels(operation).observe(time.monotonic() - began)
 
-    def put(self, key: str, body: Body) -> None:
+    @contextlib.contextmanager
+    def uploading(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function to call with the object's size, once it is written."""
         with self._lock:
             if not self._uploading:
                 self._accounted_until = time.monotonic()
             self._uploading += 1
-        size = 0
+        sizes: list[int] = []
         try:
-            with self._call("put"):
-                self._inner.put(key, body)
-            size = body.size
+            with self.call("put"):
+                yield sizes.append
         finally:
-            counters.store_bytes.labels("written").inc(size)
+            counters.store_bytes.labels("written").inc(size := sum(sizes))
             with self._lock:
                 now = time.monotonic()
                 self._uploads.append((size, now - self._accounted_until))
                 self._uploading, self._accounted_until = self._uploading - 1, now
                 self.uploaded_bytes += size
 
+    def note_read(self, size: int) -> None:
+        counters.store_bytes.labels("read").inc(size)
+
+
+class MeteredStore(Store):
+    def __init__(self, inner: Store, meter: Meter) -> None:
+        self.url = inner.url
+        self.wants_crc32 = inner.wants_crc32
+        self._inner = inner
+        self._meter = meter
+
+    def put(self, key: str, body: Body) -> None:
+        with self._meter.uploading() as note_size:
+            self._inner.put(key, body)
+            note_size(body.size)
+
     def get(self, key: str) -> bytes:
-        with self._call("get"):
+        with self._meter.call("get"):
             data = self._inner.get(key)
-        counters.store_bytes.labels("read").inc(len(data))
+        self._meter.note_read(len(data))
         return data
 
     def read_into(self, key: str, offset: int, into: memoryview) -> int:
-        with self._call("get"):
+        with self._meter.call("get"):
             size = self._inner.read_into(key, offset, into)
-        counters.store_bytes.labels("read").inc(size)
+        self._meter.note_read(size)
         return size
 
     def list(self, prefix: str) -> dict[str, int]:
-        with self._call("list"):
+        with self._meter.call("list"):
             return self._inner.list(prefix)
 
     def folders(self, prefix: str) -> Sequence[str]:
-        with self._call("list"):
+        with self._meter.call("list"):
             return self._inner.folders(prefix)
 
     def delete(self, keys: Sequence[str]) -> None:
         if keys:
-            with self._call("delete"):
+            with self._meter.call("delete"):
                 self._inner.delete(keys)
 
     def discard_partial(self, prefix: str) -> None:

@@ -21,8 +21,11 @@ T = TypeVar("T")
 class RetryingStore(Store):
     """Every call of a store is safe to repeat. A refusal is not repeated, as it would only come again."""
 
-    def __init__(self, inner: Store, tries: int | None) -> None:
+    def __init__(self, inner: Store, tries: int | None, on_trouble: Callable[[], None] = lambda: None) -> None:
+        """`on_trouble` is called, in the calling thread, for each try that finds the store busy or out of reach."""
         self.url = inner.url
+        self.wants_crc32 = inner.wants_crc32
+        self._on_trouble = on_trouble
         self._inner = inner
         self._tries = tries or TRIES
 
@@ -34,7 +37,10 @@ class RetryingStore(Store):
                 return call()
             except StoreError as error:
                 deadline = deadline or time.monotonic() + _PATIENCE
-                if error.cause == "refused" or not next(tries_left) or time.monotonic() > deadline:
+                if error.cause == "refused":
+                    raise
+                self._on_trouble()
+                if not next(tries_left) or time.monotonic() > deadline:
                     raise
             # At random, so that calls that failed together do not all come back together.
             time.sleep(random.uniform(0, pause))

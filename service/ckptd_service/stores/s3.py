@@ -31,8 +31,11 @@ if TYPE_CHECKING:
 _BATCH = 1000
 # urllib3 gives each write of a body no longer than a connection gets to open.
 _WRITE_BYTES = 512 << 10
+_CONNECT_SECONDS, _BULK_CONNECT_SECONDS = 5, 60
+_BULK_CONNECTIONS = 1024
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "RequestExpired"}
-_BUSY = {"RequestTimeout", "BadDigest", "IncompleteBody", "OperationAborted", "XAmzContentChecksumMismatch"}
+_WRONG_CHECKSUM = {"BadDigest", "XAmzContentChecksumMismatch"}
+_BUSY = {"RequestTimeout", "IncompleteBody", "OperationAborted", *_WRONG_CHECKSUM}
 # From the token service, with status 400, while it renews a role's credentials.
 _BUSY |= {"Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"}
 _NO_CREDENTIALS = boto_errors.NoCredentialsError, boto_errors.CredentialRetrievalError
@@ -116,6 +119,19 @@ def _drop_needless_expect(request: Any, **_: object) -> None:
         del request.headers["Expect"]
 
 
+def _load_authorities_once(client: Any) -> None:
+    """botocore parses its whole bundle of certificates for each new connection, at 20 ms and more of CPU."""
+    with contextlib.suppress(AttributeError, KeyError):
+        context = client._endpoint.http_session._manager.connection_pool_kw["ssl_context"]
+        load, lock = functools.cache(context.load_verify_locations), threading.Lock()
+
+        def load_once(*places: object) -> None:
+            with lock:
+                load(*places)
+
+        context.load_verify_locations = load_once
+
+
 @functools.cache
 def _loader() -> botocore.loaders.Loader:
     return botocore.loaders.create_loader(os.environ.get("AWS_DATA_PATH"))
@@ -128,6 +144,11 @@ def new_session() -> botocore.session.Session:
     return session
 
 
+def _describe_s3() -> None:
+    """Have the description read now, so that the time does not pass for a slow store's."""
+    new_session().create_client("s3", aws_access_key_id="unused", aws_secret_access_key="unused").close()
+
+
 def tries_from_environment() -> int | None:
     tries = os.environ.get("AWS_MAX_ATTEMPTS", "").strip()
     if tries and not (tries.isdecimal() and int(tries) > 0):
@@ -136,8 +157,11 @@ def tries_from_environment() -> int | None:
 
 
 class S3Store(Store):
-    def __init__(self, url: str) -> None:
+    wants_crc32 = True
+
+    def __init__(self, url: str, *, for_bulk: bool = False) -> None:
         self.url = url
+        self._for_bulk = for_bulk
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix and prefix + "/"
         for name in schemes.S3.endpoint_variables:
@@ -147,15 +171,17 @@ class S3Store(Store):
         self._clients: dict[bool, S3Client] = {}
         # Whether the server checks CRC32. If not, uploads carry MD5 and are signed, which costs more CPU.
         self._checks_crc = True
-        self._has_worked = False
+        self._has_worked = for_bulk
+        if for_bulk:
+            _describe_s3()
 
     def _client(self, signed: bool) -> "S3Client":
         with self._lock:
             if signed not in self._clients:
                 config = botocore.config.Config(
-                    connect_timeout=5,
+                    connect_timeout=_BULK_CONNECT_SECONDS if self._for_bulk else _CONNECT_SECONDS,
                     read_timeout=60,
-                    max_pool_connections=2 * TRANSFERS + RECORD_CALLS,
+                    max_pool_connections=_BULK_CONNECTIONS if self._for_bulk else 2 * TRANSFERS + RECORD_CALLS,
                     # `RetryingStore` repeats the calls, also those that break off in the middle of a body.
                     retries={"mode": "standard", "total_max_attempts": 1},
                     request_checksum_calculation="when_required",
@@ -165,18 +191,22 @@ class S3Store(Store):
                 client = cast("S3Client", new_session().create_client("s3", config=config))
                 client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
                 client.meta.events.register("before-sign.s3.PutObject", _drop_needless_expect)
+                _load_authorities_once(client)
                 self._clients[signed] = client
             return self._clients[signed]
 
     def _call(self, call: Callable[["S3Client"], T], *, signed: bool = True) -> T:
+        client = None
         try:
-            reply = call(self._client(signed))
+            reply = call(client := self._client(signed))
         except (boto_errors.ClientError, boto_errors.NoCredentialsError) as error:
             expired = isinstance(error, boto_errors.ClientError) and _code(error) in _EXPIRED
             if expired or isinstance(error, boto_errors.NoCredentialsError) or self._cause(error) == "refused":
-                # A new session reads the credentials again, which someone may have renewed.
+                # A new session reads the credentials again, which someone may have renewed. Many calls fail
+                # together, and only the first makes one.
                 with self._lock:
-                    self._clients.clear()
+                    if client in self._clients.values():
+                        self._clients.clear()
             if not expired:
                 raise
             reply = call(self._client(signed))
@@ -241,14 +271,16 @@ class S3Store(Store):
             self._checks_crc = False
 
     def _put_with_crc(self, key: str, body: Body) -> bool:
-        crc = 0
-        for part in body.parts():
-            crc = zlib_ng.crc32(part, crc)
+        if (crc := body.crc32) is None:
+            crc = functools.reduce(lambda so_far, part: zlib_ng.crc32(part, so_far), body.parts(), 0)
         checksum = _base64(crc.to_bytes(4, "big"))
         try:
             # A server that does not repeat the checksum has not checked it.
             return self._put(key, body, signed=False, ChecksumCRC32=checksum) == checksum
         except boto_errors.ClientError as error:
+            if _code(error) in _WRONG_CHECKSUM and body.crc32 is not None:
+                # If it is the given checksum that is wrong, every later try would fail too.
+                return self._put_with_crc(key, Body(body.size, body.parts))
             if _code(error) not in _UNSUPPORTED:
                 raise
             return False

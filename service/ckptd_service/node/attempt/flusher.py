@@ -7,17 +7,21 @@ import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from ckptd_proto.names import step_of
 
 from ...buffer.slot import Slot
 from ...core.messages import Flush, Trouble
+from ...core.records import SealRecord
 from ...errors import Corrupt, Deleted, StoreError, Unreadable
 from ...logs import about
 from ...repository import commits, salvage, upload
 from ...repository.upload import Placed
-from ...stores import TRANSFERS
+from ...transfer.engine import MAX_CHUNKS
+from ...transfer.gate import Turn
+from ...transfer.jobs import PutPack
+from ...transfer.together import cancel_all, wait_for_all
 from ..runtime.backoff import Backoff
 from ..runtime.tasks import Worker
 
@@ -29,14 +33,17 @@ log = logging.getLogger(__name__)
 # Once the trainers have gone nobody is waiting for a verdict, so the store is asked less often.
 _UNWATCHED_FACTOR = 15
 
-T = TypeVar("T")
 
-
-async def _all(work: Iterable[Awaitable[T]]) -> None:
-    """Wait for everything, even after a failure, so that no thread still reads a slot afterwards."""
-    errors = [r for r in await asyncio.gather(*work, return_exceptions=True) if isinstance(r, BaseException)]
-    if errors:
-        raise next((error for error in errors if not isinstance(error, StoreError)), errors[0])
+def _job(slot: Slot, seal: SealRecord, positions: Sequence[int]) -> PutPack:
+    return PutPack(
+        run=seal.run,
+        checkpoint=seal.shard.checkpoint,
+        path=str(slot.path),
+        chunks=tuple(seal.chunks[at] for at in positions),
+        offsets=tuple(slot.offsets[at] for at in positions),
+        crc32=upload.crc32_of((seal.crcs[at], seal.chunks[at].size) for at in positions) if seal.crcs else None,
+        compress=seal.shard.attempt.compress,
+    )
 
 
 class Flusher:
@@ -47,8 +54,6 @@ class Flusher:
         # Where the store has each shard's chunks, by checkpoint and rank: for a retry, and as the next base.
         self._placed: dict[tuple[str, int], dict[str, Placed]] = {}
         self._indexes: dict[tuple[str, int], str] = {}
-        # Packs wait here and not in the pool, where they would hold up a restore or another attempt.
-        self._turns = asyncio.Semaphore(TRANSFERS)
         self._try_has_failed = False
         self._unreadable_since: dict[str, float] = {}
         self._backoff = Backoff(attempt.context.tasks, "flushing", attempt.run)
@@ -162,7 +167,7 @@ class Flusher:
             return not self._try_has_failed and (now := current()) is not None and now.checkpoint == id
 
         slots = self._context.buffer.holding(self._attempt.run, id)
-        await _all(
+        await wait_for_all(
             self._upload_or_fail(flush, rank, slots[rank], still_due) for rank in self._left_to_do(id, flush.ranks)
         )
 
@@ -194,24 +199,43 @@ class Flusher:
         base = self._placed[earlier] if self._indexes.get(earlier, "") == flush.base_indexes.get(shard.rank) else {}
         if (shard.checkpoint, shard.rank) not in self._placed:
             work = functools.partial(upload.reusable, self._run, seal.chunks, base)
-            self._placed[shard.checkpoint, shard.rank] = await pools.transfers.run(work) if base else {}
+            self._placed[shard.checkpoint, shard.rank] = await pools.records.run(work) if base else {}
         placed = self._placed[shard.checkpoint, shard.rank]
-
-        async def put(positions: Sequence[int]) -> None:
-            async with self._turns:
-                if not still_due():
-                    return
-                try:
-                    work = functools.partial(
-                        upload.put_pack, self._run, shard, seal.chunks, positions, slot.read_chunks
-                    )
-                    placed.update(await pools.transfers.run(work))
-                except Exception:
-                    self._try_has_failed = True
-                    raise
-
-        await _all(map(put, upload.plan_packs(seal.chunks, placed, base, compress=shard.attempt.compress)))
+        plan = upload.PackPlan(seal.chunks, placed, base, compress=shard.attempt.compress)
+        await self._upload_packs(slot, seal, plan, placed, still_due)
         if all(chunk.digest in placed for chunk in seal.chunks):
             done = await pools.records.run(lambda: upload.put_index(self._run, shard, seal.chunks, placed))
             self._indexes[shard.checkpoint, shard.rank] = done.index
             self._attempt.note_upload(shard.checkpoint, shard.rank, done)
+
+    async def _upload_packs(
+        self,
+        slot: Slot,
+        seal: SealRecord,
+        plan: upload.PackPlan,
+        placed: dict[str, Placed],
+        still_due: Callable[[], bool],
+    ) -> None:
+        """Each pack is cut just before its turn, to the size that suits the connections by then."""
+        engine, uploads = self._context.engine, list[asyncio.Task[None]]()
+
+        async def put(job: PutPack, turn: Turn) -> None:
+            try:
+                with slot.reading() as file:
+                    placed.update(await engine.upload(job, file.fd, turn))
+            except Exception:
+                self._try_has_failed = True
+                raise
+
+        await engine.workers.await_ready(plan.size * self._attempt.seats)
+        try:
+            while positions := plan.take(engine.pack_bytes, MAX_CHUNKS):
+                turn = await engine.upload_turn(job := _job(slot, seal, positions))
+                if not still_due():
+                    turn.end()
+                    break
+                uploads.append(turn.last_for(put(job, turn)))
+        except asyncio.CancelledError:
+            await cancel_all(uploads)
+            raise
+        await wait_for_all(uploads)

@@ -1,6 +1,7 @@
 """Sends this node's shards to the nodes that keep copies of them."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator
@@ -11,10 +12,12 @@ from ckptd_proto.names import step_of
 
 from ...buffer.slot import Slot
 from ...core import records
-from ...core.records import Contact
-from ...errors import Corrupt, ServiceError
+from ...core.records import Contact, SealRecord
+from ...errors import Corrupt, NoBulk, ServiceError
 from ...logs import about
-from ..runtime.peer_protocol import REPLICATE
+from ...transfer.jobs import Send
+from ..runtime.peer_protocol import COPY, REPLICATE, Wanted, parse
+from ..runtime.peers import BROKEN_CALL
 from ..runtime.tasks import Worker
 
 if TYPE_CHECKING:
@@ -91,6 +94,29 @@ class Replicator:
     async def _send(self, slot: Slot, target: Contact) -> None:
         if (seal := slot.seal) is None:
             return
+        bulk, failure = self._context.bulk, None
+        if bulk.is_worth_trying(target):
+            try:
+                await self._send_in_bulk(slot, seal, target)
+                return
+            except NoBulk as error:
+                failure = error
+        await self._stream(slot, seal, target)
+        if failure:
+            bulk.note_detour(target, failure)
+
+    async def _send_in_bulk(self, slot: Slot, seal: SealRecord, target: Contact) -> None:
+        with self._context.peers.call(target, COPY) as call, slot.reading() as file:
+            # An earlier release may refuse the call before this is written. The read then says so.
+            with contextlib.suppress(*BROKEN_CALL):
+                await call.write(records.encode(seal))
+            if answer := await call.read():
+                wanted = parse(Wanted, answer)
+                await self._context.bulk.carry(target, wanted.ticket, Send, file, slot.spans(wanted.positions))
+                await call.done_writing()
+                await call.read()
+
+    async def _stream(self, slot: Slot, seal: SealRecord, target: Contact) -> None:
         with self._context.peers.call(target, REPLICATE) as call:
             await call.write(records.encode(seal))
             # An empty answer means that it has the shard, or has no more use for it.
@@ -103,5 +129,6 @@ class Replicator:
     async def _parts(self, slot: Slot) -> AsyncIterator[bytes]:
         for position in range(len(slot.chunks)):
             data = await self._context.pools.cpu.run(functools.partial(slot.copy_chunk, position))
+            await self._context.engine.outward.wait(len(data))
             for start in range(0, len(data), wire.MESSAGE_BYTES):
                 yield data[start : start + wire.MESSAGE_BYTES]

@@ -6,13 +6,12 @@ import functools
 import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
 
 from ckptd_proto.names import attempt_of, step_of
-from ckptd_proto.wire import STAGE_BYTES
+from ckptd_proto.wire import MAX_STAGE_BYTES
 
+from ...buffer.chunk_file import ChunkFile, Span
 from ...buffer.slot import Slot
-from ...buffer.window import Window
 from ...core import layout, records
 from ...core.records import CommitRecord, Contact, IndexRecord
 from ...errors import Corrupt, NotFound, PeerError, ServiceError
@@ -20,16 +19,15 @@ from ...logs import about
 from ...repository import download, holds
 from ..node import Node
 from ..runtime.peer_protocol import INDEX, OUTLINE, PLACE, Outline, Place, Question
+from . import fetching
 from .locator import ShardLocator
 from .read_hold import HoldKeeper
 from .shared_chunks import SharedChunks
+from .staging import Filler, Source, Staged, Staging, farthest
 
 log = logging.getLogger(__name__)
 
-Source = Literal["memory", "peer", "store"]
 Fetched = tuple[bytes | memoryview, Source]
-
-_MAX_WINDOWS = 64
 
 
 @dataclass(frozen=True)
@@ -66,10 +64,6 @@ def _ranges(chunks: Sequence[Located], positions: Sequence[int]) -> Iterator[lis
         yield group
 
 
-def _copy_into(memory: memoryview, at: int, data: bytes | memoryview) -> None:
-    memory[at : at + len(data)] = data
-
-
 class CheckpointReader:
     """Shared by the checkpoint's readers on this node. `turns` bounds the memory of all reads together."""
 
@@ -93,13 +87,25 @@ class CheckpointReader:
         self._stored: dict[int, IndexRecord] = {}
         self._indexes: dict[int, Index] = {}
         self._failed_peers: set[str] = set()
-        self._windows: dict[str, Window | None] = {}
-        self._scratch: list[memoryview] = []
+        self._staging = self._new_staging()
         self._shared: SharedChunks[Fetched] = SharedChunks(node.context.tasks, run)
 
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """For as long as a client has it open. The windows go when the last has left."""
+        self.pins += 1
+        try:
+            yield
+        finally:
+            self.pins -= 1
+            if not self.pins:
+                self._staging.close()
+                self._staging = self._new_staging()
+
+    def _new_staging(self) -> Staging:
+        return Staging(self._node, self._run.name, lambda: self.pins > 1)
+
     def close(self) -> None:
-        for window in filter(None, self._windows.values()):
-            window.close()
         if self.hold:
             self.hold.end()
 
@@ -145,6 +151,9 @@ class CheckpointReader:
         await self.hold.taken()
         async with self._explained(damage):
             commit = await self._read_commit()
+            if not self._node.store_is_near:
+                # They start while the clients plan.
+                self._node.engine.workers.expect(commit.nbytes // len(commit.indexes))
             if (name := commit.layout) is None:
                 return Outline(len(commit.indexes), b"")
             size = len(commit.indexes)
@@ -225,7 +234,7 @@ class CheckpointReader:
                 self._note_failure(peer, failure := error)
         async with self._explained(failure):
             index = await self._stored_index(rank)
-        paths = [self._run.store.local_path(self._run.pack_key(pack.name)) for pack in index.packs]
+        paths = [self._direct_path(pack.name) for pack in index.packs]
         return Index(
             index.shard.tree,
             [
@@ -238,6 +247,9 @@ class CheckpointReader:
                 for c in index.chunks
             ],
         )
+
+    def _direct_path(self, pack: str) -> str | None:
+        return self._run.store.local_path(self._run.pack_key(pack)) if self._node.store_is_near else None
 
     async def read(self, rank: int, positions: Sequence[int]) -> AsyncGenerator[Fetched]:
         """Yield each chunk in turn."""
@@ -252,6 +264,9 @@ class CheckpointReader:
             except Corrupt as error:
                 damage = error
                 self._warn_of(error)
+        while done < len(positions) and (staged := await self._staging.read(chunks[positions[done]].digest)):
+            yield staged
+            done += 1
         for group in _ranges(chunks, positions[done:]):
 
             async def fetch(places: Sequence[int], group: list[int] = group) -> list[Fetched]:
@@ -265,66 +280,66 @@ class CheckpointReader:
                 for fetched in await fetch(range(len(group))):
                     yield fetched
 
-    async def stage(self, rank: int, positions: Sequence[int], name: str) -> tuple[str, Source] | None:
-        """Put chunks end to end in the window of this name, if there is room for it. Its caller verifies them."""
+    async def stage(self, rank: int, positions: Sequence[int], name: str, *, together: bool) -> list[Staged] | None:
+        """Put chunks in windows, if there is room. Those of the last call with this `name` may then be reused."""
+        if not positions:
+            self._staging.release(name)
+            return None
         chunks = (await self.index(rank)).chunks
         check_positions(positions, len(chunks))
-        if sum(chunks[position].size for position in positions) > STAGE_BYTES:
-            raise ValueError(f"at most {STAGE_BYTES} bytes can be staged at once.")
-        if self.pins and name not in self._windows and len(self._windows) < _MAX_WINDOWS:
-            self._windows[name] = None
-            self._windows[name] = await Window.open(self._node.buffer)
-        if (window := self._windows.get(name)) is None or window.busy:
+        if sum(chunks[position].size for position in positions) > MAX_STAGE_BYTES:
+            raise ValueError(f"at most {MAX_STAGE_BYTES} bytes can be staged at once.")
+        engine, from_store = self._node.engine, rank not in self.slots() and not await self._peers(rank)
+        await engine.workers.await_ready(sum(chunk.size for chunk in chunks) * self.pins)
+        if not self.pins:
             return None
-        window.busy = True
-        try:
-            return window.name, await self._fill(window.memory, rank, positions)
-        finally:
-            window.busy = False
 
-    async def _fill(self, memory: memoryview, rank: int, positions: Sequence[int]) -> Source:
-        if self.pins == 1 and rank not in self.slots() and not await self._peers(rank):
-            async with self._explained(None):
-                index = await self._stored_index(rank)
-            if all(index.chunks[position].codec == records.RAW for position in positions):
-                async with self._turns:
-                    await self._node.pools.transfers.run(lambda: download.copy_raw(self._run, index, positions, memory))
-                return "store"
-        at, sources = 0, set[Source](["memory"])
+        def ahead() -> int:
+            return engine.downloads.limit * engine.range_bytes if from_store else engine.dials.limit * MAX_STAGE_BYTES
+
+        wanted = [(position, chunks[position].size, chunks[position].digest) for position in positions]
+        filler = Filler(ahead, functools.partial(self._fill, rank))
+        return await self._staging.stage(name, wanted, filler, together=together)
+
+    async def _fill(self, rank: int, window: ChunkFile, positions: Sequence[int], spans: Sequence[Span]) -> Source:
+        context, failure = self._node.context, None
+        if rank in self.slots():
+            return await self._copy(rank, window, positions, spans)
+        for peer in await self._peers(rank):
+            try:
+                await fetching.peer_to_window(context, peer, self._question(rank, positions), window, spans)
+                return "peer"
+            except ServiceError as error:
+                self._note_failure(peer, failure := error)
+        async with self._explained(failure):
+            index = await self._stored_index(rank)
+        check_positions(positions, len(index.chunks))
+        await fetching.store_to_window(context, self._run, index, positions, window, spans)
+        return "store"
+
+    async def _copy(self, rank: int, window: ChunkFile, positions: Sequence[int], spans: Sequence[Span]) -> Source:
+        """For a client that could not read this node's own slot, which may be damaged."""
+        offsets, sources = (span.offset for span in spans), set[Source]()
         async with contextlib.aclosing(self.read(rank, positions)) as fetched:
             async for data, source in fetched:
-                await self._node.pools.cpu.run(functools.partial(_copy_into, memory, at, data))
-                at += len(data)
+                await self._node.pools.cpu.run(functools.partial(window.write, next(offsets), data))
                 sources.add(source)
-        return max(sources, key=get_args(Source).index)
+        return farthest(sources)
+
+    def _question(self, rank: int, positions: Sequence[int]) -> Question:
+        return Question(self._run.name, self._id, rank=rank, positions=tuple(positions))
 
     async def _fetch(
         self, rank: int, chunks: Sequence[Located], positions: list[int], failure: ServiceError | None
     ) -> list[Fetched]:
+        context, spans = self._node.context, [Span(0, chunks[at].size, chunks[at].digest) for at in positions]
         for peer in await self._peers(rank):
             try:
-                return await self._from_peer(peer, rank, chunks, positions)
+                parts = await fetching.peer_to_memory(context, peer, self._question(rank, positions), spans)
+                return [(data, "peer") for data in parts]
             except ServiceError as error:
                 self._note_failure(peer, failure := error)
         async with self._explained(failure):
             index = await self._stored_index(rank)
             check_positions(positions, len(index.chunks))
-            scratch = self._scratch.pop() if self._scratch else memoryview(bytearray(download.RANGE_BYTES))
-
-            def work() -> list[Fetched]:
-                groups = download.plan_ranges(index.chunks, positions)
-                return [(bytes(data), "store") for g in groups for data in download.fetch(self._run, index, g, scratch)]
-
-            fetched = await self._node.pools.transfers.run(work)
-        self._scratch.append(scratch)
-        return fetched
-
-    async def _from_peer(
-        self, peer: Contact, rank: int, chunks: Sequence[Located], positions: list[int]
-    ) -> list[Fetched]:
-        question = Question(self._run.name, self._id, rank=rank, positions=tuple(positions))
-        parts = await self._node.peers.read(peer, question, self._patience)
-        digests = await self._node.pools.cpu.run(lambda: list(map(records.digest, parts)))
-        if digests != [chunks[position].digest for position in positions]:
-            raise Corrupt(f"a chunk of rank {rank} changed on its way from {peer.host}.")
-        return [(data, "peer") for data in parts]
+            return [(data, "store") for data in await fetching.store_to_memory(context, self._run, index, positions)]

@@ -9,10 +9,12 @@ from ...buffer.slot import Slot
 from ...core.records import Contact
 from ...errors import NotFound
 from ...stores import TRANSFERS
+from ...transfer.jobs import Send
 from ..node import Node
-from ..runtime.peer_protocol import Outline, Question, ShardIndex
+from ..runtime.peer_protocol import Outline, Question, ShardIndex, dump
 from .locator import ShardLocator
-from .reader import CheckpointReader, Fetched, Index, Source, check_positions
+from .reader import CheckpointReader, Fetched, Index, check_positions
+from .staging import Staged
 
 
 class Reads:
@@ -20,7 +22,7 @@ class Reads:
         self._node = node
         self._locator = locator
         self._readers: dict[tuple[str, str], CheckpointReader] = {}
-        self._turns = asyncio.Semaphore(TRANSFERS)
+        self._turns = asyncio.Semaphore(TRANSFERS // 2)
         self._releasing: set[asyncio.Task[None]] = set()
 
     @property
@@ -58,11 +60,8 @@ class Reads:
                 reader.guide = guide
             for slot in reader.slots().values():
                 pins.enter_context(slot.pinned())
-            reader.pins += 1
-            try:
+            with reader.pinned():
                 yield await reader.outline()
-            finally:
-                reader.pins -= 1
 
     async def index(self, run: str, id: str, rank: int) -> Index:
         with self._using(run, id) as reader:
@@ -77,11 +76,13 @@ class Reads:
                     yield fetched
 
     async def stage(
-        self, run: str, id: str, rank: int, positions: Sequence[int], window: str
-    ) -> tuple[str, Source] | None:
+        self, run: str, id: str, rank: int, positions: Sequence[int], name: str, *, together: bool
+    ) -> list[Staged] | None:
         with self._using(run, id) as reader:
+            if not reader.pins:
+                return None
             await reader.outline()
-            return await reader.stage(rank, positions, window)
+            return await reader.stage(rank, positions, name, together=together)
 
     def _slot(self, asked: Question) -> tuple[Slot, ShardIndex]:
         slot = self._node.buffer.holding(asked.run, asked.checkpoint).get(asked.rank)
@@ -97,4 +98,14 @@ class Reads:
         check_positions(asked.positions, len(index.chunks))
         with slot.pinned():
             for position in asked.positions:
+                await self._node.engine.outward.wait(index.chunks[position].size)
                 yield await self._node.pools.cpu.run(functools.partial(slot.copy_chunk, position))
+
+    async def lend_to_peer(self, asked: Question) -> AsyncGenerator[bytes]:
+        slot, index = self._slot(asked)
+        check_positions(asked.positions, len(index.chunks))
+        self._node.engine.workers.expect(slot.capacity)
+        with slot.pinned(), slot.reading() as file:
+            async with self._node.context.bulk.expecting(Send, file, slot.spans(asked.positions)) as expected:
+                yield dump(expected.ticket)
+                await asyncio.Event().wait()

@@ -1,4 +1,4 @@
-"""Lets the ranks of one node fetch a chunk from afar once between them."""
+"""Lets the ranks of one node fetch a chunk from afar once between them, where no window is used for it."""
 
 import asyncio
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from ..runtime.tasks import Supervisor
 
 # Ranks read in the same order, and the one in front waits for the network while the others catch up.
-_WINDOW_BYTES = 256 << 20
+_WINDOW_BYTES = 32 << 20
 
 T = TypeVar("T")
 

@@ -72,7 +72,7 @@ def _buffer(node: Node) -> BufferStatus:
 
 def _store(node: Node, runs: Runs) -> StoreStatus:
     troubles = ((a.trouble.message, a.trouble.since) for a in node.attempts.values() if a.trouble)
-    trouble, last = next(troubles, runs.read_trouble), node.store.last_error
+    trouble, last = next(troubles, runs.read_trouble), node.meter.last_error
     return StoreStatus(
         url=node.settings.store,
         healthy=trouble is None,
@@ -80,8 +80,8 @@ def _store(node: Node, runs: Runs) -> StoreStatus:
         failing_since=datetime.fromtimestamp(trouble[1], timezone.utc) if trouble else None,
         last_error=last[0] if last else None,
         last_error_at=datetime.fromtimestamp(last[1], timezone.utc) if last else None,
-        uploaded_bytes=node.store.uploaded_bytes,
-        upload_bytes_per_second=node.store.upload_rate,
+        uploaded_bytes=node.meter.uploaded_bytes,
+        upload_bytes_per_second=node.meter.upload_rate,
     )
 
 

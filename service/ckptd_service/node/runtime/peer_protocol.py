@@ -5,7 +5,7 @@ A job's sidecars may be of different releases, so a field is only ever added, wi
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeVar
 
 import pydantic
@@ -47,6 +47,24 @@ class Question:
 class ShardIndex:
     tree: tuple[int, int]
     chunks: tuple[Chunk, ...]
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Lets the caller use the bulk port for the chunks of one call, for as long as that is open."""
+
+    # On the host that was called. It is 0 if there is none.
+    port: int
+    name: str
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The positions of the chunks that a node lacks for its copy of a shard."""
+
+    ticket: Ticket
+    positions: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -108,6 +126,11 @@ LEAD = Stream("Lead", "stream_stream")
 REPLICATE = Stream("Replicate", "stream_stream")
 # Takes a `Question`, and gives each chunk as one message.
 READ = Stream("Read", "unary_stream")
+# The same two with the bytes on the bulk port. The first release has neither.
+# The sender gives a seal record and, if the answer is a `Wanted`, ends its side once it has sent those chunks.
+COPY = Stream("Copy", "stream_stream")
+# Takes a `Question`, gives a `Ticket`, and lasts until it is cancelled.
+LEND = Stream("Lend", "unary_stream")
 INVENTORY = Query[Inventory]("Inventory", lambda data: parse(Inventory, data))
 OUTLINE = Query[Outline | None]("Outline", lambda data: parse(Outline, data) if data else None)
 PLACE = Query[Place]("Place", lambda data: parse(Place, data))

@@ -14,7 +14,7 @@ from ckptd_proto import wire
 
 from ...config import Settings
 from ...core.records import Contact, digest
-from ...errors import Corrupt, NotFound, PeerError, ServiceError
+from ...errors import Corrupt, NoBulk, NotFound, PeerError, ServiceError
 from .peer_protocol import ADDRESSEE_KEY, READ, SERVICE, Query, Question, Stream, dump
 
 # What reading from or writing to a stream raises once it has broken.
@@ -97,6 +97,8 @@ class Peers:
 def _translate(contact: Contact, error: grpc.aio.AioRpcError) -> ServiceError:
     who = f"the sidecar on {contact.host} ({contact.address})"
     kind = next((value for key, value in tuple(error.trailing_metadata() or ()) if key == wire.ERROR_KEY), None)
+    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return NoBulk(f"{who} is of an earlier release.")
     if kind is None:
         remedy = "Check that it runs, the network, its --advertise setting, and that both have TLS or neither."
         if "certificate" in (obstacle := wire.obstacle(contact.address, error.details() or "") or ""):

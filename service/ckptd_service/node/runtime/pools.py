@@ -1,16 +1,16 @@
 """The three bounded thread pools. Work goes in as values and comes back as values."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from ... import host
 from ...stores import RECORD_CALLS, TRANSFERS
 
 T = TypeVar("T")
 
-CPU_THREADS = min(8, len(os.sched_getaffinity(0)))
+CPU_THREADS = min(16, host.cores())
 
 
 class Pool:
@@ -33,5 +33,6 @@ class Pool:
 class Pools:
     def __init__(self) -> None:
         self.cpu = Pool("cpu", CPU_THREADS)
+        # For reads into this process's own memory. The transfer engine has all the others.
         self.transfers = Pool("transfer", TRANSFERS)
         self.records = Pool("record", RECORD_CALLS)

@@ -30,6 +30,7 @@ class Reservations:
     async def prepare(self, writer: Writer, size: int, growth: int) -> list[Slot]:
         """Allocate the slots that a rank's first saves will use, as far as there is room."""
         self._buffer.check_fits(size, writer.attempt.seats)
+        self._node.engine.workers.expect((size + growth) * writer.attempt.seats)
         share = self._node.share(writer.attempt)
         size = max(size, min(size + growth, budget.largest(share)))
         slots = []

@@ -49,14 +49,13 @@ class Sealer:
         slot = self._slot_to_seal(writer, slot_id, id, sum(chunk.size for chunk in chunks))
         shard.check(chunks)
         self._node.start(attempt)
+        self._node.engine.workers.expect(slot.capacity * attempt.seats)
         with slot.pinned():
-            seal = SealRecord(
-                store=self._node.settings.store,
-                run=attempt.run,
-                client=writer.client,
-                shard=shard,
-                chunks=await despite_passing_errors(self._node.context, lambda: self.checksum(slot, chunks), math.inf),
+            chunks, crcs = await despite_passing_errors(
+                self._node.context, functools.partial(self.checksum, slot, chunks), math.inf
             )
+            store = self._node.settings.store
+            seal = SealRecord(store=store, run=attempt.run, client=writer.client, shard=shard, chunks=chunks, crcs=crcs)
             await self._await_registration(attempt)
             piece_list = await self.write_record(slot, seal)
         self._reservations.unclaim(writer, id)
@@ -76,21 +75,25 @@ class Sealer:
             )
         return slot
 
-    async def checksum(self, slot: Slot, chunks: Sequence[Chunk]) -> tuple[Chunk, ...]:
-        """Return the chunks with their digests. Raises `Corrupt` if one differs from a digest that came with it."""
-        sizes = [chunk.size for chunk in chunks]
+    async def checksum(self, slot: Slot, chunks: Sequence[Chunk]) -> tuple[tuple[Chunk, ...], tuple[int, ...]]:
+        """Return the chunks with their digests, and their CRC32s if the store checks those, from one pass.
+
+        Raises `Corrupt` if a chunk differs from a digest that came with it.
+        """
+        sizes, with_crc = [chunk.size for chunk in chunks], self._node.store.wants_crc32
         ranges = list(zip([0, *itertools.accumulate(sizes)], sizes, strict=False))
         each = max(4, -(-len(ranges) // CPU_THREADS))
-        work = (functools.partial(slot.digests, ranges[at : at + each]) for at in range(0, len(ranges), each))
+        work = (functools.partial(slot.sums, ranges[at : at + each], with_crc) for at in range(0, len(ranges), each))
         arrived, slot.arrived = slot.arrived, []
-        if [size for size, _ in arrived] == sizes and all(chunk.digest for chunk in chunks):
-            digests = [digest for _, digest in arrived]
+        if [size for size, *_ in arrived] == sizes and all(chunk.digest for chunk in chunks):
+            sums = [(digest, crc) for _, digest, crc in arrived]
         else:
-            digests = list(itertools.chain(*await asyncio.gather(*map(self._node.pools.cpu.run, work))))
-        for chunk, digest, (offset, _) in zip(chunks, digests, ranges, strict=True):
+            sums = list(itertools.chain(*await asyncio.gather(*map(self._node.pools.cpu.run, work))))
+        for chunk, (digest, _), (offset, _) in zip(chunks, sums, ranges, strict=True):
             if chunk.digest and chunk.digest != digest:
                 raise Corrupt(f"the chunk at byte {offset} of the shard changed on its way to the sidecar.")
-        return tuple(chunk._replace(digest=digest) for chunk, digest in zip(chunks, digests, strict=True))
+        digested = tuple(chunk._replace(digest=digest) for chunk, (digest, _) in zip(chunks, sums, strict=True))
+        return digested, tuple(crc for _, crc in sums) if with_crc else ()
 
     async def _await_registration(self, attempt: AttemptRunner) -> None:
         """Give the store a moment to say that a first save comes too late. An outage must not hold it up."""

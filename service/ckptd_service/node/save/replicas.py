@@ -1,0 +1,117 @@
+"""Takes in copies of other nodes' shards. Chunks that an earlier copy has are not sent again."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+from ...buffer import budget
+from ...buffer.chunk_file import ChunkFile, Span
+from ...buffer.slot import Slot
+from ...core.records import SealRecord
+from ...errors import Corrupt
+from ...transfer.jobs import Receive
+from ...transfer.together import wait_for_all
+from ..node import Node
+from ..runtime.peer_protocol import Wanted, dump
+from ..runtime.pools import CPU_THREADS
+from .receive import Receiver
+from .reserve import Reservations
+from .seal import Sealer
+
+
+class Replicas:
+    def __init__(self, node: Node, reservations: Reservations, sealer: Sealer, receiver: Receiver) -> None:
+        self._node = node
+        self._buffer = node.buffer
+        self._reservations = reservations
+        self._sealer = sealer
+        self._receiver = receiver
+
+    @contextlib.asynccontextmanager
+    async def _slot_for(self, seal: SealRecord) -> AsyncIterator[Slot | None]:
+        """A slot to fill, which is sealed afterwards. `None` if the copy is not needed."""
+        id, rank = seal.shard.checkpoint, seal.shard.rank
+        attempt, size = self._node.attempt(seal.run, seal.shard.attempt), sum(chunk.size for chunk in seal.chunks)
+
+        def is_needed() -> bool:
+            return not attempt.checkpoints.is_settled(id) and rank not in self._buffer.holding(seal.run, id)
+
+        if not is_needed():
+            yield None
+            return
+        extra = budget.extra_for(size, seal.shard.label_bytes)
+        self._buffer.check_fits(size, attempt.seats, extra)
+        self._node.start(attempt)
+        self._node.engine.workers.expect(size * attempt.seats)
+        slot = await self._reservations.take(attempt, rank, id, size, extra)
+        with slot.pinned():
+            yield slot
+            if is_needed():
+                copy = seal.model_copy(update={"replica": True})
+                attempt.add_shard(slot, copy, await self._sealer.write_record(slot, copy))
+        attempt.report()
+
+    async def from_stream(self, seal: SealRecord, parts: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+        """Answers `REPLICATE`: once to ask for the bytes, and once when it has them."""
+        async with self._slot_for(seal) as slot:
+            if slot:
+                yield b"send"
+                sizes = [chunk.size for chunk in seal.chunks]
+                await self._receiver.fill(slot, sum(sizes), parts, sizes)
+                await self._sealer.checksum(slot, seal.chunks)
+        yield b""
+
+    async def from_bulk_port(self, seal: SealRecord, rest: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+        """Answers `COPY`: once with the chunks that it lacks, and once when it has them."""
+        owner = seal.run, seal.shard.rank
+        # The slot that it gets loses its seal, but not its bytes.
+        earlier = {slot: slot.seal for slot in self._buffer.owned_by(owner) if slot.seal}
+        async with self._slot_for(seal) as slot:
+            if slot:
+                spans = _spans(seal)
+                with slot.writing() as file:
+                    lacking = await self._take_known(slot, file, spans, earlier.get(slot))
+                    async with self._node.context.bulk.expecting(Receive, file, [spans[at] for at in lacking]) as sent:
+                        yield dump(Wanted(sent.ticket, tuple(lacking)))
+                        await anext(rest, b"")
+                        await sent.await_all()
+        yield b""
+
+    async def _take_known(
+        self, slot: Slot, file: ChunkFile, spans: Sequence[Span], before: SealRecord | None
+    ) -> list[int]:
+        """Fill in, and verify, the chunks that this node has. Returns the positions of the others."""
+        in_place, taken = set(_spans(before) if before else ()), set[int]()
+        newest = max(
+            (other for other in self._buffer.owned_by(slot.owner) if other.seal),
+            key=lambda other: other.seal.shard.checkpoint if other.seal else "",
+            default=None,
+        )
+        with contextlib.ExitStack() as stack:
+            known: dict[str, tuple[ChunkFile, Span]] = {}
+            if newest and newest.seal:
+                with contextlib.suppress(Corrupt):
+                    stack.enter_context(newest.pinned())
+                    source = stack.enter_context(newest.reading())
+                    known = {span.digest: (source, span) for span in _spans(newest.seal)}
+            found = [
+                (position, *((file, span) if span in in_place else known[span.digest]))
+                for position, span in enumerate(spans)
+                if span in in_place or (span.digest in known and known[span.digest][1].size == span.size)
+            ]
+
+            def take(some: Sequence[tuple[int, ChunkFile, Span]]) -> None:
+                taken.update([at for at, source, span in some if file.take_from(source, span, spans[at].offset)])
+
+            # Half of the threads, so that this node's own seals are not held up.
+            threads = min(len(found), max(1, CPU_THREADS // 2))
+            await wait_for_all(
+                self._node.pools.cpu.run(functools.partial(take, found[n::threads])) for n in range(threads)
+            )
+        return [position for position in range(len(spans)) if position not in taken]
+
+
+def _spans(seal: SealRecord) -> list[Span]:
+    offsets = itertools.accumulate((chunk.size for chunk in seal.chunks), initial=0)
+    return [Span(offset, chunk.size, chunk.digest) for offset, chunk in zip(offsets, seal.chunks, strict=False)]

@@ -1,0 +1,71 @@
+"""What the sidecar and its worker processes say to each other: JSON, one message to a packet."""
+
+import functools
+import traceback
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pydantic
+
+from .. import errors
+from ..errors import ServiceError, StoreError
+from .lines import Contexts
+
+# Jobs have few enough chunks to stay well below this, and below the kernel's own limit on a packet.
+MAX_BYTES = 128 << 10
+
+# A worker is ready; the store has turned one of a job's requests away; or a job has ended.
+Event = Literal["ready", "throttled", "done", "failed"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Comes on a worker's standard input, as it has a key."""
+
+    store: str
+    tls: Contexts
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    message: str
+    cause: Literal["refused", "unreachable", "busy"] = "busy"
+    code: str = ""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, StoreError):
+            return cls("StoreError", str(error), error.cause, error.code)
+        if isinstance(error, ServiceError):
+            return cls(type(error).__name__, str(error))
+        return cls("", "".join(traceback.format_exception(error))[-4000:])
+
+    def as_error(self) -> Exception:
+        if self.kind == "StoreError":
+            return StoreError(self.message, self.cause, self.code)
+        kind: type[Exception] = getattr(errors, self.kind, RuntimeError)
+        return kind(self.message)
+
+
+@functools.cache
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(kind)
+
+
+def dump(kind: Any, value: object) -> bytes:
+    return _adapter(kind).dump_json(value)
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    return _adapter(kind).validate_json(data)
+
+
+def packet(number: int, word: str, body: bytes = b"") -> bytes:
+    """`word` is a kind of job on the way to a worker, and an `Event` on the way back."""
+    return b"%d %s %s" % (number, word.encode(), body)
+
+
+def unpack(data: bytes) -> tuple[int, str, bytes]:
+    number, word, body = data.split(b" ", 2)
+    return int(number), word.decode(), body
