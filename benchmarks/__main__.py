@@ -11,12 +11,15 @@ from pathlib import Path
 import torch
 
 from . import (
+    cpu,
     frameworks,
     harness,
     history,
+    lock,
     memory,
     pacing,
     page,
+    replicas,
     rest,
     restore,
     s3,
@@ -34,6 +37,10 @@ PARTS = {
     "stream": stream.run,
     "restore": restore.run,
     "s3": s3.run,
+    "link": s3.run_slow,
+    "cpu": cpu.run,
+    "lock": lock.run,
+    "replicas": replicas.run,
     "memory": memory.run,
     "sharded": sharded.run,
     "history": history.run,
@@ -42,7 +49,7 @@ PARTS = {
     "rest": rest.run,
     "scale": scale.run,
 }
-NEED_MINIO = {"s3", "memory", "pacing", "rest"}
+NEED_MINIO = {"s3", "link", "cpu", "lock", "memory", "pacing", "rest"}
 
 
 def run_part(name: str, args: argparse.Namespace) -> None:

@@ -16,6 +16,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import ClassVar, NamedTuple, TypeVar
 
+import certifi
+import psutil
 import torch
 from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -75,7 +77,7 @@ def sidecar(
     store: Path | str, env: Mapping[str, str] | None = None, at_home: bool = False, flags: Sequence[str] = ()
 ) -> Iterator[Sidecar]:
     """`at_home` puts it where the store's clients look for an embedded one."""
-    with tempfile.TemporaryDirectory(prefix="ckptd-benchmark-", dir="/dev/shm") as folder:
+    with in_memory() as folder:
         address = places.home_address(places.store_url(store)) if at_home else f"unix:{folder}/grpc.sock"
         command = [sys.executable, "-m", "ckptd_service", "serve", "--store", str(store), "--listen", address]
         command += ["--buffer-dir", f"{folder}/buffer", "--http", "127.0.0.1:0", *flags]
@@ -100,15 +102,33 @@ class Minio(NamedTuple):
     # The whole environment for a process that is to reach it, and no other service.
     env: dict[str, str]
 
+    def through(self, port: int) -> dict[str, str]:
+        """The environment for going through a relay."""
+        return self.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+
+
+def _certify(folder: Path) -> Path:
+    """Give MinIO a certificate. Returns a bundle of the usual authorities and that one, as long as a real node's."""
+    folder.mkdir()
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=benchmark"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "private.key", "-out", "public.crt"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    (bundle := folder / "bundle.pem").write_text(
+        Path(certifi.where()).read_text() + (folder / "public.crt").read_text()
+    )
+    return bundle
+
 
 @contextlib.contextmanager
-def minio(folder: Path) -> Iterator[Minio]:
+def minio(folder: Path, *, tls: bool = False) -> Iterator[Minio]:
     port, folder = free_port(), folder / "minio"
     (folder / "bucket").mkdir(parents=True)
     env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     secrets = "MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
     env |= dict.fromkeys(secrets, "benchmark") | {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     env |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+    if tls:
+        env |= {"AWS_ENDPOINT_URL": f"https://127.0.0.1:{port}", "AWS_CA_BUNDLE": str(_certify(folder / ".certs"))}
     command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", folder / ".certs", folder]
     with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
@@ -132,6 +152,24 @@ def peak_memory(pid: int | str) -> int:
     """The most memory that the process ever had resident, in bytes."""
     line = next(line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith("VmHWM"))
     return int(line.split()[1]) * 1024
+
+
+def family(pid: int) -> list[psutil.Process]:
+    """A sidecar and its workers."""
+    return [psutil.Process(pid), *psutil.Process(pid).children()]
+
+
+def cpu_seconds(*pids: int) -> float:
+    """Of these sidecars so far, with their workers."""
+    return sum(sum(process.cpu_times()[:2]) for pid in pids for process in family(pid))
+
+
+def in_memory() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="ckptd-benchmark-", dir="/dev/shm")
+
+
+def tensors(size: float, count: int = 100) -> dict[str, torch.Tensor]:
+    return {str(number): torch.rand(int(size / count / 4)) for number in range(count)}
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -172,6 +210,15 @@ def timings(title: str, seconds: Mapping[str, Sequence[float]], baseline: str) -
         ratio = f"{median / unit:.{2 if abs(median) >= unit / 10 else 3}f}"
         rows.append([name, milliseconds(median), f"{milliseconds(min(some))} to {milliseconds(max(some))}", ratio])
     table(title, ["", "median, ms", "range, ms", f"ratio to {baseline}"], rows)
+
+
+def costs(title: str, per_gigabyte: Mapping[str, Sequence[float]], baseline: str | None = None) -> None:
+    rows = []
+    for name, some in per_gigabyte.items():
+        median = statistics.median(some)
+        ratio = [f"{median / max(1e-9, statistics.median(per_gigabyte[baseline])):.2f}"] if baseline else []
+        rows.append([name, f"{median:.3f}", f"{min(some):.3f} to {max(some):.3f}", *ratio])
+    table(title, ["", "median, s/GB", "range, s/GB", *[f"ratio to {baseline}"] * bool(baseline)], rows)
 
 
 def best(seconds: Mapping[str, Sequence[float]], among: Iterable[str]) -> str:

@@ -1,10 +1,10 @@
-"""To and from MinIO on loopback. s3torchconnector takes part if it is installed."""
+"""To and from MinIO: on loopback, and over connections that are each slow. s3torchconnector takes part if installed."""
 
 import importlib.util
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from unittest import mock
 
@@ -14,63 +14,94 @@ import torch.distributed.checkpoint as dcp
 import ckptd
 
 from . import harness
+from .relay import relay
 
-Work = Callable[[int], object]
+CONNECTION_RATE, DELAY = 3e6, 0.03
+
+# Each times itself, and is given the step.
+Work = Callable[[int], float]
+Methods = dict[str, tuple[Work, Work]]
 
 
-def _connector(state: dict, endpoint: str) -> dict[str, tuple[Work, Work]]:
+def _connector(state: dict, endpoint: str, label: str, threads: int, **settings: float) -> Methods:
     from s3torchconnector import S3Checkpoint, S3ClientConfig
     from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
 
-    config = S3ClientConfig(force_path_style=True, part_size=16 << 20)
+    config = S3ClientConfig(force_path_style=True, **settings)
     files = S3Checkpoint("us-east-1", endpoint, config)
 
-    def save(step: int) -> None:
+    def save() -> None:
         with files.writer("s3://bucket/torch.pt") as writer:
             torch.save(harness.plain(state), writer)
 
-    def load(step: int) -> None:
+    def load() -> None:
         with files.reader("s3://bucket/torch.pt") as reader:
             torch.load(reader)
 
-    def dcp_save(step: int) -> None:
-        writer = S3StorageWriter("us-east-1", "s3://bucket/dcp", config, thread_count=4, overwrite=True)
+    def dcp_save() -> None:
+        writer = S3StorageWriter("us-east-1", "s3://bucket/dcp", config, thread_count=threads, overwrite=True)
         dcp.save(harness.plain(state), storage_writer=writer)
 
-    def dcp_load(step: int) -> None:
+    def dcp_load() -> None:
         dcp.load(harness.plain(state), storage_reader=S3StorageReader("us-east-1", "s3://bucket/dcp", config))
 
-    return {"s3torchconnector, torch file": (save, load), "s3torchconnector, DCP": (dcp_save, dcp_load)}
+    return {
+        f"s3torchconnector, torch file{label}": (lambda _: harness.timed(save), lambda _: harness.timed(load)),
+        f"s3torchconnector, DCP{label}": (lambda _: harness.timed(dcp_save), lambda _: harness.timed(dcp_load)),
+    }
 
 
-def run(folder: Path, repeats: int, tiny: bool) -> None:
-    state, saves, loads = harness.training_state(tiny), defaultdict(list), defaultdict(list)
+def _compare(state: dict, env: dict[str, str], where: str, peers: Mapping[str, dict], repeats: int) -> None:
+    saves, loads = defaultdict(list), defaultdict(list)
     with (
-        harness.minio(folder) as minio,
-        mock.patch.dict(os.environ, minio.env, clear=True),
+        mock.patch.dict(os.environ, env, clear=True),
         warnings.catch_warnings(action="ignore"),
-        harness.sidecar(minio.store, minio.env) as writer,
-        harness.sidecar(minio.store, minio.env) as reader,
+        harness.sidecar("s3://bucket", env) as writer,
         ckptd.Checkpointer("run", address=writer.address, keep_last=1) as ckpt,
     ):
 
-        def restore(step: int) -> None:
-            with ckptd.Checkpointer("run", address=reader.address) as other:
-                if other.restore(state).source != "store":
-                    raise RuntimeError("the restore did not read from the store")
+        def restore(step: int) -> float:
+            """With a new sidecar, which has no workers yet and knows nothing of the link."""
+            with harness.sidecar("s3://bucket", env) as new, ckptd.Checkpointer("run", address=new.address) as other:
+                harness.settle()
+                found = []
+                seconds = harness.timed(lambda: found.append(other.restore(state)))
+            if found[0].source != "store":
+                raise RuntimeError("the restore did not read from the store")
+            return seconds
 
         ckpt.prepare(state)
-        methods = {"ckptd": (lambda step: ckpt.save(step, state).wait(), restore)}
-        if importlib.util.find_spec("s3torchconnector"):
-            methods |= _connector(state, minio.env["AWS_ENDPOINT_URL"])
+        methods: Methods = {"ckptd": (lambda step: harness.timed(lambda: ckpt.save(step, state).wait()), restore)}
+        for label, settings in peers.items() if importlib.util.find_spec("s3torchconnector") else ():
+            methods |= _connector(state, env["AWS_ENDPOINT_URL"], label, **settings)
         for step in range(1 + min(repeats, 3)):
             for name, works in methods.items():
                 harness.change(state)
                 for work, seconds in zip(works, (saves, loads), strict=True):
                     harness.settle()
-                    took = harness.timed(lambda work=work, step=step: work(step))
-                    seconds[name] += [took] if step else []
-    for title, seconds in (("Time to durable on MinIO", saves), ("Restore from MinIO", loads)):
-        harness.timings(
-            f"{title}: {harness.describe(state)}", seconds, harness.best(seconds, list(methods)[1:] or methods)
-        )
+                    seconds[name].append(work(step))
+    first = {"ckptd, a sidecar's first save": saves["ckptd"][:1]}
+    for title, seconds, more in ((f"Time to durable {where}", saves, first), (f"Restore {where}", loads, {})):
+        steady = {name: some[1:] for name, some in seconds.items()}
+        best = harness.best(steady, list(methods)[1:] or methods)
+        harness.timings(f"{title}: {harness.describe(state)}", steady | more, best)
+
+
+def run(folder: Path, repeats: int, tiny: bool) -> None:
+    with harness.minio(folder) as minio:
+        peers = {"": {"threads": 4, "part_size": 16 << 20}}
+        _compare(harness.training_state(tiny), minio.env, "on loopback", peers, repeats)
+
+
+def run_slow(folder: Path, repeats: int, tiny: bool) -> None:
+    # The smallest parts that S3 allows make for the most connections. DCP reads one file sooner than several.
+    peers = {
+        ", 8 MiB parts": {"threads": 1, "throughput_target_gbps": 100},
+        ", 5 MiB parts": {"threads": 1, "throughput_target_gbps": 400, "part_size": 5 << 20},
+    }
+    with (
+        harness.in_memory() as memory,
+        harness.minio(Path(memory)) as minio,
+        relay(minio.port, each=CONNECTION_RATE, delay=DELAY) as port,
+    ):
+        _compare(harness.tensors(1e6 if tiny else 800e6), minio.through(port), "over slow connections", peers, repeats)

@@ -151,9 +151,7 @@ class Job:
                 if (summary := self.held[node].get(rank)) and not summary.upload:
                     shard, data = self.shard(summary.checkpoint, rank), self.lists[rank]
                     chunks = [Chunk(len(data), records.digest(data), 0)]
-                    placed = upload.put_pack(
-                        self.run, shard.checkpoint, chunks, lambda data=data: iter([memoryview(data)])
-                    )
+                    placed = upload.put_pack(self.run, shard.checkpoint, chunks, Body.of(data))
                     done = upload.put_index(self.run, shard, chunks, placed)
                     self.held[node][rank] = dataclasses.replace(summary, upload=done)
                     self.report(node)

@@ -185,8 +185,13 @@ class Calls:
 
         if request.fresh:
             history = await self._recovery.recover(run, list(map(messages.contact, request.peers)))
-            return await self._node.pools.records.run(lambda: question(history))
-        return await self._runs.read(run, question, patience=self._store_wait)
+            reply = await self._node.pools.records.run(lambda: question(history))
+        else:
+            reply = await self._runs.read(run, question, patience=self._store_wait)
+        if request.to_read and reply.HasField("checkpoint") and not self._node.store_is_near:
+            # They start while the checkpoint is opened and the ranks plan.
+            self._node.engine.workers.expect(reply.checkpoint.nbytes // max(1, reply.checkpoint.world_size))
+        return reply
 
     async def Open(self, request: pb.OpenRequest) -> AsyncIterator[pb.OpenReply]:
         guide = messages.contact(request.guide) if request.HasField("guide") else None

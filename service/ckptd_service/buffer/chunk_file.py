@@ -47,13 +47,13 @@ class ChunkFile(NamedTuple):
     def _blocks(self, offset: int, size: int, scratch: memoryview) -> Iterator[tuple[memoryview, bool]]:
         """Each block of a range, and whether it is the last."""
         end = offset + size
-        while offset < end:
-            block = scratch[: end - offset]
-            with reading(self.path):
+        with reading(self.path):
+            while offset < end:
+                block = scratch[: end - offset]
                 if os.preadv(self.fd, [block], offset) < len(block):
                     raise Corrupt(f"the buffer's file {self.path} is damaged: it is too short.")
-            offset += len(block)
-            yield block, offset == end
+                offset += len(block)
+                yield block, offset == end
 
     def sums(self, ranges: list[tuple[int, int]], *, with_crc: bool) -> list[tuple[str, int]]:
         """Each range's digest, and its CRC32 or 0, from one pass over its bytes."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
@@ -56,9 +56,10 @@ class PackPlan:
         for position, chunk in enumerate(chunks):
             if chunk.digest not in stored:
                 first.setdefault(chunk.digest, position)
-        self.size = sum(chunks[position].size for position in first.values())
+        # In bytes.
+        self.left = sum(chunks[position].size for position in first.values())
         self._chunks = chunks
-        self._largest = min(PACK_BYTES, max(_MIN_PACK_BYTES, 0 if compress else self.size // _PACKS_WANTED))
+        self._largest = min(PACK_BYTES, max(_MIN_PACK_BYTES, 0 if compress else self.left // _PACKS_WANTED))
         self._queues = [
             deque(position for digest, position in first.items() if (digest in base) == lasting)
             for lasting in (True, False)
@@ -71,6 +72,7 @@ class PackPlan:
         room = min(size, self._largest)
         while queue and len(pack) != count and not (pack and self._chunks[queue[0]].size > room):
             room -= self._chunks[queue[0]].size
+            self.left -= self._chunks[queue[0]].size
             pack.append(queue.popleft())
         return pack
 
@@ -83,16 +85,9 @@ def crc32_of(parts: Iterable[tuple[int, int]]) -> int:
     return whole
 
 
-def put_pack(
-    run: StoredRun,
-    checkpoint: str,
-    chunks: Sequence[Chunk],
-    read: Callable[[], Iterator[memoryview]],
-    crc32: int | None = None,
-) -> dict[str, Placed]:
-    """Upload the verified bytes that `read` yields, and return the place of each chunk by digest."""
-    stored = [(chunk.digest, records.RAW, chunk.size) for chunk in chunks]
-    return _put(run, checkpoint, chunks, stored, Body(sum(chunk.size for chunk in chunks), read, crc32))
+def put_pack(run: StoredRun, checkpoint: str, chunks: Sequence[Chunk], body: Body) -> dict[str, Placed]:
+    """Upload chunks as they are, and return the place of each by digest."""
+    return _put(run, checkpoint, chunks, [(chunk.digest, records.RAW, chunk.size) for chunk in chunks], body)
 
 
 def put_compressed_pack(

@@ -4,29 +4,29 @@ from collections.abc import Callable
 
 from ckptd_proto import schemes
 
-from .base import RECORD_CALLS, TRANSFERS, Body, Operation, Store
+from .base import RECORD_CALLS, TRANSFERS, Body, FileRanges, Listener, News, Operation, Store
 from .folder import FolderStore
 from .retrying import RetryingStore
 
-__all__ = ["RECORD_CALLS", "TRANSFERS", "Body", "Operation", "Store", "open_store"]
+__all__ = ["RECORD_CALLS", "TRANSFERS", "Body", "FileRanges", "Listener", "News", "Operation", "Store", "open_store"]
 
 
-def _open_s3(url: str, on_trouble: Callable[[], None], for_bulk: bool) -> Store:
+def _open_s3(url: str, listener: Listener | None) -> Store:
     # Importing boto3 is slow, and no other store needs it.
     from .s3 import S3Store, tries_from_environment
 
-    return RetryingStore(S3Store(url, for_bulk=for_bulk), tries_from_environment(), on_trouble)
+    return RetryingStore(S3Store(url, listener), tries_from_environment(), listener)
 
 
-_OPENERS: dict[schemes.Scheme | None, Callable[[str, Callable[[], None], bool], Store]] = {
-    None: lambda url, *_: FolderStore(url),
+_OPENERS: dict[schemes.Scheme | None, Callable[[str, Listener | None], Store]] = {
+    None: FolderStore,
     schemes.S3: _open_s3,
 }
 
 
-def open_store(url: str, on_trouble: Callable[[], None] = lambda: None, *, for_bulk: bool = False) -> Store:
+def open_store(url: str, listener: Listener | None = None) -> Store:
     """`url` is as `places.store_url` returns it. Nothing is contacted yet.
 
-    `for_bulk` is for a transfer worker: it has many connections, each maybe slow, to a store that is known to work.
+    Only a transfer worker has a `listener`. It has many connections, each maybe slow, to a store that is known to work.
     """
-    return _OPENERS[schemes.of(url)](url, on_trouble, for_bulk)
+    return _OPENERS[schemes.of(url)](url, listener)

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ckptd_proto.limits import MAX_RECORD_BYTES
 
@@ -12,8 +12,19 @@ from ..errors import Corrupt, StoreError
 # At once, in one process. The transfer engine goes beyond that with workers.
 TRANSFERS = 8
 RECORD_CALLS = 16
+_FIRST_BYTES = 128 << 10
 
 Operation = Literal["list", "put", "get", "delete"]
+# Of a call under way: it has moved its first bytes, or the store has turned a try away.
+News = Literal["flowing", "throttled"]
+# It is called in the calling thread.
+Listener = Callable[[News], None]
+
+
+class FileRanges(NamedTuple):
+    fd: int
+    # Each is an offset and a size.
+    ranges: Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -24,10 +35,29 @@ class Body:
     parts: Callable[[], Iterator[bytes | memoryview]]
     # If it is known already, which spares the store a pass over the bytes.
     crc32: int | None = None
+    # The same bytes, unverified. Only a store that is known to check `crc32` may send these in place of `parts`.
+    file: FileRanges | None = None
 
     @classmethod
     def of(cls, data: bytes) -> "Body":
         return cls(len(data), lambda: iter([data]))
+
+    def sent(self, listener: Listener | None) -> Iterator[bytes | memoryview]:
+        """The parts, for the pass that sends them."""
+        for number, part in enumerate(self.parts()):
+            if listener and number == 1:
+                listener("flowing")
+            yield part
+
+
+def fill(into: memoryview, read_into: Callable[[memoryview], int], listener: Listener | None) -> int:
+    """Read until `into` is full or the source ends, and return the size."""
+    done = 0
+    while done < len(into) and (count := read_into(into[done:] if done or not listener else into[:_FIRST_BYTES])):
+        if listener and not done:
+            listener("flowing")
+        done += count
+    return done
 
 
 class Store(abc.ABC):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import NotFound, StoreError
-from .base import Body, Store
+from .base import Body, Listener, Store, fill
 
 _PARTIAL = ".ckptd-partial-"
 _TRIES = 5
@@ -49,8 +49,9 @@ def _files(entries: Sequence[os.DirEntry[str]], prefix: str) -> Iterator[tuple[s
 
 
 class FolderStore(Store):
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, listener: Listener | None = None) -> None:
         self.url = url
+        self._listener = listener
         self._root = Path(url)
 
     @contextlib.contextmanager
@@ -101,7 +102,7 @@ class FolderStore(Store):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "xb") as file:
-                for part in body.parts():
+                for part in body.sent(self._listener):
                     file.write(part)
                 file.flush()
                 os.fsync(file.fileno())
@@ -120,7 +121,7 @@ class FolderStore(Store):
     def read_into(self, key: str, offset: int, into: memoryview) -> int:
         with self._errors("read", key), open(self._root / key, "rb") as file:
             file.seek(offset)
-            return file.readinto(into)
+            return fill(into, file.readinto, self._listener)
 
     def list(self, prefix: str) -> dict[str, int]:
         with self._errors("list", prefix):

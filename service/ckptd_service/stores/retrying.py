@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ..errors import StoreError
-from .base import Body, Operation, Store
+from .base import Body, Listener, Operation, Store
 
 TRIES = 10
 _FIRST_PAUSE = 0.1
@@ -21,11 +21,10 @@ T = TypeVar("T")
 class RetryingStore(Store):
     """Every call of a store is safe to repeat. A refusal is not repeated, as it would only come again."""
 
-    def __init__(self, inner: Store, tries: int | None, on_trouble: Callable[[], None] = lambda: None) -> None:
-        """`on_trouble` is called, in the calling thread, for each try that finds the store busy or out of reach."""
+    def __init__(self, inner: Store, tries: int | None, listener: Listener | None = None) -> None:
         self.url = inner.url
         self.wants_crc32 = inner.wants_crc32
-        self._on_trouble = on_trouble
+        self._listener = listener
         self._inner = inner
         self._tries = tries or TRIES
 
@@ -39,7 +38,8 @@ class RetryingStore(Store):
                 deadline = deadline or time.monotonic() + _PATIENCE
                 if error.cause == "refused":
                     raise
-                self._on_trouble()
+                if self._listener:
+                    self._listener("throttled")
                 if not next(tries_left) or time.monotonic() > deadline:
                     raise
             # At random, so that calls that failed together do not all come back together.

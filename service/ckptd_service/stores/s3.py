@@ -4,8 +4,6 @@ import base64
 import contextlib
 import functools
 import hashlib
-import http.client
-import io
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,17 +18,18 @@ from zlib_ng import zlib_ng
 
 from ckptd_proto import schemes
 
-from ..errors import NotFound, ServiceError, StoreError
+from ..errors import NotFound, StoreError
 from ..logs import scrub
-from .base import RECORD_CALLS, TRANSFERS, Body, Operation, Store
+from . import s3_http
+from .base import RECORD_CALLS, TRANSFERS, Body, FileRanges, Listener, Operation, Store
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
     from mypy_boto3_s3.type_defs import ListObjectsV2OutputTypeDef
 
 _BATCH = 1000
+_PROBE = ".probe"
 # urllib3 gives each write of a body no longer than a connection gets to open.
-_WRITE_BYTES = 512 << 10
 _CONNECT_SECONDS, _BULK_CONNECT_SECONDS = 5, 60
 _BULK_CONNECTIONS = 1024
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "RequestExpired"}
@@ -46,42 +45,6 @@ _ACTIONS = {"list": "s3:ListBucket", "put": "s3:PutObject", "get": "s3:GetObject
 T = TypeVar("T")
 
 
-class _Reader(io.RawIOBase):
-    """A `Body` as the rewindable file that botocore wants, without a copy."""
-
-    def __init__(self, body: Body) -> None:
-        self._body = body
-        self.error: ServiceError | None = None
-        self.seek(0)
-
-    def __len__(self) -> int:
-        return self._body.size
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if offset != 0 or whence != io.SEEK_SET:
-            raise io.UnsupportedOperation("a body can only be rewound")
-        parts = (memoryview(part) for part in self._body.parts())
-        self._parts = (part[at : at + _WRITE_BYTES] for part in parts for at in range(0, len(part), _WRITE_BYTES))
-        self._position = 0
-        return 0
-
-    def read(self, size: int = -1) -> Any:
-        # Large pieces, whatever `size` is: the callers loop until the end, and small writes cost CPU.
-        try:
-            part = next(self._parts, b"")
-        except ServiceError as error:
-            self.error = error
-            raise
-        self._position += len(part)
-        return part
-
-
 def _code(error: boto_errors.ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
 
@@ -90,46 +53,10 @@ def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def _drain(body: Any, into: memoryview, *, whole: bool) -> int:
-    """botocore and urllib3 would each copy the bytes, even in their `readinto`. The response below them does not."""
-    wrapper = getattr(body, "_raw_stream", None)
-    response, done = getattr(wrapper, "_fp", None), 0
-    with contextlib.closing(body):
-        if whole and wrapper and isinstance(response, http.client.HTTPResponse):
-            while done < len(into) and (count := response.readinto(into[done:])):
-                done += count
-            if done == len(into):
-                wrapper.release_conn()
-        else:
-            while done < len(into) and (data := body.read(min(len(into) - done, 1 << 20))):
-                into[done : done + len(data)] = data
-                done += len(data)
-    return done
-
-
 def _add_content_md5(request: Any, **_: object) -> None:
     # Older servers demand it of a batch delete, and botocore no longer sends it.
     if "Content-MD5" not in request.headers:
         request.headers["Content-MD5"] = _base64(hashlib.md5(request.body, usedforsecurity=False).digest())
-
-
-def _drop_needless_expect(request: Any, **_: object) -> None:
-    # Older botocores send it for an empty object too, and then misread the next answer on that connection.
-    if str(request.headers.get("Content-Length")) == "0":
-        del request.headers["Expect"]
-
-
-def _load_authorities_once(client: Any) -> None:
-    """botocore parses its whole bundle of certificates for each new connection, at 20 ms and more of CPU."""
-    with contextlib.suppress(AttributeError, KeyError):
-        context = client._endpoint.http_session._manager.connection_pool_kw["ssl_context"]
-        load, lock = functools.cache(context.load_verify_locations), threading.Lock()
-
-        def load_once(*places: object) -> None:
-            with lock:
-                load(*places)
-
-        context.load_verify_locations = load_once
 
 
 @functools.cache
@@ -159,9 +86,9 @@ def tries_from_environment() -> int | None:
 class S3Store(Store):
     wants_crc32 = True
 
-    def __init__(self, url: str, *, for_bulk: bool = False) -> None:
+    def __init__(self, url: str, listener: Listener | None = None) -> None:
         self.url = url
-        self._for_bulk = for_bulk
+        self._listener = listener
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix and prefix + "/"
         for name in schemes.S3.endpoint_variables:
@@ -171,17 +98,21 @@ class S3Store(Store):
         self._clients: dict[bool, S3Client] = {}
         # Whether the server checks CRC32. If not, uploads carry MD5 and are signed, which costs more CPU.
         self._checks_crc = True
-        self._has_worked = for_bulk
-        if for_bulk:
+        # Whether it has been seen to refuse a wrong one, as some servers only repeat it.
+        self._refuses_wrong_crc: bool | None = None
+        self._probing = threading.Lock()
+        self._can_sendfile = False
+        self._has_worked = listener is not None
+        if listener:
             _describe_s3()
 
     def _client(self, signed: bool) -> "S3Client":
         with self._lock:
             if signed not in self._clients:
                 config = botocore.config.Config(
-                    connect_timeout=_BULK_CONNECT_SECONDS if self._for_bulk else _CONNECT_SECONDS,
+                    connect_timeout=_BULK_CONNECT_SECONDS if self._listener else _CONNECT_SECONDS,
                     read_timeout=60,
-                    max_pool_connections=_BULK_CONNECTIONS if self._for_bulk else 2 * TRANSFERS + RECORD_CALLS,
+                    max_pool_connections=_BULK_CONNECTIONS if self._listener else 2 * TRANSFERS + RECORD_CALLS,
                     # `RetryingStore` repeats the calls, also those that break off in the middle of a body.
                     retries={"mode": "standard", "total_max_attempts": 1},
                     request_checksum_calculation="when_required",
@@ -190,8 +121,9 @@ class S3Store(Store):
                 )
                 client = cast("S3Client", new_session().create_client("s3", config=config))
                 client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
-                client.meta.events.register("before-sign.s3.PutObject", _drop_needless_expect)
-                _load_authorities_once(client)
+                client.meta.events.register("before-sign.s3.PutObject", s3_http.drop_needless_expect)
+                s3_http.load_authorities_once(client)
+                self._can_sendfile = s3_http.allow_sendfile(client)
                 self._clients[signed] = client
             return self._clients[signed]
 
@@ -275,19 +207,39 @@ class S3Store(Store):
             crc = functools.reduce(lambda so_far, part: zlib_ng.crc32(part, so_far), body.parts(), 0)
         checksum = _base64(crc.to_bytes(4, "big"))
         try:
+            file = body.file if body.crc32 is not None and self._vouches_for_bytes(key) else None
             # A server that does not repeat the checksum has not checked it.
-            return self._put(key, body, signed=False, ChecksumCRC32=checksum) == checksum
+            return self._put(key, body, signed=False, file=file, ChecksumCRC32=checksum) == checksum
         except boto_errors.ClientError as error:
             if _code(error) in _WRONG_CHECKSUM and body.crc32 is not None:
-                # If it is the given checksum that is wrong, every later try would fail too.
+                # Taking it anew names a damaged slot, and mends a checksum that was itself wrong.
                 return self._put_with_crc(key, Body(body.size, body.parts))
             if _code(error) not in _UNSUPPORTED:
                 raise
             return False
 
-    def _put(self, key: str, body: Body, *, signed: bool, **checksum: Any) -> str | None:
+    def _vouches_for_bytes(self, key: str) -> bool:
+        """Whether a worker may send a slot's bytes unread. It asks the server once, with a checksum that is wrong."""
+        if not (self._listener and self._client(False) and self._can_sendfile):
+            return False
+        with self._probing:
+            if self._refuses_wrong_crc is None:
+                try:
+                    self._put(key + _PROBE, Body.of(b"probe"), signed=False, ChecksumCRC32=_base64(bytes(4)))
+                except boto_errors.ClientError as error:
+                    if _code(error) not in _WRONG_CHECKSUM:
+                        return False
+                    self._refuses_wrong_crc = True
+                else:
+                    self._refuses_wrong_crc = False
+                    self.delete([key + _PROBE])
+            return self._refuses_wrong_crc
+
+    def _put(
+        self, key: str, body: Body, *, signed: bool, file: FileRanges | None = None, **checksum: Any
+    ) -> str | None:
         def send(client: "S3Client") -> str | None:
-            reader = _Reader(body)
+            reader = s3_http.Reader(body, self._listener, file if self._can_sendfile else None)
             try:
                 reply = client.put_object(
                     Bucket=self._bucket,
@@ -322,7 +274,7 @@ class S3Store(Store):
                     return 0
                 raise
             size = min(reply["ContentLength"], len(into))
-            if _drain(reply["Body"], into[:size], whole=size == reply["ContentLength"]) < size:
+            if s3_http.drain(reply["Body"], into[:size], self._listener, whole=size == reply["ContentLength"]) < size:
                 raise ConnectionError("the connection closed early")
             return size
 

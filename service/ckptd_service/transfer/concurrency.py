@@ -1,18 +1,35 @@
 """Finds out how many transfers at once move the most bytes. Pure.
 
-It measures in rounds. After each it tries more connections, or fewer, and keeps the change only if that paid.
+While more connections bring more throughput, each stays as quick as it was among few. Once they only share the link or
+the CPU, each gets slower. So after each round of transfers the limit doubles if they kept their speed, and otherwise
+becomes a little more than the number of full-speed connections that they were worth.
 """
 
-FIRST = 8
-_FEWEST = 2
-# While no transfer has ended there is nothing to measure, but the wait itself shows that connections are slow.
-HURRY_SECONDS = 0.1
-_MOST_UNMEASURED = 64
-# More connections must gain this much, and fewer may lose this much.
-_GAIN, _LOSS = 1.15, 0.95
+from collections import defaultdict
+from dataclasses import dataclass
+
+FEW = 4
+# Connections that keep this share of their best speed are not yet in each other's way.
+_UNHINDERED = 0.75
+_HEADROOM = 1.5
+# After the store has asked for less, the limit does not grow for this many rounds.
 _ROUNDS_AT_REST = 8
 # A shorter transfer's time is mostly the round trip.
 _TELLING_BYTES = 1 << 20
+
+# If none of the first few transfers has ended by then, rounds would take long, and the limit grows without them.
+_SLOW_SECONDS = 0.3
+# It may be the link that is slow. So it grows only while transfers are seen to move their first bytes this soon.
+_SOON_SECONDS = 0.5
+# A limit that was found in that way is a guess. It is checked when work next begins, and then this often.
+_GUESS_SECONDS = 300.0
+
+
+@dataclass
+class _Sum:
+    count: int = 0
+    size: int = 0
+    seconds: float = 0.0
 
 
 class Concurrency:
@@ -20,68 +37,92 @@ class Concurrency:
 
     def __init__(self, most: int) -> None:
         self.most = most
-        self.limit = min(FIRST, most)
+        self.limit = min(FEW, most)
         self.round = 0
         # Of one connection lately, in bytes a second.
         self.speed: float | None = None
-        # While a change is on trial: the limit before it, and that limit's throughput.
-        self._before: tuple[int, float] | None = None
-        self._is_rising = True
-        self._rounds_to_rest = 0
-        self._forget_round()
-
-    def _forget_round(self) -> None:
-        self._count = self._throttled = 0
-        self._moved = self._seconds = 0.0
+        # Until the first round that does not raise the limit.
+        self.is_growing = True
+        # By the order of magnitude of their size: the quickest transfers, as the mean size and time of a round.
+        self._best: dict[int, tuple[float, float]] = {}
+        self._sums: dict[int, _Sum] = defaultdict(_Sum)
+        self._running = self._throttled = self._flowing = self._rounds_to_rest = 0
+        # While no transfer has ended among few: when they began, and the last guess.
+        self._trial: tuple[float, int] | None = None
+        # When the next trial is due. There is none once a limit has been measured.
+        self._next_trial: float | None = 0.0
 
     def _next_round(self, limit: int) -> None:
-        self.limit = max(min(_FEWEST, self.most), min(limit, self.most))
+        self.is_growing &= self.limit < limit
+        self.limit = max(1, min(limit, self.most))
         self.round += 1
-        self._forget_round()
+        self._sums.clear()
+        self._running = self._throttled = 0
+
+    def note_start(self, now: float) -> None:
+        """Work begins after a pause."""
+        if self._trial is None and self._next_trial is not None and now >= self._next_trial:
+            self._trial, self._flowing, self.speed = (now, self.limit), 0, None
+            self._best.clear()
+            self._next_round(FEW)
+            self.is_growing = True
 
     @property
-    def may_hurry(self) -> bool:
-        return self.speed is None and self.round == 0 and self.limit < min(self.most, _MOST_UNMEASURED)
+    def is_on_trial(self) -> bool:
+        return self._trial is not None
 
-    def hurry(self) -> None:
-        """All connections have been in use for `HURRY_SECONDS`, and no transfer has ended."""
-        if self.may_hurry:
-            self.limit = min(2 * self.limit, self.most)
+    def note_flowing(self, seconds: float) -> None:
+        """A transfer has moved its first bytes, this long after it began."""
+        self._flowing += seconds < _SOON_SECONDS
 
-    def note_done(self, round: int, size: int, seconds: float, running: int) -> None:
+    def hurry(self, now: float) -> None:
+        """All connections are in use, and more work is waiting."""
+        if self._trial and now - self._trial[0] >= _SLOW_SECONDS and 3 * self._flowing > self.limit:
+            self.limit = min(max(4 * self.limit, self._trial[1]), self.most)
+
+    def note_done(self, round: int, size: int, seconds: float, running: int, now: float) -> None:
         """`running` counts the transfers that were under way at its end, itself included."""
+        if self._trial:
+            was_checked, self._trial = self._trial[1] > FEW, None
+            if self.limit > FEW:
+                self._next_trial = now + was_checked * _GUESS_SECONDS
+            elif size >= _TELLING_BYTES:
+                self._next_trial = None
         if size < _TELLING_BYTES or seconds <= 0:
             return
         self.speed = size / seconds if self.speed is None else 0.75 * self.speed + 0.25 * size / seconds
         # With too little work to fill the connections, their number is not what limits it.
         if round != self.round or 4 * running < 3 * self.limit:
             return
-        self._count += 1
-        self._moved += size * running
-        self._seconds += seconds
-        if self._count >= max(4, self.limit // 2):
-            self._judge(self._moved / self._seconds)
+        alike = self._sums[size.bit_length() // 2]
+        alike.count, alike.size, alike.seconds = alike.count + 1, alike.size + size, alike.seconds + seconds
+        self._running += running
+        if (count := sum(each.count for each in self._sums.values())) >= (self.limit + 1) // 2:
+            self._judge(self._running / count)
 
-    def _judge(self, throughput: float) -> None:
-        before, self._before = self._before, None
-        if before and throughput < before[1] * (_GAIN if self._is_rising else _LOSS):
-            self._rest(before[0], then_rise=not self._is_rising)
-        elif self._rounds_to_rest:
-            self._rounds_to_rest -= 1
-            self._next_round(self.limit)
-        elif self.limit == (self.most if self._is_rising else min(_FEWEST, self.most)):
-            self._rest(self.limit, then_rise=not self._is_rising)
-        else:
-            self._before = self.limit, throughput
-            self._next_round(2 * self.limit if self._is_rising else 3 * self.limit // 4)
+    def _least_seconds(self, size: float) -> float:
+        """A larger transfer has at least the speed of a smaller, and a smaller takes no longer."""
+        return min(seconds * max(1, size / known) for known, seconds in self._best.values())
 
-    def _rest(self, limit: int, *, then_rise: bool) -> None:
-        self._before, self._is_rising, self._rounds_to_rest = None, then_rise, _ROUNDS_AT_REST
-        self._next_round(limit)
+    def _judge(self, running: float) -> None:
+        if self.limit <= FEW:
+            # These are the new measure, or a store that has become slower would look crowded for ever.
+            self._best.clear()
+        for magnitude, alike in self._sums.items():
+            size, seconds = alike.size / alike.count, alike.seconds / alike.count
+            if magnitude not in self._best or size / seconds > self._best[magnitude][0] / self._best[magnitude][1]:
+                self._best[magnitude] = size, seconds
+        sums = self._sums.values()
+        kept = sum(s.count * self._least_seconds(s.size / s.count) for s in sums) / sum(s.seconds for s in sums)
+        limit = 2 * self.limit if kept >= _UNHINDERED else max(FEW, int(_HEADROOM * kept * running))
+        if self._rounds_to_rest:
+            self._rounds_to_rest, limit = self._rounds_to_rest - 1, min(limit, self.limit)
+        self._next_round(min(limit, self.most))
 
     def note_throttled(self, round: int) -> None:
         """The store turned a request away. A stray error among many connections is normal, and changes nothing."""
         if round == self.round:
             self._throttled += 1
             if self._throttled >= max(2, self.limit // 16):
-                self._rest(self.limit // 2, then_rise=True)
+                self._trial, self._next_trial, self._rounds_to_rest = None, None, _ROUNDS_AT_REST
+                self._next_round(max(2, self.limit // 2))

@@ -24,6 +24,8 @@ from .workers import Workers
 MAX_CHUNKS = 256
 # A request should take about this long: long enough to be worth its cost, and short enough not to end a flush alone.
 _REQUEST_SECONDS = 1.0
+# It is less while the number of connections grows, as each step waits for the last one's requests.
+_ROUND_SECONDS = 0.25
 # Under a cap on bandwidth, a transfer still runs at the link's speed, so each takes only this long a share of the cap.
 _BURST_SECONDS = 0.1
 _RANGE_BYTES = 16 << 20
@@ -39,33 +41,35 @@ class Engine:
         self.allowance = allowance
         self.outward, self.inward = Pace(allowance.bandwidth), Pace(allowance.bandwidth)
         to_store = Connections(allowance.connections)
-        self.uploads = Gate(to_store, allowance.memory, adapts=True)
-        self.downloads = Gate(to_store, allowance.memory, adapts=True)
+        self.uploads = Gate(to_store, allowance.memory)
+        self.downloads = Gate(to_store, allowance.memory)
         # Two, as a line that this node has dialled waits for the other end to answer it.
-        self.dials = Gate(Connections(allowance.streams), allowance.memory, adapts=False)
-        self._answers = Gate(Connections(2 * allowance.streams), allowance.memory, adapts=False)
+        self.dials = Gate(Connections(allowance.streams), allowance.memory)
+        self._answers = Gate(Connections(2 * allowance.streams), allowance.memory)
         self.workers = Workers(Tools(store, tls), allowance.workers, self._fit_gates)
         self._meter = meter
         self._fit_gates()
 
     def _fit_gates(self) -> None:
         for gate in (self.uploads, self.downloads):
-            gate.ceiling = self.allowance.connections if self.workers.ready else TRANSFERS
+            gate.fixed = None if self.workers.ready else TRANSFERS
             gate.wake()
 
     def _within_burst(self, size: float) -> int:
         cap = self.allowance.bandwidth
         return max(MAX_CHUNK, int(min(size, cap * _BURST_SECONDS) if cap else size))
 
-    def _request_bytes(self, gate: Gate, most: int) -> int:
+    def _request_bytes(self, gate: Gate, most: int, left: int = 0) -> int:
         """It is little until connections have proved quick. Without workers there are too few to gain from that."""
-        speed = gate.concurrency.speed if gate.concurrency else None
-        return self._within_burst(min(most, (speed or 0) * _REQUEST_SECONDS) if self.workers.ready else most)
+        concurrency = gate.concurrency
+        suits = (concurrency.speed or 0) * (_ROUND_SECONDS if concurrency.is_growing else _REQUEST_SECONDS)
+        if not concurrency.is_growing:
+            suits = max(suits, left / (2 * concurrency.limit))
+        return self._within_burst(most if gate.fixed else min(most, suits))
 
-    @property
-    def pack_bytes(self) -> int:
-        """How much the next upload should carry."""
-        return self._request_bytes(self.uploads, PACK_BYTES)
+    def pack_bytes(self, left: int) -> int:
+        """How much the next upload should carry. With enough `left` to keep all connections busy, it is the most."""
+        return self._request_bytes(self.uploads, PACK_BYTES, left)
 
     @property
     def range_bytes(self) -> int:
@@ -78,7 +82,7 @@ class Engine:
         return self._within_burst(_LINE_BYTES)
 
     async def _run(self, job: Job[R], fds: Sequence[int], turn: Turn, on_cancel: Callable[[], None]) -> R:
-        running = asyncio.ensure_future(self.workers.run(job, fds, turn.note_throttled))
+        running = asyncio.ensure_future(self.workers.run(job, fds, turn.hear))
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:

@@ -1,13 +1,16 @@
 """Decides when each transfer may begin: by connections, by memory and by bandwidth."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
-from .concurrency import HURRY_SECONDS, Concurrency
+from ..stores import News
+from .concurrency import Concurrency
+
+# While the limit may grow with time alone.
+_LOOK_AGAIN = 0.02
 
 
 class Pace:
@@ -40,10 +43,10 @@ class Connections:
 class Gate:
     """Lets one kind of transfer through in the order of arrival. Only the event loop may touch it."""
 
-    def __init__(self, connections: Connections, memory: int, *, adapts: bool) -> None:
-        self.concurrency = Concurrency(connections.most) if adapts else None
-        # A lower limit, for as long as transfers run in the sidecar's own threads.
-        self.ceiling = connections.most
+    def __init__(self, connections: Connections, memory: int) -> None:
+        self.concurrency = Concurrency(connections.most)
+        # While this is set, it is the limit, and nothing is measured.
+        self.fixed: int | None = connections.most
         self.running = self.waiting = 0
         self._connections = connections
         self._free_memory = memory
@@ -53,7 +56,7 @@ class Gate:
 
     @property
     def limit(self) -> int:
-        return min(self.ceiling, self.concurrency.limit) if self.concurrency else self.ceiling
+        return self.fixed or self.concurrency.limit
 
     def wake(self) -> None:
         for gate in self._connections.gates:
@@ -66,12 +69,9 @@ class Gate:
     async def _await_room(self, memory: int) -> None:
         while not self._has_room(memory):
             self._changed.clear()
-            concurrency = self.concurrency
-            if concurrency and concurrency.may_hurry and self.ceiling > self.running >= concurrency.limit:
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), HURRY_SECONDS)
-                    continue
-                concurrency.hurry()
+            if self.concurrency.is_on_trial and self.running >= self.concurrency.limit:
+                await asyncio.sleep(_LOOK_AGAIN)
+                self.concurrency.hurry(time.monotonic())
             else:
                 await self._changed.wait()
 
@@ -80,6 +80,8 @@ class Gate:
         self.waiting += 1
         try:
             async with self._line:
+                if not (self.running or self.fixed):
+                    self.concurrency.note_start(time.monotonic())
                 await self._await_room(memory)
                 await pace.wait(size)
                 await self._await_room(memory)
@@ -103,7 +105,7 @@ class Turn:
         self._gate = gate
         self._size = size
         self._memory = memory
-        self._round = gate.concurrency.round if gate.concurrency else 0
+        self._round = gate.concurrency.round
         self._began = time.monotonic()
 
     def __enter__(self) -> "Turn":
@@ -122,10 +124,12 @@ class Turn:
         return task
 
     def note_done(self) -> None:
-        gate = self._gate
-        if gate.concurrency and gate.ceiling >= gate.concurrency.limit:
-            gate.concurrency.note_done(self._round, self._size, time.monotonic() - self._began, gate.running)
+        gate, now = self._gate, time.monotonic()
+        if not gate.fixed:
+            gate.concurrency.note_done(self._round, self._size, now - self._began, gate.running, now)
 
-    def note_throttled(self) -> None:
-        if self._gate.concurrency:
+    def hear(self, news: News) -> None:
+        if news == "throttled":
             self._gate.concurrency.note_throttled(self._round)
+        else:
+            self._gate.concurrency.note_flowing(time.monotonic() - self._began)

@@ -18,7 +18,7 @@ from ..errors import Corrupt, NotFound
 from ..repository import download, upload
 from ..repository.run import StoredRun
 from ..repository.upload import Placed
-from ..stores import Store
+from ..stores import Body, FileRanges, Store
 from . import lines
 
 # A block, and the connection's own buffers.
@@ -79,7 +79,8 @@ class PutPack(Job[dict[str, Placed]]):
         run, read = StoredRun(tools.store, self.run), functools.partial(ChunkFile(fds[0], self.path).verified, spans)
         if self.compress:
             return upload.put_compressed_pack(run, self.checkpoint, self.chunks, read(MAX_CHUNK))
-        return upload.put_pack(run, self.checkpoint, self.chunks, read, self.crc32)
+        file = FileRanges(fds[0], [(span.offset, span.size) for span in spans])
+        return upload.put_pack(run, self.checkpoint, self.chunks, Body(self.size, read, self.crc32, file))
 
 
 @dataclass(frozen=True)

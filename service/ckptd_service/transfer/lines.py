@@ -9,7 +9,6 @@ import contextlib
 import functools
 import hmac
 import os
-import select
 import socket
 import ssl
 import struct
@@ -18,6 +17,7 @@ from dataclasses import dataclass, field
 
 import xxhash
 
+from .. import sendfile
 from ..buffer.chunk_file import BLOCK_BYTES, ChunkFile, Span
 from ..errors import Corrupt, PeerError
 
@@ -108,28 +108,14 @@ def opened(line: Line, fd: int, tls: Contexts) -> Iterator[socket.socket]:
         raise PeerError(f"the bulk connection with {line.peer} failed: {error.strerror or error}.") from None
 
 
-def _send_file(connection: socket.socket, file: ChunkFile, span: Span) -> None:
-    """With no copy through this process. `socket.sendfile` would move the file's position, which others share."""
-    writable = select.poll()
-    writable.register(connection, select.POLLOUT)
-    offset, end = span.offset, span.offset + span.size
-    while offset < end:
-        try:
-            if not (count := os.sendfile(connection.fileno(), file.fd, offset, end - offset)):
-                raise Corrupt(f"the buffer's file {file.path} is damaged: it is too short.")
-            offset += count
-        except BlockingIOError:
-            if not writable.poll(1000 * (connection.gettimeout() or 0)):
-                raise TimeoutError("timed out") from None
-
-
 def send(connection: socket.socket, file: ChunkFile, spans: Sequence[Span]) -> None:
     if isinstance(connection, ssl.SSLSocket):
         for block in file.verified(list(spans)):
             connection.sendall(block)
     else:
         for span in spans:
-            _send_file(connection, file, span)
+            if not sendfile.send(connection, file.fd, span.offset, span.size):
+                raise Corrupt(f"the buffer's file {file.path} is damaged: it is too short.")
     if _read(connection, 1) != _SOUND:
         # If the damage is in the slot, this names it.
         for _ in file.verified(list(spans)):

@@ -9,13 +9,13 @@ import pydantic
 
 from .. import errors
 from ..errors import ServiceError, StoreError
+from ..stores import News
 from .lines import Contexts
 
 # Jobs have few enough chunks to stay well below this, and below the kernel's own limit on a packet.
 MAX_BYTES = 128 << 10
 
-# A worker is ready; the store has turned one of a job's requests away; or a job has ended.
-Event = Literal["ready", "throttled", "done", "failed"]
+Event = Literal["ready", "done", "failed"] | News
 
 
 @dataclass(frozen=True)

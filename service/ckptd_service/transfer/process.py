@@ -9,9 +9,10 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast, get_args
 
 from ..logs import scrub
+from ..stores import Listener, News
 from . import messages
 from .jobs import Job
 
@@ -26,7 +27,7 @@ class WorkerDied(Exception):
 class _Pending(NamedTuple):
     result: Any
     future: asyncio.Future[Any]
-    on_throttled: Callable[[], None]
+    listener: Listener
 
 
 class WorkerProcess:
@@ -68,10 +69,10 @@ class WorkerProcess:
     def load(self) -> int:
         return len(self._pending)
 
-    def submit(self, job: Job[Any], fds: Sequence[int], on_throttled: Callable[[], None]) -> asyncio.Future[Any]:
+    def submit(self, job: Job[Any], fds: Sequence[int], listener: Listener) -> asyncio.Future[Any]:
         """`fds` must stay open until the future is done."""
         number, future = next(self._numbers), self._loop.create_future()
-        self._pending[number] = _Pending(job.result, future, on_throttled)
+        self._pending[number] = _Pending(job.result, future, listener)
         self._unsent.append((messages.packet(number, type(job).__name__, messages.dump(type(job), job)), fds))
         if len(self._unsent) == 1:
             self._send()
@@ -102,8 +103,8 @@ class WorkerProcess:
         if event == "ready":
             self.is_ready = True
             self._on_change(self)
-        elif event == "throttled":
-            self._pending[number].on_throttled()
+        elif event in get_args(News):
+            self._pending[number].listener(cast(News, event))
         elif event == "done":
             result = messages.parse(self._pending[number].result, body)
             self._pending.pop(number).future.set_result(result)

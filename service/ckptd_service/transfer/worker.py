@@ -45,7 +45,7 @@ def main(fd: int) -> None:
         with contextlib.suppress(ConnectionError):
             sidecar.send(messages.packet(number, event, body))
 
-    tools = jobs.Tools(open_store(setup.store, lambda: tell(current.number, "throttled"), for_bulk=True), setup.tls)
+    tools = jobs.Tools(open_store(setup.store, lambda news: tell(current.number, news)), setup.tls)
 
     def work(number: int, kind: str, body: bytes, fds: list[int]) -> None:
         current.number = number

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from ..stores import Listener
 from . import messages
 from .jobs import Job, Tools
 from .process import WorkerProcess
@@ -88,10 +89,10 @@ class Workers:
         self._changed.set()
         self._on_change()
 
-    async def run(self, job: Job[R], fds: Sequence[int], on_throttled: Callable[[], None]) -> R:
+    async def run(self, job: Job[R], fds: Sequence[int], listener: Listener) -> R:
         """It must not be cancelled, as the job would go on with its files. Raises `WorkerDied`."""
         if ready := self.ready:
-            result: R = await min(ready, key=lambda process: process.load).submit(job, fds, on_throttled)
+            result: R = await min(ready, key=lambda process: process.load).submit(job, fds, listener)
             return result
         return await asyncio.wrap_future(self._threads.submit(job.do, self._tools, fds))
 

@@ -227,9 +227,9 @@ class Flusher:
                 self._try_has_failed = True
                 raise
 
-        await engine.workers.await_ready(plan.size * self._attempt.seats)
+        await engine.workers.await_ready(plan.left * self._attempt.seats)
         try:
-            while positions := plan.take(engine.pack_bytes, MAX_CHUNKS):
+            while positions := plan.take(engine.pack_bytes(plan.left), MAX_CHUNKS):
                 turn = await engine.upload_turn(job := _job(slot, seal, positions))
                 if not still_due():
                     turn.end()

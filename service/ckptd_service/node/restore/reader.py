@@ -151,9 +151,6 @@ class CheckpointReader:
         await self.hold.taken()
         async with self._explained(damage):
             commit = await self._read_commit()
-            if not self._node.store_is_near:
-                # They start while the clients plan.
-                self._node.engine.workers.expect(commit.nbytes // len(commit.indexes))
             if (name := commit.layout) is None:
                 return Outline(len(commit.indexes), b"")
             size = len(commit.indexes)

@@ -59,6 +59,10 @@ class _Batch:
     # When it was last filled or handed out.
     used_at: float = 0.0
 
+    @property
+    def size(self) -> int:
+        return self.spans[-1].offset + self.spans[-1].size
+
 
 class Staged(NamedTuple):
     file: str
@@ -131,7 +135,7 @@ class Staging:
 
     @property
     def _bytes_on_their_way(self) -> int:
-        return sum(batch.slot.capacity for batch in self._batches if batch.slot and not batch.filling.done())
+        return sum(batch.size for batch in self._batches if batch.slot and not batch.filling.done())
 
     async def _fill(self, batch: _Batch, positions: Sequence[int], filler: Filler) -> Source | None:
         source = None
@@ -139,7 +143,7 @@ class Staging:
             async with self._line:
                 while self._bytes_on_their_way > filler.ahead():
                     await self._changed.wait(_LOOK_AGAIN)
-                batch.slot = await self._find_window(sum(span.size for span in batch.spans))
+                batch.slot = await self._find_window(batch.size)
             if batch.slot:
                 # The buffer's volume has failed, and the client can still have the chunks sent.
                 with contextlib.suppress(OSError, BufferFull), batch.slot.writing() as file:

@@ -108,7 +108,7 @@ class World:
         interruption()
         for pack in iter(upload.PackPlan(chunks, placed[id], earlier, compress=False).take, []):
             members = [chunks[at] for at in pack]
-            placed[id] |= upload.put_pack(run, id, members, lambda pack=pack: (memoryview(parts[at]) for at in pack))
+            placed[id] |= upload.put_pack(run, id, members, Body.of(b"".join(parts[at] for at in pack)))
         done = upload.put_index(run, shard, chunks, placed[id])
         fields = {"indexes": (done.index,), "older_packs": tuple(done.older_packs), "layout": None, "metrics": {}}
         record = CommitRecord(id=id, attempt=attempt, nbytes=sum(map(len, parts)), stored_bytes=0, saved_at=0, **fields)
