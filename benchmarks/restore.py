@@ -1,4 +1,4 @@
-"""How long a new process takes to restore, with files in the page cache."""
+"""How long a restore takes with files in the page cache: in a new process, and with all memory warm."""
 
 import logging
 import time
@@ -12,7 +12,9 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import ckptd
 
-from . import harness
+from . import harness, peers
+
+WARM_UP = 2
 
 
 def _fresh_state(config: GPT2Config) -> dict:
@@ -41,6 +43,30 @@ def _load(how: str, where: str, source: str, config: GPT2Config) -> float:
     return time.perf_counter() - began
 
 
+def _warm(file: Path, address: str, state: dict, repeats: int) -> dict[str, list[float]]:
+    """Again and again in this process, so that no method waits for memory that has never been touched."""
+
+    def load_mapped() -> None:
+        for key, saved in torch.load(file, mmap=True).items():
+            for live, tensor in zip(*map(harness.tensors_of, ({key: state[key]}, {key: saved})), strict=True):
+                live.copy_(tensor)
+
+    copy, seconds = peers.warm_copy(state), defaultdict(list)
+    with ckptd.Checkpointer("run", address=address) as ckpt:
+        methods = {
+            "warm copy": lambda: copy(0),
+            "torch.load": lambda: torch.load(file),
+            "torch.load, mapped and copied": load_mapped,
+            "ckptd, from memory": lambda: ckpt.restore(state),
+        }
+        for _ in range(WARM_UP + repeats):
+            for name, method in methods.items():
+                # The first call frees the pages that the second then finds warm.
+                method()
+                seconds[name].append(harness.timed(method))
+    return {name: some[WARM_UP:] for name, some in seconds.items()}
+
+
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     state = harness.training_state(tiny)
     torch.save(harness.plain(state), folder / "torch.pt")
@@ -61,4 +87,6 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
         for _ in range(repeats):
             for name, arguments in loaders.items():
                 seconds[name].append(harness.in_new_process(_load, *arguments, state["model"].config))
+        warmed = _warm(folder / "torch.pt", warm.address, state, repeats)
+    harness.timings(f"Restore into warm memory: {harness.describe(state)}", warmed, "warm copy")
     harness.timings(f"Restore in a new process: {harness.describe(state)}", seconds, "torch.load")

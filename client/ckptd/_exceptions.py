@@ -51,6 +51,10 @@ class NoRoom(BufferFull, Timeout):
     """A wait for room in the buffer ran out, which callers may think of as either."""
 
 
+class Stuck(Timeout):
+    """A device has not got through its work in time."""
+
+
 class Deleted(NotFound):
     """The checkpoint went after its ref was resolved."""
 

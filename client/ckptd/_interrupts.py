@@ -5,6 +5,7 @@ for good, and one that saves would meet a save that is half done. So a handler r
 the call is seen to be waiting.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
 import ctypes
@@ -30,14 +31,17 @@ _TICK, _TICK_SECONDS = signal.SIGURG, 0.02
 _LONGEST = 2.0
 _LOCKING = {"__enter__", "__exit__", "_acquire_restore", "_release_save"}
 
-_libc = ctypes.CDLL(None)
+# `_signal` is `signal` without its enums, which would take a tenth of a millisecond of each call.
+
+# Unlike CDLL it keeps the interpreter lock, which a save's background threads would take in the middle of the stall.
+_libc = ctypes.PyDLL(None)
 _action = ctypes.create_string_buffer(256)
 
 
 def _set_handler(number: int, handler: Any) -> None:
     """In Python's own table alone. The system's entry may have flags, or a C library's handler in front."""
     _libc.sigaction(number, None, _action)
-    signal.signal(number, handler)
+    _signal.signal(number, handler)
     _libc.sigaction(number, _action, None)
 
 
@@ -56,7 +60,7 @@ class _Deferral:
 
     def begin(self) -> None:
         for number in _SIGNALS:
-            handler = signal.getsignal(number)
+            handler = _signal.getsignal(number)
             # One is left over if an interruption came in the middle of `end`.
             handler = handler._handlers[number] if isinstance(handler, _Deferral) else handler
             if callable(handler):
@@ -103,7 +107,7 @@ class _Deferral:
                 due.callback(self._handlers[number], number, frame)
             # Ctrl-C's last, as it may strike at once.
             for number, handler in reversed(self._handlers.items()):
-                if signal.getsignal(number) is self:
+                if _signal.getsignal(number) is self:
                     _set_handler(number, handler)
 
 

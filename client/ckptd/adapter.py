@@ -5,13 +5,14 @@ from ._adapting.frameworks import as_name, check_hooks, needing, numbers_in
 from ._adapting.parts import PartReader
 from ._saving.arguments import SaveArguments
 from ._saving.subprocess_saver import SubprocessSaver
-from ._state.sharded import Agreed, Verbatim
+from ._state.sharded import Agreed, IfSaved, Verbatim
 from ._state.subclasses import has_subclass, plain_weight
 
 __all__ = [
     "Agreed",
     "Connector",
     "Found",
+    "IfSaved",
     "PartReader",
     "SaveArguments",
     "SubprocessSaver",

@@ -50,7 +50,7 @@ class Event:
         self.stream.synchronize()
 
     def query(self):
-        if self.owner.held.is_set() and threading.current_thread().name == "ckptd-copy":
+        if self.owner.held.is_set() and threading.current_thread().name.startswith("ckptd-copy"):
             return False
         self.stream.synchronize()
         return True

@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 from ckptd_proto import names
 
 from .._checkpointer import Checkpointer, check_fillable
-from .._exceptions import CkptdError, RunExists, StateMismatch
+from .._exceptions import CkptdError, RunExists, StateMismatch, UnsupportedValue
 from .._interrupts import deferring
 from .._loading.run_client import Ref, ref_text
+from .._log import log
 from .._models import Checkpoint
 from .._ranks.group import Group
 from .._saving.arguments import check_step
@@ -89,6 +90,18 @@ class Connector:
                 f"run {self.run!r} already has checkpoints. {remedy} to continue it, choose another run name, "
                 "or make the Checkpointer with start_over=True."
             ) from None
+
+    def prepare(self, state: Mapping[Any, Any]) -> None:
+        """As `Checkpointer.prepare`, for a state that is only much like the one to be saved. So it raises nothing.
+
+        Call it once the run has been resumed, or is known to start from nothing.
+        """
+        try:
+            self._ckpt.prepare(state)
+        except UnsupportedValue as error:
+            log.debug("the buffer was not prepared: %s", error)
+        except CkptdError as error:
+            log.warning("the buffer could not be prepared for the first save: %s", error)
 
     def find(self, ref: Ref = "latest") -> Found:
         """Look a checkpoint up, and leave the run where it is. Every rank calls it, and all get the same.

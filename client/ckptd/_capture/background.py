@@ -55,11 +55,17 @@ class Background:
         self._placed, self._queued, self._done = threading.Event(), threading.Event(), threading.Event()
 
     def start(
-        self, capture: Capture, destination: Destination, blobs: Sequence[int], after: copy.Events, begun: copy.Events
+        self,
+        worker: _threads.Worker,
+        capture: Capture,
+        destination: Destination,
+        blobs: Sequence[int],
+        after: copy.Events,
+        begun: copy.Events,
     ) -> None:
         """`after` marks the moment of the save, and `begun` the end of any copies that were queued at once."""
         gate.pending.append(self)
-        _threads.start_finishing("copy", lambda: self._run(capture, destination, blobs, after, begun))
+        worker.start(lambda: self._run(capture, destination, blobs, after, begun))
 
     def _run(
         self, capture: Capture, destination: Destination, blobs: Sequence[int], after: copy.Events, begun: copy.Events
@@ -77,7 +83,7 @@ class Background:
             self._check()
         except Exception as error:
             self._error = error
-            copy.drain(capture.flat.tensors)
+            copy.drain(capture.lanes, destination, error, self._timeout)
         finally:
             self._end()
 
@@ -90,7 +96,7 @@ class Background:
             event.set()
 
     def abort(self) -> None:
-        """For a save that was interrupted: return once the thread has ended, or can no longer begin."""
+        """For a save that was interrupted: return once the copy has ended, or can no longer begin."""
         if self._claimed.acquire(blocking=False):
             self._end()
         # The interruption is the error to show.

@@ -15,6 +15,7 @@ from .._state.flat import Flat
 from .._state.memo import to_json
 from .._state.paths import Path, show
 from .._transports.area import Area
+from . import copy
 from .arrangement import Arrangement, Blob, SharedOutline
 
 _LARGE_TENSOR = 1 << 20
@@ -81,6 +82,7 @@ class CopyPlan:
 class Capture:
     def __init__(self, flat: Flat, previous: CopyPlan | None) -> None:
         self.flat = flat
+        self.lanes = copy.lanes(flat.tensors)
         self.plan = previous if previous and previous.fits(flat) else CopyPlan(flat)
         self.tree = f'{{"tensors":{self.plan.table(flat)},"state":{to_json(flat.tree)}}}'.encode()
         if (largest := max(len(self.tree), len(self.plan.arrangement.piece_list))) > MAX_TREE_BYTES:

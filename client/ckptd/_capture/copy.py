@@ -7,16 +7,21 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from .._exceptions import Stuck
 from .._transports.area import Area
+from .._transports.base import Filler
+from .._transports.destination import Destination
+from . import cuda
 from . import device as devices
 
 _COMMON = {torch.float32, torch.bfloat16, torch.float16, torch.int64}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_DTYPE, _IS_CPU = operator.attrgetter("dtype"), operator.attrgetter("is_cpu")
+_DTYPE, _DEVICE, _IS_CPU = map(operator.attrgetter, ("dtype", "device", "is_cpu"))
 # From this size on torch would use a team of threads.
 _PARALLEL_BYTES = 64 << 10
 
 Tensors = Sequence[torch.Tensor]
+Lanes = Mapping[torch.device, devices.Lane]
 Events = Mapping[devices.Lane, devices.Mark]
 
 
@@ -55,20 +60,24 @@ def _with_one_core(targets: Tensors, sources: Tensors) -> None:
         _with_all_cores(*zip(*rest, strict=True))
 
 
-def lanes(tensors: Tensors) -> dict[torch.device, devices.Lane]:
+def lanes(tensors: Tensors) -> Lanes:
     if all(map(_IS_CPU, tensors)):
         return {}
-    return {device: lane for device in {t.device for t in tensors} if (lane := devices.lane_of(device))}
+    return {device: lane for device in dict.fromkeys(map(_DEVICE, tensors)) if (lane := devices.lane_of(device))}
 
 
-def mark(tensors: Tensors) -> Events:
-    """The moment of a save on each device. Call it in the thread that queued the work on these tensors."""
-    return {lane: lane.mark() for lane in lanes(tensors).values()}
+def mark(used: Lanes, patience: float) -> Events:
+    """The moment of a save on each device. Call it in the thread that queued the work on its tensors."""
+    return {lane: lane.mark(patience) for lane in used.values()}
 
 
-def pin(area: Area, tensors: Tensors) -> None:
-    for device in lanes(tensors):
-        devices.pin(area, device)
+def filler(used: Lanes) -> Filler:
+    return Filler(any(map(cuda.can_pin, used)), cuda.nearest_numa_node(next(iter(used), None)))
+
+
+def pin(area: Area, used: Lanes) -> None:
+    for device in used:
+        cuda.pin(area, device)
 
 
 def start(area: Area, targets: Tensors, sources: Tensors, after: Events, *, in_background: bool = False) -> Events:
@@ -82,7 +91,10 @@ def start(area: Area, targets: Tensors, sources: Tensors, after: Events, *, in_b
         for device, pairs in groups.items():
             some, theirs = zip(*pairs, strict=True)
             if lane := devices.lane_of(device):
-                devices.pin(area, device)
+                cuda.pin(area, device)
+                if cuda.can_pin(device) and not area.is_pinned:
+                    # The copy itself would wait for this, with no deadline.
+                    after[lane].synchronize()
                 ends[lane] = lane.copy(_exact(some, theirs), after[lane])
             elif device.type == "cpu":
                 targets, sources = some, theirs
@@ -99,7 +111,12 @@ def finish(ends: Events) -> None:
         event.synchronize()
 
 
-def drain(tensors: Tensors) -> None:
+def drain(used: Lanes, destination: Destination, error: BaseException, patience: float) -> None:
     """After a failure: a copy that is still queued would land in whatever the slot holds next."""
-    for lane in lanes(tensors).values():
-        lane.drain()
+    try:
+        is_safe = all(lane.drain(0 if isinstance(error, Stuck) else patience) for lane in used.values())
+    except BaseException:
+        destination.spoil()
+        raise
+    if not is_safe:
+        destination.spoil()

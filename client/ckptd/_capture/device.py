@@ -1,4 +1,4 @@
-"""All that is particular to accelerators: side streams, events and pinned memory."""
+"""Side streams and events, on any kind of accelerator."""
 
 import contextlib
 import functools
@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 import torch
 
-from .._log import log
-from .._transports.area import Area
+from .._exceptions import Stuck
+from . import cuda
 
-_PORTABLE = 1
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
+# A wait looks again after a hundredth of the time that it has taken so far, within these bounds.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.005
 _GRAPHS = ("cuda", "CUDAGraph"), ("xpu", "XPUGraph"), ("accelerator", "Graph")
 
 # Events are reused and never destroyed: in a new thread, that would cost a context on device 0.
@@ -28,7 +28,9 @@ def _in_main_thread() -> bool:
 class Mark:
     """The point behind all that a stream has queued so far. Any thread may wait for it, or drop it."""
 
-    def __init__(self, stream: torch.Stream) -> None:
+    def __init__(self, stream: torch.Stream, patience: float) -> None:
+        self.patience = patience
+        self._device = stream.device
         self._spare = _spare_events[stream.device]
         try:
             self.event = self._spare.pop()
@@ -41,14 +43,16 @@ class Mark:
             self._spare.append(self.event)
 
     def synchronize(self) -> None:
-        if _in_main_thread():
-            self.event.synchronize()
-            return
-        # The event's own wait spins, which would take a core from training.
-        pause = _FIRST_PAUSE
+        """Raises `Stuck`. The event's own wait has no deadline, and spins, which would take a core from training."""
+        cuda.stand_aside(self._device)
+        began = time.monotonic()
         while not self.event.query():
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            if (waited := time.monotonic() - began) >= self.patience:
+                raise Stuck(
+                    f"{self._device} has not got through its queued work after {self.patience:g} s. "
+                    "It may be in a collective that another rank never joined."
+                )
+            time.sleep(min(max(waited / 100, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
 
 class Lane:
@@ -58,9 +62,9 @@ class Lane:
         self._device = device
         self._stream = torch.Stream(device=device)
 
-    def mark(self) -> Mark:
-        """Behind all that this thread has queued on the device."""
-        return Mark(torch.accelerator.current_stream(self._device))
+    def mark(self, patience: float) -> Mark:
+        """Behind all that this thread has queued on the device. `patience` bounds each wait for it, in seconds."""
+        return Mark(torch.accelerator.current_stream(self._device), patience)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
@@ -69,6 +73,7 @@ class Lane:
         before = torch.accelerator.current_stream() if _in_main_thread() else None
         own = torch.accelerator.current_stream(self._device)
         torch.accelerator.set_stream(self._stream)
+        cuda.stand_aside(self._device)
         try:
             yield
         finally:
@@ -81,12 +86,21 @@ class Lane:
             after.event.wait(self._stream)
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
-            return Mark(self._stream)
+            return Mark(self._stream, after.patience)
 
-    def drain(self) -> None:
-        """Wait for every copy that was queued. A device that has failed runs no more of them."""
-        with contextlib.suppress(RuntimeError), self._current():
-            self._stream.synchronize()
+    def read(self, number: torch.Tensor) -> float:
+        """For a tensor that is ready. On the default stream this would wait for all of the trainer's work."""
+        with self._current():
+            return float(number)
+
+    def drain(self, patience: float) -> bool:
+        """Wait for every copy that was queued, and return whether they ended. A device that has failed runs no more."""
+        try:
+            with contextlib.suppress(RuntimeError), self._current():
+                Mark(self._stream, patience).synchronize()
+        except Stuck:
+            return False
+        return True
 
     def hold_back(self, mark: Mark) -> None:
         """Have what this thread queues from now on wait for `mark`. The thread itself goes on."""
@@ -117,30 +131,9 @@ def lane_of(device: torch.device) -> Lane | None:
 
 
 @functools.cache
-def _warn_unpinned(reason: str) -> None:
-    log.warning("the buffer could not be pinned (%s), so copies from the device are slower.", reason)
-
-
-def pin(area: Area, device: torch.device) -> None:
-    """Let the device write straight into `area`, for as long as that is mapped. Only CUDA has a call for it."""
-    if area.pinning_tried or device.type != "cuda" or torch.version.hip:
-        return
-    area.pinning_tried = True
-    runtime, address = torch.cuda.cudart(), area.bytes.ctypes.data
-    with torch.cuda.device(device):
-        error = runtime.cudaHostRegister(address, len(area.bytes), _PORTABLE)
-        if int(error) == 0:
-            area.before_unmapping(functools.partial(_unpin, address, device))
-            return
-        # The error stays pending, and would surface in the user's next kernel. This one takes it instead.
-        with contextlib.suppress(RuntimeError):
-            torch.zeros(1, device=device).add_(1)
-    _warn_unpinned(str(error))
-
-
-def _unpin(address: int, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.cudart().cudaHostUnregister(address)
+def metrics_lane_of(device: torch.device) -> Lane:
+    """Another than that of the copies, where a later save may be waiting for the trainer."""
+    return Lane(device)
 
 
 def staging(size: int) -> memoryview:

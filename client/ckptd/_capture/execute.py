@@ -9,34 +9,34 @@ from .capture import Capture
 from .overlap import CopySchedule
 
 
-def at_once(capture: Capture, destination: Destination) -> None:
+def at_once(capture: Capture, destination: Destination, timeout: float) -> None:
     """When it returns the tensors may change, on whatever device and stream."""
     area = destination.area()
     try:
-        ends = copy.start(area, *capture.pairs(area), copy.mark(capture.flat.tensors))
+        ends = copy.start(area, *capture.pairs(area), copy.mark(capture.lanes, timeout))
         capture.write_rest(area)
         copy.finish(ends)
-    except BaseException:
-        copy.drain(capture.flat.tensors)
+    except BaseException as error:
+        copy.drain(capture.lanes, destination, error, timeout)
         raise
 
 
 def overlapped(capture: Capture, destination: Destination, schedule: CopySchedule) -> Background:
-    """Secure the tensors that may change at any moment, and start a thread for the rest."""
+    """Secure the tensors that may change at any moment, and leave the rest to the copying thread."""
     tensors, background = capture.flat.tensors, Background(capture, schedule.watched, schedule.timeout)
     try:
         with torch.inference_mode():
             for source in schedule.clone:
                 tensors[source] = tensors[source].clone()
         area = destination.area() if schedule.reserves_now else None
-        after = copy.mark(tensors)
+        after = copy.mark(capture.lanes, schedule.timeout)
         begun = copy.start(area, *capture.pairs(area, schedule.now), after) if area else {}
         # Not even these hold the host up: the device's next work is put behind them.
         for lane, event in begun.items():
             lane.hold_back(event)
-        background.start(capture, destination, schedule.later, after, begun)
-    except BaseException:
+        background.start(schedule.worker, capture, destination, schedule.later, after, begun)
+    except BaseException as error:
         background.abort()
-        copy.drain(tensors)
+        copy.drain(capture.lanes, destination, error, schedule.timeout)
         raise
     return background

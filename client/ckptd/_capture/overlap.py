@@ -1,13 +1,15 @@
 """Decides which tensors only an optimizer's step changes, and so may be left to a background copy."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from .._log import log
-from .._state.flat import Flat
+from .._state.flat import PLAIN_TENSORS, Flat
 from .._state.optimizer import innermost, parameters_of
+from .._threads import Worker
 from . import copy
 from .background import Background, address_of, addresses_of, gate, local_tensors
 from .capture import Capture, CopyPlan
@@ -30,6 +32,7 @@ class CopySchedule:
     # The live tensors that may not change until the copy has ended, and how long a step may wait for that.
     watched: list[torch.Tensor]
     timeout: float
+    worker: Worker
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,13 @@ class Overlap:
         self._last: tuple[object, _Split] | None = None
         self._previous: tuple[CopyPlan, Background] | None = None
         self._open = True
+        self._worker = Worker("copy")
         gate.open()
 
     def close(self) -> None:
         if self._open:
             self._open = False
+            self._worker.close()
             gate.close()
 
     def _say(self, reason: str) -> None:
@@ -91,9 +96,11 @@ class Overlap:
             self._say("everything is copied at once, as the state has no optimizer to wait for the copy.")
         for optimizer in flat.optimizers:
             if (parameters := parameters_of(optimizer)) and self._is_gated(optimizer, parameters):
-                entries = (entry.values() for entry in optimizer.state.values() if isinstance(entry, dict))
+                entries = [entry.values() for entry in optimizer.state.values() if isinstance(entry, dict)]
+                values = list(itertools.chain.from_iterable(entries))
+                is_plain = PLAIN_TENSORS.issuperset(map(type, values))
                 watched += parameters
-                watched += [value for values in entries for value in values if isinstance(value, torch.Tensor)]
+                watched += values if is_plain else [value for value in values if isinstance(value, torch.Tensor)]
         return watched
 
     def _renormalized(self, flat: Flat) -> set[int]:
@@ -133,8 +140,12 @@ class Overlap:
         return self._last[1], watched
 
     def prepare(self, capture: Capture) -> None:
-        """Work the split out ahead of the first save."""
-        self._divide(capture)
+        """Work the split out ahead of the first save. Why it would copy at once may be past by then, so is not said."""
+        speaks, self._speaks = self._speaks, False
+        try:
+            self._divide(capture)
+        finally:
+            self._speaks = speaks
 
     def decide(self, capture: Capture) -> CopySchedule | None:
         """`None` means that everything must be copied at once."""
@@ -146,8 +157,8 @@ class Overlap:
             return None
         if is_steady and split.aside is not None:
             everything = range(len(capture.plan.sources))
-            return CopySchedule(False, split.aside, (), everything, watched, self._timeout)
-        return CopySchedule(True, (), split.now, split.later, watched, self._timeout)
+            return CopySchedule(False, split.aside, (), everything, watched, self._timeout, self._worker)
+        return CopySchedule(True, (), split.now, split.later, watched, self._timeout, self._worker)
 
     def note_copy(self, plan: CopyPlan, background: Background | None) -> None:
         self._previous = (plan, background) if background else None

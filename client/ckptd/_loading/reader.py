@@ -14,6 +14,7 @@ import xxhash
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from .. import _collector
 from .._capture import copy, device
 from .._capture.arrangement import LARGE
 from .._capture.copy import as_integers
@@ -45,9 +46,9 @@ class _Scatter:
     """Puts chunks where they go. Each reading thread has its own stream to each device, so while one thread's
     chunk is on its way there, the others read and verify theirs."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], timeout: float) -> None:
         # What the caller has queued on these tensors comes first.
-        self.after = {where: lane.mark() for where, lane in copy.lanes(tensors).items()}
+        self.after = {where: lane.mark(timeout) for where, lane in copy.lanes(tensors).items()}
         self._local = threading.local()
 
     def __call__(self, targets: Sequence[_Span | _Block], chunk: memoryview) -> None:
@@ -165,6 +166,12 @@ class Reader:
                 offset += box.volume * width
 
     def read(self, reads: Sequence[Read]) -> None:
+        scatter = _Scatter([read.tensor for read in reads], self._fetcher.timeout)
+        with _collector.paused():
+            jobs = self._jobs(reads, scatter)
+        self._fetcher.fetch(jobs, device.staging if scatter.after else None)
+
+    def _jobs(self, reads: Sequence[Read], scatter: _Scatter) -> list[Job]:
         targets: dict[tuple[int, int], list[_Span | _Block]] = defaultdict(list)
         for read in reads:
             found = 0
@@ -177,11 +184,11 @@ class Reader:
                         targets[piece.rank, position].append(target)
             if found != read.box.volume:
                 raise Corrupt(f"the pieces of a {read.stored} tensor do not cover it.")
-        jobs, scatter = [], _Scatter([read.tensor for read in reads])
+        jobs = []
         for (rank, position), (first, *rest) in targets.items():
             size = self._fetcher.index(rank).reply.chunks[position].size
             if not rest and isinstance(first, _Span) and len(first.into) == size:
                 jobs.append(Job(rank, position, into=first.into))
             else:
                 jobs.append(Job(rank, position, then=functools.partial(scatter, [first, *rest])))
-        self._fetcher.fetch(jobs, device.staging if scatter.after else None)
+        return jobs

@@ -24,6 +24,7 @@ from google.protobuf import json_format
 from ckptd_proto import text
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from .. import _collector
 from .._exceptions import Corrupt, Deleted, StateMismatch
 from .._log import log
 from .._models import Checkpoint, from_message
@@ -207,7 +208,8 @@ class _Filling:
         # Even a state that asks for nothing learns whether the checkpoint can be read, and from where.
         saved.tree(saved.rank or 0)
         self._builder = Builder(saved, self._request.skip, Ranks(group.rank, group.members))
-        self._plan = RestorePlan(self._builder, self._state, resized)
+        with _collector.paused():
+            self._plan = RestorePlan(self._builder, self._state, resized)
         if self._request.rest:
             self._rest = self._builder.rest(self._state)
         return sorted(self._plan.unclaimed | self._plan.offered)

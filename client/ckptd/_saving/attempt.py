@@ -111,6 +111,7 @@ class Attempt:
     def close(self) -> None:
         self.tracker.close()
         self._watcher.stop()
+        self.sender.close()
         if self.discovery:
             self.discovery.close()
         self.transport.close()

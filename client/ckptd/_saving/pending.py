@@ -1,9 +1,11 @@
 """One save on its way into the sidecar's buffer."""
 
+import torch
+
 from ckptd_proto import names
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from .._capture import copy, execute
+from .._capture import copy, device, execute
 from .._capture.background import Background
 from .._capture.capture import Capture
 from .._capture.overlap import CopySchedule
@@ -12,6 +14,10 @@ from .._transports.base import Transport
 from .._transports.destination import Destination
 from .arguments import Labels
 from .handle import Progress
+
+
+def _number(metric: float | torch.Tensor) -> float:
+    return device.metrics_lane_of(metric.device).read(metric) if isinstance(metric, torch.Tensor) else metric
 
 
 class PendingSave:
@@ -28,7 +34,7 @@ class PendingSave:
         self._labels = labels
         # Only rank 0's are kept.
         self._metrics = labels.metrics if writer.rank == 0 else {}
-        self._metrics_ready = copy.mark(labels.on_devices)
+        self._metrics_ready = copy.mark(copy.lanes(labels.on_devices), writer.timeout)
         self._arrangement, self._tree_size = capture.plan.arrangement, len(capture.tree)
         label_bytes = names.label_bytes(self._metrics, labels.tags, labels.aliases)
         self._destination = Destination(transport, id, capture.size, label_bytes)
@@ -49,7 +55,7 @@ class PendingSave:
         if schedule:
             self.background = self.progress.copying = execute.overlapped(capture, self._destination, schedule)
         else:
-            execute.at_once(capture, self._destination)
+            execute.at_once(capture, self._destination, self._writer.timeout)
 
     def deliver(self) -> None:
         """Return once the sidecar has sealed the shard."""
@@ -73,5 +79,5 @@ class PendingSave:
             tags=labels.tags,
             persist=labels.persist,
             aliases=labels.aliases,
-            metrics={name: float(value) for name, value in self._metrics.items()},
+            metrics={name: _number(value) for name, value in self._metrics.items()},
         )

@@ -1,13 +1,12 @@
 """The part of a save that runs in the trainer's thread."""
 
-import contextlib
-import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckptd_proto import limits
 from ckptd_proto.names import CheckpointId
 
+from .. import _collector
 from .._capture import copy
 from .._capture.capture import Capture, CopyPlan
 from .._capture.overlap import Overlap
@@ -20,18 +19,6 @@ from .arguments import Labels
 from .attempt import Attempt
 from .handle import Save
 from .pending import PendingSave
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause the garbage collector, which the thousands of objects of a walk would set off inside the stall."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class Saver:
@@ -67,9 +54,9 @@ class Saver:
 
     def _capture(self, state: Mapping[Any, Any]) -> Capture:
         # Only here: while a save waits for room, other threads' garbage must still be collected.
-        with _collector_paused():
+        with _collector.paused():
             capture = Capture(flatten(state, self._ranks, self._memo, allow_pickle=self._allow_pickle), self._plan)
-        self._plan = capture.plan
+        self._plan, self.attempt.transport.filler = capture.plan, copy.filler(capture.lanes)
         for path in capture.flat.bulky:
             if path not in self._named_bulky:
                 self._named_bulky.add(path)
@@ -86,7 +73,7 @@ class Saver:
         growth = capture.flat.growth and capture.flat.growth + 4 * len(capture.tree)
         for area in self.attempt.transport.warm(capture.size, growth):
             capture.plan.views(area)
-            copy.pin(area, capture.flat.tensors)
+            copy.pin(area, capture.lanes)
         if self._overlap:
             self._overlap.prepare(capture)
 

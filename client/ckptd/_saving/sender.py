@@ -19,12 +19,13 @@ from .tracker import Tracker
 
 
 class Sender:
-    """Thread-safe. Its thread ends whenever there is nothing to send, so Python can wait for it at exit."""
+    """Thread-safe."""
 
     def __init__(self, sidecar: Sidecar, writer: pb.Writer, tracker: Tracker) -> None:
         self._sidecar = sidecar
         self._writer = writer
         self._tracker = tracker
+        self._worker = _threads.Worker("sender")
         self._changed = threading.Condition()
         # The first is under way.
         self._queue: deque[Callable[[], object]] = deque()
@@ -59,12 +60,15 @@ class Sender:
         request = pb.ReleaseRequest(writer=self._writer, aliases={alias: id})
         self._enqueue(lambda: self._sidecar.notify(lambda stub, options: stub.Release(request, **options)))
 
+    def close(self) -> None:
+        self._worker.close()
+
     def _enqueue(self, task: Callable[[], object]) -> None:
         with self._changed:
             self._queue.append(task)
             if len(self._queue) > 1:
                 return
-        _threads.start_finishing("sender", self._work)
+        self._worker.start(self._work)
 
     def _work(self) -> None:
         while True:

@@ -10,11 +10,10 @@ import torch
 
 from .._exceptions import Corrupt, StateMismatch, UnsupportedValue
 from .._pieces import Box
-from . import containers, layout, pickles, rng, values
+from . import containers, devices, layout, pickles, rng, values
 from .build_subclass import SubclassBuilder
 from .layout import Ranks
 from .paths import Prefixes, show
-from .rng import accelerator
 from .saved import Cursor, Node, Read, Stored, StoredTree
 from .sharded import Sharded, boxes_of
 
@@ -66,12 +65,34 @@ class Builder:
         self.adopt: Callable[[Any, Cursor], bool] | None = None
         # Whether tensors get back their order of strides and their views, and are not all plain row-major ones.
         self.keeps_forms = ranks is not None
+        # The accelerators that the live state is on.
+        self.homes: set[torch.device] = set()
+        # By id: live tensors that are filled and handed back in place of new ones, if they fit.
+        self.refillable: dict[int, torch.Tensor] = {}
         self._ranks = ranks
         self._device: torch.device | None = None if ranks else torch.device("cpu")
         self._tensors: dict[Stored, torch.Tensor] = {}
         self._tied: dict[tuple[Stored, str, bool], torch.Tensor] = {}
         # Each entry is made once, however often the tree names it.
         self._leaves: dict[tuple[Stored, str], Any] = {}
+
+    @property
+    def _home(self) -> torch.device | None:
+        """Where a value goes that was saved from an accelerator. `None` if the state is on several."""
+        if self._device or len(self.homes) > 1:
+            return self._device
+        return next(iter(self.homes), None) or devices.accelerator() or torch.device("cpu")
+
+    def _device_for(self, stored: Stored, like: Any) -> torch.device | str:
+        if self._device or stored.device == "cpu":
+            return self._device or "cpu"
+        if isinstance(like, torch.Tensor) and devices.is_on_accelerator(like):
+            return like.device
+        return self._home or devices.accelerator() or "cpu"
+
+    def _can_refill(self, cursor: Cursor, stored: Stored, like: Any) -> bool:
+        is_plain = not (stored.view or stored.order or stored in cursor.sample.tree.bases)
+        return is_plain and id(like) in self.refillable and (like.dtype, like.shape) == (stored.dtype, stored.shape)
 
     def source_for(self, cursor: Cursor, tensor: torch.Tensor) -> Node:
         """The saved value to fill `tensor` from."""
@@ -168,7 +189,7 @@ class Builder:
     def _generator(self, cursor: Cursor, kind: str) -> Any:
         state = self.read_now(cursor)
         with values.parsing(cursor.sample.tree.name):
-            return rng.new_generator(kind, state)
+            return rng.new_generator(kind, state, self._home)
 
     def _container(self, cursor: Cursor, like: Any, allocate: Allocate | None) -> Any:
         cursor.check_shape_agreed()
@@ -218,15 +239,16 @@ class Builder:
         order = stored.order if self.keeps_forms and stored.order else range(len(stored.shape))
         return torch.empty_permuted(stored.shape, tuple(order), dtype=stored.dtype, device=device)
 
-    def _new(self, cursor: Cursor, stored: Stored) -> torch.Tensor:
+    def _new(self, cursor: Cursor, stored: Stored, like: Any) -> torch.Tensor:
         if stored in self._tensors:
             return self._tensors[stored]
         if self.keeps_forms and stored.view:
-            base = self._new(cursor, stored.view.base)
+            base = self._new(cursor, stored.view.base, like)
             with values.parsing(cursor.sample.tree.name):
                 made = base.as_strided(stored.shape, stored.view.stride, stored.view.offset)
         else:
-            made = self.empty(stored, self._device or (stored.device != "cpu" and accelerator()) or "cpu")
+            refills = self._can_refill(cursor, stored, like)
+            made = like.detach() if refills else self.empty(stored, self._device_for(stored, like))
             self.read_into(cursor, stored, made)
         self._tensors[stored] = made
         return made
@@ -245,7 +267,7 @@ class Builder:
                 raise StateMismatch(
                     f"{show(cursor.path)} has the shape {list(like.shape)}, but is {cursor.sample} in the checkpoint."
                 )
-            target = layout.empty_like(like, sample.dtype)
+            target = like.detach() if self._can_refill(cursor, sample, like) else layout.empty_like(like, sample.dtype)
         node = cursor.agreed() if target is None else self.source_for(cursor, target)
         stored = node.stored or sample
         if target is not None:
@@ -253,7 +275,7 @@ class Builder:
             return target if layout.is_dtensor(target) else _dressed(target, node)
         key = stored, node.kind, bool(node.json.get("grad"))
         if key not in self._tied:
-            self._tied[key] = _dressed(self._new(cursor, stored).detach(), node)
+            self._tied[key] = _dressed(self._new(cursor, stored, like).detach(), node)
         return self._tied[key]
 
     def leaf(self, cursor: Cursor, node: Node) -> Any:
@@ -272,8 +294,7 @@ class Builder:
 
     def _from_bytes(self, kind: str, data: memoryview) -> Any:
         if kind == "pickle":
-            device = None if self._ranks and accelerator() else "cpu"
-            return pickles.undump(bytes(data), allow_pickle=self.saved.allow_pickle, device=device)
+            return pickles.undump(bytes(data), allow_pickle=self.saved.allow_pickle, home=self._home)
         if kind not in ("bytes", "bytearray"):
             raise values.unknown(kind)
         return bytearray(data) if kind == "bytearray" else bytes(data)

@@ -15,7 +15,7 @@ from ckptd_proto.limits import MAX_DEPTH
 
 from .._exceptions import UnsupportedValue
 from .._models import Replicated
-from . import containers, layout, pickles, rng, subclasses, values
+from . import containers, layout, pickles, rng, stock_modules, subclasses, values
 from .budget import Budget
 from .flat import PLAIN_TENSORS, Flat, is_dense
 from .forms import note_forms
@@ -289,11 +289,11 @@ class _Walk:
         return {"t": "dict", "v": entries, "k": self._keys(metadata, path)}
 
     def _module(self, module: torch.nn.Module, path: Path, scope: _Scope) -> Json:
-        names = ModuleNames(module, path)
-        saved = module.state_dict()
+        surveyed = stock_modules.Surveyed(module)
+        names = ModuleNames(module, path, surveyed.classes)
+        keys, leaves, metadata = surveyed.state_dict(path, self._memo)
         self._names.add_module(names, scope.replicas)
         self._flat.modules.append(module)
-        leaves = list(saved.values())
         if not PLAIN_TENSORS.issuperset(map(type, leaves)):
             leaves = list(map(subclasses.plain_weight, leaves))
 
@@ -302,14 +302,14 @@ class _Walk:
             return self._node(value, (*path, member.name), scope.on(member.replicas or scope.replicas))
 
         def walk() -> Json:
-            members = [names.member(key) for key in saved]
-            keys = self._keys([member.name for member in members], path)
-            node = {"t": "ordered_dict", "k": keys, "v": list(map(entry, members, leaves))}
-            if hasattr(saved, "_metadata"):
-                node["metadata"] = self._metadata({names.member(k).name: v for k, v in saved._metadata.items()}, path)
+            members = [names.member(key) for key in keys]
+            spelt = self._keys([member.name for member in members], path)
+            node = {"t": "ordered_dict", "k": spelt, "v": list(map(entry, members, leaves))}
+            if metadata is not None:
+                node["metadata"] = self._metadata({names.member(k).name: v for k, v in metadata.items()}, path)
             return node
 
-        given = weakref.ref(module), list(saved), names.wrappers, getattr(saved, "_metadata", None)
+        given = weakref.ref(module), keys, names.wrappers, metadata
         node = self._stretch(path, scope, given, leaves, walk)
         self._module_nodes.append(node)
         config = names.hugging_face_config(self._memo)

@@ -6,7 +6,7 @@ reach the views of it.
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from .flat import Flat, Strided
@@ -34,7 +34,7 @@ def _end(tensor: Strided) -> int:
     return tensor.address + (last + 1) * tensor.dtype.itemsize
 
 
-def _forms(numbers: Sequence[tuple[Hashable, int]]) -> dict[int, Form]:
+def _forms(numbers: Iterable[tuple[Hashable, int]]) -> dict[int, Form]:
     tensors = [(key, number) for key, number in numbers if type(key) is Strided and not (key.conj or key.neg)]
     # A buffer then comes before all that lies inside it.
     tensors.sort(key=lambda entry: (entry[0].address, -_end(entry[0]), not _is_row_major(entry[0])))
@@ -62,6 +62,8 @@ def note_forms(flat: Flat, first: int, memo: Memo, path: Path) -> None:
 
     `first` is how many tensors `flat.numbers` had before that state dict was walked.
     """
-    numbers = list(itertools.islice(flat.numbers.items(), first, None))
-    for number, form in memo.value((path, "forms"), numbers, lambda: _forms(numbers)).items():
+    keys = list(itertools.islice(flat.numbers, first, None))
+    numbers = list(itertools.islice(flat.numbers.values(), first, None))
+    found = memo.value((path, "forms"), (keys, numbers), lambda: _forms(zip(keys, numbers, strict=True)))
+    for number, form in found.items():
         flat.table[number] = [*flat.table[number], form]

@@ -47,13 +47,14 @@ class Member(NamedTuple):
 
 
 class ModuleNames:
-    def __init__(self, module: torch.nn.Module, path: Path) -> None:
+    def __init__(self, module: torch.nn.Module, path: Path, classes: set[type] | None = None) -> None:
+        """`classes` are those of the module and all below it, if they are known."""
         self.module = module
         self.path = path
         kinds = [((DistributedDataParallel, DataParallel), "module")]
         wrappers = [*kinds, *((loaded_class(source, name), inner) for source, name, inner in _LAZY_WRAPPERS)]
-        present = _classes(module)
-        self._inner = {cls: inner for cls in present for classes, inner in wrappers if issubclass(cls, classes)}
+        present = classes or _classes(module)
+        self._inner = {cls: inner for cls in present for some, inner in wrappers if issubclass(cls, some)}
         self._ranks: dict[int, tuple[int, ...]] = {}
         fsdp1 = loaded_class("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
         if any(issubclass(cls, fsdp1) for cls in present):

@@ -65,7 +65,7 @@ class _Rehearsal(pickle._Unpickler):
         return NotImplemented if sized else _Inert
 
 
-def _load_safely(data: bytes, device: str | None) -> Any:
+def _load_safely(data: bytes, device: Any) -> Any:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
         pickles = [member for member in members if member.filename.lower().endswith("/data.pkl")]
@@ -127,8 +127,16 @@ def dump(value: object, *, allow_pickle: bool, in_state_dict: bool = False) -> b
     return file.getvalue()
 
 
-def undump(data: bytes, *, allow_pickle: bool, device: str | None = None) -> Any:
-    """Raises `UnsupportedValue` as `dump` does."""
+def _moving_to(home: torch.device) -> Any:
+    """A `map_location` that leaves the CPU's tensors where they are."""
+    return lambda storage, saved: (
+        storage if saved == "cpu" else torch.serialization.default_restore_location(storage, str(home))
+    )
+
+
+def undump(data: bytes, *, allow_pickle: bool, home: torch.device | None = None) -> Any:
+    """An accelerator's tensors go to `home`, or else back to it. Raises `UnsupportedValue` as `dump` does."""
+    device = "cpu" if home and home.type == "cpu" else home and _moving_to(home)
     try:
         if allow_pickle:
             return torch.load(io.BytesIO(data), weights_only=False, map_location=device)

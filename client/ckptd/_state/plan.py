@@ -13,7 +13,7 @@ from ckptd_proto.limits import MAX_DEPTH
 from .._exceptions import StateMismatch, UnsupportedValue
 from .._log import log
 from .._models import Replicated
-from . import containers, subclasses, values
+from . import containers, devices, subclasses, values
 from .build import ABSENT, Builder, mismatch, tensor_mismatch
 from .group_order import check_schedulers
 from .in_place import InPlace, is_fillable
@@ -23,8 +23,8 @@ from .optimizer import ParameterNames
 from .optimizer_plan import OptimizerPlan, is_optimizer_state, state_by_position
 from .paths import Path, show
 from .rng import RNG, stateful
-from .saved import Cursor, Read
-from .sharded import Sharded
+from .saved import Cursor, Read, Stored
+from .sharded import IfSaved, Sharded
 
 # Run after the reads. It changes the live value where it can, and returns what belongs in its place.
 Finish = Callable[[], Any]
@@ -49,6 +49,10 @@ def _is_array(value: Any) -> bool:
     return type(value) in (np.ndarray, np.memmap) and values.numpy_descr(value.dtype) is not None
 
 
+def _is_heavy(stored: Stored) -> bool:
+    return stored.device != "cpu" and stored.nbytes >= devices.WORTH_SPARING
+
+
 class RestorePlan:
     def __init__(self, builder: Builder, state: MutableMapping[Any, Any], resized: bool) -> None:
         self._builder = builder
@@ -67,7 +71,11 @@ class RestorePlan:
         # Saved keys that a module's own code will be given, unless another stage takes them.
         self.offered: set[str] = set()
         self._state = state
+        # The state dicts of objects with large tensors on a device, and what plans each once all are known.
+        self._heavy: list[tuple[Any, Callable[[], None]]] = []
+        builder.homes = devices.homes_of(state)
         self._finishes = self._children(state, builder.saved.root())
+        self._plan_heavy_objects()
         for prefix in sorted(self._skip.unused):
             top, dot, rest = prefix.partition(".")
             if dot and top in state:
@@ -106,6 +114,14 @@ class RestorePlan:
             if (value := finish()) is not self._state[key]:
                 self._state[key] = value
 
+    def _plan_heavy_objects(self) -> None:
+        """Fill their own tensors, as DCP does. New ones would be a second copy, for which a device has no room."""
+        if self._heavy:
+            self._builder.refillable = devices.safe_to_fill(self._state, [like for like, _ in self._heavy])
+        while self._heavy:
+            self._heavy.pop(0)[1]()
+        self._builder.refillable = {}
+
     def _children(self, live: Mapping[Any, Any], cursor: Cursor) -> dict[Hashable, Finish]:
         finishes = {}
         for key, value in live.items():
@@ -117,7 +133,7 @@ class RestorePlan:
                     self._names.add_module(ModuleNames(value, child.path))
             elif child.exists:
                 finishes[key] = self._fill(value, child)
-            else:
+            elif not isinstance(value, IfSaved):
                 self._missing.append(child.path)
         return finishes
 
@@ -244,7 +260,8 @@ class RestorePlan:
         # Asked only when needed: a data loader's state_dict() starts its workers.
         needed = any(t.distributed or (self._resized and t.dtype.is_floating_point) for t in tensors)
         needed |= any(node.is_made_of_parts or node.roles.keys() - {"replicated"} for node in nodes[1:])
-        like = access.state_dict() if needed or self._skip.lie_below(cursor.path) else ABSENT
+        is_heavy = any(map(_is_heavy, tensors))
+        like = access.state_dict() if needed or is_heavy or self._skip.lie_below(cursor.path) else ABSENT
 
         def adopt(inner: Any, place: Cursor) -> bool:
             """An import, or an earlier release, has saved an object in this one's state dict by its own."""
@@ -252,11 +269,19 @@ class RestorePlan:
                 nested.append(self._fill(inner, place))
             return is_object
 
-        outer, self._builder.adopt = self._builder.adopt, adopt
-        if isinstance(live, torch.optim.Optimizer):
-            like = state_by_position(live, cursor, like)
-        new = self._builder.bare_value(cursor, like)
-        self._builder.adopt = outer
+        new = None
+
+        def plan() -> None:
+            nonlocal new
+            outer, self._builder.adopt = self._builder.adopt, adopt
+            is_optimizer = isinstance(live, torch.optim.Optimizer)
+            new = self._builder.bare_value(cursor, state_by_position(live, cursor, like) if is_optimizer else like)
+            self._builder.adopt = outer
+
+        if is_heavy:
+            self._heavy.append((like, plan))
+        else:
+            plan()
 
         def finish() -> Any:
             for step in nested:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .._log import log
+from . import devices
 
 _KEY_TYPES = {"MT19937": np.uint32, "Philox": np.uint64}
 
@@ -36,33 +37,47 @@ def _set_numpy_state(state: Any) -> None:
     np.random.set_state(state)
 
 
-def accelerator() -> torch.device | None:
-    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+def _device_states(kind: torch.device) -> dict[str, Any]:
+    module = torch.get_device_module(kind)
+    # Asking would start a device that the job does not use.
+    if not getattr(module, "is_initialized", lambda: True)():
+        return {}
+    current = torch.accelerator.current_device_index()
+    state: dict[str, Any] = {"accelerator": {kind.type: module.get_rng_state(current)}}
+    # As after model.to("cuda:3") without set_device.
+    if (used := devices.in_use(kind)) not in ([], [current]):
+        state["devices"] = {number: module.get_rng_state(number) for number in used}
+    return state
+
+
+def _set_device_states(kind: torch.device, of_current: torch.Tensor, by_number: dict[int, torch.Tensor]) -> None:
+    """The job may have moved to other devices, so they are paired in order if there are as many."""
+    module, used = torch.get_device_module(kind), devices.in_use(kind)
+    module.set_rng_state(of_current, torch.accelerator.current_device_index())
+    saved = list(by_number.values()) or [of_current]
+    for number, state in zip(used, saved, strict=True) if len(used) == len(saved) else by_number.items():
+        if number < torch.accelerator.device_count():
+            module.set_rng_state(state, number)
 
 
 class RNG:
-    """The global generators of torch, its current accelerator, NumPy and Python.
+    """The global generators of torch, the accelerators in use, NumPy and Python.
 
     Put one in the state. Each rank gets its own back.
     """
 
     def state_dict(self) -> dict[str, Any]:
         state = {"torch": torch.get_rng_state(), "numpy": _numpy_state(), "python": _python_state(random)}
-        if device := accelerator():
-            module = torch.get_device_module(device)
-            # Asking would start a device that the job does not use.
-            if getattr(module, "is_initialized", lambda: True)():
-                state["accelerator"] = {device.type: module.get_rng_state(torch.accelerator.current_device_index())}
-        return state
+        return state | (_device_states(kind) if (kind := devices.accelerator()) else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         torch.set_rng_state(state["torch"])
         _set_numpy_state(state["numpy"])
         _set_python_state(random, state["python"])
-        device = accelerator()
+        device = devices.accelerator()
         for kind, saved in state.get("accelerator", {}).items():
             if device and device.type == kind:
-                torch.get_device_module(device).set_rng_state(saved, torch.accelerator.current_device_index())
+                _set_device_states(device, saved, state.get("devices", {}))
             else:
                 log.warning("the checkpoint has the state of a %s generator, and this process has no such device", kind)
 
@@ -106,7 +121,8 @@ def generator_kind(value: object) -> str | None:
     return f"torch:{value.device.type}" if type(value) is torch.Generator else _GENERATORS.get(type(value))
 
 
-def new_generator(kind: str, state: Any) -> Any:
+def new_generator(kind: str, state: Any, home: torch.device | None) -> Any:
+    """`home` is the device for one that was saved from that kind."""
     made: Any
     if kind == "python":
         made = random.Random()
@@ -114,7 +130,8 @@ def new_generator(kind: str, state: Any) -> Any:
         bits = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}[state["bit_generator"]]
         made = (np.random.Generator if kind == "numpy" else np.random.RandomState)(bits())
     else:
-        made = torch.Generator(kind.removeprefix("torch:"))
+        saved_on = kind.removeprefix("torch:")
+        made = torch.Generator(home if home and home.type == saved_on else saved_on)
     if access := stateful(made):
         access.load_state_dict(state)
     return made

@@ -87,3 +87,10 @@ class Verbatim(NamedTuple):
     """
 
     value: Any
+
+
+class IfSaved:
+    """In a state to restore: a place for a value that the checkpoint may lack. It then stays as it is.
+
+    Unlike with `rest`, tensors that were saved from an accelerator go straight back to one.
+    """

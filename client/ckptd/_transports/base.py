@@ -3,6 +3,7 @@
 import abc
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
@@ -13,6 +14,14 @@ from .area import Area
 # Each loss of a slot takes a restart of the sidecar or of its buffer, so several in a row mean worse.
 SLOT_TRIES = 8
 _ANSWER_SECONDS = 120.0
+
+
+class Filler(NamedTuple):
+    """What fills the areas."""
+
+    # Whether it is a device for which they are pinned.
+    pins: bool = False
+    numa_node: int | None = None
 
 
 @dataclass
@@ -32,6 +41,7 @@ class Transport(abc.ABC):
     def __init__(self, sidecar: Sidecar, writer: pb.Writer) -> None:
         self._sidecar = sidecar
         self._writer = writer
+        self.filler = Filler()
 
     @abc.abstractmethod
     def warm(self, size: int, growth: int) -> list[Area]:
@@ -72,7 +82,7 @@ class Transport(abc.ABC):
         return Unavailable(f"the slots of the sidecar at {self._sidecar.address} keep vanishing. See its log.")
 
     def _prepare(self, size: int, growth: int) -> pb.PrepareReply:
-        request = pb.PrepareRequest(writer=self._writer, size=size, growth=growth)
+        request = pb.PrepareRequest(writer=self._writer, size=size, growth=growth, numa_node=self.filler.numa_node)
         return self._sidecar.call(lambda stub, options: stub.Prepare(request, **options), slack=_ANSWER_SECONDS)
 
     def _ask_for_slot(self, checkpoint: str, size: int, label_bytes: int) -> pb.ReserveReply:
@@ -81,7 +91,12 @@ class Transport(abc.ABC):
         def request() -> pb.ReserveRequest:
             left = deadline - time.monotonic()
             return pb.ReserveRequest(
-                writer=self._writer, checkpoint=checkpoint, size=size, wait_seconds=left, label_bytes=label_bytes
+                writer=self._writer,
+                checkpoint=checkpoint,
+                size=size,
+                wait_seconds=left,
+                label_bytes=label_bytes,
+                numa_node=self.filler.numa_node,
             )
 
         # The sidecar keeps the deadline, as it knows who is holding things up. Allocating takes time too.

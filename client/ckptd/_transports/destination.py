@@ -26,6 +26,10 @@ class Destination:
     def area(self) -> Area:
         return self.reserve().area
 
+    def spoil(self) -> None:
+        if self._reservation:
+            self._reservation.area.spoil()
+
     def deliver(self, seal: pb.SealRequest) -> None:
         self._transport.deliver(self.reserve(), seal)
 

@@ -24,6 +24,8 @@ from .._rpc.connection import Options, Sidecar
 from . import pipeline
 
 _THREADS = 8
+# It is checksummed while it is still in the core's own cache.
+_BLOCK_BYTES = 512 << 10
 # Calls to stage chunks that are kept open. The sidecar works on as many as its link needs.
 _ASKERS = 32
 # For less, making a file to stage it in takes longer than sending it.
@@ -60,6 +62,7 @@ class Fetcher:
         on_progress: Callable[[], None],
     ) -> None:
         self._sidecar = sidecar
+        self.timeout = sidecar.timeout
         self._names: dict[str, Any] = {"run": run, "checkpoint": checkpoint}
         # Whether to read files that the sidecar names, instead of having it send their bytes.
         self._direct = direct
@@ -138,8 +141,8 @@ class Fetcher:
     def _take(self, batch: list[Job], _: None, scratch: memoryview) -> None:
         self._stream(deque(job for job in batch if not self._read_in_place(job, scratch)), scratch)
 
-    def _accept(self, job: Job, data: memoryview, source: int) -> bool:
-        if xxhash.xxh3_128_digest(data) != self._chunk(job).digest:
+    def _accept(self, job: Job, data: memoryview, digest: bytes, source: int) -> bool:
+        if digest != self._chunk(job).digest:
             return False
         self.sources.add(source)
         self._taken += 1
@@ -192,14 +195,10 @@ class Fetcher:
         chunk = self._chunk(job)
         target = scratch[: chunk.size] if job.into is None else job.into
         try:
-            fd = os.open(path, os.O_RDONLY)
-            try:
-                whole = os.preadv(fd, [target], offset) == chunk.size
-            finally:
-                os.close(fd)
+            digest = _read_and_sum(path, offset, target)
         except OSError:
             return False
-        return whole and self._accept(job, target, source)
+        return self._accept(job, target, digest, source)
 
     def _stream(self, jobs: deque[Job], scratch: memoryview) -> None:
         def receive(stub: SidecarStub, options: Options) -> None:
@@ -211,7 +210,8 @@ class Fetcher:
                 while jobs:
                     job = jobs[0]
                     target = scratch[: self._chunk(job).size] if job.into is None else job.into
-                    if not self._accept(job, target, _receive_into(call, target)):
+                    source = _receive_into(call, target)
+                    if not self._accept(job, target, xxhash.xxh3_128_digest(target), source):
                         raise Corrupt(f"chunk {job.position} of rank {job.rank} changed on its way from the sidecar.")
                     jobs.popleft()
                 # Reading to the end lets the call finish in good order.
@@ -226,6 +226,19 @@ class Fetcher:
             except Timeout:
                 if len(jobs) == left:
                     raise
+
+
+def _read_and_sum(path: Path, offset: int, target: memoryview) -> bytes:
+    fd, digest = os.open(path, os.O_RDONLY), xxhash.xxh3_128()
+    try:
+        for start in range(0, len(target), _BLOCK_BYTES):
+            block = target[start : start + _BLOCK_BYTES]
+            if os.preadv(fd, [block], offset + start) < len(block):
+                raise OSError("the file is too short")
+            digest.update(block)
+    finally:
+        os.close(fd)
+    return digest.digest()
 
 
 def _receive_into(messages: Iterator[bytes], target: memoryview) -> int:

@@ -2,21 +2,48 @@
 
 import fcntl
 import os
+import threading
+from pathlib import Path
 
 import numpy as np
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from .. import _threads
 from .._exceptions import Corrupt, Unavailable
 from .._rpc.connection import Sidecar
 from .area import Area
 from .base import SLOT_TRIES, Reservation, Transport
+
+_LOOK_AGAIN = 0.1
 
 
 class SharedMemory(Transport):
     def __init__(self, sidecar: Sidecar, writer: pb.Writer) -> None:
         super().__init__(sidecar, writer)
         self._areas: dict[str, Area] = {}
+        # The files of the areas that a device may have pinned, and what ends the thread that watches them.
+        self._pinned: dict[str, Path] = {}
+        self._unwatch: threading.Event | None = None
+
+    def _drop_removed(self, stop: threading.Event) -> None:
+        """The sidecar can't free pinned memory, and waits for this before it allocates more."""
+        while not stop.wait(_LOOK_AGAIN):
+            for id, path in list(self._pinned.items()):
+                if not os.path.exists(path):
+                    self._drop(id)
+
+    def _drop(self, id: str) -> None:
+        self._pinned.pop(id, None)
+        self._areas.pop(id, None)
+
+    def _map_for_pinning(self, slot: pb.Slot, path: Path, fd: int) -> None:
+        # This lock belongs to the open file, which the mapping keeps open. So the two end together.
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        self._areas[slot.id], self._pinned[slot.id] = Area(slot.capacity, fd), path
+        if self._unwatch is None:
+            self._unwatch = stop = threading.Event()
+            _threads.start_daemon("unpin", lambda: self._drop_removed(stop))
 
     def _open(self, slot: pb.Slot) -> tuple[int, Area] | None:
         """Lock and map a slot, or return `None` if the sidecar has taken it back."""
@@ -34,14 +61,18 @@ class SharedMemory(Transport):
             # reuses the file nor shrinks it, which would be a SIGBUS here.
             fcntl.lockf(fd, fcntl.LOCK_SH)
             info = os.fstat(fd)
-            if info.st_nlink and info.st_size == slot.capacity:
+            is_whole = info.st_nlink and info.st_size == slot.capacity
+            if is_whole and self.filler.pins and slot.id not in self._pinned:
+                self._map_for_pinning(slot, folder / slot.file, fd)
+            elif is_whole:
                 area = self._areas[slot.id] = self._areas.get(slot.id) or Area(slot.capacity, fd)
                 return fd, area
         except BaseException:
             os.close(fd)
             raise
         os.close(fd)
-        return None
+        # The save gets a descriptor of its own, or a DataLoader worker that is forked during it would keep that lock.
+        return self._open(slot) if is_whole else None
 
     def warm(self, size: int, growth: int) -> list[Area]:
         areas = []
@@ -55,7 +86,7 @@ class SharedMemory(Transport):
         for _ in range(SLOT_TRIES):
             reply = self._ask_for_slot(checkpoint, size, label_bytes)
             for gone in set(self._areas).difference(reply.kept):
-                self._areas.pop(gone, None)
+                self._drop(gone)
             if opened := self._open(reply.slot):
                 return Reservation(checkpoint, size, label_bytes, reply.slot.id, opened[1], opened[0])
         raise self._slots_keep_vanishing()
@@ -63,9 +94,18 @@ class SharedMemory(Transport):
     def release(self, reservation: Reservation) -> None:
         if reservation.fd is not None:
             fd, reservation.fd = reservation.fd, None
-            os.close(fd)
+            try:
+                if reservation.area.is_spoilt:
+                    # The sidecar never hands out a slot that has been cut short.
+                    os.ftruncate(fd, 0)
+            finally:
+                os.close(fd)
 
     def close(self) -> None:
+        if stop := self._unwatch:
+            stop.set()
+        self._unwatch = None
+        self._pinned.clear()
         self._areas.clear()
 
     def _fill(self, reservation: Reservation, seal: pb.SealRequest) -> None:

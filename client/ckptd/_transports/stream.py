@@ -26,7 +26,7 @@ class Stream(Transport):
         self._freed = threading.Condition()
 
     def _fit(self, size: int) -> Area:
-        if self._area is None or not size <= len(self._area.bytes) <= 4 * size + (1 << 20):
+        if self._area is None or self._area.is_spoilt or not size <= len(self._area.bytes) <= 4 * size + (1 << 20):
             # Dropped first, so that the two never add up.
             self._area = None
             self._area = Area(size + size // 128 + (1 << 16))

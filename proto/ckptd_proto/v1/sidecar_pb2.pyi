@@ -691,9 +691,12 @@ class PrepareRequest(google.protobuf.message.Message):
     WRITER_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     GROWTH_FIELD_NUMBER: builtins.int
+    NUMA_NODE_FIELD_NUMBER: builtins.int
     size: builtins.int
     growth: builtins.int
     """How much the shard is expected to grow. Allocated only as far as it fits."""
+    numa_node: builtins.int
+    """As in ReserveRequest."""
     @property
     def writer(self) -> global___Writer: ...
     def __init__(
@@ -702,9 +705,11 @@ class PrepareRequest(google.protobuf.message.Message):
         writer: global___Writer | None = ...,
         size: builtins.int = ...,
         growth: builtins.int = ...,
+        numa_node: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["growth", b"growth", "size", b"size", "writer", b"writer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node", "writer", b"writer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "growth", b"growth", "numa_node", b"numa_node", "size", b"size", "writer", b"writer"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_numa_node", b"_numa_node"]) -> typing.Literal["numa_node"] | None: ...
 
 global___PrepareRequest = PrepareRequest
 
@@ -733,11 +738,14 @@ class ReserveRequest(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
     LABEL_BYTES_FIELD_NUMBER: builtins.int
+    NUMA_NODE_FIELD_NUMBER: builtins.int
     checkpoint: builtins.str
     size: builtins.int
     wait_seconds: builtins.float
     label_bytes: builtins.int
     """What the shard's metrics, tags and aliases take as JSON, at most. The seal record needs room for them."""
+    numa_node: builtins.int
+    """The NUMA node from which the slot will be filled. A new slot is put there if possible."""
     @property
     def writer(self) -> global___Writer: ...
     def __init__(
@@ -748,9 +756,11 @@ class ReserveRequest(google.protobuf.message.Message):
         size: builtins.int = ...,
         wait_seconds: builtins.float = ...,
         label_bytes: builtins.int = ...,
+        numa_node: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "label_bytes", b"label_bytes", "size", b"size", "wait_seconds", b"wait_seconds", "writer", b"writer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node", "writer", b"writer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "checkpoint", b"checkpoint", "label_bytes", b"label_bytes", "numa_node", b"numa_node", "size", b"size", "wait_seconds", b"wait_seconds", "writer", b"writer"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_numa_node", b"_numa_node"]) -> typing.Literal["numa_node"] | None: ...
 
 global___ReserveRequest = ReserveRequest
 
@@ -764,6 +774,7 @@ class ReserveReply(google.protobuf.message.Message):
     def slot(self) -> global___Slot:
         """A client that maps the slot holds a shared POSIX lock on it from before its first write until
         Seal returns. If the file is unlinked by the time it has the lock, it reserves again.
+        One that pins it for a device holds a shared BSD lock for that long, and unpins it once it is unlinked.
         """
 
     @property

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..core.records import Contact
 from ..node.restore.staging import farthest
 from ..node.runs import status
 from ..node.save import watch
+from ..node.save.writer import Writer
 from ..node.services import Services
 from ..repository.history import History
 from . import handlers, messages
@@ -78,13 +80,17 @@ class Calls:
             async for progress in updates:
                 yield messages.progress(progress)
 
+    def _filler(self, request: pb.PrepareRequest | pb.ReserveRequest) -> Writer:
+        numa_node = request.numa_node if request.HasField("numa_node") else None
+        return dataclasses.replace(messages.writer(self._node, request.writer), numa_node=numa_node)
+
     async def Prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
-        writer = messages.writer(self._node, request.writer)
+        writer = self._filler(request)
         slots = await self._reservations.prepare(writer, messages.size(request.size), request.growth)
         return pb.PrepareReply(slots=map(_slot, slots))
 
     async def Reserve(self, request: pb.ReserveRequest) -> pb.ReserveReply:
-        writer = messages.writer(self._node, request.writer)
+        writer = self._filler(request)
         id = messages.own_checkpoint(writer, request.checkpoint)
         patience = request.wait_seconds if request.wait_seconds > 0 else 0.0
         slot = await self._reservations.reserve(writer, id, messages.size(request.size), request.label_bytes, patience)

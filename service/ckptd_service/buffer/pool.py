@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import math
 import secrets
 import time
@@ -15,13 +16,19 @@ from .. import host
 from ..errors import BufferFull
 from . import budget, files
 from .budget import Allocate, Candidate, Reuse, Use
-from .slot import DATA, Slot
+from .slot import DATA, Remains, Slot
+
+log = logging.getLogger(__name__)
+
+_LOOK_AGAIN = 0.02
 
 InThread = Callable[[Callable[[], None]], Awaitable[None]]
 
 
 class Buffer:
-    def __init__(self, folder: Path, size: int, group: int | None, slots: Iterable[Slot], in_thread: InThread) -> None:
+    def __init__(
+        self, folder: Path, size: int, group: int | None, slots: Iterable[Slot], in_thread: InThread, unpin_wait: float
+    ) -> None:
         self.folder = folder
         self.size = size
         self.slots = {slot.id: slot for slot in slots}
@@ -29,7 +36,8 @@ class Buffer:
         self._group = group
         self._volume_free, self._measured_at = 0, -math.inf
         self._in_thread = in_thread
-        # Slots that have been removed, and whose memory a thread is still freeing.
+        self._unpin_wait = unpin_wait
+        # Slots that have been removed, and whose memory is not free yet.
         self._freeing: set[asyncio.Future[None]] = set()
         for slot in self.slots.values():
             # The last sidecar may have had another --group, or none.
@@ -69,7 +77,13 @@ class Buffer:
             )
 
     async def take(
-        self, owner: tuple[str, int], size: int, extra: int, share: int, use: Callable[[Slot], Use]
+        self,
+        owner: tuple[str, int],
+        size: int,
+        extra: int,
+        share: int,
+        use: Callable[[Slot], Use],
+        numa_node: int | None = None,
     ) -> Slot | None:
         """An empty slot, or `None` if there is no room now. The caller pins or claims it before it next awaits."""
         for slot in list(self.slots.values()):
@@ -85,14 +99,14 @@ class Buffer:
         if choice is None:
             return None
         try:
-            return await self._allocate(owner, choice, extra)
+            return await self._allocate(owner, choice, extra, numa_node)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
                 raise
             # The volume is shared, and has less room than the budget. Make do with the slots there are.
             idle = [slot for slot in self.slots.values() if use(slot) is not Use.BUSY]
             if idle and self.remove(min(idle, key=use)):
-                return await self.take(owner, size, extra, share, use)
+                return await self.take(owner, size, extra, share, use, numa_node)
             if any(slot.seal for slot in self.slots.values()):
                 return None
             raise BufferFull(
@@ -100,7 +114,7 @@ class Buffer:
                 f"{text.size(host.volume(self.folder).free)} free. Enlarge it, or change --buffer-dir."
             ) from None
 
-    async def _allocate(self, owner: tuple[str, int], plan: Allocate, extra: int) -> Slot:
+    async def _allocate(self, owner: tuple[str, int], plan: Allocate, extra: int, numa_node: int | None) -> Slot:
         slot = Slot(self.folder / (secrets.token_hex(8) + DATA), plan.capacity, owner, extra)
         for id in plan.evict:
             self.remove(self.slots[id])
@@ -110,7 +124,7 @@ class Buffer:
                 # The budget counts that memory as free already.
                 if self._freeing:
                     await asyncio.wait(self._freeing)
-                await self._in_thread(lambda: slot.allocate(self._group))
+                await self._in_thread(lambda: slot.allocate(self._group, self.in_memory, numa_node))
         except BaseException:
             self.remove(slot)
             raise
@@ -118,10 +132,24 @@ class Buffer:
 
     def remove(self, slot: Slot) -> bool:
         """Returns false, and keeps the slot, while a client is writing to it."""
-        if (free := slot.begin_removal()) is None:
+        if (remains := slot.begin_removal()) is None:
             return False
         del self.slots[slot.id]
-        freeing = asyncio.ensure_future(self._in_thread(free))
+        freeing = asyncio.ensure_future(self._free(remains))
         self._freeing.add(freeing)
         freeing.add_done_callback(self._freeing.discard)
         return True
+
+    async def _free(self, remains: Remains) -> None:
+        await self._in_thread(remains.free)
+        with contextlib.closing(remains):
+            deadline = time.monotonic() + self._unpin_wait
+            while remains.is_pinned_by_device():
+                if time.monotonic() > deadline:
+                    log.warning(
+                        "a trainer has kept a removed slot pinned for %g s, and may be frozen. "
+                        "Until it lets go, the buffer takes more memory than --buffer-size.",
+                        self._unpin_wait,
+                    )
+                    return
+                await asyncio.sleep(_LOOK_AGAIN)

@@ -1,4 +1,4 @@
-"""A slot's files. The sidecar never maps them, so a damaged buffer can't kill it with SIGBUS."""
+"""A slot's files. The sidecar never touches them through a mapping, so a damaged buffer can't kill it with SIGBUS."""
 
 import bisect
 import contextlib
@@ -15,7 +15,7 @@ from ckptd_proto.limits import MAX_CHUNK
 
 from ..core import records
 from ..core.records import Chunk, SealRecord
-from . import budget, chunk_file, files
+from . import budget, chunk_file, files, memory
 from .chunk_file import ChunkFile, Span
 
 DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
@@ -40,6 +40,28 @@ class _OpenFile:
     def __init__(self, path: Path) -> None:
         self.fd = files.opener(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.fd)
+
+
+@dataclass(frozen=True)
+class Remains:
+    """A removed slot's open file, if it had one."""
+
+    fd: int | None
+    close: Callable[[], None]
+
+    def free(self) -> None:
+        """It is slow. Without it a client's kept mapping would hold the pages, outside the budget."""
+        if self.fd is not None:
+            os.ftruncate(self.fd, 0)
+
+    def is_pinned_by_device(self) -> bool:
+        """Such pages stay in memory even after `free`. The client has a BSD lock on the file until it lets them go."""
+        try:
+            if self.fd is not None:
+                fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        return False
 
 
 @dataclass(eq=False)
@@ -77,12 +99,12 @@ class Slot:
         finally:
             self.pins -= 1
 
-    def allocate(self, group: int | None) -> None:
+    def allocate(self, group: int | None, in_memory: bool, numa_node: int | None) -> None:
         """Take the memory now, so that a full volume is an error here and not a SIGBUS in the trainer."""
         files.make_folder(self.path.parent, group)
         fd = files.create(self.path, group)
         try:
-            os.posix_fallocate(fd, 0, self.capacity)
+            memory.allocate(fd, self.capacity, in_memory=in_memory, numa_node=numa_node)
         except OSError:
             self.path.unlink(missing_ok=True)
             raise
@@ -118,24 +140,22 @@ class Slot:
         except (BlockingIOError, PermissionError):
             return True
 
-    def begin_removal(self) -> Callable[[], None] | None:
-        """Unlink the files, and return the slow part, which frees the memory. `None` while a client is writing."""
+    def begin_removal(self) -> "Remains | None":
+        """Unlink the files, and return what still has the memory. `None` while a client is writing."""
         try:
             with contextlib.ExitStack() as stack:
                 fd = stack.enter_context(self._exclusive())
                 self.unlink()
-                if fd is not None:
-                    # A client's kept mapping would otherwise hold the pages, outside the budget.
-                    stack.callback(os.ftruncate, fd, 0)
-                return stack.pop_all().close
+                return Remains(fd, stack.pop_all().close)
         except (BlockingIOError, PermissionError):
             return None
 
     def remove(self) -> bool:
         """Free the memory, unless a client is writing. Returns whether it did."""
-        if free := self.begin_removal():
-            free()
-        return free is not None
+        if remains := self.begin_removal():
+            with contextlib.closing(remains):
+                remains.free()
+        return remains is not None
 
     def unlink(self) -> None:
         self._kept = None

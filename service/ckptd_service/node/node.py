@@ -59,7 +59,12 @@ class Node:
         self.store_is_near = folder is not None and host.is_local(Path(folder)) and not is_capped
         self.catalog = Catalog(self.store)
         self.buffer = Buffer(
-            settings.buffer_dir, settings.buffer_size, settings.group, recovered.slots, self.pools.cpu.run
+            settings.buffer_dir,
+            settings.buffer_size,
+            settings.group,
+            recovered.slots,
+            self.pools.cpu.run,
+            settings.waits.unpin,
         )
         self.peers = Peers(settings)
         self.attempts: dict[tuple[str, str], AttemptRunner] = {}

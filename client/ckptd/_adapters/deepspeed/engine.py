@@ -22,7 +22,7 @@ from .places import Place, from_all_ranks, spells_step
 log = logging.getLogger("ckptd")
 
 _TESTED = "0.20"
-_HOOKS = "_configure_checkpointing", "zero_nvme_offload_optimizer", "load_universal_checkpoint"
+_HOOKS = "_configure_checkpointing", "zero_nvme_offload_optimizer", "load_universal_checkpoint", "_take_model_step"
 
 
 class _Files(CheckpointEngine):
@@ -82,6 +82,21 @@ class _Attachment:
         finally:
             engine.checkpoint_engine, config.load_universal_checkpoint = stock
 
+    def prepare_after_first_step(self) -> None:
+        """Only then does the optimizer have its state, and only then is the engine known to be training."""
+        engine, take_step = self._engine, self._engine._take_model_step
+
+        def first_step(*args: Any, **kwargs: Any) -> Any:
+            engine._take_model_step = take_step
+            result = take_step(*args, **kwargs)
+            state = {"model": engine.module.state_dict()} if engine.save_non_zero_checkpoint else {}
+            if engine.save_zero_checkpoint or (state and engine.optimizer and not engine.zero_optimization()):
+                state["optimizer"] = Verbatim(engine.optimizer.state_dict())
+            self._connector.prepare(state)
+            return result
+
+        engine._take_model_step = first_step
+
     def save_checkpoint(
         self,
         save_dir: object,
@@ -124,9 +139,10 @@ class _Attachment:
 
     def _read(self, ref: str) -> tuple[Found, dict[str, Any]]:
         """Each rank reads the files that it saved, so that damage anywhere makes all fall back together."""
-        state: dict[str, Any] = {"deepspeed": None, "names": None, "files": None}
+        state: dict[str, Any] = {"deepspeed": None, "names": None}
         try:
-            return self._connector.read(state, ref), state
+            # As the rest they come on the CPU, where DeepSpeed always asks for them.
+            return self._connector.read(state, ref, rest=True), state
         except StateMismatch:
             # There is another number of ranks now, or this raises again.
             return self._connector.read(state, ref, skip=["names", "files"]), state
@@ -251,7 +267,10 @@ class _Attachment:
             folder.mkdir()
             for name in owners:
                 (folder / Path(name).name).touch()
-            with self._through(_Files(folder, state["files"] or {}, fetch)), self._blaming_stage(found, about["stage"]):
+            with (
+                self._through(_Files(folder, state.get("files", {}), fetch)),
+                self._blaming_stage(found, about["stage"]),
+            ):
                 path, client_state = self._load(scratch, "tag", *args, **kwargs)
         return path and os.path.join(asked.folder, about["tag"], os.path.basename(path)), client_state
 
@@ -274,4 +293,5 @@ def attach(engine: Any, ckpt: Checkpointer) -> None:
         raise CkptdError("ckptd takes the place of DeepSpeed's own writers. Remove checkpoint.writer from the config.")
     attachment = _Attachment(engine, ckpt)
     classes.admit()
+    attachment.prepare_after_first_step()
     engine.save_checkpoint, engine.load_checkpoint = attachment.save_checkpoint, attachment.load_checkpoint

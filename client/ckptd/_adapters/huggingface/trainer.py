@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
 from ckptd import RNG, Checkpoint, Checkpointer, CkptdError, NotFound, Replicated, RunExists, StateMismatch
-from ckptd.adapter import Connector, Verbatim, check_hooks, numbers_in
+from ckptd.adapter import Connector, IfSaved, Verbatim, check_hooks, numbers_in
 
 from . import peft_weights
 
@@ -39,6 +39,14 @@ def _innermost(optimizer: Any) -> Any:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+class _AtTrainBegin(transformers.TrainerCallback):
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._call()
 
 
 class TrainerMixin(_Base):
@@ -128,7 +136,11 @@ class TrainerMixin(_Base):
                 raise RunExists("this Trainer has already saved to its run. Resume it, or give a new one another run.")
             if self._resume_folder is None:
                 self._connector.check_can_save("Pass resume_from_checkpoint=True to train()")
-            result = super().train(wanted, trial, *args, **kwargs)
+            self.add_callback(preparing := _AtTrainBegin(self._prepare_buffer))
+            try:
+                result = super().train(wanted, trial, *args, **kwargs)
+            finally:
+                self.pop_callback(preparing)
         self._connector.finish()
         # A save on SIGTERM leaves an empty folder, which the stock Trainer would take for a checkpoint.
         for left in Path(self.args.output_dir).glob(f"{_ALIAS_PREFIX}*") if self.is_world_process_zero() else ():
@@ -147,6 +159,9 @@ class TrainerMixin(_Base):
         """Fill the model. If training `resumes`, continue the run from there, and return all else that was saved."""
         is_peft = self._is_peft()
         state: dict[str, Any] = {"model": None if is_peft else self.model}
+        if resumes and not self.args.auto_find_batch_size:
+            # Straight to the device. As part of the rest, each rank of a node would have a copy in host memory.
+            state["optimizer"] = IfSaved()
         skip = skip if resumes or not is_peft else ["optimizer", "rng"]
         found = self._connector.read(state, ref, skip=skip, rest=resumes or is_peft)
         if is_peft:
@@ -159,7 +174,8 @@ class TrainerMixin(_Base):
         if resumes:
             self._origin = found.checkpoint
             found.resume()
-        return {key: value for key, value in state.items() if key not in ("model", "other_adapters")}
+        found_values = {key: value for key, value in state.items() if not isinstance(value, IfSaved)}
+        return {key: value for key, value in found_values.items() if key not in ("model", "other_adapters")}
 
     def _look_up(self, folder: str) -> Checkpoint | None:
         with contextlib.suppress(NotFound):
@@ -224,16 +240,23 @@ class TrainerMixin(_Base):
             return {"model": self.model_wrapped}
         return peft_weights.saved_state(self._bare_model()) if self.is_world_process_zero() else {}
 
+    def _tensors(self) -> dict[str, Any]:
+        if self.args.save_only_model:
+            return self._weights()
+        optimizer = _innermost(self.optimizer)
+        return self._weights() | {"optimizer": Replicated(optimizer) if self._is_peft() else optimizer, "rng": RNG()}
+
+    def _prepare_buffer(self) -> None:
+        if self.args.save_strategy != "no":
+            self._connector.prepare(self._tensors())
+
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         step = self.state.global_step
         name, is_best = f"{_ALIAS_PREFIX}{step}", self.state.best_global_step == step
         self.store_flos()
         if is_best:
             self.state.best_model_checkpoint = os.path.join(self.args.output_dir, name)
-        state = self._weights()
-        if not self.args.save_only_model:
-            optimizer = _innermost(self.optimizer)
-            state |= {"optimizer": Replicated(optimizer) if self._is_peft() else optimizer, "rng": RNG()}
+        state = self._tensors()
         if self.is_world_process_zero():
             state |= {"trainer": self._progress(), "output_dir": os.path.realpath(self.args.output_dir)}
             for key, owner in (

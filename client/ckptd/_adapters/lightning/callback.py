@@ -64,11 +64,19 @@ class ModelCheckpoint(_Stock):
     def note_folders(self, trainer: Any) -> None:
         self._shares_run = len({callback.dirpath for callback in resuming.own_callbacks(trainer)}) > 1
 
+    def _prepare_buffer(self, trainer: Any, pl_module: Any) -> None:
+        """Once for all callbacks. Lightning's own checkpoint can't be made without running the user's hooks."""
+        saving = [c for c in resuming.own_callbacks(trainer) if c.save_top_k != 0 or c.save_last]
+        if saving and saving[0] is self:
+            optimizers = [] if all(c.save_weights_only for c in saving) else list(trainer.optimizers)
+            self._by_path(trainer).connector.prepare({"state_dict": pl_module, "optimizer_states": optimizers})
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         by_path = self._by_path(trainer)
         if not trainer.fast_dev_run and (trainer.is_global_zero or hasattr(trainer.strategy, "by_path")):
             by_path.connector.check_can_save('Pass ckpt_path="last" to fit()')
+            self._prepare_buffer(trainer, pl_module)
         self.note_folders(trainer)
         self._resumed_from = self.alias_of(trainer.ckpt_path) if self.is_in_folder(trainer.ckpt_path or "") else None
         if self.save_top_k == -1 and not trainer.fast_dev_run:

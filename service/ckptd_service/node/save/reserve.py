@@ -40,7 +40,9 @@ class Reservations:
                 if self._node.use(slot) is budget.Use.CACHE:
                     pins.enter_context(slot.pinned())
             for _ in range(_WARM_SLOTS):
-                take = functools.partial(self._buffer.take, writer.owner, size, 0, share, self._node.use)
+                take = functools.partial(
+                    self._buffer.take, writer.owner, size, 0, share, self._node.use, writer.numa_node
+                )
                 if taken := await despite_passing_errors(self._node.context, take, math.inf):
                     pins.enter_context(taken.pinned())
                     slots.append(taken)
@@ -57,7 +59,7 @@ class Reservations:
                 self._buffer.remove(slot)
         attempt.check_not_fenced()
         attempt.ranks.note_save(writer.rank, id, size)
-        slot = await self.take(attempt, writer.rank, id, size, extra, patience)
+        slot = await self.take(attempt, writer.rank, id, size, extra, patience, writer.numa_node)
         slot.claim = Claim(attempt.record.id, id, writer.client, size, time.monotonic())
         if not attempt.leading:
             # The leader shows how far each rank has got.
@@ -65,14 +67,21 @@ class Reservations:
         return slot
 
     async def take(
-        self, attempt: AttemptRunner, rank: int, id: str, size: int, extra: int, patience: float = math.inf
+        self,
+        attempt: AttemptRunner,
+        rank: int,
+        id: str,
+        size: int,
+        extra: int,
+        patience: float = math.inf,
+        numa_node: int | None = None,
     ) -> Slot:
         """Wait for an empty slot. The caller claims or pins it before it next awaits."""
         node, began, starved = self._node, time.monotonic(), False
 
         async def try_once() -> Slot | None:
             node.tidy()
-            return await self._buffer.take((attempt.run, rank), size, extra, node.share(attempt), node.use)
+            return await self._buffer.take((attempt.run, rank), size, extra, node.share(attempt), node.use, numa_node)
 
         try:
             while True:

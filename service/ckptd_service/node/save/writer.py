@@ -12,6 +12,8 @@ class Writer:
     attempt: AttemptRunner
     rank: int
     client: str
+    # Where it would like new slots to lie.
+    numa_node: int | None = None
 
     @property
     def owner(self) -> tuple[str, int]:

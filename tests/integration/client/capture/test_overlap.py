@@ -11,6 +11,7 @@ from torch import nn
 import ckptd
 from ckptd._capture import copy as copying
 from ckptd._capture.background import gate
+from ckptd._threads import Worker
 from support.processes import eventually
 from support.states import assert_same
 from support.stepping import WIDTH, advance, check, setup, values
@@ -125,19 +126,19 @@ def test_what_can_not_be_safe_is_copied_at_once(connect, brake, caplog):
 
 @pytest.mark.parametrize("begun", [False, True])
 def test_a_save_that_is_interrupted_leaves_no_thread_copying(connect, transport, brake, monkeypatch, begun):
-    state, ckpt, real_start, threads = setup(), connect(overlap=True, transport=transport), threading.Thread.start, []
+    state, ckpt, real_start, threads = setup(), connect(overlap=True, transport=transport), Worker.start, []
     advance(state)
 
-    def start(thread):
-        if thread.name != "ckptd-copy" or threads:
-            return real_start(thread)
-        threads.append(thread)
+    def start(worker, work):
+        if threads:
+            return real_start(worker, work)
+        threads.append(worker)
         if begun:
-            real_start(thread)
+            real_start(worker, work)
             eventually(lambda: brake.held)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(threading.Thread, "start", start)
+    monkeypatch.setattr(Worker, "start", start)
     with pytest.raises(KeyboardInterrupt):
         ckpt.save(1, state)
     assert threads and not gate.pending

@@ -18,6 +18,7 @@ from ckptd_service.errors import Deleted, Fenced, NotFound, Protected
 from ckptd_service.repository import commits, download, edits, holds, parallel, prune, upload
 from ckptd_service.repository.catalog import Catalog
 from ckptd_service.repository.history import History
+from ckptd_service.stores import Body
 from support.interleaving import Actor, Inline, MemoryStore
 
 LAYOUT = records.encode(LayoutRecord(tensors={}))

@@ -1,0 +1,69 @@
+"""Which accelerators a process and a state use, so that a restore puts things where the job is now."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from .._models import Replicated
+from . import containers, layout
+from .flat import is_dense
+from .optimizer import parameters_of
+
+# A second copy of a smaller tensor does no harm.
+WORTH_SPARING = 1 << 20
+
+
+def accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+
+
+def is_on_accelerator(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_cpu or tensor.is_meta)
+
+
+def in_use(kind: torch.device) -> list[int]:
+    """The numbers of the devices on which this process has memory. Asking makes no context on any."""
+    module, count = torch.get_device_module(kind), torch.accelerator.device_count()
+    if count < 2 or not hasattr(module, "memory_stats_as_nested_dict"):
+        return []
+    stats = map(module.memory_stats_as_nested_dict, range(count))
+    return [number for number, found in enumerate(stats) if found and found["reserved_bytes"]["all"]["current"]]
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Those in its containers, modules and optimizers. No object is asked for its state dict."""
+    left, seen = [value], set()
+    while left:
+        if isinstance(value := left.pop(), torch.Tensor):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, torch.nn.Module):
+                yield from itertools.chain(value.parameters(), value.buffers())
+            elif isinstance(value, torch.optim.Optimizer):
+                yield from parameters_of(value) if hasattr(value, "param_groups") else ()
+                left.append(getattr(value, "state", None))
+            elif type(value) in containers.KINDS:
+                left += containers.items(value).values()
+            elif isinstance(value, Replicated):
+                left.append(value.value)
+
+
+def homes_of(state: Any) -> set[torch.device]:
+    return {tensor.device for tensor in tensors_in(state) if is_on_accelerator(tensor)} if accelerator() else set()
+
+
+def _memory_of(tensor: torch.Tensor) -> int | None:
+    local = tensor._local_tensor if layout.is_dtensor(tensor) else tensor
+    return local.untyped_storage()._cdata if is_dense(local) and is_on_accelerator(local) else None
+
+
+def safe_to_fill(state: Any, state_dicts: Iterable[Any]) -> dict[int, torch.Tensor]:
+    """By id, the large device tensors of objects' state dicts that share their memory with nothing else."""
+    theirs = [tensor for state_dict in state_dicts for tensor in tensors_in(state_dict)]
+    users = Counter(map(_memory_of, [*theirs, *tensors_in(state)]))
+    alone = (tensor for tensor in theirs if (memory := _memory_of(tensor)) and users[memory] == 1)
+    return {id(t): t for t in alone if t.numel() * t.element_size() >= WORTH_SPARING and t.is_contiguous()}
