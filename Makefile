@@ -8,7 +8,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 # More workers than two cores, as tests also wait.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
 
-.PHONY: demo test test-slow lint campaign benchmark proto pins
+.PHONY: demo test test-slow lint campaign benchmark gpu-check proto pins
 
 demo: .venv/.run
 	@$(BIN)/python examples/demo.py
@@ -30,6 +30,10 @@ campaign: .venv/.dev
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With the node's own Python and torch. It installs nothing, so it needs no network.
+gpu-check:
+	@$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 proto:
 	PYTHON=$(PYTHON) proto/generate.sh

@@ -14,7 +14,7 @@ from zlib_ng import zlib_ng
 
 import ckptd
 
-from . import harness
+from . import harness, serving
 
 FLOOR = "one pass and a bare upload"
 BLOCK, PACK = 512 << 10, 64 << 20
@@ -49,10 +49,10 @@ def _floor(slot: int, size: int, url: str) -> float:
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     state, spent = harness.training_state(tiny), defaultdict(list)
     with (
-        harness.in_memory() as memory,
+        serving.in_memory() as memory,
         open(os.memfd_create("slot"), "wb") as slot,
         harness.minio(Path(memory)) as minio,
-        harness.sidecar(minio.store, minio.env) as sidecar,
+        serving.sidecar(minio.store, minio.env) as sidecar,
         ckptd.Checkpointer("run", address=sidecar.address, keep_last=1) as ckpt,
     ):
         size = sum(slot.write(tensor.numpy()) for tensor in harness.tensors_of(state))

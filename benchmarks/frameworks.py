@@ -12,7 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import ckptd
 
-from . import harness, peers
+from . import harness, peers, serving
 
 # Makes a trainer that has taken a step, and returns its save call. It is given a Checkpointer, or none for stock.
 Framework = Callable[[torch.nn.Module, Path, ckptd.Checkpointer | None], Callable[[int], object]]
@@ -85,7 +85,7 @@ def _compare(title: str, framework: Framework, folder: Path, address: str, repea
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     warnings.simplefilter("ignore")
-    with harness.sidecar(folder / "store") as sidecar:
+    with serving.sidecar(folder / "store") as sidecar:
         for title, framework in (("Lightning", lightning), ("Hugging Face Trainer", huggingface)):
             _compare(title, framework, folder / "files", sidecar.address, repeats, tiny)
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}

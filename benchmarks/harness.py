@@ -1,15 +1,11 @@
-"""The model, the sidecar and the tables that the parts share."""
+"""The model, the store and the tables that the parts share."""
 
 import contextlib
 import multiprocessing
 import os
-import re
 import socket
 import statistics
 import subprocess
-import sys
-import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -21,8 +17,6 @@ import psutil
 import torch
 from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel
-
-from ckptd_proto import places
 
 T = TypeVar("T")
 
@@ -64,31 +58,6 @@ def change(state: dict) -> None:
     """Or an incremental flush would have nothing to do."""
     for tensor in tensors_of(state):
         tensor.mul_(1.001)
-
-
-class Sidecar(NamedTuple):
-    address: str
-    pid: int
-    url: str
-
-
-@contextlib.contextmanager
-def sidecar(
-    store: Path | str, env: Mapping[str, str] | None = None, at_home: bool = False, flags: Sequence[str] = ()
-) -> Iterator[Sidecar]:
-    """`at_home` puts it where the store's clients look for an embedded one."""
-    with in_memory() as folder:
-        address = places.home_address(places.store_url(store)) if at_home else f"unix:{folder}/grpc.sock"
-        command = [sys.executable, "-m", "ckptd_service", "serve", "--store", str(store), "--listen", address]
-        command += ["--buffer-dir", f"{folder}/buffer", "--http", "127.0.0.1:0", *flags]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
-            try:
-                if " serving " not in (said := process.stderr.readline()):
-                    raise RuntimeError(f"the sidecar did not start: {said}")
-                threading.Thread(target=process.stderr.read, daemon=True).start()
-                yield Sidecar(address, process.pid, re.search(r"http://[\d.:]+", said)[0])
-            finally:
-                process.terminate()
 
 
 def free_port() -> int:
@@ -162,10 +131,6 @@ def family(pid: int) -> list[psutil.Process]:
 def cpu_seconds(*pids: int) -> float:
     """Of these sidecars so far, with their workers."""
     return sum(sum(process.cpu_times()[:2]) for pid in pids for process in family(pid))
-
-
-def in_memory() -> tempfile.TemporaryDirectory:
-    return tempfile.TemporaryDirectory(prefix="ckptd-benchmark-", dir="/dev/shm")
 
 
 def tensors(size: float, count: int = 100) -> dict[str, torch.Tensor]:

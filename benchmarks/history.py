@@ -10,7 +10,7 @@ from transformers import GPT2LMHeadModel
 
 import ckptd
 
-from . import harness
+from . import harness, serving
 
 
 def _pretrained(tiny: bool) -> GPT2LMHeadModel:
@@ -74,7 +74,7 @@ def _stall(address: str, repeats: int, tiny: bool) -> None:
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
-    with harness.sidecar(folder / "store") as sidecar:
+    with serving.sidecar(folder / "store") as sidecar:
         _lora(sidecar.address, tiny)
         _compression(sidecar.address, tiny)
         _stall(sidecar.address, repeats, tiny)

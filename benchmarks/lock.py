@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ckptd
 
-from . import harness
+from . import harness, serving
 
 SAMPLES_A_SECOND = 250
 
@@ -40,9 +40,9 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     state, lock, cpu = harness.training_state(tiny), defaultdict(list), defaultdict(list)
     size = sum(tensor.nbytes for tensor in harness.tensors_of(state))
     with (
-        harness.in_memory() as memory,
+        serving.in_memory() as memory,
         harness.minio(Path(memory), tls=True) as minio,
-        harness.sidecar(minio.store, minio.env) as writer,
+        serving.sidecar(minio.store, minio.env) as writer,
         ckptd.Checkpointer("run", address=writer.address, keep_last=1) as ckpt,
     ):
         ckpt.prepare(state)
@@ -51,7 +51,7 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
             with _measured(writer.pid, folder / "samples", lock["save"], cpu["save"]):
                 ckpt.save(step, state).wait()
             with (
-                harness.sidecar(minio.store, minio.env) as new,
+                serving.sidecar(minio.store, minio.env) as new,
                 ckptd.Checkpointer("run", address=new.address) as other,
             ):
                 other.checkpoints()

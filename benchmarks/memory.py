@@ -8,14 +8,14 @@ import torch
 
 import ckptd
 
-from . import harness
+from . import harness, serving
 
 
 def _peaks(store: str, env: dict[str, str] | None, state: dict) -> list[int]:
     """While saving, and then in a new sidecar while restoring. The stream costs the sidecar the most."""
     peaks = []
     for use in (lambda ckpt: ckpt.save(1, state).wait(), lambda ckpt: ckpt.restore(state)):
-        with harness.sidecar(store, env) as sidecar:
+        with serving.sidecar(store, env) as sidecar:
             with ckptd.Checkpointer("run", address=sidecar.address, transport="stream") as ckpt:
                 use(ckpt)
             peaks.append(harness.peak_memory(sidecar.pid))
@@ -26,7 +26,7 @@ def _times(folder: Path, state: dict, repeats: int) -> list[float]:
     """The stall, the time to buffered, and a restore from memory."""
     rounds = []
     with (
-        harness.sidecar(folder) as sidecar,
+        serving.sidecar(folder) as sidecar,
         ckptd.Checkpointer("times", address=sidecar.address, persist_every=86400) as ckpt,
     ):
         ckpt.prepare(state)

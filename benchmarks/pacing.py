@@ -7,7 +7,7 @@ import torch
 
 import ckptd
 
-from . import harness
+from . import harness, serving
 from .relay import relay
 
 SLOWER = 10
@@ -34,8 +34,8 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
         slow = minio.through(slow_port)
         three_slots = ["--buffer-size", str(int(3.2 * size))]
         with (
-            harness.sidecar(minio.store, minio.env) as quick_sidecar,
-            harness.sidecar(minio.store, slow, flags=three_slots) as slow_sidecar,
+            serving.sidecar(minio.store, minio.env) as quick_sidecar,
+            serving.sidecar(minio.store, slow, flags=three_slots) as slow_sidecar,
             ckptd.Checkpointer("usual", address=quick_sidecar.address, keep_last=1) as usual,
             ckptd.Checkpointer("paced", address=slow_sidecar.address, persist_every=0) as paced,
         ):

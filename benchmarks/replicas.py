@@ -16,7 +16,7 @@ import xxhash
 
 import ckptd
 
-from . import harness
+from . import harness, serving
 
 FLOOR = "bare TCP"
 BLOCK = 512 << 10
@@ -40,7 +40,7 @@ def _bare(slot: int, size: int) -> float:
     return time.process_time() - began
 
 
-def _rank(rank: int, folder: Path, sidecars: list[harness.Sidecar], size: int, repeats: int) -> None:
+def _rank(rank: int, folder: Path, sidecars: list[serving.Sidecar], size: int, repeats: int) -> None:
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     logging.getLogger("ckptd").setLevel(logging.WARNING)
     dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=2)
@@ -73,7 +73,7 @@ def _rank(rank: int, folder: Path, sidecars: list[harness.Sidecar], size: int, r
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     size = 10**6 if tiny else 800 * 10**6
     with contextlib.ExitStack() as stack:
-        sidecars = [stack.enter_context(harness.sidecar(folder / "store")) for _ in range(2)]
+        sidecars = [stack.enter_context(serving.sidecar(folder / "store")) for _ in range(2)]
         torch.multiprocessing.spawn(_rank, (folder, sidecars, size, repeats), nprocs=2)
     spent = json.loads((folder / "spent.json").read_text())
     costs = {name: [seconds / size * 1e9 for seconds in some[2:]] for name, some in spent.items()}

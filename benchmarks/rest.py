@@ -14,7 +14,7 @@ import ckptd
 from ckptd_proto.names import CheckpointId
 from ckptd_service.core import records
 
-from . import harness
+from . import harness, serving
 
 _PAUSE = 0.005
 _SAMPLES = 400
@@ -54,7 +54,7 @@ def _train(pipe: Connection, address: str, tiny: bool) -> None:
 
 def _during_a_flush(folder: Path, repeats: int, tiny: bool) -> None:
     seconds = defaultdict(list)
-    with harness.minio(folder) as minio, harness.sidecar(minio.store, minio.env) as sidecar:
+    with harness.minio(folder) as minio, serving.sidecar(minio.store, minio.env) as sidecar:
         # The trainer has a process of its own, so that it does not delay the requests.
         context = multiprocessing.get_context("spawn")
         pipe, theirs = context.Pipe()
@@ -80,7 +80,7 @@ def _during_a_flush(folder: Path, repeats: int, tiny: bool) -> None:
 
 def _in_a_long_run(folder: Path, tiny: bool) -> None:
     count, rows = 20 if tiny else 10_000, []
-    with harness.sidecar(folder / "store") as sidecar:
+    with serving.sidecar(folder / "store") as sidecar:
         with ckptd.Checkpointer("run", address=sidecar.address) as ckpt:
             last = ckpt.save(count, {}, metrics={"loss": 1.0}).wait()
         commits = folder / "store" / "run" / "commits"

@@ -12,7 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import ckptd
 
-from . import harness, peers
+from . import harness, peers, serving
 
 WARM_UP = 2
 
@@ -73,7 +73,7 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     with warnings.catch_warnings(action="ignore"):
         dcp.save(harness.plain(state), checkpoint_id=folder / "dcp")
     seconds = defaultdict(list)
-    with harness.sidecar(folder / "store") as warm, harness.sidecar(folder / "store") as cold:
+    with serving.sidecar(folder / "store") as warm, serving.sidecar(folder / "store") as cold:
         with ckptd.Checkpointer("run", address=warm.address) as ckpt:
             ckpt.save(1, state)
         harness.settle()

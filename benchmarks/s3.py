@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 import ckptd
 
-from . import harness
+from . import harness, serving
 from .relay import relay
 
 CONNECTION_RATE, DELAY = 3e6, 0.03
@@ -56,13 +56,13 @@ def _compare(state: dict, env: dict[str, str], where: str, peers: Mapping[str, d
     with (
         mock.patch.dict(os.environ, env, clear=True),
         warnings.catch_warnings(action="ignore"),
-        harness.sidecar("s3://bucket", env) as writer,
+        serving.sidecar("s3://bucket", env) as writer,
         ckptd.Checkpointer("run", address=writer.address, keep_last=1) as ckpt,
     ):
 
         def restore(step: int) -> float:
             """With a new sidecar, which has no workers yet and knows nothing of the link."""
-            with harness.sidecar("s3://bucket", env) as new, ckptd.Checkpointer("run", address=new.address) as other:
+            with serving.sidecar("s3://bucket", env) as new, ckptd.Checkpointer("run", address=new.address) as other:
                 harness.settle()
                 found = []
                 seconds = harness.timed(lambda: found.append(other.restore(state)))
@@ -100,7 +100,7 @@ def run_slow(folder: Path, repeats: int, tiny: bool) -> None:
         ", 5 MiB parts": {"threads": 1, "throughput_target_gbps": 400, "part_size": 5 << 20},
     }
     with (
-        harness.in_memory() as memory,
+        serving.in_memory() as memory,
         harness.minio(Path(memory)) as minio,
         relay(minio.port, each=CONNECTION_RATE, delay=DELAY) as port,
     ):

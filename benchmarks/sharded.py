@@ -20,7 +20,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import ckptd
 
-from . import harness
+from . import harness, serving
 
 
 def _start(tiny: bool, tensor_parallel: int) -> dict:
@@ -103,7 +103,7 @@ def _torchrun(ranks: int, *args: object) -> None:
 
 def _export(folder: Path, largest: int) -> None:
     command = [sys.executable, "-m", "ckptd_service"]
-    with harness.sidecar(folder / "store", at_home=True) as sidecar:
+    with serving.sidecar(folder / "store", at_home=True) as sidecar:
         rows = []
         for key in ("model", "optimizer"):
             arguments = ["export", "run", "latest", folder / key, "--key", key, "--store", folder / "store", "--json"]
@@ -122,9 +122,9 @@ def _export(folder: Path, largest: int) -> None:
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
-    with harness.sidecar(folder / "store") as sidecar:
+    with serving.sidecar(folder / "store") as sidecar:
         _torchrun(4, "save", folder, sidecar.address, repeats, tiny)
-    with harness.sidecar(folder / "store") as sidecar:
+    with serving.sidecar(folder / "store") as sidecar:
         for ranks in (3,) if tiny else (4, 3):
             _torchrun(ranks, "restore", folder, sidecar.address, repeats, tiny)
     with torch.device("meta"):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import harness, peers
+from . import harness, peers, serving
 
 WARM_UP = 2
 
@@ -33,7 +33,7 @@ def _steady(seconds: Mapping[str, list[float]]) -> dict[str, list[float]]:
 
 
 def _compare(folder: Path, state: dict, repeats: int, *, in_full: bool) -> None:
-    with harness.sidecar(folder / "store") as sidecar, contextlib.ExitStack() as stack:
+    with serving.sidecar(folder / "store") as sidecar, contextlib.ExitStack() as stack:
         savers = {"warm copy": peers.warm_copy(state), **peers.asynchronous(stack, folder, state)}
         if not in_full:
             # It keeps a file open for each tensor, and runs out.

@@ -10,7 +10,7 @@ import grpc
 import ckptd
 from ckptd_proto import wire
 
-from . import harness
+from . import harness, serving
 
 
 def _sink(address: str) -> None:
@@ -36,7 +36,7 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     sink.start()
     # Nothing is flushed between the first save and the last, so the stream has the machine to itself.
     with (
-        harness.sidecar(folder / "store") as sidecar,
+        serving.sidecar(folder / "store") as sidecar,
         ckptd.Checkpointer("run", address=sidecar.address, transport="stream", persist_every=86400) as ckpt,
         wire.channel(address) as channel,
     ):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import harness, peers
+from . import harness, peers, serving
 
 TITLE = "Stall in a training loop"
 WARM_UP = 2
@@ -50,7 +50,7 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     for _ in range(WARM_UP):
         loop.step()
     stalls, lost, usual = defaultdict(list), defaultdict(list), []
-    with peers.one_rank(folder), harness.sidecar(folder / "store") as sidecar, contextlib.ExitStack() as stack:
+    with peers.one_rank(folder), serving.sidecar(folder / "store") as sidecar, contextlib.ExitStack() as stack:
         savers = peers.asynchronous(stack, folder, loop.state)
         others = list(savers)
         savers["ckptd"] = peers.ours(stack, sidecar.address, loop.state)

@@ -1,13 +1,17 @@
 """A stand-in for torch's streams and events, under which ckptd takes all tensors to be on device 1 of several."""
 
+import contextlib
 import functools
 import threading
 import types
 
 import torch
 
-from ckptd._capture import copy, device
+from ckptd._capture import copy, cuda, device
+from ckptd._capture.capture import CopyPlan
 from ckptd._loading import reader
+from ckptd._state import build, devices
+from ckptd._state.build import Builder
 
 _COPY = torch.Tensor.copy_
 
@@ -45,18 +49,51 @@ class Event:
             self.owner.waits.append("device")
             self.stream.synchronize()
 
-    def synchronize(self):
-        self.owner.waits.append(threading.current_thread().name)
-        self.stream.synchronize()
-
     def query(self):
-        if self.owner.held.is_set() and threading.current_thread().name.startswith("ckptd-copy"):
+        self.owner.risk_capture()
+        name = threading.current_thread().name
+        if self.owner.hangs or (self.owner.held.is_set() and name.startswith("ckptd-copy")):
             return False
+        self.owner.waits += [name] * (name == "MainThread")
         self.stream.synchronize()
         return True
 
     def __del__(self):
         self.owner.visit()
+
+
+class Runtime:
+    """CUDA's own calls. `results` has the error that each is to return."""
+
+    def __init__(self, owner):
+        self.owner, self.pinned, self.unpinned, self.results, self.pending_error = owner, {}, [], {}, 0
+        self.before_unpinning = lambda: None
+
+    def _result(self, name):
+        self.owner.visit()
+        self.owner.risk_capture()
+        self.pending_error = self.results.get(name, 0) or self.pending_error
+        return self.results.get(name, 0)
+
+    def cudaHostRegister(self, address, size, flags):
+        if not (error := self._result("register")):
+            self.pinned[address] = size
+        return error
+
+    def cudaHostUnregister(self, address):
+        self.before_unpinning()
+        if not (error := self._result("unregister")):
+            self.unpinned.append(self.pinned.pop(address))
+        return error
+
+    def cudaGetErrorString(self, error):
+        return {1: "invalid argument", 713: "not registered"}[error]
+
+    def cudaGetLastError(self):
+        self.pending_error = 0
+
+    def cudaThreadExchangeStreamCaptureMode(self, mode):
+        self.owner.local.is_relaxed = mode._obj.value == 2
 
 
 class Device:
@@ -66,7 +103,10 @@ class Device:
         self.local.stream = self.main
         # While it is set, a background copy never sees its end.
         self.held = threading.Event()
-        self.capturing = False
+        self.capturing = self.hangs = False
+        # The background threads that have made a call which breaks a capture, and those whose calls were harmless.
+        self.breakers, self.bystanders = set(), set()
+        self.runtime = Runtime(self)
         self.queued, self.on_copy = 0, lambda: None
         accelerator = types.SimpleNamespace(
             is_available=lambda: True,
@@ -74,6 +114,8 @@ class Device:
             set_stream=lambda stream: setattr(self.local, "stream", stream),
         )
         module = types.SimpleNamespace(CUDAGraph=Graph, is_current_stream_capturing=lambda: self.capturing)
+        module.cudart, module.device = lambda: self.runtime, lambda where: contextlib.nullcontext()
+        module.set_device = lambda where: vars(self.local).setdefault("stream", self.main)
         replaced = {
             "Stream": functools.partial(Stream, self),
             "Event": functools.partial(Event, self),
@@ -81,7 +123,13 @@ class Device:
             "cuda": module,
             "get_device_module": lambda where: module,
         }
-        monkeypatch.setattr(device, "torch", types.SimpleNamespace(**vars(torch) | replaced))
+        for source in (device, cuda):
+            monkeypatch.setattr(source, "torch", types.SimpleNamespace(**vars(torch) | replaced))
+        monkeypatch.setattr(cuda, "_is_cuda", lambda where: True)
+        monkeypatch.setattr(cuda, "_runtime", lambda: self.runtime)
+        monkeypatch.setattr(cuda, "_warn_once", functools.cache(cuda._warn_once.__wrapped__))
+        monkeypatch.setattr(device, "metrics_lane_of", functools.cache(device.Lane))
+        monkeypatch.setattr(torch.Tensor, "__float__", functools.partialmethod(Device._read, owner=self))
         monkeypatch.setattr(device, "lane_of", functools.cache(device.Lane))
         monkeypatch.setattr(device, "_spare_events", type(device._spare_events)(list))
         monkeypatch.setattr(copy, "_IS_CPU", lambda tensor: False)
@@ -91,10 +139,23 @@ class Device:
     def visit(self):
         self.contexts |= {1} if hasattr(self.local, "stream") else {0, 1}
 
+    def risk_capture(self):
+        if (thread := threading.current_thread()) is not threading.main_thread():
+            is_harmless = getattr(self.local, "is_relaxed", False)
+            (self.bystanders if is_harmless else self.breakers).add(thread.name.partition("_")[0])
+
+    @staticmethod
+    def _read(number, owner):
+        owner.risk_capture()
+        if getattr(owner.local, "stream", owner.main) is owner.main and threading.current_thread().name != "MainThread":
+            owner.breakers.add("a read on the trainer's stream")
+        return float(number.item())
+
     def _copy(self, target, source, non_blocking):
         if not non_blocking:
             return _COPY(target, source)
         self.on_copy()
+        self.risk_capture()
         with self.lock:
             self.local.stream.queue.append((target, source))
             self.queued += 1
@@ -103,3 +164,22 @@ class Device:
     @property
     def in_flight(self):
         return sum(len(stream.queue) for stream in self.streams)
+
+
+def pretend_gpu(patch):
+    """Have saves say that their tensors were on a GPU, and restores find one.
+
+    Returns a list that gets the device and the size of each tensor that a restore asks for. All are made on the CPU.
+    """
+    asked, table, empty = [], CopyPlan.table, Builder.empty
+
+    def make(builder, stored, where):
+        asked.append((str(where), stored.nbytes))
+        return empty(builder, stored, "cpu")
+
+    patch.setattr(CopyPlan, "table", lambda plan, flat: table(plan, flat).replace('"cpu"', '"cuda"'))
+    patch.setattr(Builder, "empty", make)
+    patch.setattr(
+        build, "devices", types.SimpleNamespace(**vars(devices) | {"accelerator": lambda: torch.device("cuda")})
+    )
+    return asked

@@ -96,6 +96,14 @@ def output_of(*command, **options):
     return done.stdout + done.stderr
 
 
+def certificate(folder, name):
+    cert, key = folder / f"{name}.crt", folder / f"{name}.key"
+    command = [need("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1", "-subj", f"/CN={name}"]
+    command += ["-addext", f"subjectAltName=DNS:{name}", "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    return {"CKPTD_TLS_CERT": str(cert), "CKPTD_TLS_KEY": str(key)}
+
+
 def _fork_command(args, streams, env, **options):
     preload = TRAINER if args[0] in ("export", "import") else SERVICE
     return Forked(preload, "ckptd_service.cli:main", ["ckptd", *map(str, args)], streams, os.environ | env, **options)

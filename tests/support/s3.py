@@ -43,7 +43,13 @@ def _seaweedfs(host, port, folder):
 
 
 class S3Server:
-    def __init__(self, kind, folder, namespace=None):
+    def __init__(self, kind, folder, namespace=None, *, tls=False):
+        """Only MinIO takes `tls`."""
+        if tls:
+            (certs := folder / ".certs").mkdir()
+            command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+            command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "private.key", "-out", "public.crt"]
+            subprocess.run(command, cwd=certs, check=True, capture_output=True)
         self.kind = kind
         self.port, host = free_port(), namespace.address if namespace else "127.0.0.1"
         command, env = {"minio": _minio, "moto": _moto, "seaweedfs": _seaweedfs}[kind](host, self.port, folder)
@@ -54,10 +60,12 @@ class S3Server:
             stderr=subprocess.DEVNULL,
         )
         eventually(lambda: is_listening(self.process.pid, self.port))
-        self.env = CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://{host}:{self.port}"}
+        self.env = CREDENTIALS | {"AWS_ENDPOINT_URL": f"{'https' if tls else 'http'}://{host}:{self.port}"}
+        self.env |= {"AWS_CA_BUNDLE": str(certs / "public.crt")} if tls else {}
         self.client = boto3.client(
             "s3",
             endpoint_url=self.env["AWS_ENDPOINT_URL"],
+            verify=self.env.get("AWS_CA_BUNDLE"),
             aws_access_key_id=CREDENTIALS["AWS_ACCESS_KEY_ID"],
             aws_secret_access_key=CREDENTIALS["AWS_SECRET_ACCESS_KEY"],
         )

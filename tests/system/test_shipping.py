@@ -147,6 +147,14 @@ def test_the_benchmarks_run():
     assert re.search(r"\| ckptd, overlap \| [\d.]+ \|", output)
 
 
+@pytest.mark.slow
+def test_the_gpu_check_rehearses_on_a_cpu():
+    command = "make", "gpu-check", f"PYTHON={sys.executable}", "ARGS=--device cpu --size 32MB"
+    output = output_of(*command, cwd=ROOT)
+    assert re.findall(r"^\| (\S+) \| ok \|", output, re.MULTILINE) == ["growth", "resume", "fsdp2", "speed"]
+    assert re.search(r"\| dcp.async_save \| [\d.]+ \|", output)
+
+
 def test_the_sidecar_never_loads_torch(serve):
     sidecar = serve(fresh=True)
     ckpt = sidecar.client()

@@ -24,9 +24,13 @@ def _runtime() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 
+def _is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def stand_aside(device: torch.device) -> None:
     """For a background thread. While a graph is captured, nearly any call of another thread would break it."""
-    if device.type == "cuda" and threading.current_thread() is not threading.main_thread():
+    if _is_cuda(device) and threading.current_thread() is not threading.main_thread():
         name = "hipThreadExchangeStreamCaptureMode" if torch.version.hip else "cudaThreadExchangeStreamCaptureMode"
         try:
             getattr(_runtime(), name)(ctypes.byref(ctypes.c_int(_RELAXED)))
@@ -35,7 +39,7 @@ def stand_aside(device: torch.device) -> None:
 
 
 def can_pin(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
+    return _is_cuda(device) and not torch.version.hip
 
 
 @functools.cache

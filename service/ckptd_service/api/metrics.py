@@ -34,6 +34,12 @@ class _Gauges(Collector):
             ("at_risk_oldest_seconds", "The age of the oldest of them, or 0.", risk.oldest_seconds or 0),
         ):
             yield GaugeMetricFamily(f"ckptd_{name}", help, value)
+        if transfers := status.transfers:
+            yield GaugeMetricFamily("ckptd_transfer_workers", "The processes that move shards.", transfers.workers)
+            limits = GaugeMetricFamily("ckptd_transfer_connections", "How many it would run at once.", labels=["way"])
+            limits.add_metric(["upload"], transfers.upload_connections)
+            limits.add_metric(["download"], transfers.download_connections)
+            yield limits
         yield from self._of_runs()
 
     def _of_runs(self) -> Iterator[GaugeMetricFamily]:

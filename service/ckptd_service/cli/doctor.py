@@ -1,14 +1,24 @@
 """`ckptd doctor`."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, TypeVar
 
 import typer
 
-from ckptd_proto import text
+from ckptd_proto import spelling, text
 
 from .. import config
 from ..errors import ServiceError
 from . import options, output
+
+T = TypeVar("T")
+
+
+def _parsed(flag: str, parse: Callable[[str], T], typed: str | None) -> T | None:
+    try:
+        return parse(typed) if typed else None
+    except ValueError as error:
+        raise ValueError(f"{flag}: {error}") from None
 
 
 def doctor(
@@ -20,16 +30,24 @@ def doctor(
         str | None, typer.Option(metavar="SIZE", help="What this node's ranks save together, to see whether it fits.")
     ] = None,
     json: options.Json = False,
+    grace_period: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", show_default="the drain's timeout", help="From SIGTERM until the node is gone."),
+    ] = None,
+    max_connections: Annotated[str | None, options.of_sidecar("--max-connections")] = None,
+    max_bandwidth: Annotated[str | None, options.of_sidecar("--max-bandwidth")] = None,
 ) -> None:
     """Check the store, the buffer and the way to the sidecar before a job needs them, and say how to fix them."""
     from ..doctor import examine
 
-    try:
-        size = config.parse_size(checkpoint_size) if checkpoint_size else None
-    except ValueError as error:
-        raise ValueError(f"--checkpoint-size: {error}") from None
+    size = _parsed("--checkpoint-size", config.parse_size, checkpoint_size)
+    grace = _parsed("--grace-period", spelling.parse_seconds, grace_period)
+    if grace is not None and not size:
+        raise ValueError("--grace-period needs --checkpoint-size, to tell whether a flush of that size fits.")
+    given = {"--store": store, "--buffer-dir": buffer_dir, "--buffer-size": buffer_size}
+    given |= {"--max-connections": max_connections, "--max-bandwidth": max_bandwidth}
     findings = []
-    for finding in examine(store, address, buffer_dir, buffer_size, size):
+    for finding in examine(address, given, size, grace):
         findings.append(finding)
         if not json:
             print(f"{finding.verdict:<8} {finding.check:<12} {finding.message}", flush=True)

@@ -37,6 +37,9 @@ def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
     yield "error", found.store.error
     used = f"{text.size(buffer.used_bytes)} of {text.size(buffer.budget_bytes)}"
     yield "buffer", f"{used} in {buffer.folder}, {text.size(buffer.busy_bytes)} of it busy"
+    if (moving := found.transfers) and moving.workers:
+        ways = f"{moving.upload_connections} uploads or {moving.download_connections} downloads at once"
+        yield "transfers", f"{moving.workers} of {text.count(moving.max_workers, 'worker')}, {ways}"
     if found.queue:
         steps = text.listing(
             [f"{owed.run} step {owed.step}{' (replicated)' * owed.replicated}" for owed in found.queue]

@@ -176,6 +176,16 @@ class AttemptStatus(Model):
     error: str | None
 
 
+class TransferStatus(Model):
+    workers: int = Field(description="The processes that move shards just now. They start once there is much to move.")
+    max_workers: int = Field(description="What the cores and the memory allow for.")
+    upload_connections: int = Field(description="How many uploads it would run at once. It adapts to the link.")
+    download_connections: int
+    max_connections: int
+    max_bandwidth: float | None = Field(description="In bytes a second, each way.")
+    drain_timeout: float = Field(description="How long it waits for the store after SIGTERM, in seconds.")
+
+
 class SidecarStatus(Model):
     version: str
     host: str
@@ -186,6 +196,7 @@ class SidecarStatus(Model):
     store_only: bool = Field(description="It is `ckptd dashboard`, which takes no trainers and has no buffer.")
     buffer: BufferStatus
     store: StoreStatus
+    transfers: TransferStatus | None = Field(default=None, description="Sidecars of the first release lack it.")
     queue: tuple[Owed, ...] = Field(
         description="What is buffered and not yet durable. Across nodes, also what is still incomplete."
     )

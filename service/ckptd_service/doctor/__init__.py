@@ -1,23 +1,37 @@
 """Checks a node's set-up before a job depends on it."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 
 from ckptd_proto import places
 
-from .. import config
+from .. import config, flags, host
 from ..core.models import Finding
 from ..errors import ServiceError
-from . import buffer, sidecar, store
+from ..transfer.allowance import Allowance
+from . import buffer, sidecar, speed, store
+
+
+def _goal(
+    running: sidecar.Running | None, settings: config.Settings | None, size: int | None, grace_period: float | None
+) -> speed.Goal:
+    """A flush ends with the drain or with the grace period, whichever comes first."""
+    if running and (known := running.status.transfers):
+        spare = running.status.buffer.memory_limit_bytes - running.status.buffer.budget_bytes
+        allowance = Allowance.within(host.cores(), spare, known.max_connections, known.max_bandwidth)
+        allowance, drain = dataclasses.replace(allowance, workers=known.max_workers), known.drain_timeout
+    elif settings:
+        allowance, drain = Allowance.of(settings), settings.drain_timeout
+    else:
+        allowance, drain = Allowance.within(host.cores(), host.OWN_MEMORY, None, None), flags.DRAIN_TIMEOUT
+    return speed.Goal(allowance, size, drain if grace_period is None else min(drain, grace_period))
 
 
 def examine(
-    store_url: str | None,
-    address: str | None,
-    buffer_dir: str | None,
-    buffer_size: str | None,
-    checkpoint_size: int | None,
+    address: str | None, given: Mapping[str, str | None], checkpoint_size: int | None, grace_period: float | None
 ) -> Iterator[Finding]:
-    """A running sidecar's own buffer is judged, or else the one that these settings would make."""
+    """A running sidecar is judged by its own settings, or else the one that the flags in `given` would make."""
+    store_url, settings = given["--store"], None
     url = places.chosen_store(store_url)
     where = places.address(address) if address else places.home_address(url, places.own_variant(url))
     try:
@@ -37,8 +51,7 @@ def examine(
             message = f"shared memory, with an embedded sidecar: a client would start one, as none serves {url}."
             yield Finding(check="transport", verdict="ok", message=message)
         try:
-            given = {"--store": url, "--buffer-dir": buffer_dir, "--buffer-size": buffer_size}
-            settings = config.from_environment("sidecar", given)
+            settings = config.from_environment("sidecar", {**given, "--store": url})
         except ValueError as error:
             message, _, remedy = str(error).partition(". ")
             yield Finding(check="settings", verdict="failed", message=f"{message.rstrip('.')}.", remedy=remedy or None)
@@ -47,7 +60,7 @@ def examine(
             yield from buffer.judge_planned(settings, checkpoint_size)
 
     if store_url or not address:
-        yield from store.check(url, checkpoint_size)
+        yield from store.check(url, _goal(running, settings, checkpoint_size, grace_period))
     else:
         yield Finding(
             check="store",

@@ -3,18 +3,15 @@
 import contextlib
 import os
 import secrets
-import time
 from collections.abc import Iterator
 
-from ckptd_proto import places, text
+from ckptd_proto import places
 
-from .. import flags
 from ..core.models import Finding
 from ..errors import NotFound, StoreError
-from ..repository.parallel import each
-from ..stores import TRANSFERS, Body, Operation, Store, open_store
+from ..stores import Body, Operation, Store, open_store
+from . import speed
 
-_OBJECT_BYTES = 8 << 20
 _INCONSISTENT = "ckptd needs a strongly consistent store. Take out any cache or proxy in front of it."
 
 
@@ -45,30 +42,14 @@ def _permissions(store: Store, prefix: str) -> Iterator[Operation]:
         raise _Wrong("an object that was just deleted is still there.")
 
 
-def _speed(store: Store, keys: list[str], checkpoint_size: int | None) -> Finding:
-    data, began = os.urandom(_OBJECT_BYTES), time.monotonic()
-    each(lambda key: store.put(key, Body.of(data)), keys, TRANSFERS)
-    up, began = len(keys) * len(data) / (time.monotonic() - began), time.monotonic()
-    each(lambda key: store.read_into(key, 0, memoryview(bytearray(len(data)))), keys, TRANSFERS)
-    down = len(keys) * len(data) / (time.monotonic() - began)
-    said = f"{text.size(up)}/s up and {text.size(down)}/s down, over {text.size(len(keys) * len(data))}."
-    if checkpoint_size:
-        said += f" A flush of {text.size(checkpoint_size)} would take about {checkpoint_size / up:.0f} s."
-        if checkpoint_size / up > flags.DRAIN_TIMEOUT:
-            remedy = "Raise --drain-timeout and the grace period to cover that, and set persist_every."
-            return Finding(check="store speed", verdict="warning", message=said, remedy=remedy)
-    return Finding(check="store speed", verdict="ok", message=said)
-
-
-def check(url: str, checkpoint_size: int | None) -> Iterator[Finding]:
+def check(url: str, goal: speed.Goal) -> Iterator[Finding]:
     try:
         store, prefix = open_store(url), f".doctor/{secrets.token_hex(8)}/"
     except ValueError as error:
         yield Finding(check="store", verdict="failed", message=str(error))
         return
     tried: list[Operation] = []
-    keys = [f"{prefix}{number}" for number in range(TRANSFERS)]
-    is_new = places.is_missing_folder(url)
+    has_measured, is_new = False, places.is_missing_folder(url)
     try:
         for action in _permissions(store, prefix):
             tried.append(action)
@@ -76,7 +57,8 @@ def check(url: str, checkpoint_size: int | None) -> Iterator[Finding]:
         yield Finding(
             check="store", verdict="ok", message=f"{url} can be listed, written, read and deleted from.{note}"
         )
-        yield _speed(store, keys, checkpoint_size)
+        has_measured = True
+        yield speed.check(store, prefix.rstrip("/"), goal)
     except (_Wrong, NotFound) as error:
         yield Finding(check="store", verdict="failed", message=str(error), remedy=_INCONSISTENT)
     except StoreError as error:
@@ -87,7 +69,7 @@ def check(url: str, checkpoint_size: int | None) -> Iterator[Finding]:
     finally:
         if "put" in tried:
             with contextlib.suppress(StoreError):
-                store.delete([f"{prefix}probe", *keys])
+                store.delete([prefix + name for name in (store.list(prefix) if has_measured else ["probe"])])
         if is_new:
             with contextlib.suppress(OSError):
                 os.rmdir(url)

@@ -108,8 +108,11 @@ class Engine:
             note_size(next(iter(placed.values())).pack.size)
             return placed
 
-    async def download(self, job: GetRange, fd: int) -> None:
-        with await self.downloads.enter(job.size, job.memory, self.inward) as turn, self._meter.call("get"):
+    async def download_turn(self, job: GetRange) -> Turn:
+        return await self.downloads.enter(job.size, job.memory, self.inward)
+
+    async def download(self, job: GetRange, fd: int, turn: Turn) -> None:
+        with self._meter.call("get"):
             await self._with_store(job, fd, turn)
         self._meter.note_read(job.size)
 

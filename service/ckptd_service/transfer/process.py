@@ -105,11 +105,15 @@ class WorkerProcess:
             self._on_change(self)
         elif event in get_args(News):
             self._pending[number].listener(cast(News, event))
-        elif event == "done":
-            result = messages.parse(self._pending[number].result, body)
-            self._pending.pop(number).future.set_result(result)
         else:
-            self._pending.pop(number).future.set_exception(messages.parse(messages.Failure, body).as_error())
+            pending = self._pending.pop(number)
+            # Whatever goes wrong here, the job's caller must hear of it.
+            try:
+                if event != "done":
+                    raise messages.parse(messages.Failure, body).as_error()
+                pending.future.set_result(messages.parse(pending.result, body))
+            except Exception as error:
+                pending.future.set_exception(error)
 
     def stop(self) -> None:
         """Kill it if it still lives. Its jobs fail once it has gone, so that none writes to a slot afterwards."""

@@ -36,3 +36,25 @@ def test_waits_as_people_type_them():
     ]:
         with pytest.raises(ValueError, match=complaint):
             config.parse_waits(unclear)
+
+
+def test_rates_as_people_type_them():
+    in_bits = ["10Gbit/s", "10 Gbit", "10Gbps", "10 gbps", "10Gb/s", "10000 Mbit/s", " 10 Gbits/sec "]
+    in_bytes = ["1.25GB/s", "1.25 GBps", "1250MB/s", "1,250 MB / s", "1.25GB", "1.25\u00a0GB/s"]
+    assert {config.parse_bandwidth(text) for text in in_bits + in_bytes} == {1.25e9}
+    assert config.parse_bandwidth("500MiB/s") == 500 * 2**20
+    assert {config.parse_bandwidth(text) for text in ("0", "off", "None", "unlimited")} == {None}
+    for unclear, complaint in [
+        *((text, "bits or bytes") for text in ("10G", "10gb/s", "10 GBPS", "1000000000")),
+        *((text, "not a rate") for text in ("fast", "50%", "-1GB/s", "1,5GB/s", "1GB/min")),
+        ("10kB/s", "1MB/s or more"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            config.parse_bandwidth(unclear)
+
+
+def test_counts_of_connections_as_people_type_them():
+    assert {config.parse_connections(text) for text in ("64", " 64 ", "064")} == {64}
+    for unclear in ("-1", "1.5", "many", "5000"):
+        with pytest.raises(ValueError, match=unclear):
+            config.parse_connections(unclear)

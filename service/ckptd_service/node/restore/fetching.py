@@ -32,7 +32,12 @@ async def store_to_window(
         chunks = tuple(index.chunks[position] for position in group)
         jobs.append(GetRange(run.name, index.packs[chunks[0].pack].name, chunks, window.path, spans[done].offset))
         done += len(group)
-    await wait_for_all(engine.download(job, window.fd) for job in jobs)
+
+    async def get(job: GetRange) -> None:
+        with await engine.download_turn(job) as turn:
+            await engine.download(job, window.fd, turn)
+
+    await wait_for_all(map(get, jobs))
 
 
 async def store_to_memory(

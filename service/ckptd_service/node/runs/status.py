@@ -7,7 +7,17 @@ import time
 from datetime import datetime, timezone
 
 from ... import host
-from ...core.models import AtRisk, AttemptStatus, BufferStatus, Job, Owed, RankStatus, SidecarStatus, StoreStatus
+from ...core.models import (
+    AtRisk,
+    AttemptStatus,
+    BufferStatus,
+    Job,
+    Owed,
+    RankStatus,
+    SidecarStatus,
+    StoreStatus,
+    TransferStatus,
+)
 from ...errors import NotFound, ServiceError
 from ..attempt.runner import AttemptRunner
 from ..node import Node
@@ -85,6 +95,19 @@ def _store(node: Node, runs: Runs) -> StoreStatus:
     )
 
 
+def _transfers(node: Node) -> TransferStatus:
+    engine, allowance = node.engine, node.engine.allowance
+    return TransferStatus(
+        workers=len(engine.workers.ready),
+        max_workers=allowance.workers,
+        upload_connections=min(engine.uploads.limit, allowance.connections),
+        download_connections=min(engine.downloads.limit, allowance.connections),
+        max_connections=allowance.connections,
+        max_bandwidth=allowance.bandwidth,
+        drain_timeout=node.settings.drain_timeout,
+    )
+
+
 def status(node: Node, runs: Runs) -> SidecarStatus:
     owed = node.owed()
     oldest = min((c.saved_at.timestamp() for _, c in owed if c.saved_at), default=None)
@@ -101,6 +124,7 @@ def status(node: Node, runs: Runs) -> SidecarStatus:
         store_only=node.settings.store_only,
         buffer=_buffer(node),
         store=_store(node, runs),
+        transfers=_transfers(node),
         queue=tuple(Owed(run=run, id=c.id, step=c.step, nbytes=c.nbytes, replicated=c.replicated) for run, c in owed),
         at_risk=AtRisk(
             checkpoints=len(owed),

@@ -1,22 +1,29 @@
-"""The accelerator path: against a stand-in for torch's streams, and on a real device where there is one."""
+"""The accelerator path: against a stand-in for torch's streams. `make gpu-check` tries it on a real device."""
 
 import gc
+import threading
+from unittest import mock
 
 import pytest
 import torch
 
 import ckptd
-from ckptd._capture import device
+from ckptd._capture import cuda, device
 from support.device import Device, Graph
+from support.processes import eventually
 from support.stepping import advance, check, setup, values
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
+def stand_in(monkeypatch, cleanup):
     gc.collect()
     made = Device(monkeypatch)
     yield made
     made.held.clear()
+    made.hangs = False
+    # While the stand-in is still there to unpin their slots.
+    cleanup.close()
+    gc.collect()
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -99,22 +106,99 @@ def test_a_step_that_may_be_in_a_graph_is_not_overlapped(connect, stand_in, capl
     check(connect(), {1: expected}, make=torch.optim.SGD)
 
 
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("pinned", [False, True])
-def test_an_accelerator_that_runs_far_behind_the_host(connect, transport, monkeypatch, overlap, pinned):
-    if not pinned:
-        monkeypatch.setattr(device, "pin", lambda *_: None)
-    where = torch.accelerator.current_accelerator()
-    state, ckpt, expected = setup(where=where), connect(overlap=overlap, transport=transport), {}
-    ckpt.prepare(state)
-    busy = torch.rand(4096, 4096, device=where)
+def test_no_background_call_breaks_the_capture_of_a_graph(connect, stand_in, transport, overlap):
+    state, ckpt = setup(), connect(overlap=overlap, transport=transport)
     for step in (1, 2, 3):
-        for _ in range(20):
-            busy = (busy @ busy).clamp(0, 1e-3)
         advance(state)
-        expected[step] = values(state)
-        ckpt.save(step, state, metrics={"busy": busy[0, 0]})
+        assert ckpt.save(step, state, metrics={"loss": torch.tensor(0.5)}).wait().metrics == {"loss": 0.5}
+    assert stand_in.bystanders == {"ckptd-sender", *["ckptd-copy"] * overlap}
+    assert not stand_in.breakers
+
+
+def test_the_runtime_is_looked_for_among_the_libraries_that_torch_links():
+    # This build has no CUDA, but links OpenMP in the same way.
+    assert cuda._runtime().omp_get_max_threads() > 0
+
+
+def test_slots_are_pinned_once_and_unpinned_at_the_end(connect, stand_in, transport):
+    state, ckpt = setup(), connect(transport=transport)
     advance(state)
-    ckpt.flush()
-    check(connect(transport=transport), expected, where=where)
+    ckpt.prepare(state)
+    pinned = dict(stand_in.runtime.pinned)
+    assert len(pinned) == (2 if transport == "shm" else 1)
+    for step in (1, 2, 3):
+        ckpt.save(step, state).wait()
+    assert stand_in.runtime.pinned == pinned
+    ckpt.close()
+    eventually(lambda: not stand_in.runtime.pinned)
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "said"),
+    [
+        ("register", 1, "could not be pinned (CUDA error 1: invalid argument)"),
+        ("unregister", 713, "could not be unpinned (CUDA error 713: not registered)"),
+    ],
+)
+def test_an_error_of_pinning_is_named_and_does_no_harm(connect, stand_in, caplog, call, code, said):
+    stand_in.runtime.results[call] = code
+    state, ckpt = setup(), connect()
+    for step in (1, 2):
+        ckpt.save(step, state).wait()
+    ckpt.close()
+    eventually(lambda: said in caplog.text)
+    assert caplog.text.count(said) == 1
+    assert not stand_in.runtime.pending_error
+    check(connect(), {2: values(state)})
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_pinned_slot_is_let_go_before_its_memory_is_used_again(serve, stand_in, frozen):
+    sidecar = serve("--buffer-size", "64Mi", "--waits", f"unpin={'50ms' if frozen else '10m'}")
+    thawed, runtime = threading.Event(), stand_in.runtime
+    runtime.before_unpinning = thawed.wait if frozen else lambda: None
+    idle = sidecar.client("idle")
+    idle.prepare({"w": torch.zeros(5 << 20)})
+    assert len(runtime.pinned) == 2
+    # The first trainer makes no call, and so hears nothing of it.
+    sidecar.client("other").save(1, {"w": torch.zeros(7 << 20)})
+    assert bool(runtime.unpinned) != frozen
+    assert ("kept a removed slot pinned" in sidecar.log) == frozen
+    thawed.set()
+    eventually(lambda: sum(runtime.pinned.values()) <= 64 << 20)
+    idle.save(1, {"w": torch.ones(5 << 20)}).wait()
+    assert idle.load()["w"].all()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_device_that_hangs_fails_the_save_and_spoils_no_later_one(serve, stand_in, transport, overlap):
+    connect = serve("--waits", "unpin=50ms").client
+    state, ckpt = setup(), connect(overlap=overlap, transport=transport)
+    ckpt.prepare(state)
+    advance(state)
+    stand_in.hangs = True
+    # Only the wait for the device is short.
+    impatient = mock.patch.object(device.Lane, "mark", lambda lane, _, real=device.Lane.mark: real(lane, 0.05))
+    with impatient, pytest.raises(ckptd.Timeout, match="collective"):
+        ckpt.save(1, state).wait()
+    late = [pair for stream in stand_in.streams for pair in stream.queue]
+    for stream in stand_in.streams:
+        stream.queue.clear()
+    stand_in.hangs = False
+    doomed = {target.data_ptr() for target, _ in late}
+    assert doomed
+    targets = set()
+    stand_in.on_copy = lambda: targets.update(t.data_ptr() for stream in stand_in.streams for t, _ in stream.queue)
+    for step in (2, 3, 4):
+        ckpt.save(step, state).wait()
+    assert targets and targets.isdisjoint(doomed)
+    check(connect(), {4: values(state)})
+
+
+def test_prepare_does_not_warn_of_what_the_first_step_will_settle(connect, stand_in, caplog):
+    state, ckpt = setup(), connect(overlap=True)
+    ckpt.prepare(state)
+    advance(state)
+    ckpt.save(1, state).wait()
+    assert "overlap=True, but" not in caplog.text

@@ -23,9 +23,13 @@ def brake(monkeypatch):
     brake = types.SimpleNamespace(held=0, go=threading.Semaphore(0))
     real_wait = threading.Event.wait
 
-    def memmove(*arguments, seen=threading.local()):  # noqa: B008
-        if not hasattr(seen, "already"):
-            seen.already = brake.held = brake.held + 1
+    def with_one_core(*arguments, real=copying._with_one_core):
+        brake.is_new = True
+        real(*arguments)
+
+    def memmove(*arguments):
+        if brake.is_new:
+            brake.is_new, brake.held = False, brake.held + 1
             assert brake.go.acquire(timeout=60)
         return ctypes.memmove(*arguments)
 
@@ -35,6 +39,7 @@ def brake(monkeypatch):
         return real_wait(event, timeout)
 
     monkeypatch.setattr(copying, "ctypes", types.SimpleNamespace(memmove=memmove))
+    monkeypatch.setattr(copying, "_with_one_core", with_one_core)
     monkeypatch.setattr(threading.Event, "wait", wait)
     yield brake
     brake.go.release(100)

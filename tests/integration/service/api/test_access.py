@@ -7,7 +7,6 @@ import re
 import socket
 import ssl
 import stat
-import subprocess
 
 import grpc
 import httpx
@@ -18,7 +17,7 @@ from ckptd_proto import wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 from support.cluster import Ranks, as_user, restore
-from support.processes import cli, cli_json, eventually, need
+from support.processes import certificate, cli, cli_json, eventually
 from support.states import assert_same, weights
 
 TOKEN = {"CKPTD_TOKEN": "a-long-secret-token"}
@@ -57,14 +56,6 @@ def test_without_a_token_only_local_programs_and_its_own_page_are_answered(share
     assert [code(sec_fetch_site=site) for site in ("same-origin", "none", "cross-site")] == [200, 200, 403]
     with wire.channel(shared_sidecar.address) as channel, pytest.raises(grpc.RpcError, match="web pages"):
         SidecarStub(channel).Status(pb.StatusRequest(), metadata=[("origin", "https://site.example")])
-
-
-def certificate(folder, name):
-    cert, key = folder / f"{name}.crt", folder / f"{name}.key"
-    command = [need("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1", "-subj", f"/CN={name}"]
-    command += ["-addext", f"subjectAltName=DNS:{name}", "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return {"CKPTD_TLS_CERT": str(cert), "CKPTD_TLS_KEY": str(key)}
 
 
 def test_tls_on_both_listeners(serve, tmp_path, monkeypatch):

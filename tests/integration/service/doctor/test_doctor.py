@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -72,3 +73,39 @@ def test_the_buffer_is_held_against_its_mount_and_its_cgroup(tmp_path):
     assert "has room for 300.0 MiB. Enlarge the volume" in found["buffer"]
     assert found["memory"].startswith("failed: the sidecar may use 476.8 MiB")
     assert "the kernel would kill it" in findings(*places, "--buffer-size", "550Mi", **confined)["settings"]
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_a_flush_is_held_against_the_grace_period_under_the_caps(serve, tmp_path, running):
+    """At the cap the flush takes two seconds or more, on any machine."""
+    store, cap = tmp_path / "store", ["--max-bandwidth", "20MiB/s"]
+    where = ["--address", serve(*cap).address] if running else cap
+    said = findings("--store", store, *where, "--checkpoint-size", "44Mi", "--grace-period", "1.5s")["store speed"]
+    assert said.startswith("warning")
+    assert "does not fit the grace period of 1.5 s" in said
+    assert "with 1 worker" in said
+    assert "--drain-timeout and the grace period to" in said
+    assert not list(store.rglob("*.pack"))
+
+
+def test_the_speed_is_measured_within_the_cap_on_connections(s3, proxy):
+    store = f"s3://{s3.bucket()}/runs"
+    said = findings("--store", store, "--max-connections", "2", "--checkpoint-size", "40Mi", env=proxy.env)
+    assert "on 2 connections up" in said["store speed"]
+    assert "fits the grace period of 300 s" in said["store speed"]
+
+
+def test_a_store_that_fails_under_load_is_reported_and_left_clean(s3, proxy):
+    bucket, puts = s3.bucket(), itertools.count()
+    refusal = proxy.inject(r"^PUT .*\.pack$", (403, "QuotaExceeded"), when=lambda _: next(puts) >= 3)
+    assert "QuotaExceeded" in findings("--store", f"s3://{bucket}/runs", env=proxy.env)["store"]
+    refusal.lift()
+    assert s3.client.list_objects_v2(Bucket=bucket)["KeyCount"] == 0
+
+
+@pytest.mark.parametrize(
+    ("args", "said"), [(["--grace-period", "30s"], "needs --checkpoint-size"), (["--grace-period", "soon"], "'soon'")]
+)
+def test_a_grace_period_that_can_not_be_used_is_refused(tmp_path, args, said):
+    done = cli("doctor", "--store", tmp_path, *args)
+    assert done.returncode and said in done.stderr

@@ -1,0 +1,1 @@
+"""`make gpu-check`: tries ckptd on this node's GPUs."""

@@ -1,0 +1,48 @@
+"""Starts a sidecar. It needs nothing that ckptd itself does not, as the GPU check runs on users' own nodes."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd_proto import places
+
+_MEMORY = Path("/dev/shm")
+
+
+def in_memory(within: Path = _MEMORY) -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="ckptd-benchmark-", dir=within)
+
+
+class Sidecar(NamedTuple):
+    address: str
+    pid: int
+    url: str
+
+
+@contextlib.contextmanager
+def sidecar(
+    store: Path | str,
+    env: Mapping[str, str] | None = None,
+    at_home: bool = False,
+    flags: Sequence[str] = (),
+    within: Path = _MEMORY,
+) -> Iterator[Sidecar]:
+    """`at_home` puts it where the store's clients look for an embedded one."""
+    with in_memory(within) as folder:
+        address = places.home_address(places.store_url(store)) if at_home else f"unix:{folder}/grpc.sock"
+        command = [sys.executable, "-m", "ckptd_service", "serve", "--store", str(store), "--listen", address]
+        command += ["--buffer-dir", f"{folder}/buffer", "--http", "127.0.0.1:0", *flags]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+            try:
+                if " serving " not in (said := process.stderr.readline()):
+                    raise RuntimeError(f"the sidecar did not start: {said}")
+                threading.Thread(target=process.stderr.read, daemon=True).start()
+                yield Sidecar(address, process.pid, re.search(r"http://[\d.:]+", said)[0])
+            finally:
+                process.terminate()
