@@ -53,7 +53,7 @@ NEED_MINIO = {"s3", "link", "cpu", "lock", "memory", "pacing", "rest"}
 
 
 def run_part(name: str, args: argparse.Namespace) -> None:
-    # DeepSpeed looks for ninja there.
+    # DeepSpeed looks for ninja there, and py-spy is there too.
     os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
     logging.getLogger("ckptd").setLevel(logging.WARNING)
     harness.Results.matter = not args.tiny

@@ -1,7 +1,6 @@
 """The CPU time that a sidecar and its workers spend from the seal to durable, beside the least that it could be."""
 
 import http.client
-import mmap
 import os
 import time
 from collections import defaultdict
@@ -13,6 +12,7 @@ import xxhash
 from zlib_ng import zlib_ng
 
 import ckptd
+from ckptd._transports.area import Area
 
 from . import harness, serving
 
@@ -40,9 +40,9 @@ def _bare_upload(memory: memoryview, url: str) -> None:
 def _floor(slot: int, size: int, url: str) -> float:
     """From a file in shared memory, as the sidecar gets its bytes. It is mapped once, for both."""
     began = time.process_time()
-    with mmap.mmap(slot, size, mmap.MAP_SHARED | mmap.MAP_POPULATE) as mapped, memoryview(mapped) as memory:
-        _one_pass(memory)
-        _bare_upload(memory, url)
+    memory = Area(size, slot).bytes.data
+    _one_pass(memory)
+    _bare_upload(memory, url)
     return time.process_time() - began
 
 
@@ -55,8 +55,7 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
         serving.sidecar(minio.store, minio.env) as sidecar,
         ckptd.Checkpointer("run", address=sidecar.address, keep_last=1) as ckpt,
     ):
-        size = sum(slot.write(tensor.numpy()) for tensor in harness.tensors_of(state))
-        slot.flush()
+        size = harness.fill_like_a_slot(slot.fileno(), harness.tensors_of(state))
         keys = {name.lower(): minio.env[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
         s3 = boto3.client("s3", endpoint_url=minio.env["AWS_ENDPOINT_URL"], **keys)
         url = s3.generate_presigned_url("put_object", {"Bucket": "bucket", "Key": "bare"})

@@ -18,6 +18,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from ckptd_service.buffer import memory
+
 T = TypeVar("T")
 
 
@@ -96,6 +98,8 @@ def minio(folder: Path, *, tls: bool = False) -> Iterator[Minio]:
     secrets = "MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
     env |= dict.fromkeys(secrets, "benchmark") | {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     env |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+    # Or what has been deleted would fill the memory for minutes.
+    env["MINIO_API_DELETE_CLEANUP_INTERVAL"] = "1s"
     if tls:
         env |= {"AWS_ENDPOINT_URL": f"https://127.0.0.1:{port}", "AWS_CA_BUNDLE": str(_certify(folder / ".certs"))}
     command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", folder / ".certs", folder]
@@ -135,6 +139,12 @@ def cpu_seconds(*pids: int) -> float:
 
 def tensors(size: float, count: int = 100) -> dict[str, torch.Tensor]:
     return {str(number): torch.rand(int(size / count / 4)) for number in range(count)}
+
+
+def fill_like_a_slot(fd: int, tensors: Sequence[torch.Tensor]) -> int:
+    """So that a floor has the same huge pages as ckptd. Returns the size."""
+    memory.allocate(fd, sum(tensor.nbytes for tensor in tensors), in_memory=True)
+    return sum(os.write(fd, tensor.numpy()) for tensor in tensors)
 
 
 def timed(work: Callable[[], object]) -> float:

@@ -1,12 +1,18 @@
 """Time per byte, and the sidecar's memory beyond its buffer, as the checkpoint grows."""
 
+import contextlib
+import itertools
+import os
+import re
 import shutil
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 import ckptd
+from ckptd_service import host
 
 from . import harness, serving
 
@@ -18,8 +24,61 @@ def _peaks(store: str, env: dict[str, str] | None, state: dict) -> list[int]:
         with serving.sidecar(store, env) as sidecar:
             with ckptd.Checkpointer("run", address=sidecar.address, transport="stream") as ckpt:
                 use(ckpt)
-            peaks.append(harness.peak_memory(sidecar.pid))
+            own, *workers = (harness.peak_memory(process.pid) for process in harness.family(sidecar.pid))
+            peaks += [own, max(workers, default=0)]
     return peaks
+
+
+@contextlib.contextmanager
+def _cgroup(limit: int) -> Iterator[Path | None]:
+    """A new one below this process's own, if this user may make one."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path("/sys/fs/cgroup", controllers, path.lstrip("/"), f"ckptd-benchmark-{os.getpid()}")
+        with contextlib.ExitStack() as stack:
+            try:
+                if controllers not in ("memory", "") or not (group.parent / "cgroup.procs").exists():
+                    continue
+                group.mkdir()
+                stack.callback(group.rmdir)
+                (group / ("memory.limit_in_bytes" if controllers else "memory.max")).write_text(str(limit))
+            except OSError:
+                continue
+            yield group
+            return
+    yield None
+
+
+def _confined(folder: Path, size: int) -> None:
+    """With a full buffer, and the settings that take the most memory."""
+    state, buffer = harness.tensors(size), int(2.05 * size) + 10**6
+    with _cgroup(buffer + host.OWN_MEMORY) as group, harness.minio(folder, tls=True) as minio:
+        if group is None:
+            print("\nThe run under a memory limit is left out, as this user can't make a cgroup.")
+            return
+        how = {"launcher": ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(group)]}
+        how["flags"], most = ["--buffer-size", str(buffer)], 0
+        for restores, transport, compress in itertools.product((False, True), ("shm", "stream"), (False, True)):
+            options = {"transport": transport, "compress": compress, "keep_last": 1}
+            with (
+                serving.sidecar(minio.store, minio.env, **how) as sidecar,
+                ckptd.Checkpointer(f"{transport}-{compress}", address=sidecar.address, **options) as ckpt,
+            ):
+                if restores and ckpt.restore(state).source != "store":
+                    raise RuntimeError("the restore did not read from the store")
+                for step in range(3 * restores, 3 * restores + 2):
+                    harness.change(state)
+                    ckpt.save(step, state)
+                ckpt.flush()
+                most = max(most, len(harness.family(sidecar.pid)) - 1)
+        files = {file.name: file for file in group.iterdir()}
+        peak = int((files.get("memory.peak") or files["memory.max_usage_in_bytes"]).read_text())
+        kills = re.search(r"oom_kill (\d+)", (files.get("memory.events") or files["memory.oom_control"]).read_text())[1]
+    harness.say(
+        f"Under a cgroup limit of its buffer of {buffer / 1e6:,.0f} MB plus {host.OWN_MEMORY / 1e6:.0f} MB, a sidecar "
+        f"saved and restored {size / 1e6:,.0f} MB over TLS, by both transports, with and without compression. "
+        f"Its peak was {(peak - buffer) / 1e6:.0f} MB beyond the buffer, with {most} worker. Processes killed: {kills}."
+    )
 
 
 def _times(folder: Path, state: dict, repeats: int) -> list[float]:
@@ -53,4 +112,5 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
             [f"{gigabytes} GB", *(f"{t / gigabytes * 1e3:.0f}" for t in times), *(f"{p / 1e6:.0f}" for p in peaks)]
         )
     times = ["stall, ms/GB", "to buffered, ms/GB", "restore from memory, ms/GB"]
-    harness.table("By size", ["", *times, "sidecar's MB, saving to MinIO", "and restoring"], rows)
+    harness.table("By size", ["", *times, "saving, MB", "its worker's", "restoring, MB", "its worker's"], rows)
+    _confined(folder, 4 * 10**6 if tiny else 10**9)

@@ -47,8 +47,7 @@ def _rank(rank: int, folder: Path, sidecars: list[serving.Sidecar], size: int, r
     torch.manual_seed(rank)
     state, spent, pids = harness.tensors(size), defaultdict(list), [sidecar.pid for sidecar in sidecars]
     slot = os.memfd_create("slot")
-    for tensor in state.values():
-        os.write(slot, tensor.numpy())
+    harness.fill_like_a_slot(slot, list(state.values()))
     with ckptd.Checkpointer("run", address=sidecars[rank].address, replicas=1, persist_every=86400) as ckpt:
         ckpt.save(0, state).wait()
         for step in range(1, 2 * (2 + repeats), 2):

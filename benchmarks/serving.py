@@ -32,11 +32,22 @@ def sidecar(
     at_home: bool = False,
     flags: Sequence[str] = (),
     within: Path = _MEMORY,
+    launcher: Sequence[str] = (),
 ) -> Iterator[Sidecar]:
     """`at_home` puts it where the store's clients look for an embedded one."""
     with in_memory(within) as folder:
         address = places.home_address(places.store_url(store)) if at_home else f"unix:{folder}/grpc.sock"
-        command = [sys.executable, "-m", "ckptd_service", "serve", "--store", str(store), "--listen", address]
+        command = [
+            *launcher,
+            sys.executable,
+            "-m",
+            "ckptd_service",
+            "serve",
+            "--store",
+            str(store),
+            "--listen",
+            address,
+        ]
         command += ["--buffer-dir", f"{folder}/buffer", "--http", "127.0.0.1:0", *flags]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
             try:

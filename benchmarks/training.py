@@ -14,6 +14,7 @@ from . import harness, peers, serving
 TITLE = "Stall in a training loop"
 WARM_UP = 2
 TOKENS = 128
+IN_A_ROW = 4
 
 
 class Loop:
@@ -45,12 +46,43 @@ class Loop:
         return self.now() - began, self._marks[-1] - self._marks[-2]
 
 
+def _seconds_a_step(loop: Loop, save: peers.Saver, first: int, steps: int, *, flushes: bool) -> float:
+    """With a save after each. One that `flushes` waits for the last to be durable before it saves again."""
+    pending = save(first)
+    began = loop.now()
+    for step in range(first + 1, first + 1 + steps):
+        loop.step()
+        if flushes:
+            pending.wait()
+        pending = save(step)
+    seconds = loop.now() - began
+    pending.wait()
+    return seconds / steps
+
+
+def _every_step(loop: Loop, savers: dict[str, tuple[peers.Saver, bool]], repeats: int) -> None:
+    seconds = defaultdict(list)
+    for round in range(repeats):
+        for name, (save, flushes) in ({"no saves": (lambda _: peers.Pending(), False)} | savers).items():
+            harness.settle()
+            seconds[name].append(_seconds_a_step(loop, save, 100 + 10 * round, IN_A_ROW, flushes=flushes))
+    unit, rows = statistics.median(seconds["no saves"]), []
+    for name, some in seconds.items():
+        median, least, most = (f"{1 - unit / pick(some):.0%}" for pick in (statistics.median, min, max))
+        rows.append([name, harness.milliseconds(statistics.median(some)), median, f"{least} to {most}"])
+    harness.table("With a save at every step", ["", "a step, ms", "throughput lost", "range"], rows)
+
+
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     loop = Loop(tiny)
     for _ in range(WARM_UP):
         loop.step()
     stalls, lost, usual = defaultdict(list), defaultdict(list), []
-    with peers.one_rank(folder), serving.sidecar(folder / "store") as sidecar, contextlib.ExitStack() as stack:
+    with (
+        peers.one_rank(folder),
+        serving.sidecar(folder / "store", flags=["--buffer-size", "13GB"]) as sidecar,
+        contextlib.ExitStack() as stack,
+    ):
         savers = peers.asynchronous(stack, folder, loop.state)
         others = list(savers)
         savers["ckptd"] = peers.ours(stack, sidecar.address, loop.state)
@@ -68,8 +100,19 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
                 if step >= WARM_UP:
                     stalls[name].append(stall + steps[0][1])
                     lost[name].append((stall + sum(took for took, _ in steps), len(steps)))
+        _report(loop, stalls, lost, usual, others)
+        ways = {name: (save, True) for name, save in savers.items() if name != "ckptd"}
+        ways["ckptd, overlap, each flushed"] = ways.pop("ckptd, overlap")
+        for name, overlap in (("ckptd, to memory", False), ("ckptd, overlap, to memory", True)):
+            save = peers.ours(stack, sidecar.address, loop.state, overlap=overlap, persist_every=86400)
+            save(0).wait()
+            ways[name] = save, False
+        _every_step(loop, ways, min(repeats, 3))
     for hook in loop.hooks:
         hook.remove()
+
+
+def _report(loop: Loop, stalls: dict, lost: dict, usual: list[float], others: list[str]) -> None:
     unit = statistics.median(usual)
     harness.say(
         f"The state has {harness.describe(loop.state)}. A step takes {unit * 1e3:,.0f} ms on the {loop.device}."

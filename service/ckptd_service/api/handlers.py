@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # gRPC drops the whole answer if its details pass about 8 KB, and each byte may be escaped as three.
 DETAIL_BYTES = 2000
-# A rank keeps one open, and about ten while it reads.
+# A rank keeps one open, and up to forty while it reads.
 MAX_CALLS = 4096
 _CODES = {
     "invalid": grpc.StatusCode.INVALID_ARGUMENT,

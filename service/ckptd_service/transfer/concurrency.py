@@ -61,8 +61,9 @@ class Concurrency:
 
     def note_start(self, now: float) -> None:
         """Work begins after a pause."""
-        if self._trial is None and self._next_trial is not None and now >= self._next_trial:
-            self._trial, self._flowing, self.speed = (now, self.limit), 0, None
+        if self._trial or (self._next_trial is not None and now >= self._next_trial):
+            guess = max(self.limit, self._trial[1] if self._trial else 0)
+            self._trial, self._flowing, self.speed = (now, guess), 0, None
             self._best.clear()
             self._next_round(FEW)
             self.is_growing = True
@@ -82,14 +83,11 @@ class Concurrency:
 
     def note_done(self, round: int, size: int, seconds: float, running: int, now: float) -> None:
         """`running` counts the transfers that were under way at its end, itself included."""
-        if self._trial:
-            was_checked, self._trial = self._trial[1] > FEW, None
-            if self.limit > FEW:
-                self._next_trial = now + was_checked * _GUESS_SECONDS
-            elif size >= _TELLING_BYTES:
-                self._next_trial = None
         if size < _TELLING_BYTES or seconds <= 0:
             return
+        if self._trial:
+            was_checked, self._trial = self._trial[1] > FEW, None
+            self._next_trial = now + was_checked * _GUESS_SECONDS if self.limit > FEW else None
         self.speed = size / seconds if self.speed is None else 0.75 * self.speed + 0.25 * size / seconds
         # With too little work to fill the connections, their number is not what limits it.
         if round != self.round or 4 * running < 3 * self.limit:

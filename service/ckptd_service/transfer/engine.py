@@ -28,7 +28,7 @@ _REQUEST_SECONDS = 1.0
 _ROUND_SECONDS = 0.25
 # Under a cap on bandwidth, a transfer still runs at the link's speed, so each takes only this long a share of the cap.
 _BURST_SECONDS = 0.1
-_RANGE_BYTES = 16 << 20
+_RANGE_BYTES = 32 << 20
 _LINE_BYTES = 64 << 20
 
 R = TypeVar("R")

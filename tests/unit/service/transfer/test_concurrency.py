@@ -77,6 +77,8 @@ def test_long_transfers_raise_it_early_unless_the_link_is_choked(first_bytes_aft
     concurrency.note_start(0)
     for _ in range(FEW):
         concurrency.note_flowing(first_bytes_after)
+    # A shard's small last pack says nothing about the others.
+    concurrency.note_done(concurrency.round, 5000, 0.04, FEW, 0.04)
     concurrency.hurry(0.1)
     assert concurrency.limit == FEW
     concurrency.hurry(3)
