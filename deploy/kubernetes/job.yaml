@@ -42,6 +42,7 @@ spec:
             - --listen=unix:/run/ckptd/buffer/grpc.sock
             - --http=0.0.0.0:8477
             - --advertise=:8479
+            - --bulk-port=8480
             - --group=8477
             - --drain-timeout=300s
           env:
@@ -55,6 +56,7 @@ spec:
           ports:
             - {name: ckptd, containerPort: 8477}
             - {name: ckptd-peers, containerPort: 8479}
+            - {name: ckptd-bulk, containerPort: 8480}
           # The trainer starts once this has passed.
           startupProbe:
             httpGet: {path: /readyz, port: 8477}

@@ -11,7 +11,7 @@ ENVIRONMENT_KEY = "ckptd-environment"
 MESSAGE_BYTES = 1 << 20
 # A request to the store costs milliseconds of CPU, whatever its size.
 # The first release's sidecars stage the first at once, and later ones the second.
-STAGE_BYTES, MAX_STAGE_BYTES = 16 << 20, 32 << 20
+STAGE_BYTES, MAX_STAGE_BYTES = 16 << 20, 64 << 20
 MAX_REQUEST_BYTES = 32 << 20
 
 _KEEPALIVE = [

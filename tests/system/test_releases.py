@@ -76,6 +76,21 @@ def test_a_released_client_works_with_todays_sidecar(released, serve, launch):
     assert_same(snapshot(state), snapshot(trained(5)))
 
 
+def load_large(address):
+    assert_same(ckptd.Checkpointer("run", address=address).load(), weights(1, 80))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("old", ["client", "sidecar"])
+def test_a_large_restore_from_s3_works_across_releases(released, serve, serve_released, launch, s3, old):
+    writer = serve(store=f"s3://{s3.bucket()}", env=s3.env)
+    writer.client().save(1, weights(1, 80)).wait()
+    if old == "client":
+        launch(load_large, writer.restart(wipe=True).address, env=released, fresh=True).results()
+    else:
+        load_large(serve_released(writer.store, s3.env).address)
+
+
 def test_todays_sidecar_takes_over_a_released_ones_buffer(serve_released, released, s3, proxy):
     def state(step):
         return {"own": weights(step), "shared": ckptd.Replicated(weights(step + 10))}

@@ -67,3 +67,11 @@ def safe_to_fill(state: Any, state_dicts: Iterable[Any]) -> dict[int, torch.Tens
     users = Counter(map(_memory_of, [*theirs, *tensors_in(state)]))
     alone = (tensor for tensor in theirs if (memory := _memory_of(tensor)) and users[memory] == 1)
     return {id(t): t for t in alone if t.numel() * t.element_size() >= WORTH_SPARING and t.is_contiguous()}
+
+
+def summary(tensor: torch.Tensor) -> list[int]:
+    """A few numbers that tell whether a contiguous tensor has been overwritten. It takes no memory on the device."""
+    data = (layout.local_tensor(tensor) if layout.is_dtensor(tensor) else tensor.detach()).reshape(-1)
+    data = data.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(data.element_size(), torch.int64))
+    numbers: list[int] = torch.stack([data.sum(dtype=data.dtype), *data.aminmax()]).tolist() if len(data) else []
+    return numbers

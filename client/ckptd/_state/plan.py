@@ -14,16 +14,17 @@ from .._exceptions import StateMismatch, UnsupportedValue
 from .._log import log
 from .._models import Replicated
 from . import containers, devices, subclasses, values
-from .build import ABSENT, Builder, mismatch, tensor_mismatch
+from .build import Builder, mismatch, tensor_mismatch
 from .group_order import check_schedulers
 from .in_place import InPlace, is_fillable
 from .module_plan import ModulePlan
 from .modules import ModuleNames
+from .object_plan import ObjectPlan
 from .optimizer import ParameterNames
-from .optimizer_plan import OptimizerPlan, is_optimizer_state, state_by_position
+from .optimizer_plan import OptimizerPlan, is_optimizer_state
 from .paths import Path, show
-from .rng import RNG, stateful
-from .saved import Cursor, Read, Stored
+from .rng import stateful
+from .saved import Cursor, Read
 from .sharded import IfSaved, Sharded
 
 # Run after the reads. It changes the live value where it can, and returns what belongs in its place.
@@ -49,10 +50,6 @@ def _is_array(value: Any) -> bool:
     return type(value) in (np.ndarray, np.memmap) and values.numpy_descr(value.dtype) is not None
 
 
-def _is_heavy(stored: Stored) -> bool:
-    return stored.device != "cpu" and stored.nbytes >= devices.WORTH_SPARING
-
-
 class RestorePlan:
     def __init__(self, builder: Builder, state: MutableMapping[Any, Any], resized: bool) -> None:
         self._builder = builder
@@ -71,8 +68,8 @@ class RestorePlan:
         # Saved keys that a module's own code will be given, unless another stage takes them.
         self.offered: set[str] = set()
         self._state = state
-        # The state dicts of objects with large tensors on a device, and what plans each once all are known.
-        self._heavy: list[tuple[Any, Callable[[], None]]] = []
+        # Objects with large tensors on a device. They are planned once all are known.
+        self._heavy: list[ObjectPlan] = []
         builder.homes = devices.homes_of(state)
         self._finishes = self._children(state, builder.saved.root())
         self._plan_heavy_objects()
@@ -115,12 +112,9 @@ class RestorePlan:
                 self._state[key] = value
 
     def _plan_heavy_objects(self) -> None:
-        """Fill their own tensors, as DCP does. New ones would be a second copy, for which a device has no room."""
-        if self._heavy:
-            self._builder.refillable = devices.safe_to_fill(self._state, [like for like, _ in self._heavy])
+        refillable = devices.safe_to_fill(self._state, [plan.like for plan in self._heavy]) if self._heavy else {}
         while self._heavy:
-            self._heavy.pop(0)[1]()
-        self._builder.refillable = {}
+            self._heavy.pop(0).plan(refillable)
 
     def _children(self, live: Mapping[Any, Any], cursor: Cursor) -> dict[Hashable, Finish]:
         finishes = {}
@@ -255,41 +249,12 @@ class RestorePlan:
         if access is None:
             raise mismatch(cursor, "an object")
         self._whole.append((live, cursor))
-        nodes, nested = list(cursor.sample.walk()), []
-        tensors = [node.stored for node in nodes if node.kind in ("tensor", "parameter") and node.stored]
-        # Asked only when needed: a data loader's state_dict() starts its workers.
-        needed = any(t.distributed or (self._resized and t.dtype.is_floating_point) for t in tensors)
-        needed |= any(node.is_made_of_parts or node.roles.keys() - {"replicated"} for node in nodes[1:])
-        is_heavy = any(map(_is_heavy, tensors))
-        like = access.state_dict() if needed or is_heavy or self._skip.lie_below(cursor.path) else ABSENT
-
-        def adopt(inner: Any, place: Cursor) -> bool:
-            """An import, or an earlier release, has saved an object in this one's state dict by its own."""
-            if is_object := stateful(inner) is not None and not isinstance(inner, RNG):
-                nested.append(self._fill(inner, place))
-            return is_object
-
-        new = None
-
-        def plan() -> None:
-            nonlocal new
-            outer, self._builder.adopt = self._builder.adopt, adopt
-            is_optimizer = isinstance(live, torch.optim.Optimizer)
-            new = self._builder.bare_value(cursor, state_by_position(live, cursor, like) if is_optimizer else like)
-            self._builder.adopt = outer
-
-        if is_heavy:
-            self._heavy.append((like, plan))
+        plan = ObjectPlan(self._builder, live, access, cursor, self._resized, self._fill)
+        if plan.is_heavy:
+            self._heavy.append(plan)
         else:
-            plan()
-
-        def finish() -> Any:
-            for step in nested:
-                step()
-            access.load_state_dict(new)
-            return live
-
-        return finish
+            plan.plan()
+        return plan.apply
 
 
 def _constant(value: Any) -> Finish:

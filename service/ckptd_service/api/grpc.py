@@ -16,7 +16,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..buffer.slot import Slot
 from ..core.records import Contact
-from ..node.restore.staging import farthest
+from ..node.restore.staging import farthest, stage_bytes
 from ..node.runs import status
 from ..node.save import watch
 from ..node.save.writer import Writer
@@ -202,7 +202,8 @@ class Calls:
     async def Open(self, request: pb.OpenRequest) -> AsyncIterator[pb.OpenReply]:
         guide = messages.contact(request.guide) if request.HasField("guide") else None
         async with self._reads.open(*messages.checkpoint_of(request), guide) as outline:
-            yield pb.OpenReply(layout=outline.layout, world_size=outline.world_size, stage_bytes=wire.MAX_STAGE_BYTES)
+            size = stage_bytes(self._node.buffer.size)
+            yield pb.OpenReply(layout=outline.layout, world_size=outline.world_size, stage_bytes=size)
             await asyncio.Event().wait()
 
     async def Index(self, request: pb.IndexRequest) -> pb.IndexReply:

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
-from ckptd_proto.wire import STAGE_BYTES
+from ckptd_proto.wire import MAX_STAGE_BYTES, STAGE_BYTES
 
 from ...buffer.budget import Use
 from ...buffer.chunk_file import ChunkFile, Span
@@ -32,6 +32,11 @@ _SHARED_BYTES = 256 << 20
 _SHARE_OF_BUFFER = 0.5
 # The engine takes on more connections without a word.
 _LOOK_AGAIN = 0.05
+
+
+def stage_bytes(buffer_size: int) -> int:
+    """How much a client should ask for at once. Fewer calls cost less, but a small buffer must hold many windows."""
+    return min(MAX_STAGE_BYTES, STAGE_BYTES * max(1, buffer_size >> 30))
 
 
 def farthest(sources: Iterable[Source]) -> Source:

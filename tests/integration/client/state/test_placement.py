@@ -5,6 +5,8 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import ckptd
 from ckptd._state import devices, rng
@@ -44,6 +46,39 @@ def test_an_object_gets_no_second_copy_of_its_large_tensors(connect, asked, keep
     connect().restore({"average": average})
     assert_same(average.shadow, saved)
     assert [size for _, size in asked] == [12]
+
+
+class ResetsFirst(Average):
+    def load_state_dict(self, state):
+        for own in self.shadow:
+            own.zero_()
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex128])
+def test_an_object_that_clears_its_tensors_before_it_loads_still_gets_the_saved_ones(connect, asked, keeps, dtype):
+    connect().save(1, {"average": ResetsFirst([saved := torch.ones(4 * LARGE, dtype=dtype)], keeps)}).wait()
+    connect().restore({"average": (average := ResetsFirst([torch.zeros_like(saved)], keeps))})
+    assert_same(average.shadow, [saved])
+
+
+def restore_wrapped_shards(address):
+    """As TorchTitan and DCP's own examples wrap a model."""
+    mesh, ckpt = init_device_mesh("cpu", (2,)), ckptd.Checkpointer("run", address=address)
+    saved = distribute_tensor(torch.arange(3.0 * LARGE).view(3, LARGE), mesh, [Shard(0)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "is_on_accelerator", lambda tensor: True)
+        pretend_gpu(patch)
+        ckpt.save(1, {"wrapper": Average([saved], True)}).wait()
+        live = torch.zeros_like(saved)
+        ckpt.restore({"wrapper": (wrapper := Average([live], True))})
+    assert_same(wrapper.shadow[0].to_local(), saved.to_local())
+    return wrapper.shadow[0].to_local().data_ptr() == live.to_local().data_ptr()
+
+
+def test_an_objects_dtensors_are_filled_where_they_are(serve, launch):
+    assert launch(restore_wrapped_shards, serve().address, ranks=2).results() == [True, True]
 
 
 @pytest.mark.parametrize("sharer", ["a module", "a skipped module", "another object", "itself"])
