@@ -33,6 +33,7 @@ benchmark: .venv/.dev
 
 # With the node's own Python and torch. It installs nothing, so it needs no network.
 gpu-check:
+	@$(PYTHON) -c 'import ckptd' 2> /dev/null || { echo '$(PYTHON) lacks ckptd or torch. Install them there, or name another: make gpu-check PYTHON=...'; exit 1; }
 	@$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 proto:

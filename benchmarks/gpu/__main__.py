@@ -76,7 +76,10 @@ def _arguments() -> argparse.Namespace:
     if args.folder and not args.folder.is_dir():
         parser.error(f"--folder: {args.folder} is not a folder.")
     if args.device != "cpu" and not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} in {sys.executable} sees no CUDA device. Name another with PYTHON=...")
+        sys.exit(
+            f"torch {torch.__version__} in {sys.executable} sees no CUDA device. "
+            'Name another with PYTHON=..., or rehearse with ARGS="--device cpu --size 100MB".'
+        )
     for place, needed in (("/dev/shm", 2.2 * args.size), (args.folder or tempfile.gettempdir(), 2.2 * args.size)):
         if (free := shutil.disk_usage(place).free) < needed:
             sys.exit(f"{place} has {text.size(free)} free, and needs {text.size(needed)}. Give a smaller --size.")
@@ -87,8 +90,8 @@ def main() -> None:
     args, deadline = _arguments(), time.monotonic() + _ALL_SECONDS
     on = "the CPU" if args.device == "cpu" else f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(0)}"
     print(f"{on}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}\n")
-    print("| check | result | s | |\n| --- | --- | --- | --- |", flush=True)
-    failed, tables = [], []
+    print("| check | result | s | what it found |\n| --- | --- | --- | --- |", flush=True)
+    failed, tables, has_run = [], [], False
     for name in args.checks or CHECKS:
         began = time.monotonic()
         left = max(1.0, deadline - began)
@@ -96,9 +99,12 @@ def main() -> None:
         summary, _, table = said.partition("\n")
         print(f"| {name} | {verdict} | {time.monotonic() - began:.0f} | {summary} |", flush=True)
         failed += [name] * (verdict == "FAILED")
+        has_run |= verdict != "skipped"
         tables += filter(None, [table])
     for table in tables:
         print(f"\n{table}")
+    if not has_run:
+        sys.exit("\nNone of these checks can run here.")
     if failed:
         sys.exit(f"\nFailed: {', '.join(failed)}.")
 

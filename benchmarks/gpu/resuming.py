@@ -1,5 +1,6 @@
 """Checks that a resumed job goes on bit for bit."""
 
+import logging
 import os
 
 import torch
@@ -68,6 +69,7 @@ def resume_on_another_gpu(trial: Trial) -> str:
 
 
 def _rank(rank: int, ranks: int, trial: Trial, address: str, offload: bool) -> None:
+    logging.getLogger("ckptd").setLevel(logging.WARNING)
     on_gpu = trial.device.type == "cuda"
     device = torch.device("cuda", rank) if on_gpu else trial.device
     if on_gpu:

@@ -39,6 +39,11 @@ def map_aligned(size: int, fd: int = -1) -> int:
         raise
 
 
+def replace_with_blank(address: int, size: int) -> None:
+    """Put private memory in the place of a mapping."""
+    _mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+
+
 def numa_nodes(folder: Path = Path("/sys/devices/system/node")) -> dict[int, set[int]]:
     """The cores of each NUMA node."""
     nodes = {}

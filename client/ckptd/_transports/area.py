@@ -60,6 +60,8 @@ class Area:
         """A device that hangs may yet write to it, at any time. So it must never hold a shard again."""
         self.is_spoilt = True
         _spoilt.append(self)
+        # A late write by address then harms nothing, even once the file has been cut short.
+        pages.replace_with_blank(self.bytes.ctypes.data, len(self.bytes))
 
 
 class _Mapping:

@@ -1,5 +1,6 @@
 """`ckptd doctor`."""
 
+import signal
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
@@ -16,9 +17,17 @@ T = TypeVar("T")
 
 def _parsed(flag: str, parse: Callable[[str], T], typed: str | None) -> T | None:
     try:
-        return parse(typed) if typed else None
+        return parse(spelling.unquoted(typed)) if typed else None
     except ValueError as error:
         raise ValueError(f"{flag}: {error}") from None
+
+
+def _stop_in_good_order() -> None:
+    """Have a scheduler's signal, or a lost terminal, end it as Ctrl-C does. It then removes what it has written."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def doctor(
@@ -31,11 +40,11 @@ def doctor(
     ] = None,
     json: options.Json = False,
     grace_period: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", show_default="the drain's timeout", help="From SIGTERM until the node is gone."),
+        str | None, typer.Option(metavar="TIME", show_default="no limit", help="From SIGTERM until the node is gone.")
     ] = None,
     max_connections: Annotated[str | None, options.of_sidecar("--max-connections")] = None,
     max_bandwidth: Annotated[str | None, options.of_sidecar("--max-bandwidth")] = None,
+    drain_timeout: Annotated[str | None, options.of_sidecar("--drain-timeout")] = None,
 ) -> None:
     """Check the store, the buffer and the way to the sidecar before a job needs them, and say how to fix them."""
     from ..doctor import examine
@@ -45,7 +54,14 @@ def doctor(
     if grace is not None and not size:
         raise ValueError("--grace-period needs --checkpoint-size, to tell whether a flush of that size fits.")
     given = {"--store": store, "--buffer-dir": buffer_dir, "--buffer-size": buffer_size}
-    given |= {"--max-connections": max_connections, "--max-bandwidth": max_bandwidth}
+    for flag, parse, typed in (
+        ("--max-connections", config.parse_connections, max_connections),
+        ("--max-bandwidth", config.parse_bandwidth, max_bandwidth),
+        ("--drain-timeout", spelling.parse_seconds, drain_timeout),
+    ):
+        _parsed(flag, parse, typed)
+        given[flag] = typed
+    _stop_in_good_order()
     findings = []
     for finding in examine(address, given, size, grace):
         findings.append(finding)

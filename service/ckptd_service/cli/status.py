@@ -37,9 +37,10 @@ def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
     yield "error", found.store.error
     used = f"{text.size(buffer.used_bytes)} of {text.size(buffer.budget_bytes)}"
     yield "buffer", f"{used} in {buffer.folder}, {text.size(buffer.busy_bytes)} of it busy"
-    if (moving := found.transfers) and moving.workers:
-        ways = f"{moving.upload_connections} uploads or {moving.download_connections} downloads at once"
-        yield "transfers", f"{moving.workers} of {text.count(moving.max_workers, 'worker')}, {ways}"
+    if (moving := found.transfers) and (moving.workers or moving.max_bandwidth):
+        ways = f"up to {moving.upload_connections} uploads and {moving.download_connections} downloads at once"
+        cap = f", capped at {text.size(moving.max_bandwidth)}/s" if moving.max_bandwidth else ""
+        yield "transfers", f"{text.count(moving.workers, 'worker')}, {ways}{cap}"
     if found.queue:
         steps = text.listing(
             [f"{owed.run} step {owed.step}{' (replicated)' * owed.replicated}" for owed in found.queue]

@@ -15,7 +15,6 @@ from . import buffer, sidecar, speed, store
 def _goal(
     running: sidecar.Running | None, settings: config.Settings | None, size: int | None, grace_period: float | None
 ) -> speed.Goal:
-    """A flush ends with the drain or with the grace period, whichever comes first."""
     if running and (known := running.status.transfers):
         spare = running.status.buffer.memory_limit_bytes - running.status.buffer.budget_bytes
         allowance = Allowance.within(host.cores(), spare, known.max_connections, known.max_bandwidth)
@@ -24,7 +23,7 @@ def _goal(
         allowance, drain = Allowance.of(settings), settings.drain_timeout
     else:
         allowance, drain = Allowance.within(host.cores(), host.OWN_MEMORY, None, None), flags.DRAIN_TIMEOUT
-    return speed.Goal(allowance, size, drain if grace_period is None else min(drain, grace_period))
+    return speed.Goal(allowance, size, drain, grace_period)
 
 
 def examine(
@@ -65,6 +64,6 @@ def examine(
         yield Finding(
             check="store",
             verdict="skipped",
-            message="its permissions and speed were not tried, as no --store was given.",
+            message="its permissions and speed were not tried, nor whether a flush fits, as no --store was given.",
             remedy="Run `ckptd doctor --store URL` with the sidecar's credentials.",
         )

@@ -38,8 +38,9 @@ _ATTEMPT = "000001-00000000"
 class Goal(NamedTuple):
     allowance: Allowance
     checkpoint_size: int | None
-    # The time that a flush has after SIGTERM.
-    grace_period: float
+    # After SIGTERM a flush ends with whichever of these comes first.
+    drain_timeout: float
+    grace_period: float | None
 
 
 class _Reached(NamedTuple):
@@ -145,13 +146,14 @@ async def _measure(store: Store, run: str, allowance: Allowance, size: int) -> t
 
 
 def _remedy(goal: Goal, up: _Reached, seconds: float) -> str:
-    allowance = goal.allowance
-    longer = f"aise --drain-timeout and the grace period to {math.ceil(1.5 * seconds)} s"
+    allowance, enough = goal.allowance, math.ceil(1.5 * seconds)
+    limits = {"the sidecar's --drain-timeout": goal.drain_timeout, "the grace period": goal.grace_period}
+    short = " and ".join(name for name, limit in limits.items() if limit is not None and limit < enough)
     if allowance.bandwidth and up.rate > 0.8 * allowance.bandwidth:
-        return f"Raise --max-bandwidth, which holds it back, or r{longer}."
+        return f"Raise the sidecar's --max-bandwidth, which holds it back, or raise {short} to {enough} s."
     if up.connections >= allowance.connections:
-        return f"Raise --max-connections, which it has used up, or r{longer}."
-    return f"R{longer}. If the notice is fixed, set replicas=1, so that another node can flush."
+        return f"Raise the sidecar's --max-connections, which it has used up, or raise {short} to {enough} s."
+    return f"Raise {short} to {enough} s. If the notice is fixed, set replicas=1, so that another node can flush."
 
 
 def check(store: Store, run: str, goal: Goal) -> Finding:
@@ -159,15 +161,18 @@ def check(store: Store, run: str, goal: Goal) -> Finding:
     size, folder = min(goal.checkpoint_size or _QUICK_BYTES, _MOST_BYTES), store.local_path("")
     size = max(1, min(size, host.volume(Path(folder)).free // 2) if folder else size)
     up, down, workers = asyncio.run(_measure(store, run, goal.allowance, size))
-    said = f"{up} up, and {down} down, over {text.size(up.size)} with {text.count(workers, 'worker')}."
+    said = f"{up} up, and {down} down, over {text.size(up.size)} with {text.count(workers, 'worker')}"
+    said += f", under a cap of {text.size(cap)}/s." if (cap := goal.allowance.bandwidth) else "."
     if not goal.checkpoint_size:
-        said += " A quick link reaches more over more bytes: give --checkpoint-size."
+        said += " To see whether a flush fits the grace period, give --checkpoint-size."
         return Finding(check="store speed", verdict="ok", message=said)
-    seconds = goal.checkpoint_size / up.rate
-    fits = seconds <= goal.grace_period
+    seconds, limit, name = goal.checkpoint_size / up.rate, goal.drain_timeout, "drain's timeout"
+    if goal.grace_period is not None and goal.grace_period <= limit:
+        limit, name = goal.grace_period, "grace period"
+    fits = seconds <= limit
     said += (
         f" A flush of {text.size(goal.checkpoint_size)} would take about {seconds:.{0 if seconds >= 10 else 1}f} s, "
-        f"which {'fits' if fits else 'does not fit'} the grace period of {goal.grace_period:g} s."
+        f"which {'fits' if fits else 'does not fit'} the {name} of {limit:g} s."
     )
     if fits:
         return Finding(check="store speed", verdict="ok", message=said)

@@ -70,6 +70,7 @@ def check(url: str, goal: speed.Goal) -> Iterator[Finding]:
         if "put" in tried:
             with contextlib.suppress(StoreError):
                 store.delete([prefix + name for name in (store.list(prefix) if has_measured else ["probe"])])
+                store.discard_partial(prefix)
         if is_new:
             with contextlib.suppress(OSError):
                 os.rmdir(url)

@@ -105,8 +105,7 @@ class WorkerProcess:
             self._on_change(self)
         elif event in get_args(News):
             self._pending[number].listener(cast(News, event))
-        else:
-            pending = self._pending.pop(number)
+        elif not (pending := self._pending.pop(number)).future.cancelled():
             # Whatever goes wrong here, the job's caller must hear of it.
             try:
                 if event != "done":
@@ -132,5 +131,6 @@ class WorkerProcess:
         self.ending = scrub(said) or f"status {self._process.returncode}"
         self._on_change(self)
         for pending in self._pending.values():
-            pending.future.set_exception(WorkerDied(self.ending))
+            if not pending.future.cancelled():
+                pending.future.set_exception(WorkerDied(self.ending))
         self._pending.clear()

@@ -91,7 +91,8 @@ def _store(node: Node, runs: Runs) -> StoreStatus:
         last_error=last[0] if last else None,
         last_error_at=datetime.fromtimestamp(last[1], timezone.utc) if last else None,
         uploaded_bytes=node.meter.uploaded_bytes,
-        upload_bytes_per_second=node.meter.upload_rate,
+        # The meter leaves out the pauses that a cap makes.
+        upload_bytes_per_second=(rate := node.meter.upload_rate) and min(rate, node.settings.max_bandwidth or rate),
     )
 
 

@@ -31,6 +31,7 @@ _CONNECT_SECONDS = 5.0
 _MOST_STRANGERS = 256
 # For how long a node whose bulk port has failed gets gRPC instead. It doubles each time.
 _FIRST_DETOUR, _LONGEST_DETOUR = 10.0, 600.0
+_FIREWALL = "If a firewall is between the nodes, set --bulk-port and let that through."
 
 Direction = type[Send] | type[Receive]
 
@@ -110,6 +111,7 @@ class Bulk:
         listener.setblocking(False)
         self._hosts.add(host)
         self._port = listener.getsockname()[1]
+        log.info("shards to and from other nodes take the port %d", self._port)
         Worker(self._tasks, "serving the bulk port", None, lambda: self._accept(listener)).start()
 
     async def _accept(self, listener: socket.socket) -> None:
@@ -169,7 +171,7 @@ class Bulk:
         host, lines = places.host_port(contact.address)[0], list[asyncio.Task[None]]()
         line = Line(places.join_host_port(host, ticket.port), ticket.secret, self._name or host, self._patience)
         if not ticket.port:
-            raise NoBulk("it has no bulk port.")
+            raise NoBulk("it could not open its bulk port, and its own log says why.")
 
         async def dial(job: Send | Receive, group: range, turn: Turn) -> None:
             try:
@@ -177,7 +179,7 @@ class Bulk:
                     connection.send(GREETING.pack(ticket.name.encode(), group.start, len(group)))
                     await self._engine.carry(job, file.fd, connection, turn)
             except OSError as error:
-                raise NoBulk(f"can't reach {line.peer}: {error}.") from None
+                raise NoBulk(f"can't reach {line.peer}: {error}. {_FIREWALL}") from None
             except PeerError as error:
                 raise NoBulk(str(error)) from None
 
@@ -204,9 +206,4 @@ class Bulk:
             return
         seconds = min(_LONGEST_DETOUR, 2 * self._detours.get(contact.address, (0.0, _FIRST_DETOUR / 2))[1])
         self._detours[contact.address] = time.monotonic() + seconds, seconds
-        log.warning(
-            "shards to and from %s take gRPC, which costs several times the CPU: %s "
-            "If a firewall is between the nodes, set --bulk-port and let that through.",
-            contact.host,
-            error,
-        )
+        log.warning("shards to and from %s take gRPC, which costs several times the CPU: %s", contact.host, error)

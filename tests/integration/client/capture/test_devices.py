@@ -172,8 +172,7 @@ def test_a_pinned_slot_is_let_go_before_its_memory_is_used_again(serve, stand_in
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_device_that_hangs_fails_the_save_and_spoils_no_later_one(serve, stand_in, transport, overlap):
-    connect = serve("--waits", "unpin=50ms").client
+def test_a_device_that_hangs_fails_the_save_and_spoils_no_later_one(connect, stand_in, transport, overlap):
     state, ckpt = setup(), connect(overlap=overlap, transport=transport)
     ckpt.prepare(state)
     advance(state)
@@ -193,6 +192,9 @@ def test_a_device_that_hangs_fails_the_save_and_spoils_no_later_one(serve, stand
     for step in (2, 3, 4):
         ckpt.save(step, state).wait()
     assert targets and targets.isdisjoint(doomed)
+    with torch.inference_mode():
+        for target, _ in late:
+            target.fill_(7)
     check(connect(), {4: values(state)})
 
 

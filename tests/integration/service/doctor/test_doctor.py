@@ -1,11 +1,13 @@
 import itertools
 import json
+import os
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from support.processes import BIN, cli
+from support.processes import BIN, cli, eventually
 
 
 def findings(*args, env=None, prefix=()):
@@ -84,7 +86,8 @@ def test_a_flush_is_held_against_the_grace_period_under_the_caps(serve, tmp_path
     assert said.startswith("warning")
     assert "does not fit the grace period of 1.5 s" in said
     assert "with 1 worker" in said
-    assert "--drain-timeout and the grace period to" in said
+    assert "under a cap of 20.0 MiB/s" in said
+    assert "aise the grace period to" in said
     assert not list(store.rglob("*.pack"))
 
 
@@ -92,7 +95,7 @@ def test_the_speed_is_measured_within_the_cap_on_connections(s3, proxy):
     store = f"s3://{s3.bucket()}/runs"
     said = findings("--store", store, "--max-connections", "2", "--checkpoint-size", "40Mi", env=proxy.env)
     assert "on 2 connections up" in said["store speed"]
-    assert "fits the grace period of 300 s" in said["store speed"]
+    assert "fits the drain's timeout of 300 s" in said["store speed"]
 
 
 def test_a_store_that_fails_under_load_is_reported_and_left_clean(s3, proxy):
@@ -104,8 +107,35 @@ def test_a_store_that_fails_under_load_is_reported_and_left_clean(s3, proxy):
 
 
 @pytest.mark.parametrize(
-    ("args", "said"), [(["--grace-period", "30s"], "needs --checkpoint-size"), (["--grace-period", "soon"], "'soon'")]
+    ("args", "said"),
+    [
+        (["--grace-period", "30s"], "needs --checkpoint-size"),
+        (["--grace-period", "soon"], "'soon'"),
+        (["--max-bandwidth", "10G"], "bits or bytes"),
+    ],
 )
-def test_a_grace_period_that_can_not_be_used_is_refused(tmp_path, args, said):
+def test_a_bad_argument_is_refused_before_anything_is_tried(tmp_path, args, said):
     done = cli("doctor", "--store", tmp_path, *args)
-    assert done.returncode and said in done.stderr
+    assert (done.returncode, done.stdout) == (2, "")
+    assert said in done.stderr
+
+
+def test_a_drain_that_ends_before_the_grace_period_is_named(tmp_path):
+    limits = "--max-bandwidth", "20MiB/s", "--drain-timeout", "0.5s", "--grace-period", "1h"
+    said = findings("--store", tmp_path, "--checkpoint-size", "20Mi", *limits)["store speed"]
+    assert "does not fit the drain's timeout of 0.5 s" in said
+    assert "aise the sidecar's --drain-timeout to" in said
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_in_the_middle_leaves_nothing_in_the_store(s3, proxy, cleanup, number):
+    bucket, puts = s3.bucket(), itertools.count()
+    hold = proxy.inject(r"^PUT .*\.pack$", when=lambda _: next(puts) >= 2)
+    command = [BIN / "ckptd", "doctor", "--store", f"s3://{bucket}"]
+    doctor = cleanup.enter_context(subprocess.Popen(command, env=os.environ | proxy.env, stderr=subprocess.PIPE))
+    cleanup.callback(doctor.kill)
+    eventually(lambda: hold.fired and s3.client.list_objects_v2(Bucket=bucket)["KeyCount"])
+    doctor.send_signal(number)
+    hold.lift()
+    assert (doctor.communicate()[1], doctor.returncode) == (b"", 130)
+    assert s3.client.list_objects_v2(Bucket=bucket)["KeyCount"] == 0

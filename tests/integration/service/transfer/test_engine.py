@@ -116,6 +116,7 @@ def test_the_cap_on_bandwidth_holds_both_ways_for_a_folder_too(serve):
     began = time.monotonic()
     sidecar.client().save(1, weights(1, MEGABYTES)).wait()
     assert time.monotonic() - began > least
+    assert sidecar.get("/v1/status")["store"]["upload_bytes_per_second"] <= 40 << 20
     ckpt, began = sidecar.restart(wipe=True).client(), time.monotonic()
     loaded = ckpt.load()
     assert time.monotonic() - began > least
