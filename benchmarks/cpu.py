@@ -49,9 +49,8 @@ def _floor(slot: int, size: int, url: str) -> float:
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     state, spent = harness.training_state(tiny), defaultdict(list)
     with (
-        serving.in_memory() as memory,
         open(os.memfd_create("slot"), "wb") as slot,
-        harness.minio(Path(memory)) as minio,
+        harness.minio(folder) as minio,
         serving.sidecar(minio.store, minio.env) as sidecar,
         ckptd.Checkpointer("run", address=sidecar.address, keep_last=1) as ckpt,
     ):

@@ -98,8 +98,6 @@ def minio(folder: Path, *, tls: bool = False) -> Iterator[Minio]:
     secrets = "MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
     env |= dict.fromkeys(secrets, "benchmark") | {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     env |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
-    # Or what has been deleted would fill the memory for minutes.
-    env["MINIO_API_DELETE_CLEANUP_INTERVAL"] = "1s"
     if tls:
         env |= {"AWS_ENDPOINT_URL": f"https://127.0.0.1:{port}", "AWS_CA_BUNDLE": str(_certify(folder / ".certs"))}
     command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", folder / ".certs", folder]

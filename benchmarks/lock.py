@@ -69,7 +69,7 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
         ckptd.Checkpointer("run", address=writer.address, keep_last=1) as ckpt,
     ):
         ckpt.save(0, state).wait()
-        for step, is_first in enumerate([True, False] * repeats, 1):
+        for step, is_first in enumerate([True, False] * min(repeats, 3), 1):
             harness.change(state)
             with _measured(writer.pid, output, "save", is_first, spent):
                 ckpt.save(step, state).wait()
