@@ -31,8 +31,6 @@ _TICK, _TICK_SECONDS = signal.SIGURG, 0.02
 _LONGEST = 2.0
 _LOCKING = {"__enter__", "__exit__", "_acquire_restore", "_release_save"}
 
-# `_signal` is `signal` without its enums, which would take a tenth of a millisecond of each call.
-
 # Unlike CDLL it keeps the interpreter lock, which a save's background threads would take in the middle of the stall.
 _libc = ctypes.PyDLL(None)
 _action = ctypes.create_string_buffer(256)
@@ -60,6 +58,7 @@ class _Deferral:
 
     def begin(self) -> None:
         for number in _SIGNALS:
+            # `_signal` is `signal` without its enums, which would add to each save's stall.
             handler = _signal.getsignal(number)
             # One is left over if an interruption came in the middle of `end`.
             handler = handler._handlers[number] if isinstance(handler, _Deferral) else handler

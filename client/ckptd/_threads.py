@@ -8,6 +8,10 @@ from ._exceptions import CkptdError
 from ._log import log
 
 
+def in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def start_daemon(name: str, work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=work, name=f"ckptd-{name}", daemon=True)
     thread.start()

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from ckptd_proto import pages
 
 from .._log import log
+from .._threads import in_main_thread
 from .._transports.area import Area
 
 _PORTABLE, _RELAXED = 1, 2
@@ -30,7 +30,7 @@ def _is_cuda(device: torch.device) -> bool:
 
 def stand_aside(device: torch.device) -> None:
     """For a background thread. While a graph is captured, nearly any call of another thread would break it."""
-    if _is_cuda(device) and threading.current_thread() is not threading.main_thread():
+    if _is_cuda(device) and not in_main_thread():
         name = "hipThreadExchangeStreamCaptureMode" if torch.version.hip else "cudaThreadExchangeStreamCaptureMode"
         try:
             getattr(_runtime(), name)(ctypes.byref(ctypes.c_int(_RELAXED)))
@@ -49,8 +49,8 @@ def _warn_once(message: str, detail: str) -> None:
 
 def _call(device: torch.device, name: str, *arguments: int) -> str | None:
     """Returns the error, if there is one."""
-    runtime, is_main = torch.cuda.cudart(), threading.current_thread() is threading.main_thread()
-    if not is_main:
+    runtime = torch.cuda.cudart()
+    if not in_main_thread():
         # For good: to go back would cost a context on device 0.
         torch.cuda.set_device(device)
     stand_aside(device)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from .._exceptions import Stuck
+from .._threads import in_main_thread
 from . import cuda
 
 # A wait looks again after a hundredth of the time that it has taken so far, within these bounds.
@@ -19,10 +19,6 @@ _GRAPHS = ("cuda", "CUDAGraph"), ("xpu", "XPUGraph"), ("accelerator", "Graph")
 
 # Events are reused and never destroyed: in a new thread, that would cost a context on device 0.
 _spare_events: dict[torch.device, list[torch.Event]] = defaultdict(list)
-
-
-def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 class Mark:
@@ -70,7 +66,7 @@ class Lane:
     def _current(self) -> Iterator[None]:
         # Choosing a stream chooses its device too. A new thread must do so before it touches an event, and
         # never go back: that would cost a context on device 0.
-        before = torch.accelerator.current_stream() if _in_main_thread() else None
+        before = torch.accelerator.current_stream() if in_main_thread() else None
         own = torch.accelerator.current_stream(self._device)
         torch.accelerator.set_stream(self._stream)
         cuda.stand_aside(self._device)
