@@ -27,6 +27,8 @@ _INTERRUPTING = (signal.SIGINT, signal.SIGALRM, signal.SIGCHLD, signal.SIGQUIT)
 _SIGNALS = (*_INTERRUPTING, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 # Has the main thread look where it is. Nothing else uses it, and by default it does nothing.
 _TICK, _TICK_SECONDS = signal.SIGURG, 0.02
+# gRPC returns to Python after a wait of 0.2 s, which each signal starts over. So a tick gets this long to be seen.
+_ANSWER_SECONDS = 0.5
 # How long a handler is put off for a call that is busy, and not waiting.
 _LONGEST = 2.0
 _LOCKING = {"__enter__", "__exit__", "_acquire_restore", "_release_save"}
@@ -55,6 +57,7 @@ class _Deferral:
         self._pending: dict[int, float] = {}
         self._place: tuple[FrameType, int] | None = None
         self._ticks = False
+        self._next_tick = 0.0
 
     def begin(self) -> None:
         for number in _SIGNALS:
@@ -82,11 +85,13 @@ class _Deferral:
             time.sleep(_TICK_SECONDS)
             if self.is_over:
                 return
-            if self._pending:
+            if self._pending and time.monotonic() >= self._next_tick:
+                self._next_tick = time.monotonic() + _ANSWER_SECONDS
                 signal.pthread_kill(main, _TICK)
 
     def look(self, frame: FrameType) -> None:
         """Run the handlers that are due, if the main thread has not moved since the last look."""
+        self._next_tick = 0.0
         before, self._place = self._place, (frame, frame.f_lasti)
         if frame.f_code.co_name in _LOCKING:
             return

@@ -166,6 +166,23 @@ def test_ctrl_c_ends_a_wait(serve_s3, proxy, launch, tmp_path, call, held):
     assert job.results() == ["durable"]
 
 
+def look_up_for_ever(address):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        ckptd.Checkpointer("other", address=address, timeout=10**6).get()
+    return "interrupted"
+
+
+def test_ctrl_c_ends_a_wait_in_the_thread_that_polls_for_grpc(serve_s3, proxy, launch):
+    """With no attempt, no other thread does. That thread's wait starts over at every signal."""
+    sidecar = serve_s3()
+    hold = proxy.inject("^GET .*other")
+    job = launch(look_up_for_ever, sidecar.address)
+    eventually(lambda: hold.fired)
+    os.kill(job.process.pid, signal.SIGINT)
+    assert job.results() == ["interrupted"]
+
+
 def test_a_handler_that_saves_waits_for_the_save_that_it_has_interrupted(ckpt):
     """As Lightning's does when Slurm requeues a job."""
     before = signal.signal(signal.SIGUSR2, lambda *_: ckpt.save(2, weights(2)))
