@@ -213,3 +213,22 @@ def test_the_records_of_many_metrics_count_against_the_budget(serve_s3, proxy, t
     hold.lift()
     ckpt.flush(60)
     assert ckpt.get().metrics == metrics
+
+
+TELL_NUMA_NODES = """
+from ckptd_service.buffer import memory
+allocate = memory.allocate
+memory.allocate = lambda *args, **options: (print("NUMA", options["numa_node"], flush=True), allocate(*args, **options))
+"""
+
+
+@pytest.mark.parametrize("node", [0, 1, None])
+def test_slots_are_taken_on_the_numa_node_of_their_rank(serve, tmp_path, monkeypatch, node):
+    (tmp_path / "sitecustomize.py").write_text(TELL_NUMA_NODES)
+    sidecar = serve(env={"PYTHONPATH": str(tmp_path)}, fresh=True)
+    monkeypatch.setattr("ckptd._capture.cuda.nearest_numa_node", lambda device: node)
+    ckpt = sidecar.client(transport="shm")
+    ckpt.prepare(weights(1, 1))
+    prepared = sidecar.log.count("NUMA")
+    ckpt.save(1, weights(1, 8)).wait()
+    assert sidecar.log.count(f"NUMA {node}") == sidecar.log.count("NUMA") > prepared > 0
