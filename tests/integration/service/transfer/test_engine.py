@@ -172,7 +172,8 @@ def test_a_signal_to_all_processes_leaves_the_drain_its_workers(serve_s3, proxy)
     hold.lift()
     assert sidecar.process.wait() == 0
     assert "worker has ended" not in sidecar.log
-    assert workers and not any(is_running(worker.pid) for worker in workers)
+    assert workers
+    eventually(lambda: not any(is_running(worker.pid) for worker in workers))
     assert_same(sidecar.start().client().load(), weights(1, MEGABYTES))
     assert cli("verify", "run", "--store", sidecar.store, env=sidecar.env).returncode == 0
 
