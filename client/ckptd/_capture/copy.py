@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from .._exceptions import Stuck
+from .._state.flat import INTEGERS
 from .._transports.area import Area
 from .._transports.base import Filler
 from .._transports.destination import Destination
@@ -15,7 +16,6 @@ from . import cuda
 from . import device as devices
 
 _COMMON = {torch.float32, torch.bfloat16, torch.float16, torch.int64}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DTYPE, _DEVICE, _IS_CPU = map(operator.attrgetter, ("dtype", "device", "is_cpu"))
 # From this size on torch would use a team of threads.
 _PARALLEL_BYTES = 64 << 10
@@ -29,7 +29,7 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers. Those can be copied at any width and strides, and keep every bit."""
     if tensor.is_conj() or tensor.is_neg():
         return tensor
-    return tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+    return tensor.view(INTEGERS.get(tensor.element_size(), tensor.dtype))
 
 
 def _exact(targets: Tensors, sources: Tensors) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

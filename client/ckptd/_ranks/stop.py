@@ -34,7 +34,7 @@ class StopSignals:
     def __init__(self) -> None:
         self.caught = False
         self._pid = os.getpid()
-        if threading.current_thread() is not threading.main_thread():
+        if not _threads.in_main_thread():
             raise CkptdError("call should_stop() from the main thread, as only that one can handle signals.")
         self._previous: dict[int, Any] = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
         self._notice: int | None = stop_notice.put_up()
@@ -58,7 +58,7 @@ class StopSignals:
             os.close(self._notice)
             self._notice = None
             _catching.remove(self)
-        if not keeps_handlers and threading.current_thread() is threading.main_thread():
+        if not keeps_handlers and _threads.in_main_thread():
             for number, previous in self._previous.items():
                 if signal.getsignal(number) == self._handle and previous is not None:
                     signal.signal(number, previous)

@@ -9,7 +9,7 @@ import torch
 
 from .._models import Replicated
 from . import containers, layout
-from .flat import is_dense
+from .flat import INTEGERS, is_dense
 from .optimizer import parameters_of
 
 # A second copy of a smaller tensor does no harm.
@@ -72,6 +72,6 @@ def safe_to_fill(state: Any, state_dicts: Iterable[Any]) -> dict[int, torch.Tens
 def summary(tensor: torch.Tensor) -> list[int]:
     """A few numbers that tell whether a contiguous tensor has been overwritten. It takes no memory on the device."""
     data = (layout.local_tensor(tensor) if layout.is_dtensor(tensor) else tensor.detach()).reshape(-1)
-    data = data.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(data.element_size(), torch.int64))
+    data = data.view(INTEGERS.get(data.element_size(), torch.int64))
     numbers: list[int] = torch.stack([data.sum(dtype=data.dtype), *data.aminmax()]).tolist() if len(data) else []
     return numbers

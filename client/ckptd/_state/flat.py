@@ -12,6 +12,8 @@ from .paths import Path
 from .values import Json
 
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+# By their width in bytes.
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Own(NamedTuple):
