@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import secrets
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from ckptd_proto import names
@@ -42,6 +42,10 @@ class Start:
     deliberate: bool
 
 
+# With the least step that a save may have.
+Position = tuple[Start, int]
+
+
 @dataclass(frozen=True)
 class Agreement:
     """What the ranks have read together, with all that it takes to start an attempt from there."""
@@ -70,8 +74,8 @@ class Session:
         self._released = ReleasedAliases()
         self.unscored = Unscored(policy.keep_best, run.find_best)
         self._has_saved = self._said_new = False
-        # Whether the saver's attempt was started with another policy or group than the present ones.
-        self._is_outdated = False
+        # The policy and the group that the saver's attempt was started with.
+        self._started_with = policy, group
         # For a first save without a restore: the ranks' rendezvous, what `load` has read, and why it may not go ahead.
         self._rendezvous: Rendezvous | None = None
         self._loaded: Start | None = None
@@ -110,7 +114,7 @@ class Session:
         if self._overlaps and self._overlap is None:
             self._overlap = Overlap(self._timeout, speaks=group.rank == 0)
         self.saver = Saver(attempt, least_step, run.allow_pickle, self._overlap)
-        self._refusal, self._rendezvous, self._is_outdated = None, None, False
+        self._refusal, self._rendezvous, self._started_with = None, None, (self._policy, self._group)
         return self.saver
 
     def _retire_attempts(self) -> None:
@@ -154,25 +158,40 @@ class Session:
             )
         return saver
 
-    def _start_successor(self, saver: Saver) -> Saver:
-        """Go on from the last save in a new attempt, as an attempt's settings never change."""
+    def _successor(self, saver: Saver) -> Position:
+        """Where to go on from the last save in a new attempt, as an attempt's settings never change."""
         self.hand_over()
         old, newest = saver.attempt.writer, saver.attempt.tracker.newest
+        if newest and self._group == "local" and old.world_size > 1:
+            # The new attempt would fence the other ranks' shards of it.
+            with contextlib.suppress(CkptdError):
+                saver.attempt.waiter.wait(newest, "buffered", _AWAIT_OTHERS)
         parent, deliberate = (newest.checkpoint.id, False) if newest else (old.parent or None, old.deliberate)
-        start = Start(names.attempt_after(old.attempt), parent, deliberate)
-        return self._start(start, PeerDiscovery(self.run.sidecar, self._meet()), saver.least_step)
+        return Start(names.attempt_after(old.attempt), parent, deliberate), saver.least_step
+
+    def _start_at(self, position: Position) -> Saver:
+        return self._start(position[0], PeerDiscovery(self.run.sidecar, self._meet()), position[1])
+
+    def rejoin(self, from_rank_0: Callable[[Position | None], Position | None]) -> None:
+        """For ranks that have been acting alone: have all go on from where rank 0 has taken the run."""
+        alone = self.saver if self._started_with[1] == "local" else None
+        if position := from_rank_0(self._successor(alone) if alone and not self._refusal else None):
+            self._start_at(position)
+        elif alone:
+            self.saver = None
 
     def change_settings(self, policy: Policy, group: GroupChoice) -> None:
         """They take effect at the next save."""
         if (policy, group) != (self._policy, self._group):
-            self._policy, self._group, self._rendezvous, self._is_outdated = policy, group, None, True
+            self._policy, self._group, self._rendezvous = policy, group, None
 
     def current_saver(self) -> Saver:
         """Start an attempt if there is none to save in."""
         # `prepare` may have found that the run exists before the user loaded from it.
         if self.saver is None or (self._refusal and self._loaded):
             return self._start_without_restore()
-        return self._start_successor(self.saver) if self._is_outdated and not self._refusal else self.saver
+        is_outdated = self._started_with != (self._policy, self._group)
+        return self._start_at(self._successor(self.saver)) if is_outdated and not self._refusal else self.saver
 
     def ready_to_save(self) -> Saver:
         """As `current_saver`, but raises `RunExists` if a save would bury the run's checkpoints."""

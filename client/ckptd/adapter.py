@@ -5,7 +5,7 @@ from ._adapting.frameworks import as_name, check_hooks, needing, numbers_in
 from ._adapting.parts import PartReader
 from ._saving.arguments import SaveArguments
 from ._saving.subprocess_saver import SubprocessSaver
-from ._state.sharded import Agreed, IfSaved, Verbatim
+from ._state.sharded import Agreed, IfSaved, Stepped, Verbatim, flat_pieces
 from ._state.subclasses import has_subclass, plain_weight
 
 __all__ = [
@@ -15,10 +15,12 @@ __all__ = [
     "IfSaved",
     "PartReader",
     "SaveArguments",
+    "Stepped",
     "SubprocessSaver",
     "Verbatim",
     "as_name",
     "check_hooks",
+    "flat_pieces",
     "has_subclass",
     "needing",
     "numbers_in",

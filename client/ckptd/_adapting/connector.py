@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from ckptd_proto import names
@@ -76,6 +76,24 @@ class Connector:
     def act_alone(self) -> None:
         """Have the Checkpointer act for this process alone from now on, for a framework that saves on one rank."""
         self._ckpt._change_settings(self._ckpt._policy, "local")
+
+    @contextlib.contextmanager
+    def together(self, from_rank_0: Callable[[Any], Any]) -> Iterator[None]:
+        """Have a Checkpointer that acts alone act for all ranks in this block. Every rank enters it.
+
+        `from_rank_0` is the framework's broadcast of an object. If rank 0 has saved or resumed alone meanwhile, all
+        go on from there.
+        """
+        ckpt, before = self._ckpt, self._ckpt._process_group
+        if before != "local":
+            yield
+            return
+        ckpt._change_settings(ckpt._policy, None)
+        try:
+            deferring(ckpt._writing().rejoin)(from_rank_0)
+            yield
+        finally:
+            ckpt._change_settings(ckpt._policy, before)
 
     @deferring
     def check_can_save(self, remedy: str) -> None:

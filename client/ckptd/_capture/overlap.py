@@ -76,6 +76,8 @@ class Overlap:
         if callable(getattr(innermost(optimizer), "train", None)):
             # As with the schedule-free ones.
             reason = "its train() and eval() may change them too"
+        elif any("_fsdp_flattened" in vars(p) or "_is_flat_param" in vars(p) for p in parameters):
+            reason = "FSDP1 gives them other memory in each forward pass"
         elif on_device and gate.graphs_came_first:
             reason = "a CUDA graph was made before the first restore, prepare or save, and may hold its step"
         elif (seen := gate.seen.get(id(parameters[0]))) is not None:

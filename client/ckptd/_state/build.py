@@ -15,7 +15,7 @@ from .build_subclass import SubclassBuilder
 from .layout import Ranks
 from .paths import Prefixes, show
 from .saved import Cursor, Node, Read, Stored, StoredTree
-from .sharded import Sharded, boxes_of
+from .sharded import Sharded, as_sharded, boxes_of, is_sharded_tensor
 
 ABSENT: Any = object()
 
@@ -152,6 +152,10 @@ class Builder:
             return SubclassBuilder(self).value(cursor, like, allocate.parameter if allocate else None)
         if sample.is_container:
             return self._container(cursor, like, allocate)
+        if is_sharded_tensor(like) and (sharded := as_sharded(like)):
+            # To make another takes a collective.
+            self.read_pieces(cursor, sharded)
+            return like
         if isinstance(like, Sharded):
             pieces = [(offset, torch.empty_like(tensor)) for offset, tensor in like.pieces]
             self.read_pieces(cursor, made := Sharded(like.global_shape, pieces, dtype=like.dtype, replica=like.replica))

@@ -10,21 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from ckptd_proto.limits import MAX_DEPTH
 
 from .._exceptions import UnsupportedValue
 from .._models import Replicated
-from . import containers, layout, pickles, rng, stock_modules, subclasses, values
+from . import containers, fsdp1_optimizer, layout, pickles, rng, stock_modules, subclasses, values
 from .budget import Budget
 from .flat import PLAIN_TENSORS, Flat, is_dense
 from .forms import note_forms
+from .fsdp1 import Flattened
 from .layout import Ranks, Replicas
 from .memo import Memo
-from .modules import Member, ModuleNames, loaded_class
+from .modules import Member, ModuleNames
 from .optimizer import ParameterNames, local_optimizer, named_groups, named_state, parameters_of, quantizes_shards
 from .paths import Path, show
-from .sharded import Agreed, Sharded, Verbatim
+from .sharded import Agreed, Sharded, Stepped, Verbatim, as_sharded
 from .table import Table, check_has_values
 from .values import Json
 
@@ -138,7 +140,12 @@ class _Walk:
         if isinstance(value, Replicated):
             return {"t": "replicated", "v": self._node(value.value, path, scope.on(self._everyone))}
         if isinstance(value, Sharded):
-            return self._table.sharded(value, path, scope.replicas, distributed=True)
+            replicas = value.original.replicas if isinstance(value, Flattened) else scope.replicas
+            return self._table.sharded(value, path, replicas, distributed=True)
+        if type(value) is Stepped:
+            self._flat.modules += value.modules
+            self._flat.optimizers += map(local_optimizer, value.optimizers)
+            return self._node(value.value, path, scope)
         if type(value) is Agreed and isinstance(value.value, Sharded):
             return self._table.sharded(value.value, path, None, distributed=False)
         if type(value) is Agreed:
@@ -224,12 +231,11 @@ class _Walk:
             return self._shard(tensor, path, scope)
         if layout.is_dtensor(tensor):
             return self._table.tensor(tensor, path, scope.replicas)
+        if sharded := as_sharded(tensor):
+            among = tuple(dist.get_process_group_ranks(tensor._process_group))  # type: ignore[attr-defined]
+            return self._table.sharded(sharded, path, None, distributed=True, among=among)
         if subclasses.is_subclass(tensor):
             return self._subclass(tensor, path, scope)
-        if isinstance(tensor, loaded_class("torch.distributed._shard.sharded_tensor", "ShardedTensor")):
-            raise UnsupportedValue(
-                f"{show(path)} is a ShardedTensor. Use a DTensor, as FSDP2 and tensor parallelism do."
-            )
         if torch.nn.parameter.is_lazy(tensor):
             raise UnsupportedValue(
                 f"{show(path)} belongs to a lazy module that has not run yet. Run a forward pass first."
@@ -291,7 +297,7 @@ class _Walk:
     def _module(self, module: torch.nn.Module, path: Path, scope: _Scope) -> Json:
         surveyed = stock_modules.Surveyed(module)
         names = ModuleNames(module, path, surveyed.classes)
-        keys, leaves, metadata = surveyed.state_dict(path, self._memo)
+        keys, leaves, metadata = surveyed.state_dict(path, self._memo, names.state_dict)
         self._names.add_module(names, scope.replicas)
         self._flat.modules.append(module)
         if not PLAIN_TENSORS.issuperset(map(type, leaves)):
@@ -320,7 +326,15 @@ class _Walk:
         # A module's node is the same object for as long as the module has not changed.
         unchanged = list(map(id, self._module_nodes)), self._module_nodes, list(map(id, parameters_of(optimizer)))
         self._names = self._memo.value((path, "names"), unchanged, self._names.learnt)
-        saved, replicas = named_state(optimizer, self._names)
+        local, order = local_optimizer(optimizer), None
+        if not self._names.has_originals(optimizer):
+            saved, replicas = named_state(optimizer, self._names)
+            # The parts of a ZeroRedundancyOptimizer don't tell in which order the whole has its parameters.
+            order = None if local is optimizer else named_groups(optimizer, self._names)
+        elif not scope.by_shard and (split := fsdp1_optimizer.named_state(optimizer, self._names)):
+            saved, replicas, order = split
+        else:
+            saved, replicas = optimizer.state_dict(), None
         if replicas is None:
             return {"t": "object", "v": self._node(saved, path, scope)}
         entries = saved["state"]
@@ -340,11 +354,9 @@ class _Walk:
         else:
             node["v"][list(saved).index("state")] = walk()
         if not entries:
-            self._flat.growth += self._expected_state(local_optimizer(optimizer), scope.replicas)
-        local = local_optimizer(optimizer)
+            self._flat.growth += self._expected_state(local, scope.replicas)
         role = {"t": "optimizer", "class": type(local).__name__, "v": node}
-        # The parts of a ZeroRedundancyOptimizer don't tell in which order the whole has its parameters.
-        return role if local is optimizer else role | {"order": named_groups(optimizer, self._names)}
+        return role if order is None else role | {"order": order}
 
     def _expected_state(self, optimizer: torch.optim.Optimizer, outer: Replicas | None) -> int:
         moments = 2 if "betas" in optimizer.defaults else 1 if optimizer.defaults.get("momentum") else 0

@@ -13,11 +13,13 @@ from .._log import log
 from . import containers, layout, subclasses
 from .build import ABSENT, Builder, mismatch, tensor_mismatch
 from .flat import identity, is_dense
+from .fsdp1 import Flattened
 from .in_place import InPlace, check_has_memory, is_fillable
 from .modules import ModuleNames
 from .own_loading import OwnLoading
 from .paths import Path, show
 from .saved import Cursor, Read, Stored
+from .sharded import Sharded, as_sharded
 
 
 def _is_tensor(value: object) -> bool:
@@ -43,7 +45,7 @@ class ModulePlan:
         self.module = module
         self._builder = builder
         self._cursor = cursor
-        self._live = module.state_dict()
+        self._live = self.names.state_dict()
         self._own = OwnLoading(self.names)
         # What `load_state_dict` will be given, and the current values of the tensors among them that are skipped.
         self._given: Any = collections.OrderedDict()
@@ -89,7 +91,9 @@ class ModulePlan:
 
     def _keep(self, key: str, value: Any) -> None:
         self._given[key] = value
-        if is_dense(value) or layout.is_dtensor(value):
+        if isinstance(value, Flattened):
+            self.skipped.add(value.original.key)
+        elif is_dense(value) or layout.is_dtensor(value):
             self.skipped.add(identity(value))
             if self._is_own(key) and is_fillable(value):
                 self._given[key], self._kept[key] = value.clone(), value.clone()
@@ -104,8 +108,9 @@ class ModulePlan:
         """For each absent key, another name of its tensor. Files such as safetensors keep only one."""
         if not self._absent:
             return {}
-        present = {_tie(self._live[key]): key for key in self._sources if _is_tensor(self._live[key])}
-        ties = {key: _tie(self._live[key]) for key in self._absent if _is_tensor(self._live[key])}
+        tied = {key: _tie(value) for key, value in self._live.items() if _is_tensor(value) or type(value) is Flattened}
+        present = {tied[key]: key for key in self._sources if key in tied}
+        ties = {key: tied[key] for key in self._absent if key in tied}
         return {key: present[tie] for key, tie in ties.items() if tie in present}
 
     def _is_resized(self, key: str) -> bool:
@@ -121,6 +126,10 @@ class ModulePlan:
         tied_to_own = {_tie(live[key]) for key in own if _is_tensor(live[key])}
         for key, child in self._sources.items():
             value, plain = live[key], subclasses.plain_weight(live[key])
+            if type(value) is not Sharded and (sharded := as_sharded(value)):
+                builder.read_pieces(child, sharded)
+                self._given[key] = value
+                continue
             if is_tensor := _is_tensor(value):
                 check_has_memory(value, child)
             is_checked = is_tensor and key not in own and child.sample.kind != "pickle"
@@ -183,7 +192,7 @@ class ModulePlan:
 
     def load(self) -> None:
         try:
-            self.module.load_state_dict(self._given)
+            self.names.load_state_dict(self._given)
         except Exception as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             is_torchs = frame.f_globals.get("__name__", "").startswith("torch.")
@@ -196,7 +205,7 @@ class ModulePlan:
             ) from error
         if self._kept:
             # Whatever the module's code has made of them.
-            now = self.module.state_dict()
+            now = self.names.state_dict()
             for key, value in self._kept.items():
                 now[key].copy_(value)
 

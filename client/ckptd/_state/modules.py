@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .._exceptions import UnsupportedValue
+from . import fsdp1
 from .layout import Replicas
 from .memo import Memo
 from .paths import Path, show
@@ -18,6 +19,7 @@ from .paths import Path, show
 _LAZY_WRAPPERS = (
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
     ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+    (fsdp1.MODULE, "FullyShardedDataParallel", "_fsdp_wrapped_module"),
 )
 
 
@@ -56,12 +58,8 @@ class ModuleNames:
         present = classes or _classes(module)
         self._inner = {cls: inner for cls in present for some, inner in wrappers if issubclass(cls, some)}
         self._ranks: dict[int, tuple[int, ...]] = {}
-        fsdp1 = loaded_class("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
-        if any(issubclass(cls, fsdp1) for cls in present):
-            raise UnsupportedValue(
-                f"{show(path)} uses FSDP1, whose state_dict() runs collectives. Shard it with "
-                "torch.distributed.fsdp.fully_shard (FSDP2) instead."
-            )
+        kind = loaded_class(fsdp1.MODULE, "FullyShardedDataParallel")
+        self.units = fsdp1.Units(module, path, kind) if any(issubclass(cls, kind) for cls in present) else None
         if hasattr(next(module.parameters(), None), "ds_id"):
             raise UnsupportedValue(
                 f"{show(path)} is partitioned by DeepSpeed ZeRO-3, so its state_dict() is empty. Call "
@@ -71,6 +69,12 @@ class ModuleNames:
     @property
     def wrappers(self) -> set[type]:
         return set(self._inner)
+
+    def state_dict(self) -> Any:
+        return (self.units or self.module).state_dict()
+
+    def load_state_dict(self, given: Any) -> None:
+        (self.units or self.module).load_state_dict(given)
 
     def member(self, key: str) -> Member:
         """Look up a key of `state_dict()` or `named_parameters()`. Wrappers are known by type, never by name."""
@@ -134,7 +138,14 @@ class ModuleNames:
         )
         return config
 
-    def parameters(self) -> Iterator[tuple[torch.Tensor, Member]]:
-        """Call it after `state_dict()`, which makes FSDP2 put back the parameters that optimizers know."""
+    def parameters(self) -> Iterator[tuple[Any, Member]]:
+        """Call it after `state_dict()`, which makes FSDP2 put back the parameters that optimizers know.
+
+        Under FSDP1 they are the `Original`s.
+        """
+        if self.units:
+            for key, parameter in self.units.named_parameters():
+                yield parameter, Member(self.member(key).name, getattr(parameter, "replicas", None))
+            return
         for key, parameter in self.module.named_parameters(remove_duplicate=False):
             yield parameter, self.member(key)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .fsdp1 import Original
 from .layout import Replicas
 from .modules import ModuleNames, loaded_class
 from .paths import show
@@ -19,6 +20,9 @@ class ParameterNames:
         # By id: each name, alone and with its module's path. A tied parameter has several.
         self._names: dict[int, list[tuple[str, str]]] = defaultdict(list)
         self._replicas: dict[int, Replicas] = {}
+        # By the id of a parameter of FSDP1's: those that it stands for.
+        self._originals: dict[int, list[Original]] = {}
+        self._positions: dict[int, int] = {}
         self._described: dict[tuple[int, ...], dict[Hashable, Replicas | None]] = {}
 
     def add_module(self, names: ModuleNames, replicas: Replicas | None = None) -> None:
@@ -27,8 +31,13 @@ class ParameterNames:
     def _learn(self) -> None:
         # Put off until there is an optimizer to need it.
         for names, outer in self._modules:
+            for original in names.units.originals if names.units else ():
+                # The state may have one module twice.
+                known = self._originals.setdefault(id(original.optimized), [])
+                known += [original] * all(original.key != other.key for other in known)
             for parameter, member in names.parameters():
                 self._names[id(parameter)].append((member.name, show((*names.path, member.name))))
+                self._positions.setdefault(id(parameter), len(self._positions))
                 if replicas := member.replicas or outer:
                     self._replicas.setdefault(id(parameter), replicas)
         self._modules.clear()
@@ -40,6 +49,19 @@ class ParameterNames:
     def replicas(self, parameter: torch.Tensor) -> Replicas | None:
         self._learn()
         return self._replicas.get(id(parameter))
+
+    def originals(self, parameter: torch.Tensor) -> list[Original]:
+        self._learn()
+        return self._originals.get(id(parameter), [])
+
+    def has_originals(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether it steps the parameters of an FSDP1 module that is in the state."""
+        self._learn()
+        return bool(self._originals) and any(map(self.originals, parameters_of(optimizer)))
+
+    def position(self, parameter: object) -> int:
+        """In the order of the modules. Those that no module has come last."""
+        return self._positions.get(id(parameter), len(self._positions))
 
     def describe(self, parameters: list[torch.Tensor]) -> dict[Hashable, Replicas | None]:
         """Each parameter's key, in order, and who has copies of it."""

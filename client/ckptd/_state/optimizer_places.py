@@ -8,6 +8,7 @@ import torch
 from . import layout
 from .build import Builder
 from .flat import identity, is_dense
+from .fsdp1 import Original
 from .in_place import is_fillable
 from .saved import Cursor, Stored
 
@@ -64,7 +65,9 @@ class Places:
         return builder.empty(stored, parameter.device if stored.shape else "cpu")
 
 
-def is_among(parameter: torch.Tensor, identities: set[Hashable]) -> bool:
+def is_among(parameter: torch.Tensor | Original, identities: set[Hashable]) -> bool:
+    if isinstance(parameter, Original):
+        return parameter.key in identities
     return (is_dense(parameter) or layout.is_dtensor(parameter)) and identity(parameter) in identities
 
 

@@ -42,6 +42,13 @@ def _groups(optimizer: Node) -> list[Node]:
     return list(optimizer.children["param_groups"].children.values())
 
 
+def has_names(cursor: Cursor) -> bool:
+    """Whether the saved optimizer goes by its parameters' names."""
+    return any(
+        isinstance(key, str) for group in _groups(cursor.sample) for key in _members(group)
+    ) or "order" in cursor.sample.roles.get("optimizer", {})
+
+
 def state_by_position(optimizer: torch.optim.Optimizer, cursor: Cursor, like: Any) -> Any:
     """For an optimizer whose state dict has a form of its own: `like`, with each parameter standing in for its state.
 
@@ -66,7 +73,8 @@ class OptimizerPlan:
         self._builder = builder
         self._outer = optimizer
         self._optimizer = local_optimizer(optimizer)
-        self._parameters = parameters_of(self._optimizer)
+        self._parameters: list[Any] = parameters_of(self._optimizer)
+        self._sizes = [len(group["params"]) for group in self._optimizer.param_groups]
         self._cursor = cursor
         self._where = show(cursor.path)
         self._defaults = getattr(self._optimizer, "defaults", {})
@@ -145,7 +153,7 @@ class OptimizerPlan:
         if not aliases:
             return []
         # One side has no names, so position is all there is to go by.
-        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
+        sizes = self._sizes
         if any(groups != lists[0] for groups in lists):
             raise self._mismatch("has other parameters on each rank, and no module in the state to name them by.")
         if sizes != list(map(len, lists[0])):
@@ -166,7 +174,7 @@ class OptimizerPlan:
         saved = [(set(_members(group)), group, at) for tree in trees for at, group in enumerate(_groups(tree))]
         groups, start, positions = [], 0, []
         for position, live in enumerate(self._optimizer.param_groups):
-            numbers = range(start, start + len(live["params"]))
+            numbers = range(start, start + self._sizes[position])
             start = numbers.stop
             mine = {keys[number] for number in numbers}
             found = [(group, at) for members, group, at in saved if members & mine]

@@ -1,6 +1,7 @@
 """Plans a restore into a live state. Planning checks everything and changes nothing."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -15,17 +16,18 @@ from .._log import log
 from .._models import Replicated
 from . import containers, devices, subclasses, values
 from .build import Builder, mismatch, tensor_mismatch
+from .fsdp1_plan import FlatOptimizerPlan
 from .group_order import check_schedulers
 from .in_place import InPlace, is_fillable
 from .module_plan import ModulePlan
 from .modules import ModuleNames
 from .object_plan import ObjectPlan
 from .optimizer import ParameterNames
-from .optimizer_plan import OptimizerPlan, is_optimizer_state
+from .optimizer_plan import OptimizerPlan, has_names, is_optimizer_state
 from .paths import Path, show
 from .rng import stateful
 from .saved import Cursor, Read
-from .sharded import IfSaved, Sharded
+from .sharded import IfSaved, Sharded, as_sharded, is_sharded_tensor
 
 # Run after the reads. It changes the live value where it can, and returns what belongs in its place.
 Finish = Callable[[], Any]
@@ -42,7 +44,7 @@ def _holds_live_objects(value: Any, seen: set[tuple[int, int]], depth: int = 0) 
         return any(_holds_live_objects(item, seen, depth + 1) for item in containers.items(value).values())
     if values.encode(value) is not values.NOT_PLAIN:
         return False
-    is_tensor = is_fillable(value) or subclasses.has_subclass(value)
+    is_tensor = is_fillable(value) or is_sharded_tensor(value) or subclasses.has_subclass(value)
     return is_tensor or isinstance(value, Replicated | Sharded) or _is_array(value) or stateful(value) is not None
 
 
@@ -56,7 +58,9 @@ class RestorePlan:
         self._skip = builder.skip
         self._resized = resized
         self._names = ParameterNames()
-        self._optimizers: list[OptimizerPlan] = []
+        # They are planned once all modules are known.
+        self._optimizers: list[tuple[torch.optim.Optimizer, Cursor]] = []
+        self._optimizer_plans: list[OptimizerPlan] = []
         self._modules: list[ModulePlan] = []
         self._in_place = InPlace(builder)
         # The objects and plain values that get their saved tree whole.
@@ -86,7 +90,9 @@ class RestorePlan:
         self._converting = [plan for plan in self._modules if plan.converts]
         skipped = {key for plan in self._modules for key in plan.skipped}
         unsettled = {id(parameter) for plan in self._converting for parameter in plan.module.parameters()}
-        for optimizer in self._optimizers:
+        for live, cursor in self._optimizers:
+            kind = FlatOptimizerPlan if self._names.has_originals(live) and has_names(cursor) else OptimizerPlan
+            self._optimizer_plans.append(optimizer := kind(builder, live, cursor))
             optimizer.plan(self._names, skipped, unsettled)
             self.claimed |= optimizer.claimed
             self.unclaimed |= optimizer.unclaimed
@@ -123,8 +129,8 @@ class RestorePlan:
             if self._skip.cover(child.path):
                 if isinstance(value, torch.nn.Module):
                     # Its optimizer still goes by its names.
-                    value.state_dict()
-                    self._names.add_module(ModuleNames(value, child.path))
+                    (names := ModuleNames(value, child.path)).state_dict()
+                    self._names.add_module(names)
             elif child.exists:
                 finishes[key] = self._fill(value, child)
             elif not isinstance(value, IfSaved):
@@ -140,20 +146,20 @@ class RestorePlan:
     def _fill(self, live: Any, cursor: Cursor) -> Finish:
         if is_fillable(live) and not cursor.sample.is_made_of_parts:
             return _constant(self._in_place.fill(live, cursor, self._in_place.check(live, cursor)))
+        if sharded := as_sharded(live):
+            self._builder.read_pieces(cursor, sharded)
+            return _constant(live)
         if is_fillable(live) or subclasses.has_subclass(live):
             return self._subclass(live, cursor)
         if _is_array(live):
             return self._array(live, cursor)
-        if isinstance(live, Sharded):
-            self._builder.read_pieces(cursor, live)
-            return _constant(live)
         if isinstance(live, Replicated):
             return self._replicated(live, cursor)
         if isinstance(live, torch.nn.Module):
             return self._module(live, cursor)
         if isinstance(live, torch.optim.Optimizer) and is_optimizer_state(cursor):
-            self._optimizers.append(OptimizerPlan(self._builder, live, cursor))
-            return self._optimizers[-1].apply
+            self._optimizers.append((live, cursor))
+            return functools.partial(self._apply_optimizer, len(self._optimizers) - 1)
         if type(live) in containers.KINDS:
             if _holds_live_objects(live, set()):
                 return self._container(live, cursor)
@@ -168,6 +174,9 @@ class RestorePlan:
         self._whole.append((live, cursor))
         new = self._builder.value(cursor, live)
         return lambda: _replace(live, new)
+
+    def _apply_optimizer(self, number: int) -> torch.optim.Optimizer:
+        return self._optimizer_plans[number].apply()
 
     def _subclass(self, live: torch.Tensor, cursor: Cursor) -> Finish:
         """For a tensor that is of a subclass in the state, in the checkpoint, or in both."""

@@ -1,6 +1,7 @@
 """Leaves by which the caller says how a value is to be saved."""
 
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -71,6 +72,31 @@ def boxes_of(sharded: Sharded) -> list[tuple[Box, torch.Tensor]]:
     return [(Box(offset, tuple(tensor.shape)), tensor) for offset, tensor in sharded.pieces if tensor.numel()]
 
 
+def flat_pieces(shape: Sequence[int], start: int, values: torch.Tensor) -> list[tuple[tuple[int, ...], torch.Tensor]]:
+    """The pieces for a `Sharded` of which this rank has a stretch, in row-major order, that begins at `start`.
+
+    They are views of `values`. What lies beyond the tensor's end is padding, and is left out.
+    """
+    whole, pieces, at = Box.whole(tuple(shape)), [], 0
+    for box in whole.cover(range(start, min(start + len(values), whole.volume))):
+        pieces.append((box.start, values[at : at + box.volume].view(box.size)))
+        at += box.volume
+    return pieces
+
+
+def is_sharded_tensor(value: object) -> bool:
+    """Whether it is one of torch's own, from before DTensor."""
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return module is not None and isinstance(value, module.ShardedTensor)
+
+
+def as_sharded(value: Any) -> Sharded | None:
+    if not is_sharded_tensor(value):
+        return value if isinstance(value, Sharded) else None
+    pieces = [(shard.metadata.shard_offsets, shard.tensor) for shard in value.local_shards()]
+    return Sharded(value.size(), [piece for piece in pieces if piece[1].numel()], dtype=value.dtype)
+
+
 class Agreed(NamedTuple):
     """For a save: a value that is equal on the ranks that have it, which need not be all of them.
 
@@ -87,6 +113,17 @@ class Verbatim(NamedTuple):
     """
 
     value: Any
+
+
+class Stepped(NamedTuple):
+    """For a save: a value that holds tensors of these modules and optimizers, such as their state dicts.
+
+    `overlap` may then put off copying those that only a step changes, as if the optimizers were in the state.
+    """
+
+    value: Any
+    modules: Sequence[torch.nn.Module]
+    optimizers: Sequence[torch.optim.Optimizer]
 
 
 class IfSaved:

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -93,10 +93,10 @@ class Surveyed:
         # Of the module and all below it, if they are known.
         self.classes = self._survey.classes if self._survey else None
 
-    def state_dict(self, path: Path, memo: Memo) -> tuple[list[str], list[Any], Any]:
-        """The keys, the values and the metadata of what the module's `state_dict()` would return."""
+    def state_dict(self, path: Path, memo: Memo, ask: Callable[[], Any]) -> tuple[list[str], list[Any], Any]:
+        """The keys, the values and the metadata of the module's state dict, which `ask` would return."""
         if self._survey is None:
-            saved = self._module.state_dict()
+            saved = ask()
             return list(saved), list(saved.values()), getattr(saved, "_metadata", None)
         keys, places, metadata = memo.value((path, "keys"), self._survey.outline, lambda: _learn(self._module))
         return keys, list(map(_DETACH, map(self._survey.tensors.__getitem__, places))), metadata

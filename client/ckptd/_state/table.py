@@ -21,6 +21,8 @@ class Table:
     def __init__(self, flat: Flat, ranks: Ranks) -> None:
         self._flat = flat
         self._ranks = ranks
+        # By id: each `Sharded`, which keeps that id its own, and its place in the table.
+        self._sharded: dict[int, tuple[Sharded, int]] = {}
 
     def tensor(self, tensor: torch.Tensor, path: Path, replicas: Replicas | None) -> Json:
         check_has_values(tensor, path)
@@ -28,10 +30,15 @@ class Table:
         node = {"t": kind, "i": self.entry(tensor, path, replicas)}
         return node | {"grad": True} if tensor.requires_grad else node
 
-    def sharded(self, sharded: Sharded, path: Path, replicas: Replicas | None, *, distributed: bool) -> Json:
+    def sharded(
+        self, sharded: Sharded, path: Path, replicas: Replicas | None, *, distributed: bool, among: tuple[int, ...] = ()
+    ) -> Json:
+        """`among` are the ranks whose pieces make up the tensor, if other ranks may have one of their own."""
+        table, key, parts = self._flat.table, unique(path) + (self._ranks.label(among) if among else ""), []
+        if (number := self._sharded.setdefault(id(sharded), (sharded, len(table)))[1]) < len(table):
+            return {"t": "tensor", "i": number}
         for _, tensor in sharded.pieces:
             check_has_values(tensor, path)
-        table, key, parts = self._flat.table, unique(path), []
         table.append([values.dtype_name(sharded.dtype), sharded.global_shape, key, "cpu", distributed])
         for box, tensor in () if sharded.replica else boxes_of(sharded):
             source = self._keep(tensor)

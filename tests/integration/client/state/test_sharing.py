@@ -9,9 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._shard import sharded_tensor
-from torch.distributed._shard.sharding_spec import ChunkShardingSpec
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -110,10 +107,6 @@ def placements_and_refusals(address):
         said["gap"] = error_of(lambda: ckpt.save(1, {"w": sharded} if rank != 2 else {}).wait())
         said["shapes"] = error_of(lambda: ckpt.save(2, {"w": ckptd.Replicated(torch.ones(rank // 3 + 1))}).wait())
         said["partial"] = error_of(lambda: ckpt.save(3, {"w": DTensor.from_local(torch.ones(2), line, [Partial()])}))
-        fsdp1 = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
-        said["fsdp1"] = error_of(lambda: ckpt.save(4, {"model": fsdp1}))
-        old = sharded_tensor.ones(ChunkShardingSpec(0, [f"rank:{r}/cpu" for r in range(4)]), 8)
-        said["sharded tensor"] = error_of(lambda: ckpt.save(4, {"w": old}))
         ckpt.save(5, {"w": sharded}).wait()
 
     with ckptd.Checkpointer("stages", address=address) as ckpt:
@@ -136,8 +129,6 @@ def test_placements_gaps_and_stages(serve, launch):
         assert re.match(r"StateMismatch: step 1 .* ranks 0, 1 and 3 leave a gap .* w \[10, 4\]", said["gap"])
         assert "w is float32 [1] on rank 0, but float32 [2] on rank 3" in said["shapes"]
         assert re.match("UnsupportedValue: w is a DTensor .*Redistribute", said["partial"])
-        assert re.match("UnsupportedValue: model uses FSDP1.*fully_shard", said["fsdp1"])
-        assert "w is a ShardedTensor. Use a DTensor" in said["sharded tensor"]
         assert "differs between ranks 0 and 2" in said["merged"]
         assert re.match("UnsupportedValue: w is sharded over ranks .*process_group", said["local"])
     assert [c.step for c in sidecar.client("gap").checkpoints() if c.status == "durable"] == [5]
