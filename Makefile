@@ -53,4 +53,5 @@ pins: .venv/.dev
 .venv/.dev: .venv/.run
 	@echo "Installing the test tools into .venv."
 	@$(INSTALL) --editable '.[torch,dev]'
+	@$(INSTALL) --no-deps torchtitan
 	@touch $@

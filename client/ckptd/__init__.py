@@ -55,7 +55,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # Adapters load on first use, as what they adapt is slow to import.
-    if name in ("adapter", "dcp", "deepspeed", "lightning", "huggingface"):
+    if name in ("accelerate", "adapter", "dcp", "deepspeed", "huggingface", "lightning", "megatron", "torchtitan"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
 

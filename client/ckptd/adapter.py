@@ -1,7 +1,7 @@
 """What an adapter for a training framework needs beyond `ckptd` itself. ckptd's own adapters use nothing else."""
 
 from ._adapting.connector import Connector, Found
-from ._adapting.frameworks import as_name, check_hooks, needing, numbers_in
+from ._adapting.frameworks import as_name, check_hooks, local_state_dict, needing, numbers_in
 from ._adapting.parts import PartReader
 from ._saving.arguments import SaveArguments
 from ._saving.subprocess_saver import SubprocessSaver
@@ -22,6 +22,7 @@ __all__ = [
     "check_hooks",
     "flat_pieces",
     "has_subclass",
+    "local_state_dict",
     "needing",
     "numbers_in",
     "plain_weight",

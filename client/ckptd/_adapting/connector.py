@@ -26,10 +26,11 @@ from .parts import PartReader
 class Found:
     """What `Connector.find` or `Connector.read` has found. `checkpoint` is `None` only for `latest` of a new run."""
 
-    def __init__(self, ckpt: Checkpointer, agreed: Agreement) -> None:
+    def __init__(self, ckpt: Checkpointer, agreed: Agreement, *, may_resume: bool) -> None:
         self._ckpt = ckpt
         self._agreed = agreed
         self._resumed = False
+        self._may_resume = may_resume
 
     @property
     def checkpoint(self) -> Checkpoint | None:
@@ -41,6 +42,8 @@ class Found:
 
         Every rank calls it, once, before it saves again. That save abandons any later checkpoints.
         """
+        if not self._may_resume:
+            raise CkptdError("this was read from another run. Call find().resume() to continue your own.")
         if self._resumed:
             raise CkptdError("the run has been resumed from this already. Call find() or read() again.")
         self._resumed = True
@@ -76,6 +79,11 @@ class Connector:
     def act_alone(self) -> None:
         """Have the Checkpointer act for this process alone from now on, for a framework that saves on one rank."""
         self._ckpt._change_settings(self._ckpt._policy, "local")
+
+    def act_together(self) -> None:
+        """Undo `act_alone`, before anything has been saved or read."""
+        if self._ckpt._process_group == "local":
+            self._ckpt._change_settings(self._ckpt._policy, None)
 
     @contextlib.contextmanager
     def together(self, from_rank_0: Callable[[Any], Any]) -> Iterator[None]:
@@ -130,21 +138,32 @@ class Connector:
 
     @deferring
     def read(
-        self, state: MutableMapping[Any, Any], ref: Ref = "latest", *, skip: Iterable[str] = (), rest: bool = False
+        self,
+        state: MutableMapping[Any, Any],
+        ref: Ref = "latest",
+        *,
+        skip: Iterable[str] = (),
+        rest: bool = False,
+        run: str | None = None,
+        quiet: bool = False,
     ) -> Found:
-        """Fill `state` as `restore` does, but leave the run where it is. Every rank calls it."""
+        """Fill `state` as `restore` does, but leave the run where it is. Every rank calls it.
+
+        What was read from another `run` is nothing to resume from. A `quiet` read logs no line.
+        """
         check_fillable(state)
         asked, skipped, session = ref_text(ref), Prefixes("skip", skip), self._ckpt._writing()
+        other = None if run is None else names.run_name(run)
         session.await_leader()
-        return Found(self._ckpt, session.read_together(state, asked, None, skipped, flag("rest", rest)))
+        agreed = session.read_together(state, asked, other, skipped, flag("rest", rest), quiet=quiet)
+        return Found(self._ckpt, agreed, may_resume=other in (None, self.run))
 
     @deferring
     def peek(self, ref: Ref, key: str) -> Any:
         """One small top-level value of a checkpoint, or `None` if it lacks that key. Every rank calls it."""
-        state, session = {key: None}, self._ckpt._writing()
-        session.await_leader()
+        state = {key: None}
         with contextlib.suppress(StateMismatch):
-            session.read_together(state, ref_text(ref), None, Prefixes("skip", ()), False, quiet=True)
+            self.read(state, ref, quiet=True)
         return state[key]
 
     def load(self, ref: Ref, *, keys: Iterable[str] | None = None, rank: int = 0) -> dict[Any, Any]:

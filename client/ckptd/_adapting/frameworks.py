@@ -12,6 +12,7 @@ import torch
 from ckptd_proto import limits, names
 
 from .._exceptions import CkptdError
+from .._state.modules import ModuleNames
 
 _LONGEST_NAME = 150
 
@@ -27,12 +28,13 @@ def needing(package: str, requirement: str) -> Iterator[None]:
         raise ModuleNotFoundError(f"this adapter needs {package}: pip install '{requirement}'", name=package) from None
 
 
-def check_hooks(package: str, tested: str, owner: type, *hooks: str) -> None:
+def check_hooks(package: str, tested: str, owner: object, *hooks: str) -> None:
     """Raise unless `owner` has these attributes. Without one, the framework would silently go on writing files."""
     if missing := [hook for hook in hooks if not hasattr(owner, hook)]:
         version = getattr(importlib.import_module(package), "__version__", "?")
+        name = getattr(owner, "__name__", type(owner).__name__)
         raise CkptdError(
-            f"{package} {version} lacks {owner.__name__}.{missing[0]}, which ckptd's adapter needs. "
+            f"{package} {version} lacks {name}.{missing[0]}, which ckptd's adapter needs. "
             f"Install {package} {tested}, which it was tested with, or upgrade ckptd."
         )
 
@@ -64,3 +66,9 @@ def numbers_in(values: Mapping[Any, Any]) -> dict[str, Any]:
                 names.check_metric_names({name: value})
                 found[name] = value
     return found
+
+
+def local_state_dict(module: torch.nn.Module) -> dict[str, Any]:
+    """Its state dict under canonical names, with nothing gathered. Under FSDP1 each parameter is a `Sharded`."""
+    names = ModuleNames(module, ())
+    return {names.member(key).name: value for key, value in names.state_dict().items()}

@@ -31,10 +31,11 @@ def _numpy_state() -> dict[str, Any]:
     return state
 
 
-def _set_numpy_state(state: Any) -> None:
+def numpy_form(state: Any) -> Any:
+    """What `_numpy_state` returned, as NumPy takes it."""
     if isinstance(key := state["state"].get("key"), torch.Tensor):
-        state = state | {"state": state["state"] | {"key": key.numpy().view(_KEY_TYPES[state["bit_generator"]])}}
-    np.random.set_state(state)
+        return state | {"state": state["state"] | {"key": key.numpy().view(_KEY_TYPES[state["bit_generator"]])}}
+    return state
 
 
 def _device_states(kind: torch.device) -> dict[str, Any]:
@@ -72,7 +73,7 @@ class RNG:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         torch.set_rng_state(state["torch"])
-        _set_numpy_state(state["numpy"])
+        np.random.set_state(numpy_form(state["numpy"]))
         _set_python_state(random, state["python"])
         device = devices.accelerator()
         for kind, saved in state.get("accelerator", {}).items():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckptd_proto import names, places, text
+from ckptd_proto import names, places, spelling, text
 
 from .. import config
 from ..errors import Corrupt, ServiceError
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ckptd import Checkpointer
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
+_DTYPES = {"bfloat16": ("bf16",), "float16": ("fp16", "f16", "half"), "float32": ("fp32", "f32", "float")}
 AllowPickle = Annotated[bool, typer.Option("--allow-pickle", help="Admit objects whose loading runs code.")]
 
 
@@ -29,6 +30,14 @@ class Format(str, enum.Enum):
     safetensors = "safetensors"
     torch = "torch"
     files = "files"
+
+
+def _dtype(typed: str) -> str:
+    name = spelling.unquoted(typed).lower().removeprefix("torch.")
+    for dtype, others in _DTYPES.items():
+        if name in (dtype, *others):
+            return dtype
+    raise ValueError(f"--dtype must be bfloat16, float16 or float32, not {typed!r}.")
 
 
 @contextlib.contextmanager
@@ -66,19 +75,24 @@ def export(
     ] = None,
     format: Annotated[Format | None, typer.Option(case_sensitive=False, show_default="by OUT's suffix")] = None,
     rank: Annotated[int | None, typer.Option(help="Whose values to take where the ranks' differ.")] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", show_default="as saved", help="Cast the weights: bfloat16, float16 or float32."),
+    ] = None,
     shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most that one file of a folder holds.")] = "5GB",
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
     allow_pickle: AllowPickle = False,
     store: options.Store = None,
     json: options.Json = False,
 ) -> None:
-    """Write a durable checkpoint as safetensors or a torch file, whatever layout saved it, or as DeepSpeed's files."""
+    """Write a durable checkpoint, whatever layout saved it, as safetensors, a torch file or its trainer's files."""
     out = out.expanduser()
     implied = Format.torch if out.suffix.lower() in _TORCH_SUFFIXES else Format.safetensors
     if format and format != implied and out.suffix.lower() in (*_TORCH_SUFFIXES, ".safetensors"):
         raise ValueError(f"{out.name} is a name for {implied.value}, but --format is {format.value}. Change one.")
-    if format is Format.files and (key or rank is not None):
-        raise ValueError("--format files writes every rank's files whole. Leave --key and --rank out.")
+    if format is Format.files and (key or rank is not None or dtype):
+        raise ValueError("--format files writes every rank's files whole. Leave --key, --rank and --dtype out.")
+    wanted = None if dtype is None else _dtype(dtype)
     limit = config.parse_size(shard_size)
     history = open_run(store, run)
     id = history.resolve(ref)
@@ -97,6 +111,7 @@ def export(
             shard_size=limit,
             overwrite=force,
             on_progress=on_progress,
+            dtype=wanted,
         )
     if json:
         print(jsonlib.dumps(dataclasses.asdict(done), indent=2))

@@ -1,4 +1,4 @@
-"""ckptd's own adapters use only what one outside the package could."""
+"""ckptd's own adapters use only each other, and what one outside the package could."""
 
 import ast
 
@@ -28,7 +28,7 @@ def trespasses(path):
     for node in nodes(path, ast.Import):
         yield from (alias.name for alias in node.names if alias.name.startswith("ckptd"))
     for node in nodes(path, ast.ImportFrom):
-        if node.level > 1 or (not node.level and node.module.startswith("ckptd")):
+        if node.level > 2 or (not node.level and node.module.startswith("ckptd")):
             yield from (alias.name for alias in node.names if alias.name not in PUBLIC.get(node.module, ()))
     private = private_names()
     yield from (n.attr for n in nodes(path, ast.Attribute) if n.attr in private and ast.unparse(n.value) != "self")

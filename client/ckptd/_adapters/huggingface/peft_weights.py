@@ -2,9 +2,10 @@
 
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from ckptd import StateMismatch
+from ckptd import CkptdError, StateMismatch
 
 
 def is_peft(model: Any) -> bool:
@@ -12,22 +13,52 @@ def is_peft(model: Any) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
-def _adapter(model: Any, name: str) -> dict[str, Any]:
-    import peft
-
+def _config(model: Any, name: str) -> str:
     config = model.peft_config[name].to_dict() | {"inference_mode": True}
-    return {
-        "weights": peft.get_peft_model_state_dict(model, adapter_name=name),
-        "config": json.dumps(config, default=lambda value: sorted(value) if isinstance(value, set) else str(value)),
-    }
+    return json.dumps(config, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+
+
+def _laid_out(model: Any, weights: dict[str, Any], active: str) -> dict[str, Any]:
+    """The active one is under "model", where an export looks for it."""
+    others = {name: {"weights": some, "config": _config(model, name)} for name, some in weights.items()}
+    own = others.pop(active)
+    return {"model": own["weights"], "adapter_config": own["config"], "adapter_name": active, "other_adapters": others}
 
 
 def saved_state(model: Any) -> dict[str, Any]:
-    """The active one is under "model", where an export looks for it."""
-    active = model.active_adapters[0]
-    others = {name: _adapter(model, name) for name in model.peft_config}
-    own = others.pop(active)
-    return {"model": own["weights"], "adapter_config": own["config"], "adapter_name": active, "other_adapters": others}
+    import peft
+
+    weights = {name: peft.get_peft_model_state_dict(model, adapter_name=name) for name in model.peft_config}
+    return _laid_out(model, weights, model.active_adapters[0])
+
+
+class Adapters:
+    """For a sharded model: which of its tensors each adapter saves, and under what key. They are never gathered."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.names = {name: self._find_names(name) for name in model.peft_config}
+
+    def _find_names(self, adapter: str) -> dict[str, str]:
+        import peft
+
+        config, live = self._model.peft_config[adapter], self._model.state_dict(keep_vars=True)
+        if not (config.is_prompt_learning or config.peft_type == "ADALORA"):
+            names = {id(value): name for name, value in live.items()}
+            saved = peft.get_peft_model_state_dict(self._model, dict(live), adapter)
+            if all(id(value) in names for value in saved.values()):
+                return {key: names[id(value)] for key, value in saved.items()}
+        raise CkptdError(
+            f"PEFT computes what it saves of a {type(config).__name__} from whole tensors, which no rank has under "
+            "FSDP or ZeRO-3. Train it under DDP, or ZeRO 1 or 2."
+        )
+
+    def state(self, convert: Callable[[dict[str, Any]], Any], saved_active: str | None = None) -> dict[str, Any]:
+        """With the live tensors, each adapter's passed through `convert`. For a restore, say which was active."""
+        live = self._model.state_dict(keep_vars=True)
+        weights = {a: convert({key: live[name] for key, name in names.items()}) for a, names in self.names.items()}
+        active = saved_active if saved_active and saved_active in weights else self._model.active_adapters[0]
+        return _laid_out(self._model, weights, active)
 
 
 def load(model: Any, state: dict[str, Any]) -> None:

@@ -7,19 +7,19 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import transformers
-from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DeepSpeedSchedulerWrapper
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
-from ckptd import RNG, Checkpoint, Checkpointer, CkptdError, NotFound, Replicated, RunExists, StateMismatch
-from ckptd.adapter import Connector, IfSaved, Verbatim, check_hooks, numbers_in
+from ckptd import RNG, Checkpoint, Checkpointer, CkptdError, NotFound, RunExists, StateMismatch
+from ckptd.adapter import Connector, Verbatim, check_hooks, numbers_in
 
-from . import peft_weights
+from . import ways
 
 log = logging.getLogger("ckptd")
 
@@ -35,10 +35,8 @@ _HOOKS = (
 _Base: Any = object
 
 
-def _innermost(optimizer: Any) -> Any:
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
+class _FellBack(Exception):
+    """The checkpoint that was read is an earlier one than the Trainer has been told of."""
 
 
 class _AtTrainBegin(transformers.TrainerCallback):
@@ -61,10 +59,9 @@ class TrainerMixin(_Base):
         self.checkpointer, self._connector = checkpointer, Connector(checkpointer)
         check_hooks("transformers", _TESTED, transformers.Trainer, *_HOOKS)
         super().__init__(*args, **kwargs)
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            raise CkptdError(
-                "ckptd's Trainer supports one device and DDP, not the Trainer's DeepSpeed or FSDP options."
-            )
+        if self.is_deepspeed_enabled:
+            check_hooks("transformers", _TESTED, transformers.Trainer, "_prepare_for_training")
+        self._way = ways.choose(self, checkpointer)
         if self.args.push_to_hub and self.args.hub_strategy != "end":
             raise CkptdError('there are no checkpoint folders to push to the Hub. Set hub_strategy="end".')
         self._set_limit()
@@ -78,12 +75,6 @@ class TrainerMixin(_Base):
         self._try_has_saved = False
         # After a resume: its best checkpoint, if a later one that is about to be abandoned has taken the tag.
         self._untagged_best: Checkpoint | None = None
-
-    def _is_peft(self) -> bool:
-        return peft_weights.is_peft(self._bare_model())
-
-    def _bare_model(self) -> Any:
-        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
 
     def _find(self, wanted: Any) -> Any:
         """The ref to resume from, or `None` if that is not in the run."""
@@ -125,10 +116,12 @@ class TrainerMixin(_Base):
             raise CkptdError("a hyperparameter search needs a run for each trial. Use the stock Trainer for it.")
         wanted = None if resume_from_checkpoint is False else resume_from_checkpoint
         self._set_limit()
+        self._way = ways.choose(self, self.checkpointer)
         with tempfile.TemporaryDirectory(prefix="ckptd-") as folder:
             self._resume_folder, self._origin, self._try_has_saved = None, None, False
             if wanted is not None and (ref := self._find(wanted)) is not None:
                 self._resume_ref, self._resume_folder, wanted = ref, folder, folder
+                self._begin_resume()
             elif wanted in (True, "latest"):
                 # A job that has been saving to files goes on from those.
                 wanted = get_last_checkpoint(self.args.output_dir) if os.path.isdir(self.args.output_dir) else None
@@ -153,29 +146,40 @@ class TrainerMixin(_Base):
         if self._try_has_saved:
             self._connector.go_back(self._origin)
         self._try_has_saved, self._untagged_best = False, None
+        with contextlib.suppress(_FellBack):
+            return super()._inner_training_loop(batch_size, *args, **kwargs)
         return super()._inner_training_loop(batch_size, *args, **kwargs)
 
-    def _read(self, ref: Any, skip: Sequence[str] = (), *, resumes: bool) -> dict[str, Any]:
-        """Fill the model. If training `resumes`, continue the run from there, and return all else that was saved."""
-        is_peft = self._is_peft()
-        state: dict[str, Any] = {"model": None if is_peft else self.model}
-        if resumes and not self.args.auto_find_batch_size:
-            # Straight to the device. As part of the rest, each rank of a node would have a copy in host memory.
-            state["optimizer"] = IfSaved()
-        skip = skip if resumes or not is_peft else ["optimizer", "rng"]
-        found = self._connector.read(state, ref, skip=skip, rest=resumes or is_peft)
-        if is_peft:
-            peft_weights.load(self._bare_model(), state)
-        if resumes and "trainer" not in state:
+    def _begin_resume(self) -> None:
+        """Under FSDP and DeepSpeed the Trainer wants to know its step before it loads anything else."""
+        ref, run = self._resume_ref, self._connector.run
+        if (progress := self._connector.peek(ref, "trainer")) is None:
             raise StateMismatch(
-                f"run {self._connector.run!r} has weights there, but not the Trainer's own state. To go on from a "
+                f"run {run!r} has weights there, but not the Trainer's own state. To go on from a "
                 "Trainer's folder, pass it as resume_from_checkpoint in a new run, without importing it."
             )
-        if resumes:
+        if (self._connector.peek(ref, "deepspeed") is not None) != self.is_deepspeed_enabled:
+            raise StateMismatch(
+                f"run {run!r} has {'no' if self.is_deepspeed_enabled else 'only'} DeepSpeed partitions of the "
+                "optimizer there, so this job can't resume it. To train on from its weights, "
+                f"`ckptd export {run} {ref} FOLDER`, and start a new run from that folder."
+            )
+        self._tell_progress(progress)
+        if self.is_deepspeed_enabled:
+            self._read()
+
+    def _tell_progress(self, progress: str) -> None:
+        # The Trainer reads this file itself, and would forget a best checkpoint that is no folder.
+        told = json.loads(progress) | {"best_model_checkpoint": None}
+        Path(self._resume_folder or "", "trainer_state.json").write_text(json.dumps(told))
+
+    def _read(self) -> None:
+        """Read the checkpoint and continue the run from it. A further try reads the same one."""
+        found, self._resumed = self._way.read(self._origin or self._resume_ref)
+        if self._origin is None:
             self._origin = found.checkpoint
             found.resume()
-        found_values = {key: value for key, value in state.items() if not isinstance(value, IfSaved)}
-        return {key: value for key, value in found_values.items() if key not in ("model", "other_adapters")}
+        self._tell_progress(self._resumed["trainer"])
 
     def _look_up(self, folder: str) -> Checkpoint | None:
         with contextlib.suppress(NotFound):
@@ -185,27 +189,33 @@ class TrainerMixin(_Base):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         if resume_from_checkpoint != self._resume_folder:
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
-            return
-        try:
-            self._resumed = self._read(self._resume_ref, resumes=True)
-        except StateMismatch:
-            # Either the model does not fit, and this raises again, or there is another number of ranks.
-            self._resumed = self._read(self._resume_ref, ["rng"], resumes=True)
-            log.warning("the number of ranks has changed, so the random generators are not restored")
-        # The Trainer reads this file itself, and would forget a best checkpoint that is no folder.
-        progress = json.loads(self._resumed["trainer"]) | {"best_model_checkpoint": None}
-        Path(resume_from_checkpoint, "trainer_state.json").write_text(json.dumps(progress))
+        elif not self._way.reads_late:
+            self._read()
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        """Under DeepSpeed this one would look for files by itself."""
+        is_ours = self.is_deepspeed_enabled and resume_from_checkpoint == self._resume_folder
+        prepared = super()._prepare_for_training(
+            max_steps, train_dataloader, None if is_ours else resume_from_checkpoint
+        )
+        if is_ours:
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        return prepared
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or checkpoint != self._resume_folder:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        self._resume_best(json.loads(self._resumed["trainer"])["best_model_checkpoint"])
-        for key, owner in (("optimizer", self.optimizer), ("scheduler", self.lr_scheduler), ("scaler", self._scaler)):
-            if owner is not None and key in self._resumed:
-                # A further try needs it again, as it was saved.
-                retries = self.args.auto_find_batch_size
-                owner.load_state_dict(copy.deepcopy(self._resumed[key]) if retries else self._resumed.pop(key))
+        if self._way.reads_late:
+            self._read()
+        progress = json.loads(self._resumed["trainer"])
+        if self._origin is None or progress["global_step"] != self.state.global_step:
+            raise _FellBack
+        self._resume_best(progress["best_model_checkpoint"])
+        self._way.apply(self._origin, self._resumed)
+        for key, owner in self._small_parts().items():
+            if key in self._resumed:
+                owner.load_state_dict(copy.deepcopy(self._resumed[key]))
 
     def _resume_best(self, best: str | None) -> None:
         if best is None or Path(best, "trainer_state.json").is_file():
@@ -222,9 +232,11 @@ class TrainerMixin(_Base):
         elif "rng" in self._resumed:
             RNG().load_state_dict(self._resumed["rng"])
 
-    @property
-    def _scaler(self) -> Any:
-        return getattr(self.accelerator, "scaler", None)
+    def _small_parts(self) -> dict[str, Any]:
+        # One of DeepSpeed's own schedulers is in its files.
+        scheduler = None if isinstance(self.lr_scheduler, DeepSpeedSchedulerWrapper) else self.lr_scheduler
+        parts = {"scheduler": scheduler, "scaler": getattr(self.accelerator, "scaler", None)}
+        return {key: owner for key, owner in parts.items() if owner is not None}
 
     def _progress(self) -> str:
         known = self.state.stateful_callbacks
@@ -235,20 +247,9 @@ class TrainerMixin(_Base):
         known |= {name: some if len(some) > 1 else some[0] for name, some in states.items()}
         return json.dumps(dataclasses.asdict(self.state))
 
-    def _weights(self) -> dict[str, Any]:
-        if not self._is_peft():
-            return {"model": self.model_wrapped}
-        return peft_weights.saved_state(self._bare_model()) if self.is_world_process_zero() else {}
-
-    def _tensors(self) -> dict[str, Any]:
-        if self.args.save_only_model:
-            return self._weights()
-        optimizer = _innermost(self.optimizer)
-        return self._weights() | {"optimizer": Replicated(optimizer) if self._is_peft() else optimizer, "rng": RNG()}
-
     def _prepare_buffer(self) -> None:
         if self.args.save_strategy != "no":
-            self._connector.prepare(self._tensors())
+            self._way.prepare()
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         step = self.state.global_step
@@ -256,13 +257,11 @@ class TrainerMixin(_Base):
         self.store_flos()
         if is_best:
             self.state.best_model_checkpoint = os.path.join(self.args.output_dir, name)
-        state = self._tensors()
+        state = self._way.state() | ({} if self.args.save_only_model else {"rng": RNG()})
         if self.is_world_process_zero():
             state |= {"trainer": self._progress(), "output_dir": os.path.realpath(self.args.output_dir)}
-            for key, owner in (
-                () if self.args.save_only_model else (("scheduler", self.lr_scheduler), ("scaler", self._scaler))
-            ):
-                state |= {key: Verbatim(owner.state_dict())} if owner is not None else {}
+            if not self.args.save_only_model:
+                state |= {key: Verbatim(owner.state_dict()) for key, owner in self._small_parts().items()}
         logged = (entry for entry in self.state.log_history[-8:] if entry.get("step") == step)
         metrics = numbers_in({k: v for entry in logged for k, v in entry.items() if k != "step"})
         if self._untagged_best and not is_best and self.is_world_process_zero():
@@ -280,7 +279,7 @@ class TrainerMixin(_Base):
         if self._look_up(best.name) is None:
             log.warning("%s, the best, has been deleted, so the model keeps its last weights", best.name)
         else:
-            self._read(best.name, resumes=False)
+            self._way.read_weights(best.name)
         if self.args.save_total_limit == 1 and any(best.parent.glob("checkpoint-*")):
             # The Trainer is about to compare it with the folders of the time before ckptd.
             best.mkdir(exist_ok=True)

@@ -1,5 +1,6 @@
 """Lightning's `ModelCheckpoint`, with aliases in place of files."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -64,19 +65,24 @@ class ModelCheckpoint(_Stock):
     def note_folders(self, trainer: Any) -> None:
         self._shares_run = len({callback.dirpath for callback in resuming.own_callbacks(trainer)}) > 1
 
-    def _prepare_buffer(self, trainer: Any, pl_module: Any) -> None:
+    def _prepare_buffer(self, trainer: Any, saving: Any) -> None:
         """Once for all callbacks. Lightning's own checkpoint can't be made without running the user's hooks."""
-        saving = [c for c in resuming.own_callbacks(trainer) if c.save_top_k != 0 or c.save_last]
-        if saving and saving[0] is self:
-            optimizers = [] if all(c.save_weights_only for c in saving) else list(trainer.optimizers)
-            self._by_path(trainer).connector.prepare({"state_dict": pl_module, "optimizer_states": optimizers})
+        active = [c for c in resuming.own_callbacks(trainer) if c.save_top_k != 0 or c.save_last]
+        if active and active[0] is self:
+            optimizers = [] if all(c.save_weights_only for c in active) else list(trainer.optimizers)
+            if saving:
+                saving.prepare(optimizers)
+            else:
+                state = {"state_dict": trainer.lightning_module, "optimizer_states": optimizers}
+                self._by_path(trainer).connector.prepare(state)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
-        by_path = self._by_path(trainer)
-        if not trainer.fast_dev_run and (trainer.is_global_zero or hasattr(trainer.strategy, "by_path")):
-            by_path.connector.check_can_save('Pass ckpt_path="last" to fit()')
-            self._prepare_buffer(trainer, pl_module)
+        by_path, saving = self._by_path(trainer), getattr(trainer.strategy, "ckptd_saving", None)
+        if not trainer.fast_dev_run and (trainer.is_global_zero or saving):
+            with saving.together() if saving else contextlib.nullcontext():
+                by_path.connector.check_can_save('Pass ckpt_path="last" to fit()')
+                self._prepare_buffer(trainer, saving)
         self.note_folders(trainer)
         self._resumed_from = self.alias_of(trainer.ckpt_path) if self.is_in_folder(trainer.ckpt_path or "") else None
         if self.save_top_k == -1 and not trainer.fast_dev_run:

@@ -5,15 +5,15 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ckptd import Checkpoint, Checkpointer, NotFound
-from ckptd.adapter import Connector, Verbatim, as_name
+from ckptd import Checkpoint, Checkpointer, NotFound, Save
+from ckptd.adapter import Connector, Found, Verbatim, as_name
 
 from . import packages
 
@@ -30,6 +30,10 @@ LIMITED = "top-k"
 HPC, _REQUEUE = _PREFIX + "hpc", "slurm-requeue"
 # Under this key a callback's checkpoint has the folder that it would have been written to.
 FOLDER_KEY = "ckptd_folder"
+# The keys of the tensors in Lightning's checkpoint.
+WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
+# Marks a checkpoint of Lightning's FSDP strategy, for an export of that one's files.
+FSDP_KEY = "ckptd_fsdp"
 # `save_hyperparameters` often takes in whole modules. No resume reads those, so they are no reason to refuse a save.
 _ARGUMENT_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 _STEP_KEYS = ("global_step", "step", "step_count", "iter_num", "iteration")
@@ -68,6 +72,10 @@ def is_scratch(path: Any) -> bool:
     return Path(path).name.startswith(".")
 
 
+def is_requeue(path: Any) -> bool:
+    return re.fullmatch(r"hpc_ckpt_\d+\.ckpt", Path(path).name) is not None
+
+
 def filesystem(path: Any) -> Any:
     return packages.fabric_part("utilities.cloud_io").get_filesystem(path)
 
@@ -90,6 +98,9 @@ class CheckpointsByPath:
         # Whether it has been pickled for other processes, which have then saved to the run.
         self._was_sent = False
         self._has_saved = False
+        # Whether training batches follow, and nothing else. Only then may a copy outlast its save.
+        self._is_in_batches = False
+        self._copying: Save | None = None
         self._step = 0
         self.connector.keep_named(LIMITED)
         for fabric in packages.fabrics():
@@ -111,17 +122,38 @@ class CheckpointsByPath:
     def _label_by_name(self, path: Any) -> Label:
         """For a save that none of ckptd's callbacks has asked for."""
         name, file = name_of(path), Path(path).name
-        if re.fullmatch(r"hpc_ckpt_\d+\.ckpt", file):
+        if is_requeue(path):
             return Label([name, _REQUEUE], persist=True)
         if name in self.on_exception:
             return Label([name, RESUMABLE], persist=True)
         # Lightning's own callback, beside an OnExceptionCheckpoint: the newer of the two is "last".
         return Label([name, *[RESUMABLE] * bool(self.on_exception and re.fullmatch(r"last(-v\d+)?\.ckpt", file))])
 
+    @contextlib.contextmanager
+    def in_batches(self, is_so: bool) -> Iterator[None]:
+        """Around an epoch, and around a validation in it. At either's edge, callbacks swap averaged weights in."""
+        self._await_copy()
+        before, self._is_in_batches = self._is_in_batches, is_so
+        try:
+            yield
+        finally:
+            self._is_in_batches = before
+        self._await_copy()
+
+    def _await_copy(self) -> None:
+        save, self._copying = self._copying, None
+        if save:
+            save.wait("copied")
+
     def save(
-        self, values: Mapping[str, Any], path: Any, step: int | None, live: Mapping[str, Any] | None = None
+        self,
+        values: Mapping[str, Any],
+        path: Any,
+        step: int | None,
+        live: Mapping[str, Any] | None = None,
+        mark: Callable[[Any], Any] = lambda value: value,
     ) -> None:
-        """`values` are saved as `torch.save` would, and the modules and optimizers in `live` by their state."""
+        """`values` are saved as `torch.save` would, and `live` as in any state. `mark` wraps any one of them."""
         label = self.label or self._label_by_name(path)
         if self._was_sent and self.label is None:
             self._was_sent, self._step = False, self.connector.find().resume()
@@ -129,11 +161,19 @@ class CheckpointsByPath:
             step = next((values[key] for key in _STEP_KEYS if type(values.get(key)) is int), self._step + 1)
         self._step, self._has_saved = max(step, self._step), True
         lenient = () if self.connector.allow_pickle else _ARGUMENT_KEYS
-        state = {key: value if key in lenient else Verbatim(value) for key, value in values.items()} | dict(live or {})
+        # First, as a tensor that is in the state twice is shared out or not by its first place.
+        state = dict(live or {})
+        state |= {
+            key: value if key in lenient else Verbatim(value) for key, value in values.items() if key not in state
+        }
+        state |= {key: mark(state[key]) for key in list(state)[:1]}
         state |= {FOLDER_KEY: label.folder} if label.folder and values else {}
         save = self.ckpt.save(
             self._step, state, metrics=label.metrics, tags=label.tags, aliases=label.aliases, persist=label.persist
         )
+        self._copying = save
+        if not self._is_in_batches:
+            self._await_copy()
         if _REQUEUE in label.aliases:
             # Lightning has the job killed next, and Slurm may start it on another node.
             save.wait()
@@ -150,12 +190,14 @@ class CheckpointsByPath:
         with contextlib.suppress(NotFound, *[ValueError] * (name in self.on_exception)):
             self.ckpt.delete(name)
 
-    def restore(self, state: dict[str, Any], path: Any, skip: Sequence[str] = ()) -> Checkpoint | None:
-        """Returns `None` if the run has no such checkpoint, but there is such a file. Raises `NothingToResume`."""
+    def restore(self, path: Any, read: Callable[[str], Found]) -> Checkpoint | None:
+        """Have `read` read the ref that a path stands for, and move the run. Raises `NothingToResume`.
+
+        Returns `None` if the run has no such checkpoint, but there is such a file.
+        """
         if (ref := self._find(os.fspath(path))) is None:
             return None
-        found = onward = self.connector.read(state, ref, skip=skip, rest=True)
-        state.pop(FOLDER_KEY, None)
+        found = onward = read(ref)
         if not self.resuming:
             onward = self.connector.find()
         elif ref == RESUMABLE:

@@ -1,5 +1,6 @@
-"""Lightning's `CheckpointIO` plug-in, for one device or DDP."""
+"""Lightning's `CheckpointIO` plug-in."""
 
+import functools
 import importlib
 import time
 from collections.abc import Callable
@@ -35,10 +36,17 @@ def _on_rank_0(work: Callable[[], Any]) -> Any:
 
 
 class CheckpointIO(_Stock):
-    """Lightning's plug-in for one device or DDP, in `Trainer` or `Fabric`.
+    """Lightning's plug-in, for a `Trainer` under any strategy, and for `Fabric` on one device or under DDP.
 
-    Rank 0 alone saves there, so `ckpt` from now on acts for its own process alone.
+    Lightning calls it on rank 0 alone, so `ckpt` from now on acts for its own process alone. A Trainer's own saves
+    and loads are the exception: all ranks take part in those.
     """
+
+    METHODS = "save_checkpoint", "load_checkpoint"
+
+    @property
+    def is_unchanged(self) -> bool:
+        return all(getattr(type(self), name) is getattr(CheckpointIO, name) for name in self.METHODS)
 
     def __init__(self, ckpt: Checkpointer) -> None:
         super().__init__()
@@ -65,17 +73,22 @@ class CheckpointIO(_Stock):
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
         """Every rank calls it. Rank 0 chooses, so that all get the same. Tensors come back on the CPU."""
         state: dict[str, Any] = {}
-        found = None if is_scratch(path) else _on_rank_0(lambda: self.by_path.restore(state, path))
-        if found is None:
-            return dict(super().load_checkpoint(path, map_location, weights_only))
-        return state or self._load_when_visible(found)
+        restore = functools.partial(
+            self.by_path.restore, path, functools.partial(self.by_path.connector.read, state, rest=True)
+        )
+        if (found := None if is_scratch(path) else _on_rank_0(restore)) is None:
+            return self.load_file(path, map_location, weights_only)
+        return {key: value for key, value in (state or self._load_when_visible(found)).items() if key != FOLDER_KEY}
+
+    def load_file(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+        return dict(super().load_checkpoint(path, map_location, weights_only))
 
     def _load_when_visible(self, found: Checkpoint) -> dict[str, Any]:
         """Wait for the checkpoint: on another node than rank 0's, a buffered one shows only once it is flushed."""
         deadline = time.monotonic() + self.by_path.connector.timeout
         while True:
             try:
-                return {key: value for key, value in self.by_path.connector.load(found).items() if key != FOLDER_KEY}
+                return self.by_path.connector.load(found)
             except NotFound as error:
                 if found.status == "durable" or time.monotonic() > deadline:
                     raise CkptdError(f"rank 0 has restored step {found.step}, but on this rank {error}") from None

@@ -10,7 +10,7 @@ from typing import Any
 from ckptd import CkptdError
 from ckptd.adapter import check_hooks
 
-from . import packages
+from . import packages, takeover
 from .paths import HPC, LAST, CheckpointsByPath, NothingToResume, filesystem, is_file, name_of
 
 log = logging.getLogger("ckptd")
@@ -23,17 +23,10 @@ _REQUEUED = "ckptd:requeued"
 
 def by_path_of(trainer: Any) -> CheckpointsByPath | None:
     """`None` for a Trainer that does not use ckptd."""
-    strategy, stock = trainer.strategy, packages.package_of(trainer).strategies
-    if isinstance(own := getattr(strategy, "by_path", None), CheckpointsByPath):
-        return own
-    if not isinstance(own := getattr(getattr(strategy, "_checkpoint_io", None), "by_path", None), CheckpointsByPath):
-        return None
-    if isinstance(strategy, stock.FSDPStrategy | stock.ModelParallelStrategy | stock.DeepSpeedStrategy):
-        raise CkptdError(
-            f"{type(strategy).__name__} writes its own files and passes the CheckpointIO by. "
-            "Use ckptd.lightning.ModelParallelStrategy(ckpt), or DDP."
-        )
-    return own
+    for owner in (trainer.strategy, getattr(trainer.strategy, "_checkpoint_io", None)):
+        if isinstance(own := getattr(owner, "by_path", None), CheckpointsByPath):
+            return own
+    return None
 
 
 def own_callbacks(trainer: Any) -> list[Any]:
@@ -55,6 +48,7 @@ def _parse_path(stock: Callable[..., Any]) -> Callable[..., Any]:
         as_stock = functools.partial(stock, self, state_fn, ckpt_path, model_provided, model_connected)
         if by_path_of(trainer) is None:
             return as_stock()
+        takeover.take_over(trainer)
         if ckpt_path is None and state_fn == "fit":
             if packages.fabric_part("plugins.environments").SLURMEnvironment.detect():
                 return _REQUEUED
@@ -119,6 +113,16 @@ def _resume(stock: Callable[..., Any]) -> Callable[..., Any]:
     return resume
 
 
+def _run_loop(stock: Callable[..., Any], *, trains: bool) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        by_path = by_path_of(self.trainer)
+        with by_path.in_batches(trains) if by_path else contextlib.nullcontext():
+            return stock(self, *args, **kwargs)
+
+    return run
+
+
 @functools.cache
 def _install_in(package: Any) -> None:
     name = package.__name__
@@ -126,11 +130,15 @@ def _install_in(package: Any) -> None:
     check = functools.partial(check_hooks, name.partition(".")[0], _TESTED)
     check(connector, "_parse_ckpt_path", "resume_start", "_hpc_resume_path")
     check(package.callbacks.ModelCheckpoint, *_SAVING_HOOKS, "_find_last_checkpoints", "_monitor_candidates")
+    loops = importlib.import_module(f"{name}.loops")
+    check(loops, "_TrainingEpochLoop", "_EvaluationLoop")
+    loops._TrainingEpochLoop.run = _run_loop(loops._TrainingEpochLoop.run, trains=True)
+    loops._EvaluationLoop.run = _run_loop(loops._EvaluationLoop.run, trains=False)
     connector._parse_ckpt_path = _parse_path(connector._parse_ckpt_path)
     connector.resume_start = _resume(connector.resume_start)
 
 
 def install() -> None:
-    """Wrap the methods that resolve `ckpt_path`, in each package that is in use. Other Trainers are left alone."""
+    """Wrap what resolves `ckpt_path` and runs an epoch, in each package in use. Other Trainers are left alone."""
     for package in filter(None, (packages.pl, packages.other())):
         _install_in(package)

@@ -7,10 +7,10 @@ from ckptd import Checkpointer
 
 from . import packages, resuming
 from .paths import CheckpointsByPath, name_of
+from .sharded import Shards
 
 # What follows it in a subclass is one package's ModelParallelStrategy.
 _Base: Any = object
-_LIVE = "state_dict", "optimizer_states"
 
 
 class _SavesShards(_Base):
@@ -27,29 +27,23 @@ class _SavesShards(_Base):
         is_ours = type(self) is _for_package(packages.likeliest())
         return packages.blank, (ModelParallelStrategy if is_ours else type(self),), self.__getstate__()
 
+    @property
+    def ckptd_saving(self) -> Shards:
+        return Shards(self, self.by_path)
+
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        # Only for hooks to look at, so nothing is gathered.
-        return dict(self.model.state_dict()) if self.model else {}
+        return self.ckptd_saving.lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return dict(optimizer.state_dict())
-
-    def _live(self, *, optimizers: bool) -> dict[str, Any]:
-        return {"state_dict": self.model} | ({"optimizer_states": list(self.optimizers)} if optimizers else {})
+        return self.ckptd_saving.optimizer_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if storage_options is not None:
-            raise TypeError("ckptd's ModelParallelStrategy takes no storage_options.")
-        # As in Lightning's own format, all but the tensors is rank 0's.
-        values = checkpoint if self.is_global_zero else {}
-        live = self._live(optimizers="optimizer_states" in checkpoint)
-        self.by_path.save(values, filepath, checkpoint["global_step"], live)
+        self.ckptd_saving.save(checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        path, state = self.broadcast(checkpoint_path), self._live(optimizers=bool(self.optimizers))
-        if self.by_path.restore(state, path, skip=["optimizer_states"] * (not self.optimizers)) is None:
-            return dict(super().load_checkpoint(path, weights_only))
-        return {key: value for key, value in state.items() if key not in _LIVE}
+        return self.ckptd_saving.load(
+            checkpoint_path, functools.partial(super().load_checkpoint, weights_only=weights_only)
+        )
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:

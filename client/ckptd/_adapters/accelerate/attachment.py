@@ -1,0 +1,292 @@
+"""Takes the place of an Accelerator's `save_state` and `load_state`."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+
+from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, StateMismatch
+from ckptd.adapter import Connector, Found, check_hooks
+
+from ..huggingface.serving import KEY as SERVING
+from ..huggingface.serving import serving_files
+from . import folders, hooks
+from .folders import AUTOMATIC, Folder
+from .parts import Parts, keyed
+
+log = logging.getLogger("ckptd")
+
+_TESTED = "1.16"
+_LISTS = "_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects"
+_HOOKS = *_LISTS, "_save_model_state_pre_hook", "_load_model_state_pre_hook"
+# Begins a ref where Accelerate wants a folder.
+_PREFIX = "ckptd:"
+# Under this key rank 0 describes the checkpoint.
+_ABOUT = "accelerate"
+
+
+class _NoSuchFolder(NotFound, ValueError, FileNotFoundError):
+    """Also the errors that scripts written for files expect."""
+
+
+class _Attachment:
+    def __init__(self, accelerator: Any, ckpt: Checkpointer, tokenizer: Any) -> None:
+        self._accelerator = accelerator
+        self._ckpt, self._connector = ckpt, Connector(ckpt)
+        self._parts, self._hooks = Parts(accelerator), hooks.Hooks(accelerator)
+        self._tokenizer = tokenizer
+        self._serving: dict[str, Any] | None = None
+        self._load = accelerator.load_state
+        # The step of the run's latest, which the next save may not be below.
+        self._step: int | None = None
+        # An earlier checkpoint that has been loaded. Whether training goes on from it shows at the next save.
+        self._earlier: Checkpoint | None = None
+        if self._parts.is_deepspeed:
+            # DeepSpeed is optional, and slow to import.
+            from ..deepspeed import partitions, weights
+
+            self._partitions, self._weights = partitions, weights
+            partitions.check_config(accelerator.state.deepspeed_plugin.deepspeed_config)
+
+    def begin(self) -> Checkpoint | None:
+        self._set_limit()
+        if (latest := (found := self._connector.find()).checkpoint) is None:
+            found.resume()
+            self._prepare()
+        elif (about := self._connector.peek("latest", _ABOUT)) is not None:
+            root = self._accelerator.project_dir if about["is_in_project"] else os.curdir
+            if root is not None and self._accelerator.is_local_main_process:
+                folders.put_back(about["folder"], root)
+            self._accelerator.wait_for_everyone()
+        return latest
+
+    @property
+    def _config(self) -> Any:
+        return self._accelerator.project_configuration
+
+    def _set_limit(self) -> None:
+        if self._config.automatic_checkpoint_naming and self._config.total_limit is not None:
+            self._connector.keep_newest(max(1, self._config.total_limit), AUTOMATIC)
+        else:
+            self._connector.keep_named()
+
+    def _engines(self) -> dict[str, Any]:
+        """By the end of their keys in the state."""
+        models = keyed("", self._accelerator._models if self._parts.is_deepspeed else [])
+        return {suffix: self._partitions.Partitions(engine, self._ckpt, suffix) for suffix, engine in models.items()}
+
+    def _for_export(self) -> dict[str, Any]:
+        if self._serving is None and self._accelerator._models:
+            self._serving = serving_files(self._accelerator._models[0], self._tokenizer)
+        return self._serving or {}
+
+    def _prepare(self) -> None:
+        for one in list(self._engines().values())[:1]:
+            one.prepare_after_first_step(lambda one=one: self._weights.of(one.engine, "model") | self._for_export())
+        if self._accelerator._models and not self._parts.is_deepspeed:
+            self._connector.prepare(self._parts.tensors(self._accelerator._models) | self._for_export())
+
+    def _next_step(self, folder: Folder) -> int:
+        """The folder's number. It goes back to a checkpoint that was loaded only if that passes steps again."""
+        number, last = folders.number_in(folder.path), self._step
+        earlier, self._earlier = self._earlier, None
+        if earlier and number is not None and last is not None and earlier.step <= number <= last:
+            self._connector.go_back(earlier)
+            last = earlier.step
+        return max(number, last or 0) if number is not None else (last or 0) + 1
+
+    def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
+        accelerator, config = self._accelerator, self._config
+        if config.automatic_checkpoint_naming:
+            output_dir = os.path.join(config.project_dir, "checkpoints", f"{AUTOMATIC}{config.iteration}")
+        if output_dir is None:
+            raise ValueError("save_state needs a folder, unless the project has automatic_checkpoint_naming.")
+        self._set_limit()
+        self._connector.check_can_save("Call load_state() first")
+        folder = Folder.of(output_dir, config.project_dir)
+        step = self._next_step(folder)
+        folder.path.mkdir(parents=True, exist_ok=True)
+        state: dict[str, Any] = {}
+        for suffix, one in self._engines().items():
+            files = one.capture({"tag": f"pytorch_model{suffix}"}, **kwargs)
+            state |= self._weights.of(one.engine, f"model{suffix}", frozen=not kwargs.get("exclude_frozen_parameters"))
+            state |= files
+        # As in Accelerate, hooks get no say over a sharded model.
+        is_sharded = self._parts.is_fsdp or self._parts.is_deepspeed
+        models, files = self._hooks.save(folder.path, [] if is_sharded else accelerator._models)
+        state |= self._parts.tensors(accelerator._models if self._parts.is_fsdp else models)
+        state |= self._parts.the_rest() | files | self._for_export()
+        state |= {_ABOUT: self._about(folder, has_files=bool(files))} if accelerator.is_main_process else {}
+        # Retention and `persist_every` know nothing of folders, but they respect a tag.
+        tags = [folder.alias] * folder.is_for_best
+        self._ckpt.save(step, state, tags=tags, aliases=dict.fromkeys([folder.alias, folder.short_alias]))
+        self._step = step
+        config.iteration += 1
+        if config.automatic_checkpoint_naming and config.total_limit is not None and accelerator.is_local_main_process:
+            folders.remove_oldest(folder.path.parent, config.total_limit)
+        return folder.path
+
+    def _about(self, folder: Folder, *, has_files: bool) -> dict[str, Any]:
+        accelerator = self._accelerator
+        return {
+            "folder": folder.name,
+            "is_in_project": folder.is_in_project,
+            "has_files": has_files,
+            "step": accelerator.step,
+            "registered": len(accelerator._custom_objects),
+            "deepspeed": self._parts.is_deepspeed,
+            # For an export of Accelerate's own files.
+            "fsdp": accelerator.state.fsdp_plugin.state_dict_type.name if self._parts.is_fsdp else None,
+            "devices": torch.accelerator.device_count(),
+        }
+
+    def _look_up(self, ref: str) -> Checkpoint | None:
+        with contextlib.suppress(NotFound):
+            return self._connector.find(ref).checkpoint
+        return None
+
+    def _resolve(self, asked: Any) -> str | Path:
+        """A ref, or a folder of Accelerate's own files."""
+        run = self._connector.run
+        if asked is None:
+            if self._look_up("latest"):
+                return "latest"
+            own = folders.numbered(Path(self._config.project_dir or "", "checkpoints"), f"{AUTOMATIC}0")
+            if self._config.automatic_checkpoint_naming:
+                for _, path in sorted(own, reverse=True):
+                    if folders.has_stock_files(path):
+                        return path
+            raise _NoSuchFolder(f"run {run!r} has no checkpoints yet. attach() returns None then, so test its result.")
+        if (text := os.path.expanduser(str(asked))).startswith(_PREFIX):
+            return text.removeprefix(_PREFIX)
+        if self._look_up((folder := Folder.of(text, self._config.project_dir)).alias):
+            return folder.alias
+        if folders.has_stock_files(folder.path):
+            return folder.path
+        hint = f"`ckptd ls {run}` lists them, and load_state() with no folder takes the latest."
+        if self._look_up(folder.short_alias):
+            hint = f"It has a {folder.short_alias} from another folder. Load that as '{_PREFIX}{folder.short_alias}'."
+        raise _NoSuchFolder(f"{text} is neither a folder of Accelerate's files nor a checkpoint of run {run!r}. {hint}")
+
+    def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **kwargs: Any) -> None:
+        self._set_limit()
+        loaded = None
+        if isinstance(source := self._resolve(input_dir), Path):
+            self._load(str(source), load_kwargs, **kwargs)
+            folder = source
+        else:
+            kwargs.pop("map_location", None)
+            is_named = input_dir is not None and not os.fspath(input_dir).startswith(_PREFIX)
+            loaded, folder = self._read(source, Path(input_dir).expanduser() if is_named else None, kwargs)
+        latest = (onward := self._connector.find()).checkpoint
+        if source == "latest" and loaded and loaded.checkpoint and latest and loaded.checkpoint.id != latest.id:
+            # The latest is damaged.
+            latest = (onward := loaded).checkpoint
+        least = onward.resume()
+        self._step = least if latest else None
+        is_earlier = loaded and loaded.checkpoint and latest and loaded.checkpoint.id != latest.id
+        self._earlier = loaded.checkpoint if loaded and is_earlier else None
+        if self._config.automatic_checkpoint_naming and folder.name.startswith(AUTOMATIC):
+            self._config.iteration = max(self._config.iteration, (folders.number_in(folder) or 0) + 1)
+        self._prepare()
+
+    def _describe(self, ref: Any) -> tuple[Checkpoint, dict[str, Any]]:
+        state: dict[str, Any] = {_ABOUT: None}
+        run, accelerator = self._connector.run, self._accelerator
+        try:
+            found = self._connector.read(state, ref, quiet=True).checkpoint
+        except StateMismatch:
+            raise StateMismatch(f"run {run!r} has a checkpoint there that save_state() did not make.") from None
+        if found is None:
+            raise _NoSuchFolder(f"run {run!r} has no checkpoints yet.")
+        if (about := state[_ABOUT])["deepspeed"] != self._parts.is_deepspeed:
+            raise StateMismatch(
+                f"step {found.step} was saved with{'' if about['deepspeed'] else 'out'} DeepSpeed, and can be resumed "
+                "only so. For its weights alone, call ckpt.read({'model': model}) before prepare()."
+            )
+        if about["registered"] != len(accelerator._custom_objects):
+            raise StateMismatch(
+                f"step {found.step} has {about['registered']} registered objects, and this Accelerator has "
+                f"{len(accelerator._custom_objects)}. Call register_for_checkpointing with the same ones first."
+            )
+        return found, about
+
+    def _read(self, ref: Any, path: Path | None, kwargs: dict[str, Any]) -> tuple[Found, Path]:
+        accelerator = self._accelerator
+        checkpoint, about = self._describe(ref)
+        folder = path or self._place_for(about["folder"])
+        is_sharded = self._parts.is_fsdp or self._parts.is_deepspeed
+        models = [] if is_sharded else list(accelerator._models)
+        results = [self._read_partitions(ref, kwargs)] if self._parts.is_deepspeed else []
+        if not is_sharded:
+            self._run_hooks(checkpoint, about, folder, models)
+        results.append(self._fill(ref, checkpoint, accelerator._models if self._parts.is_fsdp else models, kwargs))
+        if other := next((r.checkpoint for r in results if r.checkpoint and r.checkpoint.id != checkpoint.id), None):
+            # Part of it was damaged, and came from an earlier checkpoint. So all of it must.
+            return self._read(other, None, kwargs)
+        if is_sharded:
+            self._run_hooks(checkpoint, about, folder, models)
+        accelerator.step = about["step"]
+        return results[-1], folder
+
+    def _place_for(self, name: str) -> Path:
+        """A checkpoint must not choose where its files go."""
+        root, path = Path(self._config.project_dir or ""), Path(name)
+        return root / (path.name if path.is_absolute() or os.pardir in path.parts else path)
+
+    def _run_hooks(self, checkpoint: Checkpoint, about: dict[str, Any], folder: Path, models: list[Any]) -> None:
+        accelerator = self._accelerator
+        if about["has_files"] and accelerator.is_local_main_process:
+            self._hooks.put_back(folder, self._connector.load(checkpoint.id, keys=[hooks.KEY])[hooks.KEY])
+        accelerator.wait_for_everyone()
+        for hook in self._hooks.for_loading:
+            folder.mkdir(parents=True, exist_ok=True)
+            hook(models, str(folder))
+
+    def _read_partitions(self, ref: Any, kwargs: dict[str, Any]) -> Found:
+        engines = self._engines()
+        others = [*keyed("model", engines), *self._parts.to_fill([], resized=False), hooks.KEY, SERVING]
+        found: Found
+        found, state = self._partitions.read(self._connector, ref, leaving=others, suffixes=list(engines))
+        for one in engines.values():
+            one.apply(found.checkpoint, state, **kwargs)
+        return found
+
+    def _fill(self, ref: Any, checkpoint: Checkpoint, models: list[Any], kwargs: dict[str, Any]) -> Found:
+        resized = checkpoint.world_size != self._accelerator.num_processes
+        if resized and self._accelerator.is_main_process:
+            log.warning("the number of ranks has changed, so the random generators are not restored")
+        state = self._parts.to_fill(models, resized=resized)
+        # Arguments for load_state_dict, such as strict=False. Accelerate ignores them for a sharded model.
+        lenient = keyed("model", models) if kwargs and not self._parts.is_fsdp else {}
+        found = self._connector.read(state := state | dict.fromkeys(lenient), ref)
+        for key, model in lenient.items():
+            model.load_state_dict(state[key], **kwargs)
+        return found
+
+
+def attach(accelerator: Any, ckpt: Checkpointer, *, tokenizer: Any = None) -> Checkpoint | None:
+    """Send `accelerator.save_state` and `load_state` through `ckpt`. Every rank calls it, best after `prepare`.
+
+    Returns the run's latest checkpoint, or `None` for a new run. An export will have `tokenizer`.
+    """
+    if not isinstance(accelerator, accelerate.Accelerator):
+        raise TypeError(f"attach needs an accelerate.Accelerator, not a {type(accelerator).__name__}.")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must have save_pretrained(), which a {type(tokenizer).__name__} lacks.")
+    check_hooks("accelerate", _TESTED, accelerator, *_HOOKS)
+    if "save_state" in vars(accelerator):
+        raise CkptdError("this Accelerator's save_state has already been replaced. Call attach() once.")
+    if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
+        raise CkptdError(
+            f"ckptd can't save for Accelerate's {accelerator.distributed_type.value} mode. "
+            "Use Accelerate's own files, or for Megatron ckptd.megatron."
+        )
+    attachment = _Attachment(accelerator, ckpt, tokenizer)
+    latest = attachment.begin()
+    accelerator.save_state, accelerator.load_state = attachment.save_state, attachment.load_state
+    return latest

@@ -1,0 +1,199 @@
+"""An engine's checkpoint files as values in a state, and back. Every adapter that meets DeepSpeed uses this."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
+
+from ckptd import Checkpoint, Checkpointer, CkptdError, StateMismatch
+from ckptd.adapter import Connector, Found, IfSaved, Verbatim, check_hooks
+
+from . import classes
+from .places import from_all_ranks
+
+_TESTED = "0.20"
+_HOOKS = "_configure_checkpointing", "zero_nvme_offload_optimizer", "load_universal_checkpoint", "_take_model_step"
+_NO_NVME = "with NVMe offload DeepSpeed copies files past its checkpoint engine. Offload to the CPU instead."
+_NO_WRITER = "ckptd takes the place of DeepSpeed's own writers. Remove checkpoint.writer from the config."
+
+
+def check_config(config: Mapping[str, Any]) -> None:
+    """Raise at start-up for what an engine that is yet to be made would be refused for."""
+    offload = config.get("zero_optimization", {}).get("offload_optimizer") or {}
+    if offload.get("device") == "nvme":
+        raise CkptdError(_NO_NVME)
+    if config.get("checkpoint", {}).get("writer"):
+        raise CkptdError(_NO_WRITER)
+
+
+class _Files(CheckpointEngine):
+    """Stands in for the files of one tag's folder. `fetch` gets one that another rank saved."""
+
+    def __init__(self, folder: Path, files: dict[str, Any], fetch: Callable[[str], Any] | None = None) -> None:
+        super().__init__()
+        self.files = files
+        self._folder = folder
+        self._fetch = fetch
+
+    def _name(self, path: str) -> str:
+        return os.path.relpath(path, self._folder)
+
+    def create(self, info: object) -> None:
+        """A save begins when all of its files are known."""
+
+    def save(self, state_dict: Any, path: str) -> None:
+        self.files[self._name(path)] = state_dict
+
+    def load(self, path: str, map_location: object = None) -> Any:
+        if (name := self._name(path)) not in self.files and self._fetch:
+            self.files[name] = self._fetch(name)
+        # DeepSpeed loads some files twice, and changes the dict that it gets.
+        return dict(self.files[name])
+
+    def commit(self, info: object) -> bool:
+        return True
+
+    def preserves_storage_sharing(self) -> bool:
+        # Otherwise pipeline layers are cloned first.
+        return False
+
+
+def read(
+    connector: Connector, ref: Any, *, leaving: Iterable[str] = (), suffixes: Iterable[str] = ("",)
+) -> tuple[Found, dict[str, Any]]:
+    """All but the keys `leaving`. Each rank reads what it saved, so that damage anywhere makes all fall back."""
+    classes.admit()
+
+    def all_but(keys: list[str]) -> tuple[Found, dict[str, Any]]:
+        state: dict[str, Any] = {"deepspeed": None} | dict.fromkeys(keys, IfSaved())
+        # As the rest they come on the CPU, where DeepSpeed always asks for them.
+        found = connector.read(state, ref, skip=keys, rest=True)
+        return found, {key: value for key, value in state.items() if key not in keys}
+
+    try:
+        return all_but([*leaving])
+    except StateMismatch:
+        # There is another number of ranks now, or this raises again.
+        return all_but([*leaving, "rng", *(key + suffix for key in ("names", "files") for suffix in suffixes)])
+
+
+class Partitions:
+    """One engine's. `suffix` ends its keys in the state, which tells several engines apart."""
+
+    def __init__(self, engine: Any, ckpt: Checkpointer, suffix: str = "") -> None:
+        check_hooks("deepspeed", _TESTED, type(engine), *_HOOKS)
+        if engine.zero_nvme_offload_optimizer():
+            raise CkptdError(_NO_NVME)
+        if type(engine.checkpoint_engine).__name__ != "TorchCheckpointEngine":
+            raise CkptdError(_NO_WRITER)
+        classes.admit()
+        self.engine = engine
+        self._ckpt, self._connector = ckpt, Connector(ckpt)
+        self._suffix = suffix
+
+    @contextlib.contextmanager
+    def _through(self, files: _Files) -> Iterator[None]:
+        """Swap the checkpoint engine for one call only, so that `save_16bit_model` and the like still write files."""
+        engine, config = self.engine, self.engine._config
+        stock = engine.checkpoint_engine, config.load_universal_checkpoint
+        # A config that led in from a universal checkpoint is still the job's at its next restart.
+        engine.checkpoint_engine, config.load_universal_checkpoint = files, False
+        try:
+            yield
+        finally:
+            engine.checkpoint_engine, config.load_universal_checkpoint = stock
+
+    def prepare_after_first_step(self, model: Callable[[], Mapping[str, Any]]) -> None:
+        """Only then does the optimizer have its state. `model` returns the rest of what is to be saved."""
+        engine, take_step = self.engine, self.engine._take_model_step
+
+        def first_step(*args: Any, **kwargs: Any) -> Any:
+            engine._take_model_step = take_step
+            result = take_step(*args, **kwargs)
+            state = dict(model())
+            is_first = engine.save_non_zero_checkpoint
+            if engine.save_zero_checkpoint or (is_first and engine.optimizer and not engine.zero_optimization()):
+                state["optimizer"] = Verbatim(engine.optimizer.state_dict())
+            self._connector.prepare(state)
+            return result
+
+        engine._take_model_step = first_step
+
+    def capture(
+        self, about: Mapping[str, Any], client_state: Any = None, /, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        """What to save on this rank. `about` has the tag. The other arguments are `save_checkpoint`'s last ones."""
+        engine = self.engine
+        # DeepSpeed makes folders and copies its scripts whatever the engine, so it is given a place that then goes.
+        with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
+            files = _Files(Path(scratch, "tag"), {})
+            with self._through(files):
+                type(engine).save_checkpoint(engine, scratch, "tag", client_state or {}, False, *args, **kwargs)
+        about = {"step": engine.global_steps, "stage": int(engine.zero_optimization_stage()), **about}
+        # Rank 0's stands for all, as a folder's path may differ from node to node.
+        state: dict[str, Any] = {"deepspeed": about} if dist.get_rank() == 0 else {}
+        state |= {"names": list(files.files), "files": {name: self._verbatim(f) for name, f in files.files.items()}}
+        return {key + self._suffix: value for key, value in state.items()}
+
+    def _verbatim(self, file: Any) -> Any:
+        """An object in `client_state` that can't be pickled is saved by its state dict, if it has one."""
+        if self._connector.allow_pickle or type(file) is not dict:
+            return Verbatim(file)
+        return {key: value if hasattr(value, "state_dict") else Verbatim(value) for key, value in file.items()}
+
+    def _owners(self, found: Checkpoint, state: Mapping[str, Any]) -> dict[str, int]:
+        key = "names" + self._suffix
+        if key in state and found.world_size == dist.get_world_size():
+            lists = from_all_ranks(state[key])
+        else:
+            lists = [self._ckpt.load(found, keys=[key], rank=rank)[key] for rank in range(found.world_size)]
+        return {name: rank for rank, some in reversed(list(enumerate(lists))) for name in some}
+
+    def _check_size(self, found: Checkpoint, owners: dict[str, int]) -> None:
+        size, run = dist.get_world_size(), self._connector.run
+        if found.world_size != size and any("zero_pp_rank" in name for name in owners):
+            raise StateMismatch(
+                f"step {found.step} was partitioned by ZeRO among {found.world_size} ranks, and this job has {size}. "
+                f"Write it out with `ckptd export {run} {found.step} FOLDER --format files`, convert that with "
+                "DeepSpeed's ds_to_universal.py, and load the result in a new run, with checkpoint.load_universal set."
+            )
+
+    @contextlib.contextmanager
+    def _blaming_stage(self, found: Checkpoint, saved: int) -> Iterator[None]:
+        """Name a change of ZeRO stage as the cause of an error, which DeepSpeed itself does not."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, CkptdError) or (own := int(self.engine.zero_optimization_stage())) == saved:
+                raise
+            raise StateMismatch(
+                f"step {found.step} was saved under ZeRO stage {saved}, and DeepSpeed can't load it under stage "
+                f"{own}. Go back to that stage, or convert `ckptd export {self._connector.run} {found.step} FOLDER "
+                "--format files` with DeepSpeed's own scripts."
+            ) from error
+
+    def apply(self, found: Checkpoint, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """Load what `read` returned. The other arguments are `load_checkpoint`'s last ones, and the result its own."""
+        engine, key, owners = self.engine, "files" + self._suffix, self._owners(found, state)
+        self._check_size(found, owners)
+
+        def fetch(name: str) -> Any:
+            return self._connector.load(found.id, keys=[f"{key}/{name}"], rank=owners[name])[key][name]
+
+        # DeepSpeed looks for the files itself before it asks the engine for them.
+        with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
+            folder = Path(scratch, "tag")
+            folder.mkdir()
+            for name in owners:
+                (folder / Path(name).name).touch()
+            with (
+                self._through(_Files(folder, state.get(key, {}), fetch)),
+                self._blaming_stage(found, state["deepspeed" + self._suffix]["stage"]),
+            ):
+                path, client_state = type(engine).load_checkpoint(engine, scratch, "tag", *args, **kwargs)
+        return path, client_state

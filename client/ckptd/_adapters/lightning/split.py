@@ -1,0 +1,138 @@
+"""One device and DDP: Lightning's own checkpoint, of which every rank saves a share."""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.nn.parallel import DistributedDataParallel
+
+from ckptd import Replicated
+from ckptd.adapter import Agreed, Stepped, Verbatim
+
+from .paths import FOLDER_KEY, OPTIMIZERS, WEIGHTS, CheckpointsByPath, is_requeue, is_scratch
+
+# The keys that lead to a tensor in a checkpoint.
+KeyPath = tuple[Any, ...]
+
+
+def _memory(tensor: Any) -> Hashable:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and tensor.dim()
+    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_plain and tensor.numel() else None
+
+
+def _tensors_in(checkpoint: dict[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
+    """Hooks may have made anything of it."""
+    if isinstance(weights := checkpoint.get(WEIGHTS), dict):
+        yield from (((WEIGHTS, name), value) for name, value in weights.items())
+    optimizers = checkpoint.get(OPTIMIZERS)
+    for number, saved in enumerate(optimizers if type(optimizers) is list else ()):
+        entries = saved.get("state") if type(saved) is dict else None
+        for key, entry in entries.items() if type(entries) is dict else ():
+            if type(entry) is dict:
+                yield from (((OPTIMIZERS, number, "state", key, name), value) for name, value in entry.items())
+
+
+def _with(tree: Any, leaves: dict[KeyPath, Any]) -> Any:
+    """A copy of `tree` with these leaves put in. An optimizer's state dict shares its dicts with the optimizer."""
+    below: dict[Any, dict[KeyPath, Any]] = {}
+    for (key, *rest), leaf in leaves.items():
+        below.setdefault(key, {})[tuple(rest)] = leaf
+    made = {} if tree is None else copy.copy(tree)
+    for key, some in below.items():
+        made[key] = some[()] if () in some else _with(None if tree is None else tree[key], some)
+    return made
+
+
+class Split:
+    """Rank 0's checkpoint is the one that counts, with all that hooks have done to it.
+
+    Those of its tensors that are parameters which DDP keeps equal, or an optimizer's state for them, are on every
+    rank. Rank 0 tells the others which they are.
+    """
+
+    def __init__(self, strategy: Any, by_path: CheckpointsByPath, *, is_ddp: bool) -> None:
+        self._strategy, self._by_path, self._is_ddp = strategy, by_path, is_ddp
+        self._synced: set[str] = set()
+
+    @property
+    def replaces(self) -> tuple[str, ...]:
+        return ("save_checkpoint", "load_checkpoint", "configure_ddp") if self._is_ddp else ("save_checkpoint",)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        return self._by_path.connector.together(self._strategy.broadcast) if self._is_ddp else contextlib.nullcontext()
+
+    def prepare(self, optimizers: list[Any]) -> None:
+        self._by_path.connector.prepare({WEIGHTS: self._strategy.model, OPTIMIZERS: optimizers})
+
+    def configure_ddp(self) -> None:
+        type(self._strategy).configure_ddp(self._strategy)
+        # DDP never averages the gradients of a parameter that is unfrozen later.
+        self._synced = {name for name, one in self._strategy.lightning_module.named_parameters() if one.requires_grad}
+
+    def _equal_everywhere(self) -> dict[Hashable, torch.Tensor]:
+        """By names that mean the same on every rank."""
+        strategy, found = self._strategy, dict[Hashable, Any]()
+        if isinstance(getattr(strategy, "_ddp_comm_state", None), PostLocalSGDState):
+            return {}
+        for name, parameter in strategy.lightning_module.named_parameters():
+            states = [optimizer.state.get(parameter) or {} for optimizer in strategy.optimizers]
+            is_frozen = not (parameter.requires_grad or any(states))
+            if (name in self._synced or is_frozen) and name not in strategy.model.parameters_to_ignore:
+                found[name, None, None] = parameter.detach()
+                for number, state in enumerate(states):
+                    found |= {(name, number, key): value for key, value in state.items()}
+        return {key: value for key, value in found.items() if _memory(value)}
+
+    def _shared_out(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """The entries of the checkpoint that have shared tensors, as this rank saves them."""
+        live, is_first = self._equal_everywhere(), self._strategy.is_global_zero
+        names = {_memory(value): key for key, value in live.items()}
+        found = {path: names[key] for path, one in _tensors_in(checkpoint) if (key := _memory(one)) in names}
+        shared = {path: Replicated(live[name]) for path, name in self._strategy.broadcast(found).items()}
+        tree = _with(checkpoint if is_first else None, shared)
+        if OPTIMIZERS in tree and not is_first:
+            tree[OPTIMIZERS] = [tree[OPTIMIZERS].get(number, {}) for number in range(max(tree[OPTIMIZERS]) + 1)]
+        return {key: Agreed(Verbatim(tree[key])) for key in dict.fromkeys(path[0] for path in shared)}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        strategy, module = self._strategy, self._strategy.lightning_module
+        is_fitting = module.trainer.state.fn == "fit" and module.trainer.state.status == "running"
+        # After an exception or on a signal, the other ranks may be anywhere. Rank 0 then saves it all by itself.
+        if (
+            not is_fitting
+            or (self._is_ddp and not isinstance(strategy.model, DistributedDataParallel))
+            or sys.exc_info()[0] is not None
+            or is_requeue(filepath)
+            or is_scratch(filepath)
+            or storage_options is not None
+        ):
+            self._by_path.connector.act_alone()
+            type(strategy).save_checkpoint(strategy, checkpoint, filepath, storage_options)
+            return
+        shared = self._shared_out(checkpoint) if self._is_ddp else {}
+        values = {key: value for key, value in checkpoint.items() if key not in shared and strategy.is_global_zero}
+        step = strategy.broadcast(checkpoint.get("global_step")) if self._is_ddp else checkpoint.get("global_step")
+        with self.together():
+            self._by_path.save(
+                values,
+                strategy.broadcast(filepath),
+                step if type(step) is int else module.trainer.global_step,
+                shared,
+                mark=lambda value: Stepped(value, [module], list(strategy.optimizers)),
+            )
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        strategy, connector, state = self._strategy, self._by_path.connector, dict[str, Any]()
+        path, is_first = strategy.broadcast(checkpoint_path), strategy.is_global_zero
+        if is_scratch(path):
+            return dict(type(strategy).load_checkpoint(strategy, checkpoint_path, weights_only))
+        torch.cuda.empty_cache()
+        with self.together():
+            found = self._by_path.restore(path, lambda ref: connector.read(state, ref, rest=is_first))
+        if found is None:
+            return dict(strategy.checkpoint_io.load_file(checkpoint_path, weights_only=weights_only))
+        return {key: value for key, value in (state or connector.load(found.id)).items() if key != FOLDER_KEY}

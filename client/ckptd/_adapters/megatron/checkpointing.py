@@ -1,0 +1,153 @@
+"""`save` and `load` in place of those of `megatron.core.dist_checkpointing`.
+
+As in Megatron's own format, the state is flat: each tensor and object is under the key that Megatron gives it,
+wherever a rank has it in its dict. That is what makes it the same under every split.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.dist_checkpointing import utils
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, merge, nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, apply_factory_merges, is_main_replica
+from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess, save_preprocess
+
+from ckptd import Checkpoint, Checkpointer, Save, Sharded, StateMismatch, UnsupportedValue
+from ckptd.adapter import Agreed, Connector, IfSaved, Verbatim
+
+# Rank 0's values that are not sharded.
+_COMMON = "megatron"
+# Ends the key of the saved shape of a tensor that may be loaded with another, such as a padded vocabulary.
+_SHAPE = " shape"
+
+
+def _own_copy(sharded_state_dict: Any) -> Any:
+    """Megatron's helpers change the dict that they are given, and the records in it."""
+    if not isinstance(sharded_state_dict, dict):
+        raise TypeError(f"this needs a sharded state dict, not a {type(sharded_state_dict).__name__}.")
+    copied = dict_list_map_outplace(lambda v: copy.copy(v) if isinstance(v, ShardedTensor) else v, sharded_state_dict)
+    utils.force_all_tensors_to_non_fp8(copied)
+    return copied
+
+
+def _by_key(sharded: Any) -> tuple[dict[str, list[Any]], list[Any]]:
+    """The tensors' records by key, and the objects'."""
+    tensors, objects = defaultdict(list), []
+    for record in nested_values(sharded):
+        if isinstance(record, ShardedObject):
+            objects.append(record)
+        elif getattr(record, "flattened_range", None) is not None:
+            raise UnsupportedValue(
+                f"{record.key} has a flattened_range, which Megatron-Core itself has dropped. Upgrade it to 0.16, or "
+                'use the "distrib_optim_sharding_type" "fully_reshardable".'
+            )
+        else:
+            tensors[record.key].append(record)
+    return tensors, objects
+
+
+def _piece(record: Any, shape: tuple[int, ...]) -> list[tuple[Any, torch.Tensor]]:
+    """Its data as a box of the whole tensor, where layers may be stacked, as far as it lies within `shape`."""
+    data = record.data.detach()[(None,) * record.prepend_axis_num + (...,)]
+    data = data[(..., *(slice(max(0, size - at)) for at, size in zip(record.global_offset, shape, strict=True)))]
+    return [(record.global_offset, data)] if data.numel() else []
+
+
+def _sharded(records: list[Any], chosen: Iterable[Any], shape: tuple[int, ...]) -> Sharded:
+    return Sharded(shape, [piece for record in chosen for piece in _piece(record, shape)], dtype=records[0].dtype)
+
+
+def save(
+    ckpt: Checkpointer,
+    step: int,
+    sharded_state_dict: dict[str, Any],
+    *,
+    content_metadata: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    tags: Iterable[str] = (),
+    persist: bool = False,
+    aliases: Iterable[str] = (),
+) -> Save:
+    """Copy what `sharded_state_dict` holds, and return. Every rank calls it, and none waits for another.
+
+    `content_metadata` comes back from `load` under that key. The other arguments are `Checkpointer.save`'s.
+    """
+    Connector(ckpt)
+    # The sidecar checks that the pieces fit together, which spares Megatron's own check and its collectives.
+    sharded, common = save_preprocess(_own_copy(sharded_state_dict), validate_access_integrity=False)
+    tensors, objects = _by_key(sharded)
+    state: dict[str, Any] = {}
+    for key, records in tensors.items():
+        main, shape = [record for record in records if is_main_replica(record.replica_id)], records[0].global_shape
+        if any(record.data is None for record in main):
+            raise UnsupportedValue(f"{key} has no data. Save the sharded state dict that the model returns.")
+        state[key] = _sharded(records, main, shape)
+        state |= {key + _SHAPE: Agreed(tuple(shape))} if records[0].allow_shape_mismatch else {}
+    state |= {one.unique_key: Agreed(Verbatim(one.data)) for one in objects if is_main_replica(one.replica_id)}
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        more = {} if content_metadata is None else {"content_metadata": _plain(content_metadata)}
+        state[_COMMON] = Verbatim(common | more)
+    return ckpt.save(step, state, metrics=metrics, tags=tags, persist=persist, aliases=aliases)
+
+
+def _plain(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The same dict tells a model which process group to shard over."""
+    return {key: value for key, value in metadata.items() if not isinstance(value, dist.ProcessGroup)}
+
+
+def _saved_shapes(connector: Connector, ref: Any, tensors: dict[str, list[Any]]) -> tuple[Any, dict[str, Any]]:
+    state: dict[str, Any] = {_COMMON: IfSaved()}
+    state |= {key + _SHAPE: IfSaved() for key, records in tensors.items() if records[0].allow_shape_mismatch}
+    found = connector.read(state, ref, quiet=True)
+    if found.checkpoint and isinstance(state[_COMMON], IfSaved):
+        raise StateMismatch(f"step {found.checkpoint.step} was not saved by ckptd.megatron.save. Use ckpt.restore.")
+    saved = {key: state.get(key + _SHAPE) for key in tensors}
+    return found, {key: shape if type(shape) is tuple else tensors[key][0].global_shape for key, shape in saved.items()}
+
+
+def load(
+    ckpt: Checkpointer, sharded_state_dict: dict[str, Any], ref: str | int | Checkpoint = "latest"
+) -> dict[str, Any] | None:
+    """Return the state dict that Megatron's own `load` would, and continue the run from there. Every rank calls it.
+
+    The tensors of `sharded_state_dict` are filled in place. Returns `None` only for `latest` of a new run.
+    """
+    connector = Connector(ckpt)
+    sharded, local, factories = load_preprocess(_own_copy(sharded_state_dict))
+    sharded = utils.extract_sharded_base(sharded)[0]
+    tensors, objects = _by_key(sharded)
+    found, shapes = _saved_shapes(connector, ref, tensors)
+    if found.checkpoint is None:
+        found.resume()
+        return None
+    state: dict[str, Any] = dict.fromkeys([_COMMON, *(one.unique_key for one in objects)])
+    for key, records in tensors.items():
+        for record in records:
+            record.init_data("cpu")
+        state[key] = _sharded(records, records, shapes[key])
+    try:
+        found = connector.read(state, ref)
+    except StateMismatch as error:
+        raise StateMismatch(
+            f"{error} Here, leave it out of the sharded state dict instead. Under another split that goes for the "
+            'generators\' states, and for a distributed optimizer that was not saved as "fully_reshardable".'
+        ) from None
+    for key, records in tensors.items():
+        for record in records:
+            _zero_beyond(record, shapes[key])
+    found.resume()
+    loaded = dict_list_map_outplace(lambda r: state[r.unique_key] if isinstance(r, ShardedObject) else r.data, sharded)
+    result: dict[str, Any] = apply_factory_merges(merge(merge(state[_COMMON], local), loaded), factories)
+    return result
+
+
+def _zero_beyond(record: Any, shape: tuple[int, ...]) -> None:
+    """Clear what the checkpoint had no values for."""
+    data = record.data.detach()[(None,) * record.prepend_axis_num + (...,)]
+    for dim, (at, size) in enumerate(zip(record.global_offset, shape, strict=True)):
+        if (kept := max(0, size - at)) < data.shape[dim]:
+            data.narrow(dim, kept, data.shape[dim] - kept).zero_()

@@ -1,0 +1,221 @@
+"""`--format files`: the folder that the framework which saved a checkpoint would have written by itself."""
+
+import importlib.util
+import io
+import json
+import random
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._adapters.deepspeed import classes as deepspeed_classes
+from .._state import rng
+from .._state.saved import Cursor
+from . import dcp_files
+from .model_folder import ModelFolder
+from .outputs import plain_name, plain_path
+from .source import Source, number_parameters
+
+_NO_FRAMEWORK = "--format files is for checkpoints that a framework's adapter saved. Use safetensors or torch."
+
+
+def _numbered(source: Source, name: str) -> dict[str, Cursor]:
+    """`name`, `name_1` and so on, by what follows the name."""
+    matches = (re.fullmatch(rf"{name}(_[0-9]+)?", str(key)) for key in source.builder.keys(source.root))
+    return {match[1] or "": source.root.child(match[0]) for match in matches if match}
+
+
+def _deepspeed(source: Source, out: Path) -> None:
+    """One file at a time."""
+    if (package := importlib.util.find_spec("deepspeed")) is None or package.origin is None:
+        raise ValueError("these files hold DeepSpeed's own classes. Export where it is installed.")
+    deepspeed_classes.admit()
+    for suffix, about in _numbered(source, "deepspeed").items():
+        tag, seen = plain_name(source.value(about)["tag"]), set()
+        for _, files in source.of_each_rank("files" + suffix):
+            for name in files.child_keys():
+                if name not in seen:
+                    seen.add(name)
+                    source.write_torch(out / tag / plain_name(name), source.own_value(files.child(name)))
+    shutil.copy(
+        Path(package.origin).with_name("utils") / "zero_to_fp32.py", source.outputs.add(out / "zero_to_fp32.py")
+    )
+    source.outputs.add(out / "latest").write_text(tag)
+
+
+def _generators(source: Source, devices: int) -> dict[int, tuple[Any, Any, Any, dict[str, Any]]]:
+    """For each rank: Python's, NumPy's and torch's, and by kind of device a list with one for each device."""
+    found = {}
+    for rank, cursor in source.of_each_rank("rng"):
+        saved = source.own_value(cursor)
+        python: random.Random = rng.new_generator("python", saved["python"], None)
+        numpy = np.random.RandomState()
+        numpy.set_state(rng.numpy_form(saved["numpy"]))
+        on_devices = {kind: [state] * max(1, devices) for kind, state in saved.get("accelerator", {}).items()}
+        found[rank] = python.getstate(), numpy.get_state(), saved["torch"], on_devices
+    return found
+
+
+def _optimizer(source: Source, cursor: Cursor, path: Path) -> None:
+    number_parameters(tree := source.value(cursor))
+    source.write_torch(path, tree)
+
+
+def _fsdp(source: Source, out: Path, kind: str, name: str, cursor: Cursor, rename: Callable[[Any], Any]) -> None:
+    """A model or an optimizer, as Accelerate saves it for that state_dict_type."""
+    number = str(cursor.path[0]).removeprefix(name)
+    file = "pytorch_model_fsdp" if name == "model" else name
+    if kind == "FULL_STATE_DICT":
+        source.write_torch(out / f"{file}{number}.bin", rename(source.value(cursor)))
+        return
+    if kind != "SHARDED_STATE_DICT" and name == "model":
+        source.notes.append("to load it, set FSDP's state_dict_type to SHARDED_STATE_DICT.")
+    outline = dcp_files.Outline(source)
+    outline.write(out / f"{file}{number or '_0'}", {name: rename(outline.value(cursor))})
+
+
+def _as_it_is(tree: Any) -> Any:
+    return tree
+
+
+def _trainer(source: Source, out: Path, shard_size: int) -> None:
+    if not isinstance(source.get("trainer"), str):
+        raise ValueError(_NO_FRAMEWORK)
+    layout, root = json.loads(source.get("stock_layout") or "{}"), source.root
+    if root.child("model").exists:
+        ModelFolder(source, shard_size).write(root.child("model"), out, as_trainer=True)
+    source.outputs.add(out / "trainer_state.json").write_text(source.get("trainer"))
+    optimizer = root.child("optimizer")
+    if root.child("deepspeed").exists:
+        _deepspeed(source, out)
+    elif optimizer.exists and (kind := layout.get("fsdp")):
+        # Of a PEFT model, the optimizer was saved by position, and the weights under PEFT's keys.
+        weights, names = (
+            layout.get("weight_names") if kind == "FULL_STATE_DICT" else None,
+            layout.get("optimizer_names"),
+        )
+
+        def named(saved: Any) -> Any:
+            groups = [group | {"params": [names[n] for n in group["params"]]} for group in saved["param_groups"]]
+            return {"state": {names[n]: entry for n, entry in saved["state"].items()}, "param_groups": groups}
+
+        _fsdp(
+            source,
+            out,
+            kind,
+            "model",
+            root.child("model"),
+            lambda saved: {weights[k]: v for k, v in saved.items()} if weights else saved,
+        )
+        _fsdp(source, out, kind, "optimizer", optimizer, named if names else _as_it_is)
+    elif optimizer.exists:
+        _optimizer(source, optimizer, out / "optimizer.pt")
+    for key in ("scheduler", "scaler"):
+        if root.child(key).exists:
+            source.write_torch(out / f"{key}.pt", source.get(key))
+    is_alone = source.reader.world_size == 1
+    for rank, (python, numpy, cpu, devices) in _generators(source, layout.get("devices", 0)).items():
+        states = {"python": python, "numpy": numpy, "cpu": cpu}
+        states |= {kind: some[0] if is_alone else some for kind, some in devices.items()}
+        source.write_torch(out / ("rng_state.pth" if is_alone else f"rng_state_{rank}.pth"), states)
+
+
+def _accelerate(source: Source, out: Path, shard_size: int) -> None:
+    about = source.get("accelerate")
+    if about["deepspeed"]:
+        _deepspeed(source, out)
+    for suffix, model in () if about["deepspeed"] else _numbered(source, "model").items():
+        if about["fsdp"]:
+            _fsdp(source, out, about["fsdp"], "model", model, _as_it_is)
+        elif all(leaf.sample.kind in ("tensor", "parameter") for leaf in source.leaves(model)):
+            # Accelerate saves rank 0's.
+            source.rank = 0
+            ModelFolder(source, shard_size).write_weights(model, out / f"model{suffix}.safetensors")
+        else:
+            source.write_torch(out / f"pytorch_model{suffix}.bin", source.value(model))
+    for suffix, optimizer in _numbered(source, "optimizer").items():
+        if about["fsdp"]:
+            _fsdp(source, out, about["fsdp"], "optimizer", optimizer, _as_it_is)
+        else:
+            _optimizer(source, optimizer, out / f"optimizer{suffix}.bin")
+    for name, ending in (
+        ("scheduler", "bin"),
+        ("dl_state_dict", "bin"),
+        ("scaler", "pt"),
+        ("custom_checkpoint", "pkl"),
+    ):
+        for suffix, cursor in _numbered(source, name).items():
+            source.write_torch(out / f"{name}{suffix}.{ending}", source.value(cursor))
+    for rank, (python, numpy, cpu, devices) in _generators(source, about["devices"]).items():
+        states = {"step": about["step"], "random_state": python, "numpy_random_seed": numpy, "torch_manual_seed": cpu}
+        states |= {f"torch_{kind}_manual_seed": some for kind, some in devices.items()}
+        source.write_torch(out / f"random_states_{rank}.pkl", states)
+    files = source.root.child("hook_files")
+    for key in source.builder.keys(files) if files.exists else ():
+        source.value(files.child(key)).numpy().tofile(source.outputs.add(out / plain_path(str(key))))
+
+
+def _lightning_fsdp(source: Source, out: Path, shard_size: int) -> None:
+    outline, optimizers = dcp_files.Outline(source), source.root.child("optimizer_states")
+    tree = {"model": outline.value(source.root.child("state_dict"))}
+    tree |= {f"optimizer_{n}": one for n, one in enumerate(outline.value(optimizers) if optimizers.exists else ())}
+    outline.write(out, tree)
+    rest = [
+        k for k in source.root.child_keys() if k not in ("state_dict", "optimizer_states", "ckptd_fsdp", "ckptd_folder")
+    ]
+    source.write_torch(out / "meta.pt", {key: source.get(key) for key in rest})
+
+
+def _torchtitan(source: Source, out: Path, shard_size: int) -> None:
+    outline = dcp_files.Outline(source)
+    tree = {str(key): outline.value(source.root.child(key)) for key in source.builder.keys(source.root)}
+    del tree["torchtitan"]
+    weights = tree.pop("model")
+    outline.write(out, tree | weights)
+
+
+def _megatron(source: Source, out: Path, shard_size: int) -> None:
+    """In its torch_dist format."""
+    if importlib.util.find_spec("megatron"):
+        # It tells torch which of its own classes are safe to load.
+        importlib.import_module("megatron.core")
+    outline, tree = dcp_files.Outline(source), {}
+    for key in map(str, dict.fromkeys(key for node in source.root.everyone for key in node.children)):
+        if "/shard_" in key:
+            tree[key] = io.BytesIO()
+            torch.save([source.get(key)], tree[key])
+        elif key != "megatron" and not key.endswith(" shape"):
+            tree[key] = outline.value(source.root.child(key))
+    outline.write(out, tree, is_flat=True)
+    source.write_torch(out / "common.pt", source.get("megatron"))
+    versions = {"sharded_backend_version": 1, "common_backend": "torch", "common_backend_version": 1}
+    source.outputs.add(out / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"} | versions))
+
+
+# By a key of that framework's checkpoints. The first that is there counts.
+_WRITERS: dict[str, Callable[[Source, Path, int], None]] = {
+    "accelerate": _accelerate,
+    "trainer": _trainer,
+    "deepspeed": lambda source, out, _: _deepspeed(source, out),
+    "ckptd_fsdp": _lightning_fsdp,
+    "torchtitan": _torchtitan,
+    "megatron": _megatron,
+}
+
+
+def write(source: Source, out: Path, shard_size: int) -> None:
+    keys = set(source.root.child_keys())
+    for key, writer in _WRITERS.items():
+        if key in keys:
+            writer(source, out, shard_size)
+            return
+    if "pytorch-lightning_version" in keys:
+        raise ValueError(
+            "Lightning's own format for this checkpoint is one file. Export to NAME.ckpt, with no --format."
+        )
+    raise ValueError(_NO_FRAMEWORK)

@@ -1,0 +1,53 @@
+"""The files of one export."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+class Outputs:
+    """Files appear under their names only once all are whole."""
+
+    def __init__(self, overwrite: bool) -> None:
+        self.may_replace = overwrite
+        self._replaced: list[Path] = []
+        self.paths: dict[Path, Path] = {}
+
+    def replace(self, path: Path) -> None:
+        """Note a file that must not outlast this export."""
+        if path.is_dir() or (path.exists() and not self.may_replace):
+            remedy = "Name a file in it." if path.is_dir() else "Pass --force to replace it."
+            raise ValueError(f"{path} already exists. {remedy}")
+        self._replaced.append(path)
+
+    def add(self, path: Path) -> Path:
+        self.replace(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.paths[path] = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        return self.paths[path]
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+            for path, partial in self.paths.items():
+                with open(partial, "rb") as file:
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            for path in set(self._replaced).difference(self.paths):
+                path.unlink(missing_ok=True)
+        finally:
+            for partial in self.paths.values():
+                partial.unlink(missing_ok=True)
+
+
+def plain_name(name: object) -> str:
+    """A checkpoint must not choose where its files go."""
+    text = str(name).replace(os.sep, "_")
+    return text if text.strip(".") else "_"
+
+
+def plain_path(name: str) -> Path:
+    """As `plain_name`, for one that may have folders."""
+    return Path(*(plain_name(part) for part in name.split("/") if part))

@@ -1,0 +1,8 @@
+"""Accelerate's `save_state` and `load_state`, through ckptd."""
+
+from .adapter import needing
+
+with needing("accelerate", "ckptd[accelerate]"):
+    from ._adapters.accelerate.attachment import attach
+
+__all__ = ["attach"]

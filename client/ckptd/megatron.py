@@ -1,0 +1,8 @@
+"""Megatron-Core's sharded state dicts, through ckptd."""
+
+from .adapter import needing
+
+with needing("megatron", "ckptd[megatron]"):
+    from ._adapters.megatron.checkpointing import load, save
+
+__all__ = ["load", "save"]

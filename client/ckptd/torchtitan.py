@@ -1,0 +1,8 @@
+"""TorchTitan's checkpoints, through ckptd."""
+
+from .adapter import needing
+
+with needing("torchtitan", "ckptd[torchtitan]"):
+    from ._adapters.torchtitan.checkpointer import CheckpointManager
+
+__all__ = ["CheckpointManager"]
