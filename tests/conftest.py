@@ -17,12 +17,12 @@ from ckptd_proto import places  # noqa: E402
 from support.processes import Job, Sidecar, embedded_sidecars, eventually, is_running, need  # noqa: E402
 from support.s3 import Proxy, S3Server  # noqa: E402
 
+_FRAMEWORKS = ("test_accelerate", "test_huggingface", "test_lightning", "test_megatron", "test_torchtitan")
+
 
 def pytest_ignore_collect(collection_path, config):
     """These have only slow tests, and take seconds to import."""
-    return (
-        config.option.markexpr == "not slow" and collection_path.stem.startswith(("test_lightning", "test_huggingface"))
-    ) or None
+    return (config.option.markexpr == "not slow" and collection_path.stem.startswith(_FRAMEWORKS)) or None
 
 
 def pytest_collection_modifyitems(items):

@@ -18,6 +18,7 @@ os.environ |= {
     # Only pauses between tries are shortened. A shorter deadline would make tests depend on the machine's speed.
     "CKPTD_WAITS": "tick=50ms,first_retry=25ms,longest_retry=200ms,redial=50ms,commits=200ms,probe=1s",
     "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "DS_ACCELERATOR": "cpu",
     # DeepSpeed looks for ninja there.
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

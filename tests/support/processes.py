@@ -32,6 +32,9 @@ SERVICE = ("ckptd_service.cli", "ckptd_service.server", "ckptd_service.api.http"
 SERVICE += ("support.warm_s3", "rich.progress", "rich.table")
 TRAINER = ("ckptd", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.run", "hypothesis.strategies")
 TRAINER += ("ckptd_service.cli", "ckptd._convert.export", "support.cluster", "support.entry", "support.parallel")
+# One list for all their tests, as each other list costs a server of its own, which takes a quarter of a minute.
+FRAMEWORKS = ("ckptd.accelerate", "ckptd.deepspeed", "ckptd.huggingface", "ckptd.lightning", "support.plain_deepspeed")
+FRAMEWORKS += ("peft", "transformers.models.gpt2.modeling_gpt2", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
 
 # For what must happen. Only a test that fails waits so long, however busy the machine is.
 PATIENCE = 280
@@ -104,18 +107,18 @@ def certificate(folder, name):
     return {"CKPTD_TLS_CERT": str(cert), "CKPTD_TLS_KEY": str(key)}
 
 
-def _fork_command(args, streams, env, **options):
-    preload = TRAINER if args[0] in ("export", "import") else SERVICE
+def _fork_command(args, streams, env, preload=(), **options):
+    preload = TRAINER + preload if args[0] in ("export", "import") else SERVICE
     return Forked(preload, "ckptd_service.cli:main", ["ckptd", *map(str, args)], streams, os.environ | env, **options)
 
 
-def cli(*args, env=None, cwd=None, input=""):
+def cli(*args, env=None, cwd=None, input="", preload=()):
     """Run `ckptd` to its end."""
     with contextlib.ExitStack() as stack:
         streams = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(3)]
         streams[0].write(input)
         streams[0].seek(0)
-        process = _fork_command(args, streams, env or {}, cwd=cwd)
+        process = _fork_command(args, streams, env or {}, preload, cwd=cwd)
         stack.callback(process.kill)
         code = process.wait(PATIENCE)
         for stream in streams:

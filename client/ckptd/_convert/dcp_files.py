@@ -97,12 +97,8 @@ class _Planner(dcp.DefaultSavePlanner):  # type: ignore[name-defined, misc]
             )
             return made
         chunk = write_item.tensor_data.chunk
-        size = chunk.sizes.numel() * stored.dtype.itemsize
-        piece = (
-            torch.from_numpy(self._buffer[:size]).view(stored.dtype).view(chunk.sizes)
-            if size
-            else torch.empty(chunk.sizes, dtype=stored.dtype)
-        )
+        data = torch.from_numpy(self._buffer[: chunk.sizes.numel() * stored.dtype.itemsize])
+        piece = data.view(stored.dtype).view(chunk.sizes) if len(data) else torch.empty(chunk.sizes, dtype=stored.dtype)
         self._source.reader.read([Read(stored, Box(tuple(chunk.offsets), tuple(chunk.sizes)), piece)])
         self._done += piece.nbytes
         self._source.on_progress(self._done, self._total)

@@ -42,9 +42,8 @@ def _deepspeed(source: Source, out: Path) -> None:
                 if name not in seen:
                     seen.add(name)
                     source.write_torch(out / tag / plain_name(name), source.own_value(files.child(name)))
-    shutil.copy(
-        Path(package.origin).with_name("utils") / "zero_to_fp32.py", source.outputs.add(out / "zero_to_fp32.py")
-    )
+    for script in sorted(Path(package.origin).with_name("utils").glob("zero_to_*.py")):
+        shutil.copy(script, source.outputs.add(out / script.name))
     source.outputs.add(out / "latest").write_text(tag)
 
 

@@ -18,7 +18,7 @@ class MergedTreeBuilder(Builder):
         own = cursor.child_keys()
         if self.saved.shards.world_size == 1 or containers.is_sequence(cursor.sample.kind):
             return own
-        in_parts = cursor.within("module") or cursor.within("optimizer")
+        in_parts = any(map(cursor.within, ("module", "optimizer", "replicated")))
         present = set(own)
         everyones = list(dict.fromkeys(key for node in cursor.everyone for key in node.children))
         others = {k for k in everyones if k not in present and (in_parts or cursor.child(k).sample.belongs_to_all)}

@@ -9,7 +9,7 @@ from typing import Any
 import accelerate
 import torch
 
-from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, StateMismatch
+from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, Replicated, StateMismatch
 from ckptd.adapter import Connector, Found, check_hooks
 
 from ..huggingface.serving import KEY as SERVING
@@ -117,10 +117,10 @@ class _Attachment:
             state |= files
         # As in Accelerate, hooks get no say over a sharded model.
         is_sharded = self._parts.is_fsdp or self._parts.is_deepspeed
-        models, files = self._hooks.save(folder.path, [] if is_sharded else accelerator._models)
+        models, files, names = self._hooks.save(folder.path, [] if is_sharded else accelerator._models)
         state |= self._parts.tensors(accelerator._models if self._parts.is_fsdp else models)
         state |= self._parts.the_rest() | files | self._for_export()
-        state |= {_ABOUT: self._about(folder, has_files=bool(files))} if accelerator.is_main_process else {}
+        state |= {_ABOUT: self._about(folder, names)} if accelerator.is_main_process else {}
         # Retention and `persist_every` know nothing of folders, but they respect a tag.
         tags = [folder.alias] * folder.is_for_best
         self._ckpt.save(step, state, tags=tags, aliases=dict.fromkeys([folder.alias, folder.short_alias]))
@@ -130,12 +130,12 @@ class _Attachment:
             folders.remove_oldest(folder.path.parent, config.total_limit)
         return folder.path
 
-    def _about(self, folder: Folder, *, has_files: bool) -> dict[str, Any]:
+    def _about(self, folder: Folder, hook_files: list[str]) -> dict[str, Any]:
         accelerator = self._accelerator
         return {
             "folder": folder.name,
             "is_in_project": folder.is_in_project,
-            "has_files": has_files,
+            "hook_files": hook_files,
             "step": accelerator.step,
             "registered": len(accelerator._custom_objects),
             "deepspeed": self._parts.is_deepspeed,
@@ -221,31 +221,31 @@ class _Attachment:
         folder = path or self._place_for(about["folder"])
         is_sharded = self._parts.is_fsdp or self._parts.is_deepspeed
         models = [] if is_sharded else list(accelerator._models)
-        results = [self._read_partitions(ref, kwargs)] if self._parts.is_deepspeed else []
-        if not is_sharded:
-            self._run_hooks(checkpoint, about, folder, models)
-        results.append(self._fill(ref, checkpoint, accelerator._models if self._parts.is_fsdp else models, kwargs))
-        if other := next((r.checkpoint for r in results if r.checkpoint and r.checkpoint.id != checkpoint.id), None):
-            # Part of it was damaged, and came from an earlier checkpoint. So all of it must.
-            return self._read(other, None, kwargs)
+        files = {name: Replicated[Any](None) for name in about["hook_files"] if accelerator.is_local_main_process}
+
+        def read_files() -> Found:
+            return self._connector.read({hooks.KEY: files} if files else {}, ref, quiet=True)
+
+        def fill() -> Found:
+            if not is_sharded:
+                self._hooks.load(folder, {name: one.value for name, one in files.items()}, models)
+            return self._fill(ref, checkpoint, accelerator._models if self._parts.is_fsdp else models, kwargs)
+
+        steps = [read_files] if about["hook_files"] else []
+        steps += [lambda: self._read_partitions(ref, kwargs)] if self._parts.is_deepspeed else []
+        for step in (*steps, fill):
+            if (read := (found := step()).checkpoint) and read.id != checkpoint.id:
+                # This part was damaged, and came from an earlier checkpoint. So all of it must.
+                return self._read(read, None, kwargs)
         if is_sharded:
-            self._run_hooks(checkpoint, about, folder, models)
+            self._hooks.load(folder, {name: one.value for name, one in files.items()}, models)
         accelerator.step = about["step"]
-        return results[-1], folder
+        return found, folder
 
     def _place_for(self, name: str) -> Path:
         """A checkpoint must not choose where its files go."""
         root, path = Path(self._config.project_dir or ""), Path(name)
         return root / (path.name if path.is_absolute() or os.pardir in path.parts else path)
-
-    def _run_hooks(self, checkpoint: Checkpoint, about: dict[str, Any], folder: Path, models: list[Any]) -> None:
-        accelerator = self._accelerator
-        if about["has_files"] and accelerator.is_local_main_process:
-            self._hooks.put_back(folder, self._connector.load(checkpoint.id, keys=[hooks.KEY])[hooks.KEY])
-        accelerator.wait_for_everyone()
-        for hook in self._hooks.for_loading:
-            folder.mkdir(parents=True, exist_ok=True)
-            hook(models, str(folder))
 
     def _read_partitions(self, ref: Any, kwargs: dict[str, Any]) -> Found:
         engines = self._engines()

@@ -35,14 +35,14 @@ class Hooks:
     def _speaks_for_node(self) -> bool:
         return bool(self._accelerator.is_local_main_process)
 
-    def save(self, folder: Path, models: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Returns what rank 0's hooks have left of `models`, and this rank's share of the files, for the state.
+    def save(self, folder: Path, models: list[Any]) -> tuple[list[Any], dict[str, Any], list[str]]:
+        """Returns what rank 0's hooks have left of `models`, this rank's share of the files, and all their names.
 
         In place of a model whose weights they have changed, rank 0 gets those, and any other rank `None`.
         """
         accelerator = self._accelerator
         if not (hooks := list(accelerator._save_model_state_pre_hook.values())):
-            return models, {}
+            return models, {}, []
         weights = [accelerator.get_state_dict(model, unwrap=False) for model in models]
         given = [(some, dict(some)) for some in weights]
         before = _survey(folder) if self._speaks_for_node else {}
@@ -67,9 +67,10 @@ class Hooks:
         files = {name: Agreed(_mapped(folder / name)) for name in written if owners[name] == accelerator.process_index}
         changed = weights if accelerator.is_main_process else [None] * len(everyone[0][0])
         left = [changed[at] if number is None else models[number] for at, number in enumerate(everyone[0][0])]
-        return left, {KEY: Agreed(files)} if owners else {}
+        return left, {KEY: Agreed(files)} if owners else {}, sorted(owners)
 
-    def put_back(self, folder: Path, files: Mapping[str, torch.Tensor]) -> None:
+    def load(self, folder: Path, files: Mapping[str, torch.Tensor], models: list[Any]) -> None:
+        """Put `files` back, which one rank of each node has, and run the hooks. They may take from `models`."""
         for name, data in files.items():
             if os.path.isabs(name) or os.pardir in Path(name).parts:
                 raise Corrupt(
@@ -80,7 +81,8 @@ class Hooks:
             data.numpy().tofile(partial := path.with_name(f".{secrets.token_hex(8)}.partial"))
             partial.replace(path)
         self._known = os.path.abspath(folder), set(files)
-
-    @property
-    def for_loading(self) -> list[Any]:
-        return list(self._accelerator._load_model_state_pre_hook.values())
+        if hooks := list(self._accelerator._load_model_state_pre_hook.values()):
+            folder.mkdir(parents=True, exist_ok=True)
+        self._accelerator.wait_for_everyone()
+        for hook in hooks:
+            hook(models, str(folder))

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ckptd import CkptdError, StateMismatch
 
 
@@ -42,10 +44,12 @@ class Adapters:
     def _find_names(self, adapter: str) -> dict[str, str]:
         import peft
 
-        config, live = self._model.peft_config[adapter], self._model.state_dict(keep_vars=True)
+        config = self._model.peft_config[adapter]
         if not (config.is_prompt_learning or config.peft_type == "ADALORA"):
-            names = {id(value): name for name, value in live.items()}
-            saved = peft.get_peft_model_state_dict(self._model, dict(live), adapter)
+            # PEFT would gather the real ones.
+            stand_ins = {name: torch.empty(0, device="meta") for name in self._model.state_dict()}
+            names = {id(value): name for name, value in stand_ins.items()}
+            saved = peft.get_peft_model_state_dict(self._model, dict(stand_ins), adapter)
             if all(id(value) in names for value in saved.values()):
                 return {key: names[id(value)] for key, value in saved.items()}
         raise CkptdError(

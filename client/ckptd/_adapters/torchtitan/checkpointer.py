@@ -11,7 +11,7 @@ from torchtitan.components import checkpointer as stock
 from torchtitan.tools import filesystem
 
 from ckptd import Checkpoint, Checkpointer, NotFound, StateMismatch
-from ckptd.adapter import Agreed, Connector, Verbatim, check_hooks
+from ckptd.adapter import Connector, check_hooks
 
 from . import states
 from .states import MODEL, OPTIMIZER
@@ -147,10 +147,8 @@ class CheckpointManager(_Stock):
         if not (self._is_on and self._should_save(curr_step, last_step)):
             return False
         self._connector.check_can_save("Leave create_seed_checkpoint out")
-        if model_only := last_step and self.last_save_model_only:
-            state: dict[str, Any] = {MODEL: Agreed(Verbatim(states.weights(self.states, self.export_dtype)))}
-        else:
-            state = states.to_save(self.states)
+        model_only = last_step and self.last_save_model_only
+        state = states.to_save(self.states, self.export_dtype if model_only else None)
         if dist.get_rank() == 0:
             dtype = str(self.export_dtype).removeprefix("torch.") if model_only else None
             state[_ABOUT] = {"model_only": model_only, "dtype": dtype}

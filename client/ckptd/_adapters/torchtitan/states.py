@@ -28,8 +28,14 @@ def _present(states: Mapping[str, Any]) -> list[str]:
     return sorted((key for key, one in states.items() if one is not None), key=lambda key: key != MODEL)
 
 
-def to_save(states: Mapping[str, Any]) -> dict[str, Any]:
-    state: dict[str, Any] = {key: Agreed(Verbatim(_state_dict(key, states))) for key in _present(states)}
+def to_save(states: Mapping[str, Any], weights_as: torch.dtype | None = None) -> dict[str, Any]:
+    """All of them, or else the weights alone in this dtype."""
+    saved = (
+        {MODEL: weights(states, weights_as)}
+        if weights_as
+        else {key: _state_dict(key, states) for key in _present(states)}
+    )
+    state: dict[str, Any] = {key: Agreed(Verbatim(value)) for key, value in saved.items()}
     return state | {MODEL: Stepped(state[MODEL], states[MODEL].model, list(states[OPTIMIZER].optimizers))}
 
 

@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import nn
 
 import ckptd
-from support.processes import cli, die, error_of, eventually
+from support.processes import FRAMEWORKS, cli, die, error_of, eventually
 from support.states import raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
 STAGES = (0, 1, 2, 3)
-PRELOAD = ("ckptd.deepspeed", "support.plain_deepspeed")
+PRELOAD = FRAMEWORKS
 
 
 def start(stage, seed=0, **more):
@@ -234,7 +234,17 @@ def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tm
     assert "--format files" in cli("export", "moved-2", 3, tmp_path / "x", "--store", sidecar.store).stderr
     for stage, wanted in expected.items():
         out = tmp_path / f"export-{stage}"
-        done = cli("export", f"moved-{stage}", "global_step3", out, "--format", "files", "--store", sidecar.store)
+        done = cli(
+            "export",
+            f"moved-{stage}",
+            "global_step3",
+            out,
+            "--format",
+            "files",
+            "--store",
+            sidecar.store,
+            preload=PRELOAD,
+        )
         assert done.returncode == 0, done.stderr
         subprocess.run([sys.executable, out / "zero_to_fp32.py", out, out / "fp32"], check=True)
         merged = torch.load(out / "fp32" / "pytorch_model.bin")

@@ -9,11 +9,11 @@ import transformers
 
 import ckptd
 import ckptd.huggingface as adapter
-from support.processes import cli, die, eventually
+from support.processes import FRAMEWORKS, cli, die, eventually
 from support.states import raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
-PRELOAD = ("ckptd.huggingface", "peft", "transformers.models.gpt2.modeling_gpt2")
+PRELOAD = FRAMEWORKS
 # By step. The best is neither the first nor the last.
 SCORES = {2: 5.0, 4: 1.0, 6: 3.0, 8: 2.0, 10: 4.0}
 

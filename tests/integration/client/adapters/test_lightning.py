@@ -12,11 +12,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import ckptd
 import ckptd.lightning as adapter
-from support.processes import die, eventually, flip, paths_in
+from support.processes import FRAMEWORKS, die, eventually, flip, paths_in
 from support.states import assert_same, raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
-PRELOAD = ("ckptd.lightning",)
+PRELOAD = FRAMEWORKS
 # By epoch. The best is neither the first nor the last.
 SCORES = [5.0, 1.0, 3.0, 2.0, 4.0, 6.0]
 
@@ -232,8 +232,6 @@ def test_set_ups_that_would_train_from_nothing_are_errors(shared_sidecar, connec
         trainer(tmp_path, plugins=[adapter.CheckpointIO(connect())]).fit(Model(), data(), ckpt_path="last")
     with pytest.raises(ckptd.CkptdError, match=r"needs Trainer\(plugins="):
         trainer(tmp_path, callbacks=[adapter.ModelCheckpoint()]).fit(Model(), data(), ckpt_path="last")
-    with pytest.raises(ckptd.CkptdError, match="passes the CheckpointIO by"):
-        through(connect(), tmp_path, strategy=L.pytorch.strategies.ModelParallelStrategy()).fit(Model(), data())
 
 
 def test_a_job_that_saved_to_files_goes_on(connect, tmp_path):

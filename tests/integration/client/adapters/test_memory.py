@@ -9,9 +9,10 @@ from torch import nn
 
 import ckptd
 from support.device import pretend_gpu
+from support.processes import FRAMEWORKS
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
-PRELOAD = ("ckptd.huggingface", "ckptd.lightning", "ckptd.deepspeed", "support.plain_deepspeed")
+PRELOAD = FRAMEWORKS
 WIDTH = 512
 
 
