@@ -27,6 +27,7 @@ from . import (
     sharded,
     stall,
     stream,
+    trainers,
     training,
 )
 
@@ -45,6 +46,7 @@ PARTS = {
     "sharded": sharded.run,
     "history": history.run,
     "frameworks": frameworks.run,
+    "trainers": trainers.run,
     "pacing": pacing.run,
     "rest": rest.run,
     "scale": scale.run,

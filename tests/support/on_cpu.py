@@ -71,3 +71,20 @@ def is_sharded(model):
             return True
     flat = [module._handle.flat_param for module in model.modules() if getattr(module, "_handle", None)]
     return any(one.numel() < one._unpadded_unsharded_size.numel() for one in flat)
+
+
+def lightning_shards():
+    """Lightning refuses FSDP and DeepSpeed without a GPU, and names their device by its number."""
+    import deepspeed
+    from lightning.pytorch import strategies
+    from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+    _AcceleratorConnector._check_strategy_and_fallback = lambda _: None
+    strategies.DeepSpeedStrategy.setup_environment = strategies.DDPStrategy.setup_environment
+    strategies.deepspeed._validate_device_index_selection = lambda _: None
+    start = deepspeed.initialize
+    deepspeed.initialize = lambda args=None, **kwargs: start(**kwargs)
+    stock = FSDP.__init__
+    FSDP.__init__ = lambda *args, **kwargs: stock(*args, **kwargs | {"device_id": torch.device("cpu")})
+    fsdp1_gathers()

@@ -91,7 +91,14 @@ def _write_torch(source: Source, top: Cursor, out: Path, dtype: torch.dtype | No
             source.one_value(leaf)
     # Of a whole state, only the weights are cast.
     weights = (top if top.path else _default_key(source)) if dtype else top
-    tree = source.value(top)
+    keys = [] if top.path else source.builder.keys(top)
+    if "deepspeed" in keys and {"model", "state_dict"}.intersection(keys):
+        source.notes.append("it lacks the optimizer, which DeepSpeed has partitioned. --format files has that too.")
+        tree: Any = {
+            key: source.get(key) for key in keys if str(key).partition("_")[0] not in ("deepspeed", "names", "files")
+        }
+    else:
+        tree = source.value(top)
     if dtype and weights.path == top.path:
         tree = _cast(tree, dtype, "", {})
     elif dtype:

@@ -119,14 +119,21 @@ class ModelFolder:
         source.notes.append(f"it is a PEFT adapter, without the weights of {base}.")
 
     def _write_config(self, out: Path, config: dict[str, Any], tensors: dict[str, Stored]) -> None:
-        if (out / _CONFIG).exists():
-            check = f" See that its dtype is {dtype_name(self._dtype)}." if self._dtype else ""
-            self._source.notes.append(f"kept the {_CONFIG} that was already in {out}.{check}")
-            return
         floats = (t.dtype for t in tensors.values() if t.dtype.is_floating_point and t.dtype.itemsize > 1)
         # The first parameter's, as in `save_pretrained`.
-        if dtype := next((dtype_name(casting.target(saved, self._dtype)) for saved in floats), None):
-            config = _with_dtype(config, dtype) | {"dtype": dtype}
+        dtype = next((dtype_name(casting.target(saved, self._dtype)) for saved in floats), None)
+        if (out / _CONFIG).exists():
+            self._source.notes.append(f"kept the {_CONFIG} that was already in {out}.")
+            try:
+                config = json.loads((out / _CONFIG).read_bytes())
+            except ValueError:
+                return
+            if not (dtype and isinstance(config, dict)) or _with_dtype(config, dtype) == config:
+                return
+            if not self._source.outputs.may_replace:
+                self._source.notes.append(f"its dtype is not {dtype}, which that of the weights is.")
+                return
+        config = _with_dtype(config, dtype) | {"dtype": dtype} if dtype else config
         self._source.outputs.add(out / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
     def _archive(self) -> zipfile.ZipFile | None:

@@ -1,0 +1,265 @@
+"""Lightning's own strategies with ckptd's plug-in: all ranks take part in a save."""
+
+import collections
+import functools
+import json
+import threading
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch import callbacks, strategies
+from torch import nn
+
+import ckptd
+import ckptd.lightning as adapter
+from ckptd._capture.background import Background
+from support import on_cpu
+from support.processes import FRAMEWORKS, cli, die, eventually
+from support.states import assert_same
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+PRELOAD = FRAMEWORKS
+BATCHES = 2
+
+
+class Model(L.LightningModule):
+    def __init__(self, seed=0, width=33, norm=False):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(seed)
+        self.net = nn.Sequential(nn.Linear(8, width), nn.BatchNorm1d(width) if norm else nn.Tanh(), nn.Linear(width, 8))
+
+    def training_step(self, batch):
+        return (self.net(batch) - batch).square().mean()
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        named = list(self.named_parameters())
+        groups = [{"params": [p for name, p in named if name.endswith(end)]} for end in ("weight", "bias")]
+        optimizer = torch.optim.AdamW(groups, lr=0.01)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)]
+
+
+def data():
+    rows = torch.randn(4 * BATCHES, 8, generator=torch.Generator().manual_seed(dist.get_rank()))
+    return torch.utils.data.DataLoader(rows, batch_size=4)
+
+
+def strategy(name):
+    if name.startswith("zero"):
+        sizes = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+        return strategies.DeepSpeedStrategy(stage=int(name[4]), **sizes, overlap_comm=False)
+    if name == "fsdp":
+        return strategies.FSDPStrategy(auto_wrap_policy={nn.Linear}, state_dict_type="sharded")
+    return name
+
+
+def trainer(name, folder, ckpt=None, *more, epochs=4, saving=(), **options):
+    kind = adapter.ModelCheckpoint if ckpt else callbacks.ModelCheckpoint
+    return L.Trainer(
+        max_epochs=epochs,
+        accelerator="cpu",
+        devices=dist.get_world_size(),
+        strategy=strategy(name),
+        plugins=[adapter.CheckpointIO(ckpt)] if ckpt else [],
+        callbacks=[kind(folder, **{"save_last": True} | dict(saving)), *more],
+        use_distributed_sampler=False,
+        **{"logger": False, "enable_progress_bar": False, "enable_model_summary": False} | options,
+    )
+
+
+def fitted(job, model, path=None):
+    """The weights as the last epoch leaves them."""
+    found = {}
+
+    def look(job, model):
+        found.update(on_cpu.whole_weights(job.strategy.model))
+        assert on_cpu.is_sharded(job.strategy.model) == (
+            job.strategy.__class__ is strategies.FSDPStrategy or getattr(job.strategy, "zero_stage_3", False)
+        )
+
+    job.callbacks.insert(0, callbacks.LambdaCallback(on_train_end=look))
+    job.fit(model, data(), ckpt_path=path)
+    return found
+
+
+def unbroken_then_killed(address, folder, name):
+    on_cpu.lightning_shards()
+    expected = fitted(trainer(name, f"{folder}/whole"), Model())
+    Path(folder, f"report-{dist.get_rank()}").write_text(json.dumps(expected))
+    trainer(name, f"{folder}/stock", epochs=2).fit(Model(), data())
+    ckpt = ckptd.Checkpointer("run", address=address, overlap=True)
+
+    def kill(job, *_):
+        if job.current_epoch == 2:
+            ckpt.flush()
+            dist.barrier()
+            die()
+
+    killer = callbacks.LambdaCallback(on_train_batch_end=kill)
+    trainer(name, f"{folder}/old", ckpt, killer).fit(Model(), data(), ckpt_path="last")
+
+
+def every_way_on(address, folder, name):
+    on_cpu.lightning_shards()
+    ours, moved = (ckptd.Checkpointer(run, address=address) for run in ("run", "moved"))
+    return {
+        "resumed": fitted(trainer(name, f"{folder}/new", ours), Model(1), "last"),
+        "from Lightning's files": fitted(trainer(name, f"{folder}/stock", moved), Model(1), "last"),
+        "from an export": fitted(
+            trainer(name, f"{folder}/back"), Model(1), f"{folder}/export{'.ckpt' * (name == 'ddp')}"
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "zero2", "zero3"])
+def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, launch, tmp_path, name):
+    sidecar = serve(store=embedded())
+    first = launch(unbroken_then_killed, sidecar.address, tmp_path, name, ranks=2)
+    assert first.wait() != 0
+    assert "SIGKILL" in first.output, first.output[-6000:]
+    expected = json.loads((tmp_path / "report-0").read_text())
+    assert not (tmp_path / "old").exists()
+    sidecar.restart(wipe=True)
+    for out in (["export.ckpt"], *[["export", "--format", "files"]] * (name != "ddp")):
+        done = cli("export", "run", "last.ckpt", *out, "--store", sidecar.store, cwd=tmp_path, preload=PRELOAD)
+        assert done.returncode == 0, done.stderr
+    assert Model.load_from_checkpoint(tmp_path / "export.ckpt").net[0].weight.shape == (33, 8)
+    for results in launch(every_way_on, sidecar.address, tmp_path, name, ranks=2).results():
+        assert results == dict.fromkeys(results, expected)
+    for run in ("run", "moved"):
+        assert [(c.step, c.world_size) for c in sidecar.client(run).checkpoints()] == [(4 * BATCHES, 2)]
+
+
+class Awkward(Model):
+    """One layer is frozen and left out by a hook. Another is unfrozen late, so each rank trains a copy of its own."""
+
+    def __init__(self):
+        super().__init__(width=100_000, norm=True)
+        self.frozen, self.late = (
+            nn.Linear(8, 100_000).requires_grad_(False),
+            nn.Linear(8, 100_000).requires_grad_(False),
+        )
+
+    def on_train_start(self):
+        self.late.requires_grad_(True)
+
+    def training_step(self, batch):
+        return super().training_step(batch) + self.late(batch).square().mean()
+
+    def on_save_checkpoint(self, checkpoint):
+        if self.global_rank == 0:
+            checkpoint["state_dict"] = {k: v for k, v in checkpoint.pop("state_dict").items() if "frozen" not in k}
+            checkpoint["state_dict"]["net.2.weight"] = self.net[2].weight * 2
+
+
+def both_ways(address, folder, run):
+    for place, ckpt in ((f"{folder}/files", None), (f"{folder}/run", ckptd.Checkpointer(run, address=address))):
+        trainer("ddp", place, ckpt, epochs=1).fit(Awkward(), data())
+
+
+def test_ddp_stores_just_what_rank_0_would_have_written(shared_sidecar, launch, connect, run, tmp_path):
+    launch(both_ways, shared_sidecar.address, tmp_path, run, ranks=2).results()
+    ours, theirs = connect().load(), torch.load(tmp_path / "files/last.ckpt")
+    for key in ("state_dict", "optimizer_states", "lr_schedulers", "loops"):
+        assert_same(ours[key], theirs[key], key)
+    assert connect().get().nbytes == pytest.approx((tmp_path / "files/last.ckpt").stat().st_size, rel=0.01)
+    # Rank 1 has half of the first layer's weight, and of both moments of two layers.
+    (index,) = shared_sidecar.run_folder(run).glob("data/*/1-*.json")
+    assert int(index.read_text().partition('"tree":[')[2].partition(",")[0]) > 5 * 100_000 * 8 * 4 / 2
+
+
+def overlapped(address, folder, run):
+    """Each copy is held back until something waits for it. Returns what did."""
+    ckpt, waiters, at_save = ckptd.Checkpointer(run, address=address, overlap=True), [], {}
+    released = collections.defaultdict(threading.Event)
+
+    def after(name, first):
+        stock = getattr(Background, name)
+        setattr(Background, name, lambda self, *args, **kwargs: (first(self), stock(self, *args, **kwargs))[1])
+
+    def release(name, copy):
+        if threading.current_thread() is threading.main_thread() and not released[copy].is_set():
+            waiters.append(name)
+            released[copy].set()
+
+    after("__init__", lambda copy: released[copy])
+    after("_run", lambda copy: released[copy].wait())
+    for name in ("before_step", "wait"):
+        after(name, functools.partial(release, name))
+    watch = callbacks.LambdaCallback(
+        on_train_batch_end=lambda job, model, *_: at_save.update({job.global_step: model.net[0].weight.clone()}),
+        # As averaging does, in a way that no version counter sees.
+        on_validation_start=lambda _, model: model.net[0].weight.data.add_(1),
+    )
+    saving = {"every_n_train_steps": 1, "save_top_k": -1, "save_last": False}
+    trainer("ddp", folder, ckpt, watch, epochs=2, saving=saving, num_sanity_val_steps=0).fit(Model(), data(), data())
+    for step, weight in at_save.items():
+        assert torch.equal(ckpt.load(step)["state_dict"]["net.0.weight"], weight)
+    return waiters
+
+
+def test_ddp_overlaps_a_copy_with_the_next_batch_but_not_with_a_validation(shared_sidecar, launch, run, tmp_path):
+    for waiters in launch(overlapped, shared_sidecar.address, tmp_path, run, ranks=2).results():
+        assert waiters == ["before_step", "wait"] * 2
+
+
+def on_two_nodes(addresses, folder, dies):
+    ckpt = ckptd.Checkpointer("run", address=addresses[dist.get_rank()], replicas=1, persist_every=3600)
+
+    def kill(job, *_):
+        if dies and job.current_epoch == 2:
+            eventually(lambda: any(c.step == 2 * BATCHES and c.replicated for c in ckpt.checkpoints()))
+            dist.barrier()
+            die()
+
+    killer = callbacks.LambdaCallback(on_train_batch_end=kill)
+    expected = fitted(trainer("ddp", f"{folder}/whole"), Model(width=100_000))
+    return fitted(trainer("ddp", folder, ckpt, killer), Model(not dies, width=100_000), "last") == expected
+
+
+def test_ddp_outlives_a_node_through_its_replicas(serve, launch, tmp_path):
+    nodes = [serve(), serve()]
+    first = launch(on_two_nodes, [node.address for node in nodes], tmp_path, True, ranks=2)
+    assert first.wait() != 0
+    assert "SIGKILL" in first.output, first.output[-6000:]
+    nodes[0].restart(wipe=True)
+    again = launch(on_two_nodes, [node.address for node in nodes], tmp_path, False, ranks=2)
+    assert again.results() == [True, True]
+    assert f"restored step {2 * BATCHES} of run 'run' from peer" in again.output
+
+
+def rank_0_alone(address, folder, run):
+    """A script from when rank 0 saved everything, and an exception that only it meets."""
+    ckpt = ckptd.Checkpointer(run, address=address)
+
+    def by_hand(job, model):
+        if job.is_global_zero and job.current_epoch == 1:
+            ckpt.save(job.global_step, {"note": "mine"}, tags=["mine"]).wait()
+
+    job = trainer("ddp", folder, ckpt, callbacks.LambdaCallback(on_train_epoch_start=by_hand), epochs=2)
+    job.fit(Model(), data())
+    job.save_checkpoint(f"{folder}/final.ckpt")
+
+    def fail(job, *_):
+        if job.is_global_zero and job.global_step == 2 * BATCHES + 1:
+            try:
+                raise RuntimeError("on one rank")
+            except RuntimeError:
+                with mock.patch.object(job.strategy, "barrier"):
+                    job.save_checkpoint(f"{folder}/crash.ckpt")
+
+    trainer("ddp", folder, ckpt, callbacks.LambdaCallback(on_train_batch_end=fail), epochs=3).fit(
+        Model(), data(), ckpt_path="last"
+    )
+
+
+def test_rank_0_may_still_save_alone(shared_sidecar, launch, connect, run, tmp_path):
+    launch(rank_0_alone, shared_sidecar.address, tmp_path, run, ranks=2).results()
+    found = [(c.step, c.world_size, c.status) for c in connect().checkpoints() if not c.abandoned]
+    assert found == [(step, size, "durable") for step, size in ((2, 1), (4, 1), (5, 1), (6, 2))]
