@@ -134,12 +134,14 @@ def _spread(seconds: list[float]) -> str:
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     # Once, for all the ranks that are forked.
     import tests.support.plain_deepspeed  # noqa: F401
+    import transformers
 
     import ckptd.accelerate
     import ckptd.huggingface  # noqa: F401
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
     rows = []
     with serving.sidecar(folder / "store") as sidecar:
         for case, (framework, layout) in enumerate(CASES):

@@ -35,6 +35,7 @@ TRAINER += ("ckptd_service.cli", "ckptd._convert.export", "support.cluster", "su
 # One list for all their tests, as each other list costs a server of its own, which takes a quarter of a minute.
 FRAMEWORKS = ("ckptd.accelerate", "ckptd.deepspeed", "ckptd.huggingface", "ckptd.lightning", "support.plain_deepspeed")
 FRAMEWORKS += ("peft", "transformers.models.gpt2.modeling_gpt2", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
+TITAN, MEGATRON = ("support.cpu_titan", "ckptd.torchtitan"), ("support.cpu_megatron", "ckptd.megatron")
 
 # For what must happen. Only a test that fails waits so long, however busy the machine is.
 PATIENCE = 280
@@ -237,12 +238,22 @@ class Job:
 
     A `fresh` job starts a new Python, under the real torchrun if it has ranks. So does one with `launcher` (flags for
     torchrun), `prelude` (code that runs before ckptd is imported) or `prefix` (a command to run under). Any other is
-    forked, from a server that has also imported the modules that the test's module lists in `PRELOAD`, and its
-    ranks are started again after a failure up to `restarts` times.
+    forked, from a server that has also imported the modules that the test's module lists in `PRELOAD`, or
+    `preload`, and its ranks are started again after a failure up to `restarts` times.
     """
 
     def __init__(
-        self, function, *args, ranks=None, env=None, fresh=False, launcher=(), prelude="", prefix=(), restarts=0
+        self,
+        function,
+        *args,
+        ranks=None,
+        env=None,
+        fresh=False,
+        launcher=(),
+        prelude="",
+        prefix=(),
+        restarts=0,
+        preload=None,
     ):
         self._results = Path(tempfile.mkdtemp(prefix="ckptd-test-"))
         argv = [TESTS / "support" / "entry.py", function.__module__, function.__name__]
@@ -258,7 +269,7 @@ class Job:
                 env.pop("GRPC_ENABLE_FORK_SUPPORT", None)
                 self.process = subprocess.Popen([*command, *argv], stdout=output, stderr=output, env=env)
             else:
-                preload = TRAINER + getattr(sys.modules[function.__module__], "PRELOAD", ())
+                preload = TRAINER + (preload or getattr(sys.modules[function.__module__], "PRELOAD", ()))
                 target, env = (
                     ("launch_ranks", env | {"WORLD_SIZE": str(ranks), "TORCHELASTIC_MAX_RESTARTS": str(restarts)})
                     if ranks

@@ -15,7 +15,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_service.cli import app
 from fixtures import format_1
 from support import forge
-from support.processes import TESTS, cli, cli_json
+from support.processes import FRAMEWORKS, TESTS, cli, cli_json
 from support.states import assert_same
 
 SURFACE = TESTS / "fixtures" / "surface.txt"
@@ -110,13 +110,20 @@ def library():
                 yield f"{label}.{member}"
 
 
+ADAPTERS = "accelerate", "dcp", "deepspeed", "huggingface", "lightning", "megatron", "torchtitan"
+
+
 def adapters():
-    for module in (ckptd.dcp, ckptd.deepspeed, ckptd.lightning, ckptd.huggingface):
+    for module in (getattr(ckptd, name) for name in ADAPTERS):
         for name in module.__all__:
             value, label = getattr(module, name), f"{module.__name__}.{name}"
             function = value if inspect.isfunction(value) else value.__init__
             # Inherited arguments are the framework's to keep.
             yield from _callable(label, function) if function.__module__.startswith("ckptd") else [label]
+    yield from (
+        f"ckptd.torchtitan.CheckpointManager.Config({name})"
+        for name in ckptd.torchtitan.CheckpointManager.Config.__annotations__
+    )
 
 
 def command_line():
@@ -163,7 +170,7 @@ def check_surface(found, is_ours):
 
 
 def is_adapter(line):
-    return line.startswith(("ckptd.dcp", "ckptd.deepspeed", "ckptd.lightning", "ckptd.huggingface"))
+    return line.startswith(tuple(f"ckptd.{name}" for name in ADAPTERS))
 
 
 def test_the_public_surface(shared_sidecar):
@@ -176,5 +183,5 @@ def list_adapters():
 
 @pytest.mark.slow
 def test_the_adapters_public_surface(launch):
-    (found,) = launch(list_adapters).results()
+    (found,) = launch(list_adapters, preload=FRAMEWORKS).results()
     check_surface(set(found), is_adapter)

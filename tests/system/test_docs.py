@@ -1,10 +1,13 @@
 """The docs' samples run as they stand, and what the docs name exists."""
 
 import ast
+import functools
 import os
 import re
+import runpy
 import shlex
 import subprocess
+import types
 from pathlib import Path
 
 import pytest
@@ -16,7 +19,7 @@ import yaml
 import ckptd
 from ckptd_service.cli import app
 from ckptd_service.waits import Waits
-from support.processes import BIN, ROOT, TESTS, cli_json, need, output_of
+from support.processes import BIN, FRAMEWORKS, MEGATRON, ROOT, TESTS, TITAN, cli_json, need, output_of
 from support.states import train, training
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -73,6 +76,33 @@ def with_huggingface():
     return {"model": model, "args": args, "data": [{"input_ids": torch.arange(4), "labels": torch.arange(4)}]}
 
 
+def with_accelerate():
+    import accelerate
+
+    names = {"model": (model := torch.nn.Linear(2, 2)), "optimizer": torch.optim.SGD(model.parameters())}
+    return names | {
+        "accelerator": accelerate.Accelerator(),
+        "loader": torch.utils.data.DataLoader([1]),
+        "tokenizer": None,
+    }
+
+
+def with_torchtitan():
+    config = runpy.run_path(str(ROOT / "examples" / "with_torchtitan.py"))["make_config"](Path("assets").absolute())
+    config.training.steps = 1
+
+    def train():
+        (trainer := config.build()).train()
+        trainer.close()
+
+    return {"config": config, "ckpt": types.SimpleNamespace(close=train)}
+
+
+def with_megatron():
+    example = runpy.run_path(str(ROOT / "examples" / "with_megatron.py"))
+    return {"step": 1, "sharded_state_dict": functools.partial(example["sharded_state_dict"], *example["build"]())}
+
+
 # What each page's samples take for granted. format.md's reader has a test of its own.
 GIVEN = {
     **dict.fromkeys(["README.md", "adapters.md", "client.md", "clusters.md", "history.md", "overlap.md"], plain),
@@ -80,7 +110,12 @@ GIVEN = {
     "deepspeed.md": with_deepspeed,
     "lightning.md": with_lightning,
     "huggingface.md": with_huggingface,
+    "accelerate.md": with_accelerate,
+    "torchtitan.md": with_torchtitan,
+    "megatron.md": with_megatron,
 }
+PRELOADS = dict.fromkeys(["accelerate.md", "deepspeed.md", "huggingface.md", "lightning.md"], FRAMEWORKS)
+PRELOADS |= {"torchtitan.md": TITAN, "megatron.md": MEGATRON}
 
 
 def run_page(page, folder):
@@ -104,7 +139,8 @@ def test_the_python_samples(page, s3, launch, embedded, tmp_path, cleanup):
     cleanup.callback(s3.remove_bucket, "bucket")
     in_bucket = "s3://bucket/runs" in samples(page, "python")[0]
     store = embedded("s3://bucket/runs") if in_bucket else embedded(tmp_path / "checkpoints")
-    launch(run_page, page, tmp_path, ranks=1 if page.name == "deepspeed.md" else None).results()
+    ranks = 1 if page.name in ("deepspeed.md", "torchtitan.md", "megatron.md") else None
+    launch(run_page, page, tmp_path, ranks=ranks, preload=PRELOADS.get(page.name)).results()
     assert cli_json("ls", "--store", store)[0]["latest"]["status"] == "durable"
 
 

@@ -3,16 +3,20 @@
 import contextlib
 import os
 import re
+import runpy
 import shutil
 import signal
 import site
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
+import torch
 
-from support.processes import BIN, ROOT, TESTS, cli_json, eventually, free_port, need, output_of
+from support import on_cpu
+from support.processes import BIN, FRAMEWORKS, MEGATRON, ROOT, TITAN, cli_json, eventually, free_port, need, output_of
 from support.s3 import S3Server
 from support.states import assert_same, weights
 
@@ -123,21 +127,35 @@ def test_the_2d_example_resumes_under_other_layouts(shared_sidecar, run):
     assert resumed == pytest.approx(losses(f"{run}-unbroken", 0, "--steps=30"), abs=2e-3)
 
 
+def run_example(folder, name, *args):
+    os.chdir(folder)
+    sys.argv = [name, *map(str, args)]
+    if "--fsdp" in args:
+        on_cpu.accelerate_shards()
+    # The test's launcher has made the group, and ends it.
+    with mock.patch.multiple(torch.distributed, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):
+        runpy.run_path(str(ROOT / "examples" / f"with_{name}.py"), run_name="__main__")
+
+
+EXAMPLES = [
+    *((name, [], None, FRAMEWORKS) for name in ("accelerate", "lightning", "huggingface")),
+    ("huggingface", ["--fsdp"], 2, FRAMEWORKS),
+    ("huggingface", ["--zero", 3], 2, FRAMEWORKS),
+    ("deepspeed", [], 1, FRAMEWORKS),
+    pytest.param("torchtitan", [], 2, TITAN, marks=pytest.mark.xdist_group("torchtitan")),
+    pytest.param("megatron", ["--tensor-parallel", 2], 2, MEGATRON, marks=pytest.mark.xdist_group("megatron")),
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("framework", ["deepspeed", "lightning", "huggingface"])
-def test_the_framework_examples_resume(shared_sidecar, tmp_path, framework):
-    env = os.environ | {"CKPTD_ADDRESS": shared_sidecar.address}
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        f"--master-port={free_port()}",
-        TESTS / "support" / "plain_deepspeed.py",
-    ] * (framework == "deepspeed")
-    for steps in (10, 20):
-        script = ROOT / "examples" / f"with_{framework}.py"
-        output = output_of(sys.executable, *launcher, script, "--steps", str(steps), cwd=tmp_path, env=env)
-        assert f"done at step {steps}" in output
-    assert f"restored step 10 of run '{framework}-example'" in output
+@pytest.mark.parametrize(("name", "flags", "ranks", "preload"), EXAMPLES)
+def test_the_framework_examples_resume(serve, launch, tmp_path, name, flags, ranks, preload):
+    env = {"CKPTD_ADDRESS": serve().address, "HF_DATASETS_CACHE": str(tmp_path)}
+    for steps in (5, 10):
+        job = launch(run_example, tmp_path, name, "--steps", steps, *flags, ranks=ranks, env=env, preload=preload)
+        job.results()
+        assert f"done at step {steps}" in job.output
+    assert f"restored step 5 of run '{name}-example'" in job.output
 
 
 @pytest.mark.slow

@@ -132,8 +132,6 @@ def _accelerate(source: Source, out: Path, shard_size: int) -> None:
         if about["fsdp"]:
             _fsdp(source, out, about["fsdp"], "model", model, _as_it_is)
         elif all(leaf.sample.kind in ("tensor", "parameter") for leaf in source.leaves(model)):
-            # Accelerate saves rank 0's.
-            source.rank = 0
             ModelFolder(source, shard_size).write_weights(model, out / f"model{suffix}.safetensors")
         else:
             source.write_torch(out / f"pytorch_model{suffix}.bin", source.value(model))
@@ -159,13 +157,15 @@ def _accelerate(source: Source, out: Path, shard_size: int) -> None:
         source.value(files.child(key)).numpy().tofile(source.outputs.add(out / plain_path(str(key))))
 
 
-def _lightning_fsdp(source: Source, out: Path, shard_size: int) -> None:
+def _lightning(source: Source, out: Path, shard_size: int) -> None:
     outline, optimizers = dcp_files.Outline(source), source.root.child("optimizer_states")
-    tree = {"model": outline.value(source.root.child("state_dict"))}
+    tree = {source.get("ckptd_sharded"): outline.value(source.root.child("state_dict"))}
     tree |= {f"optimizer_{n}": one for n, one in enumerate(outline.value(optimizers) if optimizers.exists else ())}
     outline.write(out, tree)
     rest = [
-        k for k in source.root.child_keys() if k not in ("state_dict", "optimizer_states", "ckptd_fsdp", "ckptd_folder")
+        k
+        for k in source.root.child_keys()
+        if k not in ("state_dict", "optimizer_states", "ckptd_sharded", "ckptd_folder")
     ]
     source.write_torch(out / "meta.pt", {key: source.get(key) for key in rest})
 
@@ -201,13 +201,15 @@ _WRITERS: dict[str, Callable[[Source, Path, int], None]] = {
     "accelerate": _accelerate,
     "trainer": _trainer,
     "deepspeed": lambda source, out, _: _deepspeed(source, out),
-    "ckptd_fsdp": _lightning_fsdp,
+    "ckptd_sharded": _lightning,
     "torchtitan": _torchtitan,
     "megatron": _megatron,
 }
 
 
 def write(source: Source, out: Path, shard_size: int) -> None:
+    # Where each rank has a buffer of its own, a framework saves rank 0's.
+    source.rank = 0
     keys = set(source.root.child_keys())
     for key, writer in _WRITERS.items():
         if key in keys:

@@ -93,6 +93,11 @@ class ModelFolder:
                 settings = (settings or first) | {key: first[key] for key in first.keys() & {"auto_map"}}
             if settings:
                 self._write_config(out, settings, tensors)
+            elif any(name.startswith("base_model.model.") for name in tensors):
+                self._source.notes.append(
+                    "it has a whole PEFT model under PEFT's names, and no config. To serve it, load it into such a "
+                    "model, and call save_pretrained or merge_and_unload."
+                )
         if archive:
             self._unpack(archive, out)
         has_tokenizer = any(path.name.endswith(_TOKENIZERS) for path in [*self._source.outputs.paths, *out.iterdir()])

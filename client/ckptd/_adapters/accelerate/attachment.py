@@ -57,7 +57,9 @@ class _Attachment:
         if (latest := (found := self._connector.find()).checkpoint) is None:
             found.resume()
             self._prepare()
-        elif (about := self._connector.peek("latest", _ABOUT)) is not None:
+            return None
+        self._step = latest.step
+        if (about := self._connector.peek("latest", _ABOUT)) is not None:
             root = self._accelerator.project_dir if about["is_in_project"] else os.curdir
             if root is not None and self._accelerator.is_local_main_process:
                 folders.put_back(about["folder"], root)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import json
 import logging
 import os
@@ -192,14 +193,14 @@ class TrainerMixin(_Base):
         elif not self._way.reads_late:
             self._read()
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
-        """Under DeepSpeed this one would look for files by itself."""
-        is_ours = self.is_deepspeed_enabled and resume_from_checkpoint == self._resume_folder
-        prepared = super()._prepare_for_training(
-            max_steps, train_dataloader, None if is_ours else resume_from_checkpoint
-        )
-        if is_ours:
-            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        """Under DeepSpeed this one would look for files by itself, so it is not told of the resume."""
+        if not (self.is_deepspeed_enabled and self._resume_folder):
+            return super()._prepare_for_training(*args, **kwargs)
+        call = inspect.signature(transformers.Trainer._prepare_for_training).bind(self, *args, **kwargs)
+        call.arguments["resume_from_checkpoint"] = None
+        prepared = super()._prepare_for_training(*call.args[1:], **call.kwargs)
+        self._load_optimizer_and_scheduler(self._resume_folder)
         return prepared
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

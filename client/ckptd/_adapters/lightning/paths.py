@@ -32,8 +32,8 @@ HPC, _REQUEUE = _PREFIX + "hpc", "slurm-requeue"
 FOLDER_KEY = "ckptd_folder"
 # The keys of the tensors in Lightning's checkpoint.
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
-# Marks a checkpoint of Lightning's FSDP strategy, for an export of that one's files.
-FSDP_KEY = "ckptd_fsdp"
+# Under this key a sharded strategy's checkpoint has what an export of that one's files must call the weights.
+SHARDED_KEY = "ckptd_sharded"
 # `save_hyperparameters` often takes in whole modules. No resume reads those, so they are no reason to refuse a save.
 _ARGUMENT_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 _STEP_KEYS = ("global_step", "step", "step_count", "iter_num", "iteration")

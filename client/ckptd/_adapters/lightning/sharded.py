@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptd.adapter import local_state_dict
 
-from .paths import FOLDER_KEY, FSDP_KEY, OPTIMIZERS, WEIGHTS, CheckpointsByPath, is_scratch
+from .paths import FOLDER_KEY, OPTIMIZERS, SHARDED_KEY, WEIGHTS, CheckpointsByPath, is_scratch
 
 
 class OnAllRanks:
@@ -32,9 +32,10 @@ class Shards(OnAllRanks):
 
     replaces = "lightning_module_state_dict", "optimizer_state", "save_checkpoint", "load_checkpoint", "teardown"
 
-    def __init__(self, strategy: Any, by_path: CheckpointsByPath, *, is_fsdp1: bool = False) -> None:
+    def __init__(self, strategy: Any, by_path: CheckpointsByPath, *, files_key: str = WEIGHTS) -> None:
+        """`files_key` is what the strategy calls the weights in its own files."""
         super().__init__(strategy, by_path)
-        self._is_fsdp1 = is_fsdp1
+        self._files_key = files_key
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         # Only for hooks to look at, so nothing is gathered.
@@ -52,7 +53,7 @@ class Shards(OnAllRanks):
     def save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
         self._check(storage_options)
         # As in Lightning's own format, all but the tensors is rank 0's.
-        values = checkpoint | ({FSDP_KEY: True} if self._is_fsdp1 else {}) if self._strategy.is_global_zero else {}
+        values = checkpoint | {SHARDED_KEY: self._files_key} if self._strategy.is_global_zero else {}
         live = self._live(list(self._strategy.optimizers) if OPTIMIZERS in checkpoint else None)
         self._by_path.save(values, filepath, checkpoint["global_step"], live)
 
@@ -72,7 +73,7 @@ class Shards(OnAllRanks):
         skip = [] if optimizers else [OPTIMIZERS]
         if self._by_path.restore(path, lambda ref: connector.read(state, ref, skip=skip, rest=True)) is None:
             return dict(load_file(path))
-        return {key: value for key, value in state.items() if key not in (WEIGHTS, OPTIMIZERS, FOLDER_KEY, FSDP_KEY)}
+        return {key: value for key, value in state.items() if key not in (WEIGHTS, OPTIMIZERS, FOLDER_KEY, SHARDED_KEY)}
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         return self.load(checkpoint_path, lambda path: self._stock("load_checkpoint", path, weights_only))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import sys
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -87,16 +88,21 @@ class Split:
                     found |= {(name, number, key): value for key, value in state.items()}
         return {key: value for key, value in found.items() if _memory(value)}
 
-    def _shared_out(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """The entries of the checkpoint that have shared tensors, as this rank saves them."""
-        live, is_first = self._equal_everywhere(), self._strategy.is_global_zero
+    def _agree(self, checkpoint: dict[str, Any], path: Any) -> tuple[Any, int, dict[str, Any]]:
+        """Rank 0's path and step, and the checkpoint's entries that have shared tensors, as this rank saves them."""
+        strategy, step = self._strategy, checkpoint.get("global_step")
+        step = step if type(step) is int else strategy.lightning_module.global_step
+        if not self._is_ddp:
+            return path, step, {}
+        live, is_first = self._equal_everywhere(), strategy.is_global_zero
         names = {_memory(value): key for key, value in live.items()}
-        found = {path: names[key] for path, one in _tensors_in(checkpoint) if (key := _memory(one)) in names}
-        shared = {path: Replicated(live[name]) for path, name in self._strategy.broadcast(found).items()}
+        found = {keys: names[key] for keys, one in _tensors_in(checkpoint) if (key := _memory(one)) in names}
+        path, step, found = strategy.broadcast((path, step, found))
+        shared = {keys: Replicated(live[name]) for keys, name in found.items()}
         tree = _with(checkpoint if is_first else None, shared)
         if OPTIMIZERS in tree and not is_first:
             tree[OPTIMIZERS] = [tree[OPTIMIZERS].get(number, {}) for number in range(max(tree[OPTIMIZERS]) + 1)]
-        return {key: Agreed(Verbatim(tree[key])) for key in dict.fromkeys(path[0] for path in shared)}
+        return path, step, {key: Agreed(Verbatim(tree[key])) for key in dict.fromkeys(keys[0] for keys in shared)}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         strategy, module = self._strategy, self._strategy.lightning_module
@@ -113,17 +119,10 @@ class Split:
             self._by_path.connector.act_alone()
             type(strategy).save_checkpoint(strategy, checkpoint, filepath, storage_options)
             return
-        shared = self._shared_out(checkpoint) if self._is_ddp else {}
-        values = {key: value for key, value in checkpoint.items() if key not in shared and strategy.is_global_zero}
-        step = strategy.broadcast(checkpoint.get("global_step")) if self._is_ddp else checkpoint.get("global_step")
+        path, step, shared = self._agree(checkpoint, filepath)
+        stepped = functools.partial(Stepped, modules=[module], optimizers=list(strategy.optimizers))
         with self.together():
-            self._by_path.save(
-                values,
-                strategy.broadcast(filepath),
-                step if type(step) is int else module.trainer.global_step,
-                shared,
-                mark=lambda value: Stepped(value, [module], list(strategy.optimizers)),
-            )
+            self._by_path.save(checkpoint if strategy.is_global_zero else {}, path, step, shared, stepped)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         strategy, connector, state = self._strategy, self._by_path.connector, dict[str, Any]()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from . import packages
+from .paths import WEIGHTS
 from .sharded import OnAllRanks, Shards
 from .split import Split
 
@@ -16,7 +17,7 @@ def _choose(trainer: Any, plugin: Any) -> Split | OnAllRanks | None:
             from .partitioned import Partitioned
 
             return Partitioned(strategy, by_path)
-        return Shards(strategy, by_path, is_fsdp1=isinstance(strategy, stock.FSDPStrategy))
+        return Shards(strategy, by_path, files_key="model" if isinstance(strategy, stock.FSDPStrategy) else WEIGHTS)
     # A subclass that has its own say in saving or loading keeps it.
     is_stock = all(getattr(type(strategy), name) is getattr(stock.Strategy, name) for name in plugin.METHODS)
     if not (is_stock and plugin.is_unchanged and isinstance(strategy, stock.DDPStrategy | stock.SingleDeviceStrategy)):

@@ -76,7 +76,8 @@ def save(
 
     `content_metadata` comes back from `load` under that key. The other arguments are `Checkpointer.save`'s.
     """
-    Connector(ckpt)
+    if not isinstance(ckpt, Checkpointer):
+        raise TypeError(f"the first argument must be a ckptd.Checkpointer, not a {type(ckpt).__name__}.")
     # The sidecar checks that the pieces fit together, which spares Megatron's own check and its collectives.
     sharded, common = save_preprocess(_own_copy(sharded_state_dict), validate_access_integrity=False)
     tensors, objects = _by_key(sharded)

@@ -214,11 +214,16 @@ def saved_or_found(address, folder, layout, run, saves):
     return seen[saves]
 
 
-@pytest.mark.parametrize("lora", ["", " lora"])
-def test_fsdp2_resumes_on_another_number_of_ranks(shared_sidecar, launch, connect, run, tmp_path, lora):
-    expected, _ = launch(saved_or_found, shared_sidecar.address, tmp_path, f"fsdp2{lora}", run, True, ranks=2).results()
-    job = launch(saved_or_found, shared_sidecar.address, tmp_path, f"fsdp2{lora}", run, False, ranks=3)
-    assert job.results() == [expected] * 3
+@pytest.mark.parametrize(
+    ("saver", "layout"),
+    [("fsdp2", "fsdp2"), ("fsdp2 lora", "fsdp2 lora"), ("fsdp2", "ddp"), ("ddp lora", "fsdp2 lora")],
+)
+def test_a_job_resumes_on_another_number_of_ranks(shared_sidecar, launch, run, tmp_path, saver, layout):
+    expected, _ = launch(saved_or_found, shared_sidecar.address, tmp_path, saver, run, True, ranks=2).results()
+    assert (
+        launch(saved_or_found, shared_sidecar.address, tmp_path, layout, run, False, ranks=3).results()
+        == [expected] * 3
+    )
 
 
 def wide(address, folder, layout):

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import callbacks, strategies
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import ckptd
 import ckptd.lightning as adapter
@@ -32,6 +33,10 @@ class Model(L.LightningModule):
         self.save_hyperparameters()
         torch.manual_seed(seed)
         self.net = nn.Sequential(nn.Linear(8, width), nn.BatchNorm1d(width) if norm else nn.Tanh(), nn.Linear(width, 8))
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch):
         return (self.net(batch) - batch).square().mean()
@@ -56,7 +61,7 @@ def strategy(name):
         return strategies.DeepSpeedStrategy(stage=int(name[4]), **sizes, overlap_comm=False)
     if name == "fsdp":
         return strategies.FSDPStrategy(auto_wrap_policy={nn.Linear}, state_dict_type="sharded")
-    return name
+    return strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if name == "fsdp2" else name
 
 
 def trainer(name, folder, ckpt=None, *more, epochs=4, saving=(), **options):
@@ -79,9 +84,8 @@ def fitted(job, model, path=None):
 
     def look(job, model):
         found.update(on_cpu.whole_weights(job.strategy.model))
-        assert on_cpu.is_sharded(job.strategy.model) == (
-            job.strategy.__class__ is strategies.FSDPStrategy or getattr(job.strategy, "zero_stage_3", False)
-        )
+        shards = isinstance(job.strategy, strategies.FSDPStrategy | strategies.ModelParallelStrategy)
+        assert on_cpu.is_sharded(job.strategy.model) == (shards or getattr(job.strategy, "zero_stage_3", False))
 
     job.callbacks.insert(0, callbacks.LambdaCallback(on_train_end=look))
     job.fit(model, data(), ckpt_path=path)
@@ -117,7 +121,7 @@ def every_way_on(address, folder, name):
     }
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp2", "zero2", "zero3"])
 def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, launch, tmp_path, name):
     sidecar = serve(store=embedded())
     first = launch(unbroken_then_killed, sidecar.address, tmp_path, name, ranks=2)

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 import ckptd
-from support.processes import ROOT, cli, die, error_of
+from support.processes import MEGATRON, ROOT, cli, die, error_of
 from support.states import assert_same, raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("megatron")]
-PRELOAD = ("support.cpu_megatron", "ckptd.megatron")
+PRELOAD = MEGATRON
 
 
 class Job:

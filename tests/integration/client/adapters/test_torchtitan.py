@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 import ckptd
-from support.processes import ROOT, cli, die, error_of
+from support.processes import ROOT, TITAN, cli, die, error_of
 from support.states import raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torchtitan")]
-PRELOAD = ("support.cpu_titan", "ckptd.torchtitan")
+PRELOAD = TITAN
 
 
 def build(folder, *, steps=6, seed=0, parallelism=(), ours=None, **checkpoint):
