@@ -41,9 +41,9 @@ class _Attachment:
         self._tokenizer = tokenizer
         self._serving: dict[str, Any] | None = None
         self._load = accelerator.load_state
-        # The step of the run's latest, which the next save may not be below.
-        self._step: int | None = None
-        # An earlier checkpoint that has been loaded. Whether training goes on from it shows at the next save.
+        # The run's, whose step the next save may not be below.
+        self._latest: Checkpoint | None = None
+        # An earlier one that has been loaded. Whether training goes on from it shows at the next save.
         self._earlier: Checkpoint | None = None
         if self._parts.is_deepspeed:
             # DeepSpeed is optional, and slow to import.
@@ -58,7 +58,7 @@ class _Attachment:
             found.resume()
             self._prepare()
             return None
-        self._step = latest.step
+        self._latest = latest
         if (about := self._connector.peek("latest", _ABOUT)) is not None:
             root = self._accelerator.project_dir if about["is_in_project"] else os.curdir
             if root is not None and self._accelerator.is_local_main_process:
@@ -93,13 +93,16 @@ class _Attachment:
             self._connector.prepare(self._parts.tensors(self._accelerator._models) | self._for_export())
 
     def _next_step(self, folder: Folder) -> int:
-        """The folder's number. It goes back to a checkpoint that was loaded only if that passes steps again."""
-        number, last = folders.number_in(folder.path), self._step
+        """The folder's number. The run goes back to a checkpoint that was loaded only if steps are being redone."""
+        number, latest = folders.number_in(folder.path), self._latest
         earlier, self._earlier = self._earlier, None
-        if earlier and number is not None and last is not None and earlier.step <= number <= last:
+        last = latest.step if latest else 0
+        if number is None:
+            return last + 1
+        if earlier and latest and earlier.step < number and (number < last or folder.alias in latest.aliases):
             self._connector.go_back(earlier)
-            last = earlier.step
-        return max(number, last or 0) if number is not None else (last or 0) + 1
+            return number
+        return max(number, last)
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
         accelerator, config = self._accelerator, self._config
@@ -125,8 +128,8 @@ class _Attachment:
         state |= {_ABOUT: self._about(folder, names)} if accelerator.is_main_process else {}
         # Retention and `persist_every` know nothing of folders, but they respect a tag.
         tags = [folder.alias] * folder.is_for_best
-        self._ckpt.save(step, state, tags=tags, aliases=dict.fromkeys([folder.alias, folder.short_alias]))
-        self._step = step
+        aliases = tuple(dict.fromkeys([folder.alias, folder.short_alias]))
+        self._latest = self._ckpt.save(step, state, tags=tags, aliases=aliases).checkpoint
         config.iteration += 1
         if config.automatic_checkpoint_naming and config.total_limit is not None and accelerator.is_local_main_process:
             folders.remove_oldest(folder.path.parent, config.total_limit)
@@ -176,22 +179,18 @@ class _Attachment:
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **kwargs: Any) -> None:
         self._set_limit()
-        loaded = None
-        if isinstance(source := self._resolve(input_dir), Path):
-            self._load(str(source), load_kwargs, **kwargs)
-            folder = source
+        source, onward = self._resolve(input_dir), self._connector.find()
+        self._earlier = None
+        if isinstance(source, Path):
+            self._load(str(folder := source), load_kwargs, **kwargs)
         else:
             kwargs.pop("map_location", None)
             is_named = input_dir is not None and not os.fspath(input_dir).startswith(_PREFIX)
             loaded, folder = self._read(source, Path(input_dir).expanduser() if is_named else None, kwargs)
-        latest = (onward := self._connector.find()).checkpoint
-        if source == "latest" and loaded and loaded.checkpoint and latest and loaded.checkpoint.id != latest.id:
-            # The latest is damaged.
-            latest = (onward := loaded).checkpoint
-        least = onward.resume()
-        self._step = least if latest else None
-        is_earlier = loaded and loaded.checkpoint and latest and loaded.checkpoint.id != latest.id
-        self._earlier = loaded.checkpoint if loaded and is_earlier else None
+            # If "latest" is damaged, the one that stood in for it is where the run goes on.
+            onward, self._earlier = (loaded, None) if source == "latest" else (onward, loaded.checkpoint)
+        onward.resume()
+        self._latest = onward.checkpoint
         if self._config.automatic_checkpoint_naming and folder.name.startswith(AUTOMATIC):
             self._config.iteration = max(self._config.iteration, (folders.number_in(folder) or 0) + 1)
         self._prepare()
