@@ -81,7 +81,7 @@ class Connector:
         self._ckpt._change_settings(self._ckpt._policy, "local")
 
     def act_together(self) -> None:
-        """Undo `act_alone`, before anything has been saved or read."""
+        """Undo `act_alone`. If a rank has saved alone, all must resume before they save together."""
         if self._ckpt._process_group == "local":
             self._ckpt._change_settings(self._ckpt._policy, None)
 

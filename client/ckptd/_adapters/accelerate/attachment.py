@@ -9,12 +9,13 @@ from typing import Any
 import accelerate
 import torch
 
-from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, Replicated, StateMismatch
+from ckptd import RNG, Checkpoint, Checkpointer, CkptdError, NotFound, Replicated, StateMismatch
 from ckptd.adapter import Connector, Found, check_hooks
 
 from ..huggingface.serving import KEY as SERVING
 from ..huggingface.serving import serving_files
 from . import folders, hooks
+from .callers import Callers
 from .folders import AUTOMATIC, Folder
 from .parts import Parts, keyed
 
@@ -38,6 +39,8 @@ class _Attachment:
         self._accelerator = accelerator
         self._ckpt, self._connector = ckpt, Connector(ckpt)
         self._parts, self._hooks = Parts(accelerator), hooks.Hooks(accelerator)
+        self._connector.act_together()
+        self._callers = Callers(self._connector.timeout) if accelerator.num_processes > 1 else None
         self._tokenizer = tokenizer
         self._serving: dict[str, Any] | None = None
         self._load = accelerator.load_state
@@ -53,17 +56,20 @@ class _Attachment:
             partitions.check_config(accelerator.state.deepspeed_plugin.deepspeed_config)
 
     def begin(self) -> Checkpoint | None:
+        accelerator, run, project = self._accelerator, self._connector.run, self._accelerator.project_dir
         self._set_limit()
-        if (latest := (found := self._connector.find()).checkpoint) is None:
+        self._latest = latest = (found := self._connector.find()).checkpoint
+        about = latest and self._connector.peek("latest", _ABOUT)
+        if accelerator.is_local_main_process:
+            parents = [Path(), *([Path(project), Path(project, "checkpoints")] if project else [])]
+            root = project if about and about["is_in_project"] else os.curdir
+            if latest and about and root and (path := folders.put_back(about["folder"], root, run, latest)):
+                parents.append(path.parent)
+            folders.clear_lost(parents, project, run, [*self._ckpt.checkpoints(), latest] if latest else [])
+        accelerator.wait_for_everyone()
+        if latest is None:
             found.resume()
             self._prepare()
-            return None
-        self._latest = latest
-        if (about := self._connector.peek("latest", _ABOUT)) is not None:
-            root = self._accelerator.project_dir if about["is_in_project"] else os.curdir
-            if root is not None and self._accelerator.is_local_main_process:
-                folders.put_back(about["folder"], root)
-            self._accelerator.wait_for_everyone()
         return latest
 
     @property
@@ -110,30 +116,41 @@ class _Attachment:
             output_dir = os.path.join(config.project_dir, "checkpoints", f"{AUTOMATIC}{config.iteration}")
         if output_dir is None:
             raise ValueError("save_state needs a folder, unless the project has automatic_checkpoint_naming.")
+        folder = Folder.of(output_dir, config.project_dir)
+        # With automatic names, or with shards, Accelerate itself needs every rank to call.
+        is_optional = not (config.automatic_checkpoint_naming or self._parts.are_sharded)
+        if not (self._callers and is_optional) or self._callers.are_all_here(folder.short_alias):
+            self._save(folder, kwargs, alone=False)
+        elif accelerator.is_main_process:
+            self._connector.act_alone()
+            self._save(folder, kwargs, alone=True)
+        else:
+            self._hooks.save(folder.path, accelerator._models, alone=True)
+        config.iteration += 1
+        if config.automatic_checkpoint_naming and config.total_limit is not None and accelerator.is_local_main_process:
+            folders.remove_oldest(config.project_dir, config.total_limit)
+        return folder.path
+
+    def _save(self, folder: Folder, kwargs: dict[str, Any], *, alone: bool) -> None:
+        accelerator = self._accelerator
         self._set_limit()
         self._connector.check_can_save("Call load_state() first")
-        folder = Folder.of(output_dir, config.project_dir)
-        step = self._next_step(folder)
-        folder.path.mkdir(parents=True, exist_ok=True)
-        state: dict[str, Any] = {}
+        step, state = self._next_step(folder), dict[str, Any]()
         for suffix, one in self._engines().items():
             files = one.capture({"tag": f"pytorch_model{suffix}"}, **kwargs)
             state |= self._weights.of(one.engine, f"model{suffix}", frozen=not kwargs.get("exclude_frozen_parameters"))
             state |= files
         # As in Accelerate, hooks get no say over a sharded model.
         is_sharded = self._parts.is_fsdp or self._parts.is_deepspeed
-        models, files, names = self._hooks.save(folder.path, [] if is_sharded else accelerator._models)
+        models, files, names = self._hooks.save(folder.path, [] if is_sharded else accelerator._models, alone=alone)
         state |= self._parts.tensors(accelerator._models if self._parts.is_fsdp else models)
         state |= self._parts.the_rest() | files | self._for_export()
         state |= {_ABOUT: self._about(folder, names)} if accelerator.is_main_process else {}
-        # Retention and `persist_every` know nothing of folders, but they respect a tag.
-        tags = [folder.alias] * folder.is_for_best
         aliases = tuple(dict.fromkeys([folder.alias, folder.short_alias]))
-        self._latest = self._ckpt.save(step, state, tags=tags, aliases=aliases).checkpoint
-        config.iteration += 1
-        if config.automatic_checkpoint_naming and config.total_limit is not None and accelerator.is_local_main_process:
-            folders.remove_oldest(folder.path.parent, config.total_limit)
-        return folder.path
+        self._latest = self._ckpt.save(step, state, tags=folder.tags, aliases=aliases).checkpoint
+        folder.path.mkdir(parents=True, exist_ok=True)
+        if accelerator.is_local_main_process:
+            folders.mark(folder.path, self._connector.run, self._latest)
 
     def _about(self, folder: Folder, hook_files: list[str]) -> dict[str, Any]:
         accelerator = self._accelerator
@@ -142,6 +159,7 @@ class _Attachment:
             "is_in_project": folder.is_in_project,
             "hook_files": hook_files,
             "step": accelerator.step,
+            "ranks": accelerator.num_processes,
             "registered": len(accelerator._custom_objects),
             "deepspeed": self._parts.is_deepspeed,
             # For an export of Accelerate's own files.
@@ -160,11 +178,9 @@ class _Attachment:
         if asked is None:
             if self._look_up("latest"):
                 return "latest"
-            own = folders.numbered(Path(self._config.project_dir or "", "checkpoints"), f"{AUTOMATIC}0")
-            if self._config.automatic_checkpoint_naming:
-                for _, path in sorted(own, reverse=True):
-                    if folders.has_stock_files(path):
-                        return path
+            own = folders.automatic(self._config.project_dir) if self._config.automatic_checkpoint_naming else []
+            if with_files := list(filter(folders.has_stock_files, own)):
+                return with_files[-1]
             raise _NoSuchFolder(f"run {run!r} has no checkpoints yet. attach() returns None then, so test its result.")
         if (text := os.path.expanduser(str(asked))).startswith(_PREFIX):
             return text.removeprefix(_PREFIX)
@@ -178,6 +194,7 @@ class _Attachment:
         raise _NoSuchFolder(f"{text} is neither a folder of Accelerate's files nor a checkpoint of run {run!r}. {hint}")
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **kwargs: Any) -> None:
+        self._connector.act_together()
         self._set_limit()
         source, onward = self._resolve(input_dir), self._connector.find()
         self._earlier = None
@@ -230,7 +247,7 @@ class _Attachment:
         def fill() -> Found:
             if not is_sharded:
                 self._hooks.load(folder, {name: one.value for name, one in files.items()}, models)
-            return self._fill(ref, checkpoint, accelerator._models if self._parts.is_fsdp else models, kwargs)
+            return self._fill(ref, checkpoint, about, accelerator._models if self._parts.is_fsdp else models, kwargs)
 
         steps = [read_files] if about["hook_files"] else []
         steps += [lambda: self._read_partitions(ref, kwargs)] if self._parts.is_deepspeed else []
@@ -257,11 +274,16 @@ class _Attachment:
             one.apply(found.checkpoint, state, **kwargs)
         return found
 
-    def _fill(self, ref: Any, checkpoint: Checkpoint, models: list[Any], kwargs: dict[str, Any]) -> Found:
-        resized = checkpoint.world_size != self._accelerator.num_processes
-        if resized and self._accelerator.is_main_process:
+    def _fill(
+        self, ref: Any, checkpoint: Checkpoint, about: dict[str, Any], models: list[Any], kwargs: dict[str, Any]
+    ) -> Found:
+        ranks, is_first = self._accelerator.num_processes, self._accelerator.is_main_process
+        state = self._parts.to_fill(models, resized=checkpoint.world_size != ranks)
+        if about["ranks"] != ranks and is_first:
             log.warning("the number of ranks has changed, so the random generators are not restored")
-        state = self._parts.to_fill(models, resized=resized)
+        elif is_first:
+            # It may have saved alone.
+            state["rng"] = RNG()
         # Arguments for load_state_dict, such as strict=False. Accelerate ignores them for a sharded model.
         lenient = keyed("model", models) if kwargs and not self._parts.is_fsdp else {}
         found = self._connector.read(state := state | dict.fromkeys(lenient), ref)

@@ -12,11 +12,17 @@ from accelerate.utils import gather_object
 from ckptd import Corrupt
 from ckptd.adapter import Agreed
 
+from .folders import MARKER
+
 KEY = "hook_files"
 
 
 def _survey(folder: Path) -> dict[str, tuple[int, ...]]:
-    stats = {os.path.relpath(path, folder): path.stat() for path in folder.rglob("*") if path.is_file()}
+    stats = {
+        os.path.relpath(path, folder): path.stat()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != MARKER
+    }
     return {name: (stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()}
 
 
@@ -35,21 +41,26 @@ class Hooks:
     def _speaks_for_node(self) -> bool:
         return bool(self._accelerator.is_local_main_process)
 
-    def save(self, folder: Path, models: list[Any]) -> tuple[list[Any], dict[str, Any], list[str]]:
+    def save(self, folder: Path, models: list[Any], *, alone: bool) -> tuple[list[Any], dict[str, Any], list[str]]:
         """Returns what rank 0's hooks have left of `models`, this rank's share of the files, and all their names.
 
         In place of a model whose weights they have changed, rank 0 gets those, and any other rank `None`.
+        A rank that is `alone` waits for no other.
         """
         accelerator = self._accelerator
         if not (hooks := list(accelerator._save_model_state_pre_hook.values())):
             return models, {}, []
         weights = [accelerator.get_state_dict(model, unwrap=False) for model in models]
         given = [(some, dict(some)) for some in weights]
+        folder.mkdir(parents=True, exist_ok=True)
         before = _survey(folder) if self._speaks_for_node else {}
-        accelerator.wait_for_everyone()
+        meet = (lambda: None) if alone else accelerator.wait_for_everyone
+        meet()
         for hook in hooks:
             hook(accelerator._models, weights, str(folder))
-        accelerator.wait_for_everyone()
+        meet()
+        if alone and not accelerator.is_main_process:
+            return [], {}, []
         known = self._known[1] if self._known[0] == os.path.abspath(folder) else set()
         after = _survey(folder) if self._speaks_for_node else {}
         written = [name for name, mark in after.items() if name in known or before.get(name) != mark]
@@ -61,7 +72,8 @@ class Hooks:
                     return number
             return None
 
-        everyone = gather_object([(list(map(source, weights)), written)])
+        everyone = [(list(map(source, weights)), written)]
+        everyone = everyone if alone else gather_object(everyone)
         # On a shared disk every node sees every file.
         owners = {name: rank for rank, (_, names) in reversed(list(enumerate(everyone))) for name in names}
         files = {name: Agreed(_mapped(folder / name)) for name in written if owners[name] == accelerator.process_index}

@@ -34,6 +34,10 @@ def _any_sharded(values: Iterable[Any]) -> bool:
     return any(isinstance(value, DTensor) for value in values)
 
 
+def _is_sharded(optimizer: Any) -> bool:
+    return hasattr(optimizer, "consolidate_state_dict") or _any_sharded(_parameters(optimizer))
+
+
 class Parts:
     """What is sharded or under DDP is saved by all ranks. Anything else is rank 0's, as in Accelerate's files."""
 
@@ -50,6 +54,14 @@ class Parts:
             wrappers = [one for one in objects if issubclass(type(one), DistributedDataParallel)]
             self._wrappers[model] = next((weakref.ref(one) for one in wrappers if one.module is model), None)
         return (reference := self._wrappers[model]) and reference()
+
+    @property
+    def are_sharded(self) -> bool:
+        """Whether no one rank has everything."""
+        if self.is_fsdp or self.is_deepspeed:
+            return True
+        firsts = (next(model.parameters(), None) for model in self._accelerator._models)
+        return _any_sharded(firsts) or any(map(_is_sharded, self._optimizers.values()))
 
     @property
     def _optimizers(self) -> dict[str, Any]:
@@ -85,9 +97,7 @@ class Parts:
             elif is_first:
                 state[key] = model
         for key, optimizer in self._optimizers.items():
-            is_sharded = (
-                self.is_fsdp or hasattr(optimizer, "consolidate_state_dict") or _any_sharded(_parameters(optimizer))
-            )
+            is_sharded = self.is_fsdp or _is_sharded(optimizer)
             if is_first or is_sharded or not everyones.isdisjoint(map(id, _parameters(optimizer))):
                 state[key] = optimizer
         return state

@@ -115,7 +115,8 @@ class TrainerMixin(_Base):
         """`resume_from_checkpoint` may be `True`, which starts a new run afresh, a ref, or a folder of files."""
         if trial is not None:
             raise CkptdError("a hyperparameter search needs a run for each trial. Use the stock Trainer for it.")
-        wanted = None if resume_from_checkpoint is False else resume_from_checkpoint
+        # From a command line it comes as text.
+        wanted = {"true": True, "false": None}.get(str(resume_from_checkpoint).lower(), resume_from_checkpoint)
         self._set_limit()
         self._way = ways.choose(self, self.checkpointer)
         with tempfile.TemporaryDirectory(prefix="ckptd-") as folder:

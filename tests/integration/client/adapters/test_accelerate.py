@@ -1,5 +1,6 @@
 """The Accelerate adapter, with a real Accelerator. Its own folders say what is right."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -14,11 +15,18 @@ from torch import nn
 
 import ckptd
 import ckptd.accelerate as adapter
+from ckptd._adapters.accelerate import callers
 from support import on_cpu
-from support.processes import FRAMEWORKS, cli, die, error_of, flip
+from support.processes import FRAMEWORKS, PATIENCE, cli, die, error_of, eventually, flip
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 PRELOAD = FRAMEWORKS
+
+
+@pytest.fixture(autouse=True)
+def _no_state_left_behind():
+    yield
+    on_cpu.forget_accelerate()
 
 
 class Progress:
@@ -48,6 +56,8 @@ class Script:
 
     def __init__(self, layout, folder, ckpt=None, seed=0, width=33, **project):
         on_cpu.forget_accelerate()
+        # However busy the machine is, a rank that calls is waited for.
+        callers._PATIENCE = PATIENCE
         accelerate.PartialState(cpu=True, **{"backend": "gloo"} if dist.is_initialized() else {})
         self.accelerator = accelerator = accelerate.Accelerator(
             project_config=ProjectConfiguration(str(folder), **project),
@@ -130,7 +140,8 @@ def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, l
     assert first.process.returncode == -9 or "SIGKILL" in first.output, first.output[-6000:]
     expected = json.loads((tmp_path / "report-0").read_text())
     assert [str(path.relative_to(tmp_path)) for path in (tmp_path / "old").glob("*/**/*")] == [
-        "old/checkpoints/checkpoint_1"
+        "old/checkpoints/checkpoint_1",
+        "old/checkpoints/checkpoint_1/saved-by-ckptd.txt",
     ]
     sidecar.restart(wipe=True)
     where = tmp_path / "export", "--format", "files", "--store", sidecar.store
@@ -219,14 +230,71 @@ def test_hooks_have_their_say_and_their_files_come_back(shared_sidecar, embedded
     assert ours == theirs
 
 
-def test_a_script_that_resumes_from_the_last_folder_that_it_sees(connect, tmp_path):
-    first = Script("alone", tmp_path / "old", connect())
-    expected = first.train(5, first.saving)
-    # This one was lost with its node.
-    (tmp_path / "new/step_6").mkdir(parents=True)
-    script = Script("alone", tmp_path / "new", connect(), seed=1)
-    assert (script.latest.step, os.listdir(tmp_path / "new")) == (4, ["step_4"])
-    assert script.resume(tmp_path / "new/step_4", until=5) == expected
+def main_process_only(address, folder, run):
+    results = []
+    for place, ckpt in ((f"{folder}/files", None), (f"{folder}/run", ckptd.Checkpointer(run, address=address))):
+        script = with_hooks(Script("ddp", place, ckpt), "writes")
+        # All ranks make the first save, and then only rank 0 does.
+        script.train(2, script.saving)
+        callers._PATIENCE = 0.1
+        script.train(7, script.saving if dist.get_rank() == 0 else lambda step: None)
+        script.accelerator.wait_for_everyone()
+        torch.manual_seed(dist.get_rank())
+        script.accelerator.load_state(f"{place}/step_6")
+        results.append(script.train(8, script.saving))
+    return results
+
+
+def test_the_main_process_may_save_alone(shared_sidecar, launch, connect, run, tmp_path):
+    job = launch(main_process_only, shared_sidecar.address, tmp_path, run, ranks=2)
+    for with_files, with_ckptd in job.results():
+        assert with_ckptd == with_files
+    assert job.output.count("rank 0 copies everything by itself") == 1
+    assert "number of ranks has changed" not in job.output
+    assert [(c.step, c.world_size, c.abandoned) for c in connect().checkpoints()] == [
+        (2, 2, False),
+        *((step, 1, False) for step in (4, 6, 8)),
+    ]
+
+
+@pytest.mark.parametrize("durable", [[], ["step_2"]])
+def test_the_folders_of_lost_saves_are_taken_away(serve_s3, proxy, tmp_path, durable):
+    sidecar, out = serve_s3(), tmp_path / "out"
+    first = Script("alone", out, ckpt := sidecar.client())
+    if durable:
+        first.train(2, first.saving)
+        ckpt.flush()
+    hold = proxy.hold()
+    first.accelerator.save_state(out / "epoch_1")
+    with_hooks(first, "writes").accelerator.save_state(out / "step_4")
+    eventually(lambda: ckpt.get().step == 4)
+    sidecar.kill(wipe=True)
+    with contextlib.suppress(ckptd.CkptdError):
+        ckpt.close(timeout=0)
+    hold.lift()
+    Script("alone", out, sidecar.start().client())
+    (lost,) = out.glob(".lost-step_4-*")
+    assert (lost / "net/weights.pt").exists()
+    assert sorted(os.listdir(out)) == [lost.name, *durable]
+
+
+@pytest.mark.parametrize("project", ["new", "elsewhere"])
+def test_a_script_that_resumes_from_the_last_folder_that_it_sees(connect, tmp_path, project):
+    first, out = Script("alone", tmp_path / project, connect()), tmp_path / "new"
+    expected = first.train(5, lambda step: step % 2 or first.accelerator.save_state(out / f"step_{step}"))
+    shutil.rmtree(out)
+    out.mkdir()
+    script = Script("alone", tmp_path / project, connect(), seed=1)
+    assert (script.latest.step, os.listdir(out)) == (4, ["step_4"])
+    assert script.resume(out / "step_4", until=5) == expected
+
+
+def test_names_as_people_give_them(connect, tmp_path):
+    script = Script("alone", tmp_path, ckpt := connect(keep_last=1))
+    for name in ("best_epoch_0", "best_epoch_3", "step_100_loss_0.4321", "epoch=7-step=200-seed42", "20261229120000"):
+        script.accelerator.save_state(tmp_path / name)
+    ckptd.adapter.Connector(ckpt).finish()
+    assert [(c.step, c.tags) for c in ckpt.checkpoints()] == [(3, ("best_epoch",)), (201, ())]
 
 
 def test_folders_behave_as_folders(connect, tmp_path):

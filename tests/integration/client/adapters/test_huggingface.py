@@ -136,7 +136,7 @@ def test_a_job_that_saved_to_files_goes_on(connect, tmp_path):
     (stock := make(transformers.Trainer, tmp_path / "whole")).train()
     make(transformers.Trainer, tmp_path / "half", callbacks=[Stop()]).train()
     job = make(adapter.Trainer, tmp_path / "half", checkpointer=connect(persist_every=3600))
-    job.train(True)
+    job.train("True")
     assert weights(job.model) == weights(stock.model)
     assert [(c.step, c.status) for c in connect().checkpoints()] == [(8, "durable"), (10, "durable")]
 
