@@ -11,7 +11,7 @@ from ckptd_proto import text
 from .._checkpointer import Checkpointer
 from .._state import subclasses
 from .._state.saved import Cursor
-from . import casting, framework_files
+from . import casting
 from .model_folder import ModelFolder
 from .outputs import Outputs
 from .source import OnProgress, Source, number_parameters
@@ -44,6 +44,9 @@ def export(
     with client.open(checkpoint.id) as reader, outputs.writing():
         source = Source(reader, rank, outputs, on_progress, allow_pickle=client.allow_pickle)
         if format == "files":
+            # It needs torch.distributed.checkpoint, which is slow to import.
+            from . import framework_files
+
             framework_files.write(source, out, shard_size)
         elif format == "torch":
             _write_torch(source, source.builder.find(key or ""), out, wanted)

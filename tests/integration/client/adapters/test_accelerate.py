@@ -267,7 +267,7 @@ def test_the_folders_of_lost_saves_are_taken_away(serve_s3, proxy, tmp_path, dur
     hold = proxy.hold()
     first.accelerator.save_state(out / "epoch_1")
     with_hooks(first, "writes").accelerator.save_state(out / "step_4")
-    eventually(lambda: ckpt.get().step == 4)
+    eventually(lambda: hold.fired and any(c.step == 4 and c.status == "buffered" for c in ckpt.checkpoints()))
     sidecar.kill(wipe=True)
     with contextlib.suppress(ckptd.CkptdError):
         ckpt.close(timeout=0)

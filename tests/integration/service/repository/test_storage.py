@@ -1,5 +1,6 @@
 """What is stored: only what changed, compressed on request, checked by `verify`, and readable without ckptd."""
 
+import contextlib
 import json
 import pty
 import re
@@ -145,12 +146,17 @@ def test_long_commands_show_a_progress_bar_on_a_terminal(embedded, tmp_path, com
     with ckptd.Checkpointer("run", store=store) as ckpt:
         ckpt.save(1, weights(1))
     terminal, device = pty.openpty()
-    with open(terminal, "rb", buffering=0) as screen, open(device, "wb") as stderr:
-        arguments = [BIN / "ckptd", command[0], "run", *command[1:], "--store", store]
-        subprocess.run(
-            arguments, stderr=stderr, stdout=subprocess.DEVNULL, cwd=tmp_path, check=True, env={"TERM": "xterm"}
+    arguments, shown = [BIN / "ckptd", command[0], "run", *command[1:], "--store", store], b""
+    with open(device, "wb") as stderr:
+        process = subprocess.Popen(
+            arguments, stderr=stderr, stdout=subprocess.DEVNULL, cwd=tmp_path, env={"TERM": "xterm"}
         )
-        assert re.search(rf"{verb}.*1\.0/1\.0 MiB", screen.read(1 << 16).decode(errors="replace"))
+    # The slower the machine, the more frames there are. A terminal that has no writer left raises.
+    with open(terminal, "rb", buffering=0) as screen, contextlib.suppress(OSError):
+        while more := screen.read(1 << 16):
+            shown += more
+    assert process.wait() == 0
+    assert re.search(rf"{verb}.*1\.0/1\.0 MiB", shown.decode(errors="replace"))
 
 
 def two_ranks(address, run):
