@@ -280,8 +280,9 @@ def test_the_folders_of_lost_saves_are_taken_away(serve_s3, proxy, tmp_path, dur
 
 @pytest.mark.parametrize("project", ["new", "elsewhere"])
 def test_a_script_that_resumes_from_the_last_folder_that_it_sees(connect, tmp_path, project):
-    first, out = Script("alone", tmp_path / project, connect()), tmp_path / "new"
+    first, out = Script("alone", tmp_path / project, ckpt := connect()), tmp_path / "new"
     expected = first.train(5, lambda step: step % 2 or first.accelerator.save_state(out / f"step_{step}"))
+    ckpt.close()
     shutil.rmtree(out)
     out.mkdir()
     script = Script("alone", tmp_path / project, connect(), seed=1)
@@ -341,10 +342,11 @@ def test_nothing_of_a_damaged_checkpoint_is_mixed_into_the_one_before(serve, tmp
 
 
 def test_mistakes_are_named(connect, tmp_path):
-    script = Script("alone", tmp_path / "a", connect())
+    script = Script("alone", tmp_path / "a", ckpt := connect())
     with pytest.raises(FileNotFoundError, match=r"attach\(\) returns None"):
         script.accelerator.load_state()
     script.train(2, script.saving)
+    ckpt.flush()
     assert "Call attach() once" in error_of(lambda: adapter.attach(script.accelerator, connect()))
     again = Script("alone", tmp_path / "b", connect()).accelerator
     assert "RunExists" in error_of(lambda: again.save_state(tmp_path / "b/step_4"))
