@@ -5,6 +5,7 @@ from ._adapting.frameworks import as_name, check_hooks, local_state_dict, needin
 from ._adapting.parts import PartReader
 from ._saving.arguments import SaveArguments
 from ._saving.subprocess_saver import SubprocessSaver
+from ._state.optimizer import innermost
 from ._state.sharded import Agreed, IfSaved, Stepped, Verbatim, flat_pieces
 from ._state.subclasses import has_subclass, plain_weight
 
@@ -22,6 +23,7 @@ __all__ = [
     "check_hooks",
     "flat_pieces",
     "has_subclass",
+    "innermost",
     "local_state_dict",
     "needing",
     "numbers_in",

@@ -8,7 +8,7 @@ from typing import Any
 from ckptd_proto import names
 
 from .._checkpointer import Checkpointer, check_fillable
-from .._exceptions import CkptdError, RunExists, StateMismatch, UnsupportedValue
+from .._exceptions import CkptdError, NotFound, RunExists, StateMismatch, UnsupportedValue
 from .._interrupts import deferring
 from .._loading.run_client import Ref, ref_text
 from .._log import log
@@ -135,6 +135,12 @@ class Connector:
         Raises `NotFound`. Unlike `get`, it sees checkpoints that are only in other nodes' buffers.
         """
         return self.read({}, ref)
+
+    def look_up(self, ref: Ref) -> Checkpoint | None:
+        """The checkpoint that `find` would find, or `None` if there is none. Every rank calls it."""
+        with contextlib.suppress(NotFound):
+            return self.find(ref).checkpoint
+        return None
 
     @deferring
     def read(

@@ -1,6 +1,5 @@
 """Takes the place of an Accelerator's `save_state` and `load_state`."""
 
-import contextlib
 import logging
 import os
 from pathlib import Path
@@ -13,7 +12,7 @@ from ckptd import RNG, Checkpoint, Checkpointer, CkptdError, NotFound, Replicate
 from ckptd.adapter import Connector, Found, check_hooks
 
 from ..huggingface.serving import KEY as SERVING
-from ..huggingface.serving import serving_files
+from ..huggingface.serving import check_tokenizer, serving_files
 from . import folders, hooks
 from .callers import Callers
 from .folders import AUTOMATIC, Folder
@@ -167,16 +166,11 @@ class _Attachment:
             "devices": torch.accelerator.device_count(),
         }
 
-    def _look_up(self, ref: str) -> Checkpoint | None:
-        with contextlib.suppress(NotFound):
-            return self._connector.find(ref).checkpoint
-        return None
-
     def _resolve(self, asked: Any) -> str | Path:
         """A ref, or a folder of Accelerate's own files."""
         run = self._connector.run
         if asked is None:
-            if self._look_up("latest"):
+            if self._connector.look_up("latest"):
                 return "latest"
             own = folders.automatic(self._config.project_dir) if self._config.automatic_checkpoint_naming else []
             if with_files := list(filter(folders.has_stock_files, own)):
@@ -184,12 +178,12 @@ class _Attachment:
             raise _NoSuchFolder(f"run {run!r} has no checkpoints yet. attach() returns None then, so test its result.")
         if (text := os.path.expanduser(str(asked))).startswith(_PREFIX):
             return text.removeprefix(_PREFIX)
-        if self._look_up((folder := Folder.of(text, self._config.project_dir)).alias):
+        if self._connector.look_up((folder := Folder.of(text, self._config.project_dir)).alias):
             return folder.alias
         if folders.has_stock_files(folder.path):
             return folder.path
         hint = f"`ckptd ls {run}` lists them, and load_state() with no folder takes the latest."
-        if self._look_up(folder.short_alias):
+        if self._connector.look_up(folder.short_alias):
             hint = f"It has a {folder.short_alias} from another folder. Load that as '{_PREFIX}{folder.short_alias}'."
         raise _NoSuchFolder(f"{text} is neither a folder of Accelerate's files nor a checkpoint of run {run!r}. {hint}")
 
@@ -299,8 +293,7 @@ def attach(accelerator: Any, ckpt: Checkpointer, *, tokenizer: Any = None) -> Ch
     """
     if not isinstance(accelerator, accelerate.Accelerator):
         raise TypeError(f"attach needs an accelerate.Accelerator, not a {type(accelerator).__name__}.")
-    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
-        raise TypeError(f"tokenizer must have save_pretrained(), which a {type(tokenizer).__name__} lacks.")
+    check_tokenizer(tokenizer)
     check_hooks("accelerate", _TESTED, accelerator, *_HOOKS)
     if "save_state" in vars(accelerator):
         raise CkptdError("this Accelerator's save_state has already been replaced. Call attach() once.")

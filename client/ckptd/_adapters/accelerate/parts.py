@@ -6,24 +6,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DeepSpeedSchedulerWrapper
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from ckptd import RNG, Replicated
-from ckptd.adapter import Agreed, Verbatim
+from ckptd.adapter import Agreed, Verbatim, innermost
 
 
 def keyed(name: str, values: Iterable[Any]) -> dict[str, Any]:
     return {f"{name}_{number}" if number else name: value for number, value in enumerate(values)}
-
-
-def _innermost(optimizer: Any) -> Any:
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
@@ -65,7 +58,7 @@ class Parts:
 
     @property
     def _optimizers(self) -> dict[str, Any]:
-        return keyed("optimizer", [] if self.is_deepspeed else map(_innermost, self._accelerator._optimizers))
+        return keyed("optimizer", [] if self.is_deepspeed else map(innermost, self._accelerator._optimizers))
 
     @property
     def _objects(self) -> dict[str, Any]:

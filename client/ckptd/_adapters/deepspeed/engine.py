@@ -1,6 +1,5 @@
 """Takes the place of an engine's `save_checkpoint` and `load_checkpoint`."""
 
-import contextlib
 import inspect
 import logging
 import os
@@ -60,11 +59,6 @@ class _Attachment:
         )
         return True
 
-    def _is_in_run(self, alias: str) -> bool:
-        with contextlib.suppress(NotFound):
-            return self._connector.find(alias).checkpoint is not None
-        return False
-
     def _load_files(self, asked: Place, *args: Any, **kwargs: Any) -> Any:
         """Load DeepSpeed's own files, for a job that has been saving to those."""
         if (named := asked.tag_in_files()) is not None and not Path(asked.path, named).is_dir():
@@ -76,7 +70,7 @@ class _Attachment:
 
     def _choose_ref(self, asked: Place, latest: Checkpoint, weights_only: bool) -> tuple[str | None, bool]:
         """The ref that stands for this place, or `None` if its files are to be read; and whether it has files."""
-        is_known = asked.alias in latest.aliases or self._is_in_run(asked.alias)
+        is_known = asked.alias in latest.aliases or self._connector.look_up(asked.alias) is not None
         # Otherwise a folder that the run doesn't know is taken for the job's own, under this launch's name.
         is_particular = weights_only or asked.is_for_best or asked.tag is not None
         has_files = is_particular and asked.has_files()

@@ -1,6 +1,5 @@
 """The Trainer under DeepSpeed."""
 
-import functools
 import logging
 from typing import Any
 
@@ -28,10 +27,6 @@ class Partitioned(Whole):
     @property
     def _partitions(self) -> partitions.Partitions:
         return partitions.Partitions(self._engine, self._ckpt)
-
-    @functools.cached_property
-    def _adapters(self) -> peft_weights.Adapters:
-        return peft_weights.Adapters(self._model)
 
     @property
     def _is_stage_3(self) -> bool:

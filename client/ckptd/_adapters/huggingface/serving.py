@@ -78,13 +78,17 @@ def _archive(folder: str, notes: list[str]) -> bytes:
     return data.getvalue().rjust(_LEAST_BYTES, b"\0")
 
 
+def check_tokenizer(tokenizer: Any) -> None:
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must have save_pretrained(), which a {type(tokenizer).__name__} lacks.")
+
+
 def serving_files(model: Any = None, tokenizer: Any = None) -> dict[str, torch.Tensor]:
     """The model's configs and code, and the tokenizer or processor with its chat template, for `ckptd export`.
 
-    Call it once, on every rank, and add the result to each state that you save. The store keeps one copy.
+    Call it once, on every rank, and add the result to each state that you save. Only two flushes upload it.
     """
-    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
-        raise TypeError(f"tokenizer must have save_pretrained(), which a {type(tokenizer).__name__} lacks.")
+    check_tokenizer(tokenizer)
     while not _is_pretrained(model) and (inner := _wrapped(model)) is not None:
         model = inner
     if (dist.is_available() and dist.is_initialized() and dist.get_rank() != 0) or not (

@@ -183,11 +183,6 @@ class TrainerMixin(_Base):
             found.resume()
         self._tell_progress(self._resumed["trainer"])
 
-    def _look_up(self, folder: str) -> Checkpoint | None:
-        with contextlib.suppress(NotFound):
-            return self._connector.find(Path(folder).name).checkpoint
-        return None
-
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         if resume_from_checkpoint != self._resume_folder:
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
@@ -222,7 +217,7 @@ class TrainerMixin(_Base):
     def _resume_best(self, best: str | None) -> None:
         if best is None or Path(best, "trainer_state.json").is_file():
             self.state.best_model_checkpoint = best
-        elif found := self._look_up(best):
+        elif found := self._connector.look_up(Path(best).name):
             self.state.best_model_checkpoint = best
             self._untagged_best = None if _BEST in found.tags else found
         elif self.is_world_process_zero():
@@ -278,7 +273,7 @@ class TrainerMixin(_Base):
         if (best / "trainer_state.json").is_file():
             super()._load_best_model()
             return
-        if self._look_up(best.name) is None:
+        if self._connector.look_up(best.name) is None:
             log.warning("%s, the best, has been deleted, so the model keeps its last weights", best.name)
         else:
             self._way.read_weights(best.name)

@@ -8,11 +8,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
 from torch.distributed.tensor import DTensor
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, Replicated, StateMismatch
-from ckptd.adapter import Connector, Found, IfSaved
+from ckptd.adapter import Connector, Found, IfSaved, innermost
 
 from . import peft_weights, serving
 
@@ -22,12 +21,6 @@ log = logging.getLogger("ckptd")
 FOR_EXPORT = serving.KEY, "stock_layout"
 WEIGHTS = "model", "other_adapters"
 RESIZED = "the number of ranks has changed, so the random generators are not restored"
-
-
-def _innermost(optimizer: Any) -> Any:
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def _detached(weights: dict[str, Any]) -> dict[str, Any]:
@@ -52,6 +45,10 @@ class Whole:
     def _is_peft(self) -> bool:
         return peft_weights.is_peft(self._model)
 
+    @functools.cached_property
+    def _adapters(self) -> peft_weights.Adapters:
+        return peft_weights.Adapters(self._model)
+
     def check(self) -> None:
         """Raise if this model can't be saved in this way."""
 
@@ -61,7 +58,7 @@ class Whole:
         return peft_weights.saved_state(self._model) if self._trainer.is_world_process_zero() else {}
 
     def _optimizer(self) -> dict[str, Any]:
-        optimizer = _innermost(self._trainer.optimizer)
+        optimizer = innermost(self._trainer.optimizer)
         return {"optimizer": Replicated(optimizer) if self._is_peft else optimizer}
 
     def _stock_layout(self) -> dict[str, Any]:
@@ -132,10 +129,6 @@ class Shards(Whole):
     def _plugin(self) -> Any:
         return getattr(self._trainer.accelerator.state, "fsdp_plugin", None)
 
-    @functools.cached_property
-    def _adapters(self) -> peft_weights.Adapters:
-        return peft_weights.Adapters(self._model)
-
     def check(self) -> None:
         if self._is_peft and self._plugin and self._plugin.fsdp_version == 1:
             raise CkptdError('ckptd saves a PEFT model under FSDP2, but not FSDP1. Set "version": 2 in fsdp_config.')
@@ -146,13 +139,13 @@ class Shards(Whole):
         return self._adapters.state(_detached) if self._is_peft else {"model": self._trainer.model_wrapped}
 
     def _optimizer(self) -> dict[str, Any]:
-        return {"optimizer": _innermost(self._trainer.optimizer)}
+        return {"optimizer": innermost(self._trainer.optimizer)}
 
     def _stock_layout(self) -> dict[str, Any]:
         layout = super()._stock_layout() | {"fsdp": self._plugin and self._plugin.state_dict_type.name}
         if self._is_peft:
             names = {id(value): name for name, value in self._model.state_dict(keep_vars=True).items()}
-            groups = _innermost(self._trainer.optimizer).param_groups
+            groups = innermost(self._trainer.optimizer).param_groups
             layout["optimizer_names"] = [names.get(id(parameter)) for group in groups for parameter in group["params"]]
             layout["weight_names"] = self._adapters.names[self._model.active_adapters[0]]
         return layout

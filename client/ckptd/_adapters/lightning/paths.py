@@ -208,18 +208,13 @@ class CheckpointsByPath:
         self._step = onward.resume()
         return found.checkpoint
 
-    def _look_up(self, ref: str) -> Checkpoint | None:
-        with contextlib.suppress(NotFound):
-            return self.connector.find(ref).checkpoint
-        return None
-
     def _find_newest(self, path: str) -> str:
         latest = self.connector.find()
         if latest.checkpoint is None:
             latest.resume()
             raise NothingToResume(f"run {self.connector.run!r} has no checkpoints yet.")
         # Where it can be, the ref is "latest", as only that falls back from damage.
-        is_earlier = path == LAST and RESUMABLE not in latest.checkpoint.aliases and self._look_up(RESUMABLE)
+        is_earlier = path == LAST and RESUMABLE not in latest.checkpoint.aliases and self.connector.look_up(RESUMABLE)
         return RESUMABLE if is_earlier else "latest"
 
     def _find(self, path: str) -> str | None:
@@ -227,14 +222,14 @@ class CheckpointsByPath:
         if path in (LAST, LATEST):
             return self._find_newest(path)
         if path == HPC:
-            if not self._look_up(_REQUEUE):
+            if not self.connector.look_up(_REQUEUE):
                 raise NothingToResume(f"run {self.connector.run!r} has no checkpoint from a requeue.")
             return _REQUEUE
         # What a callback has saved under a path has replaced any file of that name.
         for alias in (callback.alias_of(path) for callback in self.callbacks if callback.is_in_folder(path)):
-            if self._look_up(alias):
+            if self.connector.look_up(alias):
                 return str(alias)
-        if self._look_up(name := path.removeprefix(_PREFIX) if path.startswith(_PREFIX) else name_of(path)):
+        if self.connector.look_up(name := path.removeprefix(_PREFIX) if path.startswith(_PREFIX) else name_of(path)):
             return name
         listed = self.ckpt.checkpoints()[::-1]
         if gone := next((c for c in listed if c.abandoned and name in c.aliases), None):
@@ -246,7 +241,7 @@ class CheckpointsByPath:
             return None
         # A callback's files go by the ends of their paths, as its folder changes from launch to launch.
         for end in (as_name("/".join(Path(path).parts[-count:])) for count in (2, 1)):
-            if (found := self._look_up(end)) and (RESUMABLE in found.aliases or WEIGHTS_ONLY in found.aliases):
+            if (found := self.connector.look_up(end)) and (RESUMABLE in found.aliases or WEIGHTS_ONLY in found.aliases):
                 self._check_folder(path, end, found)
                 return end
         known = ", ".join(list(dict.fromkeys(name for c in listed if not c.abandoned for name in c.aliases))[:8])

@@ -1,6 +1,5 @@
 """TorchTitan's own manager, saving to a run. It still reads files as that one does."""
 
-import contextlib
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torchtitan.components import checkpointer as stock
 from torchtitan.tools import filesystem
 
-from ckptd import Checkpoint, Checkpointer, NotFound, StateMismatch
+from ckptd import Checkpointer, NotFound, StateMismatch
 from ckptd.adapter import Connector, check_hooks
 
 from . import states
@@ -70,18 +69,13 @@ class CheckpointManager(_Stock):
             self._connector.keep_newest(config.keep_latest_k or None, _ALIAS_PREFIX)
         super().__init__(config, **kwargs)
 
-    def _look_up(self, ref: str) -> Checkpoint | None:
-        with contextlib.suppress(NotFound):
-            return self._connector.find(ref).checkpoint
-        return None
-
     def _choose(self, step: int) -> str | None:
         if step != -1:
-            return f"{_ALIAS_PREFIX}{step}" if self._look_up(f"{_ALIAS_PREFIX}{step}") else None
-        if (latest := self._look_up("latest")) is None:
+            return f"{_ALIAS_PREFIX}{step}" if self._connector.look_up(f"{_ALIAS_PREFIX}{step}") else None
+        if (latest := self._connector.look_up("latest")) is None:
             return None
         # Where it can be, the ref is "latest", as only that falls back from damage.
-        return _RESUMABLE if _RESUMABLE not in latest.aliases and self._look_up(_RESUMABLE) else "latest"
+        return _RESUMABLE if _RESUMABLE not in latest.aliases and self._connector.look_up(_RESUMABLE) else "latest"
 
     @torch.no_grad()
     def load(self, step: int = -1) -> bool:
@@ -93,7 +87,7 @@ class CheckpointManager(_Stock):
             loaded = True
         else:
             loaded = self._load_from_elsewhere(step)
-            if self._look_up("latest"):
+            if self._connector.look_up("latest"):
                 self._connector.go_back(None)
             else:
                 self._connector.find().resume()
