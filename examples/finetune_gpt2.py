@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--save-every", type=int, default=10)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--context", type=int, default=128)
+    parser.add_argument("--keep-best", action="store_true", help="keep only the last two, and evaluate.py's best")
     args = parser.parse_args()
 
     text = args.text.read_text(encoding="utf-8-sig") if args.text else "".join(topics.values())
@@ -39,7 +40,9 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
     warmup = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=10)
 
-    with ckptd.Checkpointer(args.run, store=args.store) as ckpt:
+    retention = {"keep_last": 2, "keep_best": "val_loss"} if args.keep_best else {}
+    settings = {"model": args.model, "batch": args.batch, "context": args.context}
+    with ckptd.Checkpointer(args.run, store=args.store, skip_unhealthy=True, **retention) as ckpt:
         state = {"model": model, "optimizer": optimizer, "warmup": warmup, "rng": ckptd.RNG(), "tokens": 0}
         found = ckpt.restore(state)
         ckpt.prepare(state)
@@ -55,7 +58,8 @@ def main() -> None:
             note = ""
             if step % args.save_every == 0 or step == args.steps:
                 began = time.perf_counter()
-                ckpt.save(step, state, metrics={"loss": loss}, tags=["final"] if step == args.steps else [])
+                tags = ["final"] if step == args.steps else []
+                ckpt.save(step, state, metrics={"loss": loss}, tags=tags, metadata=settings)
                 note = f"  saved in {(time.perf_counter() - began) * 1000:.0f} ms"
             print(f"step {step}  loss {loss.item():.6f}  tokens {state['tokens']}{note}", flush=True)
 

@@ -4,10 +4,12 @@ import datetime
 import functools
 import math
 import os
-from collections.abc import Iterable, Mapping, MutableMapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal, cast
 
+import torch
 import torch.distributed as dist
 
 from ckptd_proto import names, places, spelling, text
@@ -15,8 +17,10 @@ from ckptd_proto import names, places, spelling, text
 from . import _exit, _interrupts
 from ._exceptions import CkptdError, from_wire
 from ._interrupts import deferring
+from ._loading.follow import Follower, Following
 from ._loading.load import Wanted, load
 from ._loading.run_client import Ref, RunClient, ref_text
+from ._loading.tensors import tensors
 from ._log import log
 from ._models import Checkpoint, from_message
 from ._ranks.group import Group, GroupChoice
@@ -26,7 +30,7 @@ from ._rpc.connection import Sidecar, check_not_forked
 from ._saving.arguments import check_metrics, check_step
 from ._saving.handle import Save, check_timeout
 from ._session import Session
-from ._settings import Best, Policy, as_seconds, flag
+from ._settings import Best, Policy, as_seconds, flag, whole_number
 from ._state.flatten import check_state
 from ._state.paths import Prefixes
 
@@ -57,6 +61,9 @@ class Checkpointer:
     of each shard in other nodes' memory. `compress` shrinks what is stored, losslessly. `start_over` begins
     the run again from nothing, and leaves what it had aside.
 
+    `skip_unhealthy` has whatever reads "latest" take the newest checkpoint that is not suspect. It also has a job
+    that keeps crashing after it resumes try the checkpoint before, once.
+
     Nothing is contacted until first use. An instance can be pickled; use it from one thread at a time.
     """
 
@@ -78,6 +85,7 @@ class Checkpointer:
         allow_pickle: bool = False,
         timeout: float | str | datetime.timedelta = 600,
         process_group: "dist.ProcessGroup | Literal['local'] | None" = None,
+        skip_unhealthy: bool = False,
     ) -> None:
         if transport not in ("auto", "shm", "stream"):
             raise ValueError(f"transport must be 'auto', 'shm' or 'stream', not {transport!r}.")
@@ -97,6 +105,7 @@ class Checkpointer:
         self._policy = Policy.of(keep_last, keep_every, keep_best, compress, persist_every, replicas)
         self._overlap = flag("overlap", overlap)
         self._start_over = flag("start_over", start_over)
+        self._skip_unhealthy = flag("skip_unhealthy", skip_unhealthy)
         self._allow_pickle = flag("allow_pickle", allow_pickle)
         self._timeout: float = min(cast(float, timeout), _LONGEST_TIMEOUT)
         self._process_group = process_group
@@ -114,7 +123,8 @@ class Checkpointer:
         return {name: value for name, value in vars(self).items() if name not in ("_live", "_stopper")}
 
     def __setstate__(self, settings: dict[str, Any]) -> None:
-        vars(self).update(settings)
+        # It may have been pickled by the first release.
+        vars(self).update({"_skip_unhealthy": False} | settings)
         self._reset()
 
     def __repr__(self) -> str:
@@ -134,7 +144,9 @@ class Checkpointer:
         if self._live is None:
             self._pid = os.getpid()
             sidecar = Sidecar(self._address, self._store, self._timeout)
-            run = RunClient(sidecar, self._run, self._transport, self._allow_pickle, self._policy.keep_best)
+            run = RunClient(
+                sidecar, self._run, self._transport, self._allow_pickle, self._policy.keep_best, self._skip_unhealthy
+            )
             self._live = Session(run, self._policy, self._start_over, self._overlap, self._process_group)
         return self._live
 
@@ -173,11 +185,13 @@ class Checkpointer:
         tags: Iterable[str] = (),
         persist: bool = False,
         aliases: Iterable[str] = (),
+        metadata: Mapping[str, Any] | None = None,
     ) -> Save:
         """Copy `state` and return; the sidecar does the rest. Tensors may change at once, but see `overlap`.
 
         Every rank calls it with the same step. It runs no collective, and waits only for room in the buffer.
-        Metrics are rank 0's. `persist`, or any tag, has it flushed whatever `persist_every` says.
+        Metrics are numbers, and `metadata` is anything that JSON can hold, such as a config. Both are rank 0's.
+        `persist`, or any tag, has it flushed whatever `persist_every` says.
         `aliases` are refs too, but neither have it flushed nor keep it from retention.
         If an earlier save has failed meanwhile, this one is taken and then that error raised.
         """
@@ -186,8 +200,8 @@ class Checkpointer:
         def take() -> Save:
             session = self._writing()
             saver = session.ready_to_save()
-            save = saver.save(saver.next_id(step), state, metrics, tags, persist, aliases)
-            session.note_save(save, metrics or ())
+            save = saver.save(saver.next_id(step), state, metrics, tags, persist, aliases, metadata)
+            session.note_save(save, metrics or (), has_metadata=metadata is not None)
             session.raise_earlier_failure(save)
             return save
 
@@ -202,6 +216,7 @@ class Checkpointer:
         run: str | None = None,
         skip: Iterable[str] = (),
         rest: bool = False,
+        cast: bool = False,
     ) -> Checkpoint | None:
         """Fill `state` from a checkpoint, and continue the run from there. Returns `None` only for a new run.
 
@@ -210,18 +225,25 @@ class Checkpointer:
         `skip` lists key paths, such as "loader" or "model/head", that keep their current values.
         `run` names another run of the store to read from, which changes nothing about this one.
         `rest` also adds the saved top-level keys that `state` lacks, with their tensors on the CPU.
+        `cast` fills floating tensors from saved ones of another floating dtype, as `load_state_dict` does.
         """
         check_fillable(state)
         asked, other, skipped = ref_text(ref), None if run is None else names.run_name(run), Prefixes("skip", skip)
         session = self._writing()
-        agreed = session.read_together(state, asked, other, skipped, flag("rest", rest))
+        agreed = session.read_together(state, asked, other, skipped, flag("rest", rest), cast=flag("cast", cast))
         if other in (None, self._run):
             session.resume(agreed)
         return agreed.checkpoint
 
     @deferring
     def read(
-        self, state: MutableMapping[Any, Any], ref: Ref = "latest", *, run: str | None = None, skip: Iterable[str] = ()
+        self,
+        state: MutableMapping[Any, Any],
+        ref: Ref = "latest",
+        *,
+        run: str | None = None,
+        skip: Iterable[str] = (),
+        cast: bool = False,
     ) -> Checkpoint:
         """Fill `state` as `restore` does, but leave the run where it is. Any process may call it, alone.
 
@@ -230,7 +252,51 @@ class Checkpointer:
         """
         check_fillable(state)
         asked, other, skipped = ref_text(ref), None if run is None else names.run_name(run), Prefixes("skip", skip)
-        return self._session().read_alone(state, asked, other, skipped)
+        return self._session().read_alone(state, asked, other, skipped, cast=flag("cast", cast))
+
+    @deferring
+    def tensors(
+        self, ref: Ref = "latest", *, key: str = "model", dtype: torch.dtype | None = None, rank: int | None = None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the name and the whole CPU tensor of each one below `key`. Any process may call it, alone.
+
+        It holds 128 MiB of them at a time, or one that is larger. Floats of 16 bits or more are cast to `dtype`.
+        `rank` says whose to take where the ranks' differ. The checkpoint is open until the iterator ends or is dropped.
+        """
+        if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1)):
+            raise ValueError(f"dtype must be a float of 16 bits or more, such as torch.bfloat16, not {dtype!r}.")
+        if not isinstance(key, str):
+            raise ValueError(f"key must be one key path, such as 'model', not {key!r}.")
+        rank = None if rank is None else whole_number("rank", rank, 0)
+        return tensors(self._reading().run, ref_text(ref), key, dtype, rank)
+
+    @deferring
+    def follow(
+        self,
+        *,
+        after: Ref | None = None,
+        newest_only: bool = False,
+        stage: Literal["durable", "buffered"] = "durable",
+        timeout: float | str | datetime.timedelta | None = None,
+    ) -> Iterator[Checkpoint]:
+        """Yield the checkpoints on the run's line, and then each new one. Any process may call it, alone.
+
+        It starts from the oldest, or after the ref `after`, and waits for a run that does not exist yet. It ends when
+        none has come for `timeout`. Until then, retention spares the one in hand and all that are yet to come.
+        `newest_only` skips ahead, and holds only the one in hand. `stage="buffered"` also yields those that are only
+        in the memory of this process's sidecar.
+        """
+        if stage not in ("durable", "buffered"):
+            raise ValueError(f"stage must be 'durable' or 'buffered', not {stage!r}.")
+        if (seconds := as_seconds("timeout", timeout)) is not None:
+            check_timeout(seconds)
+        start = "" if after is None else ref_text(after)
+        how = Following(start, flag("newest_only", newest_only), stage == "buffered", seconds)
+        session = self._writing()
+        session.hand_over()
+        follower = Follower(session.run, how)
+        session.followers = [*(one for one in session.followers if not one.has_ended), follower.presence]
+        return follower
 
     def should_stop(self, step: int) -> bool:
         """Whether to save and exit. After SIGTERM or SIGUSR1 to any rank, it turns true at one step on all.
@@ -241,7 +307,9 @@ class Checkpointer:
             _interrupts.run(self._writing)
             rendezvous = Rendezvous(Group.of(self._process_group), f"{self._run}/stop", self._timeout)
             self._stopper = Stopper(rendezvous, self._timeout)
-        return self._stopper.should_stop(check_step(step))
+        if (stops := self._stopper.should_stop(check_step(step))) and self._live:
+            self._live.job.was_stopped = True
+        return stops
 
     def load(self, ref: Ref = "latest", *, keys: Iterable[str] | None = None, rank: int = 0) -> dict[Any, Any]:
         """Return a checkpoint as a new tree of whole CPU tensors. Any process may call it, alone.
@@ -256,14 +324,14 @@ class Checkpointer:
         session, asked = self._reading(), ref_text(ref)
         found, tree = load(session.run, asked, Wanted.of(keys, rank, keeps_forms), session.restored)
         if found and found.checkpoint:
-            session.note_loaded(found.checkpoint.id, found.attempt, deliberate=asked != "latest")
+            session.note_loaded(found.checkpoint.id, found, deliberate=asked != "latest" or bool(found.passed_over))
         result: dict[Any, Any] = tree
         return result
 
     @deferring
     def get(self, ref: Ref = "latest") -> Checkpoint:
         """Describe one checkpoint. Any process may call it, alone. Raises `NotFound`."""
-        found, _ = self._reading().run.require(ref_text(ref))
+        found = self._reading().run.require(ref_text(ref)).checkpoint
         if found.HasField("error") and not found.world_size:
             raise from_wire(found.error.kind, found.error.message)
         return from_message(found)
@@ -277,7 +345,7 @@ class Checkpointer:
         """Resolve the ref of a checkpoint to change, counting a save that this process has just made."""
         session, asked = self._session(), ref_text(ref)
         session.catch_up(asked)
-        return session.run, session.run.require(asked)[0].id
+        return session.run, session.run.require(asked).checkpoint.id
 
     @deferring
     def tag(self, name: str, ref: Ref = "latest") -> Checkpoint:
@@ -305,6 +373,13 @@ class Checkpointer:
             log.warning("%s of step %d is NaN, so it was not recorded.", text.listing(nans), names.step_of(id))
         numbers = {name: value for name, value in numbers.items() if name not in nans}
         return run.record(id, numbers) if numbers else self.get(id)
+
+    @deferring
+    def mark(self, ref: Ref, health: Literal["ok", "suspect"], reason: str = "") -> Checkpoint:
+        """Say that a checkpoint is "ok" or "suspect", whatever the checks found. Any process may call it, alone."""
+        verdict = names.verdict(health, reason)
+        run, id = self._target(ref)
+        return run.mark(id, *verdict)
 
     @deferring
     def delete(self, ref: Ref) -> None:
@@ -347,7 +422,7 @@ class Checkpointer:
             return
         try:
             if self._live:
-                _interrupts.run(functools.partial(self._live.finish, patience))
+                _interrupts.run(functools.partial(self._live.finish, patience, sys.exc_info()[1]))
         finally:
             self._disconnect()
 

@@ -1,13 +1,15 @@
 """Plain values of the public interface."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 Status = Literal["incomplete", "buffered", "durable", "failed"]
 Source = Literal["memory", "peer", "store"]
+Health = Literal["ok", "suspect", "unchecked"]
 T = TypeVar("T")
 
 
@@ -32,6 +34,12 @@ class Checkpoint:
     aliases: tuple[str, ...] = ()
     abandoned: bool = False
     """It is off the run's current line."""
+    health: Health = "unchecked"
+    """It is "unchecked" until it is buffered, and for good if the first release had a part in saving it."""
+    findings: tuple[str, ...] = ()
+    """Why it is suspect."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """What rank 0 gave to `save`. What ckptd records by itself is under the key "ckptd"."""
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -50,6 +58,9 @@ def from_message(message: pb.Checkpoint) -> Checkpoint:
         replicated=message.replicated,
         aliases=tuple(message.aliases),
         abandoned=message.abandoned,
+        health=cast(Health, message.health or "unchecked"),
+        findings=tuple(message.findings),
+        metadata=json.loads(message.metadata or "{}"),
     )
 
 

@@ -11,7 +11,10 @@ from ckptd_proto import names
 
 from ._capture.overlap import Overlap
 from ._exceptions import CkptdError, RunExists
-from ._loading.restore import Choice, Request, Restore, State
+from ._job import Job
+from ._loading.choice import Choice
+from ._loading.follow import Presence
+from ._loading.restore import Request, Restore, State
 from ._loading.run_client import RunClient
 from ._log import log
 from ._models import Checkpoint
@@ -19,6 +22,7 @@ from ._ranks.discovery import PeerDiscovery
 from ._ranks.group import Group, GroupChoice
 from ._ranks.rendezvous import Moved, Rendezvous
 from ._saving.attempt import Attempt
+from ._saving.checks import Checks
 from ._saving.handle import Save
 from ._saving.released import ReleasedAliases
 from ._saving.saver import Saver
@@ -50,9 +54,13 @@ Position = tuple[Start, int]
 class Agreement:
     """What the ranks have read together, with all that it takes to start an attempt from there."""
 
-    checkpoint: Checkpoint | None
+    choice: Choice
     start: Start
     discovery: PeerDiscovery
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.choice.checkpoint
 
 
 class Session:
@@ -65,6 +73,9 @@ class Session:
         self.attempts: list[Attempt] = []
         # What the ranks last read together.
         self.restored: Choice | None = None
+        self.job = Job(run)
+        self.checks = Checks()
+        self.followers: list[Presence] = []
         self._policy = policy
         self._group = group
         self._start_over = start_over
@@ -113,7 +124,7 @@ class Session:
         self.attempts.append(attempt)
         if self._overlaps and self._overlap is None:
             self._overlap = Overlap(self._timeout, speaks=group.rank == 0)
-        self.saver = Saver(attempt, least_step, run.allow_pickle, self._overlap)
+        self.saver = Saver(attempt, least_step, run.allow_pickle, self.checks, self._overlap)
         self._refusal, self._rendezvous, self._started_with = None, None, (self._policy, self._group)
         return self.saver
 
@@ -201,11 +212,13 @@ class Session:
             raise self._refusal
         return saver
 
-    def note_loaded(self, id: str, attempt: str, *, deliberate: bool) -> None:
+    def note_loaded(self, id: str, choice: Choice, *, deliberate: bool) -> None:
         """A first save continues from the newest checkpoint that was loaded."""
         earlier = self._loaded
-        if earlier is None or id >= (earlier.parent or "") or attempt[:6] > earlier.attempt[:6]:
-            self._loaded = Start(attempt, id, deliberate)
+        if earlier is None or id >= (earlier.parent or "") or choice.attempt[:6] > earlier.attempt[:6]:
+            self._loaded = Start(choice.attempt, id, deliberate)
+            if self.saver is None or self._refusal:
+                self.checks.go_on_from(choice.baseline)
 
     def note_rollback(self) -> None:
         """Forget what was loaded before it, which no longer says where to go on from."""
@@ -217,12 +230,28 @@ class Session:
         return dataclasses.replace(self.run, name=run, best=None) if run and run != self.run.name else self.run
 
     def read_together(
-        self, state: State, ref: str, run: str | None, skip: Prefixes, rest: bool, *, quiet: bool = False
+        self,
+        state: State,
+        ref: str,
+        run: str | None,
+        skip: Prefixes,
+        rest: bool,
+        *,
+        quiet: bool = False,
+        cast: bool = False,
     ) -> Agreement:
         """Fill `state` with all ranks. The run stays where it is, unless `resume` follows."""
         own_latest = ref == "latest" and run is None
         request = Request(
-            ref, skip, rest, own_latest, own_latest, start_over=own_latest and self._starts_over, quiet=quiet
+            ref,
+            skip,
+            rest,
+            own_latest,
+            own_latest,
+            start_over=own_latest and self._starts_over,
+            quiet=quiet,
+            cast=cast,
+            job=self.job.id if run in (None, self.run.name) else None,
         )
         client, rendezvous = self._client_for(run), self._meet(votes=True)
         while True:
@@ -230,28 +259,31 @@ class Session:
                 self.restored = choice = Restore(client, request, rendezvous, discovery, self.attempts).fill(state)
                 break
         parent = choice.checkpoint.id if choice.checkpoint else None
-        return Agreement(
-            choice.checkpoint, Start(choice.attempt, parent, ref != "latest" or request.start_over), discovery
-        )
+        deliberate = ref != "latest" or request.start_over or bool(choice.passed_over)
+        return Agreement(choice, Start(choice.attempt, parent, deliberate), discovery)
 
     def resume(self, agreed: Agreement) -> int:
         """Have the next save continue from what was read. Returns the least step that it may have."""
         self.hand_over()
         if agreed.checkpoint is None and not agreed.start.deliberate and agreed.discovery.group.rank == 0:
             self._say_new_once()
-        return self._start(
-            agreed.start, agreed.discovery, agreed.checkpoint.step if agreed.checkpoint else 0
-        ).least_step
+        choice, group = agreed.choice, agreed.discovery.group
+        self.checks.go_on_from(choice.baseline)
+        saver = self._start(agreed.start, agreed.discovery, choice.checkpoint.step if choice.checkpoint else 0)
+        if choice.checkpoint:
+            instead_of = choice.passed_over if choice.leaves_loop else ""
+            self.job.note_resume(agreed.start.attempt, choice.checkpoint.id, group.rank, group.size, instead_of)
+        return saver.least_step
 
     def _say_new_once(self) -> None:
         if not self._said_new:
             self._said_new = True
             log.info("run %r has no checkpoints, so it starts from nothing. They will go to %s", *self.run.place)
 
-    def read_alone(self, state: State, ref: str, run: str | None, skip: Prefixes) -> Checkpoint:
+    def read_alone(self, state: State, ref: str, run: str | None, skip: Prefixes, *, cast: bool) -> Checkpoint:
         """Fill `state` as this rank would in a restore, but without the others."""
         client, rendezvous = self._client_for(run), Rendezvous(Group.alone(self._group), "", self._timeout)
-        request = Request(ref, skip, falls_back=run is None, alone=True)
+        request = Request(ref, skip, falls_back=run is None, alone=True, cast=cast)
         choice = Restore(client, request, rendezvous, PeerDiscovery(client.sidecar, rendezvous), self.attempts).fill(
             state
         )
@@ -275,11 +307,12 @@ class Session:
     def catch_up(self, ref: str) -> None:
         """Wait until the sidecar has all ranks' shards of this process's saves that `ref` could name."""
         self.hand_over()
+        base = (names.steps_back(ref) or [ref])[0]
         for attempt in self.attempts:
             for progress in attempt.tracker.unsettled:
                 own = progress.checkpoint
-                refs = "latest", "best", own.id, str(own.step), *own.tags, *own.aliases
-                if own.status == "incomplete" and ref in refs:
+                refs = "latest", "best", names.HEALTHY, own.id, str(own.step), *own.tags, *own.aliases
+                if own.status == "incomplete" and (ref in refs or base in refs):
                     attempt.waiter.wait(progress, "buffered", None)
 
     def release_alias(self, alias: str) -> None:
@@ -292,9 +325,14 @@ class Session:
             for attempt in self.attempts[-2:]:
                 attempt.sender.release_alias(alias, newest)
 
-    def note_save(self, save: Save, metrics: Container[str]) -> None:
-        if not (self.saver and self.saver.attempt.group.rank == 0):
+    def note_save(self, save: Save, metrics: Container[str], *, has_metadata: bool) -> None:
+        if self.saver is None:
             return
+        self.job.note_save(self.saver.attempt.writer, save.checkpoint.step)
+        if self.saver.attempt.group.rank != 0:
+            return
+        if has_metadata:
+            self.run.warn([self.run.too_old_for("metadata")])
         if not self._has_saved:
             self._has_saved = True
             log.info("saving step %d of run %r, like all later ones, to %s", save.checkpoint.step, *self.run.place)
@@ -330,9 +368,21 @@ class Session:
         for attempt in self.attempts:
             attempt.await_retention(began + timeout - time.monotonic())
 
-    def finish(self, timeout: float) -> None:
-        self.leave(timeout)
-        self.flush_and_prune(timeout)
+    def finish(self, timeout: float, handling: BaseException | None) -> None:
+        """`handling` is the exception on whose way up this is called, if any."""
+        self._end_job(handling, only_if_crashed=True)
+        try:
+            self.leave(timeout)
+            self.flush_and_prune(timeout)
+        except BaseException as error:
+            handling = error
+            raise
+        finally:
+            self._end_job(handling)
+
+    def _end_job(self, error: BaseException | None, *, only_if_crashed: bool = False) -> None:
+        if not (self.saver and self.saver.attempt.tracker.silence):
+            self.job.end(error, only_if_crashed=only_if_crashed)
 
     def leave(self, timeout: float) -> None:
         """Call it before waiting for flushes, or ranks that ended at different steps would wait for each other."""
@@ -342,6 +392,7 @@ class Session:
 
     def salvage(self, error: BaseException) -> None:
         """Flush what can be flushed without holding a failing program up for long. Its own error comes first."""
+        self._end_job(error)
         try:
             self.leave(self._timeout)
             for attempt in self.attempts if isinstance(error, Exception) else ():
@@ -354,6 +405,8 @@ class Session:
             log.error("%s", failure)
 
     def close(self) -> None:
+        for follower in self.followers:
+            follower.end()
         for attempt in self.attempts:
             attempt.close()
         if self._overlap:

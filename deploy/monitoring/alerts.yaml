@@ -40,6 +40,13 @@ groups:
           summary: "A checkpoint on {{ $labels.instance }} will never be durable"
           description: "The sidecar's log has the step and the cause."
 
+      - alert: CkptdSuspectCheckpoint
+        expr: ckptd_run_suspect == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The newest checkpoint of run {{ $labels.run }} is suspect"
+          description: "It has NaN or Inf, or its replicas differ. `ckptd show RUN` names the tensors, and `ckptd rollback RUN healthy` goes back."
+
       - alert: CkptdDamagedData
         expr: increase(ckptd_damaged_reads_total[1h]) > 0
         labels: {severity: critical}

@@ -14,3 +14,11 @@ MAX_CHUNK = 4 << 20
 # For a shard's tree, and for its list of pieces.
 MAX_TREE_BYTES = 256 << 20
 MAX_RECORD_BYTES = 512 << 20
+MAX_METADATA_BYTES = 64 << 10
+MAX_METADATA_DEPTH = 32
+# For a mark's reason, and for the error that ended a job.
+MAX_NOTE_LENGTH = 1000
+# For one shard: the tensors that have NaN or Inf by design, and the samples of replicas.
+MAX_TOLERATED = 1024
+MAX_SAMPLES = 256
+MAX_SAMPLE_LENGTH = 250

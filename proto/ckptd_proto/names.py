@@ -4,11 +4,16 @@ import json
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from .limits import MAX_METRICS, MAX_NAME_BYTES, MAX_STEP, MAX_TAGS
+from .limits import MAX_METRICS, MAX_NAME_BYTES, MAX_NOTE_LENGTH, MAX_STEP, MAX_TAGS
+from .text import printable
 
 RESERVED_TAGS = ("latest", "best")
+# A ref that is not reserved, so a tag or alias of this name comes first.
+HEALTHY = "healthy"
+# It sorts before every checkpoint's id.
+BEFORE_ALL = "000000-00000000-000000000000-0000"
 
 # Fixed widths make ids sort as text. A rollback's suffix starts with "r", above every hex digit.
 ATTEMPT_PATTERN = r"[0-9]{6}-[0-9a-fr][0-9a-f]{7}"
@@ -16,6 +21,7 @@ CHECKPOINT_PATTERN = ATTEMPT_PATTERN + r"-[0-9]{12}-[0-9]{4}"
 _ATTEMPT = re.compile(ATTEMPT_PATTERN)
 _CHECKPOINT = re.compile(CHECKPOINT_PATTERN)
 _NUMBER = re.compile(r"[+-]?[0-9]+")
+_STEPS_BACK = re.compile(r"(.+?)\s*~\s*([0-9]{0,12})")
 # The longest float in JSON, and the colon before it.
 _FLOAT_BYTES = 25
 
@@ -132,3 +138,19 @@ def ref_name(text: str) -> str:
             raise ValueError(f"{text[:40]} is not a step. For the newest checkpoint, use 'latest'.")
         return str(int(text))
     return _check_segment("ref", text, "A ref is 'latest', 'best', a step, a tag or an id.")
+
+
+def steps_back(ref: str) -> tuple[str, int] | None:
+    """Split `REF~N`. As in git, `REF~` is `REF~1`."""
+    match = _STEPS_BACK.fullmatch(ref)
+    return (ref_name(match[1]), int(match[2] or 1)) if match else None
+
+
+def verdict(health: object, reason: object) -> tuple[Literal["ok", "suspect"], str]:
+    """A mark's health and reason as stored."""
+    word = health.strip().lower() if isinstance(health, str) else None
+    if word not in ("ok", "suspect"):
+        raise ValueError(f"a checkpoint is marked as 'ok' or 'suspect', not {health!r:.40}.")
+    if not isinstance(reason, str) or len(reason) > MAX_NOTE_LENGTH:
+        raise ValueError(f"the reason must be text of at most {MAX_NOTE_LENGTH} characters.")
+    return "ok" if word == "ok" else "suspect", printable(" ".join(reason.split()), MAX_NOTE_LENGTH)

@@ -1,6 +1,7 @@
 """Wording shared by the client's and the sidecar's messages."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 
 _SHOWN = 8
 
@@ -36,3 +37,22 @@ def silent(numbers: Iterable[int]) -> str:
         f"{ranks(numbers)} sent nothing for it. Every rank must call save() with the same step and run name; "
         'to save from one process alone, pass process_group="local".'
     )
+
+
+def printable(words: str, longest: int | None = None) -> str:
+    """Users' text as one line that a terminal only shows. If it is too long, its middle goes."""
+    if longest and len(words) > longest:
+        words = f"{words[: longest // 2 - 2]}...{words[-(longest // 2 - 1) :]}"
+    return words if words.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in words)
+
+
+def flat(values: Mapping[str, object], above: str = "") -> dict[str, object]:
+    """The values of nested dicts by their key paths."""
+    found: dict[str, object] = {}
+    for key, value in values.items():
+        found |= flat(value, f"{above}{key}/") if isinstance(value, Mapping) and value else {f"{above}{key}": value}
+    return found
+
+
+def as_json(value: object) -> str:
+    return printable(json.dumps(value, ensure_ascii=False))

@@ -5,6 +5,7 @@ from prometheus_client import Counter, Histogram, disable_created_metrics
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 checkpoints = Counter("ckptd_checkpoints", "Checkpoints that were settled, by how.", ["outcome"])
+suspect = Counter("ckptd_suspect_checkpoints", "Checkpoints with NaN or Inf, or with replicas that differ.")
 durable_delay = Histogram(
     "ckptd_durable_delay_seconds",
     "The time from a checkpoint's first seal until it is durable.",

@@ -71,6 +71,7 @@ class _Server:
             probe=self._lock.probe,
             warnings=self._node.warnings,
             applies_limits=True,
+            knows_health=True,
             occupied=self._make_way() if differs else pb.HelloReply.OCCUPIED_UNSPECIFIED,
         )
 
@@ -112,7 +113,7 @@ class _Server:
         attended = node.has_trainers or self._reads.active
         if attended or node.open_stays or node.awaits_ranks:
             self._last_call = now
-        if node.has_work:
+        if self._services.has_work:
             return False
         if node.draining:
             saving = any(slot.claim for slot in node.buffer.slots.values())
@@ -207,7 +208,7 @@ class _Server:
             if not await self._keep_its_place():
                 log.error("exiting, as its files were removed and another sidecar now has %s", settings.buffer_dir)
                 return 1
-            node.tick()
+            self._services.tick()
         # Nothing is awaited from here on, so no save can slip in between the decision and the exit.
         self._stopping = True
         with tasks.guarding("freeing the buffer"):

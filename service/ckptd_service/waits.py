@@ -16,6 +16,8 @@ class Waits:
     successor: float = 10.0
     # Between a leaderless node's looks for commits that it has not heard of.
     commits: float = 2.0
+    # Between a follower's looks for checkpoints that other nodes have committed.
+    follow: float = 2.0
     # For a store that hangs, before a dashboard or a client is answered from the last listing.
     dashboard: float = 3.0
     listing: float = 10.0

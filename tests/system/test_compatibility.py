@@ -36,7 +36,8 @@ def test_format_1_opens_whole(serve, store, transport):
         (25, False, ("by hand",), (), "{'loss': 0.04}"),
         (40, True, (), (), "{'loss': 0.025}"),
     ]
-    assert [ckpt.get(ref).step for ref in ("latest", "best", "epoch-1")] == [25, 20, 20]
+    assert [ckpt.get(ref).step for ref in ("latest", "best", "epoch-1", "healthy")] == [25, 20, 20, 25]
+    assert {(c.health, c.findings, repr(c.metadata)) for c in listed} == {("unchecked", (), "{}")}
     # It is compressed, and step 20 builds on a layout and on packs of deleted checkpoints.
     assert 10 * listed[2].stored_bytes < listed[2].nbytes
     older = forge.record_in(store / "run" / "commits" / f"{listed[0].id}.json")["older_packs"]

@@ -183,6 +183,7 @@ def test_each_alert_fires_and_none_does_on_a_healthy_sidecar(tmp_path):
         "CkptdNoRecentCheckpoint": ("ckptd_run_unsaved_seconds{}", "0+60x20", "7000+60x20"),
         "CkptdTrainersGone": ("ckptd_run_connected_ranks{}", "8x15 0x5", "8x5 0x15"),
         "CkptdCheckpointFailed": ('ckptd_checkpoints_total{outcome="failed"}', "0x20", "0x10 1x10"),
+        "CkptdSuspectCheckpoint": ("ckptd_run_suspect{}", "0x20", "0x18 1 1"),
         "CkptdDamagedData": ("ckptd_damaged_reads_total{}", "0x20", "0x10 1x10"),
         "CkptdTrainingWaits": ("ckptd_buffer_waiting_saves{}", "0x18 1 1", "1x20"),
         "CkptdRunFailing": ("ckptd_run_failing{}", "0x20", "1x20"),

@@ -1,10 +1,13 @@
 """The code of each release, taken from git, meets today's."""
 
 import contextlib
+import math
 import os
+import re
 import subprocess
 
 import pytest
+import torch
 
 import ckptd
 from support.cluster import Ranks, close, restore
@@ -74,6 +77,23 @@ def test_a_released_client_works_with_todays_sidecar(released, serve, launch):
     state = training(1)
     assert sidecar.restart(wipe=True).client("stream").restore(state).step == 5
     assert_same(snapshot(state), snapshot(trained(5)))
+    assert (sidecar.client("stream").get("healthy").step, sidecar.client("stream").get().health) == (5, "unchecked")
+
+
+def test_a_released_sidecar_says_what_it_lacks_and_reads_what_todays_has_added(serve, serve_released, caplog):
+    with (today := serve()).client() as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, {"weight": torch.tensor([math.nan])}, metadata={"note": "x"})
+        ckpt.mark(1, "ok")
+    with serve_released(today.store, {}).client(skip_unhealthy=True, keep_last=2) as ckpt:
+        assert ckpt.restore({"weight": torch.ones(1)}).step == 2
+        assert ckpt.save(3, weights(3), metadata={"note": "y"}).wait().health == "unchecked"
+        for call in (ckpt.follow, lambda: ckpt.mark(2, "ok")):
+            with pytest.raises(ckptd.Unavailable, match="older release"):
+                call()
+    assert re.findall(r"older release, which lacks (\w+)", caplog.text) == ["skip_unhealthy", "metadata"]
+    assert [(c.step, c.health) for c in today.client().checkpoints()] == [(2, "suspect"), (3, "unchecked")]
+    assert not list(today.run_folder("run").glob("metrics/*"))
 
 
 def load_large(address):

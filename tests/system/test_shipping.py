@@ -137,6 +137,31 @@ def run_example(folder, name, *args):
         runpy.run_path(str(ROOT / "examples" / f"with_{name}.py"), run_name="__main__")
 
 
+def train_score_and_generate(folder):
+    from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+    GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=1)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
+    for name, *args in (
+        ("finetune_gpt2", f"--model={folder}", "--steps=6", "--save-every=1", "--context=16", "--keep-best"),
+        ("evaluate", "--timeout=0", "--batches=1"),
+        ("generate", "--timeout=0", "--tokens=3"),
+    ):
+        sys.argv = [name, *args]
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+@pytest.mark.slow
+def test_the_examples_that_follow_a_run(serve, launch, tmp_path):
+    sidecar = serve()
+    job = launch(train_score_and_generate, tmp_path / "gpt", env={"CKPTD_ADDRESS": sidecar.address}, preload=FRAMEWORKS)
+    job.results()
+    scores = {int(step): float(loss) for step, loss in re.findall(r"step (\d+)  val_loss (\S+)", job.output)}
+    assert list(scores) == [1, 2, 3, 4, 5, 6]
+    assert {c.step for c in sidecar.client("gpt2").checkpoints()} == {min(scores, key=scores.get), 5, 6}
+    assert re.findall(r"step (\d+)  .The with statement.", job.output) == ["6"]
+
+
 EXAMPLES = [
     *((name, [], None, FRAMEWORKS) for name in ("accelerate", "lightning", "huggingface")),
     ("huggingface", ["--fsdp"], 2, FRAMEWORKS),
@@ -150,12 +175,16 @@ EXAMPLES = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "flags", "ranks", "preload"), EXAMPLES)
 def test_the_framework_examples_resume(serve, launch, tmp_path, name, flags, ranks, preload):
-    env = {"CKPTD_ADDRESS": serve().address, "HF_DATASETS_CACHE": str(tmp_path)}
+    sidecar = serve()
+    env = {"CKPTD_ADDRESS": sidecar.address, "HF_DATASETS_CACHE": str(tmp_path)}
     for steps in (5, 10):
         job = launch(run_example, tmp_path, name, "--steps", steps, *flags, ranks=ranks, env=env, preload=preload)
         job.results()
         assert f"done at step {steps}" in job.output
     assert f"restored step 5 of run '{name}-example'" in job.output
+    summary = sidecar.get(f"/v1/runs/{name}-example")
+    assert (summary["latest"]["health"], summary["last_job"]["resumed_step"]) == ("ok", 5)
+    assert "suspect" not in sidecar.log
 
 
 @pytest.mark.slow

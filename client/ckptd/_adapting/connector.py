@@ -10,6 +10,7 @@ from ckptd_proto import names
 from .._checkpointer import Checkpointer, check_fillable
 from .._exceptions import CkptdError, NotFound, RunExists, StateMismatch, UnsupportedValue
 from .._interrupts import deferring
+from .._loading.choice import Choice
 from .._loading.run_client import Ref, ref_text
 from .._log import log
 from .._models import Checkpoint
@@ -184,12 +185,12 @@ class Connector:
         """
         agreed = self.find()._agreed
         start = dataclasses.replace(agreed.start, parent=checkpoint.id if checkpoint else None, deliberate=True)
-        self._ckpt._writing().resume(dataclasses.replace(agreed, checkpoint=checkpoint, start=start))
+        self._ckpt._writing().resume(dataclasses.replace(agreed, choice=Choice(checkpoint, start.attempt), start=start))
 
     @deferring
     def open(self, ref: Ref = "latest") -> PartReader:
         """Resolve `ref`, for a framework that plans by itself which parts to read. Any process may call it, alone."""
-        return PartReader(self._ckpt._session(), Group.of(self._ckpt._process_group), ref_text(ref))
+        return PartReader(self._ckpt._writing(), Group.of(self._ckpt._process_group), ref_text(ref))
 
     def keep_newest(self, count: int | None, prefix: str, *, counting: str | None = None) -> None:
         """Add the framework's limit to retention: keep the newest `count` of the saves with an alias of this prefix.
@@ -236,4 +237,7 @@ class Connector:
         attempt, id = saver.attempt, saver.next_id(step := check_step(step))
         attempt.follow(Progress(Checkpoint(id, step, "incomplete", (), {}, attempt.group.size, 0, 0)))
         settings = ckpt._address, ckpt._store, ckpt._timeout, ckpt._transport, ckpt._allow_pickle
-        return SubprocessSaver(*settings, attempt.writer.SerializeToString(), attempt.group.members, id)
+        session = ckpt._session()
+        session.job.note_save(attempt.writer, step)
+        baseline = None if session.checks.parent is None else session.checks.parent.SerializeToString()
+        return SubprocessSaver(*settings, attempt.writer.SerializeToString(), attempt.group.members, id, baseline)

@@ -12,6 +12,7 @@ from ckptd_proto import names
 
 from .._exceptions import NotFound
 from .._interrupts import deferring
+from .._loading.choice import Choice
 from .._loading.reader import Reader
 from .._loading.restore import log_restore
 from .._pieces import Box
@@ -66,9 +67,11 @@ class PartReader:
     def __init__(self, session: Session, group: Group, ref: str) -> None:
         self._session = session
         self._group = group
-        self._deliberate = ref != "latest"
-        found, self._attempt = session.run.require(ref, to_read=True)
-        self.checkpoint_id: str = found.id
+        reply = session.run.require(ref, to_read=True, job=session.job.id if group.rank == 0 else None)
+        session.run.warn(reply.warnings if group.rank == 0 else ())
+        self._choice = Choice.of(reply)
+        self._deliberate = ref != "latest" or bool(reply.passed_over)
+        self.checkpoint_id: str = reply.checkpoint.id
         # Known after `outline`.
         self.has_subclasses = False
 
@@ -117,5 +120,7 @@ class PartReader:
             nbytes = sum(read.tensor.nbytes for read in builder.reads)
             run, step = self._session.run.name, names.step_of(self.checkpoint_id)
             log_restore(level, "restored", run, step, reader.source, nbytes, began)
-        self._session.note_loaded(self.checkpoint_id, self._attempt, deliberate=self._deliberate)
+        self._session.note_loaded(self.checkpoint_id, self._choice, deliberate=self._deliberate)
+        if self._group.rank == 0 and not self._session.job.id:
+            self._session.job.note_resume(self._choice.attempt, self.checkpoint_id, 0, self._group.size)
         return found

@@ -32,6 +32,11 @@ class SharedOutline(NamedTuple):
     boxes: tuple[Box, ...]
 
 
+def aligned(offset: int) -> int:
+    """Where the next tensor can start."""
+    return offset + -offset % _ALIGNMENT
+
+
 def _nbytes(blob: Blob) -> int:
     dtype, shape = blob
     return math.prod(shape) * dtype.itemsize
@@ -60,7 +65,7 @@ class Arrangement:
 
     def _advance(self, size: int) -> None:
         self.end += size
-        if gap := -self.end % _ALIGNMENT:
+        if gap := aligned(self.end) - self.end:
             self._gaps.append(range(self.end, self.end + gap))
             self.end += gap
 

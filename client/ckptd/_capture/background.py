@@ -12,38 +12,22 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _interrupts, _threads
 from .._exceptions import CkptdError, Timeout
-from .._state import layout
-from .._state.flat import PLAIN_TENSORS
 from .._state.optimizer import parameters_of
 from .._state.paths import show
 from .._transports.destination import Destination
 from . import copy, device
+from .addresses import address_of, local_tensors
 from .capture import Capture
+from .samples import Samples
 
 _VERSION = operator.attrgetter("_version")
-
-
-def local_tensors(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if PLAIN_TENSORS.issuperset(map(type, tensors)):
-        return tensors
-    return [tensor._local_tensor if layout.is_dtensor(tensor) else tensor for tensor in tensors]
-
-
-def address_of(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr() if type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided else 0
-
-
-def addresses_of(tensors: list[torch.Tensor]) -> list[int]:
-    try:
-        return list(map(torch.Tensor.data_ptr, tensors))
-    except RuntimeError:
-        return list(map(address_of, tensors))
 
 
 class Background:
     """One save's background copy. `watched` are the live tensors whose version counters must stand still."""
 
-    def __init__(self, capture: Capture, watched: list[torch.Tensor], timeout: float) -> None:
+    def __init__(self, capture: Capture, samples: Samples, watched: list[torch.Tensor], timeout: float) -> None:
+        self._samples = samples
         self._pid = os.getpid()
         self._timeout = timeout
         self._watched, self._versions = watched, list(map(_VERSION, watched))
@@ -75,7 +59,8 @@ class Background:
         try:
             area = destination.area()
             self._placed.set()
-            self._ends = copy.start(area, *capture.pairs(area, blobs), after, in_background=True)
+            sampled = self._samples.copy(capture, after, in_background=True)
+            self._ends = {**sampled, **copy.start(area, *capture.pairs(area, blobs), after, in_background=True)}
             self._queued.set()
             capture.write_rest(area)
             copy.finish(begun)

@@ -17,6 +17,7 @@ from .._state.paths import Path, show
 from .._transports.area import Area
 from . import copy
 from .arrangement import Arrangement, Blob, SharedOutline
+from .roles import roles_of
 
 _LARGE_TENSOR = 1 << 20
 
@@ -37,6 +38,9 @@ class CopyPlan:
         ]
         self.arrangement = Arrangement(blobs, outlines)
         self.own_offsets = self.arrangement.offsets[self.arrangement.first_own :]
+        # By source, unlike the other lists.
+        self.roles = roles_of(flat)
+        self.has_copies = any(shared.copies for shared in flat.shared)
         self._table: tuple[list[list[object]], str] | None = None
 
     def fits(self, flat: Flat) -> bool:

@@ -7,13 +7,15 @@ from . import copy
 from .background import Background
 from .capture import Capture
 from .overlap import CopySchedule
+from .samples import Samples
 
 
-def at_once(capture: Capture, destination: Destination, timeout: float) -> None:
+def at_once(capture: Capture, destination: Destination, samples: Samples, timeout: float) -> None:
     """When it returns the tensors may change, on whatever device and stream."""
     area = destination.area()
     try:
-        ends = copy.start(area, *capture.pairs(area), copy.mark(capture.lanes, timeout))
+        after = copy.mark(capture.lanes, timeout)
+        ends = {**samples.copy(capture, after), **copy.start(area, *capture.pairs(area), after)}
         capture.write_rest(area)
         copy.finish(ends)
     except BaseException as error:
@@ -21,9 +23,10 @@ def at_once(capture: Capture, destination: Destination, timeout: float) -> None:
         raise
 
 
-def overlapped(capture: Capture, destination: Destination, schedule: CopySchedule) -> Background:
+def overlapped(capture: Capture, destination: Destination, samples: Samples, schedule: CopySchedule) -> Background:
     """Secure the tensors that may change at any moment, and leave the rest to the copying thread."""
-    tensors, background = capture.flat.tensors, Background(capture, schedule.watched, schedule.timeout)
+    tensors, background = capture.flat.tensors, Background(capture, samples, schedule.watched, schedule.timeout)
+    samples.readable = schedule.waits
     try:
         with torch.inference_mode():
             for source in schedule.clone:

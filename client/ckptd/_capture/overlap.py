@@ -11,7 +11,8 @@ from .._state.flat import PLAIN_TENSORS, Flat
 from .._state.optimizer import innermost, parameters_of
 from .._threads import Worker
 from . import copy
-from .background import Background, address_of, addresses_of, gate, local_tensors
+from .addresses import address_of, addresses_of, local_tensors
+from .background import Background, gate
 from .capture import Capture, CopyPlan
 
 # What must be copied at once is set aside in clones, if it is no more than this.
@@ -29,6 +30,8 @@ class CopySchedule:
     # Blobs to copy before it returns, and after.
     now: Sequence[int]
     later: Sequence[int]
+    # For each of `Flat.tensors`: whether it keeps its values until the copy has ended.
+    waits: Sequence[bool]
     # The live tensors that may not change until the copy has ended, and how long a step may wait for that.
     watched: list[torch.Tensor]
     timeout: float
@@ -39,6 +42,7 @@ class CopySchedule:
 class _Split:
     now: list[int]
     later: list[int]
+    waits: list[bool]
     # The sources of `now`, if they are small enough to clone.
     aside: list[int] | None
     # Which of the optimizers' tensors are not among `later`.
@@ -126,6 +130,7 @@ class Overlap:
         return _Split(
             now=[blob for blob, source in enumerate(plan.sources) if not waits[source]],
             later=[blob for blob, source in enumerate(plan.sources) if waits[source]],
+            waits=waits,
             aside=aside if sum(flat.tensors[source].nbytes for source in aside) <= _ASIDE_BYTES else None,
             unwatched=[at for at, address in enumerate(addresses) if address in excluded],
         )
@@ -159,8 +164,8 @@ class Overlap:
             return None
         if is_steady and split.aside is not None:
             everything = range(len(capture.plan.sources))
-            return CopySchedule(False, split.aside, (), everything, watched, self._timeout, self._worker)
-        return CopySchedule(True, (), split.now, split.later, watched, self._timeout, self._worker)
+            return CopySchedule(False, split.aside, (), everything, split.waits, watched, self._timeout, self._worker)
+        return CopySchedule(True, (), split.now, split.later, split.waits, watched, self._timeout, self._worker)
 
     def note_copy(self, plan: CopyPlan, background: Background | None) -> None:
         self._previous = (plan, background) if background else None

@@ -9,9 +9,8 @@ import torch
 from ckptd_proto import text
 
 from .._checkpointer import Checkpointer
-from .._state import subclasses
+from .._state import casting, subclasses
 from .._state.saved import Cursor
-from . import casting
 from .model_folder import ModelFolder
 from .outputs import Outputs
 from .source import OnProgress, Source, number_parameters
@@ -24,6 +23,8 @@ class Exported:
     files: list[str] = field(default_factory=list)
     nbytes: int = 0
     notes: list[str] = field(default_factory=list)
+    health: str = "unchecked"
+    findings: tuple[str, ...] = ()
 
 
 def export(
@@ -54,7 +55,11 @@ def export(
             top = source.builder.find(key) if key is not None else _default_key(source)
             ModelFolder(source, shard_size, wanted).write(top, out)
     nbytes = sum(path.stat().st_size for path in outputs.paths)
-    return Exported(checkpoint.id, checkpoint.step, [str(path) for path in outputs.paths], nbytes, source.notes)
+    if checkpoint.health == "suspect":
+        why = "; ".join(checkpoint.findings)
+        source.notes.append(f"step {checkpoint.step} is suspect: {why}. The ref 'healthy' is the newest that is not.")
+    files = [str(path) for path in outputs.paths]
+    return Exported(checkpoint.id, checkpoint.step, files, nbytes, source.notes, checkpoint.health, checkpoint.findings)
 
 
 def _default_key(source: Source) -> Cursor:
@@ -89,7 +94,7 @@ def _cast(tree: Any, dtype: torch.dtype, name: str, done: dict[int, Any]) -> Any
 
 def _write_torch(source: Source, top: Cursor, out: Path, dtype: torch.dtype | None) -> None:
     source.outputs.replace(out)
-    for leaf in source.leaves(top):
+    for leaf in source.builder.leaves(top):
         if leaf.within("module"):
             source.one_value(leaf)
     # Of a whole state, only the weights are cast.

@@ -131,7 +131,7 @@ def _accelerate(source: Source, out: Path, shard_size: int) -> None:
     for suffix, model in () if about["deepspeed"] else _numbered(source, "model").items():
         if about["fsdp"]:
             _fsdp(source, out, about["fsdp"], "model", model, _as_it_is)
-        elif all(leaf.sample.kind in ("tensor", "parameter") for leaf in source.leaves(model)):
+        elif all(leaf.sample.kind in ("tensor", "parameter") for leaf in source.builder.leaves(model)):
             ModelFolder(source, shard_size).write_weights(model, out / f"model{suffix}.safetensors")
         else:
             source.write_torch(out / f"pytorch_model{suffix}.bin", source.value(model))

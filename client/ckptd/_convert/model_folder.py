@@ -13,10 +13,12 @@ from ckptd_proto import text
 
 from .._adapters.huggingface import serving
 from .._exceptions import Corrupt, UnsupportedValue
+from .._state import casting
+from .._state.merged import name_below
 from .._state.paths import show
 from .._state.saved import Cursor, Stored
 from .._state.values import dtype_name
-from . import casting, safetensors_files
+from . import safetensors_files
 from .outputs import plain_name, plain_path
 from .source import Source
 
@@ -31,8 +33,8 @@ _HOW_TO_SAVE = (
 def tensors_below(source: Source, top: Cursor) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     others = []
-    for leaf in source.leaves(top):
-        name = ".".join(map(str, leaf.path[len(top.path) :] or leaf.path[-1:]))
+    for leaf in source.builder.leaves(top):
+        name = name_below(top, leaf)
         if leaf.sample.is_made_of_parts:
             raise UnsupportedValue(
                 f"{show(leaf.path)} is quantized, or of another tensor subclass, which safetensors can't hold. "

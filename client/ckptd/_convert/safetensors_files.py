@@ -15,9 +15,9 @@ import torch
 
 from .._exceptions import UnsupportedValue
 from .._pieces import Box
+from .._state import casting
 from .._state.saved import Read, Stored
 from .._state.values import dtype_name
-from . import casting
 from .source import Source
 
 SUFFIX = ".safetensors"

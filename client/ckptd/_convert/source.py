@@ -35,13 +35,6 @@ class Source:
         self.root = self.saved.root()
         self.notes: list[str] = []
 
-    def leaves(self, cursor: Cursor) -> Iterator[Cursor]:
-        if cursor.sample.is_container:
-            for key in self.builder.keys(cursor):
-                yield from self.leaves(cursor.child(key))
-        else:
-            yield cursor
-
     def one_value(self, cursor: Cursor) -> Node:
         """Without a rank, never one pipeline stage's layer in place of another's of the same name."""
         try:

@@ -1,13 +1,17 @@
 """Passing over damaged checkpoints, and following a ref that retention keeps overtaking."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from ckptd_proto import names
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import Corrupt, Deleted
 from .._log import log
+from .choice import Choice
 from .run_client import RunClient
+
+T = TypeVar("T")
 
 # A ref such as `latest` moves on while retention follows it, but not for ever faster than a reader can hold it.
 _MOVES = 20
@@ -35,16 +39,26 @@ class Fallback:
             raise Corrupt(self.damaged[id]) from None
         log.error("%s Falling back to the checkpoint before it.", self.damaged[id])
 
-    def resolve(self, peers: Sequence[pb.Contact] | None = None) -> tuple[pb.Checkpoint | None, str]:
-        """The next checkpoint to try, or `None` for a new run, and the id for an attempt that goes on from it."""
-        reply = self._run.resolve(self._ref, self.damaged, peers=peers)
+    def resolve(self, peers: Sequence[pb.Contact] | None = None, job: str | None = None) -> pb.ResolveReply:
+        """The next checkpoint to try, or none for a new run."""
+        reply = self._run.resolve(self._ref, self.damaged, peers=peers, job=job)
         if reply.HasField("lost"):
             self.note(reply.lost.id, Corrupt(reply.lost.error.message))
-        if reply.HasField("checkpoint"):
-            return reply.checkpoint, reply.attempt
-        if self.damaged:
+        if self.damaged and not reply.HasField("checkpoint"):
             raise Corrupt(
                 f"{next(iter(self.damaged.values()))} There is no sound checkpoint before it, and nothing was "
                 "deleted. To begin the run again, pass start_over=True."
             )
-        return None, reply.attempt
+        return reply
+
+    def first_to_work(self, work: Callable[[str], T]) -> tuple[Choice, T]:
+        """For a process that reads alone. `work` is given a checkpoint's id."""
+        while True:
+            choice = Choice.of(self.resolve())
+            if choice.checkpoint is None:
+                raise self._run.nothing_saved()
+            self._run.warn(choice.warnings)
+            try:
+                return choice, work(choice.checkpoint.id)
+            except (Corrupt, Deleted) as error:
+                self.note(choice.checkpoint.id, error)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from .._exceptions import Corrupt, Deleted, Unavailable
-from .._models import from_message
+from .._exceptions import Unavailable
 from .._state.merged import MergedTreeBuilder
 from .._state.paths import Prefixes
 from .._state.saved import StoredTree
+from .choice import Choice
 from .fallback import Fallback
-from .restore import Choice
 from .run_client import RunClient
 
 
@@ -43,12 +42,4 @@ def load(run: RunClient, ref: str, wanted: Wanted, restored: Choice | None) -> t
     if restored and restored.guide and restored.checkpoint and restored.checkpoint.id == ref:
         with contextlib.suppress(Unavailable):
             return None, _load_tree(run, ref, wanted, restored.guide)
-    fallback = Fallback(run, ref)
-    while True:
-        found, attempt = fallback.resolve()
-        if found is None:
-            raise run.nothing_saved()
-        try:
-            return Choice(from_message(found), attempt), _load_tree(run, found.id, wanted, None)
-        except (Corrupt, Deleted) as error:
-            fallback.note(found.id, error)
+    return Fallback(run, ref).first_to_work(lambda id: _load_tree(run, id, wanted, None))

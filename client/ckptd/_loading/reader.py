@@ -40,6 +40,8 @@ class _Block(NamedTuple):
     box: Box
     wanted: Box
     into: torch.Tensor
+    # As it was saved.
+    dtype: torch.dtype
 
 
 class _Scatter:
@@ -59,8 +61,13 @@ class _Scatter:
                 continue
             with torch.inference_mode():
                 into = as_integers(target.into)
-                data = torch.frombuffer(chunk, dtype=into.dtype, count=target.box.volume, offset=target.offset)
+                is_cast = target.dtype != target.into.dtype
+                dtype = target.dtype if is_cast else into.dtype
+                data = torch.frombuffer(chunk, dtype=dtype, count=target.box.volume, offset=target.offset)
                 data = data.view(target.box.size)[target.wanted.slices_in(target.box)]
+                if is_cast:
+                    # On the host, so that a device needs no room for the saved dtype.
+                    data = as_integers(data.to(target.into.dtype))
                 if (after := self.after.get(into.device)) is None:
                     into.copy_(data)
                     continue
@@ -135,11 +142,14 @@ class Reader:
             return piece.box, [chunks[position].digest for position, _ in touched]
         return piece.box, xxhash.xxh3_128_digest(b"".join(self._range(piece.rank, piece.offset, size)))
 
+    def fingerprint(self, stored: Stored) -> list[object]:
+        """Equal for tensors with equal bytes that are cut alike, in whichever checkpoints."""
+        return [self._fingerprint(piece, stored.dtype.itemsize) for piece in stored.pieces]
+
     def same_bytes(self, first: Stored, second: Stored) -> bool:
         if (first.dtype, first.shape) != (second.dtype, second.shape):
             return False
-        ours, theirs = ([self._fingerprint(p, s.dtype.itemsize) for p in s.pieces] for s in (first, second))
-        if ours == theirs:
+        if self.fingerprint(first) == self.fingerprint(second):
             return True
         # They may still be equal, and only cut differently.
         for stored in (first, second):
@@ -150,7 +160,7 @@ class Reader:
     def _targets(self, read: Read, piece: Piece, wanted: Box) -> Iterator[tuple[int, _Span | _Block]]:
         width, span = read.stored.dtype.itemsize, wanted.span_in(piece.box)
         into = read.tensor if wanted == read.box else read.tensor[wanted.slices_in(read.box)]
-        host = _host_bytes(into) if len(span) == wanted.volume else None
+        host = _host_bytes(into) if len(span) == wanted.volume and into.dtype == read.stored.dtype else None
         start, stop = piece.offset + span.start * width, piece.offset + span.stop * width
         for position, chunk in self._chunks(piece.rank, start, stop):
             low, high = max(start, chunk.start), min(stop, chunk.stop)
@@ -162,7 +172,7 @@ class Reader:
             offset = low - chunk.start
             for box in piece.box.cover(range((low - piece.offset) // width, (high - piece.offset) // width)):
                 if part := box.intersect(wanted):
-                    yield position, _Block(offset, box, part, into[part.slices_in(wanted)])
+                    yield position, _Block(offset, box, part, into[part.slices_in(wanted)], read.stored.dtype)
                 offset += box.volume * width
 
     def read(self, reads: Sequence[Read]) -> None:

@@ -27,7 +27,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 from .. import _collector
 from .._exceptions import Corrupt, Deleted, StateMismatch
 from .._log import log
-from .._models import Checkpoint, from_message
+from .._models import Checkpoint
 from .._ranks.discovery import PeerDiscovery
 from .._ranks.rendezvous import Rendezvous
 from .._saving.attempt import Attempt
@@ -36,6 +36,7 @@ from .._state.layout import Ranks
 from .._state.paths import Prefixes
 from .._state.plan import RestorePlan
 from .._state.saved import StoredTree
+from .choice import Choice
 from .fallback import Fallback
 from .reader import Reader
 from .run_client import RunClient
@@ -58,25 +59,16 @@ class Request:
     alone: bool = False
     # Whether it is only a look, which is not worth a line in the log.
     quiet: bool = False
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What a ref was resolved to."""
-
-    # `None` in a new run.
-    checkpoint: Checkpoint | None
-    # The id for an attempt that goes on from here.
-    attempt: str
-    # The sidecar that resolved it, which knows on which nodes its shards are.
-    guide: pb.Contact | None = None
+    # Whether to fill floating tensors from those of another dtype.
+    cast: bool = False
+    # If the run may be resumed from it: the id of the caller's job, or "" if there is none yet.
+    job: str | None = None
 
 
 class _SentChoice(TypedDict):
-    """A `Choice` as JSON."""
+    """What makes a `Choice`, as JSON."""
 
-    checkpoint: dict[str, Any] | None
-    attempt: str
+    reply: dict[str, Any]
     guide: dict[str, Any] | None
 
 
@@ -108,6 +100,9 @@ class Restore:
             if choice.checkpoint is None:
                 self._warn_if_started_before(choice)
                 return choice
+            if (state or self._request.rest) and (self._group.rank == 0 or self._request.alone):
+                # First, as the restore itself may be what keeps crashing.
+                self._run.warn(choice.warnings)
             try:
                 checkpoint = self._fill_from(choice.checkpoint, choice.guide, state)
             except (Corrupt, Deleted) as error:
@@ -152,16 +147,12 @@ class Restore:
             begun = run.begin()
             if begun.has_checkpoints:
                 log.warning("run %r has checkpoints, but start_over=True, so nothing is restored.", run.name)
-            return {"checkpoint": None, "attempt": begun.attempt, "guide": None}
-        found, attempt = self._fallback.resolve(None if request.alone else self._discovery.peers)
-        if found is None and not request.may_be_new:
+            return {"reply": {"attempt": begun.attempt}, "guide": None}
+        reply = self._fallback.resolve(None if request.alone else self._discovery.peers, request.job)
+        if not (reply.HasField("checkpoint") or request.may_be_new):
             raise run.nothing_saved()
         guide = self._discovery.own
-        return {
-            "checkpoint": json_format.MessageToDict(found) if found else None,
-            "attempt": attempt,
-            "guide": json_format.MessageToDict(guide) if guide else None,
-        }
+        return {"reply": json_format.MessageToDict(reply), "guide": json_format.MessageToDict(guide) if guide else None}
 
     def _warn_if_started_before(self, choice: Choice) -> None:
         if int(choice.attempt[:6]) > 1 and self._group.rank == 0 and not self._request.start_over:
@@ -208,6 +199,7 @@ class _Filling:
         # Even a state that asks for nothing learns whether the checkpoint can be read, and from where.
         saved.tree(saved.rank or 0)
         self._builder = Builder(saved, self._request.skip, Ranks(group.rank, group.members))
+        self._builder.casts = self._request.cast
         with _collector.paused():
             self._plan = RestorePlan(self._builder, self._state, resized)
         if self._request.rest:
@@ -240,12 +232,8 @@ class _Filling:
 
 
 def _received(sent: _SentChoice) -> Choice:
-    checkpoint, guide = sent["checkpoint"], sent["guide"]
-    return Choice(
-        from_message(json_format.ParseDict(checkpoint, pb.Checkpoint())) if checkpoint else None,
-        sent["attempt"],
-        json_format.ParseDict(guide, pb.Contact()) if guide else None,
-    )
+    guide = json_format.ParseDict(sent["guide"], pb.Contact()) if sent["guide"] else None
+    return Choice.of(json_format.ParseDict(sent["reply"], pb.ResolveReply()), guide)
 
 
 def _union(lists: Sequence[list[str]]) -> list[str]:

@@ -3,13 +3,14 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ckptd_proto import names, schemes
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from .._exceptions import Corrupt, NotFound
+from .._exceptions import Corrupt, NotFound, Unavailable
+from .._log import log
 from .._models import Checkpoint, from_message
 from .._rpc.connection import BRIEF_SECONDS, Sidecar
 from .._settings import Best, best_message
@@ -38,6 +39,8 @@ class RunClient:
     transport: str
     allow_pickle: bool
     best: Best | None = None
+    skip_unhealthy: bool = False
+    _said: set[str] = field(default_factory=set)
 
     @property
     def place(self) -> tuple[str, str]:
@@ -45,15 +48,38 @@ class RunClient:
         store = self.sidecar.hello.store
         return self.name, store if schemes.of(store) else f"the folder {store}"
 
+    def warn(self, warnings: Iterable[str]) -> None:
+        """Each once, as an adapter reads a checkpoint in several parts."""
+        for warning in warnings:
+            if warning and warning not in self._said:
+                self._said.add(warning)
+                log.warning("%s", warning)
+
+    def too_old_for(self, feature: str) -> str:
+        """What to say if the sidecar is of a release that lacks it, or else nothing."""
+        if self.sidecar.hello.knows_health:
+            return ""
+        return f"the sidecar at {self.sidecar.address} is of an older release, which lacks {feature}. Upgrade it."
+
     def find_best(self) -> None:
         """Raises `NotFound` if no checkpoint has the rule's metric. It does not wait long, as training does too."""
         request = pb.ResolveRequest(run=self.name, ref="best", best=best_message(self.best))
         self.sidecar.call(lambda stub, options: stub.Resolve(request, **options), BRIEF_SECONDS)
 
     def resolve(
-        self, ref: str, damaged: Iterable[str] | None = None, *, peers: Sequence[pb.Contact] | None = None
+        self,
+        ref: str,
+        damaged: Iterable[str] | None = None,
+        *,
+        peers: Sequence[pb.Contact] | None = None,
+        job: str | None = None,
     ) -> pb.ResolveReply:
-        """A reader passes the checkpoints that it has found `damaged`, and a restore the job's other sidecars."""
+        """A reader passes the checkpoints that it has found `damaged`, and a restore the job's other sidecars.
+
+        One that may resume from the checkpoint passes its `job`'s id, which is empty at first.
+        """
+        if skips := self.skip_unhealthy and damaged is not None:
+            self.warn([self.too_old_for("skip_unhealthy")])
         request = pb.ResolveRequest(
             run=self.name,
             ref=ref,
@@ -62,17 +88,20 @@ class RunClient:
             fresh=peers is not None,
             best=best_message(self.best),
             peers=peers,
+            skip_unhealthy=skips,
+            to_resume=job is not None,
+            job=job or "",
         )
         return self.sidecar.call(lambda stub, options: stub.Resolve(request, **options))
 
-    def require(self, ref: str, *, to_read: bool = False) -> tuple[pb.Checkpoint, str]:
-        """The checkpoint, and the id for an attempt that would go on from it."""
-        reply = self.resolve(ref, () if to_read else None)
+    def require(self, ref: str, *, to_read: bool = False, job: str | None = None) -> pb.ResolveReply:
+        """As `resolve`, but the reply is sure to have a checkpoint."""
+        reply = self.resolve(ref, () if to_read else None, job=job)
         if reply.HasField("lost"):
             raise Corrupt(f"{reply.lost.error.message} Name an earlier checkpoint.")
         if not reply.HasField("checkpoint"):
             raise self.nothing_saved()
-        return reply.checkpoint, reply.attempt
+        return reply
 
     def checkpoints(self) -> list[Checkpoint]:
         pages = self.sidecar.call(lambda stub, options: list(stub.List(pb.ListRequest(run=self.name), **options)))
@@ -98,6 +127,12 @@ class RunClient:
     def record(self, id: str, metrics: dict[str, float]) -> Checkpoint:
         request = pb.RecordRequest(run=self.name, ref=id, metrics=metrics)
         return from_message(self.sidecar.call(lambda stub, options: stub.Record(request, **options)))
+
+    def mark(self, id: str, health: str, reason: str) -> Checkpoint:
+        if refusal := self.too_old_for("mark"):
+            raise Unavailable(refusal)
+        request = pb.MarkRequest(run=self.name, ref=id, health=health, reason=reason)
+        return from_message(self.sidecar.call(lambda stub, options: stub.Mark(request, **options)))
 
     def rollback(self, id: str) -> Checkpoint:
         request = pb.RollbackRequest(run=self.name, ref=id)

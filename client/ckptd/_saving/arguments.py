@@ -12,6 +12,7 @@ from ckptd_proto import limits, names
 from .._capture import copy
 from .._settings import flag
 from .._state import layout
+from .metadata import check_metadata
 
 
 def check_step(step: Any) -> int:
@@ -41,7 +42,10 @@ def _metric(name: str, value: Any) -> float | torch.Tensor:
             return float(value.detach() if isinstance(value, torch.Tensor) else value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         pass
-    raise ValueError(f"the metric {name!r} must be one number, not {value!r:.60}. Put other values in the state.")
+    raise ValueError(
+        f"the metric {name!r} must be one number, not {value!r:.60}. "
+        "Give text, lists and configs to save(metadata=...), and put large values in the state."
+    )
 
 
 def check_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
@@ -67,13 +71,12 @@ class Labels:
     tags: tuple[str, ...]
     aliases: tuple[str, ...]
     persist: bool
+    metadata: Mapping[str, Any]
 
     @classmethod
-    def of(
-        cls, metrics: Mapping[str, Any] | None, tags: Iterable[str], aliases: Iterable[str], persist: bool
-    ) -> "Labels":
+    def of(cls, metrics: Any, tags: Iterable[str], aliases: Iterable[str], persist: bool, metadata: Any) -> "Labels":
         tags, aliases, persist = _tags(tags), _tags(aliases), flag("persist", persist)
-        return cls(_take_metrics(metrics), tags, aliases, persist)
+        return cls(_take_metrics(metrics), tags, aliases, persist, check_metadata(metadata))
 
     @property
     def on_devices(self) -> list[torch.Tensor]:
@@ -83,5 +86,12 @@ class Labels:
 class SaveArguments:
     """Checks these now and keeps them as they are, for an adapter whose framework calls `save` later."""
 
-    def __init__(self, step: int, metrics: Mapping[str, Any] | None = None, tags: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        tags: Iterable[str] = (),
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
         self.step, self.metrics, self.tags = check_step(step), check_metrics(metrics), _tags(tags)
+        self.metadata = check_metadata(metadata)

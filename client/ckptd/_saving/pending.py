@@ -9,10 +9,13 @@ from .._capture import copy, device, execute
 from .._capture.background import Background
 from .._capture.capture import Capture
 from .._capture.overlap import CopySchedule
+from .._capture.samples import Samples
 from .._models import Checkpoint
 from .._transports.base import Transport
 from .._transports.destination import Destination
+from . import metadata, provenance
 from .arguments import Labels
+from .checks import Checks
 from .handle import Progress
 
 
@@ -27,7 +30,16 @@ class PendingSave:
     and `release`. A background copy has only the `Destination`, and `deliver` first waits for it to end.
     """
 
-    def __init__(self, writer: pb.Writer, transport: Transport, id: str, labels: Labels, capture: Capture) -> None:
+    def __init__(
+        self,
+        writer: pb.Writer,
+        transport: Transport,
+        id: str,
+        labels: Labels,
+        capture: Capture,
+        checks: Checks,
+        samples: Samples,
+    ) -> None:
         self.id = id
         self.background: Background | None = None
         self._writer = writer
@@ -35,13 +47,27 @@ class PendingSave:
         # Only rank 0's are kept.
         self._metrics = labels.metrics if writer.rank == 0 else {}
         self._metrics_ready = copy.mark(copy.lanes(labels.on_devices), writer.timeout)
-        self._arrangement, self._tree_size = capture.plan.arrangement, len(capture.tree)
+        self._plan, self._tree_size = capture.plan, len(capture.tree)
+        self._checks, self._samples = checks, samples
         label_bytes = names.label_bytes(self._metrics, labels.tags, labels.aliases)
+        label_bytes += checks.label_bytes + samples.label_bytes
+        label_bytes += provenance.LABEL_BYTES + metadata.size_of(labels.metadata) if writer.rank == 0 else 0
         self._destination = Destination(transport, id, capture.size, label_bytes)
         known = {name: value for name, value in labels.metrics.items() if isinstance(value, float)}
         step, ranks = names.step_of(id), writer.world_size
         self.progress = Progress(
-            Checkpoint(id, step, "incomplete", labels.tags, known, ranks, capture.size, 0, aliases=labels.aliases),
+            Checkpoint(
+                id,
+                step,
+                "incomplete",
+                labels.tags,
+                known,
+                ranks,
+                capture.size,
+                0,
+                aliases=labels.aliases,
+                metadata=labels.metadata,
+            ),
             persists=labels.persist or bool(labels.tags),
             large=capture.plan.large if writer.rank == 0 and ranks > 1 else {},
         )
@@ -53,23 +79,29 @@ class PendingSave:
     def copy(self, capture: Capture, schedule: CopySchedule | None) -> None:
         """Copy the tensors into a slot: all at once, or as `schedule` says."""
         if schedule:
-            self.background = self.progress.copying = execute.overlapped(capture, self._destination, schedule)
+            self.background = self.progress.copying = execute.overlapped(
+                capture, self._destination, self._samples, schedule
+            )
         else:
-            execute.at_once(capture, self._destination, self._writer.timeout)
+            execute.at_once(capture, self._destination, self._samples, self._writer.timeout)
 
     def deliver(self) -> None:
         """Return once the sidecar has sealed the shard."""
         if self.background:
             self.background.wait()
         copy.finish(self._metrics_ready)
-        self._destination.deliver(self._seal_request())
+        request = self._seal_request()
+        self._checks.ask(self._plan, request, self._samples.digests())
+        self._checks.hear(self._destination.deliver(request))
         self.progress.sealed = True
 
     def release(self) -> None:
+        self._samples.release()
         self._destination.release()
 
     def _seal_request(self) -> pb.SealRequest:
-        arrangement, labels = self._arrangement, self._labels
+        arrangement, labels = self._plan.arrangement, self._labels
+        described = {**labels.metadata, metadata.OWN_KEY: provenance.provenance()} if self._writer.rank == 0 else {}
         return pb.SealRequest(
             writer=self._writer,
             checkpoint=self.id,
@@ -80,4 +112,5 @@ class PendingSave:
             persist=labels.persist,
             aliases=labels.aliases,
             metrics={name: _number(value) for name, value in self._metrics.items()},
+            metadata=metadata.spelt(described),
         )

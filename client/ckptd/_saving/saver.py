@@ -10,13 +10,16 @@ from .. import _collector
 from .._capture import copy
 from .._capture.capture import Capture, CopyPlan
 from .._capture.overlap import Overlap
+from .._capture.samples import Sampler
 from .._log import log
 from .._state import layout
 from .._state.flatten import flatten
 from .._state.memo import Memo
 from .._state.paths import Path, show
+from . import provenance
 from .arguments import Labels
 from .attempt import Attempt
+from .checks import Checks
 from .handle import Save
 from .pending import PendingSave
 
@@ -24,7 +27,9 @@ from .pending import PendingSave
 class Saver:
     """Saves for one attempt. `least_step` is that of the checkpoint that it continues."""
 
-    def __init__(self, attempt: Attempt, least_step: int, allow_pickle: bool, overlap: Overlap | None = None) -> None:
+    def __init__(
+        self, attempt: Attempt, least_step: int, allow_pickle: bool, checks: Checks, overlap: Overlap | None = None
+    ) -> None:
         self.attempt = attempt
         self._overlap = overlap
         self._ranks = layout.Ranks(attempt.group.rank, attempt.group.members)
@@ -33,6 +38,11 @@ class Saver:
         self._last = CheckpointId(attempt.id, least_step, -1)
         self._plan: CopyPlan | None = None
         self._named_bulky: set[Path] = set()
+        self._checks = checks
+        self._sampler = Sampler(attempt.id)
+        self._saves = 0
+        if attempt.group.rank == 0:
+            provenance.find_out()
 
     @property
     def least_step(self) -> int:
@@ -74,6 +84,7 @@ class Saver:
         for area in self.attempt.transport.warm(capture.size, growth):
             capture.plan.views(area)
             copy.pin(area, capture.lanes)
+        self._sampler.rota(capture)
         if self._overlap:
             self._overlap.prepare(capture)
 
@@ -85,13 +96,17 @@ class Saver:
         tags: Iterable[str],
         persist: bool,
         aliases: Iterable[str] = (),
+        metadata: Mapping[str, Any] | None = None,
     ) -> Save:
         """Copy `state`, and leave the rest to the sender."""
         attempt, overlap, pending = self.attempt, self._overlap, None
+        # Failures count too, so that the ranks go on taking the same samples.
+        self._saves += 1
         try:
-            labels = Labels.of(metrics, tags, aliases, persist)
+            labels = Labels.of(metrics, tags, aliases, persist, metadata)
             capture = self._capture(state)
-            pending = PendingSave(attempt.writer, attempt.transport, id, labels, capture)
+            samples = self._sampler.for_save(self._saves, capture, attempt.tracker.news.differing)
+            pending = PendingSave(attempt.writer, attempt.transport, id, labels, capture, self._checks, samples)
             pending.copy(capture, overlap.decide(capture) if overlap else None)
         except BaseException as error:
             had_slot = pending is not None and pending.has_slot

@@ -9,6 +9,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 from .._ranks.group import Group
 from .._rpc.connection import Sidecar
 from .attempt import Attempt
+from .checks import Checks
 from .handle import Save
 from .saver import Saver
 
@@ -29,6 +30,8 @@ class SubprocessSaver:
     _writer: bytes
     _members: tuple[int, ...]
     _checkpoint: str
+    # Of the checkpoint that the run goes on from, serialized.
+    _baseline: bytes | None = None
 
     def save(
         self,
@@ -37,6 +40,7 @@ class SubprocessSaver:
         metrics: Mapping[str, Any] | None = None,
         tags: Iterable[str] = (),
         persist: bool = False,
+        metadata: Mapping[str, Any] | None = None,
     ) -> Save:
         """As `Checkpointer.save`, but it returns only once the sidecar has the shard."""
         if self._writer not in _savers:
@@ -45,8 +49,10 @@ class SubprocessSaver:
             writer = pb.Writer.FromString(self._writer)
             sidecar = Sidecar(self._address, self._store, self._timeout)
             attempt = Attempt(sidecar, writer, Group(writer.rank, self._members), self._transport)
-            _savers[self._writer] = Saver(attempt, 0, self._allow_pickle)
+            checks = Checks()
+            checks.go_on_from(None if self._baseline is None else pb.Baseline.FromString(self._baseline))
+            _savers[self._writer] = Saver(attempt, 0, self._allow_pickle, checks)
         saver = _savers[self._writer]
-        save = saver.save(self._checkpoint, state, metrics, tags, persist)
+        save = saver.save(self._checkpoint, state, metrics, tags, persist, metadata=metadata)
         saver.attempt.await_handover(self._timeout)
         return save

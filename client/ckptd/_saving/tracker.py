@@ -12,6 +12,7 @@ from .._log import log
 from .._models import from_message
 from .handle import Progress
 from .store_health import StoreHealth
+from .suspects import Suspects
 
 
 class Tracker:
@@ -38,6 +39,7 @@ class Tracker:
         self._early_failures: dict[str, pb.Checkpoint] = {}
         self._newest_durable = ""
         self._warned_of_duplicate = False
+        self._suspects = Suspects()
 
     @property
     def unsettled(self) -> list[Progress]:
@@ -81,6 +83,8 @@ class Tracker:
             if news.HasField("duplicate"):
                 self._warn_of_duplicate(news.duplicate)
             for message in news.checkpoints:
+                if self._rank == 0:
+                    self._suspects.hear(message)
                 if progress := self._unsettled.get(message.id):
                     self._advance(progress, message, news.replicating)
                 elif message.HasField("error") and (self.newest is None or message.id > self.newest.checkpoint.id):
@@ -115,7 +119,7 @@ class Tracker:
         if message.error.kind == pb.ERROR_KIND_SUPERSEDED:
             # It is no failure, and only whoever waits for it to be durable needs to know.
             progress.buffered, progress.error = True, Superseded(message.error.message)
-            progress.checkpoint = dataclasses.replace(progress.checkpoint, status="buffered")
+            progress.checkpoint = dataclasses.replace(from_message(message), status="buffered")
             del self._unsettled[message.id]
             return
         progress.checkpoint, progress.missing_ranks = from_message(message), tuple(message.missing_ranks)

@@ -18,6 +18,7 @@ from .saved import Cursor, Node, Read, Stored, StoredTree
 from .sharded import Sharded, as_sharded, boxes_of, is_sharded_tensor
 
 ABSENT: Any = object()
+CAN_CAST = " To convert the values, pass cast=True to restore or read."
 
 
 class Allocate(Protocol):
@@ -26,6 +27,11 @@ class Allocate(Protocol):
     parameter: torch.Tensor
 
     def __call__(self, cursor: Cursor, stored: Stored) -> torch.Tensor: ...
+
+
+def is_castable(live: torch.dtype, saved: torch.dtype) -> bool:
+    """A dtype that packs two numbers into a byte is not."""
+    return all(dtype.is_floating_point and not str(dtype).endswith("_x2") for dtype in (live, saved))
 
 
 def mismatch(cursor: Cursor, live: str) -> StateMismatch:
@@ -65,6 +71,8 @@ class Builder:
         self.adopt: Callable[[Any, Cursor], bool] | None = None
         # Whether tensors get back their order of strides and their views, and are not all plain row-major ones.
         self.keeps_forms = ranks is not None
+        # Whether a live floating tensor may be filled from a saved one of another floating dtype.
+        self.casts = False
         # The accelerators that the live state is on.
         self.homes: set[torch.device] = set()
         # By id: live tensors that are filled and handed back in place of new ones, if they fit.
@@ -93,6 +101,9 @@ class Builder:
     def _can_refill(self, cursor: Cursor, stored: Stored, like: Any) -> bool:
         is_plain = not (stored.view or stored.order or stored in cursor.sample.tree.bases)
         return is_plain and id(like) in self.refillable and (like.dtype, like.shape) == (stored.dtype, stored.shape)
+
+    def can_fill(self, live: torch.dtype, saved: torch.dtype) -> bool:
+        return live == saved or (self.casts and is_castable(live, saved))
 
     def source_for(self, cursor: Cursor, tensor: torch.Tensor) -> Node:
         """The saved value to fill `tensor` from."""
@@ -131,8 +142,10 @@ class Builder:
         is_sound = own is not None and (own.label is not None or all(box.size == own.shape for box, _ in boxes))
         node = cursor.agreed(trust_own=is_sound)
         stored = node.stored if node.kind in ("tensor", "parameter") else None
-        if stored is None or (stored.dtype, stored.shape) != (sharded.dtype, sharded.global_shape):
-            raise mismatch(cursor, f"a sharded {values.dtype_name(sharded.dtype)} {list(sharded.global_shape)} tensor")
+        if stored is None or stored.shape != sharded.global_shape or not self.can_fill(sharded.dtype, stored.dtype):
+            live = f"a sharded {values.dtype_name(sharded.dtype)} {list(sharded.global_shape)} tensor"
+            can_cast = stored and stored.shape == sharded.global_shape and is_castable(sharded.dtype, stored.dtype)
+            raise StateMismatch(f"{mismatch(cursor, live)}{CAN_CAST if can_cast else ''}")
         self.reads += [Read(stored, box, tensor.detach()) for box, tensor in boxes]
 
     def value(self, cursor: Cursor, like: Any = ABSENT, allocate: Allocate | None = None) -> Any:

@@ -42,6 +42,8 @@ class Shared(NamedTuple):
     shape: tuple[int, ...]
     parts: list[Part]
     path: Path
+    # This rank's tensors of which another has an equal copy: each one's source, and where it starts in the whole.
+    copies: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
 
 @dataclass

@@ -6,10 +6,12 @@ import torch
 
 from .._exceptions import StateMismatch
 from . import layout
-from .build import Builder, tensor_mismatch
+from .build import CAN_CAST, Builder, is_castable, tensor_mismatch
 from .flat import PLAIN_TENSORS, identity, is_dense
 from .paths import Path, show
 from .saved import Cursor, Stored
+
+_BY_HAND = " To cast it, give what load() returns to load_state_dict()."
 
 
 def is_fillable(value: object) -> bool:
@@ -35,12 +37,11 @@ class InPlace:
         stored = node.stored if node.kind in ("tensor", "parameter") else None
         # load_state_dict takes that for a scalar too, as old versions of torch had none.
         shapes = [tuple(live.shape), *[(1,)] * (live.dim() == 0 and is_dense(live))]
-        if stored is None or stored.dtype != live.dtype or stored.shape not in shapes:
-            error = tensor_mismatch(cursor, live)
-            is_cast = stored is not None and stored.shape in shapes
-            raise StateMismatch(
-                f"{error} To cast it, give what load() returns to load_state_dict()." if is_cast else str(error)
-            )
+        if stored is None or stored.shape not in shapes:
+            raise tensor_mismatch(cursor, live)
+        if not self._builder.can_fill(live.dtype, stored.dtype):
+            remedy = CAN_CAST if is_castable(live.dtype, stored.dtype) else _BY_HAND
+            raise StateMismatch(f"{tensor_mismatch(cursor, live)}{remedy}")
         first, path, _ = self._checked.setdefault(identity(live), (stored, cursor.path, live))
         if not (stored is first or _is_expanded(live) or self._builder.saved.same_bytes(stored, first)):
             raise StateMismatch(

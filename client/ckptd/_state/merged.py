@@ -1,6 +1,6 @@
 """A checkpoint as one process sees it whole, with the parts that other pipeline stages hold."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from .._exceptions import NotFound
@@ -8,6 +8,11 @@ from . import containers
 from .build import ABSENT, Allocate, Builder
 from .paths import Prefixes, show
 from .saved import Cursor, StoredTree
+
+
+def name_below(top: Cursor, leaf: Cursor) -> str:
+    """As a state dict names it."""
+    return ".".join(map(str, leaf.path[len(top.path) :] or leaf.path[-1:]))
 
 
 class MergedTreeBuilder(Builder):
@@ -24,6 +29,13 @@ class MergedTreeBuilder(Builder):
         others = {k for k in everyones if k not in present and (in_parts or cursor.child(k).sample.belongs_to_all)}
         # In the order of the ranks, which is that of the stages.
         return [key for key in everyones if key in present or key in others] if others else own
+
+    def leaves(self, cursor: Cursor) -> Iterator[Cursor]:
+        if cursor.sample.is_container:
+            for key in self.keys(cursor):
+                yield from self.leaves(cursor.child(key))
+        else:
+            yield cursor
 
     def value(self, cursor: Cursor, like: Any = ABSENT, allocate: Allocate | None = None) -> Any:
         members = self._all_members(cursor)

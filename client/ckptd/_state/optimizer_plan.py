@@ -275,7 +275,7 @@ class OptimizerPlan:
             return saved
         # torch's own steps need at least their parameter's precision. Someone must have shrunk these to store them.
         is_shrunk = saved.is_floating_point() and saved.dim() and saved.element_size() < cast.element_size()
-        if cast.dtype == saved.dtype or (self._is_torchs and is_shrunk):
+        if cast.dtype == saved.dtype or (self._is_torchs and (is_shrunk or self._builder.casts)):
             return cast
         return saved.to(cast.device) if saved.dim() else saved
 

@@ -64,7 +64,7 @@ class View(NamedTuple):
 
 
 class Read(NamedTuple):
-    """Fill `tensor` with one box of `stored`."""
+    """Fill `tensor` with one box of `stored`. If it has another dtype, the values are converted."""
 
     stored: Stored
     box: Box

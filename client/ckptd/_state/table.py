@@ -40,11 +40,13 @@ class Table:
         for _, tensor in sharded.pieces:
             check_has_values(tensor, path)
         table.append([values.dtype_name(sharded.dtype), sharded.global_shape, key, "cpu", distributed])
+        copies = []
         for box, tensor in () if sharded.replica else boxes_of(sharded):
             source = self._keep(tensor)
+            copies += [(source, box.start)] * self._are_equal(replicas)
             for part in self._ranks.my_parts(key, box, tensor.element_size(), replicas) if replicas else [box]:
                 parts.append(Part(part, source, None if part == box else part.slices_in(box)))
-        self._flat.shared.append(Shared(key, sharded.dtype, sharded.global_shape, parts, path))
+        self._flat.shared.append(Shared(key, sharded.dtype, sharded.global_shape, parts, path, tuple(copies)))
         return {"t": "tensor", "i": len(table) - 1}
 
     def entry(self, tensor: torch.Tensor, path: Path, replicas: Replicas | None) -> int:
@@ -87,4 +89,9 @@ class Table:
             for part in self._ranks.my_parts(key, box, local.element_size(), spread.replicas):
                 inside = part.moved(box, place)
                 parts.append(Part(part, source, None if inside == whole else inside.slices_in(whole)))
-        self._flat.shared.append(Shared(key, local.dtype, entry[1], parts, path))
+        copies = ((source, spread.boxes[0][0].start),) if spread.boxes and self._are_equal(spread.replicas) else ()
+        self._flat.shared.append(Shared(key, local.dtype, entry[1], parts, path, copies))
+
+    def _are_equal(self, replicas: Replicas | None) -> bool:
+        """Whether several of the ranks that are saving should have the very same values."""
+        return replicas is not None and not replicas.first_only and len(self._ranks.within(replicas.ranks)) > 1

@@ -66,14 +66,13 @@ class Transport(abc.ABC):
     def _renew(self, reservation: Reservation) -> None:
         """Move the reservation to a new slot."""
 
-    def deliver(self, reservation: Reservation, seal: pb.SealRequest) -> None:
+    def deliver(self, reservation: Reservation, seal: pb.SealRequest) -> pb.SealReply:
         """Return once the sidecar has sealed the shard, even if it has been restarted meanwhile."""
         for _ in range(SLOT_TRIES):
             try:
                 seal.slot = reservation.slot
                 self._fill(reservation, seal)
-                self._sidecar.call(lambda stub, options: stub.Seal(seal, **options))
-                return
+                return self._sidecar.call(lambda stub, options: stub.Seal(seal, **options))
             except SlotGone:
                 self._renew(reservation)
         raise self._slots_keep_vanishing()

@@ -30,8 +30,8 @@ class Destination:
         if self._reservation:
             self._reservation.area.spoil()
 
-    def deliver(self, seal: pb.SealRequest) -> None:
-        self._transport.deliver(self.reserve(), seal)
+    def deliver(self, seal: pb.SealRequest) -> pb.SealReply:
+        return self._transport.deliver(self.reserve(), seal)
 
     def release(self) -> None:
         reservation, self._reservation = self._reservation, None

@@ -73,7 +73,7 @@ class Stream(Transport):
     def close(self) -> None:
         self._area = None
 
-    def deliver(self, reservation: Reservation, seal: pb.SealRequest) -> None:
+    def deliver(self, reservation: Reservation, seal: pb.SealRequest) -> pb.SealReply:
         """The bytes are still here, so a stream that was garbled on its way is sent again."""
         for _ in range(_SENDS - 1):
             with contextlib.suppress(Corrupt, ValueError):
@@ -86,7 +86,10 @@ class Stream(Transport):
         sizes = [chunk.size for chunk in seal.chunks]
 
         def requests() -> Iterator[bytes]:
-            yield pb.WriteRequest(writer=self._writer, slot=reservation.slot, chunk_sizes=sizes).SerializeToString()
+            first = pb.WriteRequest(
+                writer=self._writer, slot=reservation.slot, chunk_sizes=sizes, floats=seal.checks.floats
+            )
+            yield first.SerializeToString()
             offset = 0
             for chunk in seal.chunks:
                 view, offset = data[offset : offset + chunk.size], offset + chunk.size

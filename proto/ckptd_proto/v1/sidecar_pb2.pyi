@@ -151,6 +151,9 @@ class Checkpoint(google.protobuf.message.Message):
     REPLICATED_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
     ABANDONED_FIELD_NUMBER: builtins.int
+    HEALTH_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
     id: builtins.str
     step: builtins.int
     status: builtins.str
@@ -162,6 +165,10 @@ class Checkpoint(google.protobuf.message.Message):
     """It is buffered, and every shard has its copies on other nodes."""
     abandoned: builtins.bool
     """It is off the run's current line."""
+    health: builtins.str
+    """"ok", "suspect" or "unchecked". The first release leaves it empty."""
+    metadata: builtins.str
+    """A JSON object, or empty."""
     @property
     def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -174,6 +181,10 @@ class Checkpoint(google.protobuf.message.Message):
 
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Why it is suspect."""
+
     def __init__(
         self,
         *,
@@ -190,11 +201,118 @@ class Checkpoint(google.protobuf.message.Message):
         replicated: builtins.bool = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         abandoned: builtins.bool = ...,
+        health: builtins.str = ...,
+        findings: collections.abc.Iterable[builtins.str] | None = ...,
+        metadata: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandoned", b"abandoned", "aliases", b"aliases", "error", b"error", "id", b"id", "metrics", b"metrics", "missing_ranks", b"missing_ranks", "nbytes", b"nbytes", "replicated", b"replicated", "status", b"status", "step", b"step", "stored_bytes", b"stored_bytes", "tags", b"tags", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned", b"abandoned", "aliases", b"aliases", "error", b"error", "findings", b"findings", "health", b"health", "id", b"id", "metadata", b"metadata", "metrics", b"metrics", "missing_ranks", b"missing_ranks", "nbytes", b"nbytes", "replicated", b"replicated", "status", b"status", "step", b"step", "stored_bytes", b"stored_bytes", "tags", b"tags", "world_size", b"world_size"]) -> None: ...
 
 global___Checkpoint = Checkpoint
+
+@typing.final
+class Baseline(google.protobuf.message.Message):
+    """What a later save is compared with, to tell a NaN or Inf that is new from one that is there by design."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOLERATED_FIELD_NUMBER: builtins.int
+    OUTLINES_FIELD_NUMBER: builtins.int
+    @property
+    def tolerated(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each stands for a tensor's key path, and for NaN or Inf. Only the sidecar knows how."""
+
+    @property
+    def outlines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The distinct `Checks.outline`s of the ranks."""
+
+    def __init__(
+        self,
+        *,
+        tolerated: collections.abc.Iterable[builtins.int] | None = ...,
+        outlines: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outlines", b"outlines", "tolerated", b"tolerated"]) -> None: ...
+
+global___Baseline = Baseline
+
+@typing.final
+class Floats(google.protobuf.message.Message):
+    """A stretch of a shard that has floating-point numbers of one dtype, and zeros between the tensors."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Excused:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _ExcusedEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Floats._Excused.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        EXCUSED_NOTHING: Floats._Excused.ValueType  # 0
+        EXCUSED_INF: Floats._Excused.ValueType  # 1
+        EXCUSED_INF_AND_NAN: Floats._Excused.ValueType  # 2
+
+    class Excused(_Excused, metaclass=_ExcusedEnumTypeWrapper):
+        """What is taken to be there by design, as there is no earlier save of these tensors to compare with."""
+
+    EXCUSED_NOTHING: Floats.Excused.ValueType  # 0
+    EXCUSED_INF: Floats.Excused.ValueType  # 1
+    EXCUSED_INF_AND_NAN: Floats.Excused.ValueType  # 2
+
+    OFFSET_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    EXCUSED_FIELD_NUMBER: builtins.int
+    offset: builtins.int
+    size: builtins.int
+    dtype: builtins.str
+    """As torch names it."""
+    excused: global___Floats.Excused.ValueType
+    def __init__(
+        self,
+        *,
+        offset: builtins.int = ...,
+        size: builtins.int = ...,
+        dtype: builtins.str = ...,
+        excused: global___Floats.Excused.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "excused", b"excused", "offset", b"offset", "size", b"size"]) -> None: ...
+
+global___Floats = Floats
+
+@typing.final
+class Checks(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FLOATS_FIELD_NUMBER: builtins.int
+    TOLERATED_FIELD_NUMBER: builtins.int
+    OUTLINE_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    outline: builtins.str
+    """A digest of the key paths of the tensors that may have NaN or Inf by design."""
+    @property
+    def floats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Floats]:
+        """In order, with no overlap."""
+
+    @property
+    def tolerated(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """From earlier Baselines."""
+
+    @property
+    def samples(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each is "DIGEST PLACE PATH", for a part of a tensor that several ranks have. One PLACE must have one DIGEST."""
+
+    def __init__(
+        self,
+        *,
+        floats: collections.abc.Iterable[global___Floats] | None = ...,
+        tolerated: collections.abc.Iterable[builtins.int] | None = ...,
+        outline: builtins.str = ...,
+        samples: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["floats", b"floats", "outline", b"outline", "samples", b"samples", "tolerated", b"tolerated"]) -> None: ...
+
+global___Checks = Checks
 
 @typing.final
 class Best(google.protobuf.message.Message):
@@ -498,6 +616,7 @@ class HelloReply(google.protobuf.message.Message):
     NETWORK_FIELD_NUMBER: builtins.int
     APPLIES_LIMITS_FIELD_NUMBER: builtins.int
     OCCUPIED_FIELD_NUMBER: builtins.int
+    KNOWS_HEALTH_FIELD_NUMBER: builtins.int
     store: builtins.str
     node: builtins.str
     """Stays the same when the sidecar restarts in the same place."""
@@ -510,6 +629,8 @@ class HelloReply(google.protobuf.message.Message):
     applies_limits: builtins.bool
     """Whether it knows Retention's `limit` and the call Release."""
     occupied: global___HelloReply.Occupied.ValueType
+    knows_health: builtins.bool
+    """Whether it checks health, keeps metadata, and knows the calls on marks, jobs and followers."""
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -524,8 +645,9 @@ class HelloReply(google.protobuf.message.Message):
         network: builtins.str = ...,
         applies_limits: builtins.bool = ...,
         occupied: global___HelloReply.Occupied.ValueType = ...,
+        knows_health: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["applies_limits", b"applies_limits", "buffer_dir", b"buffer_dir", "network", b"network", "node", b"node", "occupied", b"occupied", "probe", b"probe", "probe_file", b"probe_file", "store", b"store", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["applies_limits", b"applies_limits", "buffer_dir", b"buffer_dir", "knows_health", b"knows_health", "network", b"network", "node", b"node", "occupied", b"occupied", "probe", b"probe", "probe_file", b"probe_file", "store", b"store", "warnings", b"warnings"]) -> None: ...
 
 global___HelloReply = HelloReply
 
@@ -629,6 +751,7 @@ class Progress(google.protobuf.message.Message):
     REPLICATING_FIELD_NUMBER: builtins.int
     PRUNING_FIELD_NUMBER: builtins.int
     PRUNE_ERROR_FIELD_NUMBER: builtins.int
+    DIFFERING_FIELD_NUMBER: builtins.int
     store_error: builtins.str
     """Why flushes fail just now. The sidecar keeps trying."""
     store_refusals: builtins.int
@@ -648,6 +771,10 @@ class Progress(google.protobuf.message.Message):
     def duplicate(self) -> global___Duplicate:
         """Set once every rank has been seen to save one and the same large chunk as its own."""
 
+    @property
+    def differing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The PLACEs of samples that have differed between ranks, which the ranks then go on sampling."""
+
     def __init__(
         self,
         *,
@@ -659,9 +786,10 @@ class Progress(google.protobuf.message.Message):
         replicating: builtins.bool = ...,
         pruning: builtins.bool = ...,
         prune_error: builtins.str = ...,
+        differing: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["duplicate", b"duplicate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "duplicate", b"duplicate", "notice", b"notice", "prune_error", b"prune_error", "pruning", b"pruning", "replicating", b"replicating", "store_error", b"store_error", "store_refusals", b"store_refusals"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "differing", b"differing", "duplicate", b"duplicate", "notice", b"notice", "prune_error", b"prune_error", "pruning", b"pruning", "replicating", b"replicating", "store_error", b"store_error", "store_refusals", b"store_refusals"]) -> None: ...
 
 global___Progress = Progress
 
@@ -743,7 +871,7 @@ class ReserveRequest(google.protobuf.message.Message):
     size: builtins.int
     wait_seconds: builtins.float
     label_bytes: builtins.int
-    """What the shard's metrics, tags and aliases take as JSON, at most. The seal record needs room for them."""
+    """What the shard's metrics, tags, aliases, metadata and checks take as JSON, at most. The seal record needs room for them."""
     numa_node: builtins.int
     """The NUMA node from which the slot will be filled. A new slot is put there if possible."""
     @property
@@ -800,6 +928,7 @@ class WriteRequest(google.protobuf.message.Message):
     SLOT_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     CHUNK_SIZES_FIELD_NUMBER: builtins.int
+    FLOATS_FIELD_NUMBER: builtins.int
     slot: builtins.str
     data: builtins.bytes
     @property
@@ -810,6 +939,10 @@ class WriteRequest(google.protobuf.message.Message):
     def chunk_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Optional, in the first message: the sizes of the chunks, so that they are checksummed as they arrive."""
 
+    @property
+    def floats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Floats]:
+        """Likewise: those of the SealRequest's checks, so that they are looked at as they arrive."""
+
     def __init__(
         self,
         *,
@@ -817,9 +950,10 @@ class WriteRequest(google.protobuf.message.Message):
         slot: builtins.str = ...,
         data: builtins.bytes = ...,
         chunk_sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        floats: collections.abc.Iterable[global___Floats] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_sizes", b"chunk_sizes", "data", b"data", "slot", b"slot", "writer", b"writer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_sizes", b"chunk_sizes", "data", b"data", "floats", b"floats", "slot", b"slot", "writer", b"writer"]) -> None: ...
 
 global___WriteRequest = WriteRequest
 
@@ -893,9 +1027,13 @@ class SealRequest(google.protobuf.message.Message):
     METRICS_FIELD_NUMBER: builtins.int
     PERSIST_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
+    CHECKS_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
     checkpoint: builtins.str
     slot: builtins.str
     persist: builtins.bool
+    metadata: builtins.str
+    """From rank 0: a JSON object, or empty."""
     @property
     def writer(self) -> global___Writer: ...
     @property
@@ -904,7 +1042,7 @@ class SealRequest(google.protobuf.message.Message):
 
     @property
     def tree(self) -> global___Range:
-        """Where the shard holds its tree, which the sidecar never reads."""
+        """Where the shard holds its tree, which the sidecar reads only to name tensors."""
 
     @property
     def pieces(self) -> global___Range:
@@ -920,6 +1058,10 @@ class SealRequest(google.protobuf.message.Message):
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Names that resolve like tags, to the newest on the line that has them, and protect nothing."""
 
+    @property
+    def checks(self) -> global___Checks:
+        """Without them the checkpoint is "unchecked"."""
+
     def __init__(
         self,
         *,
@@ -933,9 +1075,11 @@ class SealRequest(google.protobuf.message.Message):
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         persist: builtins.bool = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
+        checks: global___Checks | None = ...,
+        metadata: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["pieces", b"pieces", "tree", b"tree", "writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "checkpoint", b"checkpoint", "chunks", b"chunks", "metrics", b"metrics", "persist", b"persist", "pieces", b"pieces", "slot", b"slot", "tags", b"tags", "tree", b"tree", "writer", b"writer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["checks", b"checks", "pieces", b"pieces", "tree", b"tree", "writer", b"writer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "checkpoint", b"checkpoint", "checks", b"checks", "chunks", b"chunks", "metadata", b"metadata", "metrics", b"metrics", "persist", b"persist", "pieces", b"pieces", "slot", b"slot", "tags", b"tags", "tree", b"tree", "writer", b"writer"]) -> None: ...
 
 global___SealRequest = SealRequest
 
@@ -943,9 +1087,18 @@ global___SealRequest = SealRequest
 class SealReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    BASELINE_FIELD_NUMBER: builtins.int
+    @property
+    def baseline(self) -> global___Baseline:
+        """For this rank's next save. Unset if the shard was not checked, or has too many tensors with NaN or Inf."""
+
     def __init__(
         self,
+        *,
+        baseline: global___Baseline | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["baseline", b"baseline"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["baseline", b"baseline"]) -> None: ...
 
 global___SealReply = SealReply
 
@@ -1252,6 +1405,226 @@ class RecordRequest(google.protobuf.message.Message):
 global___RecordRequest = RecordRequest
 
 @typing.final
+class MarkRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    REF_FIELD_NUMBER: builtins.int
+    HEALTH_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    ref: builtins.str
+    health: builtins.str
+    """"ok" or "suspect"."""
+    reason: builtins.str
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        ref: builtins.str = ...,
+        health: builtins.str = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["health", b"health", "reason", b"reason", "ref", b"ref", "run", b"run"]) -> None: ...
+
+global___MarkRequest = MarkRequest
+
+@typing.final
+class JobStartedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    PARENT_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    INSTEAD_OF_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    job: builtins.str
+    """The id of the attempt in which it begins."""
+    parent: builtins.str
+    """These three are as in Writer."""
+    world_size: builtins.int
+    process: builtins.str
+    time: builtins.float
+    """By rank 0's clock, in seconds since 1970."""
+    host: builtins.str
+    instead_of: builtins.str
+    """If it has gone back because of a crash loop: the id of the checkpoint that it has passed over."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        job: builtins.str = ...,
+        parent: builtins.str = ...,
+        world_size: builtins.int = ...,
+        process: builtins.str = ...,
+        time: builtins.float = ...,
+        host: builtins.str = ...,
+        instead_of: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "instead_of", b"instead_of", "job", b"job", "parent", b"parent", "process", b"process", "run", b"run", "time", b"time", "world_size", b"world_size"]) -> None: ...
+
+global___JobStartedRequest = JobStartedRequest
+
+@typing.final
+class JobEndedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    job: builtins.str
+    ending: builtins.str
+    """"closed", "stopped" or "crashed"."""
+    error: builtins.str
+    rank: builtins.int
+    step: builtins.int
+    """The step of its last save, if it made any."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        job: builtins.str = ...,
+        ending: builtins.str = ...,
+        error: builtins.str = ...,
+        rank: builtins.int = ...,
+        step: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "ending", b"ending", "error", b"error", "job", b"job", "rank", b"rank", "run", b"run", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+
+global___JobEndedRequest = JobEndedRequest
+
+@typing.final
+class JobReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___JobReply = JobReply
+
+@typing.final
+class FollowRequest(google.protobuf.message.Message):
+    """All that a sidecar needs to know of a follower, so that one that is restarted can go on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    FOLLOWER_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    GIVEN_FIELD_NUMBER: builtins.int
+    IN_HAND_FIELD_NUMBER: builtins.int
+    NEWEST_ONLY_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    follower: builtins.str
+    """Eight random hex digits."""
+    process: builtins.str
+    """As in Writer."""
+    after: builtins.str
+    """It wants what comes after this id. Empty until a NextReply has said where it starts."""
+    in_hand: builtins.str
+    """The last of them, unless it has finished with that too."""
+    newest_only: builtins.bool
+    @property
+    def given(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Later ones that it has been given. A checkpoint can become durable after a newer one."""
+
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        follower: builtins.str = ...,
+        process: builtins.str = ...,
+        after: builtins.str = ...,
+        given: collections.abc.Iterable[builtins.str] | None = ...,
+        in_hand: builtins.str = ...,
+        newest_only: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "follower", b"follower", "given", b"given", "in_hand", b"in_hand", "newest_only", b"newest_only", "process", b"process", "run", b"run"]) -> None: ...
+
+global___FollowRequest = FollowRequest
+
+@typing.final
+class FollowReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___FollowReply = FollowReply
+
+@typing.final
+class NextRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FOLLOWER_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    BUFFERED_FIELD_NUMBER: builtins.int
+    SKIP_UNHEALTHY_FIELD_NUMBER: builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    start: builtins.str
+    """While `after` is empty: the ref to start after, or empty to start from the oldest. That call gives no checkpoint."""
+    buffered: builtins.bool
+    """Also give checkpoints that are only buffered."""
+    skip_unhealthy: builtins.bool
+    """With `newest_only`: give the newest that is not suspect."""
+    wait_seconds: builtins.float
+    @property
+    def follower(self) -> global___FollowRequest: ...
+    def __init__(
+        self,
+        *,
+        follower: global___FollowRequest | None = ...,
+        start: builtins.str = ...,
+        buffered: builtins.bool = ...,
+        skip_unhealthy: builtins.bool = ...,
+        wait_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["follower", b"follower"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["buffered", b"buffered", "follower", b"follower", "skip_unhealthy", b"skip_unhealthy", "start", b"start", "wait_seconds", b"wait_seconds"]) -> None: ...
+
+global___NextRequest = NextRequest
+
+@typing.final
+class NextReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    WARNING_FIELD_NUMBER: builtins.int
+    after: builtins.str
+    """The id that `start` stands for."""
+    warning: builtins.str
+    """Why retention is not going to spare anything for this follower, if so."""
+    @property
+    def checkpoint(self) -> global___Checkpoint:
+        """Unset if none came in time."""
+
+    def __init__(
+        self,
+        *,
+        checkpoint: global___Checkpoint | None = ...,
+        after: builtins.str = ...,
+        warning: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "checkpoint", b"checkpoint", "warning", b"warning"]) -> None: ...
+
+global___NextReply = NextReply
+
+@typing.final
 class RollbackRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1340,6 +1713,9 @@ class ResolveRequest(google.protobuf.message.Message):
     BEST_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
     TO_READ_FIELD_NUMBER: builtins.int
+    SKIP_UNHEALTHY_FIELD_NUMBER: builtins.int
+    TO_RESUME_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
     run: builtins.str
     ref: builtins.str
     fresh: builtins.bool
@@ -1348,6 +1724,14 @@ class ResolveRequest(google.protobuf.message.Message):
     """
     to_read: builtins.bool
     """The caller is going to read the checkpoint, so it wants to hear of a lost one."""
+    skip_unhealthy: builtins.bool
+    """Have "latest", and any alias that it can, name the newest checkpoint that is not suspect."""
+    to_resume: builtins.bool
+    """The caller may resume the run from it, so it wants to hear of a crash loop. With `fresh` and `skip_unhealthy`
+    it also wants to leave that.
+    """
+    job: builtins.str
+    """With `to_resume`: the caller's own job, if it has resumed already, which does not count towards a loop."""
     @property
     def skip(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """With "latest": checkpoints to pass over, because they turned out damaged."""
@@ -1370,9 +1754,12 @@ class ResolveRequest(google.protobuf.message.Message):
         best: global___Best | None = ...,
         peers: collections.abc.Iterable[global___Contact] | None = ...,
         to_read: builtins.bool = ...,
+        skip_unhealthy: builtins.bool = ...,
+        to_resume: builtins.bool = ...,
+        job: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["best", b"best"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best", b"best", "fresh", b"fresh", "peers", b"peers", "ref", b"ref", "run", b"run", "skip", b"skip", "to_read", b"to_read"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "fresh", b"fresh", "job", b"job", "peers", b"peers", "ref", b"ref", "run", b"run", "skip", b"skip", "skip_unhealthy", b"skip_unhealthy", "to_read", b"to_read", "to_resume", b"to_resume"]) -> None: ...
 
 global___ResolveRequest = ResolveRequest
 
@@ -1383,8 +1770,16 @@ class ResolveReply(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     LOST_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    BASELINE_FIELD_NUMBER: builtins.int
+    PASSED_OVER_FIELD_NUMBER: builtins.int
+    LEAVES_LOOP_FIELD_NUMBER: builtins.int
     attempt: builtins.str
     """The id for an attempt that goes on from here. Any later rollback fences it."""
+    passed_over: builtins.str
+    """The id that "latest" names, if `skip_unhealthy` has passed it over."""
+    leaves_loop: builtins.bool
+    """Whether that was done to leave a crash loop."""
     @property
     def checkpoint(self) -> global___Checkpoint:
         """Unset only for "latest", when the line has no complete checkpoint."""
@@ -1393,15 +1788,27 @@ class ResolveReply(google.protobuf.message.Message):
     def lost(self) -> global___Checkpoint:
         """With "latest" and `to_read`: a newer checkpoint that damage has taken out of the listing. Its error says how."""
 
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With `to_read`: what to tell the user of the checkpoint's health, or of a crash loop."""
+
+    @property
+    def baseline(self) -> global___Baseline:
+        """What a save that goes on from the checkpoint is compared with, if that is known."""
+
     def __init__(
         self,
         *,
         checkpoint: global___Checkpoint | None = ...,
         attempt: builtins.str = ...,
         lost: global___Checkpoint | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        baseline: global___Baseline | None = ...,
+        passed_over: builtins.str = ...,
+        leaves_loop: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "lost", b"lost"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "lost", b"lost"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["baseline", b"baseline", "checkpoint", b"checkpoint", "lost", b"lost"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "baseline", b"baseline", "checkpoint", b"checkpoint", "leaves_loop", b"leaves_loop", "lost", b"lost", "passed_over", b"passed_over", "warnings", b"warnings"]) -> None: ...
 
 global___ResolveReply = ResolveReply
 

@@ -104,6 +104,11 @@ class SidecarStub(object):
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RecordRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.FromString,
                 )
+        self.Mark = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Mark',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.MarkRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.FromString,
+                )
         self.Rollback = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Rollback',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RollbackRequest.SerializeToString,
@@ -113,6 +118,31 @@ class SidecarStub(object):
                 '/ckptd.v1.Sidecar/Delete',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteReply.FromString,
+                )
+        self.JobStarted = channel.unary_unary(
+                '/ckptd.v1.Sidecar/JobStarted',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobStartedRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.FromString,
+                )
+        self.JobEnded = channel.unary_unary(
+                '/ckptd.v1.Sidecar/JobEnded',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobEndedRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.FromString,
+                )
+        self.Follow = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Follow',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.FromString,
+                )
+        self.Next = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Next',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.NextRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.NextReply.FromString,
+                )
+        self.Unfollow = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Unfollow',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.FromString,
                 )
         self.List = channel.unary_stream(
                 '/ckptd.v1.Sidecar/List',
@@ -271,6 +301,13 @@ class SidecarServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Mark(self, request, context):
+        """Records a person's verdict, which overrides that of the checks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Rollback(self, request, context):
         """Writes an attempt that continues the checkpoint, which fences the running one.
         """
@@ -280,6 +317,41 @@ class SidecarServicer(object):
 
     def Delete(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def JobStarted(self, request, context):
+        """From rank 0: a job has resumed the run, or has made its first save. The sidecar notes that in the store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def JobEnded(self, request, context):
+        """From rank 0, or from any rank that has crashed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Follow(self, request, context):
+        """Never answers. While it is open, retention spares what the follower has not finished with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Next(self, request, context):
+        """Waits for a follower's next checkpoint. The follower has then finished with those before.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Unfollow(self, request, context):
+        """Lets go of all that a follower holds, and answers once retention has caught up.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -418,6 +490,11 @@ def add_SidecarServicer_to_server(servicer, server):
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RecordRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.SerializeToString,
             ),
+            'Mark': grpc.unary_unary_rpc_method_handler(
+                    servicer.Mark,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.MarkRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.SerializeToString,
+            ),
             'Rollback': grpc.unary_unary_rpc_method_handler(
                     servicer.Rollback,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RollbackRequest.FromString,
@@ -427,6 +504,31 @@ def add_SidecarServicer_to_server(servicer, server):
                     servicer.Delete,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteReply.SerializeToString,
+            ),
+            'JobStarted': grpc.unary_unary_rpc_method_handler(
+                    servicer.JobStarted,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobStartedRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.SerializeToString,
+            ),
+            'JobEnded': grpc.unary_unary_rpc_method_handler(
+                    servicer.JobEnded,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobEndedRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.SerializeToString,
+            ),
+            'Follow': grpc.unary_unary_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.SerializeToString,
+            ),
+            'Next': grpc.unary_unary_rpc_method_handler(
+                    servicer.Next,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.NextRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.NextReply.SerializeToString,
+            ),
+            'Unfollow': grpc.unary_unary_rpc_method_handler(
+                    servicer.Unfollow,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.SerializeToString,
             ),
             'List': grpc.unary_stream_rpc_method_handler(
                     servicer.List,
@@ -775,6 +877,23 @@ class Sidecar(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
+    def Mark(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Mark',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.MarkRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
     def Rollback(request,
             target,
             options=(),
@@ -805,6 +924,91 @@ class Sidecar(object):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Delete',
             ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def JobStarted(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/JobStarted',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.JobStartedRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def JobEnded(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/JobEnded',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.JobEndedRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Follow',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Next(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Next',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.NextRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.NextReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Unfollow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Unfollow',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -128,6 +128,12 @@ class SidecarStub:
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
     ]
 
+    Mark: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.MarkRequest,
+        ckptd_proto.v1.sidecar_pb2.Checkpoint,
+    ]
+    """Records a person's verdict, which overrides that of the checks."""
+
     Rollback: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.RollbackRequest,
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
@@ -138,6 +144,36 @@ class SidecarStub:
         ckptd_proto.v1.sidecar_pb2.DeleteRequest,
         ckptd_proto.v1.sidecar_pb2.DeleteReply,
     ]
+
+    JobStarted: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.JobStartedRequest,
+        ckptd_proto.v1.sidecar_pb2.JobReply,
+    ]
+    """From rank 0: a job has resumed the run, or has made its first save. The sidecar notes that in the store."""
+
+    JobEnded: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.JobEndedRequest,
+        ckptd_proto.v1.sidecar_pb2.JobReply,
+    ]
+    """From rank 0, or from any rank that has crashed."""
+
+    Follow: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.FollowRequest,
+        ckptd_proto.v1.sidecar_pb2.FollowReply,
+    ]
+    """Never answers. While it is open, retention spares what the follower has not finished with."""
+
+    Next: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.NextRequest,
+        ckptd_proto.v1.sidecar_pb2.NextReply,
+    ]
+    """Waits for a follower's next checkpoint. The follower has then finished with those before."""
+
+    Unfollow: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.FollowRequest,
+        ckptd_proto.v1.sidecar_pb2.FollowReply,
+    ]
+    """Lets go of all that a follower holds, and answers once retention has caught up."""
 
     List: grpc.UnaryStreamMultiCallable[
         ckptd_proto.v1.sidecar_pb2.ListRequest,
@@ -280,6 +316,12 @@ class SidecarAsyncStub:
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
     ]
 
+    Mark: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.MarkRequest,
+        ckptd_proto.v1.sidecar_pb2.Checkpoint,
+    ]
+    """Records a person's verdict, which overrides that of the checks."""
+
     Rollback: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.RollbackRequest,
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
@@ -290,6 +332,36 @@ class SidecarAsyncStub:
         ckptd_proto.v1.sidecar_pb2.DeleteRequest,
         ckptd_proto.v1.sidecar_pb2.DeleteReply,
     ]
+
+    JobStarted: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.JobStartedRequest,
+        ckptd_proto.v1.sidecar_pb2.JobReply,
+    ]
+    """From rank 0: a job has resumed the run, or has made its first save. The sidecar notes that in the store."""
+
+    JobEnded: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.JobEndedRequest,
+        ckptd_proto.v1.sidecar_pb2.JobReply,
+    ]
+    """From rank 0, or from any rank that has crashed."""
+
+    Follow: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.FollowRequest,
+        ckptd_proto.v1.sidecar_pb2.FollowReply,
+    ]
+    """Never answers. While it is open, retention spares what the follower has not finished with."""
+
+    Next: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.NextRequest,
+        ckptd_proto.v1.sidecar_pb2.NextReply,
+    ]
+    """Waits for a follower's next checkpoint. The follower has then finished with those before."""
+
+    Unfollow: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.FollowRequest,
+        ckptd_proto.v1.sidecar_pb2.FollowReply,
+    ]
+    """Lets go of all that a follower holds, and answers once retention has caught up."""
 
     List: grpc.aio.UnaryStreamMultiCallable[
         ckptd_proto.v1.sidecar_pb2.ListRequest,
@@ -469,6 +541,14 @@ class SidecarServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Checkpoint, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Checkpoint]]: ...
 
     @abc.abstractmethod
+    def Mark(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.MarkRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Checkpoint, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Checkpoint]]:
+        """Records a person's verdict, which overrides that of the checks."""
+
+    @abc.abstractmethod
     def Rollback(
         self,
         request: ckptd_proto.v1.sidecar_pb2.RollbackRequest,
@@ -482,6 +562,46 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         request: ckptd_proto.v1.sidecar_pb2.DeleteRequest,
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.DeleteReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.DeleteReply]]: ...
+
+    @abc.abstractmethod
+    def JobStarted(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.JobStartedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.JobReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.JobReply]]:
+        """From rank 0: a job has resumed the run, or has made its first save. The sidecar notes that in the store."""
+
+    @abc.abstractmethod
+    def JobEnded(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.JobEndedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.JobReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.JobReply]]:
+        """From rank 0, or from any rank that has crashed."""
+
+    @abc.abstractmethod
+    def Follow(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.FollowRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.FollowReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.FollowReply]]:
+        """Never answers. While it is open, retention spares what the follower has not finished with."""
+
+    @abc.abstractmethod
+    def Next(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.NextRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.NextReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.NextReply]]:
+        """Waits for a follower's next checkpoint. The follower has then finished with those before."""
+
+    @abc.abstractmethod
+    def Unfollow(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.FollowRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.FollowReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.FollowReply]]:
+        """Lets go of all that a follower holds, and answers once retention has caught up."""
 
     @abc.abstractmethod
     def List(

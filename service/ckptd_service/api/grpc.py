@@ -15,14 +15,14 @@ from ckptd_proto import names, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..buffer.slot import Slot
-from ..core.records import Contact
+from ..core.records import Contact, Mark
 from ..node.restore.staging import farthest, stage_bytes
-from ..node.runs import status
 from ..node.save import watch
 from ..node.save.writer import Writer
 from ..node.services import Services
+from ..repository import choosing
 from ..repository.history import History
-from . import handlers, messages
+from . import handlers, health_messages, messages
 
 _PAGE = 500
 _LONGEST_WAIT = 3600.0
@@ -51,6 +51,9 @@ class Calls:
         self._sealer = services.sealer
         self._edits = services.edits
         self._recovery = services.recovery
+        self._job_notes = services.job_notes
+        self._followers = services.followers
+        self._status = services.status
         self._store_wait = services.node.settings.waits.listing
         self._hello = hello
         self._introduce = introduce
@@ -59,7 +62,7 @@ class Calls:
         return self._hello(request)
 
     async def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
-        return pb.StatusReply(json=status.status(self._node, self._runs).model_dump_json())
+        return pb.StatusReply(json=self._status().model_dump_json())
 
     async def Stay(self, request: pb.StayRequest) -> pb.StayReply:
         self._node.open_stays += 1
@@ -105,15 +108,15 @@ class Calls:
                 framed = wire.unframe(pb.WriteRequest.DATA_FIELD_NUMBER, message)
                 yield framed[0] if framed and not framed[1] else pb.WriteRequest.FromString(message).data
 
-        await self._receiver.write(
-            messages.writer(self._node, first.writer), first.slot, parts(), list(first.chunk_sizes)
-        )
+        writer, floats = messages.writer(self._node, first.writer), health_messages.floats(first.floats)
+        await self._receiver.write(writer, first.slot, parts(), list(first.chunk_sizes), floats)
         return pb.WriteReply()
 
     async def Seal(self, request: pb.SealRequest) -> pb.SealReply:
         writer = messages.writer(self._node, request.writer)
-        await self._sealer.seal(writer, request.slot, messages.shard(writer, request), messages.chunks(request))
-        return pb.SealReply()
+        shard, chunks = messages.shard(writer, request), messages.chunks(request)
+        checked = await self._sealer.seal(writer, request.slot, shard, chunks, health_messages.checks(request))
+        return pb.SealReply(baseline=health_messages.baseline(checked.baseline if checked else None))
 
     async def Abandon(self, request: pb.AbandonRequest) -> pb.AbandonReply:
         writer = messages.writer(self._node, request.writer)
@@ -161,6 +164,43 @@ class Calls:
         await self._reads.released(self._store_wait)
         return messages.checkpoint(await self._edits.record(run, request.ref, metrics))
 
+    async def Mark(self, request: pb.MarkRequest) -> pb.Checkpoint:
+        run, verdict = names.run_name(request.run), Mark.of(request.health, request.reason)
+        return messages.checkpoint(await self._edits.mark(run, request.ref, verdict, _patience.get()))
+
+    async def JobStarted(self, request: pb.JobStartedRequest) -> pb.JobReply:
+        self._job_notes.started(names.run_name(request.run), *health_messages.job_start(request), request.process[:200])
+        return pb.JobReply()
+
+    async def JobEnded(self, request: pb.JobEndedRequest) -> pb.JobReply:
+        self._job_notes.ended(names.run_name(request.run), *health_messages.job_end(request))
+        await self._job_notes.written()
+        return pb.JobReply()
+
+    async def Follow(self, request: pb.FollowRequest) -> pb.FollowReply:
+        with self._followers.calling(*health_messages.follower(request)):
+            return await asyncio.Future[pb.FollowReply]()
+
+    async def Next(self, request: pb.NextRequest) -> pb.NextReply:
+        run, id, process, position = health_messages.follower(request.follower)
+        await self._reads.released(self._store_wait)
+        with self._followers.calling(run, id, process, position) as follower:
+            if not position.after:
+                after = await self._followers.start(follower, request.start and names.ref_name(request.start))
+                return pb.NextReply(after=after, warning=follower.warning)
+            patience = min(request.wait_seconds, _patience.get()) if request.wait_seconds > 0 else 0.0
+            found = await self._followers.next(
+                follower, position, patience, buffered=request.buffered, skip_unhealthy=request.skip_unhealthy
+            )
+            return pb.NextReply(checkpoint=messages.checkpoint(found) if found else None, warning=follower.warning)
+
+    async def Unfollow(self, request: pb.FollowRequest) -> pb.FollowReply:
+        with self._followers.calling(*health_messages.follower(request)) as follower:
+            # Its last read must not keep that checkpoint from the pass.
+            await self._reads.released(self._store_wait)
+            await self._followers.leave(follower)
+        return pb.FollowReply()
+
     async def Rollback(self, request: pb.RollbackRequest) -> pb.Checkpoint:
         return messages.checkpoint(
             await self._edits.rollback(names.run_name(request.run), request.ref, _patience.get())
@@ -180,15 +220,26 @@ class Calls:
         run, ref = names.run_name(request.run), names.ref_name(request.ref)
         best = messages.best(request.best) if request.HasField("best") else None
 
+        wish = choosing.Wish(
+            ref, best, request.skip, request.skip_unhealthy, request.to_resume, request.job, request.fresh
+        )
+
         def question(history: History) -> pb.ResolveReply:
-            id = history.latest(request.skip) if ref == "latest" else history.resolve(ref, best)
+            chosen = choosing.choose(history, wish) if request.to_read else choosing.as_named(history, wish)
             lost = history.lost(request.skip) if ref == "latest" and request.to_read else None
+            found = history.checkpoint(chosen.id) if chosen.id else None
             return pb.ResolveReply(
-                checkpoint=messages.checkpoint(history.checkpoint(id)) if id else None,
+                checkpoint=messages.checkpoint(found) if found else None,
                 attempt=history.next_attempt(),
                 lost=messages.checkpoint(lost) if lost else None,
+                warnings=chosen.warnings,
+                baseline=health_messages.baseline(found.baseline if found else None),
+                passed_over=chosen.passed_over,
+                leaves_loop=chosen.leaves_loop,
             )
 
+        if request.to_resume:
+            await self._job_notes.written()
         if request.fresh:
             history = await self._recovery.recover(run, list(map(messages.contact, request.peers)))
             reply = await self._node.pools.records.run(lambda: question(history))

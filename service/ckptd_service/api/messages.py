@@ -1,5 +1,6 @@
 """Checks gRPC requests and turns them into the node's values, and back."""
 
+import json
 import math
 import time
 
@@ -12,6 +13,7 @@ from ..node.node import Node
 from ..node.restore.reader import Index
 from ..node.save.watch import News
 from ..node.save.writer import Writer
+from . import health_messages
 
 _MAX_BYTES = 1 << 50
 SOURCES = {"memory": pb.SOURCE_MEMORY, "peer": pb.SOURCE_PEER, "store": pb.SOURCE_STORE}
@@ -136,6 +138,7 @@ def shard(writer: Writer, request: pb.SealRequest) -> Shard:
         saved_at=time.time(),
         persist=request.persist,
         aliases=names.tag_names(request.aliases),
+        metadata=health_messages.metadata(request.metadata),
     )
 
 
@@ -169,6 +172,9 @@ def checkpoint(value: Checkpoint) -> pb.Checkpoint:
         replicated=value.replicated,
         aliases=value.aliases,
         abandoned=value.abandoned,
+        health=value.health,
+        findings=value.findings,
+        metadata=json.dumps(value.metadata) if value.metadata else "",
         error=pb.Error(kind=error_kind(problem.error), message=problem.message) if problem else None,
     )
 
@@ -183,6 +189,7 @@ def progress(value: News) -> pb.Progress:
         replicating=value.replicating,
         pruning=value.pruning,
         prune_error=value.prune_error,
+        differing=value.differing,
         duplicate=pb.Duplicate(checkpoint=duplicate[0], offset=duplicate[1]) if duplicate else None,
     )
 

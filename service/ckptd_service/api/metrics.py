@@ -46,7 +46,7 @@ class _Gauges(Collector):
         newest = {
             a.run: a for a in sorted(self._status.attempts, key=lambda a: a.id) if a.connected_ranks or a.deserted
         }
-        ranks, step, unsaved, missing, failing = families = [
+        ranks, step, unsaved, missing, failing, suspect, followed = families = [
             GaugeMetricFamily(f"ckptd_run_{name}", help, labels=["run"])
             for name, help in (
                 ("connected_ranks", "The run's ranks on this node."),
@@ -54,6 +54,8 @@ class _Gauges(Collector):
                 ("unsaved_seconds", "The time since that step was saved, or else since the job came here."),
                 ("missing_ranks", "The ranks that its oldest open checkpoint waits for."),
                 ("failing", "1 while a flush or retention fails, a node does not answer, or the job is fenced."),
+                ("suspect", "1 while its newest checkpoint is suspect."),
+                ("followed_checkpoints", "Checkpoints that retention last spared only for followers."),
             )
         ]
         for run, attempt in sorted(newest.items())[:MAX_RUNS]:
@@ -63,6 +65,8 @@ class _Gauges(Collector):
             unsaved.add_metric([run], attempt.unsaved_seconds)
             missing.add_metric([run], next((len(c.missing_ranks) for c in attempt.unfinished if not c.problem), 0))
             failing.add_metric([run], attempt.error is not None)
+            suspect.add_metric([run], bool(attempt.findings))
+            followed.add_metric([run], len(attempt.followed_steps))
         yield from families
 
 

@@ -64,7 +64,8 @@ async def translate(request: Request, error: Exception) -> JSONResponse:
         first = error.errors()[0]
         hint = "/openapi.json lists the parameters."
         if first["loc"][0] == "body":
-            hint = 'Send {"ref": "latest"} or the like, as Content-Type: application/json.'
+            body = '{"health": "ok"}' if request.url.path.endswith("/mark") else '{"ref": "latest"}'
+            hint = f"Send {body} or the like, as Content-Type: application/json."
         return response(400, "invalid", f"{'.'.join(map(str, first['loc'][:2]))}: {first['msg']}. {hint}")
     if isinstance(error, ValueError):
         return response(400, "invalid", str(error))

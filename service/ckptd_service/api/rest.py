@@ -14,9 +14,10 @@ from starlette.types import ASGIApp
 
 from ckptd_proto import names
 
-from ..core.models import Attempt, Checkpoint, Job, Run, SidecarStatus
-from ..core.records import Model
+from ..core.models import Attempt, Checkpoint, Job, Key, PastJob, Run, SidecarStatus
+from ..core.records import Mark, Model
 from ..errors import ReadOnly
+from ..node.restore.keys import keys
 from ..node.runs import status
 from ..node.services import Services
 from ..repository.history import History
@@ -45,7 +46,7 @@ Wait = Annotated[float, Query(ge=0, le=3600, description="How many seconds to wa
 
 
 class Target(Model):
-    ref: str | StrictInt = Field(description="`latest`, `best`, a step, a tag or an id.")
+    ref: str | StrictInt = Field(description="`latest`, `best`, `healthy`, a step, a tag, an id, or `REF~N`.")
 
 
 class Probe(Model):
@@ -84,12 +85,12 @@ def _reads(services: Services) -> APIRouter:
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def get_metrics() -> Response:
         """In Prometheus' text format."""
-        return Response(metrics.render(status.status(node, runs)), media_type=metrics.CONTENT_TYPE)
+        return Response(metrics.render(services.status()), media_type=metrics.CONTENT_TYPE)
 
     @router.get("/v1/status")
     async def get_status() -> SidecarStatus:
         """The buffer, the flush queue, the store's health and the work at risk."""
-        return status.status(node, runs)
+        return services.status()
 
     @router.get("/v1/runs", responses=_PAGED)
     async def list_runs(
@@ -114,8 +115,33 @@ def _reads(services: Services) -> APIRouter:
 
     @router.get("/v1/runs/{run}/checkpoints/{ref}")
     async def get_checkpoint(run: str, ref: str, fresh: Fresh) -> Checkpoint:
-        """`ref` is `latest`, `best`, a step, a tag or an id."""
+        """`ref` is `latest`, `best`, `healthy`, a step, a tag, an id, or `REF~N`."""
         return await runs.look(names.run_name(run), lambda h: h.checkpoint(h.resolve(ref)), fresh=fresh)
+
+    @router.get("/v1/runs/{run}/checkpoints/{ref}/keys", responses=_PAGED)
+    async def list_keys(
+        run: str,
+        ref: str,
+        query: Annotated[pages.KeyQuery, Query()],
+        fresh: Fresh,
+        request: Request,
+        response: Response,
+    ) -> list[Key]:
+        """The paths, shapes, dtypes and sizes of what a checkpoint holds. No tensor is read."""
+        name = names.run_name(run)
+        id = await runs.look(name, lambda history: history.resolve_complete(ref), fresh=fresh)
+        found, page = query.cut(await keys(services.reads, node.pools, name, id, query.rank))
+        _announce(page, request, response)
+        return found
+
+    @router.get("/v1/runs/{run}/jobs", responses=_PAGED)
+    async def list_jobs(
+        run: str, query: Annotated[pages.IdQuery, Query()], fresh: Fresh, request: Request, response: Response
+    ) -> list[PastJob]:
+        """The jobs that have begun or resumed the run, and how each ended."""
+        found, page = await runs.look(names.run_name(run), lambda h: pages.past_jobs(h, query), fresh=fresh)
+        _announce(page, request, response)
+        return found
 
     @router.get("/v1/runs/{run}/attempts", responses=_PAGED)
     async def list_attempts(
@@ -151,6 +177,11 @@ def _writes(services: Services) -> APIRouter:
         """Answers with the checkpoint that had the tag."""
         return await services.edits.untag(names.run_name(run), names.tag_name(name))
 
+    @router.put("/v1/runs/{run}/checkpoints/{ref}/mark")
+    async def put_mark(run: str, ref: str, mark: Mark, timeout: Wait = 600) -> Checkpoint:
+        """Say that a checkpoint is ok or suspect, whatever the checks have found."""
+        return await services.edits.mark(names.run_name(run), ref, Mark.of(mark.health, mark.reason), timeout)
+
     @router.post("/v1/runs/{run}/rollback")
     async def roll_back(run: str, target: Target, timeout: Wait = 600) -> Checkpoint:
         """Make a checkpoint the latest, and fence the running job."""
@@ -160,7 +191,7 @@ def _writes(services: Services) -> APIRouter:
     async def flush(timeout: Wait = 600) -> SidecarStatus:
         """Answers once every job's newest buffered checkpoint is durable."""
         await services.edits.flush(timeout)
-        return status.status(services.node, services.runs)
+        return services.status()
 
     return router
 

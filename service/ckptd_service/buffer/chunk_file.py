@@ -9,6 +9,7 @@ from typing import NamedTuple
 import xxhash
 from zlib_ng import zlib_ng
 
+from ..core.floats import Scanner
 from ..errors import BufferFull, Corrupt, Unreadable
 
 BLOCK_BYTES = 512 << 10
@@ -55,16 +56,22 @@ class ChunkFile(NamedTuple):
                 offset += len(block)
                 yield block, offset == end
 
-    def sums(self, ranges: list[tuple[int, int]], *, with_crc: bool) -> list[tuple[str, int]]:
-        """Each range's digest, and its CRC32 or 0, from one pass over its bytes."""
+    def sums(self, ranges: list[tuple[int, int]], scanner: Scanner, *, with_crc: bool) -> list[tuple[str, int]]:
+        """Each range's digest, and its CRC32 or 0, from one pass over its bytes. `scanner` is shown them too."""
         scratch, found = _scratch((size for _, size in ranges), BLOCK_BYTES), []
         for offset, size in ranges:
             digest, crc = xxhash.xxh3_128(), 0
             for block, _ in self._blocks(offset, size, scratch):
                 digest.update(block)
                 crc = zlib_ng.crc32(block, crc) if with_crc else 0
+                scanner.feed(offset, block)
+                offset += len(block)
             found.append((digest.hexdigest(), crc))
         return found
+
+    def unverified(self, offset: int, size: int) -> Iterator[memoryview]:
+        """Yield a range in blocks, each of which lasts until the next."""
+        return (block for block, _ in self._blocks(offset, size, _scratch([size], BLOCK_BYTES)))
 
     def verified(self, spans: list[Span], block_bytes: int = BLOCK_BYTES) -> Iterator[memoryview]:
         """Yield the chunks in blocks, each of which lasts until the next. A damaged chunk's last one never comes."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from ckptd_proto.limits import MAX_CHUNK
 
 from ..core import records
+from ..core.floats import Scanner
 from ..core.records import Chunk, SealRecord
 from . import budget, chunk_file, files, memory
 from .chunk_file import ChunkFile, Span
@@ -78,6 +79,8 @@ class Slot:
     durable: bool = False
     # The size, digest and CRC32 of each chunk that a stream has just written.
     arrived: list[tuple[int, str, int]] = field(default_factory=list)
+    # What was found in them, if the stream said where to look.
+    scanned: Scanner | None = None
     # Reads, writes and uploads under way. A pinned slot is neither reused nor removed.
     pins: int = 0
     # Open from the seal until the shard is durable, so that it can be flushed even if its file is removed.
@@ -171,12 +174,13 @@ class Slot:
         with open(self.path, "r+b", buffering=0, opener=files.opener) as file:
             yield ChunkFile(file.fileno(), str(self.path))
 
-    def write(self, offset: int, parts: Sequence[bytes | memoryview], cutter: records.Cutter) -> None:
-        """Write `parts` end to end, and feed them to `cutter`."""
+    def write(self, offset: int, parts: Sequence[bytes | memoryview], cutter: records.Cutter, scanner: Scanner) -> None:
+        """Write `parts` end to end, and feed them to `cutter` and `scanner`."""
         with self.writing() as file:
             for data in parts:
                 file.write(offset, data)
                 cutter.feed(data)
+                scanner.feed(offset, memoryview(data))
                 offset += len(data)
 
     def write_seal(self, seal: SealRecord) -> None:
@@ -187,7 +191,7 @@ class Slot:
             files.replace(self.path.with_suffix(COPY), self.path.with_suffix(PARTIAL), data)
 
     def set_seal(self, seal: SealRecord | None) -> None:
-        self.seal, self.durable, self.arrived = seal, False, []
+        self.seal, self.durable, self.arrived, self.scanned = seal, False, [], None
         self.offsets = [0, *itertools.accumulate(chunk.size for chunk in seal.chunks)] if seal else []
         self._kept = None
 
@@ -207,9 +211,9 @@ class Slot:
             file = self._kept or _OpenFile(self.path)
         yield ChunkFile(file.fd, str(self.path))
 
-    def sums(self, ranges: list[tuple[int, int]], with_crc: bool) -> list[tuple[str, int]]:
+    def sums(self, ranges: list[tuple[int, int]], scanner: Scanner, with_crc: bool) -> list[tuple[str, int]]:
         with self.reading() as file:
-            return file.sums(ranges, with_crc=with_crc)
+            return file.sums(ranges, scanner, with_crc=with_crc)
 
     def read(self, offset: int, size: int) -> bytes:
         """Verified bytes of a sealed slot."""

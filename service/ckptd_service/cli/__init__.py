@@ -8,7 +8,7 @@ import typer
 
 from .. import flags
 from ..errors import ServiceError
-from . import convert, doctor, history, removal, runs, serve, status
+from . import convert, doctor, history, removal, runs, serve, show, status, stores
 
 # typer does not export it, and only some versions take it from click.
 _UsageError: Any = typer.BadParameter.__base__
@@ -21,8 +21,8 @@ app = typer.Typer(
 )
 for command in (
     *(serve.serve, serve.dashboard, doctor.doctor, status.status),
-    *(runs.ls, runs.show, history.tag, history.rollback, history.verify),
-    *(removal.prune, removal.rm, convert.export, convert.import_),
+    *(runs.ls, show.show, convert.diff, stores.du, history.tag, history.mark, history.rollback, history.verify),
+    *(removal.prune, removal.rm, stores.cp, convert.export, convert.import_),
 ):
     app.command(command.__name__.rstrip("_"))(command)
 

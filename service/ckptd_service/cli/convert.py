@@ -1,4 +1,4 @@
-"""`ckptd export` and `ckptd import`. They need tensors, so they alone load the client and torch."""
+"""`ckptd export`, `import` and `diff`. They need tensors, so they alone load the client and torch."""
 
 import contextlib
 import dataclasses
@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckptd_proto import names, places, spelling, text
+from ckptd_proto import places, spelling, text
 
 from .. import config
-from ..errors import Corrupt, ServiceError
-from . import options, output
-from .runs import open_run
+from ..errors import ServiceError
+from . import differences, options, output
+from .runs import open_run, resolve_to_read
 
 if TYPE_CHECKING:
     from ckptd import Checkpointer
@@ -95,9 +95,7 @@ def export(
     wanted = None if dtype is None else _dtype(dtype)
     limit = config.parse_size(shard_size)
     history = open_run(store, run)
-    id = history.resolve(ref)
-    if names.ref_name(ref) == "latest" and (lost := history.lost()) and lost.problem:
-        raise Corrupt(f"{lost.problem.message} Name an earlier checkpoint.")
+    id = resolve_to_read(history, ref)
     with _client(history.name, store, allow_pickle) as ckpt, output.progress("exporting") as on_progress:
         from ckptd._convert.export import export
 
@@ -149,3 +147,27 @@ def import_(
         print(f"Imported {keys} as step {step} of run {history.name!r}, {text.size(saved.nbytes)}.")
         if (path.expanduser() / "trainer_state.json").is_file():
             print("Note: that is only the weights. To go on training, give ckptd's Trainer the folder in a new run.")
+
+
+def diff(
+    run: options.Run,
+    first: Annotated[str, typer.Argument(metavar="A", help=options.REFS)],
+    second: Annotated[str, typer.Argument(metavar="B", help="The one to compare it with.")],
+    key: Annotated[str, typer.Option(metavar="PATH", show_default="everything", help="What to compare.")] = "",
+    rank: Annotated[int, typer.Option(min=0, help="Whose values to take where the ranks' differ.")] = 0,
+    every: Annotated[bool, typer.Option("--all", "-a", help="List every change, not only the largest.")] = False,
+    allow_pickle: AllowPickle = False,
+    store: options.Store = None,
+    json: options.Json = False,
+) -> None:
+    """Show what changed from one durable checkpoint to another, and by how much, whatever layouts saved them."""
+    history = open_run(store, run)
+    ids = resolve_to_read(history, first), resolve_to_read(history, second)
+    with _client(history.name, store, allow_pickle) as ckpt, output.progress("comparing") as on_progress:
+        from ckptd._convert.diff import compare
+
+        found = dataclasses.asdict(compare(ckpt, *ids, key=key, rank=rank, on_progress=on_progress))
+    if json:
+        print(jsonlib.dumps(found, indent=2))
+    else:
+        differences.show(found, every=every)

@@ -1,4 +1,4 @@
-"""`ckptd tag`, `rollback` and `verify`."""
+"""`ckptd tag`, `mark`, `rollback` and `verify`."""
 
 from typing import Annotated
 
@@ -6,6 +6,8 @@ import typer
 
 from ckptd_proto import names, text
 
+from ..core.models import Verification
+from ..core.records import Mark
 from ..errors import Corrupt
 from ..repository import edits
 from ..repository.history import History
@@ -46,6 +48,21 @@ def tag(
     _report(history, id, json, f"Tagged step {names.step_of(id)} as {name!r}{was}.")
 
 
+def mark(
+    run: options.Run,
+    ref: options.Ref,
+    health: Annotated[str, typer.Argument(metavar="ok|suspect", help="Your verdict.")],
+    reason: Annotated[str, typer.Option("--reason", "-m", metavar="TEXT", help="Why, for those who come after.")] = "",
+    store: options.Store = None,
+    json: options.Json = False,
+) -> None:
+    """Say that a checkpoint is ok or suspect, whatever the checks have found."""
+    verdict, history = Mark.of(health, reason), open_run(store, run)
+    id = history.resolve(ref)
+    edits.mark(history, id, verdict)
+    _report(history, id, json, f"Marked step {names.step_of(id)} as {verdict.health}.")
+
+
 def rollback(
     run: options.Run,
     ref: options.Ref,
@@ -63,13 +80,19 @@ def rollback(
     _report(history, id, json, f"Rolled run {history.name!r} back. Its next restore gets step {step}.")
 
 
+def _verdict(found: Verification) -> str:
+    if found.suspect and not found.damage:
+        return f" Nothing is damaged, but it has {text.count(len(found.suspect), 'suspect checkpoint')}."
+    return "" if found.damage else " All are sound."
+
+
 def verify(
     run: options.Run,
     ref: Annotated[str | None, typer.Argument(metavar="[REF]", show_default="all", help="Check only this one.")] = None,
     store: options.Store = None,
     json: options.Json = False,
 ) -> None:
-    """Read every stored byte of a run's checkpoints, and name what is damaged."""
+    """Read every stored byte of a run's checkpoints, and name what is damaged or suspect."""
     history = open_run(store, run)
     only = history.resolve(ref) if ref else None
     with output.progress("verifying") as on_progress:
@@ -82,7 +105,9 @@ def verify(
             for id in damage.checkpoints:
                 print(f"  affects step {names.step_of(id)} ({id})")
         read = f"{text.count(found.checkpoints, 'checkpoint')}: {text.count(found.objects, 'object')}"
-        print(f"Read {read}, {text.size(found.nbytes)}." + ("" if found.damage else " All are sound."))
+        for id, findings in found.suspect.items():
+            print(f"Step {names.step_of(id)} is suspect: {'; '.join(findings)}.")
+        print(f"Read {read}, {text.size(found.nbytes)}.{_verdict(found)}")
     if found.damage:
         affected = text.count(len({id for damage in found.damage for id in damage.checkpoints}), "checkpoint")
         raise Corrupt(f"found {text.count(len(found.damage), 'damaged object')}, affecting {affected}.")

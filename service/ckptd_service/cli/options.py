@@ -17,6 +17,7 @@ def of_sidecar(name: str) -> Any:
     return _setting(name, flags.FLAGS[name])
 
 
+REFS = "latest, best, healthy, a step, a tag or an id. REF~N is N checkpoints before REF."
 Store = Annotated[str | None, of_sidecar("--store")]
 BufferDir = Annotated[str | None, of_sidecar("--buffer-dir")]
 BufferSize = Annotated[str | None, of_sidecar("--buffer-size")]
@@ -25,6 +26,6 @@ Address = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, in the shape that REST uses.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
-Ref = Annotated[str, typer.Argument(metavar="REF", help="latest, best, a step, a tag or an id.")]
+Ref = Annotated[str, typer.Argument(metavar="REF", help=REFS)]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Only say what would go.")]

@@ -11,10 +11,12 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from rich.table import Table
 from rich.text import Text
 
+from ckptd_proto import text
+
 from ..core.records import Model
 from ..errors import ServiceError
 
-_NUMBERS = {"STEP", "SIZE", "STORED", "RANK", "RANKS", "CHECKPOINTS", "LATEST"}
+_NUMBERS = {"STEP", "SIZE", "STORED", "OWN", "RANK", "RANKS", "CHECKPOINTS", "LATEST", "RELATIVE", "LARGEST", "CHANGED"}
 
 
 def _console() -> Console:
@@ -23,8 +25,8 @@ def _console() -> Console:
 
 
 def as_json(value: Model | Sequence[Model]) -> None:
-    text = value.model_dump_json() if isinstance(value, Model) else f"[{','.join(v.model_dump_json() for v in value)}]"
-    print(json.dumps(json.loads(text), indent=2, ensure_ascii=False))
+    data = value.model_dump_json() if isinstance(value, Model) else f"[{','.join(v.model_dump_json() for v in value)}]"
+    print(json.dumps(json.loads(data), indent=2, ensure_ascii=False))
 
 
 def _print(table: Table, rows: Iterable[Sequence[object]]) -> None:
@@ -81,3 +83,8 @@ def moment(value: datetime | None) -> str:
 
 def metrics(values: Mapping[str, float]) -> str:
     return " ".join(f"{name}={value:.6g}" for name, value in values.items())
+
+
+def settings(values: Mapping[str, object]) -> list[str]:
+    """A line for each value of nested dicts."""
+    return [f"{text.printable(path)} = {text.as_json(value)}" for path, value in text.flat(values).items()]

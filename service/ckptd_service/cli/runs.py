@@ -1,7 +1,8 @@
-"""`ckptd ls` and `ckptd show`. They read the store, so they see what is durable."""
+"""`ckptd ls`, and opening a run for the other commands. They read the store, so they see what is durable."""
 
 import contextlib
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
 
@@ -10,12 +11,16 @@ import typer
 from ckptd_proto import names, places, text
 
 from ..core import lineage
-from ..core.models import Checkpoint
+from ..core.jobs import LOOP
+from ..core.models import Checkpoint, PastJob, Run
 from ..errors import Corrupt, NotFound
+from ..repository import jobs
 from ..repository.catalog import Catalog
 from ..repository.history import History
 from ..stores import open_store
 from . import graph, options, output
+
+_JOBS_SHOWN = 5
 
 
 def open_catalog(store: str | None) -> Catalog:
@@ -30,6 +35,21 @@ def open_run(store: str | None, run: str) -> History:
     return History.stored(open_catalog(store), name).require()
 
 
+def resolve_to_read(history: History, ref: str) -> str:
+    """Raises if `ref` is `latest`, and damage has taken that out of the listing."""
+    id = history.resolve(ref)
+    if names.ref_name(ref) == "latest" and (lost := history.lost()) and lost.problem:
+        raise Corrupt(f"{lost.problem.message} Name an earlier checkpoint.")
+    return id
+
+
+def describe_job(job: PastJob) -> str:
+    start = "began the run" if job.resumed_step is None else f"resumed step {job.resumed_step}"
+    start += f" in place of {names.step_of(job.instead_of)}" if job.instead_of else ""
+    saved = "" if job.last_step is None else f", saved up to step {job.last_step}"
+    return f"{output.moment(job.started_at)}{job.host and ' on '}{job.host}: {start}{saved}, {jobs.outcome(job)}"
+
+
 def ls(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="List this run's checkpoints.")] = None,
     store: options.Store = None,
@@ -42,6 +62,12 @@ def ls(
         _list_checkpoints(open_run(store, run), json)
 
 
+def _run_row(run: Run) -> list[object]:
+    c, job = run.latest, text.printable(jobs.outcome(run.last_job), 80) if run.last_job else ""
+    latest = [c.step, text.size(c.nbytes), output.moment(c.saved_at), c.health] if c else ["-", "", "", ""]
+    return [run.name, run.checkpoint_count, *latest, job]
+
+
 def _list_runs(catalog: Catalog, json: bool) -> None:
     runs = [History.stored(catalog, name).overview() for name in catalog.run_names()]
     if json:
@@ -49,14 +75,7 @@ def _list_runs(catalog: Catalog, json: bool) -> None:
     elif not runs:
         print(f"No runs in {catalog.store.url}.")
     else:
-        output.table(
-            ["RUN", "CHECKPOINTS", "LATEST", "SIZE", "SAVED"],
-            (
-                [run.name, run.checkpoint_count]
-                + ([c.step, text.size(c.nbytes), output.moment(c.saved_at)] if (c := run.latest) else ["-", "", ""])
-                for run in runs
-            ),
-        )
+        output.table(["RUN", "CHECKPOINTS", "LATEST", "SIZE", "SAVED", "HEALTH", "LAST JOB"], map(_run_row, runs))
         for run in runs:
             if run.problem:
                 print(f"Run {run.name!r} can't be read: {run.problem.message}", file=sys.stderr)
@@ -72,6 +91,28 @@ def _list_checkpoints(history: History, json: bool) -> None:
         print(f"Run {history.name!r} has no durable checkpoints yet.")
     else:
         output.table(["", "STEP", "SAVED", "SIZE", "STORED", "TAGS", "METRICS", "ID"], _rows(history, checkpoints))
+    if not json:
+        # With the lineage broken, the table is all that there is to say.
+        with contextlib.suppress(Corrupt):
+            if remarks := list(_remarks(history)):
+                print("", *remarks, sep="\n")
+
+
+def _remarks(history: History) -> Iterator[str]:
+    line = list(history.line(history.durable))
+    if line and (latest := history.checkpoint(line[0])).health == "suspect":
+        healthy = history.healthy(line)
+        way_back = f"The newest healthy one is step {names.step_of(healthy)}." if healthy else "None is healthy."
+        yield f"The latest, step {latest.step}, is suspect: {'; '.join(latest.findings)}. {way_back}"
+    if line and len(failed := jobs.failed_resumes(history, line[0])) >= LOOP:
+        yield f"Step {names.step_of(line[0])} has been resumed {len(failed)} times, and no later step was saved."
+    if followed := history.run.holds().followed(reversed(line), time.time()):
+        yield f"A follower has yet to finish with step {text.listing([names.step_of(id) for id in followed])}."
+    # A run that has gone well gets only its table.
+    recent = jobs.newest(history, _JOBS_SHOWN)
+    if any(job.ending not in ("closed", None) for job in recent):
+        yield "The last jobs:"
+        yield from (f"  {describe_job(job)}" for job in reversed(recent))
 
 
 def _rows(history: History, checkpoints: Sequence[Checkpoint]) -> Iterator[Sequence[object]]:
@@ -102,36 +143,9 @@ def _rows(history: History, checkpoints: Sequence[Checkpoint]) -> Iterator[Seque
             c.step,
             saved,
             *sizes,
-            ", ".join([*labels[id], *c.tags, *(f"[{alias}]" for alias in c.aliases)]),
+            ", ".join(
+                [*labels[id], *["(suspect)"] * (c.health == "suspect"), *c.tags, *(f"[{alias}]" for alias in c.aliases)]
+            ),
             output.metrics(c.metrics),
             id,
         ]
-
-
-def show(
-    run: options.Run, ref: options.Ref = "latest", store: options.Store = None, json: options.Json = False
-) -> None:
-    """Describe one durable checkpoint."""
-    history = open_run(store, run)
-    checkpoint = history.checkpoint(history.resolve(ref))
-    if checkpoint.problem:
-        raise Corrupt(checkpoint.problem.message)
-    if json:
-        output.as_json(checkpoint)
-        return
-    output.fields(
-        [
-            ("run", history.name),
-            ("step", checkpoint.step),
-            ("id", checkpoint.id),
-            ("status", checkpoint.status),
-            ("saved", output.moment(checkpoint.saved_at)),
-            ("ranks", checkpoint.world_size),
-            ("size", text.size(checkpoint.nbytes)),
-            ("stored", text.size(checkpoint.stored_bytes)),
-            ("tags", ", ".join(checkpoint.tags)),
-            ("aliases", ", ".join(checkpoint.aliases)),
-            ("line", "abandoned" if checkpoint.abandoned else ""),
-            ("metrics", output.metrics(checkpoint.metrics)),
-        ]
-    )

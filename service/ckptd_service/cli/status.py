@@ -53,7 +53,14 @@ def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
         yield "", "its trainers have died" if attempt.deserted else ""
         yield "", "this sidecar follows another node's" if attempt.role == "follower" else ""
         yield "", attempt.error if attempt.error != found.store.error else ""
+        if attempt.findings:
+            yield "", f"its newest checkpoint is suspect: {'; '.join(attempt.findings)}"
+        if attempt.followed_steps:
+            yield "", f"retention spares step {text.listing(attempt.followed_steps)} for a follower"
         for c in attempt.unfinished[-5:]:
             yield ("", c.problem.message if c.problem else f"step {c.step} waits for {text.ranks(c.missing_ranks)}")
+    for follower in found.followers:
+        holds = f"holds step {text.listing(follower.held_steps)}" if follower.held_steps else "holds nothing"
+        yield "follower", f"{follower.run}: pid {follower.pid} {holds}"
     for warning in found.warnings:
         yield "warning", warning

@@ -1,13 +1,14 @@
 """The keys by which readers, writers and deleters of a checkpoint learn of each other."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from ckptd_proto.names import CHECKPOINT_PATTERN
 
 _EXPIRING = re.compile(rf"({CHECKPOINT_PATTERN})\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
+_FOLLOW = re.compile(rf"({CHECKPOINT_PATTERN})\.(after|only)\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
 _FLUSH = re.compile(rf"({CHECKPOINT_PATTERN})\.flush\.({CHECKPOINT_PATTERN})")
 
 E = TypeVar("E", bound="_Expiring")
@@ -55,9 +56,39 @@ class FlushHold(NamedTuple):
         return f"{self.base}.flush.{self.holder}"
 
 
+class FollowHold(NamedTuple):
+    """Keeps from retention all that comes `after` a checkpoint, or `only` that one. It expires as a reader's does."""
+
+    checkpoint: str
+    reach: str
+    expiry: int
+    follower: str
+
+    @classmethod
+    def parse(cls, key: str) -> "FollowHold | None":
+        match = _FOLLOW.fullmatch(key)
+        return cls(match[1], match[2], int(match[3]), match[4]) if match else None
+
+    def __str__(self) -> str:
+        return ".".join(map(str, self))
+
+    def covers(self, id: str) -> bool:
+        return id > self.checkpoint if self.reach == "after" else id == self.checkpoint
+
+
 class Holds(NamedTuple):
     readers: frozenset[ReadHold]
     flushes: frozenset[FlushHold]
+    followers: frozenset[FollowHold] = frozenset()
+
+    @property
+    def expiring(self) -> list[ReadHold | FollowHold]:
+        return [*self.readers, *self.followers]
+
+    def followed(self, line: Iterable[str], now: float) -> list[str]:
+        """Those of the line's checkpoints that a follower has yet to finish with."""
+        live = [hold for hold in self.followers if hold.expiry > now]
+        return [id for id in line if any(hold.covers(id) for hold in live)] if live else []
 
     def being_read(self, now: float) -> set[str]:
         return {hold.checkpoint for hold in self.readers if hold.expiry > now}

@@ -17,6 +17,7 @@ from .records import AttemptRecord, CommitRecord, digest, encode
 from .tally import Tally
 
 _VERDICTS_KEPT = 1024
+_DIFFERING_KEPT = 8
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,7 @@ class Leader:
         self._last_merge = Merged(())
         self._merging = False
         self._duplicate: tuple[str, int] | None = None
+        self._differing: tuple[str, ...] = ()
         self._flush: str | None = None
         self._flush_is_last = False
         self._flush_chosen_at = float("-inf")
@@ -318,7 +320,16 @@ class Leader:
             pending.layout = self._last_merge.layout
             self._show(pending, "buffered")
             self._look_for_duplicate(tally)
+            self._differing = tuple(dict.fromkeys(self._differing + tally.verdict.differing))[:_DIFFERING_KEPT]
+            if tally.verdict.health == "suspect":
+                self._keep_last_sound(before=tally.id)
         return []
+
+    def _keep_last_sound(self, before: str) -> None:
+        """Have the checkpoint that a suspect one follows flushed, whatever `persist_every` says."""
+        whole = (p.tally for id, p in self._pending.items() if id < before and p.tally.whole)
+        if sound := [tally for tally in whole if tally.verdict.health != "suspect"]:
+            max(sound, key=lambda tally: tally.id).must_flush = True
 
     def _look_for_duplicate(self, tally: Tally) -> None:
         if self._duplicate is None and len(shards := tally.shards()) > 1:
@@ -372,6 +383,8 @@ class Leader:
             del self._verdicts[next(iter(self._verdicts))]
         if checkpoint.status == "durable":
             self.newest_durable = max(checkpoint.id, self.newest_durable)
+            if checkpoint.health == "suspect":
+                self._keep_last_sound(before=checkpoint.id)
         self._news = True
 
     def verdicts_for(self, node: str) -> Mapping[str, Checkpoint]:
@@ -388,4 +401,5 @@ class Leader:
             flush = Flush(tally.id, tuple(rank for rank in held if tally.uploader(rank) == node))
             if base := began.base:
                 flush = Flush(tally.id, flush.ranks, base.id, {rank: base.indexes[rank] for rank in flush.ranks})
-        return Announcement({**checkpoints, **self.verdicts_for(node)}, flush, self._duplicate, trouble=self._trouble)
+        checkpoints |= self.verdicts_for(node)
+        return Announcement(checkpoints, flush, self._duplicate, trouble=self._trouble, differing=self._differing)

@@ -18,7 +18,7 @@ def next_attempt(known: Iterable[str], suffix: str) -> str:
     return f"{number:06d}-{suffix}"
 
 
-def _are_one_job(first: str, second: str) -> bool:
+def are_one_job(first: str, second: str) -> bool:
     """A job that changes its settings goes on under the very next id."""
     is_near = (
         not (is_rollback(first) or is_rollback(second)) and abs(int(first[7:], 16) - int(second[7:], 16)) < 1 << 12
@@ -28,7 +28,7 @@ def _are_one_job(first: str, second: str) -> bool:
 
 def are_twins(first: str, second: str) -> bool:
     """Whether two jobs have attempts of one number, which means that the store had neither when the other began."""
-    return first[:6] == second[:6] and not (is_rollback(first) or is_rollback(second) or _are_one_job(first, second))
+    return first[:6] == second[:6] and not (is_rollback(first) or is_rollback(second) or are_one_job(first, second))
 
 
 def earlier_twin(attempt: str, stored: Collection[str]) -> str | None:
@@ -37,7 +37,7 @@ def earlier_twin(attempt: str, stored: Collection[str]) -> str | None:
     One with a higher id fences it, as any newer attempt does.
     """
     alike = [other for other in stored if other[:6] == attempt[:6]]
-    if any(_are_one_job(other, attempt) for other in alike):
+    if any(are_one_job(other, attempt) for other in alike):
         return None
     return next((other for other in alike if other < attempt and are_twins(other, attempt)), None)
 
@@ -63,9 +63,17 @@ def stretches(attempts: Iterable[str], complete: Iterable[str], parent_of: Paren
     fruitful = {attempt_of(checkpoint) for checkpoint in complete}
     # A launch from nothing must not hide the run before it has something to offer in its place.
     attempt = next((a for a in sorted({*attempts, *fruitful}, reverse=True) if a in fruitful or parent_of(a)), None)
-    if attempt is None:
-        return
-    yield attempt, "~"
+    if attempt is not None:
+        yield from _back_from(attempt, "~", parent_of)
+
+
+def ancestry(checkpoint: str, parent_of: ParentOf) -> Iterator[tuple[str, str]]:
+    """As `stretches`, for the line that ends at this checkpoint."""
+    return _back_from(attempt_of(checkpoint), checkpoint, parent_of)
+
+
+def _back_from(attempt: str, last: str, parent_of: ParentOf) -> Iterator[tuple[str, str]]:
+    yield attempt, last
     while parent := parent_of(attempt):
         if attempt_of(parent) >= attempt:
             raise Corrupt(f"attempt {attempt} claims to continue {parent}, which is not older.")

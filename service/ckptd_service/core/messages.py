@@ -2,9 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from .models import Checkpoint, Problem, RankStatus
-from .records import AttemptRecord, CheckpointId, CommitRecord, Contact, Count, Digest, Metric, PackName, TagName
+from .records import (
+    AttemptRecord,
+    Checked,
+    CheckpointId,
+    CommitRecord,
+    Contact,
+    Count,
+    Digest,
+    Metric,
+    PackName,
+    TagName,
+)
 
 # What `Report.reached` says of a rank that has left. It sorts above every id.
 LEFT = "~"
@@ -35,6 +47,8 @@ class Summary:
     # A few digests of large chunks of the rank's own tensors, with their offsets.
     sample: Mapping[str, int] = field(default_factory=dict)
     upload: Upload | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    checked: Checked | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +121,8 @@ class Announcement:
     notice: str = ""
     pruning: bool = False
     prune_error: str = ""
+    # The places of samples that have differed between ranks.
+    differing: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

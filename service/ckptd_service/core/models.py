@@ -1,11 +1,11 @@
 """What users are told about checkpoints, runs and a sidecar: the JSON of REST and of `--json`."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from .records import Metric, Model
+from .records import Baseline, Ending, Health, Mark, Metric, Model
 
 Status = Literal["incomplete", "buffered", "durable", "failed"]
 Stage = Literal["unknown", "idle", "copying", "sealed", "uploaded", "durable", "failed", "unreachable"]
@@ -34,6 +34,11 @@ class Checkpoint(Model):
     )
     saved_at: datetime | None = None
     problem: Problem | None = Field(default=None, description="Why it will never be durable, or can't be read.")
+    health: Health = Field(default="unchecked", description="`unchecked` if the first release had a part in it.")
+    findings: tuple[str, ...] = Field(default=(), description="Why it is suspect.")
+    mark: Mark | None = Field(default=None, description="A person's verdict, which overrides that of the checks.")
+    metadata: dict[str, Any] = Field(default={}, description="What ckptd records by itself is under `ckptd`.")
+    baseline: Baseline | None = Field(default=None, exclude=True)
 
     @property
     def superseded(self) -> bool:
@@ -48,6 +53,35 @@ class Checkpoint(Model):
         return self.status in ("buffered", "durable")
 
 
+class PastJob(Model):
+    """A process or a group of ranks that has resumed the run, or begun it."""
+
+    id: str = Field(description="The attempt in which it began.")
+    resumed_from: str | None = Field(description="A checkpoint's id.")
+    resumed_step: int | None
+    instead_of: str | None = Field(default=None, description="The checkpoint that it passed over in a crash loop.")
+    started_at: datetime
+    host: str = ""
+    world_size: int = 0
+    ending: Ending | None = Field(description="It is null if the job is running, or nobody has seen it go.")
+    ended_at: datetime | None = None
+    error: str | None = Field(default=None, description="What it crashed with.")
+    rank: int | None = Field(default=None, description="The rank that crashed first.")
+    last_step: int | None = Field(default=None, description="That of its last save, if it has said.")
+
+
+class Key(Model):
+    """A tensor or another value of a checkpoint."""
+
+    path: str
+    type: str = Field(description="`tensor`, `ndarray`, `pickle`, `int`, `list` and so on.")
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    nbytes: int = Field(default=0, description="On all ranks together. It is 0 for a plain value or a tied tensor.")
+    copies: int = Field(default=1, description="How many ranks, or groups of ranks, have saved one of their own.")
+    tied_to: str | None = Field(default=None, description="The path under which the same tensor is stored.")
+
+
 class Run(Model):
     name: str
     latest: Checkpoint | None
@@ -58,6 +92,7 @@ class Run(Model):
         default=None, description="Why this comes from an earlier listing of the store, if it does."
     )
     problem: Problem | None = Field(default=None, description="In a list of runs: why this one can't be read.")
+    last_job: PastJob | None = None
 
 
 class Attempt(Model):
@@ -161,6 +196,43 @@ class Verification(Model):
     objects: int
     nbytes: int
     damage: tuple[Damage, ...]
+    suspect: dict[str, tuple[str, ...]] = Field(default={}, description="The findings of each suspect one, by id.")
+
+
+class CheckpointUsage(Model):
+    id: str
+    step: int
+    nbytes: int
+    own_bytes: int = Field(description="What no other checkpoint uses, and deleting it would free.")
+
+
+class Usage(Model):
+    """What a run takes in its store."""
+
+    run: str
+    checkpoints: tuple[CheckpointUsage, ...]
+    nbytes: int = Field(description="What its checkpoints would take if each were stored whole.")
+    stored_bytes: int = Field(description="All objects below the run's name, each once.")
+    shared_bytes: int = Field(description="What several checkpoints use.")
+    unused_bytes: int = Field(description="Data that no checkpoint uses: flushes that are under way or were cut off.")
+    other_bytes: int = Field(description="Records, and files that ckptd did not write.")
+
+
+class Copied(Model):
+    run: str = Field(description="Its name in the other store.")
+    store: str
+    copied: tuple[str, ...] = Field(description="The ids.")
+    present: tuple[str, ...] = Field(description="Those that were there already.")
+    left_out: dict[str, str] = Field(description="Those that have been deleted in either store, and in which.")
+    damaged: dict[str, str] = Field(description="Those that could not be copied, and why.")
+    written_bytes: int
+
+
+class FollowerStatus(Model):
+    run: str
+    pid: int | None = Field(description="As the follower itself sees it.")
+    step: int | None = Field(description="That of the checkpoint that it has in hand.")
+    held_steps: tuple[int, ...] = Field(description="What it has yet to finish with, when it last asked for one.")
 
 
 class AttemptStatus(Model):
@@ -174,6 +246,8 @@ class AttemptStatus(Model):
     unsaved_seconds: float = Field(description="Since that step was saved, or else since the job came here.")
     unfinished: tuple[Checkpoint, ...] = Field(description="Its incomplete and failed checkpoints.")
     error: str | None
+    findings: tuple[str, ...] = Field(default=(), description="Those of its newest checkpoint, if that is suspect.")
+    followed_steps: tuple[int, ...] = Field(default=(), description="What retention last spared only for followers.")
 
 
 class TransferStatus(Model):
@@ -203,3 +277,4 @@ class SidecarStatus(Model):
     at_risk: AtRisk
     attempts: tuple[AttemptStatus, ...]
     warnings: tuple[str, ...]
+    followers: tuple[FollowerStatus, ...] = Field(default=(), description="Those that use this sidecar.")

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import pydantic
 import xxhash
@@ -33,6 +33,9 @@ ChunkSize = Annotated[int, Field(gt=0, le=limits.MAX_CHUNK)]
 JsonRange = tuple[Count, Annotated[int, Field(ge=0, le=limits.MAX_TREE_BYTES)]]
 # Seconds since 1970, within what a date can show.
 Time = Annotated[float, Field(ge=0, le=2.5e11)]
+
+Health = Literal["ok", "suspect", "unchecked"]
+Ending = Literal["closed", "stopped", "crashed", "vanished"]
 
 # JSON has no NaN, and a diverged loss must still be saved.
 Metric = Annotated[
@@ -164,6 +167,28 @@ class Pack(NamedTuple):
     size: Count
 
 
+class Baseline(Model):
+    """Which tensors have NaN or Inf, other than as parameters. `health.fingerprint` makes each number."""
+
+    # Those that have it by design, and those that made the checkpoint suspect.
+    tolerated: tuple[Count, ...] = ()
+    flagged: tuple[Count, ...] = ()
+    # For the client, which tells by them whether it saves the same tensors.
+    outlines: tuple[str, ...] = ()
+
+
+class Checked(Model):
+    """What the seal has found in a shard."""
+
+    # The first few key paths that make it suspect, each with "NaN" or "Inf", and how many there are in all.
+    found: tuple[tuple[str, str], ...] = ()
+    count: Count = 0
+    # See `Checks.samples` in sidecar.proto.
+    samples: tuple[str, ...] = ()
+    # `None` if there are too many to list.
+    baseline: Baseline | None = None
+
+
 class Shard(Model):
     """All that is known of a shard apart from its chunks."""
 
@@ -177,10 +202,13 @@ class Shard(Model):
     saved_at: Time
     persist: bool = False
     aliases: tuple[str, ...] = ()
+    metadata: dict[str, Any] = {}
+    checked: Checked | None = None
 
     @property
     def label_bytes(self) -> int:
-        return names.label_bytes(self.metrics, self.tags, self.aliases)
+        rest = self.model_dump_json(include={"metadata", "checked"})
+        return names.label_bytes(self.metrics, self.tags, self.aliases) + len(rest.encode())
 
     def check(self, chunks: Sequence[Chunk] | Sequence[StoredChunk]) -> None:
         if self.rank >= self.attempt.world_size or names.attempt_of(self.checkpoint) != self.attempt.id:
@@ -243,6 +271,10 @@ class CommitRecord(Record):
     nbytes: Count
     stored_bytes: Count
     saved_at: Time
+    metadata: dict[str, Any] = {}
+    health: Health = "unchecked"
+    findings: tuple[str, ...] = ()
+    baseline: Baseline | None = None
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> "CommitRecord":
@@ -251,11 +283,42 @@ class CommitRecord(Record):
         return self
 
 
+class Mark(Model):
+    """A person's verdict on a checkpoint."""
+
+    health: Literal["ok", "suspect"]
+    reason: str = ""
+
+    @classmethod
+    def of(cls, health: str, reason: str) -> "Mark":
+        """From what the person has typed."""
+        verdict, why = names.verdict(health, reason)
+        return cls(health=verdict, reason=why)
+
+
 class MetricsRecord(Record):
-    """Metrics that came after the save."""
+    """Metrics that came after the save, or a mark. Older releases then keep and delete a mark with its checkpoint."""
 
     kind: Literal["metrics"] = "metrics"
     metrics: dict[str, Metric]
+    mark: Mark | None = None
+
+
+class JobStartRecord(Record):
+    kind: Literal["job start"] = "job start"
+    host: str
+    world_size: Count
+    # The checkpoint that it has passed over to leave a crash loop.
+    instead_of: CheckpointId | None = None
+
+
+class JobEndRecord(Record):
+    kind: Literal["job end"] = "job end"
+    time: Time
+    error: str = ""
+    rank: Count = 0
+    # That of its last save.
+    step: Count | None = None
 
 
 class ScoresRecord(Record):
@@ -266,7 +329,7 @@ class ScoresRecord(Record):
     values: dict[str, Metric | None]
 
 
-class MarkRecord(Record):
+class StampRecord(Record):
     """The body of an object whose key says everything."""
 
     kind: Literal["mark"] = "mark"

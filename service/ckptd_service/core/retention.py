@@ -45,8 +45,10 @@ def kept(policy: Retention, line: Sequence[str], labels: Labels) -> set[str]:
 
 def _by_users_rules(policy: Retention, line: Sequence[str], scores: Mapping[str, float]) -> set[str]:
     keep = set(line[: policy.keep_last or 1])
+    last_of_step = {step_of(id): id for id in reversed(line)}
+    # Or a job that keeps crashing, and saves the same step each time, would push all others out.
+    keep.update(sorted(last_of_step.values(), reverse=True)[: policy.keep_last or 1])
     if policy.keep_every:
-        last_of_step = {step_of(id): id for id in reversed(line)}
         keep.update(id for step, id in last_of_step.items() if step % policy.keep_every == 0)
     if best := policy.keep_best:
         keep.update(ranked(best, scores)[: best.count])
@@ -57,9 +59,15 @@ def _by_users_rules(policy: Retention, line: Sequence[str], scores: Mapping[str,
 def _by_count(rule: KeepNewest, line: Sequence[str], labels: Labels) -> tuple[set[str], set[str]]:
     """What the rule protects, and what it drops."""
     counted = [id for id in line if any(alias.startswith(rule.prefix) for alias in labels.aliases.get(id, ()))]
-    oldest_first = [id for id in reversed(counted[1:]) if id != labels.tags.get(rule.counting)]
-    dropped = set(oldest_first[: max(0, len(counted) - rule.count)])
-    return set(counted) - dropped, dropped
+
+    def within_limit(ids: Sequence[str]) -> set[str]:
+        oldest_first = [id for id in reversed(ids[1:]) if id != labels.tags.get(rule.counting)]
+        return set(ids).difference(oldest_first[: max(0, len(ids) - rule.count)])
+
+    # A framework writes over a folder that it saves again, which pushes no other out.
+    last_of_name = {tuple(labels.aliases[id]): id for id in reversed(counted)}
+    protected = within_limit(counted) | within_limit(sorted(last_of_name.values(), reverse=True))
+    return protected, set(counted) - protected
 
 
 def _by_name(rule: KeepNamed, line: Sequence[str], labels: Labels) -> tuple[set[str], set[str]]:

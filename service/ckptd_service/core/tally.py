@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 
 from ckptd_proto.names import step_of
 
+from . import health
 from .messages import Commit, Summary
 from .models import Checkpoint, Problem, Status
 from .records import AttemptRecord, CommitRecord
@@ -28,6 +29,7 @@ class Tally:
         self.must_flush = every is not None and step_of(id) % every == 0
         self._replicas = replicas
         self._safe: set[int] = set()
+        self._verdict: health.Verdict | None = None
 
     def add(self, node: str, shard: Summary, piece_lists: Mapping[str, bytes]) -> None:
         copies = self.copies.setdefault(shard.rank, {})
@@ -74,6 +76,13 @@ class Tally:
     def shards(self) -> list[Summary]:
         return [next(iter(self.copies[rank].values())) for rank in sorted(self.copies)]
 
+    @property
+    def verdict(self) -> health.Verdict:
+        """It is "unchecked" until all shards have been there."""
+        if self._verdict is None and self.whole:
+            self._verdict = health.of_checkpoint([shard.checked for shard in self.shards()])
+        return self._verdict or health.Verdict()
+
     def describe(self, status: Status, problem: Problem | None = None) -> Checkpoint:
         shards = self.shards()
         saved_at = min((shard.saved_at for shard in shards), default=None)
@@ -91,6 +100,10 @@ class Tally:
             replicated=status == "buffered" and self.replicated,
             saved_at=None if saved_at is None else datetime.fromtimestamp(saved_at, timezone.utc),
             problem=problem,
+            health=self.verdict.health,
+            findings=self.verdict.findings,
+            baseline=self.verdict.baseline,
+            metadata=dict(shards[0].metadata) if 0 in self.copies else {},
         )
 
     def commit(self, layout: tuple[str, bytes] | None) -> Commit:
@@ -108,6 +121,10 @@ class Tally:
             nbytes=sum(shard.nbytes for shard in shards),
             stored_bytes=sum(upload.stored_bytes for upload in uploads),
             saved_at=min(shard.saved_at for shard in shards),
+            metadata=dict(shards[0].metadata),
+            health=self.verdict.health,
+            findings=self.verdict.findings,
+            baseline=self.verdict.baseline,
         )
         return Commit(record, layout, _tags(shards))
 

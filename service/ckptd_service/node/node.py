@@ -24,6 +24,7 @@ from ..stores.metered import Meter, MeteredStore
 from ..transfer.allowance import Allowance
 from ..transfer.engine import Engine
 from ..transfer.lines import Contexts
+from .attempt.pruner import Pruner
 from .attempt.runner import AttemptRunner
 from .runtime.bulk import Bulk
 from .runtime.context import NodeContext
@@ -72,7 +73,7 @@ class Node:
         # By run: the shards that the last sidecar left damaged, so that a restore does not pass over them in silence.
         self.damaged: dict[str, list[tuple[Shard, str]]] = {}
         self.draining = False
-        # The Stay calls of ranks, which may still be waiting for each other and have no attempt yet.
+        # The Stay calls of ranks, which may be waiting for each other and have no attempt yet, and followers' calls.
         self.open_stays = 0
         bulk = Bulk(settings, self.engine, tasks)
         self.context = NodeContext(
@@ -134,6 +135,10 @@ class Node:
 
     def of_run(self, run: str) -> list[AttemptRunner]:
         return [attempt for attempt in self.attempts.values() if attempt.run == run]
+
+    def pruners(self, run: str) -> list[Pruner]:
+        """Those of the run's jobs that are running, and led from here."""
+        return [a.leading.pruner for a in self.of_run(run) if a.leading and a.ranks.watchers]
 
     def contacts(self, run: str) -> list[Contact]:
         """The nodes that the run's last jobs here have had."""

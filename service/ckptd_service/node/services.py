@@ -1,10 +1,14 @@
 """A node and what it offers, put together."""
 
+from ..core.models import SidecarStatus
 from .node import Node
 from .restore.locator import ShardLocator
 from .restore.reads import Reads
 from .restore.recovery import Recovery
+from .runs import status
 from .runs.edits import Edits
+from .runs.followers import Followers
+from .runs.job_notes import JobNotes
 from .runs.queries import Runs
 from .save.receive import Receiver
 from .save.replicas import Replicas
@@ -24,3 +28,18 @@ class Services:
         self.locator = ShardLocator(node, self.runs)
         self.recovery = Recovery(node, self.locator)
         self.reads = Reads(node, self.locator)
+        self.job_notes = JobNotes(node)
+        self.followers = Followers(node, self.runs)
+
+    @property
+    def has_work(self) -> bool:
+        return self.node.has_work or self.job_notes.busy or self.followers.busy
+
+    def tick(self) -> None:
+        self.node.tick()
+        with self.node.context.tasks.guarding("watching jobs and followers"):
+            self.job_notes.tick()
+            self.followers.tick()
+
+    def status(self) -> SidecarStatus:
+        return status.status(self.node, self.runs).model_copy(update={"followers": self.followers.statuses()})

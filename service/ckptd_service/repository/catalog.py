@@ -2,22 +2,27 @@
 
 import contextlib
 import itertools
+import json
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import Any, TypeVar
 
 from ckptd_proto import names
 
 from ..core.models import Checkpoint, Problem
-from ..core.records import AttemptRecord, CommitRecord, ScoresRecord
+from ..core.records import AttemptRecord, CommitRecord, JobEndRecord, JobStartRecord, MetricsRecord, ScoresRecord
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NotFound, StoreError
 from ..stores import Store
 from .parallel import each
 from .run import StoredRun
 
+J = TypeVar("J", JobStartRecord, JobEndRecord)
+
 _CACHED_RECORDS = 50_000
+_CACHED_METADATA_BYTES = 16 << 20
 # With this many records to read, the stored cache of scores is worth its own request.
 _MANY = 20
 
@@ -32,6 +37,7 @@ class Listing:
     deleted: frozenset[str] = frozenset()
     # Deleted checkpoints whose commit is still there.
     unswept: frozenset[str] = frozenset()
+    jobs: frozenset[str] = frozenset()
 
 
 def describe(commit: CommitRecord) -> Checkpoint:
@@ -45,6 +51,10 @@ def describe(commit: CommitRecord) -> Checkpoint:
         nbytes=commit.nbytes,
         stored_bytes=commit.stored_bytes,
         saved_at=datetime.fromtimestamp(commit.saved_at, timezone.utc),
+        health=commit.health,
+        findings=commit.findings,
+        baseline=commit.baseline,
+        metadata=commit.metadata,
     )
 
 
@@ -55,7 +65,11 @@ class Catalog:
         self.store = store
         self._attempts: dict[tuple[str, str], AttemptRecord] = {}
         self._described: dict[tuple[str, str], Checkpoint] = {}
-        self._late: dict[tuple[str, str], Mapping[str, float]] = {}
+        self._late: dict[tuple[str, str], MetricsRecord] = {}
+        self._of_jobs: dict[str, Any] = {}
+        # Most saves of a job have the same metadata, which is then kept once.
+        self._last_metadata: dict[str, Any] = {}
+        self._metadata_bytes = 0
         # By run: the scores that were last asked for, and how many of them the stored cache lacks.
         self._scores: dict[str, tuple[ScoresRecord, int]] = {}
 
@@ -84,22 +98,30 @@ class Catalog:
                 return False
             raise
 
-    def listing(self, name: str) -> Listing:
+    def listing(self, name: str, *, with_jobs: bool = True) -> Listing:
         run = self.run(name)
         # In this order, a checkpoint that is deleted meanwhile is never dropped without its successor being seen.
         deleted, commits = run.deleted(), run.commits()
         # Attempts and tags are written before the commits that need them, so they are listed after.
         attempts, tags, metrics = run.attempts(), run.tag_entries(), run.metrics_entries()
-        return Listing(attempts, commits - deleted, tags, metrics, deleted, commits & deleted)
+        jobs = run.jobs() if with_jobs else frozenset()
+        return Listing(attempts, commits - deleted, tags, metrics, deleted, commits & deleted, jobs)
 
     def remember(self, name: str, commit: CommitRecord) -> Checkpoint:
-        if len(self._described) >= _CACHED_RECORDS:
+        if len(self._described) >= _CACHED_RECORDS or self._metadata_bytes > _CACHED_METADATA_BYTES:
             self.clear()
+        checkpoint, last = describe(commit), self._last_metadata
+        # As text, since 1, 1.0 and True are equal.
+        if (spelt := json.dumps(commit.metadata)) == json.dumps(last):
+            checkpoint = checkpoint.model_copy(update={"metadata": last})
+        else:
+            self._last_metadata, self._metadata_bytes = checkpoint.metadata, self._metadata_bytes + len(spelt)
         self._attempts[name, commit.attempt.id] = commit.attempt
-        self._described[name, commit.id] = checkpoint = describe(commit)
+        self._described[name, commit.id] = checkpoint
         return checkpoint
 
     def clear(self) -> None:
+        self._metadata_bytes = 0
         for cache in (self._described, self._attempts, self._late, self._scores):
             cache.clear()
 
@@ -116,15 +138,25 @@ class Catalog:
             problem = Problem(error=error.kind, message=str(error))
             return Checkpoint(id=id, step=names.step_of(id), status="failed", problem=problem)
 
-    def late_metrics(self, name: str, entry: str) -> Mapping[str, float]:
-        """Raises `Corrupt`. A record that went with its checkpoint since the listing has none."""
+    def late_record(self, name: str, entry: str) -> MetricsRecord:
+        """Raises `Corrupt`. One that went with its checkpoint since the listing is empty."""
         if (found := self._late.get((name, entry))) is None:
             if len(self._late) >= _CACHED_RECORDS:
                 self._late.clear()
             try:
-                found = self._late[name, entry] = self.run(name).late_metrics(entry)
+                found = self._late[name, entry] = self.run(name).late_record(entry)
             except NotFound:
-                return {}
+                return MetricsRecord(metrics={})
+        return found
+
+    def of_job(self, name: str, kind: type[J], entry: object) -> J | None:
+        """`None` if it is damaged or gone. Nothing depends on one, and its key says the most."""
+        run = self.run(name)
+        if (found := self._of_jobs.get(key := run.job_key(entry))) is None:
+            if len(self._of_jobs) >= _CACHED_RECORDS // 10:
+                self._of_jobs.clear()
+            with contextlib.suppress(NotFound, Corrupt):
+                found = self._of_jobs[key] = run.read(kind, key)
         return found
 
     def attempt(self, name: str, attempt: str, commits: Collection[str]) -> AttemptRecord:
@@ -157,7 +189,7 @@ class Catalog:
                     known[source] = checkpoint.metrics.get(metric)
             else:
                 with contextlib.suppress(Corrupt):
-                    known[source] = self.late_metrics(name, source).get(metric)
+                    known[source] = self.late_record(name, source).metrics.get(metric)
 
         unsaved += len(each(read, [source for source in sources if source not in known]))
         values = {source: known[source] for source in sources if source in known}

@@ -147,7 +147,7 @@ class Commits:
         in_order = not redone and id == self._newest
         record = record.model_copy(update={"layout": layout, "older_packs": older, "in_order": in_order})
         for name in commit.tags:
-            run.mark(run.tag_key(TagEntry.of_save(name, id)))
+            run.stamp(run.tag_key(TagEntry.of_save(name, id)))
         run.write(run.commit_key(id), record)
         # A flush that has lost its base may have lost the whole run, with the attempt's record.
         self._registered &= self._base is None or self._bases.get(id) is not None

@@ -34,7 +34,7 @@ def plan_ranges(
         yield group
 
 
-def _decode(name: str, chunk: StoredChunk, stored: memoryview) -> memoryview | Corrupt:
+def decode(name: str, chunk: StoredChunk, stored: memoryview) -> memoryview | Corrupt:
     if not codec.is_known(chunk.codec):
         raise NewerFormat(f"{name} uses the codec {chunk.codec!r}, which this ckptd lacks. Upgrade ckptd.")
     if len(stored) < chunk.stored_size:
@@ -58,7 +58,7 @@ def examine(
         read = wanted[: run.store.read_into(key, start, wanted)]
     except NotFound as error:
         return itertools.repeat(Corrupt(str(error)), len(chunks))
-    return (_decode(run.store.name(key), chunk, read[chunk.offset - start :][: chunk.stored_size]) for chunk in chunks)
+    return (decode(run.store.name(key), chunk, read[chunk.offset - start :][: chunk.stored_size]) for chunk in chunks)
 
 
 def fetch(run: StoredRun, index: IndexRecord, group: Sequence[int], scratch: memoryview) -> list[memoryview]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ckptd_proto import names
 
 from ..core import lineage
-from ..core.records import AttemptRecord, MetricsRecord
+from ..core.records import AttemptRecord, Mark, MetricsRecord
 from ..core.tags import REMOVED, TagEntry
 from ..errors import Corrupt, Fenced, NotFound, StoreError
 from . import holds
@@ -20,7 +20,7 @@ _ROLLBACK_TRIES = 10
 def _set_tag(history: History, name: str, target: str) -> None:
     run = history.run
     entry = TagEntry.by_hand(name, target, history.tag_entries, history.known)
-    run.mark(run.tag_key(entry))
+    run.stamp(run.tag_key(entry))
     # While the target is only buffered, the store must keep what the tag named before.
     if target == REMOVED or target in history.durable:
         with contextlib.suppress(StoreError):
@@ -41,11 +41,19 @@ def record(history: History, id: str, metrics: Mapping[str, float]) -> None:
     names.check_metric_names({**history.checkpoint(id).metrics, **metrics})
     if nans := [name for name, value in metrics.items() if math.isnan(value)]:
         raise ValueError(f"the metric {nans[0]!r} is NaN, so nothing was recorded. Leave it out.")
+    _add_late(history, id, MetricsRecord(metrics=dict(metrics)))
+
+
+def mark(history: History, id: str, verdict: Mark) -> None:
+    _add_late(history, id, MetricsRecord(metrics={}, mark=verdict))
+
+
+def _add_late(history: History, id: str, late: MetricsRecord) -> None:
     earlier = history.late_entries.get(id)
     sequence = int(earlier[-1].split(".")[1]) + 1 if earlier else 0
     with holds.held(history.run, id):
         key = history.run.metrics_key(f"{id}.{sequence:06d}.{secrets.token_hex(4)}")
-        history.run.write(key, MetricsRecord(metrics=dict(metrics)))
+        history.run.write(key, late)
 
 
 def rollback(history: History, id: str) -> AttemptRecord:

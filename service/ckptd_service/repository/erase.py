@@ -12,9 +12,10 @@ from .prune import View
 def erase(catalog: Catalog, name: str, *, dry_run: bool, force: bool) -> Removal:
     view = View.of(catalog, name, thorough=True)
     run, listing = view.history.require().run, view.history.listing
-    if not force and (view.holds.being_read(time.time()) or view.unfinished & {h.holder for h in view.holds.flushes}):
+    is_read = any(hold.expiry > time.time() for hold in view.holds.expiring)
+    if not force and (is_read or view.unfinished & {h.holder for h in view.holds.flushes}):
         raise Protected(
-            f"run {name!r} is being read or flushed, or a flush of it was cut off. "
+            f"run {name!r} is being read, followed or flushed, or a flush of it was cut off. "
             "Make sure that no job uses it, then add --force."
         )
     objects = [item for found in each(run.data, view.strays) for item in found]
@@ -27,7 +28,8 @@ def erase(catalog: Catalog, name: str, *, dry_run: bool, force: bool) -> Removal
             [run.commit_key(latest)] if latest else [],
             [item.key for item in objects],
             [*map(run.tag_key, listing.tags), *map(run.metrics_key, listing.metrics)],
-            [*map(run.hold_key, view.holds.readers | view.holds.flushes), *map(run.intent_key, run.intents())],
+            [*map(run.hold_key, view.holds.expiring), *map(run.hold_key, view.holds.flushes)],
+            [*map(run.intent_key, run.intents()), *map(run.job_key, run.jobs())],
             [run.tombstone_key(id) for id in listing.deleted],
             [key for attempt in listing.attempts for key in run.attempt_keys(attempt)],
         ):

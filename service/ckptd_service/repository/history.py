@@ -1,22 +1,22 @@
 """Answers questions about a run from one listing of the store, reading as few records as it can."""
 
 import contextlib
-import difflib
 import functools
 import itertools
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ckptd_proto import names, text
+from ckptd_proto import names
 
-from ..core import lineage, retention, tags
+from ..core import health, lineage, tags
 from ..core.models import Checkpoint, Problem, Run, Status
 from ..core.records import AttemptRecord, Best, Retention
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NewerFormat, NotFound, StoreError
+from . import jobs, refs
 from .catalog import Catalog, Listing
 from .parallel import each
 
@@ -41,22 +41,22 @@ class History:
         self.listing = listing
         self.catalog = catalog
         self.run = catalog.run(name)
-        self._unflushed = unflushed
-        self._stale = stale
+        self.unflushed = unflushed
+        self.stale = stale
         # A job that was started twice, and came second, has no part in the run.
         stored = listing.attempts | {names.attempt_of(id) for id in listing.commits} if unflushed.attempts else set()
         refused = {attempt for attempt in unflushed.attempts if not stale and lineage.earlier_twin(attempt, stored)}
         # Only the store can vouch for a durable checkpoint: its folder may have been removed since.
-        self._local = {
+        self.local = {
             id: c
             for id, c in unflushed.checkpoints.items()
             if (stale or c.status != "durable") and id not in listing.deleted and not c.superseded
             if names.attempt_of(id) not in refused
         }
-        self.durable = listing.commits | {id for id, c in self._local.items() if c.status == "durable"}
-        self.complete = self.durable | {id for id, c in self._local.items() if c.complete}
-        self.attempts = listing.attempts | {names.attempt_of(id) for id in (*self.durable, *self._local)}
-        travelling = {TagEntry.of_save(tag, id) for id, c in self._local.items() for tag in c.tags}
+        self.durable = listing.commits | {id for id, c in self.local.items() if c.status == "durable"}
+        self.complete = self.durable | {id for id, c in self.local.items() if c.complete}
+        self.attempts = listing.attempts | {names.attempt_of(id) for id in (*self.durable, *self.local)}
+        travelling = {TagEntry.of_save(tag, id) for id, c in self.local.items() for tag in c.tags}
         self.tag_entries = listing.tags | travelling
         self.tags = tags.current(self.tag_entries, self.complete)
         self._lock = threading.Lock()
@@ -64,27 +64,27 @@ class History:
         self._ends: dict[str, str] = {}
 
     @classmethod
-    def stored(cls, catalog: Catalog, name: str) -> "History":
+    def stored(cls, catalog: Catalog, name: str, *, with_jobs: bool = True) -> "History":
         """The run as the store alone has it."""
-        return cls(catalog, name, catalog.listing(name), Unflushed())
+        return cls(catalog, name, catalog.listing(name, with_jobs=with_jobs), Unflushed())
 
     def with_buffered(self, found: Unflushed) -> "History":
         """`found` takes the place of what was believed to be buffered, as nodes may have gone since."""
-        others = {id: c for id, c in self._unflushed.checkpoints.items() if c.status != "buffered"}
-        both = Unflushed({**self._unflushed.attempts, **found.attempts}, {**others, **found.checkpoints}, found.rival)
-        return History(self.catalog, self.name, self.listing, both, self._stale)
+        others = {id: c for id, c in self.unflushed.checkpoints.items() if c.status != "buffered"}
+        both = Unflushed({**self.unflushed.attempts, **found.attempts}, {**others, **found.checkpoints}, found.rival)
+        return History(self.catalog, self.name, self.listing, both, self.stale)
 
     @property
     def known(self) -> set[str]:
-        return {*self.complete, *self._local}
+        return {*self.complete, *self.local}
 
     def attempt(self, attempt: str) -> AttemptRecord:
-        return self._unflushed.attempts.get(attempt) or self.catalog.attempt(self.name, attempt, self.listing.commits)
+        return self.unflushed.attempts.get(attempt) or self.catalog.attempt(self.name, attempt, self.listing.commits)
 
     def next_attempt(self) -> str:
         """An id that any attempt or rollback written after this listing can fence."""
-        id = lineage.next_attempt([*self.attempts, *self._unflushed.attempts], secrets.token_hex(4))
-        return lineage.above(id, self._unflushed.rival)
+        id = lineage.next_attempt([*self.attempts, *self.unflushed.attempts], secrets.token_hex(4))
+        return lineage.above(id, self.unflushed.rival)
 
     def parent(self, attempt: str) -> str | None:
         return self.attempt(attempt).parent
@@ -115,8 +115,8 @@ class History:
         values = self.catalog.scores(self.name, metric, [source for some in sources.values() for source in some])
         scores, unknown = {}, set()
         for id, some in sources.items():
-            if id in self._local and metric in self._local[id].metrics:
-                scores[id] = self._local[id].metrics[metric]
+            if id in self.local and metric in self.local[id].metrics:
+                scores[id] = self.local[id].metrics[metric]
             for source in some:
                 if source not in values:
                     unknown.add(id)
@@ -127,35 +127,8 @@ class History:
     def aliases(self, ids: Collection[str]) -> tuple[dict[str, tuple[str, ...]], set[str]]:
         """The aliases of these checkpoints, and the ids for which damage hides the answer."""
         unread = [id for id in ids if self.catalog.cached(self.name, id) is None]
-        unknown = {checkpoint.id for checkpoint in each(self._as_saved, unread) if checkpoint.problem}
-        return {id: self._as_saved(id).aliases for id in ids if id not in unknown}, unknown
-
-    def _best(self, rule: Best | None) -> str | None:
-        if self._stale:
-            raise self._stale
-        line = list(self.line(self.complete))
-        rules = (self.attempt(attempt).retention.keep_best for attempt, _ in self.stretches())
-        if line and not (rule := rule or next(filter(None, rules), None)):
-            tagged = "".join(f", or use the tag {tag!r}" for tag in sorted(self.tags) if "best" in tag)
-            raise NotFound(
-                f"run {self.name!r} has no rule for 'best'. "
-                f"Make the Checkpointer with keep_best=ckptd.Best(metric){tagged}."
-            )
-        if not (line and rule):
-            return None
-        scores, unknown = self.scores(rule.metric, line)
-        if unknown:
-            raise Corrupt(
-                f"'best' is unknown, as the metrics of step {names.step_of(max(unknown))} are damaged. "
-                f"`ckptd verify {self.name}` names the object."
-            )
-        if not (ranked := retention.ranked(rule, scores)):
-            has = text.listing([repr(name) for name in self.checkpoint(line[0]).metrics]) or "none"
-            raise NotFound(
-                f"no checkpoint of run {self.name!r} has a number for the metric {rule.metric!r}; the latest has "
-                f"{has}. Give it to save(metrics=...) or record()."
-            )
-        return ranked[0]
+        unknown = {checkpoint.id for checkpoint in each(self.as_saved, unread) if checkpoint.problem}
+        return {id: self.as_saved(id).aliases for id in ids if id not in unknown}, unknown
 
     def latest(self, skip: Collection[str] = ()) -> str | None:
         found = next(self.line(self.complete.difference(skip)), None)
@@ -165,8 +138,8 @@ class History:
 
     def _prove_new(self) -> None:
         """Raise unless the run is surely new, as training will start from nothing if it is."""
-        if self._stale:
-            raise self._stale
+        if self.stale:
+            raise self.stale
         if self.complete:
             raise NotFound(
                 f"run {self.name!r} has checkpoints, but none is left on its current line. "
@@ -200,8 +173,8 @@ class History:
 
     def lost(self, skip: Collection[str] = ()) -> Checkpoint | None:
         """The checkpoint that would be `latest` if damage had not taken it out of the listing."""
-        suspects = {id: c.problem for id, c in self._local.items() if c.problem and c.problem.error == Corrupt.kind}
-        if not self._stale:
+        suspects = {id: c.problem for id, c in self.local.items() if c.problem and c.problem.error == Corrupt.kind}
+        if not self.stale:
             # A reader that has passed over a damaged checkpoint has found the successor.
             deleted = max(self.listing.deleted, default=None) if self.complete.isdisjoint(skip) else None
             if deleted and names.attempt_of(deleted) in self.attempts:
@@ -214,56 +187,42 @@ class History:
         id = next(lineage.on_line(line, self.complete.difference(skip) | ids), None) if ids else None
         return Checkpoint(id=id, step=names.step_of(id), status="failed", problem=suspects[id]) if id in ids else None
 
+    def healthy(self, among: Collection[str]) -> str | None:
+        """The newest of these on the line that is not suspect. One that can't be read is not known to be healthy."""
+        found = self.in_turn(self.checkpoint, self.line(among))
+        return next((c.id for c in found if c.health != "suspect" and c.status != "failed"), None)
+
+    @staticmethod
+    def in_turn(describe: Callable[[str], Checkpoint], ids: Iterator[str]) -> Iterator[Checkpoint]:
+        """For a search that is likely to end early. It reads one record at first, and then more at a time."""
+        count = 1
+        while some := list(itertools.islice(ids, count)):
+            yield from each(describe, some)
+            count *= 4
+
     def resolve(self, ref: str, best: Best | None = None) -> str:
         """The id that `ref` names. It may be that of an incomplete checkpoint, unless `ref` is `latest`."""
-        ref = names.ref_name(ref)
-        if ref == "latest":
-            found = self.latest()
-        elif ref == "best":
-            found = self._best(best)
-        elif names.is_checkpoint_id(ref):
-            found = ref if ref in self.complete or ref in self._local else None
-        elif ref.isascii() and ref.isdigit():
-            found = self._at_step(int(ref))
-        else:
-            found = self.tags.get(ref) or self._with_alias(ref)
-        if found is None:
-            raise self._stale or NotFound(self._not_found(ref))
-        return found
+        return refs.resolve(self, ref, best)
 
     def tagged(self, name: str) -> str:
         """As `resolve`, for a tag alone."""
         id = self.resolve(name)
         if name not in self.tags:
+            if name not in self.as_saved(id).aliases:
+                raise NotFound(f"run {self.name!r} has no tag {name!r}.")
             raise NotFound(f"{name!r} is an alias of step {names.step_of(id)}, not a tag. It goes with its checkpoint.")
         return id
 
     def resolve_complete(self, ref: str) -> str:
         id = self.resolve(ref)
         if id not in self.complete:
-            raise NotFound(
-                f"step {names.step_of(id)} of run {self.name!r} is {self._local[id].status}. Choose another."
-            )
+            raise NotFound(f"step {names.step_of(id)} of run {self.name!r} is {self.local[id].status}. Choose another.")
         return id
-
-    def _with_alias(self, name: str) -> str | None:
-        """Only commits have the aliases, so they are read from the newest on, more at a time."""
-        line, count = self.line(self.complete), 1
-        while ids := list(itertools.islice(line, count)):
-            for checkpoint in each(self._as_saved, ids):
-                if checkpoint.problem and not self.run.is_deleted(checkpoint.id):
-                    raise Corrupt(
-                        f"{checkpoint.problem.message} It may be the one called {name!r}. Use a step or an id."
-                    )
-                if name in checkpoint.aliases:
-                    return checkpoint.id
-            count *= 4
-        return None
 
     def is_abandoned(self, id: str) -> bool:
         """Whether the checkpoint is off the run's current line. False if that can't be told."""
         attempt = names.attempt_of(id)
-        if self._stale or id not in self.complete:
+        if self.stale or id not in self.complete:
             return False
         with self._lock:
             # The line is walked only as far back as it is asked about.
@@ -277,55 +236,28 @@ class History:
 
     def status(self, id: str) -> Status:
         """Without reading its commit, so a damaged checkpoint counts as durable."""
-        return "durable" if id in self.durable else self._local[id].status
+        return "durable" if id in self.durable else self.local[id].status
 
-    def _at_step(self, step: int) -> str | None:
-        on_line = next(self.line([id for id in self.complete if names.step_of(id) == step]), None)
-        unfinished = (id for id in self._local if names.step_of(id) == step and id not in self.complete)
-        return on_line or max(unfinished, default=None)
-
-    def _not_found(self, ref: str) -> str:
-        if not self.complete:
-            return f"run {self.name!r} has no checkpoints in {self.catalog.store.url}. `ckptd ls` lists the runs."
-        if ref.isascii() and ref.isdigit():
-            if abandoned := [id for id in self.complete if names.step_of(id) == int(ref)]:
-                return f"step {ref} of run {self.name!r} is not on its current line. Use the id {max(abandoned)}."
-            steps = list(dict.fromkeys(names.step_of(id) for id in self.line(self.complete)))
-            gone = " any more" * any(names.step_of(id) == int(ref) for id in self.listing.deleted)
-            paced = not gone and any(a.persist_every is not None for a in self._unflushed.attempts.values())
-            remedy = " Under persist_every, only a save with persist=True is sure to stay." * paced
-            return f"run {self.name!r} has no checkpoint at step {ref}{gone}. Its steps: {text.listing(steps)}.{remedy}"
-        if ref in self.listing.deleted:
-            return f"checkpoint {ref} of run {self.name!r} was deleted. `ckptd ls {self.name}` lists those left."
-        if names.is_checkpoint_id(ref):
-            return f"run {self.name!r} has no checkpoint {ref}. `ckptd ls {self.name}` lists them."
-        known = (
-            f"Its tags: {text.listing(sorted(self.tags))}."
-            if self.tags
-            else "A ref is 'latest', 'best', a step, a tag or an id."
-        )
-        if near := difflib.get_close_matches(ref, names.RESERVED_TAGS, 1, 0.8):
-            known = f"Did you mean {near[0]!r}?"
-        return f"run {self.name!r} has no tag {ref!r}, and no such alias on its line. {known}"
-
-    def _as_saved(self, id: str) -> Checkpoint:
+    def as_saved(self, id: str) -> Checkpoint:
         if id not in self.listing.commits:
-            return self._local[id]
-        if self._stale:
+            return self.local[id]
+        if self.stale:
             return self.catalog.cached(self.name, id) or Checkpoint(id=id, step=names.step_of(id), status="durable")
         return self.catalog.described(self.name, id)
 
     def checkpoint(self, id: str) -> Checkpoint:
-        found = self._as_saved(id)
+        found = self.as_saved(id)
         changes: dict[str, object] = {"tags": tuple(self._tags_of.get(id, ())), "abandoned": self.is_abandoned(id)}
-        if id in self.late_entries and not self._stale:
-            metrics = dict(found.metrics)
+        if id in self.late_entries and not self.stale:
+            metrics, mark = dict(found.metrics), None
             for entry in self.late_entries[id]:
                 try:
-                    metrics |= self.catalog.late_metrics(self.name, entry)
+                    late = self.catalog.late_record(self.name, entry)
+                    metrics, mark = metrics | late.metrics, late.mark or mark
                 except Corrupt as error:
                     changes["problem"] = found.problem or Problem(error=error.kind, message=str(error))
             changes["metrics"] = dict(sorted(metrics.items()))
+            found = health.marked(found, mark) if mark else found
         return found.model_copy(update=changes)
 
     @functools.cached_property
@@ -342,7 +274,7 @@ class History:
 
     def require(self) -> "History":
         if not self.attempts:
-            raise self._stale or NotFound(
+            raise self.stale or NotFound(
                 f"there is no run {self.name!r} in {self.catalog.store.url}. `ckptd ls` lists the runs."
             )
         return self
@@ -355,7 +287,8 @@ class History:
             latest_durable=self.checkpoint(durable) if durable else None,
             checkpoint_count=len(self.complete),
             tags=self.tags,
-            stale=str(self._stale) if self._stale else None,
+            stale=str(self.stale) if self.stale else None,
+            last_job=next(iter(jobs.newest(self, 1)), None),
         )
 
     def overview(self) -> Run:

@@ -5,6 +5,7 @@ A deleter does the same from the other side, so at least one of the two sees the
 
 import contextlib
 import secrets
+import threading
 import time
 from collections.abc import Collection, Iterator
 
@@ -98,3 +99,26 @@ def renew(run: StoredRun, hold: ReadHold) -> ReadHold:
     run.touch(run.hold_key(new))
     release(run, hold)
     return new
+
+
+@contextlib.contextmanager
+def reading(run: StoredRun, id: str) -> Iterator[None]:
+    """For a command that reads a checkpoint, however long that takes. Raises `Deleted`."""
+    if (first := hold_for_reading(run, id)) is None:
+        yield
+        return
+    ended = threading.Event()
+
+    def keep(hold: ReadHold) -> None:
+        while not ended.wait(HOLD_SECONDS / 4):
+            with contextlib.suppress(StoreError):
+                hold = renew(run, hold)
+        release(run, hold)
+
+    keeper = threading.Thread(target=keep, args=(first,), name="hold", daemon=True)
+    keeper.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        keeper.join()

@@ -24,6 +24,7 @@ from .run import StoredRun
 _DECIDE_WITHIN = 120.0
 _BATCH = 1000
 _TRIES = 5
+FOLLOWED = "a follower has yet to finish with it"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class View:
     def of(cls, catalog: Catalog, name: str, *, thorough: bool = False) -> "View":
         run = catalog.run(name)
         strays = run.data_owners() if thorough else frozenset()
-        return cls(run.holds(), History.stored(catalog, name), strays)
+        return cls(run.holds(), History.stored(catalog, name, with_jobs=False), strays)
 
     @property
     def begun(self) -> set[str]:
@@ -55,10 +56,12 @@ class View:
         listing = self.history.listing
         return ((self.begun | self.history.late_entries.keys()) & listing.deleted) | listing.unswept
 
-    def protected(self, abandoned: bool) -> dict[str, str]:
+    def protected(self, rules: "Rules") -> dict[str, str]:
         """The checkpoints that may not be deleted, and why. With `abandoned`, a tag must be in force to count."""
-        history, listing = self.history, self.history.listing
-        reasons = dict.fromkeys(self.holds.bases(listing.commits | listing.deleted), "a flush is building on it")
+        history, listing, abandoned = self.history, self.history.listing, rules.abandoned
+        followed = () if rules.by_name else self.holds.followed(history.line(history.durable), time.time())
+        reasons = dict.fromkeys(followed, FOLLOWED)
+        reasons |= dict.fromkeys(self.holds.bases(listing.commits | listing.deleted), "a flush is building on it")
         reasons |= dict.fromkeys(self.holds.being_read(time.time()), "it is being read")
         tagged = tags.protected(listing.tags, history.durable).items()
         reasons |= {id: f"it has the tag {tag!r}" for id, tag in tagged if id in history.durable or not abandoned}
@@ -79,6 +82,10 @@ class Rules:
     released: Mapping[str, str] = field(default_factory=dict)
     # Set once the user has agreed to a list.
     only: Set[str] | None = None
+    # Set on a follower's behalf: delete what the policy does not keep, and leave all else as it is.
+    policy_only: bool = False
+    # Set where the user has named a checkpoint to delete. A follower does not keep that one.
+    by_name: bool = False
 
     @property
     def attempt(self) -> str | None:
@@ -109,6 +116,7 @@ def _beyond_policy(history: History, rules: Rules, line: list[str]) -> set[str]:
             if isinstance(error, NotFound) or history.run.is_deleted(line[0]):
                 raise sweep.Vanished from None
             raise Corrupt(f"{error} As that is the latest checkpoint, nothing was deleted.") from None
+        beyond -= {history.healthy(line)}
     return beyond
 
 
@@ -140,13 +148,15 @@ def _choose(view: View, rules: Rules) -> set[str]:
         return set()
     line = list(history.line(history.durable))
     chosen = _beyond_policy(history, rules, line)
+    if rules.policy_only:
+        return chosen
     chosen |= _crash_leftovers(view, rules, line[0] if line else None)
     if rules.abandoned and line:
         chosen |= history.durable.difference(line)
     return chosen if rules.only is None else chosen & rules.only
 
 
-def _condemn(view: View, ids: Collection[str], abandoned: bool) -> list[str]:
+def _condemn(view: View, ids: Collection[str], rules: Rules) -> list[str]:
     """Write the tombstones of those of `ids` that nobody has come to need since `view`."""
     history, run = view.history, view.history.run
     began = time.monotonic()
@@ -160,8 +170,12 @@ def _condemn(view: View, ids: Collection[str], abandoned: bool) -> list[str]:
         if before.attempts != after.attempts:
             # The line may have changed.
             return []
-        spared = set(View(held, History(history.catalog, history.name, after, Unflushed())).protected(abandoned))
+        now = History(history.catalog, history.name, after, Unflushed())
+        spared = set(View(held, now).protected(rules))
         spared.update(entry.partition(".")[0] for entry in after.metrics - before.metrics)
+        if after.metrics != before.metrics and not rules.by_name:
+            # A new mark may have made one of them the newest that is not suspect.
+            spared.add(now.healthy(now.durable) or "")
         spared.update(id for id in ids if id not in before.commits and run.exists(run.commit_key(id)))
 
         def bury(id: str) -> bool:
@@ -180,7 +194,7 @@ def _condemn(view: View, ids: Collection[str], abandoned: bool) -> list[str]:
 
 
 def _remove(
-    catalog: Catalog, name: str, choose: Callable[[View], set[str]], *, thorough: bool, abandoned: bool = False
+    catalog: Catalog, name: str, choose: Callable[[View], set[str]], rules: Rules, *, thorough: bool
 ) -> Removal:
     deleted: list[str] = []
     freed = setbacks = 0
@@ -196,7 +210,7 @@ def _remove(
                     strays -= ids
                 except Corrupt as error:
                     damage = error
-            protected, chosen = view.protected(abandoned), choose(view)
+            protected, chosen = view.protected(rules), choose(view)
         except sweep.Vanished:
             setbacks += 1
         else:
@@ -207,7 +221,7 @@ def _remove(
                     raise damage
                 spared = {id: protected[id] for id in sorted(chosen)}
                 return Removal(run=name, deleted=tuple(sorted(deleted)), spared=spared, freed_bytes=freed)
-            buried = _condemn(view, doomed, abandoned)
+            buried = _condemn(view, doomed, rules)
             setbacks += not buried
             deleted += buried
             for id in buried:
@@ -219,18 +233,16 @@ def _remove(
 
 def _drop_void_holds(view: View) -> None:
     run, now = view.history.run, time.time()
-    keys = [run.hold_key(hold) for hold in view.holds.readers if hold.expiry < now]
+    keys = [run.hold_key(hold) for hold in view.holds.expiring if hold.expiry < now]
     keys += [run.hold_key(hold) for hold in view.holds.flushes if hold.holder in view.history.listing.commits]
     run.store.delete(keys)
 
 
-def _foresee(view: View, chosen: set[str], abandoned: bool) -> Removal:
+def _foresee(view: View, chosen: set[str], rules: Rules) -> Removal:
     history, listing = view.history, view.history.listing
     # A base is free once the unfinished flush that holds it is gone.
-    flushes = frozenset(
-        hold for hold in view.holds.flushes if hold.holder not in chosen - view.protected(abandoned).keys()
-    )
-    protected = View(view.holds._replace(flushes=flushes), history).protected(abandoned)
+    flushes = frozenset(hold for hold in view.holds.flushes if hold.holder not in chosen - view.protected(rules).keys())
+    protected = View(view.holds._replace(flushes=flushes), history).protected(rules)
     doomed = chosen - protected.keys()
     objects = sweep.unused(history.run, doomed | view.unswept, listing.deleted | doomed, listing.commits - doomed)
     return Removal(
@@ -242,23 +254,22 @@ def _foresee(view: View, chosen: set[str], abandoned: bool) -> Removal:
     )
 
 
-def preview(catalog: Catalog, name: str, choose: Callable[[View], set[str]], *, abandoned: bool = False) -> Removal:
+def preview(catalog: Catalog, name: str, choose: Callable[[View], set[str]], rules: Rules) -> Removal:
     for _ in range(_TRIES):
         with contextlib.suppress(sweep.Vanished):
             view = View.of(catalog, name, thorough=True)
-            return _foresee(view, choose(view), abandoned)
+            return _foresee(view, choose(view), rules)
     raise StoreError(f"run {name!r} keeps changing. Try again.", "busy")
 
 
 def prune(catalog: Catalog, name: str, rules: Rules, *, dry_run: bool = False) -> Removal:
     """Apply retention. Unless a leader asks, it also looks for what interrupted deleters left."""
     if dry_run:
-        return preview(catalog, name, lambda view: _choose(view, rules), abandoned=rules.abandoned)
-    done = _remove(
-        catalog, name, lambda view: _choose(view, rules), thorough=rules.attempt is None, abandoned=rules.abandoned
-    )
+        return preview(catalog, name, lambda view: _choose(view, rules), rules)
+    thorough = rules.attempt is None and not rules.policy_only
+    done = _remove(catalog, name, lambda view: _choose(view, rules), rules, thorough=thorough)
     catalog.save_scores(name)
-    if rules.attempt is None:
+    if thorough:
         run = catalog.run(name)
         run.store.delete([run.intent_key(intent) for intent in run.intents() if intent.expiry < time.time()])
     return done
@@ -270,7 +281,8 @@ def delete(catalog: Catalog, name: str, id: str, *, dry_run: bool = False) -> Re
     def choose(view: View) -> set[str]:
         return {id} & view.history.durable
 
-    done = preview(catalog, name, choose) if dry_run else _remove(catalog, name, choose, thorough=False)
+    rules = Rules(by_name=True)
+    done = preview(catalog, name, choose, rules) if dry_run else _remove(catalog, name, choose, rules, thorough=False)
     if reason := done.spared.get(id):
         remedy = "Try again when that has ended."
         if reason == "it is the latest":

@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from ckptd_proto import names
 
-from ..core import layout, records
-from ..core.holds import DeleteIntent, FlushHold, Holds, ReadHold
-from ..core.records import AttemptRecord, CommitRecord, IndexRecord, LayoutRecord, MarkRecord, MetricsRecord, Record
+from ..core import jobs, layout, records
+from ..core.holds import DeleteIntent, FlushHold, FollowHold, Holds, ReadHold
+from ..core.records import AttemptRecord, CommitRecord, IndexRecord, LayoutRecord, MetricsRecord, Record, StampRecord
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NotFound
 from ..stores import Body, Store
@@ -31,6 +31,12 @@ class DataObject(NamedTuple):
     digest: str
     # Set for an index.
     rank: int | None
+
+
+def data_object(prefix: str, name: str, size: int) -> DataObject | None:
+    """`None` for a file that ckptd did not write."""
+    match = _DATA.fullmatch(name)
+    return DataObject(prefix + name, size, match[2], int(match[1]) if match[1] else None) if match else None
 
 
 def owner_of(pack: str) -> str:
@@ -64,7 +70,10 @@ class StoredRun:
     def metrics_key(self, entry: str) -> str:
         return f"{self.name}/metrics/{entry}.json"
 
-    def hold_key(self, hold: ReadHold | FlushHold) -> str:
+    def job_key(self, name: object) -> str:
+        return f"{self.name}/jobs/{name}.json"
+
+    def hold_key(self, hold: ReadHold | FlushHold | FollowHold) -> str:
         return f"{self.name}/holds/{hold}"
 
     def intent_key(self, intent: DeleteIntent) -> str:
@@ -87,8 +96,8 @@ class StoredRun:
     def write(self, key: str, record: Record) -> None:
         self.store.put(key, Body.of(records.encode(record)))
 
-    def mark(self, key: str) -> None:
-        self.write(key, MarkRecord(written_at=time.time()))
+    def stamp(self, key: str) -> None:
+        self.write(key, StampRecord(written_at=time.time()))
 
     def touch(self, key: str) -> None:
         self.store.put(key, Body.of(b""))
@@ -158,8 +167,8 @@ class StoredRun:
             raise Corrupt(f"{self.store.name(self.layout_key(name))} is not valid: its pieces leave a gap or overlap.")
         return record
 
-    def late_metrics(self, entry: str) -> dict[str, float]:
-        return self.read(MetricsRecord, self.metrics_key(entry)).metrics
+    def late_record(self, entry: str) -> MetricsRecord:
+        return self.read(MetricsRecord, self.metrics_key(entry))
 
     def is_deleted(self, checkpoint: str) -> bool:
         return self.exists(self.tombstone_key(checkpoint))
@@ -196,10 +205,15 @@ class StoredRun:
         """Each is "ID.SEQUENCE.TOKEN"."""
         return frozenset(filter(_METRICS.fullmatch, self._stems("metrics")))
 
+    def jobs(self) -> frozenset[str]:
+        return frozenset(filter(jobs.is_job_key, self._stems("jobs")))
+
     def holds(self) -> Holds:
         keys = self.store.list(f"{self.name}/holds/")
         return Holds(
-            frozenset(filter(None, map(ReadHold.parse, keys))), frozenset(filter(None, map(FlushHold.parse, keys)))
+            frozenset(filter(None, map(ReadHold.parse, keys))),
+            frozenset(filter(None, map(FlushHold.parse, keys))),
+            frozenset(filter(None, map(FollowHold.parse, keys))),
         )
 
     def intents(self) -> frozenset[DeleteIntent]:
@@ -214,8 +228,4 @@ class StoredRun:
     def data(self, checkpoint: str) -> list[DataObject]:
         """The objects that ckptd wrote for a checkpoint. Other files among them are not its business."""
         prefix = self.data_prefix(checkpoint)
-        return [
-            DataObject(prefix + name, size, match[2], int(match[1]) if match[1] else None)
-            for name, size in self.store.list(prefix).items()
-            if (match := _DATA.fullmatch(name))
-        ]
+        return list(filter(None, (data_object(prefix, name, size) for name, size in self.store.list(prefix).items())))

@@ -38,6 +38,8 @@ def summarize(shard: Shard, nbytes: int, piece_list: bytes) -> Summary:
         saved_at=shard.saved_at,
         persist=shard.persist,
         aliases=shard.aliases,
+        metadata=shard.metadata,
+        checked=shard.checked,
     )
 
 

@@ -46,9 +46,10 @@ class _Check:
     def checkpoint(self, id: str) -> None:
         run = self._run
         for entry in self._history.late_entries.get(id, ()):
-            self.record(run.metrics_key(entry), functools.partial(run.late_metrics, entry), [id])
+            self.record(run.metrics_key(entry), functools.partial(run.late_record, entry), [id])
         if (commit := self.record(run.commit_key(id), lambda: run.commit(id), [id])) is None:
             return
+        self._history.catalog.remember(run.name, commit)
         if commit.layout:
             with self._lock:
                 self._layouts[commit.layout, len(commit.indexes)].append(id)
@@ -125,6 +126,12 @@ def verify(history: History, only: str | None, on_progress: Callable[[int, int],
         for key, (message, affected) in sorted(check.damage.items())
         if not affected or affected - deleted
     ]
+    described = history.checkpoints((ids & history.durable) - deleted)
     return Verification(
-        run=history.name, checkpoints=len(ids - deleted), objects=len(check.objects), nbytes=total, damage=tuple(damage)
+        run=history.name,
+        checkpoints=len(ids - deleted),
+        objects=len(check.objects),
+        nbytes=total,
+        damage=tuple(damage),
+        suspect={c.id: c.findings for c in described if c.health == "suspect"},
     )

@@ -64,7 +64,9 @@ class _Attachment:
             root = project if about and about["is_in_project"] else os.curdir
             if latest and about and root and (path := folders.put_back(about["folder"], root, run, latest)):
                 parents.append(path.parent)
-            folders.clear_lost(parents, project, run, [*self._ckpt.checkpoints(), latest] if latest else [])
+            # Under skip_unhealthy there may be later ones, which a script that takes the newest folder must not find.
+            known = [one for one in self._ckpt.checkpoints() if one.id < latest.id or one.abandoned] if latest else []
+            folders.clear_lost(parents, project, run, [*known, latest] if latest else [])
         accelerator.wait_for_everyone()
         if latest is None:
             found.resume()

@@ -69,10 +69,11 @@ class StorageWriter(storage.StorageWriter):
         metrics: Mapping[str, Any] | None = None,
         tags: Iterable[str] = (),
         persist: bool = False,
+        metadata: Mapping[str, Any] | None = None,
     ) -> None:
         self._saver: Checkpointer | SubprocessSaver = ckpt
         # Read now, as async_save writes them later.
-        self._arguments = SaveArguments(step, metrics, tags)
+        self._arguments = SaveArguments(step, metrics, tags, metadata)
         self._persist = persist
         self._collectives = True
         self._save: Save | None = None
@@ -108,7 +109,9 @@ class StorageWriter(storage.StorageWriter):
         state = unflatten_state_dict(flat, {name: paths.get(name, (name,)) for name in flat})
         saver, given = self._saver, self._arguments
         save = saver.save if isinstance(saver, SubprocessSaver) else functools.partial(saver.save, given.step)
-        self._save = save(state, metrics=given.metrics, tags=given.tags, persist=self._persist)
+        self._save = save(
+            state, metrics=given.metrics, tags=given.tags, persist=self._persist, metadata=given.metadata or None
+        )
         written: Future[list[storage.WriteResult]] = Future()
         written.set_result(
             [storage.WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items]

@@ -188,7 +188,14 @@ class CheckpointsByPath:
         # With no save of its own to wait for, it is a plain request to delete. Lightning makes one for what an
         # exception has left at the end of every call, and that may still be the latest.
         with contextlib.suppress(NotFound, *[ValueError] * (name in self.on_exception)):
-            self.ckpt.delete(name)
+            if not self._is_last_healthy(name):
+                self.ckpt.delete(name)
+
+    def _is_last_healthy(self, name: str) -> bool:
+        """Retention keeps that one if those after it are suspect, and so does this."""
+        with contextlib.suppress(NotFound):
+            return self.ckpt.get().health == "suspect" and self.ckpt.get("healthy").id == self.ckpt.get(name).id
+        return False
 
     def restore(self, path: Any, read: Callable[[str], Found]) -> Checkpoint | None:
         """Have `read` read the ref that a path stands for, and move the run. Raises `NothingToResume`.

@@ -34,6 +34,15 @@ def _own_copy(sharded_state_dict: Any) -> Any:
     return copied
 
 
+def _clear_padding(tree: Any) -> None:
+    """The distributed optimizer fills the gaps between parameters with new memory, whose stray bits may spell NaN."""
+    is_padding = isinstance(tree, dict) and getattr(tree.get("padding"), "obj", None) is True
+    for value in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        if is_padding and isinstance(value, ShardedTensor):
+            value.data = torch.zeros_like(value.data)
+        _clear_padding(value)
+
+
 def _by_key(sharded: Any) -> tuple[dict[str, list[Any]], list[Any]]:
     """The tensors' records by key, and the objects'."""
     tensors, objects = defaultdict(list), []
@@ -71,6 +80,7 @@ def save(
     tags: Iterable[str] = (),
     persist: bool = False,
     aliases: Iterable[str] = (),
+    metadata: Mapping[str, Any] | None = None,
 ) -> Save:
     """Copy what `sharded_state_dict` holds, and return. Every rank calls it, and none waits for another.
 
@@ -78,8 +88,9 @@ def save(
     """
     if not isinstance(ckpt, Checkpointer):
         raise TypeError(f"the first argument must be a ckptd.Checkpointer, not a {type(ckpt).__name__}.")
+    _clear_padding(copied := _own_copy(sharded_state_dict))
     # The sidecar checks that the pieces fit together, which spares Megatron's own check and its collectives.
-    sharded, common = save_preprocess(_own_copy(sharded_state_dict), validate_access_integrity=False)
+    sharded, common = save_preprocess(copied, validate_access_integrity=False)
     tensors, objects = _by_key(sharded)
     state: dict[str, Any] = {}
     for key, records in tensors.items():
@@ -92,7 +103,7 @@ def save(
     if not dist.is_initialized() or dist.get_rank() == 0:
         more = {} if content_metadata is None else {"content_metadata": _plain(content_metadata)}
         state[_COMMON] = Verbatim(common | more)
-    return ckpt.save(step, state, metrics=metrics, tags=tags, persist=persist, aliases=aliases)
+    return ckpt.save(step, state, metrics=metrics, tags=tags, persist=persist, aliases=aliases, metadata=metadata)
 
 
 def _plain(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -91,7 +91,8 @@ function checkpointTable({ items, total, more }) {
     html(
       "tr", { class: checkpoint.abandoned && "abandoned" },
       html("td", { title: checkpoint.id }, whole(checkpoint.step)),
-      cell(html("span", { class: checkpoint.status }, checkpoint.status), checkpoint.abandoned && ", abandoned", checkpoint.replicated && ", replicated"),
+      cell(html("span", { class: checkpoint.status }, checkpoint.status), checkpoint.abandoned && ", abandoned", checkpoint.replicated && ", replicated",
+        checkpoint.health === "suspect" && [" ", pill("bad", "suspect")]),
       cell(moment(checkpoint.saved_at)),
       cell(size(checkpoint.nbytes)),
       cell(checkpoint.status === "durable" && size(checkpoint.stored_bytes)),
@@ -137,6 +138,8 @@ export function showRun(state) {
       summary ? facts(status, summary, attempt, run.job) : !error && note("Loading…"),
       sentence && banner("warn", sentence),
       attempt?.error && attempt.error !== status.store.error && banner("bad", attempt.error),
+      summary?.latest?.health === "suspect" && banner("bad", `Step ${whole(summary.latest.step)} is suspect: ${summary.latest.findings.join("; ")}.`),
+      summary?.last_job?.error && banner("bad", `Its last job crashed with ${summary.last_job.error}`),
       error && banner("bad", error),
       summary?.stale && banner("warn", "The store does not answer, so this is from its last listing."),
     ],

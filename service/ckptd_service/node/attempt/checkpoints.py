@@ -20,6 +20,7 @@ class KnownCheckpoints(Mapping[str, Checkpoint]):
 
     def __init__(self, run: str) -> None:
         self.newest_durable: Checkpoint | None = None
+        self.newest_complete: Checkpoint | None = None
         self._run = run
         self._by_id: dict[str, Checkpoint] = {}
 
@@ -54,6 +55,8 @@ class KnownCheckpoints(Mapping[str, Checkpoint]):
         self._by_id[id] = checkpoint
         if checkpoint.status == "durable" and id > (self.newest_durable.id if self.newest_durable else ""):
             self.newest_durable = checkpoint
+        if checkpoint.complete and id > (self.newest_complete.id if self.newest_complete else ""):
+            self._note_health(checkpoint)
         if checkpoint.settled and not (before and before.settled and before.status == checkpoint.status):
             self._count_and_log(checkpoint)
         return True
@@ -64,6 +67,18 @@ class KnownCheckpoints(Mapping[str, Checkpoint]):
         if len(self._by_id) > 2 * _SETTLED_KEPT:
             for id in sorted(filter(self.is_settled, self._by_id))[:-_SETTLED_KEPT]:
                 del self._by_id[id]
+
+    def note_mark(self, marked: Checkpoint) -> None:
+        if self.newest_complete and self.newest_complete.id == marked.id:
+            self.newest_complete = marked
+
+    def _note_health(self, newest: Checkpoint) -> None:
+        before, self.newest_complete = self.newest_complete, newest
+        if newest.health == "suspect":
+            counters.suspect.inc()
+            if not (before and before.health == "suspect"):
+                extra = about(self._run, newest.step)
+                log.warning("step %d is suspect: %s", newest.step, "; ".join(newest.findings), extra=extra)
 
     def _count_and_log(self, settled: Checkpoint) -> None:
         counters.checkpoints.labels("superseded" if settled.superseded else settled.status).inc()

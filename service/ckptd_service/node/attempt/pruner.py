@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ckptd_proto import text
 from ckptd_proto.names import step_of
 
+from ...core.models import Removal
 from ...errors import ServiceError
 from ...logs import about
 from ...repository import prune
@@ -29,10 +30,17 @@ _TRIES = 3
 _MANY_RELEASED = 512
 
 
+def log_removal(done: Removal) -> None:
+    steps = text.listing([step_of(id) for id in done.deleted])
+    log.info("deleted step %s, which freed %s", steps, text.size(done.freed_bytes), extra=about(done.run))
+
+
 class Pruner:
     def __init__(self, attempt: "AttemptRunner", leading: "Leading") -> None:
         # Why the last pass failed.
         self.error = ""
+        # What it spared only for followers.
+        self.followed_steps: tuple[int, ...] = ()
         self._attempt = attempt
         self._leading = leading
         self._released: dict[str, str] = {}
@@ -44,14 +52,22 @@ class Pruner:
     def busy(self) -> bool:
         return self._due or self._in_pass
 
+    @property
+    def is_in_charge(self) -> bool:
+        """Whether `ask_again` would have a pass made."""
+        return self._applies_policy and bool(self._leading.leader.newest_durable)
+
+    @property
+    def _applies_policy(self) -> bool:
+        return not (self._leading.adopted or self._attempt.fenced_by or self._attempt.record.retention.keeps_all)
+
     def stop(self) -> None:
         self._worker.stop()
         self._due = self._in_pass = False
 
     def ask(self) -> None:
         """Have a pass made soon, if this attempt is the one to apply a policy."""
-        attempt = self._attempt
-        if not (self._leading.adopted or attempt.fenced_by or attempt.record.retention.keeps_all):
+        if self._applies_policy:
             self._due = True
             self._worker.start()
 
@@ -108,9 +124,9 @@ class Pruner:
                 self._due |= self._failures < _TRIES
             return
         self.error, self._failures = "", 0
+        self.followed_steps = tuple(step_of(id) for id, reason in done.spared.items() if reason == prune.FOLLOWED)
         if done.deleted:
-            steps = text.listing([step_of(id) for id in done.deleted])
-            log.info("deleted step %s, which freed %s", steps, text.size(done.freed_bytes), extra=about(attempt.run))
+            log_removal(done)
 
     async def _forget_released(self, before: str) -> None:
         """Forget the aliases that were released before that id, unless a durable checkpoint still has them."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from ckptd_proto.names import attempt_of, step_of
 
 from ...core.models import Checkpoint
+from ...core.records import Mark
 from ...errors import NotFound, Timeout
 from ...repository import edits, prune
 from ...repository.history import History
@@ -41,12 +42,16 @@ class Edits:
         await self._runs.read(run, change)
         return await self._runs.read(run, lambda history: history.checkpoint(history.resolve(id)))
 
-    async def tag(self, run: str, name: str, ref: str, patience: float) -> Checkpoint:
+    async def _resolve_for_good(self, run: str, ref: str, patience: float) -> str:
         id = await self._resolve(run, ref)
         attempt = self._node.attempts.get((run, attempt_of(id)))
         if attempt and attempt.record.persist_every is not None:
             # Until then the next save could supersede it.
             await self._durable(run, id, patience)
+        return id
+
+    async def tag(self, run: str, name: str, ref: str, patience: float) -> Checkpoint:
+        id = await self._resolve_for_good(run, ref, patience)
         return await self._change(run, id, lambda history: edits.tag(history, name, id))
 
     async def untag(self, run: str, name: str) -> Checkpoint:
@@ -66,9 +71,15 @@ class Edits:
             # It may be the best, which persist_every would otherwise pass over.
             own.want(id)
         done = await self._change(run, id, lambda history: edits.record(history, id, metrics))
-        for attempt in self._node.of_run(run):
-            if attempt.leading and attempt.ranks.watchers:
-                attempt.leading.pruner.ask_again()
+        for pruner in self._node.pruners(run):
+            pruner.ask_again()
+        return done
+
+    async def mark(self, run: str, ref: str, verdict: Mark, patience: float) -> Checkpoint:
+        id = await self._resolve_for_good(run, ref, patience)
+        done = await self._change(run, id, lambda history: edits.mark(history, id, verdict))
+        if attempt := self._node.attempts.get((run, attempt_of(id))):
+            attempt.checkpoints.note_mark(done)
         return done
 
     async def delete(self, run: str, id: str, patience: float) -> None:

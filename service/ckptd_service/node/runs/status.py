@@ -60,6 +60,8 @@ def _attempt(attempt: AttemptRunner, deserted: bool) -> AttemptStatus:
         error=attempt.trouble.message
         if attempt.trouble
         else attempt.silent_nodes or attempt.announcement.prune_error or fenced,
+        findings=newest.findings if (newest := attempt.checkpoints.newest_complete) else (),
+        followed_steps=attempt.leading.pruner.followed_steps if attempt.leading else (),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from ...buffer.slot import Slot
 from ...core import records
+from ...core.floats import Floats, Scanner
 from ..node import Node
 from .reserve import Reservations
 from .writer import Writer
@@ -20,14 +21,19 @@ class Receiver:
         self._node = node
         self._reservations = reservations
 
-    async def write(self, writer: Writer, slot_id: str, parts: Parts, sizes: Sequence[int]) -> None:
+    async def write(
+        self, writer: Writer, slot_id: str, parts: Parts, sizes: Sequence[int], floats: Sequence[Floats]
+    ) -> None:
         slot, claim = self._reservations.claimed_slot(writer, slot_id)
         with slot.pinned():
-            await self.fill(slot, claim.size, parts, sizes)
+            await self.fill(slot, claim.size, parts, sizes, floats)
 
-    async def fill(self, slot: Slot, size: int, parts: Parts, sizes: Sequence[int]) -> None:
-        """It checksums chunks of these `sizes` on the way, while they are in the CPU's cache."""
+    async def fill(
+        self, slot: Slot, size: int, parts: Parts, sizes: Sequence[int], floats: Sequence[Floats] = ()
+    ) -> None:
+        """It checksums chunks of these `sizes` and scans `floats` on the way, while they are in the CPU's cache."""
         slot.arrived, cutter = [], records.Cutter(sizes, with_crc=self._node.store.wants_crc32)
+        scanner = Scanner(floats)
         batch: list[bytes | memoryview] = []
         written = received = 0
         async for data in parts:
@@ -36,7 +42,7 @@ class Receiver:
                 raise ValueError(f"the stream is longer than the {size} bytes that were reserved.")
             batch.append(data)
             if received - written >= _BATCH_BYTES:
-                await self._node.pools.cpu.run(functools.partial(slot.write, written, batch, cutter))
+                await self._node.pools.cpu.run(functools.partial(slot.write, written, batch, cutter, scanner))
                 batch, written = [], received
-        await self._node.pools.cpu.run(functools.partial(slot.write, written, batch, cutter))
-        slot.arrived = cutter.chunks
+        await self._node.pools.cpu.run(functools.partial(slot.write, written, batch, cutter, scanner))
+        slot.arrived, slot.scanned = cutter.chunks, scanner

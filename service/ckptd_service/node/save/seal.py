@@ -1,4 +1,4 @@
-"""Seals a filled slot: checksums it, writes its seal record, and gives the shard to its attempt."""
+"""Seals a filled slot: checksums it, checks its health, writes its seal record, and gives the shard to its attempt."""
 
 import asyncio
 import functools
@@ -6,19 +6,30 @@ import itertools
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ckptd_proto.names import step_of
 
 from ...buffer.slot import Claim, Slot
+from ...core.floats import Floats, Hit, Scanner
 from ...core.messages import LEFT
-from ...core.records import Chunk, SealRecord, Shard
+from ...core.records import Checked, Chunk, SealRecord, Shard
 from ...errors import Corrupt
 from ..attempt.runner import AttemptRunner
 from ..node import Node
 from ..runtime.passing import despite_passing_errors
 from ..runtime.pools import CPU_THREADS
+from .examine import Checks, examine
 from .reserve import Reservations
 from .writer import Writer
+
+
+class Summed(NamedTuple):
+    # With their digests.
+    chunks: tuple[Chunk, ...]
+    # If the store checks those.
+    crcs: tuple[int, ...]
+    hits: list[Hit]
 
 
 class Sealer:
@@ -27,33 +38,41 @@ class Sealer:
         self._buffer = node.buffer
         self._reservations = reservations
         # The seals that are under way, by run, checkpoint and rank.
-        self._sealing: dict[tuple[str, str, int], asyncio.Task[None]] = {}
+        self._sealing: dict[tuple[str, str, int], asyncio.Task[Checked | None]] = {}
 
-    async def seal(self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk]) -> None:
-        """`chunks` have an empty digest unless the client took one."""
+    async def seal(
+        self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk], checks: Checks | None
+    ) -> Checked | None:
+        """Returns what `checks` have found. `chunks` have an empty digest unless the client took one."""
         attempt, key = writer.attempt, (writer.attempt.run, shard.checkpoint, shard.rank)
         if key not in self._sealing:
             # A task of its own, so that the shard is sealed even if the trainer dies now.
-            work = self._seal(writer, slot_id, shard, chunks)
+            work = self._seal(writer, slot_id, shard, chunks, checks)
             self._sealing[key] = self._node.context.tasks.detach("sealing", attempt.run, work)
             self._sealing[key].add_done_callback(lambda _: self._sealing.pop(key))
-        await asyncio.shield(self._sealing[key])
+        checked = await asyncio.shield(self._sealing[key])
         # If this was the last shard, a read that follows the answer must find the checkpoint.
         await attempt.await_checks()
+        return checked
 
-    async def _seal(self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk]) -> None:
-        attempt, id = writer.attempt, shard.checkpoint
-        if attempt.checkpoints.is_settled(id) or shard.rank in self._buffer.holding(attempt.run, id):
+    async def _seal(
+        self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk], checks: Checks | None
+    ) -> Checked | None:
+        attempt, id, context = writer.attempt, shard.checkpoint, self._node.context
+        earlier = self._buffer.holding(attempt.run, id).get(shard.rank)
+        if earlier or attempt.checkpoints.is_settled(id):
             self._reservations.unclaim(writer, id)
-            return
+            return earlier.seal.shard.checked if earlier and earlier.seal else None
         slot = self._slot_to_seal(writer, slot_id, id, sum(chunk.size for chunk in chunks))
         shard.check(chunks)
         self._node.start(attempt)
         self._node.engine.workers.expect(slot.capacity * attempt.seats)
         with slot.pinned():
-            chunks, crcs = await despite_passing_errors(
-                self._node.context, functools.partial(self.checksum, slot, chunks), math.inf
-            )
+            one_pass = functools.partial(self.checksum, slot, chunks, checks.floats if checks else ())
+            chunks, crcs, hits = await despite_passing_errors(context, one_pass, math.inf)
+            if checks:
+                look = functools.partial(context.pools.cpu.run, functools.partial(examine, slot, shard, checks, hits))
+                shard = shard.model_copy(update={"checked": await despite_passing_errors(context, look, math.inf)})
             store = self._node.settings.store
             seal = SealRecord(store=store, run=attempt.run, client=writer.client, shard=shard, chunks=chunks, crcs=crcs)
             await self._await_registration(attempt)
@@ -61,6 +80,7 @@ class Sealer:
         self._reservations.unclaim(writer, id)
         attempt.add_shard(slot, seal, piece_list)
         attempt.report()
+        return shard.checked
 
     def _slot_to_seal(self, writer: Writer, slot_id: str, id: str, size: int) -> Slot:
         survivor = self._buffer.slots.get(slot_id)
@@ -75,25 +95,29 @@ class Sealer:
             )
         return slot
 
-    async def checksum(self, slot: Slot, chunks: Sequence[Chunk]) -> tuple[tuple[Chunk, ...], tuple[int, ...]]:
-        """Return the chunks with their digests, and their CRC32s if the store checks those, from one pass.
+    async def checksum(self, slot: Slot, chunks: Sequence[Chunk], floats: Sequence[Floats] = ()) -> Summed:
+        """Checksum the chunks and look for NaN and Inf in `floats`, in one pass.
 
         Raises `Corrupt` if a chunk differs from a digest that came with it.
         """
         sizes, with_crc = [chunk.size for chunk in chunks], self._node.store.wants_crc32
         ranges = list(zip([0, *itertools.accumulate(sizes)], sizes, strict=False))
         each = max(4, -(-len(ranges) // CPU_THREADS))
-        work = (functools.partial(slot.sums, ranges[at : at + each], with_crc) for at in range(0, len(ranges), each))
-        arrived, slot.arrived = slot.arrived, []
-        if [size for size, *_ in arrived] == sizes and all(chunk.digest for chunk in chunks):
-            sums = [(digest, crc) for _, digest, crc in arrived]
+        arrived, scanned, slot.arrived, slot.scanned = slot.arrived, slot.scanned, [], None
+        is_summed = [size for size, *_ in arrived] == sizes and all(chunk.digest for chunk in chunks)
+        if is_summed and scanned and list(scanned.stretches) == list(floats):
+            sums, scanners = [(digest, crc) for _, digest, crc in arrived], [scanned]
         else:
+            parts = [(ranges[at : at + each], Scanner(floats)) for at in range(0, len(ranges), each)]
+            work = (functools.partial(slot.sums, some, scanner, with_crc) for some, scanner in parts)
             sums = list(itertools.chain(*await asyncio.gather(*map(self._node.pools.cpu.run, work))))
+            scanners = [scanner for _, scanner in parts]
         for chunk, (digest, _), (offset, _) in zip(chunks, sums, ranges, strict=True):
             if chunk.digest and chunk.digest != digest:
                 raise Corrupt(f"the chunk at byte {offset} of the shard changed on its way to the sidecar.")
         digested = tuple(chunk._replace(digest=digest) for chunk, (digest, _) in zip(chunks, sums, strict=True))
-        return digested, tuple(crc for _, crc in sums) if with_crc else ()
+        hits = [hit for scanner in scanners for hit in scanner.hits]
+        return Summed(digested, tuple(crc for _, crc in sums) if with_crc else (), hits)
 
     async def _await_registration(self, attempt: AttemptRunner) -> None:
         """Give the store a moment to say that a first save comes too late. An outage must not hold it up."""

@@ -19,6 +19,7 @@ class News:
     replicating: bool
     pruning: bool
     prune_error: str
+    differing: Sequence[str]
     checkpoints: Sequence[Checkpoint] = ()
 
 
@@ -33,6 +34,7 @@ def _state(attempt: AttemptRunner) -> News:
         # A checkpoint whose shard is lost may turn out to be durable, and then call for a pass.
         pruning=not attempt.is_leaderless and (news.pruning or bool(attempt.shards.lost)),
         prune_error=news.prune_error,
+        differing=news.differing,
     )
 
 

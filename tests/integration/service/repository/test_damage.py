@@ -80,6 +80,7 @@ def test_damage_in_the_store(serve, fast_folder, caplog, compress):
         "attempts": sound,
         "rollback": sound,
         "latest": sound,
+        "jobs": sound,
         "deleted": {"remove": sound["remove"]},
         "commits/3": always("4", "Corrupt", "Corrupt") | {"remove": {("4", "NotFound", "NotFound")}},
         "commits/4": always("3!", "3", "Corrupt") | {"remove": {("3!", "3", "3")}},

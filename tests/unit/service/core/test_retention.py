@@ -105,3 +105,10 @@ def test_a_frameworks_rule_never_costs_the_latest_or_what_the_user_keeps(aliases
     labels = Labels(aliases=aliases, released=released)
     assert 10 in steps(labels, **limit)
     assert set(steps(labels, **own)) <= set(steps(labels, **limit | own))
+
+
+def test_repeats_of_a_step_push_no_other_step_out():
+    line = [id_at(5, attempt=2, repeat=1), id_at(5, attempt=2), id_at(5), id_at(4, repeat=1), id_at(4), id_at(3)]
+    labels = Labels(aliases={id: [f"checkpoint-{step_of(id)}"] for id in line})
+    for rule in ({"keep_last": 2}, {"keep_newest": newest(2)}):
+        assert kept(Retention(**rule), line, labels) == {*line[:2], line[3]}

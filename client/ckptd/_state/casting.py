@@ -1,9 +1,9 @@
-"""`--dtype`: the weights in another floating type."""
+"""Weights in another floating type, for an export and for `Checkpointer.tensors`."""
 
 import torch
 
 from .._exceptions import UnsupportedValue
-from .._state.values import dtype_name
+from .values import dtype_name
 
 
 def target(saved: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
@@ -19,7 +19,7 @@ def cast(values: torch.Tensor, wanted: torch.dtype | None, name: str) -> torch.T
     if torch.finfo(dtype).max < torch.finfo(values.dtype).max and (lost := made.isinf() & values.isfinite()).any():
         if (values[lost] != torch.finfo(values.dtype).min).any():
             raise UnsupportedValue(
-                f"{name} has values that are too large for {dtype_name(dtype)}. Export it as "
+                f"{name} has values that are too large for {dtype_name(dtype)}. Ask for "
                 f"{'bfloat16' if dtype == torch.float16 else dtype_name(values.dtype)}."
             )
         made[lost] = torch.finfo(dtype).min

@@ -1,0 +1,160 @@
+"""Samples the tensors that several ranks have, so that the sidecar can tell whether those have drifted apart.
+
+Each rank saves only a part of such a tensor, so drift would be stored as a model that no rank had.
+"""
+
+import itertools
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from ckptd_proto import text
+
+from .._pieces import Box
+from .._state.paths import show
+from .._transports.area import Area
+from . import copy
+from .capture import Capture
+from .roles import Role
+
+_SAMPLE_BYTES = 16 << 10
+# A larger model has more tensors to get through, and a longer copy in which to hide the cost.
+_FEWEST, _MOST, _BYTES_FOR_EACH = 32, 128, 64 << 20
+# At most so many that have differed before come on top.
+_REPEATED = 8
+_LONGEST_PATH = 160
+# About what one takes in a record.
+_LABEL_BYTES = 128
+
+
+class _Copy(NamedTuple):
+    """A tensor of this rank's. `name` is the same on the ranks that should have equal values."""
+
+    name: str
+    source: int
+    path: str
+
+
+class _Rota:
+    """Whose turn it is. Ranks with the same tensors work out the same turns, each alone."""
+
+    def __init__(self, capture: Capture) -> None:
+        self.plan = plan = capture.plan
+        self.by_name: dict[str, _Copy] = {}
+        # Drift in an optimizer's state soon shows in the weights, so those get most of the turns.
+        self._weights: list[_Copy] = []
+        self._others: list[_Copy] = []
+        nbytes = 0
+        for shared in plan.shared:
+            path = show(shared.path)
+            for source, start in shared.copies if shared.dtype.is_floating_point else ():
+                # Each rank's batch norms keep statistics of their own, and any of them will do.
+                is_per_rank = plan.roles[source] is Role.BUFFER or path.endswith((".running_mean", ".running_var"))
+                if (size := capture.flat.tensors[source].nbytes) and not is_per_rank:
+                    name = xxhash.xxh3_64_hexdigest(f"{shared.key} {start}".encode())
+                    self.by_name[name] = one = _Copy(name, source, text.printable(path, _LONGEST_PATH)[:_LONGEST_PATH])
+                    (self._others if "state" in shared.path[1:-1] else self._weights).append(one)
+                    nbytes += size
+        self.count = min(len(self.by_name), _MOST, max(_FEWEST, nbytes // _BYTES_FOR_EACH))
+
+    def at(self, turn: int) -> Iterator[_Copy]:
+        others = min(len(self._others), max(self.count // 4, self.count - len(self._weights)))
+        for some, count in ((self._weights, self.count - others), (self._others, others)):
+            yield from (some[(turn * count + number) % len(some)] for number in range(count))
+
+
+def _stretch(tensor: torch.Tensor, start: int) -> torch.Tensor:
+    """A view of at most `_SAMPLE_BYTES`, from the element `start` on."""
+    count = min(_SAMPLE_BYTES // tensor.element_size(), tensor.numel() - start)
+    if tensor.is_contiguous():
+        return tensor.detach().as_strided((count,), (1,), int(tensor.storage_offset()) + start)
+    whole = Box.whole(tensor.shape)
+    return tensor.detach()[max(whole.cover(range(start, start + count)), key=lambda box: box.volume).slices_in(whole)]
+
+
+class Sampler:
+    """Makes the `Samples` of one attempt's saves."""
+
+    def __init__(self, attempt: str) -> None:
+        # A job that is restarted often must not always begin with the same tensors.
+        self._first_turn = zlib.crc32(attempt.encode())
+        self._rota: _Rota | None = None
+        self._spare: list[Area] = []
+
+    def rota(self, capture: Capture) -> _Rota | None:
+        if not capture.plan.has_copies:
+            return None
+        if self._rota is None or self._rota.plan is not capture.plan:
+            self._rota = _Rota(capture)
+        return self._rota
+
+    def for_save(self, number: int, capture: Capture, differing: Collection[str]) -> "Samples":
+        """`differing` has the places that have differed before. A later save must not pass for sound by chance."""
+        return Samples(self.rota(capture), self._first_turn + number, differing, self._spare)
+
+
+class Samples:
+    """Those of one save. They are copied with its tensors, and one thread at a time uses this."""
+
+    def __init__(self, rota: _Rota | None, turn: int, differing: Collection[str], spare: list[Area]) -> None:
+        self.label_bytes = rota.count * _LABEL_BYTES if rota else 0
+        # By source: whether it may still be read, if that is not so for all.
+        self.readable: Sequence[bool] | None = None
+        self._rota = rota
+        self._turn = turn
+        self._differing = differing
+        self._spare = spare
+        self._area: Area | None = None
+        # Each with its place and its size. The nth lies at n times `_SAMPLE_BYTES`.
+        self._taken: list[tuple[_Copy, str, int]] = []
+
+    def _choose(self, rota: _Rota, tensors: Sequence[torch.Tensor]) -> list[tuple[_Copy, int]]:
+        """Each with the element to start at."""
+        chosen = []
+        for one in rota.at(self._turn):
+            count, each = tensors[one.source].numel(), _SAMPLE_BYTES // tensors[one.source].element_size()
+            chosen.append((one, xxhash.xxh3_64_intdigest(one.name.encode(), self._turn) % -(-count // each) * each))
+        for name, start, _ in (place.split(":") for place in itertools.islice(self._differing, _REPEATED)):
+            if (known := rota.by_name.get(name)) and int(start) < tensors[known.source].numel():
+                chosen.append((known, int(start)))
+        return [(one, start) for one, start in dict.fromkeys(chosen) if not self.readable or self.readable[one.source]]
+
+    def copy(self, capture: Capture, after: copy.Events, *, in_background: bool = False) -> copy.Events:
+        """As `copy.start`."""
+        if not (self._rota and (chosen := self._choose(self._rota, capture.flat.tensors))):
+            return {}
+        size = (self._rota.count + _REPEATED) * _SAMPLE_BYTES
+        area = self._spare.pop() if self._spare else None
+        self._area = area = area if area and len(area.bytes) >= size else Area(size)
+        with torch.inference_mode():
+            sources = [_stretch(capture.flat.tensors[one.source], start) for one, start in chosen]
+            memory = torch.from_numpy(area.bytes[:size])
+            typed = {dtype: memory.view(dtype) for dtype in {source.dtype for source in sources}}
+            targets = []
+            for number, ((one, start), source) in enumerate(zip(chosen, sources, strict=True)):
+                count, width = source.numel(), source.element_size()
+                target = typed[source.dtype].as_strided((count,), (1,), number * _SAMPLE_BYTES // width)
+                targets.append(target if source.dim() == 1 else target.view(source.shape))
+                self._taken.append((one, f"{one.name}:{start}:{count}", count * width))
+        return copy.start(area, targets, sources, after, in_background=in_background)
+
+    def digests(self) -> list[str]:
+        """As the protocol has them. Call it once the copy has ended."""
+        area, self._area = self._area, None
+        if area is None:
+            return []
+        data, found = area.bytes.data, []
+        for number, (one, place, size) in enumerate(self._taken):
+            digest = xxhash.xxh3_64_hexdigest(data[number * _SAMPLE_BYTES :][:size])
+            found.append(f"{digest} {place} {one.path}")
+        self._spare.append(area)
+        return found
+
+    def release(self) -> None:
+        """If the save has failed, a device that hangs may yet write to the memory."""
+        if self._area and self._area.pinning_tried:
+            self._area.spoil()
+        self._area = None

@@ -1,0 +1,164 @@
+"""Follows a run: gives its checkpoints in turn, while the sidecar keeps retention off those that are yet to come."""
+
+import contextlib
+import math
+import queue
+import secrets
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckptd_proto import processes
+from ckptd_proto.v1 import sidecar_pb2 as pb
+from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
+
+from .. import _threads
+from .._exceptions import CkptdError, Timeout, Unavailable
+from .._interrupts import deferring
+from .._log import log
+from .._models import Checkpoint, from_message
+from .._rpc.connection import BRIEF_SECONDS, Options, Sidecar
+from .run_client import RunClient
+
+# A checkpoint that becomes durable after so many newer ones is missed.
+_GIVEN_REMEMBERED = 64
+_LONGEST_CALL = 30.0
+_RECONNECT_AFTER, _ASK_AGAIN_AFTER = 0.2, 1.0
+
+
+@dataclass(frozen=True)
+class Following:
+    """`Checkpointer.follow`'s arguments, checked."""
+
+    after: str
+    newest_only: bool
+    buffered: bool
+    timeout: float | None
+
+
+class Presence:
+    """Keeps a Follow call open on a thread of its own, however long the follower spends on one checkpoint."""
+
+    def __init__(self, sidecar: Sidecar, request: pb.FollowRequest) -> None:
+        # It is replaced and never changed, as the thread reads it.
+        self.request = request
+        self.is_ending = False
+        self._sidecar = sidecar
+        self._is_away = False
+        # The one kind of queue that is safe to use while garbage is collected.
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._thread = _threads.start_daemon("follower", self._work)
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._thread.is_alive()
+
+    def end_soon(self) -> None:
+        self.is_ending = True
+        self._wake.put(None)
+
+    def end(self) -> None:
+        """Return once retention has caught up."""
+        self.end_soon()
+        self._thread.join(self._sidecar.timeout)
+
+    def _work(self) -> None:
+        while not self.is_ending:
+            # The follower's own next call reports a sidecar that stays away.
+            with contextlib.suppress(CkptdError, ValueError):
+                self._sidecar.call(self._stay, BRIEF_SECONDS)
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=0 if self.is_ending else _RECONNECT_AFTER)
+        patience = BRIEF_SECONDS if self._is_away else self._sidecar.timeout
+        self._sidecar.notify(lambda stub, options: stub.Unfollow(self.request, **options), patience)
+
+    def _stay(self, stub: SidecarStub, options: Options) -> None:
+        call = stub.Follow.future(self.request, **options | {"timeout": None})
+        call.add_done_callback(lambda _: self._wake.put(None))
+        while not (call.done() or self.is_ending):
+            self._wake.get()
+        self._is_away = not call.cancel()
+        if self._is_away:
+            call.result()
+
+
+class Follower(Iterator[Checkpoint]):
+    """It holds from the moment that it is made until it ends, is closed, or is no longer referred to."""
+
+    def __init__(self, run: RunClient, how: Following) -> None:
+        if refusal := run.too_old_for("follow"):
+            raise Unavailable(refusal)
+        self._run = run
+        self._how = how
+        request = pb.FollowRequest(
+            run=run.name, follower=secrets.token_hex(4), process=processes.own_name(), newest_only=how.newest_only
+        )
+        self.presence = Presence(run.sidecar, request)
+        weakref.finalize(self, self.presence.end_soon).atexit = False
+        try:
+            self._move(self._ask(0).after, [], "")
+        except BaseException:
+            self.presence.end_soon()
+            raise
+
+    def _move(self, after: str, given: list[str], in_hand: str) -> None:
+        moved, given = pb.FollowRequest(), sorted(given)
+        moved.CopyFrom(self.presence.request)
+        moved.after, moved.in_hand = max([after, *given[:-_GIVEN_REMEMBERED]]), in_hand
+        moved.given[:] = given[-_GIVEN_REMEMBERED:]
+        self.presence.request = moved
+
+    def _ask(self, seconds: float) -> pb.NextReply:
+        request = pb.NextRequest(
+            follower=self.presence.request,
+            start=self._how.after,
+            buffered=self._how.buffered,
+            skip_unhealthy=self._run.skip_unhealthy,
+            wait_seconds=seconds,
+        )
+        reply = self._run.sidecar.call(lambda stub, options: stub.Next(request, **options), slack=seconds)
+        self._run.warn([reply.warning])
+        return reply
+
+    def _await_one(self, deadline: float) -> pb.Checkpoint | None:
+        """An outage of the store must not pass for a run that has ended. It raises once it has lasted `timeout`."""
+        failing_since = None
+        while True:
+            began = time.monotonic()
+            try:
+                reply = self._ask(min(_LONGEST_CALL, max(0.0, deadline - began)))
+            except (Unavailable, Timeout) as error:
+                if time.monotonic() - (failing_since or began) >= self._run.sidecar.timeout:
+                    raise
+                if failing_since is None:
+                    failing_since = time.monotonic()
+                    log.warning("%s The follower keeps trying.", error)
+                time.sleep(_ASK_AGAIN_AFTER)
+                continue
+            failing_since = None
+            if reply.HasField("checkpoint"):
+                return reply.checkpoint
+            if time.monotonic() >= deadline or self.presence.is_ending:
+                return None
+
+    @deferring
+    def __next__(self) -> Checkpoint:
+        while not self.presence.is_ending:
+            after, given = self.presence.request.after, list(self.presence.request.given)
+            self._move(after, given, "")
+            patience = math.inf if self._how.timeout is None else self._how.timeout
+            if (found := self._await_one(time.monotonic() + patience)) is None:
+                break
+            self._move(after, [*given, found.id], found.id)
+            if found.status == "failed":
+                log.error("step %d is left out, as it can't be read: %s", found.step, found.error.message)
+            elif not (self._run.skip_unhealthy and found.health == "suspect"):
+                return from_message(found)
+        self.close()
+        raise StopIteration
+
+    @deferring
+    def close(self) -> None:
+        """Let go of all that it holds, and wait for retention to catch up."""
+        self.presence.end()

@@ -1,0 +1,89 @@
+"""Reads a checkpoint's tensors whole, a few at a time, for a process that can't hold them all."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import torch
+
+from .. import _interrupts
+from .._exceptions import NotFound, StateMismatch
+from .._state import casting, subclasses
+from .._state.merged import MergedTreeBuilder, name_below
+from .._state.paths import show
+from .._state.saved import Cursor, StoredTree
+from .fallback import Fallback
+from .run_client import RunClient
+
+# Enough to keep a store's connections busy.
+_BATCH_BYTES = 128 << 20
+
+Named = tuple[str, torch.Tensor]
+
+
+def _tensors_at(saved: StoredTree, key: str, *, is_rank_chosen: bool) -> list[tuple[str, Cursor]]:
+    builder = MergedTreeBuilder(saved)
+    top = builder.find(key)
+    found = [(name_below(top, leaf), leaf) for leaf in builder.leaves(top) if leaf.sample.shape is not None]
+    if not found:
+        raise NotFound(f"{show(top.path) or 'the checkpoint'} has no tensors. Choose another key.")
+    for _, leaf in () if is_rank_chosen else found:
+        # Never one pipeline stage's layer in place of another's of the same name.
+        try:
+            if leaf.sample.kind != "shard":
+                leaf.agreed(trust_own=False)
+        except StateMismatch:
+            raise StateMismatch(
+                f"{show(leaf.path)} differs between the ranks that saved it. Choose one, as with rank=0."
+            ) from None
+    return found
+
+
+def _batches(leaves: Sequence[tuple[str, Cursor]]) -> Iterator[list[tuple[str, Cursor]]]:
+    batch: list[tuple[str, Cursor]] = []
+    size = 0
+    for name, leaf in leaves:
+        nbytes = leaf.sample.stored.nbytes if leaf.sample.stored else 2 * torch.Size(leaf.sample.shape or ()).numel()
+        if batch and size + nbytes > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append((name, leaf))
+        size += nbytes
+    yield batch
+
+
+@_interrupts.deferring
+def _read(saved: StoredTree, batch: Sequence[tuple[str, Cursor]]) -> list[Named]:
+    builder = MergedTreeBuilder(saved)
+    with saved.for_a_moment():
+        made = [(name, builder.value(leaf)) for name, leaf in batch]
+    saved.shards.read(builder.reads)
+    return made
+
+
+def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> Named:
+    return name, tensor if subclasses.is_subclass(tensor) else casting.cast(tensor.detach(), dtype, name)
+
+
+def _stream(run: RunClient, ref: str, key: str, dtype: torch.dtype | None, rank: int | None) -> Iterator[Named | None]:
+    with contextlib.ExitStack() as stack:
+
+        def open(id: str) -> tuple[StoredTree, list[tuple[str, Cursor]]]:
+            stack.close()
+            saved = StoredTree(stack.enter_context(run.open(id)), rank or 0, allow_pickle=run.allow_pickle)
+            return saved, _tensors_at(saved, key, is_rank_chosen=rank is not None)
+
+        saved, leaves = Fallback(run, ref).first_to_work(open)[1]
+        yield None
+        for batch in _batches(leaves):
+            # Each is let go of as it is handed over.
+            made = _read(saved, batch)[::-1]
+            while made:
+                yield _cast(*made.pop(), dtype)
+
+
+def tensors(run: RunClient, ref: str, key: str, dtype: torch.dtype | None, rank: int | None) -> Iterator[Named]:
+    """The checkpoint is open when this returns, so a wrong ref or key raises here, and `ref` can't move any more."""
+    stream = _stream(run, ref, key, dtype, rank)
+    next(stream)
+    return cast(Iterator[Named], stream)

@@ -1,0 +1,54 @@
+"""Prints what `ckptd diff` has found. It is given the same as `--json` prints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckptd_proto import text
+
+from . import output
+
+_SHOWN = 30
+_LONGEST_VALUE = 60
+
+
+def _tensor_row(change: Mapping[str, Any]) -> list[str]:
+    notes = [f"{change['before']} -> {change['after']}"] * (change["before"] != change["after"])
+    if change["non_finite_before"] or change["non_finite_after"]:
+        notes.append(f"NaN or Inf: {change['non_finite_before']:,} -> {change['non_finite_after']:,}")
+    relative = "" if change["relative"] is None else f"{change['relative']:.3g}"
+    share = f"{100 * change['changed'] / change['elements']:.3g}%"
+    return [text.printable(change["path"]), relative, f"{change['largest']:.3g}", share, "; ".join(notes)]
+
+
+def _weight(change: Mapping[str, Any]) -> tuple[bool, float]:
+    """A new NaN comes first. A tensor that was all zeros has no relative change, and comes last."""
+    return change["non_finite_after"] > change["non_finite_before"], change["relative"] or 0.0
+
+
+def _value_row(change: Mapping[str, Any]) -> list[str]:
+    sides = ("(absent)" if change[side] is None else change[side] for side in ("before", "after"))
+    return [text.printable(change["path"]), *(text.printable(side, _LONGEST_VALUE) for side in sides)]
+
+
+def _table(headings: list[str], rows: list[list[str]], *, every: bool) -> None:
+    if rows:
+        print()
+        output.table(headings, rows if every else rows[:_SHOWN])
+    if rows[_SHOWN:] and not every:
+        print(f"... and {len(rows) - _SHOWN:,} more, which --all lists.")
+
+
+def show(found: Mapping[str, Any], *, every: bool) -> None:
+    steps = f"STEP {found['first']['step']}", f"STEP {found['second']['step']}"
+    tensors = found["tensors"] if every else sorted(found["tensors"], key=_weight, reverse=True)
+    changed = f"{text.count(len(tensors), 'tensor')} and {text.count(len(found['values']), 'other key')}"
+    print(
+        f"From step {found['first']['step']} to step {found['second']['step']}, {changed} changed. "
+        f"{found['unchanged']:,} stayed the same."
+    )
+    _table(["TENSOR", "RELATIVE", "LARGEST", "CHANGED", ""], list(map(_tensor_row, tensors)), every=every)
+    for heading, part in (("KEY", "values"), ("METRIC", "metrics"), ("METADATA", "metadata")):
+        _table([heading, *steps], list(map(_value_row, found[part])), every=every)
+    for side in (found["first"], found["second"]):
+        if side["findings"]:
+            print(f"\nStep {side['step']} is suspect: {'; '.join(side['findings'])}.")

@@ -1,0 +1,63 @@
+"""The keys that tell which jobs have resumed a run and how each ended, and when those make a crash loop."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple, get_args
+
+from ckptd_proto.names import ATTEMPT_PATTERN, CHECKPOINT_PATTERN, step_of
+
+from .records import Ending
+
+# So many resumes from one step, none of which got further, are a loop.
+LOOP = 3
+_NOTHING = "none"
+_START = re.compile(rf"({ATTEMPT_PATTERN})\.([0-9]{{13}})\.({CHECKPOINT_PATTERN}|{_NOTHING})")
+# The first that a job has counts: rank 0 may close in good order after another rank has crashed.
+_BY_WEIGHT: Sequence[Ending] = ("crashed", "stopped", "closed", "vanished")
+
+
+class JobStart(NamedTuple):
+    # The attempt in which it began.
+    id: str
+    milliseconds: int
+    parent: str | None
+
+    @classmethod
+    def parse(cls, key: str) -> "JobStart | None":
+        match = _START.fullmatch(key)
+        return cls(match[1], int(match[2]), None if match[3] == _NOTHING else match[3]) if match else None
+
+    def __str__(self) -> str:
+        return f"{self.id}.{self.milliseconds:013d}.{self.parent or _NOTHING}"
+
+
+def end_name(job: str, ending: Ending) -> str:
+    return f"{job}.{ending}"
+
+
+def is_job_key(name: str) -> bool:
+    job, _, ending = name.partition(".")
+    return bool(JobStart.parse(name) or (re.fullmatch(ATTEMPT_PATTERN, job) and ending in get_args(Ending)))
+
+
+def starts(keys: Iterable[str]) -> list[JobStart]:
+    """Oldest first. Jobs that never saved share an attempt's number, and only among those does the clock decide."""
+    return sorted(filter(None, map(JobStart.parse, keys)), key=lambda start: (start.id[:6], start.milliseconds))
+
+
+def ending_of(job: str, keys: Collection[str]) -> Ending | None:
+    return next((ending for ending in _BY_WEIGHT if end_name(job, ending) in keys), None)
+
+
+def failed_resumes(
+    keys: Collection[str], step: int, saved: Iterable[str], is_on_line: Callable[[str], bool]
+) -> list[JobStart]:
+    """The jobs that have resumed from `step` and failed since a later step was last saved.
+
+    `saved` has the ids of all the run's checkpoints, deleted ones too. One that closed or was asked to stop has not
+    failed: it may be an evaluator, a job that had nothing left to do, or one that was preempted.
+    """
+    from_here = [start for start in starts(keys) if start.parent and step_of(start.parent) == step]
+    failed = [start for start in from_here if ending_of(start.id, keys) not in ("closed", "stopped")]
+    further = max((id[:6] for id in saved if step_of(id) > step), default="") if failed else ""
+    return [start for start in failed if start.id[:6] > further and is_on_line(start.parent or "")]

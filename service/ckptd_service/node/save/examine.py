@@ -1,0 +1,60 @@
+"""Names the tensors in which the seal's pass has found NaN or Inf. For a sound shard it reads nothing."""
+
+import bisect
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...buffer.chunk_file import ChunkFile
+from ...buffer.slot import Slot
+from ...core import floats, health, trees
+from ...core.floats import Floats, Hit, Oddity
+from ...core.health import Odd
+from ...core.records import Checked, Shard
+from ...core.trees import Placed
+from ...errors import Corrupt
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What a client asks to have checked. sidecar.proto says what each field means."""
+
+    floats: Sequence[Floats]
+    tolerated: frozenset[int]
+    outline: str
+    samples: tuple[str, ...]
+
+
+def _tensors(file: ChunkFile, shard: Shard, hits: Sequence[Hit]) -> list[Placed]:
+    """A save is never refused for its health, so without a tree that can be read, tensors go by their offsets."""
+    with contextlib.suppress(Corrupt):
+        if max(shard.tree[1], shard.pieces[1]) <= trees.LARGEST_FOR_A_SIDECAR:
+            tree, pieces = (b"".join(map(bytes, file.unverified(*place))) for place in (shard.tree, shard.pieces))
+            return trees.placed(tree, pieces, shard.rank)
+    stretches = dict.fromkeys(hit.within for hit in hits)
+    return [Placed(one.offset, one.size, f"the tensor at byte {one.offset}") for one in stretches]
+
+
+def _worst(file: ChunkFile, tensor: Placed, hits: Sequence[Hit]) -> Oddity:
+    """Small tensors lie together, so a hit may be a neighbour's. It reads no further than to the first proof."""
+    found = Oddity.NONE
+    for hit in hits:
+        start, stop = max(hit.start, tensor.offset), min(hit.stop, tensor.offset + tensor.size)
+        width = floats.width_of(hit.within.dtype) or 1
+        for block in file.unverified(start, (stop - start) // width * width) if found < hit.worst else ():
+            if (found := max(found, floats.worst_in(block, hit.within.dtype))) >= hit.worst:
+                break
+    return found
+
+
+def examine(slot: Slot, shard: Shard, checks: Checks, hits: Sequence[Hit]) -> Checked:
+    """`hits` are in the order of their bytes."""
+    odd: dict[str, Odd] = {}
+    with slot.reading() as file:
+        for tensor in _tensors(file, shard, hits) if hits else ():
+            first = bisect.bisect_right(hits, tensor.offset, key=lambda hit: hit.stop)
+            own = hits[first : bisect.bisect_left(hits, tensor.offset + tensor.size, key=lambda hit: hit.start)]
+            known = odd[tensor.path].worst if tensor.path in odd else Oddity.NONE
+            if tensor.size > 0 and (worst := _worst(file, tensor, own)) > known:
+                odd[tensor.path] = Odd(tensor.path, worst, own[0].within.excused)
+    return health.of_shard(odd.values(), checks.tolerated, checks.outline, checks.samples)

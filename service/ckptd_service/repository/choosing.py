@@ -1,0 +1,125 @@
+"""Chooses the checkpoint to read or to resume from, given its health and any crash loop, and says why."""
+
+import shlex
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ckptd_proto.names import step_of
+
+from ..core.jobs import LOOP, starts
+from ..core.models import Checkpoint
+from ..core.records import Best
+from ..errors import Corrupt
+from . import jobs, refs
+from .history import History
+
+# So many of the last jobs are asked whether they have gone back already.
+_JOBS_READ = 200
+
+
+@dataclass(frozen=True)
+class Wish:
+    """See ResolveRequest in sidecar.proto."""
+
+    ref: str
+    best: Best | None
+    damaged: Collection[str]
+    skip_unhealthy: bool
+    to_resume: bool
+    job: str
+    # Only if all ranks get this one answer may it be an earlier checkpoint than each would find alone.
+    is_for_all_ranks: bool
+
+
+@dataclass
+class Chosen:
+    # `None` in a new run.
+    id: str | None
+    warnings: list[str] = field(default_factory=list)
+    passed_over: str = ""
+    leaves_loop: bool = False
+
+
+def why_suspect(history: History, checkpoint: Checkpoint) -> str:
+    return f"step {checkpoint.step} of run {history.name!r} is suspect: {'; '.join(checkpoint.findings)}."
+
+
+def _if_sound(history: History, checkpoint: Checkpoint) -> str:
+    return f"If it is sound, say so with `ckptd mark {shlex.quote(history.name)} {checkpoint.step} ok`."
+
+
+def _way_back(history: History, checkpoint: Checkpoint) -> str:
+    if (healthy := history.healthy(history.complete)) is None:
+        return "No checkpoint on the line is healthy."
+    return (
+        f'The newest healthy one is step {step_of(healthy)}. To go on from it, restore the ref "healthy", make the '
+        f"Checkpointer with skip_unhealthy=True, or run `ckptd rollback {shlex.quote(history.name)} healthy`."
+    )
+
+
+def _not_suspect(history: History, among: Collection[str]) -> str | None:
+    """It may be damaged. The reader then says so, and asks for the one before."""
+    return next((c.id for c in history.in_turn(history.checkpoint, history.line(among)) if c.health != "suspect"), None)
+
+
+def _skip_suspects(history: History, latest: Checkpoint, among: Collection[str]) -> Chosen:
+    if (id := _not_suspect(history, among)) is None:
+        raise Corrupt(
+            f"{why_suspect(history, latest)} There is no healthy checkpoint before it, and nothing was deleted. "
+            f"{_if_sound(history, latest)} To begin the run again, pass start_over=True."
+        )
+    said = f"{why_suspect(history, latest)} As skip_unhealthy is set, step {step_of(id)} is used in its place."
+    return Chosen(id, [said], passed_over=latest.id)
+
+
+def _look_for_loop(history: History, wish: Wish, id: str, chosen: Chosen) -> None:
+    if len(failed := jobs.failed_resumes(history, id, but=wish.job)) < LOOP:
+        return
+    step, (last,) = step_of(id), jobs.describe(history, failed[-1:])
+    said = (
+        f"run {history.name!r} has been resumed from step {step} {len(failed)} times, and no later step was saved. "
+        f"The last job {jobs.outcome(last) if last.ending else 'vanished'}."
+    )
+    earlier = [other for other in history.complete.difference(wish.damaged) if step_of(other) < step]
+    before = _not_suspect(history, earlier)
+    if not (wish.skip_unhealthy and wish.ref == "latest" and wish.is_for_all_ranks):
+        if before:
+            command = f"ckptd rollback {shlex.quote(history.name)} {step_of(before)}"
+            said += f" If the checkpoint is the cause, `{command}` goes back to the one before."
+    elif _has_gone_back(history, step, wish.job):
+        said += " Going back a checkpoint did not help, so the cause is likely to be the code or the data."
+    elif before:
+        said += f" As skip_unhealthy is set, this job tries step {step_of(before)}, once. Nothing is deleted for it."
+        chosen.id, chosen.passed_over, chosen.leaves_loop = before, id, True
+    else:
+        said += " There is no healthy checkpoint before it to try."
+    chosen.warnings.append(said)
+
+
+def _has_gone_back(history: History, step: int, but: str) -> bool:
+    """A job that went back and was stopped before it could save has not tried anything."""
+    for job in jobs.describe(history, starts(history.listing.jobs)[-_JOBS_READ:]):
+        has_tried = job.ending not in ("stopped", "closed") or job.last_step is not None
+        is_here = job.instead_of and (job.resumed_step or 0) <= step <= step_of(job.instead_of)
+        if job.id != but and has_tried and is_here:
+            return True
+    return False
+
+
+def as_named(history: History, wish: Wish) -> Chosen:
+    if wish.ref == "latest":
+        return Chosen(history.latest(wish.damaged))
+    return Chosen(refs.resolve(history, wish.ref, wish.best, prefers_healthy=wish.skip_unhealthy))
+
+
+def choose(history: History, wish: Wish) -> Chosen:
+    chosen = as_named(history, wish)
+    if chosen.id and (checkpoint := history.checkpoint(chosen.id)).health == "suspect":
+        if wish.skip_unhealthy and wish.ref == "latest":
+            chosen = _skip_suspects(history, checkpoint, history.complete.difference(wish.damaged))
+        else:
+            advice = f"{_way_back(history, checkpoint)} {_if_sound(history, checkpoint)}"
+            chosen.warnings.append(f"{why_suspect(history, checkpoint)} {advice}")
+    if chosen.id and wish.to_resume:
+        _look_for_loop(history, wish, chosen.id, chosen)
+    return chosen

@@ -1,0 +1,136 @@
+"""Finds the checkpoint that a ref names, or says why there is none."""
+
+import contextlib
+import difflib
+import itertools
+from typing import TYPE_CHECKING
+
+from ckptd_proto import names, text
+
+from ..core import lineage, retention
+from ..core.records import Best
+from ..errors import Corrupt, NotFound
+
+if TYPE_CHECKING:
+    from .history import History
+
+
+def resolve(history: "History", ref: str, best: Best | None, *, prefers_healthy: bool = False) -> str:
+    """With `prefers_healthy`, an alias names the newest checkpoint that has it and is not suspect, if any does."""
+    ref = names.ref_name(ref)
+    if ref == "latest":
+        found = history.latest()
+    elif ref == "best":
+        found = _best(history, best)
+    elif names.is_checkpoint_id(ref):
+        found = ref if ref in history.known else None
+    elif ref.isascii() and ref.isdigit():
+        found = _at_step(history, int(ref))
+    elif ref.lower() == names.HEALTHY or names.steps_back(ref):
+        # These were valid names before they meant anything. Damage to an old commit must not block the way back.
+        found = history.tags.get(ref)
+        with contextlib.suppress(Corrupt):
+            found = found or _with_alias(history, ref, prefers_healthy)
+        back = names.steps_back(ref)
+        found = found or (_before(history, resolve(history, back[0], best), back[1]) if back else _healthy(history))
+    else:
+        found = history.tags.get(ref) or _with_alias(history, ref, prefers_healthy)
+    if found is None:
+        raise history.stale or NotFound(_not_found(history, ref))
+    return found
+
+
+def _healthy(history: "History") -> str | None:
+    if history.stale:
+        raise history.stale
+    if (found := history.healthy(history.complete)) is None and (latest := history.latest()):
+        raise NotFound(
+            f"no checkpoint on the line of run {history.name!r} is healthy. "
+            f"`ckptd show {history.name}` says what is wrong with the latest, step {names.step_of(latest)}."
+        )
+    return found
+
+
+def _before(history: "History", id: str, count: int) -> str:
+    """Along its own ancestors, even if it is off the line."""
+    earlier = list(
+        itertools.islice(lineage.on_line(lineage.ancestry(id, history.parent), history.complete - {id}), count)
+    )
+    if len(earlier) < count:
+        raise NotFound(
+            f"run {history.name!r} has {text.count(len(earlier), 'checkpoint')} before step {names.step_of(id)}, "
+            f"not {count}. `ckptd ls {history.name}` lists them."
+        )
+    return earlier[-1] if earlier else id
+
+
+def _with_alias(history: "History", name: str, prefers_healthy: bool) -> str | None:
+    """Only commits have the aliases."""
+    newest = None
+    for checkpoint in history.in_turn(history.as_saved, history.line(history.complete)):
+        if checkpoint.problem and not history.run.is_deleted(checkpoint.id):
+            raise Corrupt(f"{checkpoint.problem.message} It may be the one called {name!r}. Use a step or an id.")
+        if name in checkpoint.aliases:
+            if not (prefers_healthy and history.checkpoint(checkpoint.id).health == "suspect"):
+                return checkpoint.id
+            newest = newest or checkpoint.id
+    return newest
+
+
+def _best(history: "History", rule: Best | None) -> str | None:
+    if history.stale:
+        raise history.stale
+    line = list(history.line(history.complete))
+    rules = (history.attempt(attempt).retention.keep_best for attempt, _ in history.stretches())
+    if line and not (rule := rule or next(filter(None, rules), None)):
+        tagged = "".join(f", or use the tag {tag!r}" for tag in sorted(history.tags) if "best" in tag)
+        raise NotFound(
+            f"run {history.name!r} has no rule for 'best'. "
+            f"Make the Checkpointer with keep_best=ckptd.Best(metric){tagged}."
+        )
+    if not (line and rule):
+        return None
+    scores, unknown = history.scores(rule.metric, line)
+    if unknown:
+        raise Corrupt(
+            f"'best' is unknown, as the metrics of step {names.step_of(max(unknown))} are damaged. "
+            f"`ckptd verify {history.name}` names the object."
+        )
+    if not (ranked := retention.ranked(rule, scores)):
+        has = text.listing([repr(name) for name in history.checkpoint(line[0]).metrics]) or "none"
+        raise NotFound(
+            f"no checkpoint of run {history.name!r} has a number for the metric {rule.metric!r}; the latest has "
+            f"{has}. Give it to save(metrics=...) or record()."
+        )
+    return ranked[0]
+
+
+def _at_step(history: "History", step: int) -> str | None:
+    on_line = next(history.line([id for id in history.complete if names.step_of(id) == step]), None)
+    unfinished = (id for id in history.local if names.step_of(id) == step and id not in history.complete)
+    return on_line or max(unfinished, default=None)
+
+
+def _not_found(history: "History", ref: str) -> str:
+    if not history.complete:
+        return f"run {history.name!r} has no checkpoints in {history.catalog.store.url}. `ckptd ls` lists the runs."
+    if ref.isascii() and ref.isdigit():
+        if abandoned := [id for id in history.complete if names.step_of(id) == int(ref)]:
+            return f"step {ref} of run {history.name!r} is not on its current line. Use the id {max(abandoned)}."
+        steps = list(dict.fromkeys(names.step_of(id) for id in history.line(history.complete)))
+        gone = " any more" * any(names.step_of(id) == int(ref) for id in history.listing.deleted)
+        paced = not gone and any(a.persist_every is not None for a in history.unflushed.attempts.values())
+        remedy = " Under persist_every, only a save with persist=True is sure to stay." * paced
+        return f"run {history.name!r} has no checkpoint at step {ref}{gone}. Its steps: {text.listing(steps)}.{remedy}"
+    if ref in history.listing.deleted:
+        return f"checkpoint {ref} of run {history.name!r} was deleted. `ckptd ls {history.name}` lists those left."
+    if names.is_checkpoint_id(ref):
+        return f"run {history.name!r} has no checkpoint {ref}. `ckptd ls {history.name}` lists them."
+    known = (
+        f"Its tags: {text.listing(sorted(history.tags))}."
+        if history.tags
+        else "A ref is 'latest', 'best', 'healthy', a step, a tag, an id, or one of those with ~N for N before it."
+    )
+    if near := difflib.get_close_matches(ref, [*names.RESERVED_TAGS, names.HEALTHY], 1, 0.8):
+        known = f"Did you mean {near[0]!r}?"
+    return f"run {history.name!r} has no tag {ref!r}, and no such alias on its line. {known}"
