@@ -1,6 +1,7 @@
 """What the health checks add to the stall and to the seal. Saves with and without them take turns in one job."""
 
 import contextlib
+import logging
 import multiprocessing
 import statistics
 import time
@@ -55,6 +56,7 @@ def _stalls(address: str, state: dict, pairs: int, overlap: bool) -> dict[bool, 
 
 
 def _rank(rank: int, folder: Path, address: str, pairs: int, tiny: bool, results: multiprocessing.Queue) -> None:
+    logging.getLogger("ckptd").setLevel(logging.WARNING)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=2)
     torch.manual_seed(0)
@@ -79,9 +81,8 @@ def _stall(folder: Path, pairs: int, tiny: bool) -> None:
     context, rows = multiprocessing.get_context("spawn"), []
     with serving.in_memory() as store, serving.sidecar(store) as sidecar:
         state = harness.training_state(tiny)
-        rows += [
-            _stall_row(f"one rank{', overlap' * o}", _stalls(sidecar.address, state, pairs, o)) for o in (False, True)
-        ]
+        for overlap in (False, True):
+            rows.append(_stall_row("one rank" + ", overlap" * overlap, _stalls(sidecar.address, state, pairs, overlap)))
         title = f"Stall with and without the checks, in {pairs} pairs of saves: {harness.describe(state)}"
         del state
     with serving.in_memory() as store, serving.sidecar(store) as sidecar:
@@ -133,5 +134,5 @@ def _seal(pairs: int, tiny: bool) -> None:
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
-    _stall(folder, 2 if tiny else 20 * repeats, tiny)
+    _stall(folder, 2 if tiny else 30 * repeats, tiny)
     _seal(2 if tiny else 4 * repeats, tiny)

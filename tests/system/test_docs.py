@@ -35,6 +35,12 @@ def plain():
     return names | state | {"loss": 0.5, "val_loss": 0.5, "dcp": dcp, "ckpt": ckptd.Checkpointer("other")}
 
 
+def with_a_run():
+    names = plain() | {"ckpt": ckptd.Checkpointer("gpt2")}
+    names["ckpt"].save(1, names["state"]).wait()
+    return names
+
+
 def with_dcp():
     names = plain()
     return names | {"state": names["model"].state_dict()}
@@ -106,6 +112,8 @@ def with_megatron():
 # What each page's samples take for granted. format.md's reader has a test of its own.
 GIVEN = {
     **dict.fromkeys(["README.md", "adapters.md", "client.md", "clusters.md", "history.md", "overlap.md"], plain),
+    **dict.fromkeys(["health.md", "inspecting.md"], plain),
+    "following.md": with_a_run,
     "distributed.md": with_dcp,
     "deepspeed.md": with_deepspeed,
     "lightning.md": with_lightning,

@@ -13,6 +13,8 @@ from ..core.floats import Scanner
 from ..errors import BufferFull, Corrupt, Unreadable
 
 BLOCK_BYTES = 512 << 10
+# Several blocks are scanned for NaN at once. For a single one, the calls cost nearly as much as the scan.
+_SCAN_BYTES = 4 * BLOCK_BYTES
 
 _GONE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.ESPIPE}
 
@@ -25,14 +27,18 @@ class Span(NamedTuple):
     digest: str
 
 
+def _as_damage(path: object, error: OSError) -> Corrupt:
+    """It is `Unreadable` if the error may pass."""
+    kind = Corrupt if error.errno in _GONE else Unreadable
+    return kind(f"the buffer's file {path} can't be read: {error.strerror}.")
+
+
 @contextlib.contextmanager
 def reading(path: object) -> Iterator[None]:
-    """Turns an error of the file into `Corrupt`, or into `Unreadable` if it may pass."""
     try:
         yield
     except OSError as error:
-        kind = Corrupt if error.errno in _GONE else Unreadable
-        raise kind(f"the buffer's file {path} can't be read: {error.strerror}.") from None
+        raise _as_damage(path, error) from None
 
 
 def _scratch(sizes: Iterable[int], most: int) -> memoryview:
@@ -45,27 +51,33 @@ class ChunkFile(NamedTuple):
     fd: int
     path: str
 
+    def _read(self, offset: int, into: memoryview) -> None:
+        try:
+            if os.preadv(self.fd, [into], offset) < len(into):
+                raise Corrupt(f"the buffer's file {self.path} is damaged: it is too short.")
+        except OSError as error:
+            raise _as_damage(self.path, error) from None
+
     def _blocks(self, offset: int, size: int, scratch: memoryview) -> Iterator[tuple[memoryview, bool]]:
         """Each block of a range, and whether it is the last."""
         end = offset + size
-        with reading(self.path):
-            while offset < end:
-                block = scratch[: end - offset]
-                if os.preadv(self.fd, [block], offset) < len(block):
-                    raise Corrupt(f"the buffer's file {self.path} is damaged: it is too short.")
-                offset += len(block)
-                yield block, offset == end
+        while offset < end:
+            self._read(offset, block := scratch[: end - offset])
+            offset += len(block)
+            yield block, offset == end
 
     def sums(self, ranges: list[tuple[int, int]], scanner: Scanner, *, with_crc: bool) -> list[tuple[str, int]]:
         """Each range's digest, and its CRC32 or 0, from one pass over its bytes. `scanner` is shown them too."""
-        scratch, found = _scratch((size for _, size in ranges), BLOCK_BYTES), []
+        scratch, found = _scratch((size for _, size in ranges), _SCAN_BYTES), []
         for offset, size in ranges:
             digest, crc = xxhash.xxh3_128(), 0
-            for block, _ in self._blocks(offset, size, scratch):
-                digest.update(block)
-                crc = zlib_ng.crc32(block, crc) if with_crc else 0
-                scanner.feed(offset, block)
-                offset += len(block)
+            for start in range(offset, offset + size, _SCAN_BYTES):
+                window = scratch[: offset + size - start]
+                for at in range(0, len(window), BLOCK_BYTES):
+                    self._read(start + at, block := window[at : at + BLOCK_BYTES])
+                    digest.update(block)
+                    crc = zlib_ng.crc32(block, crc) if with_crc else 0
+                scanner.feed(start, window)
             found.append((digest.hexdigest(), crc))
         return found
 

@@ -3,11 +3,11 @@
 import bisect
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptd_proto.limits import MAX_CHUNK
+_LONGEST_PAUSE = 64 << 20
 
 
 class Oddity(enum.IntEnum):
@@ -53,6 +53,12 @@ def width_of(dtype: str) -> int | None:
     return 1 if dtype in _ONE_NAN else _FORMATS[dtype].width if dtype in _FORMATS else None
 
 
+def _largest(data: memoryview, kind: np.dtype[Any]) -> int:
+    """A call of `argmax` costs less than one of `max`, but copies what it may not write to."""
+    numbers = np.frombuffer(data, kind)
+    return int(numbers.max() if data.readonly else numbers[numbers.argmax()])
+
+
 def worst_in(data: memoryview, dtype: str) -> Oddity:
     """`data` has at least one number, and no part of one."""
     if dtype in _ONE_NAN:
@@ -60,9 +66,9 @@ def worst_in(data: memoryview, dtype: str) -> Oddity:
         return Oddity.NAN if int(extreme) & 0xFF == _ONE_NAN[dtype] else Oddity.NONE
     width, exponent, nan = _FORMATS[dtype]
     # As unsigned integers the negative numbers come out on top, and as signed ones the positive.
-    largest, sign = int(np.maximum.reduce(np.frombuffer(data, _UNSIGNED[width]))), 1 << (8 * width - 1)
+    largest, sign = _largest(data, _UNSIGNED[width]), 1 << (8 * width - 1)
     if largest >= sign:
-        largest = max(largest - sign, int(np.maximum.reduce(np.frombuffer(data, _SIGNED[width]))))
+        largest = max(largest - sign, _largest(data, _SIGNED[width]))
     return Oddity.NAN if largest >= nan else Oddity.INF if largest >= exponent else Oddity.NONE
 
 
@@ -98,8 +104,8 @@ class Scanner:
     def __init__(self, stretches: Sequence[Floats]) -> None:
         self.stretches = stretches
         self.hits: list[Hit] = []
-        # Where the quick test has failed, it would fail again on the numbers that follow.
-        self._no_quick_test = range(0)
+        # Where the quick test keeps failing it only adds to the cost, so it is then tried ever more rarely.
+        self._pause = self._quick_test_from = 0
 
     def feed(self, offset: int, data: memoryview) -> None:
         """`data` starts at `offset` in the shard."""
@@ -117,10 +123,11 @@ class Scanner:
             # A stream was cut inside a number.
             self.hits.append(Hit(start - start % width, stop + -stop % width, Oddity.NAN, stretch))
             return
-        if start not in self._no_quick_test:
+        if start >= self._quick_test_from:
             if _is_plainly_finite(data, stretch.dtype):
+                self._pause = 0
                 return
-            self._no_quick_test = range(start, min(start + MAX_CHUNK, stretch.offset + stretch.size))
+            self._quick_test_from, self._pause = stop + self._pause, min(2 * self._pause + len(data), _LONGEST_PAUSE)
         if worst := worst_in(data, stretch.dtype):
             if self.hits and self.hits[-1][1:] == (start, worst, stretch):
                 start = self.hits.pop().start

@@ -124,8 +124,8 @@ def test_damage_is_never_copied_and_spares_the_other_checkpoints(source, tmp_pat
     assert (found["checkpoints"], found["damage"]) == (3, [])
 
 
-def test_a_write_that_the_store_drops_is_noticed(source, serve_s3, proxy):
-    there, fault = serve_s3(), proxy.inject("^PUT .*pack", error=(200, "Dropped"))
+def test_a_write_that_the_store_loses_is_noticed(source, serve_s3, proxy):
+    there, fault = serve_s3(), proxy.inject("^GET .*pack", error=(404, "NoSuchKey"))
     done = cli("cp", "run", "latest", "--to", there.store, "--store", source.store, env=proxy.env)
     assert (done.returncode, "check that store" in done.stdout) == (1, True), done
     fault.lift()
