@@ -3,7 +3,7 @@
 import bisect
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,12 +53,6 @@ def width_of(dtype: str) -> int | None:
     return 1 if dtype in _ONE_NAN else _FORMATS[dtype].width if dtype in _FORMATS else None
 
 
-def _largest(data: memoryview, kind: np.dtype[Any]) -> int:
-    """A call of `argmax` costs less than one of `max`, but copies what it may not write to."""
-    numbers = np.frombuffer(data, kind)
-    return int(numbers.max() if data.readonly else numbers[numbers.argmax()])
-
-
 def worst_in(data: memoryview, dtype: str) -> Oddity:
     """`data` has at least one number, and no part of one."""
     if dtype in _ONE_NAN:
@@ -66,9 +60,9 @@ def worst_in(data: memoryview, dtype: str) -> Oddity:
         return Oddity.NAN if int(extreme) & 0xFF == _ONE_NAN[dtype] else Oddity.NONE
     width, exponent, nan = _FORMATS[dtype]
     # As unsigned integers the negative numbers come out on top, and as signed ones the positive.
-    largest, sign = _largest(data, _UNSIGNED[width]), 1 << (8 * width - 1)
+    largest, sign = int(np.maximum.reduce(np.frombuffer(data, _UNSIGNED[width]))), 1 << (8 * width - 1)
     if largest >= sign:
-        largest = max(largest - sign, _largest(data, _SIGNED[width]))
+        largest = max(largest - sign, int(np.maximum.reduce(np.frombuffer(data, _SIGNED[width]))))
     return Oddity.NAN if largest >= nan else Oddity.INF if largest >= exponent else Oddity.NONE
 
 
