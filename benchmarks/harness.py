@@ -29,6 +29,10 @@ def gpt2(tiny: bool) -> GPT2LMHeadModel:
     return GPT2LMHeadModel(config)
 
 
+def pretrained_gpt2(tiny: bool) -> GPT2LMHeadModel:
+    return gpt2(tiny) if tiny else GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+
+
 def stepped_adamw(model: torch.nn.Module) -> torch.optim.AdamW:
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():

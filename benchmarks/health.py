@@ -116,7 +116,12 @@ def _seal_row(name: str, tensors: dict, transport: str, pairs: int) -> list[str]
 
 
 def _seal(pairs: int, tiny: bool) -> None:
-    state = dict(enumerate(harness.tensors_of(harness.training_state(tiny))))
+    # Trained weights, as how large the numbers are decides the cost.
+    model = harness.pretrained_gpt2(tiny)
+    tokens = torch.randint(model.config.vocab_size, (1, 64))
+    model(tokens, labels=tokens).loss.backward()
+    (optimizer := torch.optim.AdamW(model.parameters(), lr=1e-5)).step()
+    state = dict(enumerate(harness.tensors_of({"model": model, "optimizer": optimizer})))
     cases = {
         "fp32": lambda: (state, "shm"),
         "bf16": lambda: ({key: tensor.bfloat16() for key, tensor in state.items()}, "shm"),
@@ -134,5 +139,5 @@ def _seal(pairs: int, tiny: bool) -> None:
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
-    _stall(folder, 2 if tiny else 30 * repeats, tiny)
+    _stall(folder, 2 if tiny else 20 * repeats, tiny)
     _seal(2 if tiny else 4 * repeats, tiny)

@@ -6,20 +6,15 @@ from pathlib import Path
 
 import peft
 import torch
-from transformers import GPT2LMHeadModel
 
 import ckptd
 
 from . import harness, serving
 
 
-def _pretrained(tiny: bool) -> GPT2LMHeadModel:
-    return harness.gpt2(tiny) if tiny else GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
-
-
 def _lora(address: str, tiny: bool) -> None:
     config = peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True)
-    model = peft.get_peft_model(_pretrained(tiny), config)
+    model = peft.get_peft_model(harness.pretrained_gpt2(tiny), config)
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
     rows = []
     with ckptd.Checkpointer("lora", address=address, keep_last=2) as ckpt:
@@ -37,7 +32,7 @@ def _lora(address: str, tiny: bool) -> None:
 def _compression(address: str, tiny: bool) -> None:
     rows = []
     for dtype in (torch.float32, torch.bfloat16):
-        state, seconds = {"model": _pretrained(tiny).to(dtype)}, {}
+        state, seconds = {"model": harness.pretrained_gpt2(tiny).to(dtype)}, {}
         for compress in (False, True):
             with ckptd.Checkpointer(f"{dtype}-{compress}", address=address, compress=compress) as ckpt:
                 ckpt.prepare(state)
@@ -51,7 +46,7 @@ def _compression(address: str, tiny: bool) -> None:
 
 
 def _stall(address: str, repeats: int, tiny: bool) -> None:
-    changing, frozen = {"model": _pretrained(tiny)}, {"model": _pretrained(tiny)}
+    changing, frozen = {"model": harness.pretrained_gpt2(tiny)}, {"model": harness.pretrained_gpt2(tiny)}
     cases = {"all changed": (changing, False), "nothing changed": (frozen, False), "compressed": (changing, True)}
     stalls = defaultdict(list)
     with contextlib.ExitStack() as stack:

@@ -290,6 +290,22 @@ def test_a_script_that_resumes_from_the_last_folder_that_it_sees(connect, tmp_pa
     assert script.resume(out / "step_4", until=5) == expected
 
 
+def test_under_skip_unhealthy_the_last_folder_is_that_of_the_last_healthy_checkpoint(connect, tmp_path):
+    expected = Script("alone", tmp_path / "unbroken").train(7)
+    first = Script("alone", tmp_path / "out", ckpt := connect(keep_last=1))
+
+    def save_then_diverge(step):
+        first.saving(step)
+        if step == 3:
+            first.model[0].bias.data[0] = torch.nan
+
+    first.train(7, save_then_diverge)
+    ckpt.close()
+    script = Script("alone", tmp_path / "out", connect(skip_unhealthy=True), seed=1)
+    assert (script.latest.step, os.listdir(tmp_path / "out")) == (2, ["step_2"])
+    assert script.resume() == expected
+
+
 def test_names_as_people_give_them(connect, tmp_path):
     script = Script("alone", tmp_path, ckpt := connect(keep_last=1))
     for name in ("best_epoch_0", "best_epoch_3", "step_100_loss_0.4321", "epoch=7-step=200-seed42", "20261229120000"):

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import ckptd
 from support import parallel
 from support.differential import advance, descend, with_optimizer
-from support.processes import cli
+from support.processes import cli, eventually
 from support.states import assert_same, snapshot, train, training
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -185,3 +185,23 @@ def test_a_restore_of_what_dcp_saved_converts_no_version(connect):
     ckpt.restore({"model": Converting(2, 2)})
     dcp.load({"model": Converting(2, 2)}, storage_reader=ckptd.dcp.StorageReader(ckpt))
     assert versions == [1, 1]
+
+
+def test_health_metadata_and_jobs_go_through_dcp(connect, shared_sidecar, run):
+    def save(ckpt, step, value):
+        writer = ckptd.dcp.StorageWriter(ckpt, step, metadata={"value": value})
+        dcp.save({"stats": torch.tensor([value])}, storage_writer=writer)
+
+    def load(ckpt):
+        dcp.load(state := {"stats": torch.zeros(1)}, storage_reader=ckptd.dcp.StorageReader(ckpt))
+        return float(state["stats"])
+
+    with connect() as ckpt:
+        save(ckpt, 1, 0.5)
+    with connect() as ckpt:
+        load(ckpt)
+        save(ckpt, 2, torch.nan)
+    with connect(skip_unhealthy=True) as ckpt:
+        assert load(ckpt) == 0.5
+        assert [(c.health, c.metadata["value"]) for c in ckpt.checkpoints()] == [("ok", 0.5), ("suspect", "NaN")]
+    eventually(lambda: [job["resumed_step"] for job in shared_sidecar.get(f"/v1/runs/{run}/jobs")] == [None, 1, 1])

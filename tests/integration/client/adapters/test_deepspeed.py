@@ -275,6 +275,29 @@ def test_a_deleted_folder_is_not_found(serve, launch, tmp_path):
     assert [error.partition(":")[0] for error in errors] == ["NotFound"] * 2
 
 
+def diverging(address, folder):
+    engine, ckpt = attached(3, address, keep_last=1)
+    for step in (1, 2, 3, 4):
+        train(engine, step)
+        if step == 2:
+            sound = weights(engine)
+        elif step == 3 and dist.get_rank() == 1:
+            engine.optimizer.fp32_partitioned_groups_flat[0].data[0] = torch.nan
+        engine.save_checkpoint(folder)
+    ckpt.close()
+    engine, ckpt = attached(3, address, seed=1, skip_unhealthy=True)
+    engine.load_checkpoint(folder)
+    assert weights(engine) == sound
+    return [(c.step, c.health) for c in ckpt.checkpoints()]
+
+
+def test_the_last_healthy_checkpoint_is_kept_and_resumed_from(serve, launch, tmp_path):
+    job = launch(diverging, serve().address, tmp_path, ranks=2)
+    assert job.results() == [[[2, "ok"], [4, "suspect"]]] * 2
+    assert "step 3 is suspect" in job.output
+    assert "fp32_flat_groups/0 has NaN on rank 1" in job.output
+
+
 OPTIONS = [
     {},
     {"load_optimizer_states": False},

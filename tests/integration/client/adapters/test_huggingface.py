@@ -132,6 +132,20 @@ def test_the_limit_does_not_delete_what_keep_best_keeps(connect, tmp_path):
     assert [(c.step, c.tags) for c in ckpt.checkpoints()] == [(4, ()), (8, ()), (10, ())]
 
 
+class Diverge(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == 5:
+            model.transformer.ln_f.bias.data[0] = torch.nan
+
+
+def test_the_last_healthy_checkpoint_outlasts_the_limit_and_is_resumed_from(connect, tmp_path):
+    (stock := make(transformers.Trainer, tmp_path / "stock")).train()
+    make(adapter.Trainer, tmp_path / "a", callbacks=[Diverge()], checkpointer=connect()).train()
+    assert [(c.step, c.health) for c in connect().checkpoints()] == [(4, "ok"), (8, "suspect"), (10, "suspect")]
+    (job := make(adapter.Trainer, tmp_path / "a", checkpointer=connect(skip_unhealthy=True))).train(True)
+    assert (weights(job.model), connect().get().health) == (weights(stock.model), "ok")
+
+
 def test_a_job_that_saved_to_files_goes_on(connect, tmp_path):
     (stock := make(transformers.Trainer, tmp_path / "whole")).train()
     make(transformers.Trainer, tmp_path / "half", callbacks=[Stop()]).train()

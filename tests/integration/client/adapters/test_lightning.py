@@ -129,6 +129,24 @@ def test_best_and_names_on_a_fresh_node(connect, tmp_path):
         through(connect(), tmp_path).fit(Model(), data(), ckpt_path="typo.ckpt")
 
 
+class Diverging(Model):
+    def training_step(self, batch):
+        return super().training_step(batch) * (torch.nan if self.current_epoch >= 3 else 1)
+
+
+@pytest.mark.parametrize("path", ["last", "last.ckpt"])
+def test_the_last_healthy_checkpoint_outlasts_top_k_and_is_resumed_from(connect, tmp_path, path):
+    def job(**options):
+        callback = adapter.ModelCheckpoint(save_last=True)
+        return trainer(tmp_path, plugins=[adapter.CheckpointIO(connect(**options))], callbacks=[callback])
+
+    trainer(tmp_path, enable_checkpointing=False).fit(expected := Model(), data())
+    job().fit(Diverging(), data())
+    assert [(c.step, c.health) for c in connect().checkpoints()] == [(6, "ok"), (12, "suspect")]
+    job(skip_unhealthy=True).fit(model := Model(seed=1), data(), ckpt_path=path)
+    assert (weights(model), connect().get().health) == (weights(expected), "ok")
+
+
 def test_two_folders_and_saves_by_hand_leave_best_and_last_alone(connect, tmp_path):
     def job():
         best = adapter.ModelCheckpoint(tmp_path / "best", "model", monitor="val/score")

@@ -77,9 +77,13 @@ def unbroken_then_killed(address, folder, layout):
     ) == whole // (layout.get("tensor", 1) * layout.get("pipeline", 1))
     Path(folder, "stock").mkdir(exist_ok=True)
     dist_checkpointing.save(job.state(), f"{folder}/stock")
-    save = ckptd.megatron.save(ckpt, 2, job.state())
+    # With this, torch.empty gives NaN, as new memory may. The optimizer's padding is such memory.
+    torch.use_deterministic_algorithms(True)
+    state = job.state()
+    torch.use_deterministic_algorithms(False)
+    save = ckptd.megatron.save(ckpt, 2, state)
     Path(folder, f"report-{dist.get_rank()}").write_text(json.dumps(job.train(4)))
-    save.wait()
+    assert save.wait().findings == ()
     dist.barrier()
     die()
 
