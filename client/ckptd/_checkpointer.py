@@ -4,7 +4,6 @@ import datetime
 import functools
 import math
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal, cast
@@ -422,7 +421,7 @@ class Checkpointer:
             return
         try:
             if self._live:
-                _interrupts.run(functools.partial(self._live.finish, patience, sys.exc_info()[1]))
+                _interrupts.run(functools.partial(self._live.finish, patience))
         finally:
             self._disconnect()
 

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import sys
 import time
 import traceback
 
@@ -47,6 +48,13 @@ class Job:
         self._parent = ""
         self._rank = 0
         self._last_step: int | None = None
+        # Only its id, as an exception keeps its frames' tensors alive.
+        self._earlier_error = id(sys.exc_info()[1])
+
+    def error_on_its_way(self) -> BaseException | None:
+        """For a `close` in a `finally`. A job that was begun in an `except` block has not crashed of that error."""
+        error = sys.exc_info()[1]
+        return None if id(error) == self._earlier_error else error
 
     def note_resume(self, attempt: str, parent: str, rank: int, world_size: int, instead_of: str = "") -> None:
         """To resume from the same checkpoint again, or from one of its own, makes no new job."""

@@ -368,8 +368,8 @@ class Session:
         for attempt in self.attempts:
             attempt.await_retention(began + timeout - time.monotonic())
 
-    def finish(self, timeout: float, handling: BaseException | None) -> None:
-        """`handling` is the exception on whose way up this is called, if any."""
+    def finish(self, timeout: float) -> None:
+        handling = self.job.error_on_its_way()
         self._end_job(handling, only_if_crashed=True)
         try:
             self.leave(timeout)

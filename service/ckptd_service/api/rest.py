@@ -17,7 +17,6 @@ from ckptd_proto import names
 from ..core.models import Attempt, Checkpoint, Job, Key, PastJob, Run, SidecarStatus
 from ..core.records import Mark, Model
 from ..errors import ReadOnly
-from ..node.restore.keys import keys
 from ..node.runs import status
 from ..node.services import Services
 from ..repository.history import History
@@ -130,7 +129,7 @@ def _reads(services: Services) -> APIRouter:
         """The paths, shapes, dtypes and sizes of what a checkpoint holds. No tensor is read."""
         name = names.run_name(run)
         id = await runs.look(name, lambda history: history.resolve_complete(ref), fresh=fresh)
-        found, page = query.cut(await keys(services.reads, node.pools, name, id, query.rank))
+        found, page = query.cut(await services.key_lister.keys(name, id, query.rank))
         _announce(page, request, response)
         return found
 

@@ -54,15 +54,15 @@ def _is_container(node: Json) -> bool:
     return "k" in node or node["t"] in ("list", "tuple", "deque", "chain_map")
 
 
-def _leaves(node: Json, path: str) -> Iterator[tuple[str, Json]]:
+def _leaves(node: Json, path: str | None = None) -> Iterator[tuple[str, Json]]:
     """A sequence of plain values counts as one."""
     while isinstance(node, dict) and node["t"] in _ROLES:
         node = node["v"]
     has_items = isinstance(node, dict) and _is_container(node) and node["v"]
     if has_items and ("k" in node or any(isinstance(item, dict) and item["t"] != "float" for item in node["v"])):
         for key, child in zip(node.get("k", range(len(node["v"]))), node["v"], strict=True):
-            yield from _leaves(child, f"{path}/{_key(key)}" if path else str(_key(key)))
-    elif path:
+            yield from _leaves(child, str(_key(key)) if path is None else f"{path}/{_key(key)}")
+    elif path is not None:
         yield path, node
 
 
@@ -79,7 +79,7 @@ def placed(tree: bytes, piece_list: bytes, rank: int) -> list[Placed]:
     """In the state's order. A tied tensor goes by its first path."""
     with _parsing(rank):
         document, paths = json.loads(tree), dict[int, str]()
-        for path, node in _leaves(document["state"], ""):
+        for path, node in _leaves(document["state"]):
             for number in _entries(node):
                 paths.setdefault(number, path)
         pieces, found = {key: boxes for key, _, _, boxes in json.loads(piece_list or b"[]")}, []
@@ -109,7 +109,7 @@ class KeyList:
     def add(self, rank: int, tree: bytes) -> None:
         with _parsing(rank):
             document, own = json.loads(tree), dict[int, str]()
-            for path, node in _leaves(document["state"], ""):
+            for path, node in _leaves(document["state"]):
                 self._add(text.printable(path), node, document["tensors"], own)
 
     def _add(self, path: str, node: Json, table: list[Json], own: dict[int, str]) -> None:

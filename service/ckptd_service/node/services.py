@@ -2,6 +2,7 @@
 
 from ..core.models import SidecarStatus
 from .node import Node
+from .restore.keys import KeyLister
 from .restore.locator import ShardLocator
 from .restore.reads import Reads
 from .restore.recovery import Recovery
@@ -28,6 +29,7 @@ class Services:
         self.locator = ShardLocator(node, self.runs)
         self.recovery = Recovery(node, self.locator)
         self.reads = Reads(node, self.locator)
+        self.key_lister = KeyLister(self.reads, node.pools)
         self.job_notes = JobNotes(node)
         self.followers = Followers(node, self.runs)
 

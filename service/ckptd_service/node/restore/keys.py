@@ -31,13 +31,22 @@ async def _tree(reads: Reads, run: str, id: str, rank: int) -> bytes:
         return b"".join([bytes(data) async for data, _ in chunks])[offset - starts[first] :][:size]
 
 
-async def keys(reads: Reads, pools: Pools, run: str, id: str, rank: int | None) -> list[Key]:
-    """Those of one rank, or of all."""
-    found = trees.KeyList()
-    async with reads.open(run, id, None) as outline:
-        ranks = trees.ranks_to_read(outline.world_size, rank)
-        for at in range(0, len(ranks), _RANKS_AT_ONCE):
-            some = ranks[at : at + _RANKS_AT_ONCE]
-            for number, tree in zip(some, await asyncio.gather(*(_tree(reads, run, id, n) for n in some)), strict=True):
-                await pools.cpu.run(functools.partial(found.add, number, tree))
-    return found.keys
+class KeyLister:
+    """Lists one checkpoint at a time, as parsed trees are large."""
+
+    def __init__(self, reads: Reads, pools: Pools) -> None:
+        self._reads = reads
+        self._pools = pools
+        self._turn = asyncio.Lock()
+
+    async def keys(self, run: str, id: str, rank: int | None) -> list[Key]:
+        """Those of one rank, or of all."""
+        found = trees.KeyList()
+        async with self._turn, self._reads.open(run, id, None) as outline:
+            ranks = trees.ranks_to_read(outline.world_size, rank)
+            for at in range(0, len(ranks), _RANKS_AT_ONCE):
+                some = ranks[at : at + _RANKS_AT_ONCE]
+                fetched = await asyncio.gather(*(_tree(self._reads, run, id, number) for number in some))
+                for number, tree in zip(some, fetched, strict=True):
+                    await self._pools.cpu.run(functools.partial(found.add, number, tree))
+        return found.keys

@@ -45,7 +45,7 @@ def test_how_each_job_ended_is_recorded_and_shown(serve, launch):
         launch(job, sidecar.address, ending, step).wait()
     launch(left_open, sidecar.address, fresh=True).wait()
     error = "RuntimeError: out of memory \\x1b[31m at s3://***@host"
-    eventually(lambda: past_jobs(sidecar)[3]["ended_at"] and past_jobs(sidecar)[-1]["ending"])
+    eventually(lambda: sum(bool(j["ended_at"]) for j in past_jobs(sidecar)) == 6)
     jobs = past_jobs(sidecar.restart(wipe=True))
     assert [(j["resumed_step"], j["last_step"], j["ending"], j["error"]) for j in jobs] == [
         (None, 1, "closed", None),
@@ -72,11 +72,26 @@ def test_a_job_that_died_with_its_node_has_vanished_once_another_has_come(serve,
     eventually(lambda: past_jobs(first))
     # An evaluator that restores does not make a job that goes on saving look dead.
     launch(job, first.address, "closes").wait()
+    eventually(lambda: past_jobs(first)[-1]["ending"])
     trainer.save(2, weights(2)).wait()
     assert [j["ending"] for j in past_jobs(first)] == [None, "closed"]
     first.kill()
     launch(job, (second := serve()).address, "closes").wait()
-    assert [j["ending"] for j in past_jobs(second)] == ["vanished", "closed", "closed"]
+    eventually(lambda: [j["ending"] for j in past_jobs(second)] == ["vanished", "closed", "closed"])
+
+
+def test_a_close_in_a_finally_knows_of_the_error_and_a_second_try_is_not_blamed_for_it(serve):
+    sidecar = serve()
+    try:
+        try:
+            (ckpt := sidecar.client()).save(1, weights(1))
+            raise MemoryError
+        finally:
+            ckpt.close()
+    except MemoryError:
+        with sidecar.client() as ckpt:
+            ckpt.restore(weights(0))
+    eventually(lambda: [j["ending"] for j in past_jobs(sidecar)] == ["crashed", "closed"])
 
 
 def one_rank_crashes(address):
@@ -102,14 +117,18 @@ def resume(connect, shared_sidecar, run):
         for step in (10, 20, 30):
             ckpt.save(step, weights(step))
 
+    def all_have_ended():
+        return all(job["ended_at"] for job in shared_sidecar.get(f"/v1/runs/{run}/jobs"))
+
     def one_job(*saves, error=RuntimeError, **options):
         with pytest.raises(error), connect(keep_last=3, **options) as ckpt:
             found = ckpt.restore(state := weights(0))
             assert state["seed"] == found.step
             for step in saves:
                 ckpt.save(step, weights(step)).wait()
+            eventually(lambda: not all_have_ended())
             raise error("no luck")
-        eventually(lambda: shared_sidecar.get(f"/v1/runs/{run}")["last_job"]["ending"])
+        eventually(all_have_ended)
         return found.step
 
     return one_job

@@ -12,6 +12,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -55,11 +56,12 @@ def outcome(call):
     return "read"
 
 
-def fuzz(address, store, target, cases):
+def fuzz(address, url, store, target, cases):
     torch.serialization.add_safe_globals([TwoTensor])
     with ckptd.Checkpointer("seed", address=address) as ckpt:
         ckpt.save(1, rich_state())
     logging.disable()
+    rest = httpx.Client(timeout=60)
     data, tree, layout = forge.parts_of(Path(store, "seed"))
     before, outcomes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, collections.Counter()
     for seed in range(cases):
@@ -73,6 +75,8 @@ def fuzz(address, store, target, cases):
             print("case", seed, flush=True)
             for call in (ckpt.checkpoints, ckpt.load, lambda ckpt=ckpt: restore(ckpt)):
                 outcomes[outcome(call)] += 1
+            outcome(lambda ckpt=ckpt: list(ckpt.tensors()))
+            assert rest.get(f"{url}/v1/runs/{folder.name}/checkpoints/latest/keys").status_code in (200, 404, 409)
     return outcomes, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
 
 
@@ -89,7 +93,9 @@ def restore(ckpt):
 )
 def test_mutated_records_are_read_or_refused(serve, launch, fast_folder, target, share):
     sidecar = serve(store=fast_folder)
-    ((outcomes, growth),) = launch(fuzz, sidecar.address, fast_folder, target, int(CASES * share)).results()
+    ((outcomes, growth),) = launch(
+        fuzz, sidecar.address, sidecar.url, fast_folder, target, int(CASES * share)
+    ).results()
     assert outcomes["Corrupt"] > 10 < outcomes["read"]
     assert growth < 200 * MIB
     assert psutil.Process(sidecar.process.pid).memory_info().rss < 300 * MIB

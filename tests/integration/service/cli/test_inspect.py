@@ -1,5 +1,6 @@
 """`show --keys`, `diff` and `du`."""
 
+import contextlib
 import math
 import re
 
@@ -11,7 +12,7 @@ from torch import nn
 
 import ckptd
 from support import parallel
-from support.processes import cli, cli_json, eventually
+from support.processes import Dashboard, cli, cli_json, eventually
 from support.states import weights
 
 
@@ -50,6 +51,8 @@ def test_keys_come_from_the_tree_alone_and_rest_has_them_too(serve_s3, proxy):
     page = sidecar.restart(wipe=True).request("GET", "/v1/runs/run/checkpoints/1/keys?limit=4")
     assert page.json() + sidecar.get(f"/v1/runs/run/checkpoints/1/keys{page.links['next']['url']}") == keys
     assert sidecar.request("GET", "/v1/runs/run/checkpoints/1/keys?rank=1").status_code == 404
+    with contextlib.closing(Dashboard(sidecar.store, env=proxy.env)) as dashboard:
+        assert dashboard.start().get("/v1/runs/run/checkpoints/1/keys") == keys
 
 
 def save_in_two_layouts(address):
