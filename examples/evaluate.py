@@ -1,9 +1,10 @@
-"""Score each checkpoint of finetune_gpt2.py, so that retention keeps the best. Start it before, during or after.
+"""Score each checkpoint of finetune_gpt2.py, so that retention keeps the best.
 
     python examples/finetune_gpt2.py --keep-best &
     python examples/evaluate.py --text held-out.txt
 
-However slow it is, it misses none: retention waits for it, and catches up as it moves on.
+While it runs it misses none, however slow it is: retention waits for it, and catches up as it moves on. If it is
+started late, or again, it scores what retention has kept meanwhile.
 """
 
 import argparse

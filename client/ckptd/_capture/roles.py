@@ -11,6 +11,8 @@ from .addresses import address_of, addresses_of, local_tensors
 
 # Frameworks save state dicts, where only its name tells what a tensor is.
 _TRAINED = re.compile(r"(^|[./])(weight|exp_avg|exp_avg_sq|momentum_buffer)($|[./])")
+# Some models call their mask so.
+_BIAS = re.compile(r"(^|[./])bias$")
 
 
 class Role(enum.Enum):
@@ -22,7 +24,9 @@ class Role(enum.Enum):
     UNKNOWN = enum.auto()
 
     def given(self, path: str) -> "Role":
-        return Role.TRAINED if self is Role.UNKNOWN and _TRAINED.search(path) else self
+        if self is not Role.UNKNOWN:
+            return self
+        return Role.TRAINED if _TRAINED.search(path) else Role.FROZEN if _BIAS.search(path) else self
 
 
 def roles_of(flat: Flat) -> list[Role]:

@@ -61,10 +61,14 @@ class RunClient:
             return ""
         return f"the sidecar at {self.sidecar.address} is of an older release, which lacks {feature}. Upgrade it."
 
-    def find_best(self) -> None:
-        """Raises `NotFound` if no checkpoint has the rule's metric. It does not wait long, as training does too."""
-        request = pb.ResolveRequest(run=self.name, ref="best", best=best_message(self.best))
-        self.sidecar.call(lambda stub, options: stub.Resolve(request, **options), BRIEF_SECONDS)
+    def find_best(self) -> bool:
+        """Whether a checkpoint has the rule's metric. If none has, and no follower is at work, it raises `NotFound`.
+
+        It does not wait long, as training does too.
+        """
+        request = pb.ResolveRequest(run=self.name, ref="best", best=best_message(self.best), unless_followed=True)
+        reply = self.sidecar.call(lambda stub, options: stub.Resolve(request, **options), BRIEF_SECONDS)
+        return reply.HasField("checkpoint")
 
     def resolve(
         self,

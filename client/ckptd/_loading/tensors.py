@@ -21,12 +21,24 @@ _BATCH_BYTES = 128 << 20
 Named = tuple[str, torch.Tensor]
 
 
+def _leaves_at(builder: MergedTreeBuilder, key: str) -> list[tuple[str, Cursor]]:
+    """A key such as "model/blocks.0" names a part of a state dict, and gives the names that the part has for itself."""
+    try:
+        top, prefix = builder.find(key), ""
+    except NotFound:
+        parent, _, part = key.strip("/").rpartition("/")
+        top, prefix = builder.find(parent), part + "."
+        if not (top.sample.is_container and any(str(name).startswith(prefix) for name in builder.keys(top))):
+            raise
+    named = ((name_below(top, leaf), leaf) for leaf in builder.leaves(top))
+    return [(name.removeprefix(prefix), leaf) for name, leaf in named if name.startswith(prefix)]
+
+
 def _tensors_at(saved: StoredTree, key: str, *, is_rank_chosen: bool) -> list[tuple[str, Cursor]]:
     builder = MergedTreeBuilder(saved)
-    top = builder.find(key)
-    found = [(name_below(top, leaf), leaf) for leaf in builder.leaves(top) if leaf.sample.shape is not None]
+    found = [(name, leaf) for name, leaf in _leaves_at(builder, key) if leaf.sample.shape is not None]
     if not found:
-        raise NotFound(f"{show(top.path) or 'the checkpoint'} has no tensors. Choose another key.")
+        raise NotFound(f"{key.strip('/') or 'the checkpoint'} has no tensors. Choose another key.")
     for _, leaf in () if is_rank_chosen else found:
         # Never one pipeline stage's layer in place of another's of the same name.
         try:

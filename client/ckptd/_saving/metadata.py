@@ -27,6 +27,9 @@ def _as_dict(value: Any) -> Any:
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # That of TrainingArguments hides its tokens.
+        if callable(to_dict := getattr(value, "to_dict", None)):
+            return to_dict()
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return value
 

@@ -8,9 +8,9 @@ from .._settings import Best
 
 
 class Unscored:
-    """`find_best` raises `NotFound` if no checkpoint of the run has the metric."""
+    """`find_best` is `RunClient.find_best`."""
 
-    def __init__(self, best: Best | None, find_best: Callable[[], object]) -> None:
+    def __init__(self, best: Best | None, find_best: Callable[[], bool]) -> None:
         self._best = best
         self._find_best = find_best
         self._saves = 0
@@ -28,7 +28,8 @@ class Unscored:
     def _ask(self, best: Best) -> None:
         """An evaluator in another process may be recording it."""
         try:
-            self._find_best()
+            if not self._find_best():
+                return
         except NotFound:
             log.warning(
                 "keep_best goes by %r, which none of the last %d saves has, and nobody has recorded. "

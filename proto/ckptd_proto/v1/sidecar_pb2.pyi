@@ -1716,6 +1716,7 @@ class ResolveRequest(google.protobuf.message.Message):
     SKIP_UNHEALTHY_FIELD_NUMBER: builtins.int
     TO_RESUME_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
+    UNLESS_FOLLOWED_FIELD_NUMBER: builtins.int
     run: builtins.str
     ref: builtins.str
     fresh: builtins.bool
@@ -1732,6 +1733,8 @@ class ResolveRequest(google.protobuf.message.Message):
     """
     job: builtins.str
     """With `to_resume`: the caller's own job, if it has resumed already, which does not count towards a loop."""
+    unless_followed: builtins.bool
+    """With "best": if no checkpoint has the metric yet but a follower may still record it, answer with none."""
     @property
     def skip(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """With "latest": checkpoints to pass over, because they turned out damaged."""
@@ -1757,9 +1760,10 @@ class ResolveRequest(google.protobuf.message.Message):
         skip_unhealthy: builtins.bool = ...,
         to_resume: builtins.bool = ...,
         job: builtins.str = ...,
+        unless_followed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["best", b"best"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best", b"best", "fresh", b"fresh", "job", b"job", "peers", b"peers", "ref", b"ref", "run", b"run", "skip", b"skip", "skip_unhealthy", b"skip_unhealthy", "to_read", b"to_read", "to_resume", b"to_resume"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "fresh", b"fresh", "job", b"job", "peers", b"peers", "ref", b"ref", "run", b"run", "skip", b"skip", "skip_unhealthy", b"skip_unhealthy", "to_read", b"to_read", "to_resume", b"to_resume", "unless_followed", b"unless_followed"]) -> None: ...
 
 global___ResolveRequest = ResolveRequest
 
@@ -1782,7 +1786,7 @@ class ResolveReply(google.protobuf.message.Message):
     """Whether that was done to leave a crash loop."""
     @property
     def checkpoint(self) -> global___Checkpoint:
-        """Unset only for "latest", when the line has no complete checkpoint."""
+        """Unset for "latest" when the line has no complete checkpoint, and see `unless_followed`."""
 
     @property
     def lost(self) -> global___Checkpoint:

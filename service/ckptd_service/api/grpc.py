@@ -221,7 +221,14 @@ class Calls:
         best = messages.best(request.best) if request.HasField("best") else None
 
         wish = choosing.Wish(
-            ref, best, request.skip, request.skip_unhealthy, request.to_resume, request.job, request.fresh
+            ref,
+            best,
+            request.skip,
+            request.skip_unhealthy,
+            request.to_resume,
+            request.job,
+            request.fresh,
+            request.unless_followed,
         )
 
         def question(history: History) -> pb.ResolveReply:

@@ -17,7 +17,9 @@ def _tensor_row(change: Mapping[str, Any]) -> list[str]:
         notes.append(f"NaN or Inf: {change['non_finite_before']:,} -> {change['non_finite_after']:,}")
     relative = "" if change["relative"] is None else f"{change['relative']:.3g}"
     share = f"{100 * change['changed'] / change['elements']:.3g}%"
-    return [text.printable(change["path"]), relative, f"{change['largest']:.3g}", share, "; ".join(notes)]
+    # It leaves out what is not finite, which may be all that has changed.
+    largest = f"{change['largest']:.3g}" if change["largest"] else ""
+    return [text.printable(change["path"]), relative, largest, share, "; ".join(notes)]
 
 
 def _weight(change: Mapping[str, Any]) -> tuple[bool, float]:

@@ -1,5 +1,7 @@
 """`ckptd tag`, `mark`, `rollback` and `verify`."""
 
+import sys
+from collections import defaultdict
 from typing import Annotated
 
 import typer
@@ -61,6 +63,13 @@ def mark(
     id = history.resolve(ref)
     edits.mark(history, id, verdict)
     _report(history, id, json, f"Marked step {names.step_of(id)} as {verdict.health}.")
+    now = History.stored(history.catalog, history.name)
+    if verdict.health == "suspect" and not now.healthy(now.durable):
+        print(
+            "No checkpoint on the line is healthy now, so retention spares none for its health. "
+            "To keep this one, give it a tag.",
+            file=sys.stderr,
+        )
 
 
 def rollback(
@@ -105,8 +114,12 @@ def verify(
             for id in damage.checkpoints:
                 print(f"  affects step {names.step_of(id)} ({id})")
         read = f"{text.count(found.checkpoints, 'checkpoint')}: {text.count(found.objects, 'object')}"
-        for id, findings in found.suspect.items():
-            print(f"Step {names.step_of(id)} is suspect: {'; '.join(findings)}.")
+        alike = defaultdict(list)
+        for id, findings in sorted(found.suspect.items()):
+            alike[findings].append(names.step_of(id))
+        for findings, steps in alike.items():
+            which = f"Steps {text.listing(steps)} are" if steps[1:] else f"Step {steps[0]} is"
+            print(f"{which} suspect: {'; '.join(findings)}.")
         print(f"Read {read}, {text.size(found.nbytes)}.{_verdict(found)}")
     if found.damage:
         affected = text.count(len({id for damage in found.damage for id in damage.checkpoints}), "checkpoint")

@@ -35,7 +35,12 @@ def show(
 ) -> None:
     """Describe one durable checkpoint: its health, metrics and metadata, or its keys."""
     history = open_run(store, run)
-    checkpoint = history.checkpoint(history.resolve(ref))
+    try:
+        checkpoint = history.checkpoint(history.resolve(ref))
+    except NotFound as error:
+        if keys and key is None and not (ref.isdigit() or ref == "latest"):
+            raise NotFound(f"{error} If that is a key path, write `--key {ref}`.") from None
+        raise
     if checkpoint.problem:
         raise Corrupt(checkpoint.problem.message)
     if keys or key is not None or rank is not None:

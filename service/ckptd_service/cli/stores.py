@@ -80,6 +80,8 @@ def cp(
     json: options.Json = False,
 ) -> None:
     """Copy a run or one checkpoint, with its tags and metrics. Run it again to finish, or to add what is new."""
+    if ref and ("/" in ref or to is name is None):
+        raise ValueError(f"{ref!r} is in the place of a REF. Name the store to copy to with --to, or a name with --as.")
     source = open_run(store, run)
     try:
         url = source.catalog.store.url if to is None else places.store_url(to)
@@ -88,6 +90,8 @@ def cp(
     copy_name = source.name if name is None else names.run_name(name)
     if (url, copy_name) == (source.catalog.store.url, source.name):
         raise ValueError("that is the run itself. Name another store with --to, or another name with --as.")
+    if f"{url}/".startswith(f"{source.catalog.store.url}/{source.name}/"):
+        raise ValueError("--to lies inside the run itself. It names a store, in which the copy gets its own folder.")
     only = resolve_to_read(source, ref) if ref else None
     with output.progress("copying") as on_progress:
         done = copying.copy(source, History.stored(Catalog(open_store(url)), copy_name), only, on_progress)

@@ -1,6 +1,7 @@
 """Chooses the checkpoint to read or to resume from, given its health and any crash loop, and says why."""
 
 import shlex
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from ckptd_proto.names import step_of
 from ..core.jobs import LOOP, starts
 from ..core.models import Checkpoint
 from ..core.records import Best
-from ..errors import Corrupt
+from ..errors import Corrupt, NotFound
 from . import jobs, refs
 from .history import History
 
@@ -29,6 +30,7 @@ class Wish:
     job: str
     # Only if all ranks get this one answer may it be an earlier checkpoint than each would find alone.
     is_for_all_ranks: bool
+    unless_followed: bool
 
 
 @dataclass
@@ -48,9 +50,11 @@ def _if_sound(history: History, checkpoint: Checkpoint) -> str:
     return f"If it is sound, say so with `ckptd mark {shlex.quote(history.name)} {checkpoint.step} ok`."
 
 
-def _way_back(history: History, checkpoint: Checkpoint) -> str:
+def _way_back(history: History, ref: str) -> str:
     if (healthy := history.healthy(history.complete)) is None:
         return "No checkpoint on the line is healthy."
+    if ref != "latest":
+        return f'The newest healthy one is step {step_of(healthy)}, which has the ref "healthy".'
     return (
         f'The newest healthy one is step {step_of(healthy)}. To go on from it, restore the ref "healthy", make the '
         f"Checkpointer with skip_unhealthy=True, or run `ckptd rollback {shlex.quote(history.name)} healthy`."
@@ -109,7 +113,12 @@ def _has_gone_back(history: History, step: int, but: str) -> bool:
 def as_named(history: History, wish: Wish) -> Chosen:
     if wish.ref == "latest":
         return Chosen(history.latest(wish.damaged))
-    return Chosen(refs.resolve(history, wish.ref, wish.best, prefers_healthy=wish.skip_unhealthy))
+    try:
+        return Chosen(refs.resolve(history, wish.ref, wish.best, prefers_healthy=wish.skip_unhealthy))
+    except NotFound:
+        if wish.unless_followed and history.run.holds().followed(history.line(history.complete), time.time()):
+            return Chosen(None)
+        raise
 
 
 def choose(history: History, wish: Wish) -> Chosen:
@@ -118,7 +127,7 @@ def choose(history: History, wish: Wish) -> Chosen:
         if wish.skip_unhealthy and wish.ref == "latest":
             chosen = _skip_suspects(history, checkpoint, history.complete.difference(wish.damaged))
         else:
-            advice = f"{_way_back(history, checkpoint)} {_if_sound(history, checkpoint)}"
+            advice = f"{_way_back(history, wish.ref)} {_if_sound(history, checkpoint)}"
             chosen.warnings.append(f"{why_suspect(history, checkpoint)} {advice}")
     if chosen.id and wish.to_resume:
         _look_for_loop(history, wish, chosen.id, chosen)

@@ -6,7 +6,7 @@ import itertools
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ckptd_proto import names
@@ -152,7 +152,7 @@ class History:
         indexed = (id for id in sorted(owners, reverse=True) if any(item.rank is not None for item in run.data(id)))
         for id in itertools.chain(filter(None, [run.hint()]), indexed):
             if problem := self._lacks_commit(id):
-                raise Corrupt(f"{problem.message} {again}")
+                raise Corrupt(f"{problem.message} If a `ckptd cp` to it was cut off, run that again. {again}")
         if self.listing.deleted:
             raise Corrupt(f"{self._lacks_successor(max(self.listing.deleted)).message} {again}")
 
@@ -188,8 +188,12 @@ class History:
         return Checkpoint(id=id, step=names.step_of(id), status="failed", problem=suspects[id]) if id in ids else None
 
     def healthy(self, among: Collection[str]) -> str | None:
-        """The newest of these on the line that is not suspect. One that can't be read is not known to be healthy."""
-        found = self.in_turn(self.checkpoint, self.line(among))
+        """The newest of these on the line that is not suspect."""
+        return self.first_healthy(self.line(among))
+
+    def first_healthy(self, ids: Iterable[str]) -> str | None:
+        """One that can't be read is not known to be healthy."""
+        found = self.in_turn(self.checkpoint, iter(ids))
         return next((c.id for c in found if c.health != "suspect" and c.status != "failed"), None)
 
     @staticmethod

@@ -117,6 +117,9 @@ def _beyond_policy(history: History, rules: Rules, line: list[str]) -> set[str]:
                 raise sweep.Vanished from None
             raise Corrupt(f"{error} As that is the latest checkpoint, nothing was deleted.") from None
         beyond -= {history.healthy(line)}
+        if policy.keep_best:
+            # A score may have been taken just before the step that went wrong.
+            beyond -= {history.first_healthy(retention.ranked(policy.keep_best, scores))}
     return beyond
 
 

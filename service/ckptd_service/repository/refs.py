@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import itertools
+import re
 from typing import TYPE_CHECKING
 
 from ckptd_proto import names, text
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
 
 
 def resolve(history: "History", ref: str, best: Best | None, *, prefers_healthy: bool = False) -> str:
-    """With `prefers_healthy`, an alias names the newest checkpoint that has it and is not suspect, if any does."""
+    """With `prefers_healthy`, `best` and an alias pass over suspect checkpoints, if another will do."""
     ref = names.ref_name(ref)
     if ref == "latest":
         found = history.latest()
     elif ref == "best":
-        found = _best(history, best)
+        found = _best(history, best, prefers_healthy)
     elif names.is_checkpoint_id(ref):
         found = ref if ref in history.known else None
     elif ref.isascii() and ref.isdigit():
@@ -77,7 +78,7 @@ def _with_alias(history: "History", name: str, prefers_healthy: bool) -> str | N
     return newest
 
 
-def _best(history: "History", rule: Best | None) -> str | None:
+def _best(history: "History", rule: Best | None, prefers_healthy: bool) -> str | None:
     if history.stale:
         raise history.stale
     line = list(history.line(history.complete))
@@ -102,7 +103,7 @@ def _best(history: "History", rule: Best | None) -> str | None:
             f"no checkpoint of run {history.name!r} has a number for the metric {rule.metric!r}; the latest has "
             f"{has}. Give it to save(metrics=...) or record()."
         )
-    return ranked[0]
+    return (history.first_healthy(ranked) if prefers_healthy else None) or ranked[0]
 
 
 def _at_step(history: "History", step: int) -> str | None:
@@ -133,4 +134,6 @@ def _not_found(history: "History", ref: str) -> str:
     )
     if near := difflib.get_close_matches(ref, [*names.RESERVED_TAGS, names.HEALTHY], 1, 0.8):
         known = f"Did you mean {near[0]!r}?"
+    if back := re.fullmatch(r"(latest|best|healthy)[-^]([0-9]*)", ref):
+        known = f"Did you mean '{back[1]}~{back[2] or 1}'?"
     return f"run {history.name!r} has no tag {ref!r}, and no such alias on its line. {known}"

@@ -56,6 +56,14 @@ def test_metadata_comes_back_as_json_has_it_and_never_enters_a_state(serve):
     assert "\x1b" not in shown
 
 
+def test_training_arguments_keep_their_token_to_themselves(connect, tmp_path):
+    from transformers import TrainingArguments
+
+    arguments = TrainingArguments(tmp_path, learning_rate=0.25, hub_token="made-up", report_to=[])
+    stored = connect().save(1, {}, metadata=arguments).wait().metadata
+    assert (stored["learning_rate"], "made-up" in json.dumps(stored)) == (0.25, False)
+
+
 def doubled(times):
     value = []
     for _ in range(times):

@@ -279,3 +279,31 @@ def test_saving_one_step_again_and_again_pushes_no_other_out(connect):
         for step in (1, 2, 3, 4, 4, 4, 4, 4):
             ckpt.save(step, weights(step))
     assert steps(connect()) == [2, 3, 4, 4, 4]
+
+
+def test_a_suspect_checkpoint_with_a_good_score_does_not_displace_the_best_sound_one(connect, caplog):
+    with connect(keep_last=1, keep_best="loss") as ckpt:
+        for step, loss, value in ((1, 0.2, 1.0), (2, 0.3, 2.0), (3, 0.4, 3.0), (4, 0.1, math.nan), (5, 9.0, math.nan)):
+            ckpt.save(step, {"bias": torch.tensor([value])}, metrics={"loss": loss}).wait()
+    assert steps(connect()) == [1, 3, 4, 5]
+    caplog.clear()
+    assert [connect(skip_unhealthy=skips).read({"bias": torch.ones(1)}, "best").step for skips in (False, True)] == [
+        4,
+        1,
+    ]
+    assert ("healthy one is step 3" in caplog.text, "skip_unhealthy" in caplog.text) == (True, False)
+
+
+def test_a_state_dicts_bias_may_be_a_mask_but_has_no_nan(connect):
+    saved = connect().save(1, {"attn.bias": torch.tensor([-math.inf]), "norm.bias": torch.tensor([math.nan])})
+    assert saved.wait().findings == ("norm.bias has NaN on rank 0",)
+
+
+def test_to_mark_the_last_healthy_checkpoint_is_worth_a_warning(serve):
+    run_until((sidecar := serve()).client(), 3, bad_from=2, stage="durable")
+    env = {"CKPTD_STORE": sidecar.store}
+    assert "Steps 2 and 3 are suspect: " in cli("verify", "run", env=env).stdout
+    assert "No checkpoint on the line is healthy now" in cli("mark", "run", 1, "suspect", env=env).stderr
+    assert cli("mark", "run", 1, "ok", env=env).stderr == ""
+    assert "Did you mean 'latest~2'?" in cli("show", "run", "latest-2", env=env).stderr
+    assert "`--key model`" in cli("show", "run", "--keys", "model", env=env).stderr

@@ -206,3 +206,15 @@ def test_an_outage_is_not_the_end_and_read_only_keys_are_enough(serve_s3, proxy,
     lifting.start()
     assert steps(following) == [1]
     lifting.join()
+
+
+def test_the_trainer_is_not_warned_of_missing_scores_while_a_follower_is_at_work(serve, caplog):
+    sidecar = serve()
+    trainer, following = sidecar.client(keep_best=ckptd.Best("loss", pending=2)), serve().client().follow()
+    for step in range(1, 8):
+        trainer.save(step, {}).wait()
+    assert "keep_best goes by" not in caplog.text
+    following.close()
+    for step in range(8, 11):
+        trainer.save(step, {}).wait()
+    assert "keep_best goes by" in caplog.text

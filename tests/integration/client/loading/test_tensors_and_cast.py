@@ -22,6 +22,7 @@ def test_tensors_gives_a_state_dicts_names_and_values(ckpt):
     assert_same(dict(ckpt.tensors()), dict(model.state_dict()))
     assert_same(dict(ckpt.tensors(dtype=torch.bfloat16)), dict(copy.deepcopy(model).bfloat16().state_dict()))
     assert_same(dict(ckpt.tensors(1, key="ema")), {"a.0": torch.ones(2)})
+    assert_same(dict(ckpt.tensors(key="model/1")), dict(model[1].state_dict()))
 
 
 def test_tensors_raises_at_the_call_and_never_overflows_in_silence(connect):

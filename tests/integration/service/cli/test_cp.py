@@ -108,7 +108,7 @@ def test_a_copy_that_is_cut_off_misleads_nobody_and_goes_on(source, serve_s3, pr
     assert cli("cp", "run", "--to", there.store, "--store", source.store, env=env).returncode == 1
     outage.lift()
     if cut_at.startswith("commits"):
-        with pytest.raises(ckptd.Corrupt):
+        with pytest.raises(ckptd.Corrupt, match="`ckptd cp` to it was cut off, run that again"):
             there.client().read({})
     else:
         check(there.client(), "latest", 4)
@@ -148,7 +148,13 @@ def test_it_never_mixes_two_runs(source, serve, tmp_path):
     done = cli("cp", "run", "--to", tmp_path / "store", "--store", source.store)
     assert (done.returncode, "is another run" in done.stderr, "--as" in done.stderr) == (1, True, True)
     assert paths_in(tmp_path / "store" / "run" / "data") == before
-    for args, complaint in (([], "the run itself"), (["--to", "s3:bucket"], "--to: "), (["--as", "a/b"], "slash")):
+    for args, complaint in (
+        ([], "the run itself"),
+        (["--to", "s3:bucket"], "--to: "),
+        (["--as", "a/b"], "slash"),
+        (["./backup"], "in the place of a REF"),
+        (["--to", source.run_folder("run")], "inside the run itself"),
+    ):
         assert complaint in cli("cp", "run", *args, "--store", source.store).stderr
 
 
