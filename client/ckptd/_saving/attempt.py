@@ -1,5 +1,6 @@
 """This rank's part in one attempt."""
 
+import math
 import time
 
 from ckptd_proto import text
@@ -74,13 +75,21 @@ class Attempt:
 
     def _warn_of_absentees(self) -> None:
         """Scripts written for files save on rank 0 alone, and would hear nothing of it until they end."""
-        tracker = self.tracker
-        if tracker.wait_for(lambda: tracker.has_been_whole or tracker.closed, _ABSENT_AFTER):
+        tracker, rank = self.tracker, self.group.rank
+
+        def is_moot() -> bool:
+            return tracker.has_been_whole or tracker.closed
+
+        def waiting_for_others() -> list[Progress]:
+            return [one for one in tracker.unsettled[:1] if one.missing_ranks and rank not in one.missing_ranks]
+
+        # The time counts from the sidecar's word that it has this rank's shard, which may itself take longer.
+        tracker.wait_for(lambda: is_moot() or waiting_for_others(), math.inf)
+        if tracker.wait_for(is_moot, _ABSENT_AFTER):
             return
-        for progress in tracker.unsettled[:1]:
-            missing = set(progress.missing_ranks)
+        for progress in waiting_for_others():
             # Of the ranks that have saved, the first speaks.
-            if missing and self.group.rank not in missing and missing.issuperset(range(self.group.rank)):
+            if (missing := set(progress.missing_ranks)).issuperset(range(rank)):
                 log.warning("step %d is no checkpoint so far: %s", progress.checkpoint.step, text.silent(missing))
 
     def await_handover(self, timeout: float) -> None:

@@ -17,7 +17,8 @@ from support.states import assert_same, weights
 
 
 def save_alone(address, run):
-    attempt._ABSENT_AFTER /= 100
+    # Over before the sidecar has answered, as it is for a large first save.
+    attempt._ABSENT_AFTER = 0
     said = []
     logging.getLogger("ckptd").addFilter(lambda record: said.append(record.getMessage()) or True)
     ckpt = ckptd.Checkpointer(run, address=address)
