@@ -184,7 +184,7 @@ def copy(source: History, target: History, only: str | None, on_progress: OnProg
     ids = {only} if only else set(source.durable)
     if not ids:
         raise NotFound(f"run {source.name!r} has no durable checkpoints yet, so there is nothing to copy.")
-    work.left_out = dict.fromkeys(ids & target.listing.deleted, "it has been deleted there")
+    work.left_out = dict.fromkeys(sorted(ids & target.listing.deleted), "it has been deleted there")
     there = sorted(ids & target.durable)
     present = [commit.id for commit in each(functools.partial(find_commit, target.run), there) if commit]
     # The line's newest first, so that a copy that is cut off never has an older one as its latest.
