@@ -144,8 +144,9 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     transformers.logging.disable_progress_bar()
     rows = []
     with serving.sidecar(folder / "store") as sidecar:
-        for case, (framework, layout) in enumerate(CASES):
-            times, size = {}, 0
+        # The first and the last have both trainers, and both ways to shard.
+        for case in (0, len(CASES) - 1) if tiny else range(len(CASES)):
+            (framework, layout), times, size = CASES[case], {}, 0
             for method in ("stock", "ckptd", *["ckptd, overlap"] * ("ZeRO" not in layout)):
                 _measure(case, method, folder, sidecar.address, repeats, tiny)
                 times[method], size = json.loads((folder / "result").read_text())
