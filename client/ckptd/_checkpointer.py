@@ -323,7 +323,7 @@ class Checkpointer:
         session, asked = self._reading(), ref_text(ref)
         found, tree = load(session.run, asked, Wanted.of(keys, rank, keeps_forms), session.restored)
         if found and found.checkpoint:
-            session.note_loaded(found.checkpoint.id, found, deliberate=asked != "latest" or bool(found.passed_over))
+            session.note_loaded(found.checkpoint.id, found, deliberate=found.is_deliberate(asked))
         result: dict[Any, Any] = tree
         return result
 

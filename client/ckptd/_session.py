@@ -259,7 +259,7 @@ class Session:
                 self.restored = choice = Restore(client, request, rendezvous, discovery, self.attempts).fill(state)
                 break
         parent = choice.checkpoint.id if choice.checkpoint else None
-        deliberate = ref != "latest" or request.start_over or bool(choice.passed_over)
+        deliberate = request.start_over or choice.is_deliberate(ref)
         return Agreement(choice, Start(choice.attempt, parent, deliberate), discovery)
 
     def resume(self, agreed: Agreement) -> int:

@@ -154,3 +154,9 @@ def verdict(health: object, reason: object) -> tuple[Literal["ok", "suspect"], s
     if not isinstance(reason, str) or len(reason) > MAX_NOTE_LENGTH:
         raise ValueError(f"the reason must be text of at most {MAX_NOTE_LENGTH} characters.")
     return "ok" if word == "ok" else "suspect", printable(" ".join(reason.split()), MAX_NOTE_LENGTH)
+
+
+def is_at_or_below(path: str, key: str) -> bool:
+    """`key` is a key path as typed. "model/head" also covers "model/head.bias", and an empty one covers all."""
+    key = key.strip().strip("/")
+    return not key or path == key or path.startswith((key + "/", key + "."))

@@ -70,7 +70,7 @@ class PartReader:
         reply = session.run.require(ref, to_read=True, job=session.job.id if group.rank == 0 else None)
         session.run.warn(reply.warnings if group.rank == 0 else ())
         self._choice = Choice.of(reply)
-        self._deliberate = ref != "latest" or bool(reply.passed_over)
+        self._deliberate = self._choice.is_deliberate(ref)
         self.checkpoint_id: str = reply.checkpoint.id
         # Known after `outline`.
         self.has_subclasses = False

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckptd_proto import text
+from ckptd_proto import names, text
 
 from .._checkpointer import Checkpointer
 from .._exceptions import NotFound
@@ -67,12 +67,8 @@ class _Side:
     def __init__(self, reader: Reader, rank: int, key: str, *, allow_pickle: bool) -> None:
         self.reader = reader
         self._builder = MergedTreeBuilder(StoredTree(reader, rank, allow_pickle=allow_pickle))
-        prefix = key.strip().strip("/")
-        self.nodes = {
-            path: node
-            for path, node in self._leaves(self._builder.saved.root())
-            if not prefix or path == prefix or path.startswith((prefix + "/", prefix + "."))
-        }
+        leaves = self._leaves(self._builder.saved.root())
+        self.nodes = {path: node for path, node in leaves if names.is_at_or_below(path, key)}
 
     def _leaves(self, cursor: Cursor) -> Iterator[tuple[str, Node]]:
         """A sequence of plain values counts as one. A tensor subclass is compared by its inner tensors."""

@@ -32,3 +32,7 @@ class Choice:
             reply.passed_over,
             reply.leaves_loop,
         )
+
+    def is_deliberate(self, ref: str) -> bool:
+        """Whether it is anything but the plain latest, given the `ref` that was asked for."""
+        return ref != "latest" or bool(self.passed_over)

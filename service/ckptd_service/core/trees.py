@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ckptd_proto import text
+from ckptd_proto import names, text
 
 from ..errors import Corrupt, NotFound
 from .models import Key
@@ -146,10 +146,7 @@ def _describe(node: Json, table: list[Json]) -> tuple[str, str | None, tuple[int
 
 
 def below(keys: list[Key], prefix: str) -> list[Key]:
-    """Those at or below a key path, as `keys` and `skip` take it."""
-    prefix = prefix.strip().strip("/")
-    inside = prefix + "/", prefix + "."
-    return [key for key in keys if not prefix or key.path == prefix or key.path.startswith(inside)]
+    return [key for key in keys if names.is_at_or_below(key.path, prefix)]
 
 
 def ranks_to_read(world_size: int, rank: int | None) -> range:
