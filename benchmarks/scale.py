@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ckptd_proto.names import CheckpointId
 from ckptd_service.core import records
-from ckptd_service.core.leader import Announce, Began, Begin, Event, Leader, Merge, Settled, Team, Tick
+from ckptd_service.core.events import Announce, Began, Begin, Event, Merge, Settled, Team, Tick
+from ckptd_service.core.leader import Leader
 from ckptd_service.core.messages import Announcement, Commit, Holding, Inventory, Report, Summary
 from ckptd_service.core.records import AttemptRecord, Chunk, Contact, Retention, Shard
 from ckptd_service.errors import NotFound
@@ -51,7 +52,7 @@ class CountingStore(Store):
         into[:] = self.get(key)[offset : offset + len(into)]
         return len(into)
 
-    def list(self, prefix: str) -> dict[str, int]:
+    def list(self, prefix: str, after: str = "") -> dict[str, int]:
         found = {key[len(prefix) :]: len(data) for key, data in self.objects.items() if key.startswith(prefix)}
         self.requests += 1 + len(found) // 1000
         return found
@@ -105,11 +106,10 @@ class Job:
                 self.tell(action.work_out())
             elif isinstance(action, Begin):
                 self.commits.found(action.checkpoint)
-                self.tell(Began(action.checkpoint, self.commits.begin(action.checkpoint)))
+                self.tell(Began(action.checkpoint, self.commits.begin(action.checkpoint, action.base, action.layout)))
             elif isinstance(action, Commit):
                 record = self.commits.commit(action)
-                commits.successor(self.run, self.attempt.id)
-                self.commits.tidy(record.id, (), is_latest=True)
+                self.commits.confirm(record.id, is_latest=True)
                 self.tell(Settled(describe(record)))
 
     def lead(self, event: Event) -> None:

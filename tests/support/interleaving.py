@@ -1,6 +1,8 @@
 """Runs actors against one store in memory, a single store call at a time, in an order that a seed chooses."""
 
+import secrets
 import threading
+import types
 
 from ckptd_service.errors import NotFound, StoreError
 from ckptd_service.stores import Store
@@ -32,8 +34,12 @@ class MemoryStore(Store):
         into[: len(data)] = data
         return len(data)
 
-    def list(self, prefix):
-        return self._gate(lambda: {k[len(prefix) :]: len(v) for k, v in self.objects.items() if k.startswith(prefix)})
+    def list(self, prefix, after=""):
+        def found():
+            wanted = (key for key in self.objects if key.startswith(prefix) and key > prefix + after)
+            return {key[len(prefix) :]: len(self.objects[key]) for key in wanted}
+
+        return self._gate(found)
 
     def folders(self, prefix):
         return sorted({key.split("/")[0] for key in self.list(prefix) if "/" in key})
@@ -55,6 +61,13 @@ class Inline:
 
     def __exit__(self, *error):
         pass
+
+    def submit(self, work):
+        """Work that runs beside other work may end before or after it, by the toss of a coin."""
+        if secrets.token_hex(1) < "8":
+            return types.SimpleNamespace(result=work)
+        result = work()
+        return types.SimpleNamespace(result=lambda: result)
 
     def shutdown(self, **options):
         pass

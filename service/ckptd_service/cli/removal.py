@@ -46,6 +46,8 @@ def _carry_out(
         print(f"Would delete {subject}{_what(removal)}, and free {freed}.")
     else:
         print(f"Deleted {subject}{_what(removal)}, and freed {freed}.")
+    if removal.compacted:
+        print(f"Compacted the run's history, which removed {text.count(removal.compacted, 'small object')}.")
 
 
 def _best(value: str) -> Best:
@@ -67,7 +69,7 @@ def prune(
     store: options.Store = None,
     json: options.Json = False,
 ) -> None:
-    """Apply the run's retention policy, or the --keep options in its place, and clear what crashes left behind."""
+    """Apply the run's retention policy, or the --keep options in its place, and clear what crashes and history left."""
     given = Retention(keep_last=keep_last, keep_every=keep_every, keep_best=_best(keep_best) if keep_best else None)
     history = open_run(store, run)
     if given.keep_best:

@@ -11,7 +11,7 @@ import typer
 from ckptd_proto import names, places, text
 
 from ..core import lineage
-from ..core.jobs import LOOP
+from ..core.jobs import LOOP, times
 from ..core.models import Checkpoint, PastJob, Run
 from ..errors import Corrupt, NotFound
 from ..repository import jobs
@@ -105,7 +105,7 @@ def _remarks(history: History) -> Iterator[str]:
         way_back = f"The newest healthy one is step {names.step_of(healthy)}." if healthy else "None is healthy."
         yield f"The latest, step {latest.step}, is suspect: {'; '.join(latest.findings)}. {way_back}"
     if line and len(failed := jobs.failed_resumes(history, line[0])) >= LOOP:
-        yield f"Step {names.step_of(line[0])} has been resumed {len(failed)} times, and no later step was saved."
+        yield f"Step {names.step_of(line[0])} has been resumed {times(len(failed))}, and no later step was saved."
     if followed := history.run.holds().followed(reversed(line), time.time()):
         yield f"A follower has yet to finish with step {text.listing([names.step_of(id) for id in followed])}."
     # A run that has gone well gets only its table.

@@ -9,6 +9,7 @@ from ckptd_proto.names import CHECKPOINT_PATTERN
 
 _EXPIRING = re.compile(rf"({CHECKPOINT_PATTERN})\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
 _FOLLOW = re.compile(rf"({CHECKPOINT_PATTERN})\.(after|only)\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
+_COMPACTION = re.compile(rf"({CHECKPOINT_PATTERN})\.compaction\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
 _FLUSH = re.compile(rf"({CHECKPOINT_PATTERN})\.flush\.({CHECKPOINT_PATTERN})")
 
 E = TypeVar("E", bound="_Expiring")
@@ -38,6 +39,25 @@ class ReadHold(_Expiring):
 
 class DeleteIntent(_Expiring):
     """Says that a deleter is about to decide on a checkpoint."""
+
+
+class CompactionIntent(NamedTuple):
+    """Says that a compactor is about to write the record that this object holds. That covers no id above `reach`."""
+
+    reach: str
+    expiry: int
+    token: str
+
+    @classmethod
+    def parse(cls, key: str) -> "CompactionIntent | None":
+        match = _COMPACTION.fullmatch(key)
+        return cls(match[1], int(match[2]), match[3]) if match else None
+
+    def __str__(self) -> str:
+        return f"{self.reach}.compaction.{self.expiry}.{self.token}"
+
+
+Intent = DeleteIntent | CompactionIntent
 
 
 class FlushHold(NamedTuple):
@@ -93,6 +113,6 @@ class Holds(NamedTuple):
     def being_read(self, now: float) -> set[str]:
         return {hold.checkpoint for hold in self.readers if hold.expiry > now}
 
-    def bases(self, ended: Container[str]) -> set[str]:
-        """The checkpoints that unfinished flushes build on. `ended` are the committed and the deleted ones."""
-        return {hold.base for hold in self.flushes if hold.holder not in ended and hold.base != hold.holder}
+    def bases(self, unfinished: Container[str]) -> set[str]:
+        """The checkpoints that these flushes build on."""
+        return {hold.base for hold in self.flushes if hold.holder in unfinished and hold.base != hold.holder}

@@ -10,6 +10,8 @@ from .records import Ending
 
 # So many resumes from one step, none of which got further, are a loop.
 LOOP = 3
+# So many of the newest jobs keep their records.
+KEPT = 20
 _NOTHING = "none"
 _START = re.compile(rf"({ATTEMPT_PATTERN})\.([0-9]{{13}})\.({CHECKPOINT_PATTERN}|{_NOTHING})")
 # The first that a job has counts: rank 0 may close in good order after another rank has crashed.
@@ -49,12 +51,25 @@ def ending_of(job: str, keys: Collection[str]) -> Ending | None:
     return next((ending for ending in _BY_WEIGHT if end_name(job, ending) in keys), None)
 
 
+def outdated(keys: Collection[str], kept: Collection[JobStart]) -> list[str]:
+    """The keys of all other jobs. An ending stays if its start may be on its way."""
+    ids = {start.id for start in kept}
+    others = {start.id for start in starts(keys)} - ids
+    oldest = min((start.id[:6] for start in starts(keys)[-KEPT:]), default="")
+    return [key for key in keys if (job := key.partition(".")[0]) in others or (job not in ids and job[:6] < oldest)]
+
+
+def times(count: int) -> str:
+    """How often, in words, for a count of jobs. Older ones may have lost their records."""
+    return f"{'at least ' * (count >= KEPT - 1)}{count} times"
+
+
 def failed_resumes(
     keys: Collection[str], step: int, saved: Iterable[str], is_on_line: Callable[[str], bool]
 ) -> list[JobStart]:
     """The jobs that have resumed from `step` and failed since a later step was last saved.
 
-    `saved` has the ids of all the run's checkpoints, deleted ones too. One that closed or was asked to stop has not
+    `saved` has the newest id of each attempt, even if it is deleted. A job that closed or was asked to stop has not
     failed: it may be an evaluator, a job that had nothing left to do, or one that was preempted.
     """
     from_here = [start for start in starts(keys) if start.parent and step_of(start.parent) == step]

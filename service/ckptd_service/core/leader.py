@@ -10,103 +10,18 @@ from dataclasses import dataclass, field
 from ckptd_proto import text
 from ckptd_proto.names import step_of
 
-from . import layout
-from .messages import Announcement, Commit, Flush, Report, Trouble
+from .events import Action, Announce, Began, Begin, Event, Gone, LookUp, Merge, Merged, Settled, Team, Tick
+from .messages import Announcement, Flush, Layout, Report, Trouble
 from .models import Checkpoint, Problem, Status
-from .records import AttemptRecord, CommitRecord, digest, encode
+from .records import AttemptRecord, CommitRecord
 from .tally import Tally
 
 _VERDICTS_KEPT = 1024
 _DIFFERING_KEPT = 8
-
-
-@dataclass(frozen=True)
-class Team:
-    """The other nodes that hold the attempt's shards, and how many copies of each to wait for."""
-
-    nodes: frozenset[str]
-    replicas: int
-
-
-@dataclass(frozen=True)
-class Gone:
-    """A node has stopped answering, so what only it holds no longer counts."""
-
-    node: str
-
-
-@dataclass(frozen=True)
-class Began:
-    checkpoint: str
-    base: CommitRecord | None
-
-
-@dataclass(frozen=True)
-class Settled:
-    """What the store has made of a checkpoint: it is durable, or has a problem."""
-
-    checkpoint: Checkpoint
-
-
-@dataclass(frozen=True)
-class NotStored:
-    checkpoint: str
-
-
-@dataclass(frozen=True)
-class Merged:
-    """The outcome of a `Merge`."""
-
-    digests: tuple[str, ...]
-    # The layout's digest and bytes, unless no tensor spans ranks.
-    layout: tuple[str, bytes] | None = None
-    error: str | None = None
-
-
-@dataclass(frozen=True)
-class Tick:
-    """Time has passed. Changes too small to announce at once are announced now."""
-
-
-@dataclass(frozen=True)
-class Begin:
-    """Prepare the store for this flush, then answer with `Began` or `Settled`."""
-
-    checkpoint: str
-
-
-@dataclass(frozen=True)
-class LookUp:
-    """See whether an earlier leader committed this, then answer with `Settled` or `NotStored`."""
-
-    checkpoint: str
-
-
-@dataclass(frozen=True)
-class Merge:
-    """Join the ranks' lists of pieces into a layout, then answer with what `work_out` returns."""
-
-    # By rank.
-    digests: tuple[str, ...]
-    lists: tuple[bytes, ...]
-
-    def work_out(self) -> Merged:
-        """It takes seconds for a large job, which is why the leader does not do it itself."""
-        try:
-            record = layout.merge(self.lists)
-            data = encode(record) if record else None
-        except ValueError as error:
-            return Merged(self.digests, error=str(error))
-        return Merged(self.digests, (digest(data), data) if data else None)
-
-
-@dataclass(frozen=True)
-class Announce:
-    """Send each node its `view`."""
-
-
-Event = Report | Team | Gone | Merged | Began | Settled | NotStored | Tick
-Action = Announce | Merge | Begin | LookUp | Commit
+# To build on an earlier flush takes three round trips, so it must spare at least this much.
+_WORTH_A_BASE = 256 << 10
+# So many uploaded checkpoints may wait for their commits before the next upload does too.
+_UPLOADED_AHEAD = 2
 
 
 @dataclass
@@ -117,8 +32,11 @@ class _Pending:
     problem: Problem | None = None
     shown: Checkpoint | None = None
     outdated: bool = True
-    layout: tuple[str, bytes] | None = None
+    layout: Layout | None = None
     began: Began | None = None
+    # The commit, written or not, of the flush that it builds on.
+    base: CommitRecord | None = None
+    is_uploaded: bool = False
     not_stored: bool = False
     asked: set[type] = field(default_factory=set)
 
@@ -148,7 +66,9 @@ class Leader:
         self._merging = False
         self._duplicate: tuple[str, int] | None = None
         self._differing: tuple[str, ...] = ()
+        # The checkpoint that is being uploaded, and the commit of the newest that has been.
         self._flush: str | None = None
+        self._uploaded: CommitRecord | None = None
         self._flush_is_last = False
         self._flush_chosen_at = float("-inf")
         self._news = False
@@ -156,6 +76,10 @@ class Leader:
     @property
     def unsettled(self) -> set[str]:
         return set(self._pending)
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self._draining)
 
     def is_checking(self, id: str) -> bool:
         """Whether the checkpoint has all its shards, and only waits for a `Merge` to be buffered."""
@@ -243,17 +167,37 @@ class Leader:
         for id in sorted(self._pending, key=lambda id: (not self._pending[id].tally.whole, id)):
             actions += self._judge(self._pending[id], refresh)
         self._choose(now)
+        while (pending := self._pending.get(self._flush or "")) and pending.began and pending.tally.is_uploaded:
+            actions.append(commit := pending.tally.commit(pending.layout))
+            pending.is_uploaded = True
+            if self._uploaded is None or self._uploaded.id < commit.checkpoint:
+                self._uploaded = commit.record
+            self._choose(now)
         self._supersede()
         if self._flush:
-            pending = self._pending[self._flush]
-            if pending.began is None:
-                actions += self._once(pending, Begin(self._flush))
-            elif len(pending.tally.uploaded) == self._attempt.world_size and Commit not in pending.asked:
-                actions += self._once(pending, pending.tally.commit(pending.layout))
+            actions += self._prepare_flushes(self._pending[self._flush])
         if self._news:
             self._news = False
             actions.append(Announce())
         return actions
+
+    def _prepare_flushes(self, current: _Pending) -> list[Action]:
+        """Begin the chosen flush, and then the next, so that its round trips pass while this one is uploaded."""
+        uploaded = self._uploaded
+        if current.began is None:
+            return self._begin(current, uploaded.id if uploaded else None)
+        if current.base is None and uploaded and current.began.base == uploaded.id:
+            current.base, self._news = uploaded, True
+        following = next((id for id in self._due() if id > current.tally.id), None)
+        return self._begin(self._pending[following], current.tally.id) if following and not self._draining else []
+
+    def _begin(self, pending: _Pending, base: str | None) -> list[Action]:
+        if Begin in pending.asked:
+            return []
+        tally, layout = pending.tally, pending.layout
+        spared = tally.repeated + (len(layout.data) if layout else 0)
+        is_worth_it = base and base < tally.id and spared >= _WORTH_A_BASE
+        return self._once(pending, Begin(tally.id, base if is_worth_it else None, layout))
 
     @staticmethod
     def _once(pending: _Pending, action: Action) -> list[Action]:
@@ -337,16 +281,25 @@ class Leader:
             if common:
                 self._duplicate = tally.id, min(shards[0].sample[name] for name in common)
 
+    def _owed(self) -> list[str]:
+        return sorted(id for id, pending in self._pending.items() if pending.buffered and not pending.is_uploaded)
+
+    def _due(self) -> list[str]:
+        """Those of them that `persist_every` does not hold back."""
+        return [id for id in self._owed() if self._attempt.persist_every is None or self._pending[id].tally.must_flush]
+
     def _choose(self, now: float) -> None:
-        """Choose the checkpoint to flush next, unless a flush is under way."""
-        owed = sorted(id for id, pending in self._pending.items() if pending.buffered)
+        """Choose the checkpoint to upload next, unless an upload is under way."""
+        owed = self._owed()
         # A drain turns to the newest once only, or a trainer that saves on would keep every flush from ending.
         if self._flush in owed and (self._flush_is_last or not self._draining):
             return
         pace, chosen = self._attempt.persist_every, None
         if owed and self._draining:
             chosen = owed[-1]
-        elif due := [id for id in owed if pace is None or self._pending[id].tally.must_flush]:
+        elif sum(pending.is_uploaded for pending in self._pending.values()) >= _UPLOADED_AHEAD:
+            chosen = None
+        elif due := self._due():
             chosen = due[0]
         elif owed and pace is not None and (self._hurried or now >= self._flush_chosen_at + pace):
             chosen = owed[-1]
@@ -373,7 +326,7 @@ class Leader:
 
     def _supersede(self) -> None:
         for id, pending in list(self._pending.items()):
-            if pending.buffered and id != self._flush and self._is_outdone(pending):
+            if pending.buffered and not pending.is_uploaded and id != self._flush and self._is_outdone(pending):
                 self._pass_over(pending)
 
     def _settle(self, checkpoint: Checkpoint) -> None:
@@ -395,11 +348,11 @@ class Leader:
     def view(self, node: str) -> Announcement:
         checkpoints = {id: pending.shown for id, pending in self._pending.items() if pending.shown}
         flush = None
-        if self._flush and (began := self._pending[self._flush].began) and node in self.reports:
+        if self._flush and self._pending[self._flush].began and node in self.reports:
             tally = self._pending[self._flush].tally
             held = (shard.rank for shard in self.reports[node].shards if shard.checkpoint == tally.id)
             flush = Flush(tally.id, tuple(rank for rank in held if tally.uploader(rank) == node))
-            if base := began.base:
+            if base := self._pending[self._flush].base:
                 flush = Flush(tally.id, flush.ranks, base.id, {rank: base.indexes[rank] for rank in flush.ranks})
         checkpoints |= self.verdicts_for(node)
         return Announcement(checkpoints, flush, self._duplicate, trouble=self._trouble, differing=self._differing)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .models import Checkpoint, Problem, RankStatus
 from .records import (
@@ -49,6 +49,8 @@ class Summary:
     upload: Upload | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     checked: Checked | None = None
+    # How many of its bytes are in chunks that the rank's last shard had too, if that is known.
+    repeated: int | None = None
 
 
 @dataclass(frozen=True)
@@ -125,13 +127,17 @@ class Announcement:
     differing: tuple[str, ...] = ()
 
 
+class Layout(NamedTuple):
+    digest: str
+    data: bytes
+
+
 @dataclass(frozen=True)
 class Commit:
     """What the leader writes to make a checkpoint durable."""
 
     record: CommitRecord
-    # Its digest and its bytes.
-    layout: tuple[str, bytes] | None
+    layout: Layout | None
     tags: tuple[str, ...]
 
     @property

@@ -181,6 +181,7 @@ class Removal(Model):
     deleted: tuple[str, ...] = Field(description="The ids.")
     spared: dict[str, str] = Field(default={}, description="Ids that the policy does not keep, and why each stays.")
     freed_bytes: int = 0
+    compacted: int = Field(default=0, description="How many small objects of past history it has cleared away.")
     dry_run: bool = False
 
 

@@ -15,7 +15,8 @@ from ckptd_proto import limits, names, text
 
 from ..errors import Corrupt, NewerFormat
 
-FORMAT = 1
+# The highest that this release reads. Only what compaction writes has it.
+FORMAT = 2
 RAW = "raw"
 
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
@@ -77,7 +78,7 @@ class Model(pydantic.BaseModel):
 
 
 class Record(Model):
-    format: int = FORMAT
+    format: int = 1
 
 
 class Best(Model):
@@ -319,6 +320,30 @@ class JobEndRecord(Record):
     rank: Count = 0
     # That of its last save.
     step: Count | None = None
+
+
+class CompactionRecord(Record):
+    """Stands for many tombstones, and for the records of old attempts."""
+
+    format: int = 2
+    kind: Literal["compaction"] = "compaction"
+    # Each is the first and the last id of a range within one attempt.
+    deleted: tuple[tuple[CheckpointId, CheckpointId], ...]
+    # An attempt below it is dropped, with all its checkpoints, unless it is among `attempts`.
+    horizon: AttemptId
+    attempts: dict[AttemptId, AttemptRecord]
+    # For a dropped attempt that another continues: the position at which the line goes on.
+    skips: dict[AttemptId, CheckpointId]
+    # The positions at which the line entered each of `attempts`, newest first.
+    line: tuple[CheckpointId, ...]
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> "CompactionRecord":
+        if any(first > last or names.attempt_of(first) != names.attempt_of(last) for first, last in self.deleted):
+            raise ValueError("a range does not lie within one attempt")
+        if any(to >= id for id, to in self.skips.items()) or any(id != kept.id for id, kept in self.attempts.items()):
+            raise ValueError("its attempts do not fit together")
+        return self
 
 
 class ScoresRecord(Record):

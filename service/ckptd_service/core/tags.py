@@ -49,6 +49,12 @@ def current(entries: Iterable[TagEntry], complete: Container[str]) -> dict[str, 
     return {name: entry.target for name, entry in _in_force(entries, complete).items() if entry.target != REMOVED}
 
 
+def overridden(entries: Collection[TagEntry], durable: Container[str]) -> list[TagEntry]:
+    """The entries that come before the one in force."""
+    in_force = _in_force(entries, durable)
+    return [entry for entry in entries if entry < in_force.get(entry.name, entry)]
+
+
 def protected(entries: Collection[TagEntry], durable: Container[str]) -> dict[str, str]:
     """The checkpoints that a tag names, or will name once they are durable, each with one such tag."""
     in_force = _in_force(entries, durable)

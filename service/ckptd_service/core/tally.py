@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from ckptd_proto.names import step_of
 
 from . import health
-from .messages import Commit, Summary
+from .messages import Commit, Layout, Summary
 from .models import Checkpoint, Problem, Status
 from .records import AttemptRecord, CommitRecord
 
@@ -61,6 +61,10 @@ class Tally:
         return len(self.copies) == self.attempt.world_size
 
     @property
+    def is_uploaded(self) -> bool:
+        return len(self.uploaded) == self.attempt.world_size
+
+    @property
     def safe(self) -> bool:
         """Whether every shard has all the copies that were asked for."""
         return len(self._safe) == self.attempt.world_size
@@ -68,6 +72,11 @@ class Tally:
     @property
     def replicated(self) -> bool:
         return self._replicas > 0 and self.safe
+
+    @property
+    def repeated(self) -> int:
+        """How many bytes a flush may be spared by building on the last."""
+        return sum(shard.nbytes if shard.repeated is None else shard.repeated for shard in self.shards())
 
     def uploader(self, rank: int) -> str:
         """The store if it has the shard, else the rank's own node, else one with a copy."""
@@ -106,7 +115,7 @@ class Tally:
             metadata=dict(shards[0].metadata) if 0 in self.copies else {},
         )
 
-    def commit(self, layout: tuple[str, bytes] | None) -> Commit:
+    def commit(self, layout: Layout | None) -> Commit:
         """Once every shard is uploaded."""
         shards = [self.copies[rank][STORE] for rank in range(self.attempt.world_size)]
         uploads = [shard.upload for shard in shards if shard.upload]

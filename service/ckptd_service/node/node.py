@@ -13,7 +13,7 @@ from ..buffer.pool import Buffer
 from ..buffer.recovery import Recovered
 from ..buffer.slot import Slot
 from ..config import Settings, Tls
-from ..core.leader import Tick
+from ..core.events import Tick
 from ..core.lineage import are_twins
 from ..core.models import Checkpoint
 from ..core.records import AttemptRecord, Contact, SealRecord, Shard

@@ -1,24 +1,35 @@
 """Lists a store's runs, and reads their records, each at most once."""
 
 import contextlib
+import functools
 import itertools
 import json
 import sys
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Iterable
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
 from ckptd_proto import names
 
+from ..core.compaction import CompactionName, Deleted
 from ..core.models import Checkpoint, Problem
-from ..core.records import AttemptRecord, CommitRecord, JobEndRecord, JobStartRecord, MetricsRecord, ScoresRecord
+from ..core.records import (
+    AttemptRecord,
+    CommitRecord,
+    CompactionRecord,
+    JobEndRecord,
+    JobStartRecord,
+    MetricsRecord,
+    ScoresRecord,
+)
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NotFound, StoreError
 from ..stores import Store
 from .parallel import each
 from .run import StoredRun
 
+K = TypeVar("K")
 J = TypeVar("J", JobStartRecord, JobEndRecord)
 
 _CACHED_RECORDS = 50_000
@@ -29,15 +40,41 @@ _MANY = 20
 
 @dataclass(frozen=True)
 class Listing:
-    attempts: frozenset[str] = frozenset()
+    # The attempts that have records of their own.
+    attempt_files: frozenset[str] = frozenset()
     # Without the deleted ones.
     commits: frozenset[str] = frozenset()
     tags: frozenset[TagEntry] = frozenset()
     metrics: frozenset[str] = frozenset()
-    deleted: frozenset[str] = frozenset()
+    deleted: Deleted = field(default_factory=Deleted)
     # Deleted checkpoints whose commit is still there.
     unswept: frozenset[str] = frozenset()
     jobs: frozenset[str] = frozenset()
+    is_format_2: bool = False
+
+    @functools.cached_property
+    def attempts(self) -> frozenset[str]:
+        compacted = self.deleted.compacted
+        return frozenset(itertools.filterfalse(compacted.has_dropped, self.attempt_files)).union(compacted.attempts)
+
+
+@dataclass
+class _Cache:
+    """One run's records, each by the name that a listing has for it."""
+
+    attempts: dict[str, AttemptRecord] = field(default_factory=dict)
+    described: dict[str, Checkpoint] = field(default_factory=dict)
+    late: dict[str, MetricsRecord] = field(default_factory=dict)
+    jobs: dict[str, Any] = field(default_factory=dict)
+    compactions: dict[CompactionName, CompactionRecord] = field(default_factory=dict)
+    # The scores that were last asked for, and how many of them the stored cache lacks.
+    scores: tuple[ScoresRecord | None, int] = None, 0
+
+
+def _keep_only(cached: dict[K, Any], listed: Container[K], known_before: Iterable[K]) -> None:
+    for name in known_before:
+        if name not in listed:
+            cached.pop(name, None)
 
 
 def describe(commit: CommitRecord) -> Checkpoint:
@@ -59,19 +96,21 @@ def describe(commit: CommitRecord) -> Checkpoint:
 
 
 class Catalog:
-    """Thread-safe. It caches only what never changes once written."""
+    """Thread-safe. It caches only what never changes once written, and only for as long as the store has it."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._attempts: dict[tuple[str, str], AttemptRecord] = {}
-        self._described: dict[tuple[str, str], Checkpoint] = {}
-        self._late: dict[tuple[str, str], MetricsRecord] = {}
-        self._of_jobs: dict[str, Any] = {}
+        self._caches: dict[str, _Cache] = {}
         # Most saves of a job have the same metadata, which is then kept once.
         self._last_metadata: dict[str, Any] = {}
-        self._metadata_bytes = 0
-        # By run: the scores that were last asked for, and how many of them the stored cache lacks.
-        self._scores: dict[str, tuple[ScoresRecord, int]] = {}
+        # What has been cached since all was last cleared.
+        self._records = self._metadata_bytes = 0
+
+    def _cache(self, name: str, *, adding: int = 0) -> _Cache:
+        self._records += adding
+        if self._records > _CACHED_RECORDS or self._metadata_bytes > _CACHED_METADATA_BYTES:
+            self._caches, self._records, self._metadata_bytes = {}, 0, 0
+        return (self._caches.setdefault if adding else self._caches.get)(name, _Cache())
 
     def run(self, name: str) -> StoredRun:
         return StoredRun(self.store, name)
@@ -98,38 +137,47 @@ class Catalog:
                 return False
             raise
 
-    def listing(self, name: str, *, with_jobs: bool = True) -> Listing:
+    def deleted(self, name: str) -> Deleted:
         run = self.run(name)
+
+        def read(which: CompactionName) -> CompactionRecord:
+            if (found := self._cache(name).compactions.get(which)) is None:
+                found = self._cache(name, adding=1).compactions[which] = run.compaction(which)
+            return found
+
+        return run.deleted(read=read)
+
+    def listing(self, name: str, *, with_jobs: bool = True) -> Listing:
+        run, cache = self.run(name), self._cache(name)
+        # What is cached during the listing may be newer than it.
+        described, late, attempts = list(cache.described), list(cache.late), list(cache.attempts)
         # In this order, a checkpoint that is deleted meanwhile is never dropped without its successor being seen.
-        deleted, commits = run.deleted(), run.commits()
+        deleted, commits = self.deleted(name), run.commits()
         # Attempts and tags are written before the commits that need them, so they are listed after.
-        attempts, tags, metrics = run.attempts(), run.tag_entries(), run.metrics_entries()
-        jobs = run.jobs() if with_jobs else frozenset()
-        return Listing(attempts, commits - deleted, tags, metrics, deleted, commits & deleted, jobs)
+        (files, is_format_2), tags, metrics = run.attempts_and_format(), run.tag_entries(), run.metrics_entries()
+        jobs, unswept = run.jobs() if with_jobs else frozenset(), deleted.among(commits)
+        listing = Listing(files, commits - unswept, tags, metrics, deleted, unswept, jobs, is_format_2)
+        _keep_only(cache.described, listing.commits, described)
+        _keep_only(cache.late, metrics, late)
+        _keep_only(cache.attempts, files, attempts)
+        _keep_only(cache.compactions, deleted.names, list(cache.compactions))
+        if with_jobs:
+            _keep_only(cache.jobs, jobs, list(cache.jobs))
+        return listing
 
     def remember(self, name: str, commit: CommitRecord) -> Checkpoint:
-        if len(self._described) >= _CACHED_RECORDS or self._metadata_bytes > _CACHED_METADATA_BYTES:
-            self.clear()
         checkpoint, last = describe(commit), self._last_metadata
         # As text, since 1, 1.0 and True are equal.
         if (spelt := json.dumps(commit.metadata)) == json.dumps(last):
             checkpoint = checkpoint.model_copy(update={"metadata": last})
         else:
             self._last_metadata, self._metadata_bytes = checkpoint.metadata, self._metadata_bytes + len(spelt)
-        self._attempts[name, commit.attempt.id] = commit.attempt
-        self._described[name, commit.id] = checkpoint
+        cache = self._cache(name, adding=1)
+        cache.attempts[commit.attempt.id], cache.described[commit.id] = commit.attempt, checkpoint
         return checkpoint
 
-    def clear(self) -> None:
-        self._metadata_bytes = 0
-        for cache in (self._described, self._attempts, self._late, self._scores):
-            cache.clear()
-
-    def forget(self, name: str, id: str) -> None:
-        self._described.pop((name, id), None)
-
     def cached(self, name: str, id: str) -> Checkpoint | None:
-        return self._described.get((name, id))
+        return self._cache(name).described.get(id)
 
     def described(self, name: str, id: str) -> Checkpoint:
         try:
@@ -139,43 +187,49 @@ class Catalog:
             return Checkpoint(id=id, step=names.step_of(id), status="failed", problem=problem)
 
     def late_record(self, name: str, entry: str) -> MetricsRecord:
-        """Raises `Corrupt`. One that went with its checkpoint since the listing is empty."""
-        if (found := self._late.get((name, entry))) is None:
-            if len(self._late) >= _CACHED_RECORDS:
-                self._late.clear()
-            try:
-                found = self._late[name, entry] = self.run(name).late_record(entry)
-            except NotFound:
-                return MetricsRecord(metrics={})
+        """Raises `Corrupt` or `NotFound`."""
+        if (found := self._cache(name).late.get(entry)) is None:
+            found = self._cache(name, adding=1).late[entry] = self.run(name).late_record(entry)
         return found
+
+    def late_or_later(self, name: str, entry: str) -> MetricsRecord:
+        """For a record that has gone since the listing, what the checkpoint's later ones say. Raises `Corrupt`."""
+        with contextlib.suppress(NotFound):
+            return self.late_record(name, entry)
+        id, metrics, mark = entry.partition(".")[0], dict[str, float](), None
+        for later in sorted(
+            other for other in self.run(name).metrics_entries() if other > entry and other.startswith(id)
+        ):
+            late = self.late_or_later(name, later)
+            metrics, mark = metrics | late.metrics, late.mark or mark
+        return MetricsRecord(metrics=metrics, mark=mark)
 
     def of_job(self, name: str, kind: type[J], entry: object) -> J | None:
         """`None` if it is damaged or gone. Nothing depends on one, and its key says the most."""
         run = self.run(name)
-        if (found := self._of_jobs.get(key := run.job_key(entry))) is None:
-            if len(self._of_jobs) >= _CACHED_RECORDS // 10:
-                self._of_jobs.clear()
+        if (found := self._cache(name).jobs.get(str(entry))) is None:
             with contextlib.suppress(NotFound, Corrupt):
-                found = self._of_jobs[key] = run.read(kind, key)
+                found = self._cache(name, adding=1).jobs[str(entry)] = run.read(kind, run.job_key(entry))
         return found
 
     def attempt(self, name: str, attempt: str, commits: Collection[str]) -> AttemptRecord:
-        if cached := self._attempts.get((name, attempt)):
+        if cached := self._cache(name).attempts.get(attempt):
             return cached
         try:
-            self._attempts[name, attempt] = record = self.run(name).attempt(attempt)
+            self._cache(name, adding=1).attempts[attempt] = record = self.run(name).attempt(attempt)
             return record
         except (Corrupt, NotFound) as error:
-            for id in commits:
-                if names.attempt_of(id) == attempt and not self.described(name, id).problem:
-                    return self.run(name).commit(id).attempt
+            for id in (id for id in commits if names.attempt_of(id) == attempt):
+                with contextlib.suppress(Corrupt, NotFound):
+                    self.remember(name, commit := self.run(name).commit(id))
+                    return commit.attempt
             raise Corrupt(
                 f"the lineage of run {name!r} is broken: {error} Restore or roll back to a checkpoint by its id."
             ) from None
 
     def scores(self, name: str, metric: str, sources: Collection[str]) -> dict[str, float | None]:
         """A metric in each of these commits and metrics records. Those that are damaged are left out."""
-        last, unsaved = self._scores.get(name, (None, 0))
+        last, unsaved = self._cache(name).scores
         known = dict(last.values) if last and last.metric == metric else {}
         run = self.run(name)
         if sum(source not in known for source in sources) >= _MANY:
@@ -189,16 +243,16 @@ class Catalog:
                     known[source] = checkpoint.metrics.get(metric)
             else:
                 with contextlib.suppress(Corrupt):
-                    known[source] = self.late_record(name, source).metrics.get(metric)
+                    known[source] = self.late_or_later(name, source).metrics.get(metric)
 
         unsaved += len(each(read, [source for source in sources if source not in known]))
         values = {source: known[source] for source in sources if source in known}
-        self._scores[name] = ScoresRecord.model_construct(metric=metric, values=values), unsaved
+        self._cache(name, adding=1).scores = ScoresRecord.model_construct(metric=metric, values=values), unsaved
         return values
 
     def save_scores(self, name: str) -> None:
         """Spare the next process the reading that `scores` has done, if that was much."""
-        record, unsaved = self._scores.get(name, (None, 0))
+        record, unsaved = self._cache(name).scores
         if record and min(unsaved, len(record.values)) >= _MANY:
             self.run(name).write(self.run(name).scores_key, record)
-            self._scores[name] = record, 0
+            self._cache(name).scores = record, 0

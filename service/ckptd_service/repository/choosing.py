@@ -7,15 +7,12 @@ from dataclasses import dataclass, field
 
 from ckptd_proto.names import step_of
 
-from ..core.jobs import LOOP, starts
+from ..core.jobs import LOOP, starts, times
 from ..core.models import Checkpoint
 from ..core.records import Best
 from ..errors import Corrupt, NotFound
 from . import jobs, refs
 from .history import History
-
-# So many of the last jobs are asked whether they have gone back already.
-_JOBS_READ = 200
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,7 @@ def _look_for_loop(history: History, wish: Wish, id: str, chosen: Chosen) -> Non
         return
     step, (last,) = step_of(id), jobs.describe(history, failed[-1:])
     said = (
-        f"run {history.name!r} has been resumed from step {step} {len(failed)} times, and no later step was saved. "
+        f"run {history.name!r} has been resumed from step {step} {times(len(failed))}, and no later step was saved. "
         f"The last job {jobs.outcome(last) if last.ending else 'vanished'}."
     )
     earlier = [other for other in history.complete.difference(wish.damaged) if step_of(other) < step]
@@ -102,7 +99,7 @@ def _look_for_loop(history: History, wish: Wish, id: str, chosen: Chosen) -> Non
 
 def _has_gone_back(history: History, step: int, but: str) -> bool:
     """A job that went back and was stopped before it could save has not tried anything."""
-    for job in jobs.describe(history, starts(history.listing.jobs)[-_JOBS_READ:]):
+    for job in jobs.describe(history, starts(history.listing.jobs)):
         has_tried = job.ending not in ("stopped", "closed") or job.last_step is not None
         is_here = job.instead_of and (job.resumed_step or 0) <= step <= step_of(job.instead_of)
         if job.id != but and has_tried and is_here:

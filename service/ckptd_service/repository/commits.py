@@ -1,18 +1,22 @@
 """The leader's writes: the attempt's record, and the hold and the commit around each flush."""
 
 import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from ckptd_proto.names import attempt_of
 
 from ..core.holds import FlushHold
 from ..core.lineage import earlier_twin
-from ..core.messages import Commit
+from ..core.messages import Commit, Layout
 from ..core.records import AttemptRecord, CommitRecord
 from ..core.tags import TagEntry
 from ..errors import Corrupt, Deleted, NotFound, StoreError
 from ..stores import Body
 from . import holds
-from .parallel import each
+from .parallel import both, each
 from .run import StoredRun, owner_of
 
 
@@ -36,8 +40,38 @@ def hold_for_upload(run: StoredRun, id: str) -> None:
         raise holds.deleted(run, id)
 
 
+def drop_older_tags(run: StoredRun, id: str, tags: tuple[str, ...]) -> None:
+    """Once the checkpoint is durable, remove the entries that its tags override. A failure here is harmless."""
+    if tags:
+        older = (e for e in run.tag_entries() if e.name in tags and e < TagEntry.of_save(e.name, id))
+        run.store.delete([run.tag_key(entry) for entry in older])
+
+
+@dataclass
+class _Flush:
+    holds: set[FlushHold] = field(default_factory=set)
+    # As OWNER/DIGEST, once the store has it.
+    layout: str | None = None
+    # Whether no later flush can use an earlier object without this one using it too.
+    in_order: bool = False
+    is_committed: bool = False
+
+
+@dataclass
+class Confirmed:
+    """What a leader learns as it makes sure of a commit."""
+
+    # The attempt that fences this one.
+    successor: str | None = None
+    # A failure of the steps that the checkpoint does not depend on.
+    trouble: StoreError | None = None
+
+
 class Commits:
-    """One leader's commits to one attempt, made one at a time. An `adopted` attempt had another leader."""
+    """One leader's commits to one attempt. An `adopted` attempt had another leader.
+
+    One thread may begin flushes while another commits earlier ones.
+    """
 
     def __init__(self, run: StoredRun, attempt: AttemptRecord, *, adopted: bool = False) -> None:
         self._run = run
@@ -47,9 +81,11 @@ class Commits:
         # The newest flush that an earlier leader began, and the newest that this one did.
         self._inherited: str | None = None
         self._newest = ""
-        self._base: CommitRecord | None = None
-        self._bases: dict[str, CommitRecord | None] = {}
-        self._holds: dict[str, set[FlushHold]] = {}
+        # The newest commit that is marked as in order. No flush may build on an earlier one.
+        self._floor = ""
+        # The flushes that are not committed, and that one.
+        self._flushes: dict[str, _Flush] = {}
+        self._lock = threading.Lock()
 
     def register(self) -> str | None:
         """Write the attempt's record, which from then on keeps its parent from deletion.
@@ -75,11 +111,15 @@ class Commits:
             self._run.write(self._run.attempt_key(self._attempt.id), self._attempt)
             self._registered = True
 
+    def _flush(self, id: str) -> _Flush:
+        with self._lock:
+            return self._flushes.setdefault(id, _Flush())
+
     def _is_redone(self, id: str) -> bool:
         if self._inherited is None:
             found = [hold for hold in self._run.holds().flushes if attempt_of(hold.holder) == self._attempt.id]
             for hold in found:
-                self._holds.setdefault(hold.holder, set()).add(hold)
+                self._flush(hold.holder).holds.add(hold)
             committed = (id for id in self._run.commits() if attempt_of(id) == self._attempt.id)
             self._inherited = max([*(hold.holder for hold in found), *committed], default="")
         return self._adopted or id <= self._inherited
@@ -89,38 +129,50 @@ class Commits:
         if not self._is_redone(id):
             return None
         commit = find_commit(self._run, id)
-        holds.check(self._run, [id])
+        holds.check(self._run, id)
         return commit
 
-    def begin(self, id: str) -> CommitRecord | None:
-        """Start a flush, and return its base if it has one."""
-        run = self._run
-        self._newest = max(id, self._newest)
-        base = self._base if self._base and self._base.id < id else None
-        self._hold(FlushHold(base.id if base else id, id))
-        if base:
-            try:
-                holds.check(run, [base.id], patient=False)
-                run.commit(base.id)
-            except (NotFound, Corrupt, holds.Contested):
-                base = None
-        self._bases[id] = base
+    def begin(self, id: str, base: str | None, layout: Layout | None) -> str | None:
+        """Start a flush, and place its layout. Returns `base` if it may build on that, which need not be committed."""
+        run, flush, is_redone = self._run, self._flush(id), self._is_redone(id)
+        with self._lock:
+            flush.in_order, self._newest = not is_redone and id >= self._newest, max(id, self._newest)
+            earlier = self._flushes.get(base or "")
+            if not (base and earlier and earlier.in_order and self._floor <= base < id):
+                base = earlier = None
+            for other, passed_over in self._flushes.items():
+                passed_over.in_order &= not (base and base < other < id)
+        flush.holds.add(hold := FlushHold(base or id, id))
+        if base is None or earlier is None:
+            _, flush.layout = both(lambda: run.touch(run.hold_key(hold)), lambda: self._put_layout(id, layout))
+            return None
+        run.touch(run.hold_key(hold))
+        try:
+            check = functools.partial(holds.check, run, base, patient=False)
+            _, flush.layout = both(check, functools.partial(self._inherit_layout, base, earlier, layout))
+        except (NotFound, Corrupt, holds.Contested):
+            base = flush.layout = None
+        flush.layout = flush.layout or self._put_layout(id, layout)
         return base
 
-    def _hold(self, hold: FlushHold) -> None:
-        self._holds.setdefault(hold.holder, set()).add(hold)
-        self._run.touch(self._run.hold_key(hold))
+    def _put_layout(self, id: str, layout: Layout | None) -> str | None:
+        if layout is None:
+            return None
+        self._run.store.put(self._run.layout_key(name := f"{id}/{layout.digest}"), Body.of(layout.data))
+        return name
 
-    def _place_layout(self, id: str, digest: str, data: bytes) -> str:
-        if (base := self._bases.get(id)) and base.layout and base.layout.endswith(digest):
+    def _inherit_layout(self, base: str, earlier: _Flush, layout: Layout | None) -> str | None:
+        """The base's layout, if it will do. Raises if the base's commit is damaged, as that protects what it uses."""
+        if earlier.is_committed:
+            self._run.commit(base)
+        if layout and earlier.layout and earlier.layout.endswith(layout.digest):
             # Reading it back keeps a damaged layout from passing to every later checkpoint.
             with contextlib.suppress(Corrupt):
-                self._run.layout(base.layout)
-                return base.layout
-        self._run.store.put(self._run.layout_key(f"{id}/{digest}"), Body.of(data))
-        return f"{id}/{digest}"
+                self._run.check_layout_bytes(earlier.layout)
+                return earlier.layout
+        return None
 
-    def _used_by_rivals(self, record: CommitRecord) -> set[str]:
+    def _used_by_rivals(self, record: CommitRecord, layout: Layout | None) -> set[str]:
         """What an earlier leader's version of this commit would use, as its write may still land."""
         run, used = self._run, set()
 
@@ -132,39 +184,61 @@ class Commits:
         indexes = {(found.rank, found.digest) for found in run.data(record.id) if found.rank is not None}
         for names in each(packs, indexes.difference(enumerate(record.indexes))):
             used.update(names)
-        for hold in self._holds.get(record.id, ()):
-            if (base := find_commit(run, hold.base)) and base.layout:
-                used.add(base.layout)
-        return used
+        return used | self._layouts_below(record.id, layout.digest) if layout else used
+
+    def _layouts_below(self, id: str, digest: str) -> set[str]:
+        """The names under which a flush may have had this layout from its bases."""
+        names = set()
+        for base in {hold.base for hold in self._flush(id).holds} - {id}:
+            commit = find_commit(self._run, base)
+            names |= {f"{base}/{digest}", *(commit.older_packs if commit else self._layouts_below(base, digest))}
+        return {name for name in names if name.endswith(digest)}
 
     def commit(self, commit: Commit) -> CommitRecord:
-        """Write the layout, the tags and, last, the commit. Raises `Deleted`."""
+        """Write the tags and then the commit. It is durable only once `confirm` has returned."""
         run, record, id = self._run, commit.record, commit.record.id
-        redone = self._is_redone(id)
-        layout = self._place_layout(id, *commit.layout) if commit.layout else None
-        used = {*record.older_packs, *filter(None, [layout]), *(self._used_by_rivals(record) if redone else ())}
+        flush, rivals = self._flush(id), self._used_by_rivals(record, commit.layout) if self._is_redone(id) else ()
+        layout = flush.layout or self._put_layout(id, commit.layout)
+        used = {*record.older_packs, *filter(None, [layout]), *rivals}
         older = tuple(sorted(name for name in used if owner_of(name) != id))
-        in_order = not redone and id == self._newest
-        record = record.model_copy(update={"layout": layout, "older_packs": older, "in_order": in_order})
-        for name in commit.tags:
-            run.stamp(run.tag_key(TagEntry.of_save(name, id)))
+        with self._lock:
+            self._floor = max(self._floor, id) if flush.in_order else self._floor
+            record = record.model_copy(update={"layout": layout, "older_packs": older, "in_order": flush.in_order})
+        each(lambda name: run.stamp(run.tag_key(TagEntry.of_save(name, id))), commit.tags)
         run.write(run.commit_key(id), record)
-        # A flush that has lost its base may have lost the whole run, with the attempt's record.
-        self._registered &= self._base is None or self._bases.get(id) is not None
         self._write_attempt()
-        # A concurrent prune may have deleted this upload, so check again.
-        holds.check(run, [id])
-        if in_order:
-            self._base = record
         return record
 
-    def tidy(self, id: str, tags: tuple[str, ...], *, is_latest: bool) -> None:
-        """Drop the flush's holds and outdated tag entries, and update the hint. A failure here is harmless."""
-        run = self._run
-        self._bases.pop(id, None)
-        keys = [run.hold_key(hold) for hold in self._holds.pop(id, ())]
-        if is_latest:
-            run.set_hint(id)
-        for name in tags:
-            keys += [run.tag_key(entry) for entry in run.tag_entries(name) if entry < TagEntry.of_save(name, id)]
-        run.store.delete(keys)
+    def confirm(self, id: str, *, is_latest: bool) -> Confirmed:
+        """Make sure that no prune has deleted the upload, and meanwhile tidy up after it. Raises `Deleted`."""
+        run, flush, done = self._run, self._flush(id), Confirmed()
+
+        def unless_it_fails(step: Callable[[], None]) -> None:
+            try:
+                step()
+            except StoreError as error:
+                done.trouble = error
+
+        def look_for_successor() -> None:
+            attempts = run.attempts()
+            done.successor = max((other for other in attempts if other > self._attempt.id), default=None)
+            # The run may have been removed under its job.
+            if not (done.successor or self._attempt.id in attempts):
+                run.write(run.attempt_key(self._attempt.id), self._attempt)
+
+        def tidy() -> None:
+            steps = [lambda: run.store.delete([run.hold_key(hold) for hold in flush.holds])]
+            if is_latest and not (done.successor or done.trouble):
+                steps.append(lambda: run.set_hint(id))
+            each(unless_it_fails, steps)
+
+        # These are the two steps of `holds.check`.
+        is_contested, _ = both(lambda: holds.contested_until(run, id), lambda: unless_it_fails(look_for_successor))
+        if is_contested:
+            holds.check(run, id)
+        if both(lambda: run.is_deleted(id), tidy)[0]:
+            raise holds.deleted(run, id)
+        with self._lock:
+            flush.is_committed = True
+            self._flushes = {at: one for at, one in self._flushes.items() if not one.is_committed or at == self._floor}
+        return done

@@ -9,6 +9,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
+from ckptd_proto.names import attempt_of
+
 from ..core import lineage, records
 from ..core.models import Copied
 from ..core.records import CommitRecord, IndexRecord, Pack, StoredChunk
@@ -27,8 +29,8 @@ OnProgress = Callable[[int, int], None]
 
 def _check_target(source: History, target: History) -> None:
     """Two histories under one name would mix: a launch of either could become the latest."""
-    if foreign := target.attempts - source.attempts:
-        is_related = bool(target.attempts & source.attempts)
+    is_related, compacted = bool(target.attempts & source.attempts), source.listing.deleted.compacted
+    if foreign := [a for a in target.attempts - source.attempts if not (is_related and compacted.has_dropped(a))]:
         what = f"has gone on by itself, in attempt {max(foreign)}" if is_related else "is another run"
         raise Protected(
             f"run {target.name!r} in {target.catalog.store.url} {what}, so nothing was copied. "
@@ -93,11 +95,16 @@ class _Copy:
 
         def copy(attempt: str) -> None:
             # A commit has a copy of a record that is damaged.
-            data = records.encode(source.attempt(attempt))
+            record = source.attempt(attempt)
+            if record.parent and attempt_of(record.parent) not in self._target.attempts:
+                # The source may have dropped that attempt, and then neither store has its record.
+                record = record.model_copy(update={"parent": source.parent(attempt)})
+            data = records.encode(record)
             for key in self._to.attempt_keys(attempt):
                 self._put(key, data)
 
-        each(copy, wanted - self._target.listing.attempts)
+        there = self._target.listing
+        each(copy, [attempt for attempt in wanted - there.attempts if not there.deleted.compacted.has_dropped(attempt)])
 
     def checkpoint(self, id: str) -> None:
         try:
@@ -132,7 +139,7 @@ class _Copy:
             self._copy_record(self._from.commit_key(id))
             self._owners.update(map(owner_of, commit.older_packs))
         # A prune there may have taken the unfinished copy for what a crash left.
-        holds.check(self._to, [id])
+        holds.check(self._to, id)
 
     def _commit_alone(self, commit: CommitRecord, indexes: Collection[IndexRecord], size: int) -> None:
         def put(index: IndexRecord) -> str:
@@ -152,7 +159,15 @@ class _Copy:
         self._put(self._to.commit_key(commit.id), records.encode(commit.model_copy(update=changes)))
 
     def late_records(self, id: str) -> None:
-        for entry in self._source.late_entries.get(id, ()):
+        entries: Iterable[str] = self._source.late_entries.get(id, ())
+        try:
+            self._copy_late(entries)
+        except NotFound:
+            # A newer record has replaced it since the listing.
+            self._copy_late(entry for entry in self._from.metrics_entries() if entry.startswith(id))
+
+    def _copy_late(self, entries: Iterable[str]) -> None:
+        for entry in entries:
             if entry not in self._target.listing.metrics:
                 self._copy_record(self._from.metrics_key(entry))
 
@@ -164,7 +179,8 @@ class _Copy:
             before = self._target.listing.commits
             for commit in filter(None, each(functools.partial(find_commit, self._to), before)):
                 self._owners.update(map(owner_of, commit.older_packs))
-            gone = (self._owners & self._from.deleted()) - before - set(ids) - self._target.listing.deleted
+            gone = self._from.deleted().among(self._owners) - before - set(ids)
+            gone -= self._target.listing.deleted.among(gone)
             each(lambda id: self._to.touch(self._to.tombstone_key(id)), gone)
             for name in source.listing.jobs - self._target.listing.jobs:
                 with contextlib.suppress(Corrupt, NotFound):
@@ -184,7 +200,7 @@ def copy(source: History, target: History, only: str | None, on_progress: OnProg
     ids = {only} if only else set(source.durable)
     if not ids:
         raise NotFound(f"run {source.name!r} has no durable checkpoints yet, so there is nothing to copy.")
-    work.left_out = dict.fromkeys(sorted(ids & target.listing.deleted), "it has been deleted there")
+    work.left_out = dict.fromkeys(sorted(target.listing.deleted.among(ids)), "it has been deleted there")
     there = sorted(ids & target.durable)
     present = [commit.id for commit in each(functools.partial(find_commit, target.run), there) if commit]
     # The line's newest first, so that a copy that is cut off never has an older one as its latest.

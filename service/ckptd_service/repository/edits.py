@@ -54,6 +54,21 @@ def _add_late(history: History, id: str, late: MetricsRecord) -> None:
     with holds.held(history.run, id):
         key = history.run.metrics_key(f"{id}.{sequence:06d}.{secrets.token_hex(4)}")
         history.run.write(key, late)
+    with contextlib.suppress(StoreError):
+        history.run.store.delete(overridden_late(history, id, late))
+
+
+def overridden_late(history: History, id: str, newest: MetricsRecord | None = None) -> list[str]:
+    """The keys of a checkpoint's metrics records of which later ones, and `newest`, leave nothing in force."""
+    given, is_marked = (set(newest.metrics), newest.mark is not None) if newest else (set(), False)
+    keys = []
+    for entry in reversed(history.late_entries.get(id, ())):
+        with contextlib.suppress(Corrupt, NotFound):
+            late = history.catalog.late_record(history.name, entry)
+            if given >= late.metrics.keys() and (is_marked or late.mark is None):
+                keys.append(history.run.metrics_key(entry))
+            given, is_marked = given | late.metrics.keys(), is_marked or late.mark is not None
+    return keys
 
 
 def rollback(history: History, id: str) -> AttemptRecord:

@@ -6,7 +6,7 @@ from ..core.models import Removal
 from ..errors import Protected
 from .catalog import Catalog
 from .parallel import each
-from .prune import View
+from .view import View
 
 
 def erase(catalog: Catalog, name: str, *, dry_run: bool, force: bool) -> Removal:
@@ -20,7 +20,7 @@ def erase(catalog: Catalog, name: str, *, dry_run: bool, force: bool) -> Removal
         )
     objects = [item for found in each(run.data, view.strays) for item in found]
     if not dry_run:
-        latest = next(view.history.line(listing.commits), None)
+        latest, deleted = next(view.history.line(listing.commits), None), listing.deleted
         # If this is cut off, what is still listed restores, and `latest` has not gone back.
         for keys in (
             [run.hint_key, run.scores_key],
@@ -30,8 +30,10 @@ def erase(catalog: Catalog, name: str, *, dry_run: bool, force: bool) -> Removal
             [*map(run.tag_key, listing.tags), *map(run.metrics_key, listing.metrics)],
             [*map(run.hold_key, view.holds.expiring), *map(run.hold_key, view.holds.flushes)],
             [*map(run.intent_key, run.intents()), *map(run.job_key, run.jobs())],
-            [run.tombstone_key(id) for id in listing.deleted],
-            [key for attempt in listing.attempts for key in run.attempt_keys(attempt)],
+            [run.format_2_key],
+            [run.tombstone_key(id) for id in deleted.tombstones],
+            [key for name in deleted.names | deleted.damaged for key in run.compaction_keys(name)],
+            [key for attempt in listing.attempt_files for key in run.attempt_keys(attempt)],
         ):
             run.store.delete(keys)
         run.store.discard_partial(f"{name}/")

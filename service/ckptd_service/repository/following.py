@@ -1,7 +1,6 @@
 """What a follower gets next, and the hold that keeps retention off what it has not finished with."""
 
 import contextlib
-import time
 from dataclasses import dataclass
 
 from ckptd_proto import names
@@ -57,7 +56,7 @@ def waiting(history: History, position: Position, *, buffered: bool, skip_unheal
 def move_hold(run: StoredRun, follower: str, old: FollowHold | None, held: tuple[str, str] | None) -> FollowHold | None:
     """Replace `old`. Without one, it replaces any that an earlier sidecar has left for this follower."""
     stale = [old] if old else [hold for hold in run.holds().followers if hold.follower == follower]
-    new = FollowHold(*held, int(time.time()) + holds.HOLD_SECONDS, follower) if held else None
+    new = FollowHold(*held, holds.expiry(), follower) if held else None
     # The new key sorts after the old one, so a listing that is under way sees at least one of them.
     if new:
         run.touch(run.hold_key(new))

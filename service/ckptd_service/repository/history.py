@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from ckptd_proto import names
 
 from ..core import health, lineage, tags
+from ..core.compaction import Compacted
 from ..core.models import Checkpoint, Problem, Run, Status
 from ..core.records import AttemptRecord, Best, Retention
 from ..core.tags import TagEntry
@@ -59,6 +60,7 @@ class History:
         travelling = {TagEntry.of_save(tag, id) for id, c in self.local.items() for tag in c.tags}
         self.tag_entries = listing.tags | travelling
         self.tags = tags.current(self.tag_entries, self.complete)
+        self._compacted: Compacted = listing.deleted.compacted
         self._lock = threading.Lock()
         self._unwalked: Iterator[tuple[str, str]] | None = self.stretches()
         self._ends: dict[str, str] = {}
@@ -79,7 +81,16 @@ class History:
         return {*self.complete, *self.local}
 
     def attempt(self, attempt: str) -> AttemptRecord:
-        return self.unflushed.attempts.get(attempt) or self.catalog.attempt(self.name, attempt, self.listing.commits)
+        if found := self.unflushed.attempts.get(attempt) or self._compacted.record_of(attempt):
+            return found
+        try:
+            return self.catalog.attempt(self.name, attempt, self.listing.commits)
+        except Corrupt:
+            # A compaction may have replaced its record since the listing.
+            self._compacted = self.catalog.deleted(self.name).compacted
+            if found := self._compacted.record_of(attempt):
+                return found
+            raise
 
     def next_attempt(self) -> str:
         """An id that any attempt or rollback written after this listing can fence."""
@@ -87,7 +98,9 @@ class History:
         return lineage.above(id, self.unflushed.rival)
 
     def parent(self, attempt: str) -> str | None:
-        return self.attempt(attempt).parent
+        """The position that the attempt continues, or the nearest before it whose attempt is still known."""
+        parent = self.attempt(attempt).parent
+        return self._compacted.onward(parent)
 
     def stretches(self) -> Iterator[tuple[str, str]]:
         return lineage.stretches(self.attempts, self.complete, self.parent)
@@ -147,14 +160,15 @@ class History:
             )
         # A flush's hold comes before its data and goes after its commit, so they are listed in that order.
         run, again = self.run, "To begin the run again, pass start_over=True."
-        owners = run.data_owners() - self.listing.deleted
+        owners, deleted = run.data_owners(), self.listing.deleted
+        owners -= deleted.among(owners)
         owners -= {hold.holder for hold in run.holds().flushes} if owners else set()
         indexed = (id for id in sorted(owners, reverse=True) if any(item.rank is not None for item in run.data(id)))
         for id in itertools.chain(filter(None, [run.hint()]), indexed):
             if problem := self._lacks_commit(id):
                 raise Corrupt(f"{problem.message} If a `ckptd cp` to it was cut off, run that again. {again}")
-        if self.listing.deleted:
-            raise Corrupt(f"{self._lacks_successor(max(self.listing.deleted)).message} {again}")
+        if deleted.named or deleted.names or self.listing.is_format_2:
+            raise Corrupt(f"{self._lacks_successor(max(deleted.named, default='')).message} {again}")
 
     def _lacks_commit(self, id: str) -> Problem | None:
         """For a checkpoint that seems to have had one. It may have been committed or deleted since the listing."""
@@ -163,10 +177,17 @@ class History:
             return None
         return Problem(error=Corrupt.kind, message=f"{run.store.name(key)} is missing, though the run once had it.")
 
+    def witness(self, id: str) -> str:
+        """The key of the object that says that a checkpoint was deleted."""
+        deleted = self.listing.deleted
+        if id in deleted.tombstones:
+            return self.run.tombstone_key(id)
+        return self.run.compaction_keys(max(deleted.names))[0] if deleted.names else self.run.format_2_key
+
     def _lacks_successor(self, id: str) -> Problem:
         """The damage that a tombstone shows when no newer checkpoint is left, as one is deleted only for a newer."""
         message = (
-            f"{self.run.store.name(self.run.tombstone_key(id))} shows that the run had newer checkpoints, and their "
+            f"{self.run.store.name(self.witness(id))} shows that the run had newer checkpoints, and their "
             "commits are missing. If a backup was copied over the run, copy it into an empty folder instead."
         )
         return Problem(error=Corrupt.kind, message=message)
@@ -176,7 +197,7 @@ class History:
         suspects = {id: c.problem for id, c in self.local.items() if c.problem and c.problem.error == Corrupt.kind}
         if not self.stale:
             # A reader that has passed over a damaged checkpoint has found the successor.
-            deleted = max(self.listing.deleted, default=None) if self.complete.isdisjoint(skip) else None
+            deleted = max(self.listing.deleted.named, default=None) if self.complete.isdisjoint(skip) else None
             if deleted and names.attempt_of(deleted) in self.attempts:
                 suspects[deleted] = self._lacks_successor(deleted)
             hint = self.run.hint()
@@ -256,7 +277,7 @@ class History:
             metrics, mark = dict(found.metrics), None
             for entry in self.late_entries[id]:
                 try:
-                    late = self.catalog.late_record(self.name, entry)
+                    late = self.catalog.late_or_later(self.name, entry)
                     metrics, mark = metrics | late.metrics, late.mark or mark
                 except Corrupt as error:
                     changes["problem"] = found.problem or Problem(error=error.kind, message=str(error))

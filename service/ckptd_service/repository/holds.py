@@ -4,28 +4,33 @@ A deleter does the same from the other side, so at least one of the two sees the
 """
 
 import contextlib
+import itertools
 import secrets
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from ckptd_proto.names import step_of
 
+from ..core.compaction import Compacted
 from ..core.holds import DeleteIntent, ReadHold
-from ..errors import Deleted, StoreError
+from ..core.records import CompactionRecord
+from ..errors import Corrupt, Deleted, NotFound, StoreError
 from .run import StoredRun
 
 HOLD_SECONDS = 900
+# For a deleter. It is far below the life of an intent, so that clocks may differ and requests be slow.
+DECIDE_WITHIN = 120.0
 # A deleter decides within a few requests. One whose intent stays longer has probably crashed.
 _LOOKS = 8
 _FIRST_PAUSE = 0.025
 
 
 class Contested(StoreError):
-    def __init__(self, run: StoredRun, intent: DeleteIntent) -> None:
-        minutes = max(1, round((intent.expiry - time.time()) / 60))
+    def __init__(self, run: StoredRun, id: str, until: float) -> None:
+        minutes = max(1, round((until - time.time()) / 60))
         super().__init__(
-            f"step {step_of(intent.checkpoint)} of run {run.name!r} is about to be deleted, or its deleter has "
+            f"step {step_of(id)} of run {run.name!r} is about to be deleted, or its deleter has "
             f"crashed. In that case try again in {minutes} min.",
             "unreachable",
         )
@@ -35,26 +40,47 @@ def deleted(run: StoredRun, id: str) -> Deleted:
     return Deleted(f"step {step_of(id)} of run {run.name!r} has been deleted. `ckptd ls {run.name}` lists the rest.")
 
 
+def expiry() -> int:
+    return int(time.time()) + HOLD_SECONDS
+
+
 def new_hold(checkpoint: str) -> ReadHold:
-    return ReadHold(checkpoint, int(time.time()) + HOLD_SECONDS, secrets.token_hex(4))
+    return ReadHold(checkpoint, expiry(), secrets.token_hex(4))
 
 
 def new_intent(checkpoint: str) -> DeleteIntent:
-    return DeleteIntent(checkpoint, int(time.time()) + HOLD_SECONDS, secrets.token_hex(4))
+    return DeleteIntent(checkpoint, expiry(), secrets.token_hex(4))
 
 
-def check(run: StoredRun, ids: Collection[str], *, patient: bool = True) -> None:
-    """Wait until no deleter is considering these. Raises `Deleted`, or `Contested` if one never decides."""
-    for look in range(_LOOKS if patient else 1):
-        time.sleep(_FIRST_PAUSE * (2**look - 1))
-        intent = next((n for n in run.intents() if n.checkpoint in ids and n.expiry > time.time()), None)
+def contested_until(run: StoredRun, id: str) -> float | None:
+    """When the intent lapses, if a deleter or a compactor is considering this checkpoint."""
+    for intent in (intent for intent in run.intents() if intent.expiry > time.time()):
+        if isinstance(intent, DeleteIntent):
+            if intent.checkpoint == id:
+                return intent.expiry
+        elif intent.reach >= id:
+            try:
+                if Compacted([run.read(CompactionRecord, run.intent_key(intent))]).covers(id):
+                    return intent.expiry
+            except NotFound:
+                continue
+            except Corrupt:
+                return intent.expiry
+    return None
+
+
+def check(run: StoredRun, id: str, *, patient: bool = True) -> None:
+    """Wait until no deleter is considering it. Raises `Deleted`, or `Contested` if one never decides."""
+    for look in itertools.count():
+        until = contested_until(run, id)
         # The tombstone is written before the intent goes, so it is looked for after.
-        for id in ids:
-            if run.is_deleted(id):
-                raise deleted(run, id)
-        if intent is None:
+        if run.is_deleted(id):
+            raise deleted(run, id)
+        if until is None:
             return
-    raise Contested(run, intent or new_intent(min(ids)))
+        if not patient or look + 1 == _LOOKS:
+            raise Contested(run, id, until)
+        time.sleep(_FIRST_PAUSE * (2 ** (look + 1) - 1))
 
 
 def release(run: StoredRun, hold: ReadHold) -> None:
@@ -69,7 +95,7 @@ def held(run: StoredRun, id: str) -> Iterator[None]:
     hold = new_hold(id)
     run.touch(run.hold_key(hold))
     try:
-        check(run, [id])
+        check(run, id)
         yield
     finally:
         release(run, hold)
@@ -86,7 +112,7 @@ def hold_for_reading(run: StoredRun, id: str) -> ReadHold | None:
         return None
     try:
         with contextlib.suppress(Contested):
-            check(run, [id])
+            check(run, id)
     except BaseException:
         release(run, hold)
         raise

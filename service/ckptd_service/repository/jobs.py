@@ -11,6 +11,7 @@ from ..core.jobs import JobStart
 from ..core.lineage import are_one_job
 from ..core.models import PastJob
 from ..core.records import Ending, JobEndRecord, JobStartRecord
+from .catalog import Catalog
 from .parallel import each
 from .run import StoredRun
 
@@ -23,6 +24,16 @@ def write_end(run: StoredRun, job: str, ending: Ending, record: JobEndRecord) ->
     # The first rank to crash has the cause. The others only lose touch with it.
     if ending != "crashed" or not run.exists(key):
         run.write(key, record)
+
+
+def outdated(catalog: Catalog, name: str) -> list[str]:
+    """The keys of all but the newest jobs. The last that went back from a crash loop stays, so that none does again."""
+    run = catalog.run(name)
+    starts = jobs.starts(keys := run.jobs())
+    older, kept = starts[: -jobs.KEPT], starts[-jobs.KEPT :]
+    records = each(lambda start: catalog.of_job(name, JobStartRecord, start), older)
+    kept += [start for start, record in zip(older, records, strict=True) if record and record.instead_of][-1:]
+    return [run.job_key(key) for key in jobs.outdated(keys, kept)]
 
 
 def _moment(seconds: float) -> datetime:
@@ -74,7 +85,7 @@ def failed_resumes(history: "History", id: str, but: str = "") -> list[JobStart]
     found = jobs.failed_resumes(
         history.listing.jobs,
         step_of(id),
-        history.complete | history.listing.deleted,
+        history.complete | history.listing.deleted.named,
         lambda parent: any(history.line([parent])),
     )
     return [start for start in found if start.id != but]

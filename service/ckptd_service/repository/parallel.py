@@ -19,3 +19,10 @@ def each(work: Callable[[T], R], items: Collection[T], threads: int = RECORD_CAL
             return list(pool.map(work, items))
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def both(first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:
+    """Do two things at once, which then take one round trip."""
+    with ThreadPoolExecutor(1, thread_name_prefix="store") as pool:
+        other = pool.submit(second)
+        return first(), other.result()

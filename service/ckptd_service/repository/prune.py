@@ -10,64 +10,20 @@ from dataclasses import dataclass, field, replace
 from ckptd_proto.names import attempt_of, step_of
 
 from ..core import retention, tags
-from ..core.holds import Holds
+from ..core.compaction import RECENT_ATTEMPTS
 from ..core.models import Removal
 from ..core.records import CommitRecord, Retention
 from ..errors import Corrupt, NotFound, Protected, StoreError
-from . import download, holds, sweep
+from . import compact, download, holds, sweep
 from .catalog import Catalog
 from .history import History, Unflushed
 from .parallel import each
 from .run import StoredRun
+from .view import View
 
-# Far below the life of an intent, so that clocks may differ and requests be slow.
-_DECIDE_WITHIN = 120.0
 _BATCH = 1000
 _TRIES = 5
 FOLLOWED = "a follower has yet to finish with it"
-
-
-@dataclass(frozen=True)
-class View:
-    """A run as a deleter sees it. Holds are listed first, as one goes only once its writer's record is there."""
-
-    holds: Holds
-    history: History
-    # Checkpoints with data but no hold or commit, which only a thorough look finds.
-    strays: frozenset[str] = frozenset()
-
-    @classmethod
-    def of(cls, catalog: Catalog, name: str, *, thorough: bool = False) -> "View":
-        run = catalog.run(name)
-        strays = run.data_owners() if thorough else frozenset()
-        return cls(run.holds(), History.stored(catalog, name, with_jobs=False), strays)
-
-    @property
-    def begun(self) -> set[str]:
-        return {hold.holder for hold in self.holds.flushes} | self.strays
-
-    @property
-    def unfinished(self) -> set[str]:
-        """Flushes that have neither a commit nor a tombstone."""
-        return self.begun - self.history.listing.commits - self.history.listing.deleted
-
-    @property
-    def unswept(self) -> set[str]:
-        listing = self.history.listing
-        return ((self.begun | self.history.late_entries.keys()) & listing.deleted) | listing.unswept
-
-    def protected(self, rules: "Rules") -> dict[str, str]:
-        """The checkpoints that may not be deleted, and why. With `abandoned`, a tag must be in force to count."""
-        history, listing, abandoned = self.history, self.history.listing, rules.abandoned
-        followed = () if rules.by_name else self.holds.followed(history.line(history.durable), time.time())
-        reasons = dict.fromkeys(followed, FOLLOWED)
-        reasons |= dict.fromkeys(self.holds.bases(listing.commits | listing.deleted), "a flush is building on it")
-        reasons |= dict.fromkeys(self.holds.being_read(time.time()), "it is being read")
-        tagged = tags.protected(listing.tags, history.durable).items()
-        reasons |= {id: f"it has the tag {tag!r}" for id, tag in tagged if id in history.durable or not abandoned}
-        if latest := next(history.line(history.durable), None):
-            reasons[latest] = "it is the latest"
-        return reasons
 
 
 @dataclass(frozen=True)
@@ -90,6 +46,20 @@ class Rules:
     @property
     def attempt(self) -> str | None:
         return attempt_of(self.newest) if self.newest else None
+
+
+def _protected(view: View, rules: Rules) -> dict[str, str]:
+    """The checkpoints that may not be deleted, and why. With `abandoned`, a tag must be in force to count."""
+    history, listing, abandoned = view.history, view.history.listing, rules.abandoned
+    followed = () if rules.by_name else view.holds.followed(history.line(history.durable), time.time())
+    reasons = dict.fromkeys(followed, FOLLOWED)
+    reasons |= dict.fromkeys(view.holds.bases(view.unfinished), "a flush is building on it")
+    reasons |= dict.fromkeys(view.holds.being_read(time.time()), "it is being read")
+    tagged = tags.protected(listing.tags, history.durable).items()
+    reasons |= {id: f"it has the tag {tag!r}" for id, tag in tagged if id in history.durable or not abandoned}
+    if latest := next(history.line(history.durable), None):
+        reasons[latest] = "it is the latest"
+    return reasons
 
 
 def _check_is_whole(run: StoredRun, commit: CommitRecord) -> None:
@@ -126,14 +96,20 @@ def _beyond_policy(history: History, rules: Rules, line: list[str]) -> set[str]:
 def _crash_leftovers(view: View, rules: Rules, latest: str | None) -> set[str]:
     """Checkpoints that left something in the store and never became durable, and that nobody will want."""
     history, listing = view.history, view.history.listing
-    unfinished = (view.unfinished | (history.late_entries.keys() - listing.commits - listing.deleted)) - rules.owed
+    scored = history.late_entries.keys() - listing.commits
+    unfinished = (view.unfinished | (scored - listing.deleted.among(scored))) - rules.owed
     if not (unfinished and latest):
         return set()
     on_line = set(history.line(unfinished))
     attempts = [attempt for attempt, _ in history.stretches()]
+    recent = sorted(history.attempts)[-RECENT_ATTEMPTS:]
+    newest_of = {attempt_of(id): id for id in sorted(listing.commits | listing.deleted.named)}
     found = set()
     for id in (id for id in unfinished if id < latest):
         if rules.abandoned or (attempt_of(id) == rules.attempt and id < (rules.newest or "")):
+            found.add(id)
+        elif id < recent[0] and (id not in on_line or id < newest_of.get(attempt_of(id), "")):
+            # A rollback or a drain has passed it over, many jobs ago.
             found.add(id)
         elif id not in on_line:
             following = min(attempt for attempt in attempts if attempt > attempt_of(id))
@@ -169,12 +145,12 @@ def _condemn(view: View, ids: Collection[str], rules: Rules) -> list[str]:
         each(lambda intent: run.touch(run.intent_key(intent)), intents)
         # Commits are not listed again, as a new one can only lift a protection, unless it is one of `ids`.
         before, held = history.listing, run.holds()
-        after = replace(before, attempts=run.attempts(), tags=run.tag_entries(), metrics=run.metrics_entries())
-        if before.attempts != after.attempts:
+        after = replace(before, attempt_files=run.attempts(), tags=run.tag_entries(), metrics=run.metrics_entries())
+        if before.attempt_files != after.attempt_files:
             # The line may have changed.
             return []
         now = History(history.catalog, history.name, after, Unflushed())
-        spared = set(View(held, now).protected(rules))
+        spared = set(_protected(View(held, now), rules))
         spared.update(entry.partition(".")[0] for entry in after.metrics - before.metrics)
         if after.metrics != before.metrics and not rules.by_name:
             # A new mark may have made one of them the newest that is not suspect.
@@ -182,7 +158,7 @@ def _condemn(view: View, ids: Collection[str], rules: Rules) -> list[str]:
         spared.update(id for id in ids if id not in before.commits and run.exists(run.commit_key(id)))
 
         def bury(id: str) -> bool:
-            if id in spared or time.monotonic() - began > _DECIDE_WITHIN:
+            if id in spared or time.monotonic() - began > holds.DECIDE_WITHIN:
                 return False
             doubtful.add(id)
             run.touch(run.tombstone_key(id))
@@ -198,14 +174,15 @@ def _condemn(view: View, ids: Collection[str], rules: Rules) -> list[str]:
 
 def _remove(
     catalog: Catalog, name: str, choose: Callable[[View], set[str]], rules: Rules, *, thorough: bool
-) -> Removal:
+) -> tuple[Removal, View]:
+    """Returns the run as it is left, too."""
     deleted: list[str] = []
     freed = setbacks = 0
     view = View.of(catalog, name, thorough=thorough)
     run, strays = view.history.run, view.strays
     while setbacks < _TRIES:
         try:
-            unswept, damage = view.unswept | (strays & view.history.listing.deleted), None
+            unswept, damage = view.unswept, None
             # An unreadable commit stops the sweep of its own attempt, but not its own deletion.
             for _, group in itertools.groupby(sorted(unswept), attempt_of):
                 try:
@@ -213,7 +190,7 @@ def _remove(
                     strays -= ids
                 except Corrupt as error:
                     damage = error
-            protected, chosen = view.protected(rules), choose(view)
+            protected, chosen = _protected(view, rules), choose(view)
         except sweep.Vanished:
             setbacks += 1
         else:
@@ -223,12 +200,10 @@ def _remove(
                 if damage:
                     raise damage
                 spared = {id: protected[id] for id in sorted(chosen)}
-                return Removal(run=name, deleted=tuple(sorted(deleted)), spared=spared, freed_bytes=freed)
+                return Removal(run=name, deleted=tuple(sorted(deleted)), spared=spared, freed_bytes=freed), view
             buried = _condemn(view, doomed, rules)
             setbacks += not buried
             deleted += buried
-            for id in buried:
-                catalog.forget(name, id)
         view = View.of(catalog, name)
         view = View(view.holds, view.history, strays)
     raise StoreError(f"run {name!r} kept changing, so its pruning is unfinished. Try again.", "busy")
@@ -244,10 +219,14 @@ def _drop_void_holds(view: View) -> None:
 def _foresee(view: View, chosen: set[str], rules: Rules) -> Removal:
     history, listing = view.history, view.history.listing
     # A base is free once the unfinished flush that holds it is gone.
-    flushes = frozenset(hold for hold in view.holds.flushes if hold.holder not in chosen - view.protected(rules).keys())
-    protected = View(view.holds._replace(flushes=flushes), history).protected(rules)
-    doomed = chosen - protected.keys()
-    objects = sweep.unused(history.run, doomed | view.unswept, listing.deleted | doomed, listing.commits - doomed)
+    doomed: set[str] = set()
+    while True:
+        flushes = frozenset(hold for hold in view.holds.flushes if hold.holder not in doomed)
+        protected = _protected(View(view.holds._replace(flushes=flushes), history), rules)
+        if doomed == (doomed := chosen - protected.keys()):
+            break
+    deleted = replace(listing.deleted, tombstones=listing.deleted.tombstones | doomed)
+    objects = sweep.unused(history.run, doomed | view.unswept, deleted, listing.commits - doomed)
     return Removal(
         run=history.name,
         deleted=tuple(sorted(doomed)),
@@ -266,16 +245,13 @@ def preview(catalog: Catalog, name: str, choose: Callable[[View], set[str]], rul
 
 
 def prune(catalog: Catalog, name: str, rules: Rules, *, dry_run: bool = False) -> Removal:
-    """Apply retention. Unless a leader asks, it also looks for what interrupted deleters left."""
+    """Apply retention and compact. Unless a leader asks, it also looks for what interrupted deleters left."""
     if dry_run:
         return preview(catalog, name, lambda view: _choose(view, rules), rules)
     thorough = rules.attempt is None and not rules.policy_only
-    done = _remove(catalog, name, lambda view: _choose(view, rules), rules, thorough=thorough)
+    done, view = _remove(catalog, name, lambda view: _choose(view, rules), rules, thorough=thorough)
     catalog.save_scores(name)
-    if thorough:
-        run = catalog.run(name)
-        run.store.delete([run.intent_key(intent) for intent in run.intents() if intent.expiry < time.time()])
-    return done
+    return done.model_copy(update={"compacted": compact.compact(view, rules.owed, thorough=thorough)})
 
 
 def delete(catalog: Catalog, name: str, id: str, *, dry_run: bool = False) -> Removal:
@@ -285,7 +261,13 @@ def delete(catalog: Catalog, name: str, id: str, *, dry_run: bool = False) -> Re
         return {id} & view.history.durable
 
     rules = Rules(by_name=True)
-    done = preview(catalog, name, choose, rules) if dry_run else _remove(catalog, name, choose, rules, thorough=False)
+    if dry_run:
+        done = preview(catalog, name, choose, rules)
+    else:
+        done, view = _remove(catalog, name, choose, rules, thorough=False)
+        # The deletion has worked, and the next one tries again.
+        with contextlib.suppress(StoreError):
+            compact.compact(view, rules.owed, thorough=False)
     if reason := done.spared.get(id):
         remedy = "Try again when that has ended."
         if reason == "it is the latest":

@@ -119,8 +119,11 @@ def _not_found(history: "History", ref: str) -> str:
         if abandoned := [id for id in history.complete if names.step_of(id) == int(ref)]:
             return f"step {ref} of run {history.name!r} is not on its current line. Use the id {max(abandoned)}."
         steps = list(dict.fromkeys(names.step_of(id) for id in history.line(history.complete)))
-        gone = " any more" * any(names.step_of(id) == int(ref) for id in history.listing.deleted)
-        paced = not gone and any(a.persist_every is not None for a in history.unflushed.attempts.values())
+        deleted = history.listing.deleted
+        gone = " any more" * any(names.step_of(id) == int(ref) for id in deleted.named)
+        paced = not (gone or deleted.names) and any(
+            a.persist_every is not None for a in history.unflushed.attempts.values()
+        )
         remedy = " Under persist_every, only a save with persist=True is sure to stay." * paced
         return f"run {history.name!r} has no checkpoint at step {ref}{gone}. Its steps: {text.listing(steps)}.{remedy}"
     if ref in history.listing.deleted:

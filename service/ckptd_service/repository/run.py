@@ -3,22 +3,37 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from ckptd_proto import names
 
 from ..core import jobs, layout, records
-from ..core.holds import DeleteIntent, FlushHold, FollowHold, Holds, ReadHold
-from ..core.records import AttemptRecord, CommitRecord, IndexRecord, LayoutRecord, MetricsRecord, Record, StampRecord
+from ..core.compaction import Compacted, CompactionName, Deleted
+from ..core.holds import CompactionIntent, DeleteIntent, FlushHold, FollowHold, Holds, Intent, ReadHold
+from ..core.records import (
+    AttemptRecord,
+    CommitRecord,
+    CompactionRecord,
+    IndexRecord,
+    LayoutRecord,
+    MetricsRecord,
+    Record,
+    StampRecord,
+)
 from ..core.tags import TagEntry
-from ..errors import Corrupt, NotFound
+from ..errors import Corrupt, NotFound, StoreError
 from ..stores import Body, Store
 
 R = TypeVar("R", bound=Record)
 
 _COPY = ".copy"
+# The first release reads the highest attempt's record before it judges a run, so that is where it is turned away.
+_FORMAT_2 = "999999-ffffffff"
+# Within `deleted/`. It sorts after the tombstones, so a listing that misses one finds the record that has replaced it.
+_COMPACTED = "compacted/"
+_TRIES = 10
 _DATA = re.compile(r"(?:([0-9]+)-|layout-)?([0-9a-f]{32})\.(?:json|pack)")
 _METRICS = re.compile(rf"{names.CHECKPOINT_PATTERN}\.[0-9]{{6}}\.[0-9a-f]{{8}}")
 
@@ -76,11 +91,19 @@ class StoredRun:
     def hold_key(self, hold: ReadHold | FlushHold | FollowHold) -> str:
         return f"{self.name}/holds/{hold}"
 
-    def intent_key(self, intent: DeleteIntent) -> str:
+    def intent_key(self, intent: Intent) -> str:
         return f"{self.name}/deleting/{intent}"
 
     def tombstone_key(self, checkpoint: str) -> str:
         return f"{self.name}/deleted/{checkpoint}"
+
+    def compaction_keys(self, name: CompactionName) -> list[str]:
+        """Nothing else has what it holds, so it is written twice."""
+        return [f"{self.name}/deleted/{_COMPACTED}{name}{copy}.json" for copy in ("", _COPY)]
+
+    @property
+    def format_2_key(self) -> str:
+        return self.attempt_key(_FORMAT_2)
 
     @property
     def scores_key(self) -> str:
@@ -112,7 +135,7 @@ class StoredRun:
     def read(self, kind: type[R], key: str) -> R:
         return records.decode(kind, self.store.get(key), self.store.name(key))
 
-    def _read_named(self, kind: type[R], key: str, digest: str) -> R:
+    def _bytes_named(self, key: str, digest: str) -> bytes:
         """Read a record that a commit names by its digest."""
         try:
             data = self.store.get(key)
@@ -120,7 +143,10 @@ class StoredRun:
             raise Corrupt(str(error)) from None
         if records.digest(data) != digest:
             raise Corrupt(f"{self.store.name(key)} is damaged: it does not match its checksum.")
-        return records.decode(kind, data, self.store.name(key))
+        return data
+
+    def _read_named(self, kind: type[R], key: str, digest: str) -> R:
+        return records.decode(kind, self._bytes_named(key, digest), self.store.name(key))
 
     def attempt_at(self, key: str, attempt: str) -> AttemptRecord:
         record = self.read(AttemptRecord, key)
@@ -161,6 +187,10 @@ class StoredRun:
     def layout(self, name: str) -> LayoutRecord:
         return self._read_named(LayoutRecord, self.layout_key(name), name.partition("/")[2])
 
+    def check_layout_bytes(self, name: str) -> None:
+        """Raises `Corrupt`. It parses nothing, which for a large job would take seconds."""
+        self._bytes_named(self.layout_key(name), name.partition("/")[2])
+
     def checked_layout(self, name: str, world_size: int) -> LayoutRecord:
         record = self.layout(name)
         if not layout.is_sound(record, world_size):
@@ -170,8 +200,20 @@ class StoredRun:
     def late_record(self, entry: str) -> MetricsRecord:
         return self.read(MetricsRecord, self.metrics_key(entry))
 
+    def compaction(self, name: CompactionName) -> CompactionRecord:
+        """Raises `NotFound` if a newer one has replaced it."""
+        first, copy = self.compaction_keys(name)
+        try:
+            return self.read(CompactionRecord, first)
+        except Corrupt:
+            with contextlib.suppress(Corrupt, NotFound):
+                return self.read(CompactionRecord, copy)
+            raise
+        except NotFound:
+            return self.read(CompactionRecord, copy)
+
     def is_deleted(self, checkpoint: str) -> bool:
-        return self.exists(self.tombstone_key(checkpoint))
+        return checkpoint in self.deleted(since=checkpoint)
 
     def set_hint(self, checkpoint: str) -> None:
         self.store.put(self.hint_key, Body.of(f"{checkpoint}\n".encode()))
@@ -187,19 +229,38 @@ class StoredRun:
     def _stems(self, folder: str) -> Iterator[str]:
         return (key.removesuffix(".json") for key in self.store.list(f"{self.name}/{folder}/") if key.endswith(".json"))
 
+    def attempts_and_format(self) -> tuple[frozenset[str], bool]:
+        """The attempts that have records of their own, and whether the run is marked as format 2."""
+        found = frozenset(filter(names.is_attempt_id, (stem.removesuffix(_COPY) for stem in self._stems("attempts"))))
+        return found - {_FORMAT_2}, _FORMAT_2 in found
+
     def attempts(self) -> frozenset[str]:
-        return frozenset(filter(names.is_attempt_id, (stem.removesuffix(_COPY) for stem in self._stems("attempts"))))
+        """Those that have records of their own, which the newest always do."""
+        return self.attempts_and_format()[0]
 
     def commits(self) -> frozenset[str]:
         return frozenset(filter(names.is_checkpoint_id, self._stems("commits")))
 
-    def tag_entries(self, name: str = "") -> frozenset[TagEntry]:
-        below = name and name + "/"
-        entries = (TagEntry.parse(below + key) for key in self.store.list(f"{self.name}/tags/{below}"))
-        return frozenset(entry for entry in entries if entry)
+    def tag_entries(self) -> frozenset[TagEntry]:
+        return frozenset(filter(None, map(TagEntry.parse, self.store.list(f"{self.name}/tags/"))))
 
-    def deleted(self) -> frozenset[str]:
-        return frozenset(filter(names.is_checkpoint_id, self.store.list(f"{self.name}/deleted/")))
+    def deleted(self, since: str = "", read: Callable[[CompactionName], CompactionRecord] | None = None) -> Deleted:
+        """It may lack what comes before the id `since`. `read` takes the place of `compaction`, as a cache."""
+        for _ in range(_TRIES):
+            keys = self.store.list(f"{self.name}/deleted/", since[:-1])
+            stems = (key.removesuffix(".json").removesuffix(_COPY) for key in keys if key.startswith(_COMPACTED))
+            listed = filter(None, (CompactionName.parse(stem.removeprefix(_COMPACTED)) for stem in stems))
+            wanted, found = frozenset(name for name in listed if name.reach >= since), {}
+            try:
+                for name in sorted(wanted):
+                    # Without it, commits still tell which checkpoints exist. `ckptd verify` names the damage.
+                    with contextlib.suppress(Corrupt):
+                        found[name] = (read or self.compaction)(name)
+            except NotFound:
+                continue
+            tombstones = frozenset(filter(names.is_checkpoint_id, keys))
+            return Deleted(tombstones, Compacted(list(found.values())), frozenset(found), wanted.difference(found))
+        raise StoreError(f"run {self.name!r} keeps changing. Try again.", "busy")
 
     def metrics_entries(self) -> frozenset[str]:
         """Each is "ID.SEQUENCE.TOKEN"."""
@@ -216,8 +277,11 @@ class StoredRun:
             frozenset(filter(None, map(FollowHold.parse, keys))),
         )
 
-    def intents(self) -> frozenset[DeleteIntent]:
-        return frozenset(filter(None, map(DeleteIntent.parse, self.store.list(f"{self.name}/deleting/"))))
+    def intents(self) -> list[Intent]:
+        found = (
+            DeleteIntent.parse(key) or CompactionIntent.parse(key) for key in self.store.list(f"{self.name}/deleting/")
+        )
+        return [intent for intent in found if intent]
 
     def data_owners(self) -> frozenset[str]:
         return frozenset(filter(names.is_checkpoint_id, self.store.folders(f"{self.name}/data/")))

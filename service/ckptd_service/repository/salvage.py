@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ..core import layout, records
-from ..core.messages import Holding, Summary
+from ..core.messages import Holding, Layout, Summary
 from ..core.models import Checkpoint
 from ..core.records import AttemptRecord, CommitRecord, LayoutRecord, Shard
 from ..core.tally import STORE, Tally
 from ..errors import Corrupt
 from . import download, upload
-from .commits import Commits
+from .commits import Commits, drop_older_tags
 from .history import History
 from .parallel import each
 from .run import DataObject, StoredRun
@@ -21,10 +21,6 @@ class Salvaged:
     tally: Tally
     checkpoint: Checkpoint
     layout: LayoutRecord | None
-
-    @property
-    def is_uploaded(self) -> bool:
-        return len(self.tally.uploaded) == self.tally.attempt.world_size
 
 
 def summarize(shard: Shard, nbytes: int, piece_list: bytes) -> Summary:
@@ -78,7 +74,8 @@ def find(history: History, begun: Collection[str], holdings: Iterable[tuple[str,
                 tallies[shard.checkpoint] = Tally(shard.checkpoint, holding.attempt)
             tallies[shard.checkpoint].add(node, shard, holding.piece_lists)
     found = {}
-    for id in {*begun, *tallies} - history.durable - history.listing.deleted:
+    uncommitted = {*begun, *tallies} - history.durable
+    for id in uncommitted - history.listing.deleted.among(uncommitted):
         tally = tallies.get(id)
         try:
             if id in begun and not (tally and tally.whole):
@@ -96,9 +93,10 @@ def commit(run: StoredRun, salvaged: Salvaged, *, is_latest: bool) -> CommitReco
     """Finish a flush whose shards are all in the store. Raises `Deleted`."""
     commits, id = Commits(run, salvaged.tally.attempt, adopted=True), salvaged.tally.id
     data = records.encode(salvaged.layout) if salvaged.layout else None
-    plan = salvaged.tally.commit((records.digest(data), data) if data else None)
+    plan = salvaged.tally.commit(Layout(records.digest(data), data) if data else None)
     record = commits.found(id) or commits.commit(plan)
-    commits.tidy(id, plan.tags, is_latest=is_latest)
+    commits.confirm(id, is_latest=is_latest)
+    drop_older_tags(run, id, plan.tags)
     return record
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Set
 
 from ckptd_proto.names import attempt_of
 
+from ..core.compaction import Deleted
 from ..core.holds import Holds
 from ..core.records import CommitRecord
 from ..errors import Corrupt, NotFound
@@ -50,11 +51,11 @@ class _Uses:
         return used
 
 
-def unused(run: StoredRun, ids: Collection[str], deleted: Set[str], survivors: Set[str]) -> list[DataObject]:
+def unused(run: StoredRun, ids: Collection[str], deleted: Deleted, survivors: Set[str]) -> list[DataObject]:
     """The objects that go with `ids`: their own, and those of `deleted` checkpoints that they were last to use."""
     owners = set(ids)
     for commit in each(functools.partial(find_commit, run), ids):
-        owners.update(deleted & set(map(owner_of, commit.older_packs)) if commit else ())
+        owners.update(deleted.among(set(map(owner_of, commit.older_packs))) if commit else ())
     uses, ordered = _Uses(run, survivors), sorted(owners)
     found = []
     for owner, objects in zip(ordered, each(run.data, ordered), strict=True):

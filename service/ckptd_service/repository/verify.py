@@ -10,7 +10,7 @@ from typing import TypeVar
 from ckptd_proto.names import attempt_of
 
 from ..core.models import Damage, Verification
-from ..core.records import IndexRecord, StoredChunk
+from ..core.records import CompactionRecord, IndexRecord, MetricsRecord, Record, StoredChunk
 from ..errors import Corrupt, NotFound
 from ..stores import TRANSFERS
 from . import download
@@ -43,10 +43,28 @@ class _Check:
             self.note(key, error, ids)
             return None
 
+    def _unless_gone(self, kind: type[Record], key: str) -> None:
+        """Read a record that a newer one may have replaced since the listing."""
+        with contextlib.suppress(NotFound):
+            self._run.read(kind, key)
+
+    def compactions(self) -> None:
+        run, listing = self._run, self._history.listing
+        names = listing.deleted.names | listing.deleted.damaged
+        for key in (key for name in names for key in run.compaction_keys(name)):
+            self.record(key, functools.partial(self._unless_gone, CompactionRecord, key), [])
+        if listing.is_format_2 and not (names or run.deleted().names):
+            folder = f"{run.name}/deleted/compacted"
+            self.note(folder, Corrupt(f"{run.store.name(folder)} is empty, though the run has been compacted."), [])
+
     def checkpoint(self, id: str) -> None:
         run = self._run
         for entry in self._history.late_entries.get(id, ()):
-            self.record(run.metrics_key(entry), functools.partial(run.late_record, entry), [id])
+            self.record(
+                run.metrics_key(entry),
+                functools.partial(self._unless_gone, MetricsRecord, run.metrics_key(entry)),
+                [id],
+            )
         if (commit := self.record(run.commit_key(id), lambda: run.commit(id), [id])) is None:
             return
         self._history.catalog.remember(run.name, commit)
@@ -67,7 +85,18 @@ class _Check:
 
     def attempt(self, attempt: str) -> None:
         run = self._run
-        self.record(run.attempt_key(attempt), functools.partial(run.attempt, attempt), [])
+
+        def read() -> None:
+            try:
+                run.attempt(attempt)
+            except NotFound:
+                # A compaction may have replaced it since the listing.
+                if not run.deleted().compacted.record_of(attempt):
+                    raise
+
+        if attempt < self._history.listing.deleted.compacted.horizon:
+            return
+        self.record(run.attempt_key(attempt), read, [])
         if len(keys := run.attempt_keys(attempt)) > 1:
             # One that is missing is no damage: a crash may have come between the two writes.
             for key in filter(run.exists, keys):
@@ -105,8 +134,10 @@ def verify(history: History, only: str | None, on_progress: Callable[[int, int],
     each(check.checkpoint, ids)
     check.layouts()
     with contextlib.suppress(Corrupt):
-        if not only and (lost := history.lost(ids - history.listing.deleted - history.durable)) and lost.problem:
-            check.note(run.tombstone_key(lost.id), Corrupt(lost.problem.message), [])
+        missing = ids - history.listing.deleted.among(ids) - history.durable
+        if not only and (lost := history.lost(missing)) and lost.problem:
+            check.note(history.witness(lost.id), Corrupt(lost.problem.message), [])
+    check.compactions()
     for attempt in {attempt_of(only)} if only else history.attempts:
         check.attempt(attempt)
     total = sum(chunk.stored_size for chunks in check.chunks.values() for chunk in chunks)
@@ -120,7 +151,7 @@ def verify(history: History, only: str | None, on_progress: Callable[[int, int],
 
     each(lambda name: check.pack(name, advance), list(check.chunks), TRANSFERS)
     # It takes no holds, so retention may have been at work meanwhile.
-    deleted = run.deleted() if check.damage else frozenset()
+    deleted = run.deleted().among(ids) if check.damage else frozenset()
     damage = [
         Damage(object=run.store.name(key), message=message, checkpoints=tuple(sorted(affected - deleted)))
         for key, (message, affected) in sorted(check.damage.items())

@@ -80,8 +80,11 @@ class Store(abc.ABC):
         """Read a range, and return its size, which is short at the object's end. Raises `NotFound`."""
 
     @abc.abstractmethod
-    def list(self, prefix: str) -> dict[str, int]:
-        """The size of every object below `prefix`, which ends in a slash, by the rest of its key."""
+    def list(self, prefix: str, after: str = "") -> dict[str, int]:
+        """The size of every object below `prefix`, which ends in a slash, by the rest of its key.
+
+        A store may leave out those whose rest sorts at or before `after`.
+        """
 
     @abc.abstractmethod
     def folders(self, prefix: str) -> Sequence[str]:

@@ -123,9 +123,10 @@ class FolderStore(Store):
             file.seek(offset)
             return fill(into, file.readinto, self._listener)
 
-    def list(self, prefix: str) -> dict[str, int]:
+    def list(self, prefix: str, after: str = "") -> dict[str, int]:
         with self._errors("list", prefix):
-            found, top = dict(_files(self._entries_of(prefix), "")), self._root / prefix.partition("/")[0]
+            entries = [entry for entry in self._entries_of(prefix) if entry.name > after or entry.is_dir()]
+            found, top = dict(_files(entries, "")), self._root / prefix.partition("/")[0]
             if not found and top.is_symlink():
                 # A link to a volume that is not mounted must not pass for a new run.
                 top.stat()

@@ -92,9 +92,9 @@ class MeteredStore(Store):
         self._meter.note_read(size)
         return size
 
-    def list(self, prefix: str) -> dict[str, int]:
+    def list(self, prefix: str, after: str = "") -> dict[str, int]:
         with self._meter.call("list"):
-            return self._inner.list(prefix)
+            return self._inner.list(prefix, after)
 
     def folders(self, prefix: str) -> Sequence[str]:
         with self._meter.call("list"):

@@ -55,8 +55,8 @@ class RetryingStore(Store):
     def read_into(self, key: str, offset: int, into: memoryview) -> int:
         return self._call(lambda: self._inner.read_into(key, offset, into))
 
-    def list(self, prefix: str) -> dict[str, int]:
-        return self._call(lambda: self._inner.list(prefix))
+    def list(self, prefix: str, after: str = "") -> dict[str, int]:
+        return self._call(lambda: self._inner.list(prefix, after))
 
     def folders(self, prefix: str) -> Sequence[str]:
         return self._call(lambda: self._inner.folders(prefix))

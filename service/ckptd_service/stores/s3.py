@@ -289,9 +289,10 @@ class S3Store(Store):
                     return
                 options["ContinuationToken"] = page["NextContinuationToken"]
 
-    def list(self, prefix: str) -> dict[str, int]:
+    def list(self, prefix: str, after: str = "") -> dict[str, int]:
         skip = len(self._prefix + prefix)
-        return {item["Key"][skip:]: item["Size"] for page in self._pages(prefix) for item in page.get("Contents", [])}
+        pages = self._pages(prefix, **{"StartAfter": self._prefix + prefix + after} if after else {})
+        return {item["Key"][skip:]: item["Size"] for page in pages for item in page.get("Contents", [])}
 
     def folders(self, prefix: str) -> Sequence[str]:
         skip = len(self._prefix + prefix)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from ckptd_proto import text
 
-from ...core.leader import Announce, Event, Leader, Merge, Team
+from ...core.events import Announce, Event, Merge, Team
+from ...core.leader import Leader
 from ...core.messages import Announcement
 from ...core.models import RankStatus
 from ...core.records import Contact, Member
@@ -58,7 +59,7 @@ class Leading:
     def busy(self) -> bool:
         """Whether there is work left that no slot shows, such as verdicts that followers have yet to hear."""
         unheard = any(link.is_up and self.leader.verdicts_for(node) for node, link in self._links.items())
-        return unheard or self.pruner.busy or self.is_merging
+        return unheard or self.pruner.busy or self.committer.busy or self.is_merging
 
     @property
     def is_merging(self) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
-from ...core.leader import Gone
+from ...core.events import Gone
 from ...core.messages import Report
 from ...core.models import RankStatus
 from ...core.records import Contact

@@ -12,7 +12,7 @@ from ckptd_proto.names import step_of
 from ...core.models import Removal
 from ...errors import ServiceError
 from ...logs import about
-from ...repository import prune
+from ...repository import compact, prune
 from ...repository.history import History
 from ..runtime.tasks import Worker
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A pass lists the whole run, so in a long one passes are spaced out.
+# Passes are spaced out, so that each deletes several checkpoints of a job that saves often.
 _REST_FACTOR = 4
 _LONGEST_REST = 30.0
 _TRIES = 3
@@ -44,7 +44,7 @@ class Pruner:
         self._attempt = attempt
         self._leading = leading
         self._released: dict[str, str] = {}
-        self._due = self._in_pass = False
+        self._due = self._in_pass = self._was_asked = False
         self._awaited = self._failures = 0
         self._worker = Worker(attempt.context.tasks, "retention", attempt.run, self._work)
 
@@ -66,9 +66,11 @@ class Pruner:
         self._due = self._in_pass = False
 
     def ask(self) -> None:
-        """Have a pass made soon, if this attempt is the one to apply a policy."""
-        if self._applies_policy:
-            self._due = True
+        """Have a pass made soon, if this attempt is the one to apply a policy or to compact the run."""
+        # A run that keeps everything still piles up attempts. Their numbers show when it may be time.
+        is_old = int(self._attempt.record.id[:6]) >= compact.FIRST_ATTEMPTS and not self._was_asked
+        if self._applies_policy or (is_old and not (self._leading.adopted or self._attempt.fenced_by)):
+            self._due = self._was_asked = True
             self._worker.start()
 
     def ask_again(self) -> None:

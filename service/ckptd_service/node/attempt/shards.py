@@ -22,6 +22,8 @@ class HeldShards:
         self.lost: set[tuple[str, int]] = set()
         self.failures: dict[str, Problem] = {}
         self.wanted: set[str] = set()
+        # By rank: the chunks of its last shard.
+        self._digests: dict[int, set[str]] = {}
 
     @property
     def ids(self) -> set[str]:
@@ -40,7 +42,11 @@ class HeldShards:
         summary = summarize(shard, offsets[-1], piece_list)
         self.piece_lists[summary.pieces] = piece_list
         sample = dict(heapq.nsmallest(_SAMPLED_CHUNKS, large))
-        self.summaries[shard.checkpoint, shard.rank] = dataclasses.replace(summary, sample=sample, replica=seal.replica)
+        last, self._digests[shard.rank] = self._digests.get(shard.rank), {chunk.digest for chunk in seal.chunks}
+        repeated = None if last is None else sum(chunk.size for chunk in seal.chunks if chunk.digest in last)
+        self.summaries[shard.checkpoint, shard.rank] = dataclasses.replace(
+            summary, sample=sample, replica=seal.replica, repeated=repeated
+        )
 
     def note_upload(self, id: str, rank: int, upload: Upload) -> None:
         if summary := self.summaries.get((id, rank)):

@@ -38,11 +38,11 @@ class Recovery:
         owed = [survey.salvaged[id] for id in await in_thread(lambda: list(history.line(survey.salvaged)))]
         latest = await in_thread(history.latest) if owed else None
         orphans = [found for found in owed if not self._is_in_hand(run, found)]
-        self._adopt(run, history.next_attempt(), survey, [found for found in orphans if not found.is_uploaded])
+        self._adopt(run, history.next_attempt(), survey, [found for found in orphans if not found.tally.is_uploaded])
         commits = [
             self._node.context.tasks.detach("recovery", run, self._commit(run, found, latest))
             for found in orphans
-            if found.is_uploaded and not self._is_in_hand(run, found)
+            if found.tally.is_uploaded and not self._is_in_hand(run, found)
         ]
         if commits:
             await asyncio.wait(commits, timeout=self._node.settings.waits.hold)

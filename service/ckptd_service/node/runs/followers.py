@@ -142,7 +142,7 @@ class Followers:
         stored = self._node.catalog.run(follower.run)
         try:
             with contextlib.suppress(holds.Contested):
-                await self._node.pools.records.run(lambda: holds.check(stored, [id]))
+                await self._node.pools.records.run(lambda: holds.check(stored, id))
         except Deleted:
             return False
         return True

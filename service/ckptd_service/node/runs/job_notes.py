@@ -1,6 +1,7 @@
 """Notes in the store when jobs start and how they end. No trainer waits long for that, or fails because of it."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import time
@@ -72,6 +73,9 @@ class JobNotes:
         except StoreError as error:
             job.retry_at = None if error.cause == "refused" else time.monotonic() + self._waits.probe
             raise
+        # Here and not in retention, as a job that keeps crashing never gets that far.
+        with contextlib.suppress(StoreError):
+            stored.store.delete(jobs.outdated(self._node.catalog, run))
 
     def started(self, run: str, start: JobStart, record: JobStartRecord, process: str) -> None:
         if (run, start.id) not in self._running:

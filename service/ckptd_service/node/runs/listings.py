@@ -28,7 +28,7 @@ class _Taken:
     @property
     def is_reusable(self) -> bool:
         listing = self.listing
-        objects = len(listing.commits) + len(listing.deleted) + len(listing.metrics) + len(listing.tags)
+        objects = len(listing.commits) + len(listing.metrics) + len(listing.tags)
         return objects > _LONG and time.monotonic() - self.began - self.took < _RECENT
 
 
@@ -67,7 +67,8 @@ class Listings:
             self._refreshing[run] = task = self._tasks.detach("listing", run, self.fresh(run, unflushed))
             task.add_done_callback(lambda _: self._refreshing.pop(run))
         listing = taken.listing
-        if not (new := _durable(unflushed) - taken.durable - listing.deleted - listing.commits):
+        new = _durable(unflushed) - taken.durable - listing.commits
+        if not (new := new - listing.deleted.among(new)):
             return listing
         tags = {TagEntry.of_save(tag, id) for id in new for tag in unflushed.checkpoints[id].tags}
         return replace(listing, commits=listing.commits | new, tags=listing.tags | tags)

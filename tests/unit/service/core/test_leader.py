@@ -6,19 +6,8 @@ import random
 
 import pytest
 
-from ckptd_service.core.leader import (
-    Announce,
-    Began,
-    Begin,
-    Gone,
-    Leader,
-    LookUp,
-    Merge,
-    NotStored,
-    Settled,
-    Team,
-    Tick,
-)
+from ckptd_service.core.events import Announce, Began, Begin, Gone, LookUp, Merge, NotStored, Settled, Team, Tick
+from ckptd_service.core.leader import Leader
 from ckptd_service.core.messages import LEFT, Commit, Flush, Report, Trouble
 from ckptd_service.core.models import Checkpoint, Problem
 from support.records import UPLOAD, attempt, id_at, summary
@@ -56,13 +45,18 @@ class Job:
 
     def flush(self, step):
         """Do what the leader orders, up to its commit."""
-        self.tell(Began(id_at(step), None))
+        before = len(self.actions)
+        self.upload(step)
+        assert id_at(step) in [action.checkpoint for action in self.actions[before:] if isinstance(action, Commit)]
+        self.tell(Settled(Checkpoint(id=id_at(step), step=step, status="durable")))
+        return [action for action in self.actions[before:] if not isinstance(action, Commit)]
+
+    def upload(self, step, base=None):
+        self.tell(Began(id_at(step), base))
         for node in self.nodes:
             for rank in self.leader.view(node).flush.ranks:
                 self.held[node][step, rank] = dataclasses.replace(self.held[node][step, rank], upload=UPLOAD)
             self.report(node)
-        assert (type(self.actions[-1]), self.actions[-1].checkpoint) == (Commit, id_at(step))
-        return self.tell(Settled(Checkpoint(id=id_at(step), step=step, status="durable")))
 
     def shown(self, step, node="a"):
         self.tell(Tick())
@@ -106,6 +100,34 @@ def test_flushes_go_oldest_first_and_a_drain_turns_to_the_newest_once():
     assert job.report("a", draining=True) == [Begin(id_at(4))]
     job.held["a"][5, 0] = summary(5)
     assert job.report("a", draining=True) == []
+
+
+def test_flushes_overlap_and_each_builds_on_the_one_before_if_that_spares_enough():
+    job = Job()
+    for step in (1, 2, 3, 4):
+        job.seal(step, repeated=0 if step == 3 else 1 << 20)
+    assert job.tell(Began(id_at(1), None)) == [Begin(id_at(2), id_at(1))]
+    assert job.tell(Began(id_at(2), id_at(1))) == []
+    assert job.leader.view("a").flush == Flush(id_at(1), (0,))
+    job.upload(1)
+    # Step 1 is not committed yet.
+    assert job.leader.view("a").flush == Flush(id_at(2), (0,), id_at(1), {0: UPLOAD.index})
+    assert job.actions[-1] == Begin(id_at(3), None)
+    job.upload(2, id_at(1))
+    job.tell(Began(id_at(3), None))
+    # Uploads do not run far ahead of a store that takes no commits.
+    assert job.leader.view("a").flush is None
+    assert job.tell(Settled(Checkpoint(id=id_at(1), step=1, status="durable"))) == [Begin(id_at(4), id_at(3))]
+
+
+def test_no_flush_builds_on_one_that_was_never_uploaded():
+    job = Job()
+    for step in (1, 2):
+        job.seal(step, repeated=1 << 20)
+    job.tell(Began(id_at(1), None))
+    job.tell(Began(id_at(2), id_at(1)))
+    job.report("a", failures={id_at(1): Problem(error="corrupt", message="no")})
+    assert job.leader.view("a").flush == Flush(id_at(2), (0,))
 
 
 def test_persist_every_passes_over_all_but_the_newest_and_the_marked():
@@ -184,10 +206,10 @@ def test_a_layout_is_merged_once_and_later_checkpoints_wait_for_it():
     (merge,) = job.seal_pieces(1, "b", 2, 2)
     assert job.seal(2) + job.seal_pieces(3, "a", 0, 2) == []
     assert [job.leader.is_checking(id_at(step)) for step in (1, 2, 3)] == [True, True, False]
-    assert job.tell(merged := merge.work_out()) == [Begin(id_at(1))]
+    assert job.tell(merged := merge.work_out()) == [Begin(id_at(1), None, merged.layout)]
     assert [job.shown(step).status for step in (1, 2)] == ["buffered"] * 2
     job.flush(1)
-    assert job.actions[-2].layout == merged.layout is not None
+    assert [a.layout for a in job.actions if isinstance(a, Commit)] == [merged.layout] != [None]
 
     (again,) = job.seal_pieces(3, "b", 2, 2)
     job.tell(again.work_out())

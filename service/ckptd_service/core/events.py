@@ -1,0 +1,101 @@
+"""What a leader is told, and what it asks for in return."""
+
+from dataclasses import dataclass
+
+from . import layout
+from .messages import Commit, Layout, Report
+from .models import Checkpoint
+from .records import digest, encode
+
+
+@dataclass(frozen=True)
+class Team:
+    """The other nodes that hold the attempt's shards, and how many copies of each to wait for."""
+
+    nodes: frozenset[str]
+    replicas: int
+
+
+@dataclass(frozen=True)
+class Gone:
+    """A node has stopped answering, so what only it holds no longer counts."""
+
+    node: str
+
+
+@dataclass(frozen=True)
+class Began:
+    checkpoint: str
+    # The flush that it may build on.
+    base: str | None
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What the store has made of a checkpoint: it is durable, or has a problem."""
+
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class NotStored:
+    checkpoint: str
+
+
+@dataclass(frozen=True)
+class Merged:
+    """The outcome of a `Merge`."""
+
+    digests: tuple[str, ...]
+    # Unless no tensor spans ranks.
+    layout: Layout | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed. Changes too small to announce at once are announced now."""
+
+
+@dataclass(frozen=True)
+class Begin:
+    """Prepare the store for this flush, then answer with `Began` or `Settled`."""
+
+    checkpoint: str
+    # The flush that it should build on, which may still be under way.
+    base: str | None = None
+    layout: Layout | None = None
+
+
+@dataclass(frozen=True)
+class LookUp:
+    """See whether an earlier leader committed this, then answer with `Settled` or `NotStored`."""
+
+    checkpoint: str
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Join the ranks' lists of pieces into a layout, then answer with what `work_out` returns."""
+
+    # By rank.
+    digests: tuple[str, ...]
+    lists: tuple[bytes, ...]
+
+    def work_out(self) -> Merged:
+        """It takes seconds for a large job, which is why the leader does not do it itself."""
+        try:
+            record = layout.merge(self.lists)
+            data = encode(record) if record else None
+        except ValueError as error:
+            return Merged(self.digests, error=str(error))
+        return Merged(self.digests, Layout(digest(data), data) if data else None)
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Send each node its `view`."""
+
+
+Event = Report | Team | Gone | Merged | Began | Settled | NotStored | Tick
+Action = Announce | Merge | Begin | LookUp | Commit
