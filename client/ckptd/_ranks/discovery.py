@@ -2,8 +2,10 @@
 
 import functools
 import json
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +19,14 @@ from .. import _threads
 from .._exceptions import CkptdError, Timeout
 from .._log import log
 from .._rpc.connection import Options, Sidecar
+from .exchange import Roll, peek, poll
 from .group import store_errors
 from .rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
-_LONGEST_PAUSE = 0.1
+_PAUSE = 0.1
 _TRIES = 5
 
 
@@ -38,8 +41,6 @@ class PeerDiscovery:
         self.group = rendezvous.group
         self._members: dict[str, pb.Member] = {}
         self._writer: pb.Writer | None = None
-        # This rank's place among those that have checked in.
-        self._number = 0
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -61,18 +62,14 @@ class PeerDiscovery:
                     return
                 failure = _threads.as_failure("finding the other ranks' sidecars", error)
                 # ckptd's own errors come after their own waits. Any other may pass.
-                if failure is error or not tries_left or self._closed.wait(_LONGEST_PAUSE):
+                if failure is error or not tries_left or self._closed.wait(_PAUSE):
                     self.error = failure
                     log.error("rank %d could not join the others: %s", self.group.rank, error)
                     return
 
-    def _await(self, store: "Store", key: str) -> Any:
-        pause = 0.001
-        while not store.check([key]):
-            if self._closed.wait(pause):
-                raise CkptdError("this Checkpointer is closed.")
-            pause = min(_LONGEST_PAUSE, pause * 1.5)
-        return json.loads(store.get(key))
+    def _await(self, done: Callable[[], bool], lookers: int) -> None:
+        if not poll(done, math.inf, lookers, self._closed):
+            raise CkptdError("this Checkpointer is closed.")
 
     def _introduce(self, toward: str, remote: bool) -> pb.Contact:
         request = pb.IntroduceRequest(toward=toward, remote=remote)
@@ -80,38 +77,45 @@ class PeerDiscovery:
 
     def _check_in(self, store: "Store", key: str) -> None:
         hello = self._sidecar.hello
-        node, network, url = self._await(store, key + "leader")
-        entry: dict[str, Any] = {"rank": self.group.rank, "remote": network != hello.network}
+        self._await(lambda: store.check([key + "leader"]), self.group.size)
+        node, network, url = json.loads(peek(store, key + "leader"))
+        entry: dict[str, Any] = {"remote": network != hello.network}
         if url != hello.store:
             raise ValueError(f"rank 0's sidecar serves {url}, and this rank's {hello.store}. Give all the same store.")
         if node != hello.node:
             self.own = self._introduce(os.environ.get("MASTER_ADDR", ""), entry["remote"])
             entry["contact"] = json_format.MessageToDict(self.own)
-        self._number = self._number or store.add(key + "count", 1)
-        store.set(f"{key}{self._number}", json.dumps(entry))
+        Roll(store, key + "entries", self.group.size).sign(self.group.rank, entry)
 
     def _gather(self, store: "Store", key: str) -> None:
         hello = self._sidecar.hello
         store.set(key + "leader", json.dumps([hello.node, hello.network, hello.store]))
         members = {hello.node: pb.Member(contact=pb.Contact(node=hello.node), ranks=[0])}
-        told = 1
-        for number in range(1, self.group.size):
-            entry = self._await(store, f"{key}{number}")
-            contact = json_format.ParseDict(entry.get("contact", {"node": hello.node}), pb.Contact())
-            if contact.node not in members:
-                members[contact.node] = pb.Member(contact=contact)
-                if self.own is None or (entry["remote"] and places.is_loopback(places.host_port(self.own.address)[0])):
-                    self.own = self._introduce(places.host_port(contact.address)[0], entry["remote"])
-                    members[hello.node].contact.CopyFrom(self.own)
-            members[contact.node].ranks.append(entry["rank"])
+        roll, told, last_news = Roll(store, key + "entries", self.group.size), 1, time.monotonic()
+
+        def has_all() -> bool:
+            nonlocal told, last_news
+            for rank in roll.read():
+                self._admit(members, rank, roll.values[rank])
+                last_news = time.monotonic()
+            is_complete = len(roll.values) == self.group.size - 1
             # While ranks are missing, the sidecar still hears of the others, so that it can name the absent ones.
-            last = number == self.group.size - 1
-            if last or (len(members) > told and not self._arrives_soon(store, f"{key}{number + 1}")):
+            if is_complete or (len(members) > told and time.monotonic() - last_news >= _PAUSE):
                 told = len(members)
                 self._publish(members)
+            return is_complete
 
-    def _arrives_soon(self, store: "Store", key: str) -> bool:
-        return store.check([key]) or (not self._closed.wait(_LONGEST_PAUSE) and store.check([key]))
+        self._await(has_all, roll.lookers)
+
+    def _admit(self, members: dict[str, pb.Member], rank: int, entry: dict[str, Any]) -> None:
+        own_node = next(iter(members))
+        node = entry["contact"]["node"] if "contact" in entry else own_node
+        if node not in members:
+            members[node] = pb.Member(contact=(contact := json_format.ParseDict(entry["contact"], pb.Contact())))
+            if self.own is None or (entry["remote"] and places.is_loopback(places.host_port(self.own.address)[0])):
+                self.own = self._introduce(places.host_port(contact.address)[0], entry["remote"])
+                members[own_node].contact.CopyFrom(self.own)
+        members[node].ranks.append(rank)
 
     def _publish(self, members: dict[str, pb.Member]) -> None:
         with self._lock:

@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -14,8 +13,6 @@ from .._exceptions import CkptdError, Unavailable
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
-
-_LONGEST_POLL = 0.02
 
 # A Checkpointer's `process_group`.
 GroupChoice: TypeAlias = "dist.ProcessGroup | Literal['local'] | None"
@@ -63,14 +60,3 @@ def store_errors() -> Iterator[None]:
         yield
     except dist.DistError as error:
         raise Unavailable(f"torch.distributed's store is gone; has rank 0 or the launcher ended? {error}") from None
-
-
-def poll(done: Callable[[], bool], seconds: float) -> bool:
-    # Polling, as a blocking wait would hold the store's one connection and ignore Ctrl-C.
-    deadline, pause = time.monotonic() + seconds, 0.0005
-    while not done():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(pause)
-        pause = min(_LONGEST_POLL, pause * 1.5)
-    return True

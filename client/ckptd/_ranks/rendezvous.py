@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -15,7 +16,8 @@ import torch.distributed as dist
 from ckptd_proto import text
 
 from .._exceptions import CkptdError, Corrupt, Deleted, Timeout, from_text, to_text
-from .group import Group, poll, store_errors
+from .exchange import Roll, append, peek, poll
+from .group import Group, store_errors
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -24,6 +26,8 @@ _PARTING_SECONDS = 10.0
 _CLOCK_SLACK = 1.0
 # An earlier launch that lacked one of the ranks can have left ballots for the first round only.
 _ROUNDS_IN_DOUBT = 2
+# In those rounds, every so many looks also ask whether the launch is still this one.
+_LOOKS_IN_DOUBT = 4
 
 # Every rank comes to each rendezvous in the same order, so counting them gives all the same keys.
 _held: collections.Counter[tuple[str, tuple[int, ...]]] = collections.Counter()
@@ -73,6 +77,7 @@ class Rendezvous:
         self._launch: str | None = None
         self._round = 0
         self._progress_told = time.monotonic()
+        self._progress_seen = 0
 
     @property
     def prefix(self) -> str:
@@ -82,22 +87,28 @@ class Rendezvous:
                 self._launch = _launch(store, self._place + "launch", self.group.rank, by_clock=not self._votes)
         return f"{self._place}{self._launch}/"
 
-    def _await_keys(self, store: "Store", keys: list[str]) -> bool:
-        def are_there() -> bool:
-            if store.check(keys):
+    def _await(self, store: "Store", roll: Roll, is_there: Callable[[], bool], lookers: int) -> None:
+        looks = itertools.count(1)
+
+        def is_done() -> bool:
+            if is_there():
                 return True
-            if self._round <= _ROUNDS_IN_DOUBT and store.get(self._place + "launch").decode() != self._launch:
-                self._launch, self._round = None, 0
+            in_doubt = self._round <= _ROUNDS_IN_DOUBT and next(looks) % _LOOKS_IN_DOUBT == 0
+            if in_doubt and peek(store, self._place + "launch").decode() != self._launch:
+                self._launch, self._round, self._progress_seen = None, 0, 0
                 raise Moved
             return False
 
-        # The deadline is on progress: a rank that reads from a slow store has not stayed away.
-        seen, progress = -1, store.add(self._progress_key, 0)
-        while progress != seen:
-            if poll(are_there, self._timeout):
-                return True
-            seen, progress = progress, store.add(self._progress_key, 0)
-        return False
+        while not poll(is_done, self._timeout, lookers):
+            # The deadline is on progress: a rank that reads from a slow store has not stayed away.
+            before, self._progress_seen = self._progress_seen, store.add(self._progress_key, 0)
+            if self._progress_seen == before:
+                # Each rank finds out by itself. A verdict would still be there for the next launch.
+                raise Timeout(
+                    f"{text.ranks(roll.absent() or [0])} did not take part in the restore within {self._timeout:g} s. "
+                    "Every rank must call restore() with the same run name; to restore in one process alone, pass "
+                    'process_group="local".'
+                )
 
     @property
     def _progress_key(self) -> str:
@@ -120,7 +131,7 @@ class Rendezvous:
     def await_proposal(self, seconds: float) -> None:
         if store := self.group.store:
             with store_errors():
-                poll(lambda: store.check([self.prefix + "first"]), min(seconds, self._timeout))
+                poll(lambda: store.check([self.prefix + "first"]), min(seconds, self._timeout), self.group.size)
 
     def vote(self, work: Callable[[], Ballot], decide: Callable[[Sequence[Ballot]], Verdict]) -> Verdict:
         """Every rank does `work`, then rank 0 decides from the results. All return the decision, or all raise."""
@@ -134,8 +145,9 @@ class Rendezvous:
         except Exception as error:
             own, ballot = error, {"error": to_text(error)}
         with store_errors():
-            store.set(f"{key}{self.group.rank}", json.dumps(ballot))
-            verdict = self._count(store, key, decide) if self.group.rank == 0 else self._await(store, key)
+            roll = Roll(store, key + "ballots", self.group.size)
+            roll.sign(self.group.rank, ballot)
+            verdict = self._count(store, key, roll, decide) if self.group.rank == 0 else self._hear(store, key, roll)
         if "error" not in verdict:
             return cast(Verdict, verdict["result"])
         name, message = verdict["error"]
@@ -143,21 +155,11 @@ class Rendezvous:
             raise own
         raise from_text(name, message) from own
 
-    def _absent(self, store: "Store", key: str) -> Timeout:
-        absent = [rank for rank in range(self.group.size) if not store.check([f"{key}{rank}"])] or [0]
-        return Timeout(
-            f"{text.ranks(absent)} did not take part in the restore within {self._timeout:g} s. Every rank must "
-            'call restore() with the same run name; to restore in one process alone, pass process_group="local".'
-        )
-
-    def _count(self, store: "Store", key: str, decide: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
-        keys = [f"{key}{rank}" for rank in range(self.group.size)]
+    def _count(self, store: "Store", key: str, roll: Roll, decide: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
+        self._await(store, roll, roll.is_full, roll.lookers)
         verdict: dict[str, Any]
-        if not self._await_keys(store, keys):
-            # The others find out by themselves. A verdict would still be there for the next launch.
-            raise self._absent(store, key)
         try:
-            ballots = [json.loads(store.get(name)) for name in keys]
+            ballots = [roll.values[rank] for rank in range(self.group.size)]
             errors = [(b["error"][0], f"on rank {r}: {b['error'][1]}") for r, b in enumerate(ballots) if "error" in b]
             # Damage can be got round by falling back, and other errors can't, so they come first.
             errors.sort(key=lambda error: (error[0] != Deleted.__name__, error[0] == Corrupt.__name__))
@@ -166,13 +168,17 @@ class Rendezvous:
             verdict = {"error": to_text(error)}
         store.set(key + "verdict", json.dumps(verdict))
         # This process may host the store, and may exit as soon as it returns.
-        poll(lambda: store.add(key + "heard", 0) == self.group.size - 1, _PARTING_SECONDS)
+        poll(lambda: len(peek(store, key + "heard")) == self.group.size - 1, _PARTING_SECONDS, roll.lookers)
         return verdict
 
-    def _await(self, store: "Store", key: str) -> dict[str, Any]:
-        if not self._await_keys(store, [key + "verdict"]):
-            raise self._absent(store, key)
-        verdict: dict[str, Any] = json.loads(store.get(key + "verdict"))
+    def _hear(self, store: "Store", key: str, roll: Roll) -> dict[str, Any]:
+        verdict: dict[str, Any] = {}
+
+        def is_there() -> bool:
+            verdict.update(json.loads(peek(store, key + "verdict") or "{}"))
+            return bool(verdict)
+
+        self._await(store, roll, is_there, self.group.size)
         with contextlib.suppress(dist.DistError):
-            store.add(key + "heard", 1)
+            append(store, key + "heard", ".")
         return verdict

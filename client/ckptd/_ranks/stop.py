@@ -17,7 +17,8 @@ from .. import _threads
 from .._exceptions import CkptdError, Timeout
 from .._log import log
 from . import loader_workers
-from .group import poll, store_errors
+from .exchange import Roll, poll
+from .group import store_errors
 from .rendezvous import Rendezvous
 
 if TYPE_CHECKING:
@@ -131,18 +132,17 @@ class Stopper:
                 return False
 
     def _agree(self, store: "Store", key: str) -> int:
-        rank, everyone = self._group.rank, [f"{key}{rank}" for rank in range(self._group.size)]
+        rank, size = self._group.rank, self._group.size
         if self._signals.caught:
             log.info("rank %d was asked to stop", rank)
             store.set(key + "notice", "")
-        store.set(everyone[rank], json.dumps(self._passed))
-        if store.add(key + "answers", 1) == self._group.size:
-            store.set(key + "verdict", json.dumps(max(json.loads(store.get(name)) for name in everyone)))
-        poll(lambda: self._closed.is_set() or store.check([key + "verdict"]), self._timeout)
-        if not store.check([key + "verdict"]):
-            absent = [rank for rank, name in enumerate(everyone) if not store.check([name])]
+        roll = Roll(store, key + "passed", size)
+        roll.sign(rank, self._passed)
+        if store.add(key + "answers", 1) == size and roll.is_full():
+            store.set(key + "verdict", json.dumps(max(roll.values.values())))
+        if not poll(lambda: store.check([key + "verdict"]), self._timeout, size, self._closed):
             raise Timeout(
-                f"{text.ranks(absent)} did not agree on a step to stop at. Every rank must call should_stop()."
+                f"{text.ranks(roll.absent())} did not agree on a step to stop at. Every rank must call should_stop()."
             )
         step: int = json.loads(store.get(key + "verdict"))
         return step

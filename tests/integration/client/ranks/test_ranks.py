@@ -223,11 +223,16 @@ def relaunch(address, run):
     # As under a launcher that does not keep the launches' keys apart.
     dist.distributed_c10d._get_process_group_store = lambda group: store
     first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+
+    def has_voted(rank):
+        rolls = [store.get(key) for key in store.list_keys() if key.endswith("/1/ballots")]
+        return any(line.startswith(b"%d " % rank) for roll in rolls for line in roll.splitlines())
+
     if first and dist.get_rank() == 0:
-        eventually(lambda: any(key.endswith("/1/1") for key in store.list_keys()))
+        eventually(lambda: has_voted(1))
         die()
     if not first and dist.get_rank() == 1:
-        eventually(lambda: any(key.endswith("/1/0") for key in store.list_keys()))
+        eventually(lambda: has_voted(0))
     found = ckpt.restore({})
     return found, ckpt.save(1, {"rank": dist.get_rank()}).wait().world_size
 

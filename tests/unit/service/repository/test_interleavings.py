@@ -92,7 +92,7 @@ class Objects(dict):
 
 def read(run, id):
     commit = run.commit(id)
-    run.layout(commit.layout)
+    run.layout_bytes(commit.layout)
     index = run.index(commit, 0)
     return download.read_range(run, index, 0, sum(chunk.size for chunk in index.chunks))
 
