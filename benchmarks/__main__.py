@@ -16,6 +16,7 @@ from . import (
     harness,
     health,
     history,
+    leading,
     lock,
     memory,
     pacing,
@@ -30,6 +31,7 @@ from . import (
     stream,
     trainers,
     training,
+    votes,
 )
 
 PARTS = {
@@ -52,6 +54,8 @@ PARTS = {
     "pacing": pacing.run,
     "rest": rest.run,
     "scale": scale.run,
+    "leading": leading.run,
+    "votes": votes.run,
 }
 NEED_MINIO = {"s3", "link", "cpu", "lock", "memory", "pacing", "rest"}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -201,6 +202,8 @@ class _Server:
             await server.start()
             buffer = f"buffer of {text.size(settings.buffer_size)} in {settings.buffer_dir}"
         log.info("serving %s on %s; %s", settings.store, " ".join(addresses), buffer)
+        # What is loaded by now stays, and each full collection would hold the loop up to go through it.
+        gc.freeze()
         on_ready()
 
         while not self._is_done():

@@ -37,6 +37,8 @@ class Waits:
     starved: float = 1.0
     # Before the slot of a rank that is not connected is taken back. After a restart it may reserve before it connects.
     claim: float = 2.0
+    # Before the idle slots that a backlog has left are given back.
+    spare: float = 10.0
     # For a trainer to unpin a slot that has been removed, before its memory is used again regardless.
     unpin: float = 30.0
     # For an error of the buffer's volume to pass, before it fails a save.

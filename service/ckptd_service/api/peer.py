@@ -49,11 +49,11 @@ class _Calls:
             protocol.COPY: functools.partial(self._keep_copy, self._services.replicas.from_bulk_port),
             protocol.LEND: lambda request: self._services.reads.lend_to_peer(parse(Question, request)),
             protocol.READ: lambda request: self._services.reads.read_for_peer(parse(Question, request)),
-            **_answered(protocol.INVENTORY, self._inventory),
-            **_answered(protocol.OUTLINE, self._outline),
-            **_answered(protocol.PLACE, self._place),
-            **_answered(protocol.INDEX, self._index),
-            **_answered(protocol.JOB, self._job),
+            **self._answered(protocol.INVENTORY, self._inventory),
+            **self._answered(protocol.OUTLINE, self._outline),
+            **self._answered(protocol.PLACE, self._place),
+            **self._answered(protocol.INDEX, self._index),
+            **self._answered(protocol.JOB, self._job),
         }
 
     async def _lead(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
@@ -87,14 +87,15 @@ class _Calls:
             raise NotFound(f"it no longer leads attempt {asked.attempt}.")
         return status.job_as_known_here(self._node, attempt)
 
+    def _answered(self, query: Query[T], answer: Callable[[Question], Awaitable[T]]) -> dict[Query[Any] | Stream, Any]:
+        """An entry of the table, so that mypy holds the answer to the type that the caller parses."""
 
-def _answered(query: Query[T], answer: Callable[[Question], Awaitable[T]]) -> dict[Query[Any] | Stream, Any]:
-    """An entry of the table, so that mypy holds the answer to the type that the caller parses."""
+        async def call(request: bytes) -> bytes:
+            found = await answer(parse(Question, request))
+            await self._node.peers.turns.take()
+            return dump(found)
 
-    async def call(request: bytes) -> bytes:
-        return dump(await answer(parse(Question, request)))
-
-    return {query: call}
+        return {query: call}
 
 
 def _routes(*hosts: str) -> Iterator[str]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 PAGE = 4096
 MAX_SLOTS_PER_RANK = 128
+# A rank keeps so many idle slots, as a trainer may save its step, its best and its last one after the other.
+IDLE_SLOTS_KEPT = 3
 # Room for the seal record and its copy: a fixed part, and a part that grows with the number of chunks.
 _RECORD_BYTES = 4 * PAGE
 _RECORD_RATIO = 1024

@@ -7,6 +7,7 @@ import logging
 import math
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -86,15 +87,12 @@ class Buffer:
         numa_node: int | None = None,
     ) -> Slot | None:
         """An empty slot, or `None` if there is no room now. The caller pins or claims it before it next awaits."""
-        for slot in list(self.slots.values()):
-            if use(slot) is not Use.BUSY and not slot.is_whole():
-                self.remove(slot)
-        candidates = [Candidate(s.id, s.capacity, s.extra, use(s), s.owner == owner) for s in self.slots.values()]
-        choice = budget.choose(candidates, size, extra, self.size, share)
+        choice = self._choose(owner, size, extra, share, use)
         if isinstance(choice, Reuse):
             slot = self.slots[choice.id]
             slot.remove_seal()
             slot.set_seal(None)
+            slot.idle_since = None
             return slot
         if choice is None:
             return None
@@ -105,7 +103,7 @@ class Buffer:
                 raise
             # The volume is shared, and has less room than the budget. Make do with the slots there are.
             idle = [slot for slot in self.slots.values() if use(slot) is not Use.BUSY]
-            if idle and self.remove(min(idle, key=use)):
+            if any(map(self.remove, sorted(idle, key=use))):
                 return await self.take(owner, size, extra, share, use, numa_node)
             if any(slot.seal for slot in self.slots.values()):
                 return None
@@ -113,6 +111,40 @@ class Buffer:
                 f"a shard of {text.size(size)} does not fit in {self.folder}, whose volume has only "
                 f"{text.size(host.volume(self.folder).free)} free. Enlarge it, or change --buffer-dir."
             ) from None
+
+    def _choose(
+        self, owner: tuple[str, int], size: int, extra: int, share: int, use: Callable[[Slot], Use]
+    ) -> Reuse | Allocate | None:
+        """It looks only at the files of the slots that it would take, as a backlog may have left hundreds."""
+        written: set[str] = set()
+        while True:
+            candidates = [
+                Candidate(id, s.capacity, s.extra, Use.BUSY if id in written else use(s), s.owner == owner)
+                for id, s in self.slots.items()
+            ]
+            if (choice := budget.choose(candidates, size, extra, self.size, share)) is None:
+                return None
+            taken = [choice.id] if isinstance(choice, Reuse) else choice.evict
+            if in_use := {id for id in taken if self.slots[id].has_writer()}:
+                written |= in_use
+            elif isinstance(choice, Allocate) or self.slots[choice.id].is_whole():
+                return choice
+            elif not self.remove(self.slots[choice.id]):
+                written.add(choice.id)
+
+    def give_back(self, use: Callable[[Slot], Use], after: float) -> None:
+        """Remove the slots that have been idle for `after` seconds, other than the few that each rank keeps."""
+        now, idle = time.monotonic(), defaultdict(list)
+        for slot in self.slots.values():
+            if (state := use(slot)) is Use.BUSY:
+                slot.idle_since = None
+            else:
+                slot.idle_since = slot.idle_since or now
+                idle[slot.owner].append((state, slot.idle_since, slot.id))
+        for slots in idle.values():
+            for state, since, id in sorted(slots)[: -budget.IDLE_SLOTS_KEPT]:
+                if state is Use.SPARE and now - since >= after:
+                    self.remove(self.slots[id])
 
     async def _allocate(self, owner: tuple[str, int], plan: Allocate, extra: int, numa_node: int | None) -> Slot:
         slot = Slot(self.folder / (secrets.token_hex(8) + DATA), plan.capacity, owner, extra)

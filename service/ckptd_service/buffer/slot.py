@@ -83,6 +83,8 @@ class Slot:
     scanned: Scanner | None = None
     # Reads, writes and uploads under way. A pinned slot is neither reused nor removed.
     pins: int = 0
+    # Set once housekeeping has seen that nothing uses it.
+    idle_since: float | None = None
     # Open from the seal until the shard is durable, so that it can be flushed even if its file is removed.
     _kept: _OpenFile | None = None
 

@@ -1,11 +1,11 @@
 """What a leader is told, and what it asks for in return."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from . import layout
 from .messages import Commit, Layout, Report
 from .models import Checkpoint
-from .records import digest, encode
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,12 @@ class Merge:
     digests: tuple[str, ...]
     lists: tuple[bytes, ...]
 
-    def work_out(self) -> Merged:
+    def work_out(self, merge: Callable[[Sequence[bytes]], bytes] = layout.merge) -> Merged:
         """It takes seconds for a large job, which is why the leader does not do it itself."""
         try:
-            record = layout.merge(self.lists)
-            data = encode(record) if record else None
+            return Merged(self.digests, Layout.of(merge(self.lists)))
         except ValueError as error:
             return Merged(self.digests, error=str(error))
-        return Merged(self.digests, Layout(digest(data), data) if data else None)
 
 
 @dataclass(frozen=True)

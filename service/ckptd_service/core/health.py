@@ -73,12 +73,13 @@ def _non_finite(shards: Mapping[int, Checked]) -> list[str]:
 
 def _drifted(shards: Mapping[int, Checked]) -> dict[str, str]:
     """A finding for each place whose samples differ."""
-    # Ranks with equal samples are taken together, so that thousands of them cost little.
+    # Ranks that share one object are taken together, so that thousands of them cost little.
     alike = defaultdict(list)
     for rank, checked in shards.items():
-        alike[checked.samples].append(rank)
+        alike[id(checked)].append(rank)
     places: dict[tuple[str, str], dict[str, list[list[int]]]] = defaultdict(lambda: defaultdict(list))
-    for samples, ranks in alike.items():
+    for ranks in alike.values():
+        samples = shards[ranks[0]].samples
         for digest, place, path in (sample.split(" ", 2) for sample in samples if sample.count(" ") > 1):
             places[place, path][digest].append(ranks)
     findings = {}
@@ -103,7 +104,7 @@ def of_checkpoint(by_rank: Sequence[Checked | None]) -> Verdict:
         findings.append(f"{len(sentences) - _NAMED} or more other tensors have drifted")
     known, baseline = [checked.baseline for checked in shards.values() if checked.baseline], None
     if len(known) == len(by_rank):
-        distinct = list(dict.fromkeys(known))
+        distinct = {id(one): one for one in known}.values()
         baseline = _baseline(
             (number for one in distinct for number in one.tolerated),
             (number for one in distinct for number in one.flagged),

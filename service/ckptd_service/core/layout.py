@@ -10,7 +10,7 @@ import pydantic
 
 from ckptd_proto import text
 
-from .records import Count, LayoutRecord, Piece, SharedTensor
+from .records import Count, LayoutRecord, Piece, SharedTensor, encode
 
 # Beyond this many split dimensions the corners are too many to count.
 _MAX_SPLIT_DIMENSIONS = 10
@@ -31,8 +31,11 @@ class Held(NamedTuple):
 _LIST = pydantic.TypeAdapter(tuple[Held, ...])
 
 
-def merge(lists: Sequence[bytes]) -> LayoutRecord | None:
-    """`lists` has each rank's JSON, by rank. Raises `ValueError` unless the pieces tile every tensor."""
+def merge(lists: Sequence[bytes]) -> bytes:
+    """The layout as it is stored, or nothing if no tensor spans ranks.
+
+    `lists` has each rank's JSON, by rank. Raises `ValueError` unless the pieces tile every tensor.
+    """
     first: dict[str, tuple[int, Held]] = {}
     pieces: dict[str, list[Piece]] = defaultdict(list)
     for rank, data in enumerate(lists):
@@ -63,7 +66,7 @@ def merge(lists: Sequence[bytes]) -> LayoutRecord | None:
                 f"{need:,}. {remedy}"
             )
     tensors = {key: SharedTensor(held.dtype, held.shape, tuple(pieces[key])) for key, (_, held) in first.items()}
-    return LayoutRecord(tensors=tensors) if tensors else None
+    return encode(LayoutRecord(tensors=tensors)) if tensors else b""
 
 
 def is_sound(record: LayoutRecord, world_size: int) -> bool:

@@ -277,9 +277,11 @@ class Leader:
 
     def _look_for_duplicate(self, tally: Tally) -> None:
         if self._duplicate is None and len(shards := tally.shards()) > 1:
-            common = set(shards[0].sample).intersection(*(shard.sample for shard in shards))
-            if common:
-                self._duplicate = tally.id, min(shards[0].sample[name] for name in common)
+            common = set(shards[0].sample)
+            for shard in shards:
+                if not (common := common & shard.sample.keys()):
+                    return
+            self._duplicate = tally.id, min(shards[0].sample[name] for name in common)
 
     def _owed(self) -> list[str]:
         return sorted(id for id, pending in self._pending.items() if pending.buffered and not pending.is_uploaded)

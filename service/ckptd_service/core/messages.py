@@ -16,6 +16,7 @@ from .records import (
     Metric,
     PackName,
     TagName,
+    digest,
 )
 
 # What `Report.reached` says of a rank that has left. It sorts above every id.
@@ -130,6 +131,10 @@ class Announcement:
 class Layout(NamedTuple):
     digest: str
     data: bytes
+
+    @classmethod
+    def of(cls, data: bytes) -> "Layout | None":
+        return cls(digest(data), data) if data else None
 
 
 @dataclass(frozen=True)

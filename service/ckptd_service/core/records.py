@@ -426,6 +426,11 @@ def encode(record: Record) -> bytes:
     return data
 
 
+def body_of(data: bytes) -> bytes:
+    """The JSON within what `encode` has just made, or nothing for nothing."""
+    return data[len(_HEAD % bytes(32)) : -len(b"}\n")]
+
+
 def decode(kind: type[R], data: bytes, name: str) -> R:
     """Parse the object called `name`. Raises `Corrupt` or `NewerFormat`."""
     match = _ENVELOPE.fullmatch(data)

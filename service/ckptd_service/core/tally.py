@@ -8,7 +8,7 @@ from ckptd_proto.names import step_of
 from . import health
 from .messages import Commit, Layout, Summary
 from .models import Checkpoint, Problem, Status
-from .records import AttemptRecord, CommitRecord
+from .records import AttemptRecord, Checked, CommitRecord
 
 # Stands for a node in the place of an uploaded shard, which outlives the node that sent it.
 STORE = ""
@@ -30,10 +30,17 @@ class Tally:
         self._replicas = replicas
         self._safe: set[int] = set()
         self._verdict: health.Verdict | None = None
+        # By rank, one of its copies.
+        self._shards: dict[int, Summary] = {}
+        # By rank. Equal ones are one object, so that the verdict need not compare thousands.
+        self._checked: dict[int, Checked] = {}
+        self._distinct: dict[Checked, Checked] = {}
 
     def add(self, node: str, shard: Summary, piece_lists: Mapping[str, bytes]) -> None:
         copies = self.copies.setdefault(shard.rank, {})
-        copies[node] = shard
+        copies[node] = self._shards[shard.rank] = shard
+        if shard.checked and shard.rank not in self._checked:
+            self._checked[shard.rank] = self._distinct.setdefault(shard.checked, shard.checked)
         if shard.upload:
             copies.setdefault(STORE, shard)
             self.uploaded.add(shard.rank)
@@ -45,7 +52,7 @@ class Tally:
         if self.copies.get(rank, {}).pop(node, None):
             self._count(rank)
             if not self.copies[rank]:
-                del self.copies[rank]
+                del self.copies[rank], self._shards[rank]
 
     def _count(self, rank: int) -> None:
         safe = rank in self.uploaded or len(self.copies[rank]) > self._replicas
@@ -83,13 +90,13 @@ class Tally:
         return min(self.copies[rank], key=lambda node: (node != STORE, self.copies[rank][node].replica, node))
 
     def shards(self) -> list[Summary]:
-        return [next(iter(self.copies[rank].values())) for rank in sorted(self.copies)]
+        return [self._shards[rank] for rank in sorted(self._shards)]
 
     @property
     def verdict(self) -> health.Verdict:
         """It is "unchecked" until all shards have been there."""
         if self._verdict is None and self.whole:
-            self._verdict = health.of_checkpoint([shard.checked for shard in self.shards()])
+            self._verdict = health.of_checkpoint([self._checked.get(rank) for rank in range(self.attempt.world_size)])
         return self._verdict or health.Verdict()
 
     def describe(self, status: Status, problem: Problem | None = None) -> Checkpoint:

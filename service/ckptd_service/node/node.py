@@ -27,6 +27,7 @@ from ..transfer.lines import Contexts
 from .attempt.pruner import Pruner
 from .attempt.runner import AttemptRunner
 from .runtime.bulk import Bulk
+from .runtime.collector import Collector
 from .runtime.context import NodeContext
 from .runtime.peers import Peers
 from .runtime.pools import Pools
@@ -68,6 +69,7 @@ class Node:
             settings.waits.unpin,
         )
         self.peers = Peers(settings)
+        self._collector = Collector()
         self.attempts: dict[tuple[str, str], AttemptRunner] = {}
         self.warnings = list(settings.warnings)
         # By run: the shards that the last sidecar left damaged, so that a restore does not pass over them in silence.
@@ -195,7 +197,7 @@ class Node:
         return attempt is not None and attempt.needs_slot(shard.checkpoint, shard.rank)
 
     def use(self, slot: Slot) -> Use:
-        if slot.pins or slot.claim or self.holds_unsettled(slot) or slot.has_writer():
+        if slot.pins or slot.claim or self.holds_unsettled(slot):
             return Use.BUSY
         if slot.seal is None or not slot.durable:
             return Use.SPARE
@@ -218,6 +220,9 @@ class Node:
     def tick(self) -> None:
         with self.context.tasks.guarding("housekeeping"):
             self.tidy()
+            self.buffer.give_back(self.use, self.settings.waits.spare)
+            followers = sum(attempt.leading.followers for attempt in self.attempts.values() if attempt.leading)
+            self._collector.suit(max(followers, self.peers.count))
         for attempt in self.attempts.values():
             if attempt.leading:
                 with self.context.tasks.guarding("leading", attempt.run):

@@ -168,7 +168,7 @@ class Commits:
         if layout and earlier.layout and earlier.layout.endswith(layout.digest):
             # Reading it back keeps a damaged layout from passing to every later checkpoint.
             with contextlib.suppress(Corrupt):
-                self._run.check_layout_bytes(earlier.layout)
+                self._run.layout_bytes(earlier.layout)
                 return earlier.layout
         return None
 

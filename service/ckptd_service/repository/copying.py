@@ -128,7 +128,7 @@ class _Copy:
         by_name = {self._name(pack.name, id): pack for pack in chunks}
         each(lambda name: self._packs.copy(by_name[name], name, chunks[by_name[name]]), by_name, TRANSFERS)
         if commit.layout:
-            self._from.layout(commit.layout)
+            self._from.layout_bytes(commit.layout)
             data = self._from.store.get(self._from.layout_key(commit.layout))
             self._put(self._to.layout_key(self._name(commit.layout, id)), data)
         self.late_records(id)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from ckptd_proto import names
 
-from ..core import jobs, layout, records
+from ..core import jobs, records
 from ..core.compaction import Compacted, CompactionName, Deleted
 from ..core.holds import CompactionIntent, DeleteIntent, FlushHold, FollowHold, Holds, Intent, ReadHold
 from ..core.records import (
@@ -17,7 +17,6 @@ from ..core.records import (
     CommitRecord,
     CompactionRecord,
     IndexRecord,
-    LayoutRecord,
     MetricsRecord,
     Record,
     StampRecord,
@@ -25,6 +24,7 @@ from ..core.records import (
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NotFound, StoreError
 from ..stores import Body, Store
+from . import layouts
 
 R = TypeVar("R", bound=Record)
 
@@ -184,18 +184,13 @@ class StoredRun:
             raise Corrupt(f"{self.store.name(key)} holds the index of another shard.")
         return index
 
-    def layout(self, name: str) -> LayoutRecord:
-        return self._read_named(LayoutRecord, self.layout_key(name), name.partition("/")[2])
-
-    def check_layout_bytes(self, name: str) -> None:
+    def layout_bytes(self, name: str) -> bytes:
         """Raises `Corrupt`. It parses nothing, which for a large job would take seconds."""
-        self._bytes_named(self.layout_key(name), name.partition("/")[2])
+        return self._bytes_named(self.layout_key(name), name.partition("/")[2])
 
-    def checked_layout(self, name: str, world_size: int) -> LayoutRecord:
-        record = self.layout(name)
-        if not layout.is_sound(record, world_size):
-            raise Corrupt(f"{self.store.name(self.layout_key(name))} is not valid: its pieces leave a gap or overlap.")
-        return record
+    def checked_layout(self, name: str, world_size: int) -> bytes:
+        """The record's body."""
+        return layouts.checked(self.layout_bytes(name), self.store.name(self.layout_key(name)), world_size)
 
     def late_record(self, entry: str) -> MetricsRecord:
         return self.read(MetricsRecord, self.metrics_key(entry))

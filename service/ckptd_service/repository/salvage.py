@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from ..core import layout, records
+from ..core import records
 from ..core.messages import Holding, Layout, Summary
 from ..core.models import Checkpoint
-from ..core.records import AttemptRecord, CommitRecord, LayoutRecord, Shard
+from ..core.records import AttemptRecord, CommitRecord, Shard
 from ..core.tally import STORE, Tally
 from ..errors import Corrupt
-from . import download, upload
+from . import download, layouts, upload
 from .commits import Commits, drop_older_tags
 from .history import History
 from .parallel import each
@@ -20,7 +20,7 @@ from .run import DataObject, StoredRun
 class Salvaged:
     tally: Tally
     checkpoint: Checkpoint
-    layout: LayoutRecord | None
+    layout: bytes
 
 
 def summarize(shard: Shard, nbytes: int, piece_list: bytes) -> Summary:
@@ -81,7 +81,7 @@ def find(history: History, begun: Collection[str], holdings: Iterable[tuple[str,
             if id in begun and not (tally and tally.whole):
                 tally = _fill_from_store(history.run, id, tally)
             if tally and tally.whole:
-                merged = layout.merge([tally.piece_lists[shard.pieces] for shard in tally.shards()])
+                merged = layouts.merge([tally.piece_lists[shard.pieces] for shard in tally.shards()])
                 found[id] = Salvaged(tally, tally.describe("buffered"), merged)
         except (Corrupt, ValueError):
             # It was never reported durable, so passing it over hides nothing.
@@ -92,8 +92,7 @@ def find(history: History, begun: Collection[str], holdings: Iterable[tuple[str,
 def commit(run: StoredRun, salvaged: Salvaged, *, is_latest: bool) -> CommitRecord:
     """Finish a flush whose shards are all in the store. Raises `Deleted`."""
     commits, id = Commits(run, salvaged.tally.attempt, adopted=True), salvaged.tally.id
-    data = records.encode(salvaged.layout) if salvaged.layout else None
-    plan = salvaged.tally.commit(Layout(records.digest(data), data) if data else None)
+    plan = salvaged.tally.commit(Layout.of(salvaged.layout))
     record = commits.found(id) or commits.commit(plan)
     commits.confirm(id, is_latest=is_latest)
     drop_older_tags(run, id, plan.tags)

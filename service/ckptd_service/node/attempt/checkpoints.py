@@ -40,7 +40,7 @@ class KnownCheckpoints(Mapping[str, Checkpoint]):
         return id in self._by_id and self._by_id[id].complete
 
     def has_complete_after(self, id: str) -> bool:
-        return any(later > id and checkpoint.complete for later, checkpoint in self._by_id.items())
+        return any(later > id and checkpoint.complete for later, checkpoint in reversed(self._by_id.items()))
 
     @property
     def unsettled(self) -> list[Checkpoint]:

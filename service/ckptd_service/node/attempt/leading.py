@@ -1,6 +1,7 @@
 """The role of the node that leads an attempt: it feeds events to `Leader`, and carries out what that decides."""
 
 import dataclasses
+import functools
 import time
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from ...core.leader import Leader
 from ...core.messages import Announcement
 from ...core.models import RankStatus
 from ...core.records import Contact, Member
+from ...repository import layouts
 from ..runtime.tasks import Worker
 from .committer import Committer
 from .link import Link
@@ -62,6 +64,10 @@ class Leading:
         return unheard or self.pruner.busy or self.committer.busy or self.is_merging
 
     @property
+    def followers(self) -> int:
+        return len(self._links)
+
+    @property
     def is_merging(self) -> bool:
         return self._merge is not None
 
@@ -83,7 +89,7 @@ class Leading:
 
     async def _merge_layouts(self) -> None:
         while merge := self._merge:
-            merged = await self._attempt.context.pools.cpu.run(merge.work_out)
+            merged = await self._attempt.context.pools.cpu.run(functools.partial(merge.work_out, layouts.merge))
             self._merge = None
             self.tell(merged)
             self._attempt.changed.fire()

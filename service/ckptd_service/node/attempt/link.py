@@ -32,6 +32,7 @@ class Link:
         self.ranks: tuple[RankStatus, ...] = ()
         self._attempt = attempt
         self._leading = leading
+        self._turns = attempt.context.peers.turns
         self._news = asyncio.Event()
         self._was_down = False
         # The stream that is open, and its first message until that has been sent.
@@ -55,6 +56,7 @@ class Link:
     async def _keep_calling(self) -> None:
         attempt, peers = self._attempt, self._attempt.context.peers
         while True:
+            await self._turns.take()
             term = attempt.team.term if attempt.team else attempt.record.id
             self._appointment = Appointment(attempt.run, attempt.record, term, peers.own, self.contact)
             try:
@@ -74,12 +76,14 @@ class Link:
 
     async def _declare_gone(self) -> None:
         await asyncio.sleep(self._attempt.context.waits.peer_gone)
+        await self._turns.take()
         log.warning("%s", self.error, extra=about(self._attempt.run))
         self._leading.tell(Gone(self.contact.node))
 
     async def _listen(self) -> None:
         lists = PieceLists()
         async for data in self._call:
+            await self._turns.take()
             report = lists.fill(parse(Report, data))
             returned, self._was_down = self._was_down, False
             self.is_up, self.ranks = True, report.ranks
@@ -97,6 +101,7 @@ class Link:
                 self._appointment = None
                 await call.write(dump(appointment))
             while True:
+                await self._turns.take()
                 self._news.clear()
                 if self.is_up and (view := self._leading.view(self.contact.node)) != said:
                     said = view

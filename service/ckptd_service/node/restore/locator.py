@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...core.messages import Inventory
-from ...core.records import Contact
+from ...core.records import Contact, body_of
 from ...core.tally import STORE
 from ...errors import PeerError
 from ...repository import salvage
@@ -115,7 +115,7 @@ class ShardLocator:
         """The outline of a checkpoint that has no commit yet, if all its shards are somewhere."""
         if (found := (await self.of(run, id)).salvaged.get(id)) is None:
             return None
-        return await self._node.pools.cpu.run(lambda: Outline.of(found.checkpoint.world_size, found.layout))
+        return Outline(found.checkpoint.world_size, body_of(found.layout))
 
     def knows_peers(self, run: str, id: str) -> bool:
         """Whether the last survey found anything of the checkpoint that its commit and this node can't tell."""

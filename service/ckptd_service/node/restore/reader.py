@@ -12,11 +12,11 @@ from ckptd_proto.wire import MAX_STAGE_BYTES
 
 from ...buffer.chunk_file import ChunkFile, Span
 from ...buffer.slot import Slot
-from ...core import layout, records
-from ...core.records import CommitRecord, Contact, IndexRecord
+from ...core import records
+from ...core.records import CommitRecord, Contact, IndexRecord, body_of
 from ...errors import Corrupt, NotFound, PeerError, ServiceError
 from ...logs import about
-from ...repository import download, holds
+from ...repository import download, holds, layouts
 from ..node import Node
 from ..runtime.peer_protocol import INDEX, OUTLINE, PLACE, Outline, Place, Question
 from . import fetching
@@ -131,9 +131,10 @@ class CheckpointReader:
         complete = (known and known.complete) or any(slot.durable for slot in slots.values())
         if complete and shards and len(shards) == shards[0][1].attempt.world_size:
             try:
-                return await self._node.pools.cpu.run(
-                    lambda: Outline.of(len(shards), layout.merge([slot.read(*at.pieces) for slot, at in shards]))
+                merged = await self._node.pools.cpu.run(
+                    lambda: layouts.merge([slot.read(*at.pieces) for slot, at in shards])
                 )
+                return Outline(len(shards), body_of(merged))
             except Corrupt as error:
                 damage = error
         if self._may_be_elsewhere and (outline := await self._ask_for_outline()):
@@ -154,7 +155,7 @@ class CheckpointReader:
             if (name := commit.layout) is None:
                 return Outline(len(commit.indexes), b"")
             size = len(commit.indexes)
-            return await self._node.pools.records.run(lambda: Outline.of(size, self._run.checked_layout(name, size)))
+            return await self._node.pools.records.run(lambda: Outline(size, self._run.checked_layout(name, size)))
 
     async def _ask_for_outline(self) -> Outline | None:
         if self.guide is None:

@@ -7,6 +7,7 @@ import time
 from datetime import datetime, timezone
 
 from ... import host
+from ...buffer.budget import Use
 from ...core.models import (
     AtRisk,
     AttemptStatus,
@@ -67,8 +68,7 @@ def _attempt(attempt: AttemptRunner, deserted: bool) -> AttemptStatus:
 
 def _buffer(node: Node) -> BufferStatus:
     buffer = node.buffer
-    # Not `node.use`, which takes each slot's lock.
-    busy = (slot for slot in buffer.slots.values() if slot.pins or slot.claim or node.holds_unsettled(slot))
+    busy = (slot for slot in buffer.slots.values() if node.use(slot) is Use.BUSY)
     return BufferStatus(
         folder=str(buffer.folder),
         budget_bytes=buffer.size,

@@ -12,7 +12,7 @@ import pydantic
 
 from ...core.messages import Inventory, Report
 from ...core.models import Job
-from ...core.records import AttemptRecord, CheckpointId, Chunk, Contact, LayoutRecord, RunName
+from ...core.records import AttemptRecord, CheckpointId, Chunk, Contact, RunName
 
 SERVICE = "ckptd.peer.v1.Peer"
 # Names the node and the store that the caller expects, so that a reused address can't pass for it.
@@ -83,11 +83,6 @@ class Outline:
     world_size: int
     # The body of the layout record, or nothing.
     layout: bytes
-
-    @classmethod
-    def of(cls, world_size: int, layout: LayoutRecord | None) -> "Outline":
-        """It takes long for a large job, so call it in a pool."""
-        return cls(world_size, layout.model_dump_json().encode() if layout else b"")
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from ...config import Settings
 from ...core.records import Contact, digest
 from ...errors import Corrupt, NoBulk, NotFound, PeerError, ServiceError
 from .peer_protocol import ADDRESSEE_KEY, READ, SERVICE, Query, Question, Stream, dump
+from .turns import Turns
 
 # What reading from or writing to a stream raises once it has broken.
 BROKEN_CALL = grpc.RpcError, grpc.aio.BaseError, grpc.aio.InternalError, asyncio.InvalidStateError
@@ -44,13 +45,23 @@ class Peers:
             self.network = f"{_boot_id()}:{os.readlink('/proc/self/ns/net')}"
         # How others reach this node. It has no address until a job spans nodes.
         self.own = Contact(node=self.node, host=self.host, address="")
+        # All that is done for each of a job's nodes takes one.
+        self.turns = Turns()
         self._settings = settings
         self._channels: dict[str, tuple[grpc.aio.Channel, int]] = {}
+        # The addresses of those without users, oldest first.
+        self._idle: dict[str, None] = {}
+
+    @property
+    def count(self) -> int:
+        """Of the nodes that it has channels to."""
+        return len(self._channels)
 
     @contextlib.contextmanager
     def _channel(self, address: str) -> Iterator[grpc.aio.Channel]:
         trust = self._settings.tls.trust if self._settings.tls else None
-        channel, users = self._channels.pop(address, (None, 0))
+        channel, users = self._channels.get(address, (None, 0))
+        self._idle.pop(address, None)
         # A channel that is waiting to reconnect fails every call, even if the peer is back by now.
         if channel is None or channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
             channel = wire.async_channel(address, trust)
@@ -58,10 +69,14 @@ class Peers:
         try:
             yield channel
         finally:
-            self._channels[address] = self._channels[address][0], self._channels[address][1] - 1
-            for idle in [a for a, (_, users) in self._channels.items() if not users][:-_CHANNELS_KEPT]:
+            channel, users = self._channels[address]
+            self._channels[address] = channel, users - 1
+            if users == 1:
+                self._idle[address] = None
+            if len(self._idle) > _CHANNELS_KEPT:
+                oldest = next(iter(self._idle))
                 # gRPC closes a channel that nothing refers to.
-                del self._channels[idle]
+                del self._idle[oldest], self._channels[oldest]
 
     @contextlib.contextmanager
     def call(
@@ -86,8 +101,11 @@ class Peers:
                 call.cancel()
 
     async def ask(self, contact: Contact, query: Query[T], question: Question, timeout: float) -> T:
+        await self.turns.take()
         with self.call(contact, query, dump(question), timeout=timeout) as call:
-            return query.parse_answer(await call)
+            answer = await call
+        await self.turns.take()
+        return query.parse_answer(answer)
 
     async def read(self, contact: Contact, question: Question, timeout: float) -> list[bytes]:
         with self.call(contact, READ, dump(question), timeout=timeout) as call:
