@@ -11,11 +11,13 @@ from pathlib import Path
 import torch
 
 from . import (
+    age,
     cpu,
     frameworks,
     harness,
     health,
     history,
+    latency,
     leading,
     lock,
     memory,
@@ -53,11 +55,14 @@ PARTS = {
     "trainers": trainers.run,
     "pacing": pacing.run,
     "rest": rest.run,
+    "age": age.run,
+    "long": age.run_long,
+    "latency": latency.run,
     "scale": scale.run,
     "leading": leading.run,
     "votes": votes.run,
 }
-NEED_MINIO = {"s3", "link", "cpu", "lock", "memory", "pacing", "rest"}
+NEED_MINIO = {"s3", "link", "cpu", "lock", "memory", "pacing", "rest", "age", "latency"}
 
 
 def run_part(name: str, args: argparse.Namespace) -> None:

@@ -1,11 +1,14 @@
 """Starts a sidecar. It needs nothing that ckptd itself does not, as the GPU check runs on users' own nodes."""
 
 import contextlib
+import ctypes
 import re
 import subprocess
 import sys
 import tempfile
 import threading
+import time
+import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +26,18 @@ class Sidecar(NamedTuple):
     address: str
     pid: int
     url: str
+
+    def store_requests(self) -> float:
+        with urllib.request.urlopen(self.url + "/metrics") as reply:
+            return sum(
+                map(float, re.findall(r"^ckptd_store_requests_total\S* (\S+)", reply.read().decode(), re.MULTILINE))
+            )
+
+    def cpu_seconds(self) -> float:
+        """Without its workers, and far finer than /proc has it."""
+        clock = ctypes.c_int()
+        ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock))
+        return time.clock_gettime(clock.value)
 
 
 @contextlib.contextmanager

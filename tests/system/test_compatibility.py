@@ -13,7 +13,7 @@ from google.protobuf import descriptor_pb2
 import ckptd
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_service.cli import app
-from fixtures import format_1
+from fixtures import format_1, format_2
 from support import forge
 from support.processes import FRAMEWORKS, TESTS, cli, cli_json
 from support.states import assert_same
@@ -64,15 +64,37 @@ def test_a_run_in_format_1_goes_on(serve, store):
     assert cli_json("verify", "run", "--store", store)["damage"] == []
 
 
+def test_format_2_opens_whole_and_goes_on(serve, tmp_path):
+    store = shutil.copytree(format_2.FOLDER, tmp_path / "store")
+    assert cli_json("verify", "run", "--store", store)["damage"] == []
+    with serve().client(keep_last=1) as ckpt:
+        assert [(c.step, c.abandoned, c.tags, c.metrics["loss"]) for c in ckpt.checkpoints()] == [
+            (5, False, ("warm",), 1),
+            (47, False, (), 0.5),
+            (95, False, ("scored",), 0.75),
+            (139, False, (), 1),
+            (140, True, (), 1),
+        ]
+        assert [ckpt.get(ref).step for ref in ("latest", "best", "latest~3")] == [139, 47, 5]
+        for checkpoint in ckpt.checkpoints():
+            expected = format_2.state_at(checkpoint.step)
+            assert_same(ckpt.load(checkpoint), expected | {"frozen": expected["frozen"].value})
+        state = format_2.state_at(0)
+        assert ckpt.restore(state).step == state["step"] == 139
+        ckpt.save(141, state)
+    assert sorted(c["step"] for c in cli_json("ls", "run", "--store", store)) == [5, 95, 140, 141]
+    assert cli_json("verify", "run", "--store", store)["damage"] == []
+
+
 @pytest.mark.parametrize("kind", ["commit", "index", "layout", "attempt"])
 def test_a_record_of_a_newer_format_is_refused_by_name(shared_sidecar, connect, run, kind):
     tree = {"tensors": [], "state": {"t": "dict", "k": [], "v": []}}
-    newer = {"format": 2, "kind": kind}
+    newer = {"format": 3, "kind": kind}
     folder = shared_sidecar.run_folder(run)
     forge.write(folder, b"", tree, {"k": ["uint8", [0], []]}, edit=lambda name, old: newer if name == kind else old)
-    assert "has format 2, and this ckptd reads up to 1" in cli("verify", run, "--store", shared_sidecar.store).stderr
+    assert "has format 3, and this ckptd reads up to 2" in cli("verify", run, "--store", shared_sidecar.store).stderr
     if kind != "attempt":
-        with pytest.raises(ckptd.CkptdError, match=r"\.json has format 2.*Upgrade ckptd") as caught:
+        with pytest.raises(ckptd.CkptdError, match=r"\.json has format 3.*Upgrade ckptd") as caught:
             connect().restore({})
         assert not isinstance(caught.value, ckptd.Corrupt)
 

@@ -4,14 +4,16 @@ import contextlib
 import math
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
 import torch
 
 import ckptd
+from fixtures import format_2
 from support.cluster import Ranks, close, restore
-from support.processes import ROOT, TESTS, Sidecar, cli_json, eventually, output_of
+from support.processes import BIN, ROOT, TESTS, Sidecar, cli_json, eventually, output_of
 from support.states import assert_same, snapshot, train, training, weights
 
 RELEASES = ["cdd5f90"]
@@ -94,6 +96,28 @@ def test_a_released_sidecar_says_what_it_lacks_and_reads_what_todays_has_added(s
     assert re.findall(r"older release, which lacks (\w+)", caplog.text) == ["skip_unhealthy", "metadata"]
     assert [(c.step, c.health) for c in today.client().checkpoints()] == [(2, "suspect"), (3, "unchecked")]
     assert not list(today.run_folder("run").glob("metrics/*"))
+
+
+def test_a_release_is_right_about_a_compacted_run_or_refuses_it(released, serve_released, tmp_path):
+    store = shutil.copytree(format_2.FOLDER, tmp_path / "store")
+
+    def contents():
+        return {path: path.read_bytes() for path in store.rglob("*") if path.is_file() and path.parent.name != "holds"}
+
+    before = contents()
+    ckpt = serve_released(store, {}).client(keep_last=1)
+    for call in (lambda: ckpt.restore({}), ckpt.get, ckpt.load, lambda: ckpt.delete(47), lambda: ckpt.rollback(47)):
+        with pytest.raises(ckptd.CkptdError, match=r"has format 2.*Upgrade ckptd"):
+            call()
+    for options in ({}, {"start_over": True}):
+        with pytest.raises((ckptd.CkptdError, ValueError)):
+            serve_released(store, {}).client(**options).save(1, {}).wait()
+    commands = [["ls"], ["verify"], ["prune", "--keep-last", "1", "--yes"], ["rm", "47", "--yes"], ["rm", "--yes"]]
+    for verb, *rest in commands:
+        command = [BIN / "ckptd", verb, "run", *rest, "--store", store]
+        done = subprocess.run(command, env=os.environ | released, capture_output=True, text=True, check=False)
+        assert (done.returncode != 0, "Upgrade ckptd" in done.stderr) == (True, True), (verb, done.stdout, done.stderr)
+    assert contents() == before
 
 
 def load_large(address):

@@ -54,6 +54,7 @@ def soak(address, store, sidecar_pid):
                         "trainer": measure(os.getpid()),
                         "sidecar": measure(sidecar_pid),
                         "stored": settled_bytes(Path(store), step),
+                        "objects": sum(len(files) for _, _, files in os.walk(Path(store, "long"))),
                     }
                 )
     return samples, others
@@ -97,6 +98,7 @@ def test_memory_threads_files_and_stored_bytes_level_off(serve, launch, fast_fol
         assert last[side]["threads"] - early[side]["threads"] <= 8, side
         assert last[side]["files"] - early[side]["files"] <= 8, side
     assert last["stored"] < 1.2 * early["stored"]
+    assert max(sample["objects"] for sample in samples) < 200
 
     with sidecar.restart(wipe=True).client("long") as ckpt:
         assert [c.step for c in ckpt.checkpoints()] == kept_at(SAVES)

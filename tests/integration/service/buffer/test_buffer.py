@@ -103,6 +103,27 @@ def test_save_waits_for_room_and_then_names_the_store(serve_s3, proxy, transport
     assert [(c.step, c.status) for c in patient.checkpoints()] == [(1, "durable"), (2, "durable"), (3, "durable")]
 
 
+def test_the_slots_of_a_backlog_are_given_back(serve_s3, proxy, transport):
+    sidecar = serve_s3("--waits", "spare=50ms,tick=50ms")
+    ckpt, hold = sidecar.client(transport=transport), proxy.hold()
+    for step in range(1, 13):
+        last = ckpt.save(step, weights(step, 0.1))
+    last.wait("buffered")
+    eventually(lambda: hold.fired)
+    assert len(sidecar.slots()) == 12
+    hold.lift()
+    ckpt.flush()
+    eventually(lambda: len(sidecar.slots()) == 3)
+    kept = sidecar.slots()
+    state = weights(0, 0.1)
+    assert ckpt.read(state).source == "memory"
+    assert_same(state, weights(12, 0.1))
+    for step in range(13, 17):
+        ckpt.save(step, weights(step, 0.1)).wait()
+    assert sidecar.slots() == kept
+    assert_same(ckpt.load(), weights(16, 0.1))
+
+
 def test_a_run_that_is_held_up_does_not_starve_another(serve_s3, proxy):
     sidecar = serve_s3("--buffer-size", "50Mi")
     stuck, other = sidecar.client("stuck", timeout=2), sidecar.client("other")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import time
@@ -10,7 +11,7 @@ import pytest
 
 import ckptd
 from ckptd._saving.pending import PendingSave
-from support.processes import die, eventually
+from support.processes import PATIENCE, die, eventually
 from support.states import assert_same, weights
 
 
@@ -126,3 +127,47 @@ def test_a_wait_for_a_save_that_is_not_sealed_outlasts_the_sidecar(serve, monkey
     eventually(lambda: sidecar.get("/v1/runs/run/ranks")["ranks"][0]["connected"])
     may_seal.set()
     assert save.wait().status == "durable"
+
+
+def test_the_next_flush_is_uploaded_while_a_commit_waits_and_commits_keep_their_order(serve_s3, proxy):
+    ckpt = serve_s3().client()
+    ckpt.save(1, {}).wait()
+    hold = proxy.hold("^PUT .*/commits/.*-000000000002-")
+    saves = [ckpt.save(step, {"step": step}) for step in (2, 3, 4)]
+    eventually(lambda: hold.fired and any(re.search(r"^PUT .*/data/.*3-0000/0-", line) for line in proxy.requests))
+    assert [save.checkpoint.status == "durable" for save in saves] == [False] * 3
+    hold.lift()
+    ckpt.flush()
+    commits = [re.search(r"^PUT .*/commits/.*-(\d{12})-", line) for line in proxy.requests]
+    assert [int(match[1]) for match in commits if match] == [1, 2, 3, 4]
+
+
+def test_a_tiny_save_takes_six_round_trips_in_a_row(serve_s3, proxy):
+    """A round's requests are answered only once all of them have come, so none of them may wait for another."""
+    ckpt = serve_s3("--waits", "successor=1h").client()
+    ckpt.save(1, {}).wait()
+    rounds = [
+        ["PUT holds", "PUT data"],
+        ["PUT data"],
+        ["PUT data"],
+        ["PUT commits"],
+        ["GET deleting", "GET attempts"],
+        ["GET deleted", "PUT latest", "POST delete"],
+    ]
+    waiting = []
+
+    def wait_for_its_round(request):
+        kind = re.search(r"/run/(\w+)|\?(delete)", request.line)
+        waiting.append((f"{request.command} {kind[1] or kind[2]}", answer := threading.Event()))
+        answer.wait(PATIENCE)
+
+    proxy.inject(r"/run/(?!jobs)|\?delete", rewrite=wait_for_its_round)
+    save = ckpt.save(2, {"shared": ckptd.Replicated(weights(2, 0.001))})
+    for expected in rounds:
+        eventually(lambda expected=expected: len(waiting) >= len(expected))
+        answers, waiting[:] = waiting[:], []
+        assert sorted(name for name, _ in answers) == sorted(expected)
+        for _, answer in answers:
+            answer.set()
+    save.wait()
+    assert not waiting

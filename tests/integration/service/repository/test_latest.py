@@ -180,9 +180,9 @@ def test_a_slot_damaged_before_its_flush_never_becomes_durable(serve_s3, proxy):
 def test_a_newer_format_is_refused_and_not_skipped(stored, run):
     folder, client = stored(1, 2)
     commit = max(folder.glob("commits/*"))
-    body = json.dumps({"format": 2, "kind": "commit"}).encode()
+    body = json.dumps({"format": 3, "kind": "commit"}).encode()
     commit.write_bytes(b'{"xxh3":"%s","record":%s}\n' % (xxhash.xxh3_128_hexdigest(body).encode(), body))
-    with pytest.raises(ckptd.CkptdError, match=r"has format 2.*Upgrade ckptd"):
+    with pytest.raises(ckptd.CkptdError, match=r"has format 3.*Upgrade ckptd"):
         client(run).restore({})
 
 

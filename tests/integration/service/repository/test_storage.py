@@ -4,6 +4,7 @@ import contextlib
 import json
 import pty
 import re
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import ckptd
+from fixtures import format_1, format_2
 from support.processes import BIN, ROOT, cli, cli_json, eventually, flip
 from support.states import assert_same, weights
 
@@ -165,12 +167,27 @@ def two_ranks(address, run):
             ckpt.save(step, {"model": ckptd.Replicated(tuning(step)), "own": np.arange(3) + step, "step": step})
 
 
-def test_the_documented_reader_needs_no_ckptd(shared_sidecar, connect, launch, run, tmp_path):
-    launch(two_ranks, shared_sidecar.address, run, ranks=2).results()
-    connect().rollback(2)
+def read_as_documented(folder, tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "format.md").read_text(), re.DOTALL)
     assert "ckptd" not in code
     script = f"{code}\nimport pickle, sys\npickle.dump(read(sys.argv[1]), open(sys.argv[2], 'wb'))"
-    subprocess.run([sys.executable, "-c", script, shared_sidecar.run_folder(run), tmp_path / "out"], check=True)
-    state = np.load(tmp_path / "out", allow_pickle=True)
+    subprocess.run([sys.executable, "-c", script, folder, tmp_path / "out"], check=True)
+    return np.load(tmp_path / "out", allow_pickle=True)
+
+
+def test_the_documented_reader_needs_no_ckptd(shared_sidecar, connect, launch, run, tmp_path):
+    launch(two_ranks, shared_sidecar.address, run, ranks=2).results()
+    connect().rollback(2)
+    state = read_as_documented(shared_sidecar.run_folder(run), tmp_path)
     assert_same(state, {"model": {key: t.numpy() for key, t in tuning(2).items()}, "own": np.arange(3) + 2, "step": 2})
+
+
+def test_the_documented_reader_reads_both_formats(tmp_path):
+    assert read_as_documented(format_1.FOLDER / "run", tmp_path)["values"]["plain"][2] == 25
+    run = shutil.copytree(format_2.FOLDER / "run", tmp_path / "run")
+    # Left by a sweep that was cut off. Only the compaction record says that it is deleted.
+    (newest := next(run.glob("commits/*139-0000.json"))).with_name(newest.name.replace("139-", "138-")).touch()
+    # Without the newer commits, the line leads through ranges and dropped attempts.
+    for step in (139, 95, 47, 5):
+        assert_same(read_as_documented(run, tmp_path)["own"], format_2.state_at(step)["own"].numpy())
+        next(run.glob(f"commits/*-{step:012d}-0000.json")).unlink()

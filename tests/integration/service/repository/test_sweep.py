@@ -1,4 +1,4 @@
-"""Fails store call N of a save, a restore, a rollback and a prune, for every N, and then checks the promises."""
+"""Fails store call N of each kind of work on a run, for every N, and then checks the promises."""
 
 import contextlib
 import itertools
@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ckptd
-from ckptd_service.core.records import Retention
+from ckptd_service.core import records
+from ckptd_service.core.records import AttemptRecord, Retention
 from ckptd_service.errors import StoreError
 from ckptd_service.repository import prune
 from ckptd_service.repository.catalog import Catalog
 from ckptd_service.repository.history import History
 from ckptd_service.repository.verify import verify
-from ckptd_service.stores import open_store
+from ckptd_service.stores import Body, open_store
 from support.processes import eventually
 from support.s3 import Proxy
 from support.states import assert_same, weights
@@ -164,6 +165,30 @@ def pruning(case):
     case.check_heals([1, 3], 3)
 
 
+def compacting(case):
+    """A first compaction: of many tombstones, of step 2's, and of attempts that came to nothing."""
+    world, rules = case.world, prune.Rules(Retention(keep_last=1))
+    prune.prune(Catalog(world.store), case.name, rules)
+    run = Catalog(world.store).run(case.name)
+    (second,), latest = run.deleted().tombstones, max(run.commits())
+    objects = {run.tombstone_key(f"{second[:-4]}{repeat:04d}"): b"" for repeat in range(1, 100)}
+    for number in range(2, 12):
+        attempt = AttemptRecord(id=f"{number:06d}-00000000", parent=latest, world_size=1)
+        objects[run.attempt_key(attempt.id)] = records.encode(attempt)
+    world.server.put_all(world.bucket, {f"runs/{key}": data for key, data in objects.items()})
+    with case.failing():
+        worked = case.succeeds(lambda: prune.prune(Catalog(world.faulty), case.name, rules))
+    assert not (worked and run.deleted().tombstones)
+    # As if its first writer had only now got through.
+    world.store.put(run.commit_key(second), Body.of(world.template[f"commits/{second}.json"]))
+    steps, found = case.stored_steps()
+    assert (steps, found.step) == ([1, 3], 3)
+    case.check_heals([1, 3], 3)
+    deleted = run.deleted()
+    assert (second in deleted, deleted.tombstones, len(deleted.names)) == (True, frozenset(), 1)
+    assert run.attempts_and_format() == ({f"{number:06d}-00000000" for number in range(4, 12)}, True)
+
+
 @pytest.fixture
 def world(minio, serve, cleanup, fast_folder, monkeypatch):
     with serve(store=fast_folder / "template").client() as ckpt:
@@ -196,7 +221,9 @@ def world(minio, serve, cleanup, fast_folder, monkeypatch):
 
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("mode", ["before", "after", "from then on"])
-@pytest.mark.parametrize(("operation", "least"), [(save, 40), (restore, 10), (rollback, 10), (pruning, 20)])
+@pytest.mark.parametrize(
+    ("operation", "least"), [(save, 40), (restore, 10), (rollback, 10), (pruning, 20), (compacting, 20)]
+)
 def test_every_store_call_may_fail(world, operation, least, mode):
     def fires(number):
         case = Case(world, f"case-{number}", number, mode)

@@ -46,6 +46,13 @@ def test_ranges_are_short_at_the_end(store):
     assert store.read_into("key", 20, into) == 0
 
 
+def test_a_listing_may_start_late(store):
+    for key in ("a/1", "a/2", "a/20", "a/c/3", "b"):
+        store.put(key, Body.of(b""))
+    assert {"2", "20", "c/3"} <= store.list("a/", "19").keys() <= {"1", "2", "20", "c/3"}
+    assert "1" not in store.list("a/", "19") or store.local_path("")
+
+
 def test_missing_objects(store):
     with pytest.raises(NotFound):
         store.get("a/b")
