@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
-from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from pydantic import Field, StrictInt
@@ -34,13 +34,6 @@ _PAGED: dict[int | str, dict[str, Any]] = {
 }
 
 
-async def _is_fresh(
-    cache_control: Annotated[str, Header(description="`no-cache` has even a long run listed anew.")] = "",
-) -> bool:
-    return "no-cache" in cache_control.lower()
-
-
-Fresh = Annotated[bool, Depends(_is_fresh)]
 Wait = Annotated[float, Query(ge=0, le=3600, description="How many seconds to wait for the store.")]
 
 
@@ -92,62 +85,55 @@ def _reads(services: Services) -> APIRouter:
         return services.status()
 
     @router.get("/v1/runs", responses=_PAGED)
-    async def list_runs(
-        query: Annotated[pages.RunQuery, Query()], fresh: Fresh, request: Request, response: Response
-    ) -> list[Run]:
+    async def list_runs(query: Annotated[pages.RunQuery, Query()], request: Request, response: Response) -> list[Run]:
         """By name."""
         found = await runs.names(query.wants, query.limit + 1)
         _announce(pages.Page(found[-2] if len(found) > query.limit else None), request, response)
-        return await asyncio.gather(*(runs.look(name, History.overview, fresh=fresh) for name in found[: query.limit]))
+        return await asyncio.gather(*(runs.look(name, History.overview) for name in found[: query.limit]))
 
     @router.get("/v1/runs/{run}")
-    async def get_run(run: str, fresh: Fresh) -> Run:
-        return await runs.look(names.run_name(run), lambda history: history.require().summary(), fresh=fresh)
+    async def get_run(run: str) -> Run:
+        return await runs.look(names.run_name(run), lambda history: history.require().summary())
 
     @router.get("/v1/runs/{run}/checkpoints", responses=_PAGED)
     async def list_checkpoints(
-        run: str, query: Annotated[pages.CheckpointQuery, Query()], fresh: Fresh, request: Request, response: Response
+        run: str, query: Annotated[pages.CheckpointQuery, Query()], request: Request, response: Response
     ) -> list[Checkpoint]:
-        found, page = await runs.look(names.run_name(run), lambda h: pages.checkpoints(h, query), fresh=fresh)
+        found, page = await runs.look(names.run_name(run), lambda h: pages.checkpoints(h, query))
         _announce(page, request, response)
         return found
 
     @router.get("/v1/runs/{run}/checkpoints/{ref}")
-    async def get_checkpoint(run: str, ref: str, fresh: Fresh) -> Checkpoint:
+    async def get_checkpoint(run: str, ref: str) -> Checkpoint:
         """`ref` is `latest`, `best`, `healthy`, a step, a tag, an id, or `REF~N`."""
-        return await runs.look(names.run_name(run), lambda h: h.checkpoint(h.resolve(ref)), fresh=fresh)
+        return await runs.look(names.run_name(run), lambda h: h.checkpoint(h.resolve(ref)))
 
     @router.get("/v1/runs/{run}/checkpoints/{ref}/keys", responses=_PAGED)
     async def list_keys(
-        run: str,
-        ref: str,
-        query: Annotated[pages.KeyQuery, Query()],
-        fresh: Fresh,
-        request: Request,
-        response: Response,
+        run: str, ref: str, query: Annotated[pages.KeyQuery, Query()], request: Request, response: Response
     ) -> list[Key]:
         """The paths, shapes, dtypes and sizes of what a checkpoint holds. No tensor is read."""
         name = names.run_name(run)
-        id = await runs.look(name, lambda history: history.resolve_complete(ref), fresh=fresh)
+        id = await runs.look(name, lambda history: history.resolve_complete(ref))
         found, page = query.cut(await services.key_lister.keys(name, id, query.rank))
         _announce(page, request, response)
         return found
 
     @router.get("/v1/runs/{run}/jobs", responses=_PAGED)
     async def list_jobs(
-        run: str, query: Annotated[pages.IdQuery, Query()], fresh: Fresh, request: Request, response: Response
+        run: str, query: Annotated[pages.IdQuery, Query()], request: Request, response: Response
     ) -> list[PastJob]:
         """The jobs that have begun or resumed the run, and how each ended."""
-        found, page = await runs.look(names.run_name(run), lambda h: pages.past_jobs(h, query), fresh=fresh)
+        found, page = await runs.look(names.run_name(run), lambda h: pages.past_jobs(h, query))
         _announce(page, request, response)
         return found
 
     @router.get("/v1/runs/{run}/attempts", responses=_PAGED)
     async def list_attempts(
-        run: str, query: Annotated[pages.IdQuery, Query()], fresh: Fresh, request: Request, response: Response
+        run: str, query: Annotated[pages.IdQuery, Query()], request: Request, response: Response
     ) -> list[Attempt]:
         """The run's lineage. A checkpoint's id starts with that of its attempt."""
-        found, page = await runs.look(names.run_name(run), lambda h: pages.attempts(h, query), fresh=fresh)
+        found, page = await runs.look(names.run_name(run), lambda h: pages.attempts(h, query))
         _announce(page, request, response)
         return found
 

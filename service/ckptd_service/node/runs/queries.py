@@ -15,7 +15,6 @@ from ...repository.catalog import Listing
 from ...repository.history import History, Unflushed
 from ..attempt.runner import AttemptRunner
 from ..node import Node
-from .listings import Listings
 
 # Dashboards must leave most of the pool for records to the flushes.
 _LOOKS_AT_ONCE = 4
@@ -32,9 +31,8 @@ def _as_it_stands(attempt: AttemptRunner, checkpoint: Checkpoint) -> Checkpoint:
 class Runs:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._listings = Listings(
-            node.context.tasks, lambda run: self.ask_store(lambda: node.catalog.listing(run)), node.of_run
-        )
+        # For an outage: the last listing of each run that is saved here, and when it was begun.
+        self._last_listings: dict[str, tuple[float, Listing]] = {}
         self._looks = asyncio.Semaphore(_LOOKS_AT_ONCE)
         # Listings that outlasted their caller's patience. No more are started until they end.
         self._overdue: dict[str, asyncio.Task[Any]] = {}
@@ -52,6 +50,14 @@ class Runs:
     async def probe(self) -> None:
         """Raises `StoreError` unless the store answers."""
         await self.ask_store(lambda: self._node.catalog.store.list(".probe/"))
+
+    async def _list(self, run: str) -> Listing:
+        began = time.monotonic()
+        listing = await self.ask_store(lambda: self._node.catalog.listing(run))
+        if run not in self._last_listings or self._last_listings[run][0] < began:
+            self._last_listings[run] = began, listing
+        self._last_listings = {name: last for name, last in self._last_listings.items() if self._node.of_run(name)}
+        return listing
 
     def _is_live(self, run: str) -> bool:
         return any(attempt.started and (attempt.ranks.watchers or attempt.owed) for attempt in self._node.of_run(run))
@@ -92,20 +98,17 @@ class Runs:
         """Ask about a run. With `patience`, one that is being saved here is described even in an outage."""
         unflushed, stale = self._unflushed(run), None
         if patience is None or not self._is_live(run):
-            listing = await self._listings.fresh(run, unflushed)
+            listing = await self._list(run)
         else:
             try:
-                listing = await self._within(patience, run, lambda: self._listings.fresh(run, unflushed))
+                listing = await self._within(patience, run, lambda: self._list(run))
             except StoreError as error:
-                listing, stale = self._listings.last(run), error
+                listing, stale = self._last_listings.get(run, (0.0, Listing()))[1], error
         return await self._answer(run, question, listing, unflushed, stale)
 
-    async def look(self, run: str, question: Callable[[History], T], *, fresh: bool) -> T:
-        """As `read`, for REST and the dashboard. Unless `fresh`, a long run's listing may be some seconds old."""
+    async def look(self, run: str, question: Callable[[History], T]) -> T:
+        """As `read`, for REST and the dashboard."""
         async with contextlib.nullcontext() if self._is_live(run) else self._looks:
-            unflushed = self._unflushed(run)
-            if not (fresh or self.read_trouble) and (listing := self._listings.recent(run, unflushed)):
-                return await self._answer(run, question, listing, unflushed, None)
             return await self.read(run, question, patience=self._node.settings.waits.dashboard)
 
     async def names(self, wanted: Callable[[str], bool], limit: int) -> list[str]:

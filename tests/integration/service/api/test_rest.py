@@ -102,27 +102,6 @@ def test_paging_and_filters(serve):
     assert listed("/e/attempts?limit=1", "parent") == ([[None], [ckpt.get(5).id]], "2")
 
 
-@pytest.mark.slow
-def test_a_long_run_is_not_listed_for_each_request(serve_s3, s3, proxy):
-    sidecar = serve_s3()
-    ckpt = sidecar.client()
-    attempt = ckpt.save(2000, {}).wait().id[:15]
-    bucket = sidecar.store.split("/")[2]
-    s3.put_all(bucket, {f"runs/run/deleted/{attempt}-{step:012d}-0000": b"" for step in range(1001)})
-    assert sidecar.get("/v1/runs/run")["latest"]["step"] == 2000
-    ckpt.save(2001, {}, tags=["new"]).wait()
-
-    # While no listing can finish, answers come all the same, and have this sidecar's own commits.
-    hold = proxy.hold("prefix=runs/run/deleted/")
-    eventually(lambda: sidecar.get("/v1/runs/run") and hold.fired)
-    summary = sidecar.get("/v1/runs/run")
-    assert (summary["latest_durable"]["step"], list(summary["tags"]), summary["stale"]) == (2001, ["new"], None)
-    assert [c["step"] for c in sidecar.get("/v1/runs/run/checkpoints")] == [2000, 2001]
-    assert hold.fired == 1
-    assert sidecar.request("GET", "/v1/runs/run", headers={"Cache-Control": "no-cache"}).json()["stale"]
-    hold.lift()
-
-
 def samples(sidecar):
     families = text_string_to_metric_families(sidecar.request("GET", "/metrics").text)
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
