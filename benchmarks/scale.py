@@ -53,7 +53,7 @@ class CountingStore(Store):
         return len(into)
 
     def list(self, prefix: str, after: str = "") -> dict[str, int]:
-        found = {key[len(prefix) :]: len(data) for key, data in self.objects.items() if key.startswith(prefix)}
+        found = {key[len(prefix) :]: len(data) for key, data in self.objects.copy().items() if key.startswith(prefix)}
         self.requests += 1 + len(found) // 1000
         return found
 
