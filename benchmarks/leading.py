@@ -34,6 +34,7 @@ from . import harness, serving
 
 RANKS_PER_NODE = 8
 TENSORS = 64
+OLDER_PACKS = 4
 SAVES = 3
 _BEAT = 0.002
 _CHECKED = Checked(
@@ -92,7 +93,9 @@ class _Follower:
         reports = []
         for rank in view.flush.ranks if view.flush and view.flush.checkpoint == id and self._step <= SAVES else ():
             if not self._held[rank].upload:
-                upload = Upload(records.digest(b"%d" % rank), 1 << 30)
+                first = CheckpointId(self._attempt.id, 1, 0)
+                older = (f"{first}/{records.digest(b'%d %d' % (rank, n))}" for n in range(OLDER_PACKS))
+                upload = Upload(records.digest(b"%d" % rank), 1 << 30, frozenset(older if self._step > 1 else ()))
                 self._held[rank] = dataclasses.replace(self._held[rank], upload=upload)
                 reports.append(self._report())
         return reports

@@ -42,11 +42,6 @@ def peek(store: "Store", key: str) -> bytes:
     return b"" if found == _NOTHING.encode() else found
 
 
-def append(store: "Store", key: str, text: str) -> None:
-    """It waits for no answer. torch's type stubs lack the call."""
-    store.append(key, text)  # type: ignore[attr-defined]
-
-
 class Roll:
     """One value from each rank, as JSON. All are appended to one key, so that one request reads them."""
 
@@ -65,7 +60,8 @@ class Roll:
             if not self._store.check([f"{self._key}/{digest}"]):
                 self._store.set(f"{self._key}/{digest}", entry)
             entry = f"#{digest}"
-        append(self._store, self._key, f"{rank} {entry}\n")
+        # A FileStore would lose one of two equal lines, but no two ranks' are. torch's type stubs lack the call.
+        self._store.append(self._key, f"{rank} {entry}\n")  # type: ignore[attr-defined]
 
     def read(self) -> list[int]:
         """Take in what has been added. Returns the ranks that are new."""

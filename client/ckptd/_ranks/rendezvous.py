@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ckptd_proto import text
 
 from .._exceptions import CkptdError, Corrupt, Deleted, Timeout, from_text, to_text
-from .exchange import Roll, append, peek, poll
+from .exchange import Roll, peek, poll
 from .group import Group, store_errors
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ class Rendezvous:
             verdict = {"error": to_text(error)}
         store.set(key + "verdict", json.dumps(verdict))
         # This process may host the store, and may exit as soon as it returns.
-        poll(lambda: len(peek(store, key + "heard")) == self.group.size - 1, _PARTING_SECONDS, roll.lookers)
+        poll(lambda: store.add(key + "heard", 0) == self.group.size - 1, _PARTING_SECONDS, roll.lookers)
         return verdict
 
     def _hear(self, store: "Store", key: str, roll: Roll) -> dict[str, Any]:
@@ -180,5 +180,5 @@ class Rendezvous:
 
         self._await(store, roll, is_there, self.group.size)
         with contextlib.suppress(dist.DistError):
-            append(store, key + "heard", ".")
+            store.add(key + "heard", 1)
         return verdict

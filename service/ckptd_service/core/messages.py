@@ -16,6 +16,7 @@ from .records import (
     Metric,
     PackName,
     TagName,
+    Time,
     digest,
 )
 
@@ -26,7 +27,7 @@ LEFT = "~"
 @dataclass(frozen=True)
 class Upload:
     index: Digest
-    stored_bytes: int
+    stored_bytes: Count
     older_packs: frozenset[PackName] = frozenset()
 
 
@@ -36,12 +37,12 @@ class Summary:
 
     checkpoint: CheckpointId
     rank: Count
-    nbytes: int
+    nbytes: Count
     # The digest of its list of pieces; a key of `Report.piece_lists`.
     pieces: str
     tags: tuple[TagName, ...]
     metrics: Mapping[str, Metric]
-    saved_at: float
+    saved_at: Time
     persist: bool = False
     aliases: tuple[str, ...] = ()
     replica: bool = False

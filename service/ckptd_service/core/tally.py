@@ -123,16 +123,17 @@ class Tally:
         )
 
     def commit(self, layout: Layout | None) -> Commit:
-        """Once every shard is uploaded."""
+        """Once every shard is uploaded. Its writer adds the layout, and puts `older_packs` in order."""
         shards = [self.copies[rank][STORE] for rank in range(self.attempt.world_size)]
         uploads = [shard.upload for shard in shards if shard.upload]
-        record = CommitRecord(
+        # Each part was checked as it came, and to check thousands again would hold the event loop up.
+        record = CommitRecord.model_construct(
             id=self.id,
             attempt=self.attempt,
             indexes=tuple(upload.index for upload in uploads),
             layout=None,
             aliases=shards[0].aliases,
-            older_packs=tuple(sorted({pack for upload in uploads for pack in upload.older_packs})),
+            older_packs=tuple(pack for upload in uploads for pack in upload.older_packs),
             metrics=dict(shards[0].metrics),
             nbytes=sum(shard.nbytes for shard in shards),
             stored_bytes=sum(upload.stored_bytes for upload in uploads),

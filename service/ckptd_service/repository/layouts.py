@@ -15,8 +15,8 @@ from ..core import layout, records
 from ..core.records import LayoutRecord
 from ..errors import Corrupt, NewerFormat
 
-# So much JSON is parsed in about 10 ms. Starting a process takes some 300.
-_LARGE = 256 << 10
+# So much JSON is parsed in about 50 ms. Starting a process takes some 300.
+_LARGE = 1 << 20
 _ERRORS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (Corrupt, NewerFormat, ValueError)}
 
 

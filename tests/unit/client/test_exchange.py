@@ -36,8 +36,8 @@ class Counting:
         return getattr(self._store, name)
 
 
-def test_rank_0_reads_no_ballot_by_itself():
-    store, members, meetings = dist.HashStore(), tuple(range(64)), []
+def test_rank_0_reads_no_ballot_by_itself(store):
+    members, meetings = tuple(range(16)), []
     for rank in members:
         rendezvous._held.clear()
         meetings.append(rendezvous.Rendezvous(Group(rank, members, Counting(store)), "test", 100, votes=True))
@@ -45,7 +45,7 @@ def test_rank_0_reads_no_ballot_by_itself():
         sums = list(pool.map(lambda meeting: meeting.vote(lambda: meeting.group.rank, sum), meetings))
     assert sums == [sum(members)] * len(members)
     # All its other calls are looks, of which there are more if the others are late.
-    assert [call for call in meetings[0].group.store.calls if call != "compare_set"] == ["add", "append", "set"]
+    assert [call for call in meetings[0].group.store.calls if call not in ("compare_set", "add")] == ["append", "set"]
 
 
 @pytest.mark.parametrize("ranks", [2, 8192])

@@ -10,11 +10,16 @@ from ckptd_service.core import layout, records
 from ckptd_service.errors import Corrupt
 from ckptd_service.repository import layouts
 
-RANKS = 64
+RANKS = 4
 LISTS = [
-    json.dumps([[f"é{n}", "float32", [RANKS, 8], [[n, [rank, 0], [1, 8]]]] for n in range(250)]).encode()
+    json.dumps([[f"é{n}", "float32", [RANKS, 8], [[n, [rank, 0], [1, 8]]]] for n in range(3)]).encode()
     for rank in range(RANKS)
 ]
+
+
+@pytest.fixture(autouse=True)
+def _all_are_large(monkeypatch):
+    monkeypatch.setattr(layouts, "_LARGE", 0)
 
 
 def test_results_and_errors_come_back():
