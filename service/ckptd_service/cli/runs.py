@@ -92,10 +92,12 @@ def _list_checkpoints(history: History, json: bool) -> None:
     else:
         output.table(["", "STEP", "SAVED", "SIZE", "STORED", "TAGS", "METRICS", "ID"], _rows(history, checkpoints))
     if not json:
-        # With the lineage broken, the table is all that there is to say.
-        with contextlib.suppress(Corrupt):
-            if remarks := list(_remarks(history)):
-                print("", *remarks, sep="\n")
+        try:
+            remarks = list(_remarks(history))
+        except Corrupt as error:
+            remarks = [f"The table may be wrong, as {error}"]
+        if remarks:
+            print("", *remarks, sep="\n")
 
 
 def _remarks(history: History) -> Iterator[str]:

@@ -25,6 +25,8 @@ FIRST_TOMBSTONES, FIRST_ATTEMPTS = 100, 32
 TOMBSTONES, ATTEMPTS = 32, 2 * RECENT_ATTEMPTS
 # Format 2 would fence a job that the first release leads. It is taken to have ended so long after its last save.
 _FIRST_RELEASE_SECONDS = 86400
+# A half-written file that is this old is a killed writer's.
+_PARTIAL_SECONDS = 3600
 
 
 def _is_due(history: History) -> bool:
@@ -134,4 +136,5 @@ def compact(view: View, owed: Set[str], *, thorough: bool) -> int:
         keys += [key for some in each(lambda id: edits.overridden_late(history, id), several) for key in some]
         keys += jobs.outdated(history.catalog, history.name)
     run.store.delete(keys)
+    run.store.discard_partial(f"{run.name}/", _PARTIAL_SECONDS)
     return len(keys) + (_fold(view, owed) if is_due else 0)

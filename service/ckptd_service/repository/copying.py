@@ -13,7 +13,7 @@ from ckptd_proto.names import attempt_of
 
 from ..core import lineage, records
 from ..core.models import Copied
-from ..core.records import CommitRecord, IndexRecord, Pack, StoredChunk
+from ..core.records import AttemptRecord, CommitRecord, IndexRecord, Pack, StoredChunk
 from ..errors import Corrupt, Deleted, NotFound, Protected
 from ..stores import TRANSFERS, Body
 from . import edits, holds
@@ -52,6 +52,8 @@ class _Copy:
         self.damaged: dict[str, str] = {}
         # The checkpoints whose objects the copied ones use.
         self._owners: set[str] = set()
+        # By attempt: its parent, as it has been written there.
+        self._parents: dict[str, str | None] = {}
 
     @property
     def written_bytes(self) -> int:
@@ -99,6 +101,7 @@ class _Copy:
             if record.parent and attempt_of(record.parent) not in self._target.attempts:
                 # The source may have dropped that attempt, and then neither store has its record.
                 record = record.model_copy(update={"parent": source.parent(attempt)})
+            self._parents[attempt] = record.parent
             data = records.encode(record)
             for key in self._to.attempt_keys(attempt):
                 self._put(key, data)
@@ -118,7 +121,16 @@ class _Copy:
         else:
             self.copied.append(id)
 
-    def _copy_checkpoint(self, commit: CommitRecord) -> None:
+    def _as_there(self, attempt: AttemptRecord) -> AttemptRecord:
+        """A commit's copy of the record must have the parent that the record has, as readers take either."""
+        parent = self._parents.get(attempt.id, attempt.parent)
+        if attempt.id in self._target.attempts:
+            with contextlib.suppress(Corrupt):
+                parent = self._target.attempt(attempt.id).parent
+        return attempt.model_copy(update={"parent": parent})
+
+    def _copy_checkpoint(self, original: CommitRecord) -> None:
+        commit = original.model_copy(update={"attempt": self._as_there(original.attempt)})
         id, indexes = commit.id, self._indexes(commit)
         chunks: dict[Pack, set[StoredChunk]] = defaultdict(set)
         for index in indexes:
@@ -128,15 +140,17 @@ class _Copy:
         by_name = {self._name(pack.name, id): pack for pack in chunks}
         each(lambda name: self._packs.copy(by_name[name], name, chunks[by_name[name]]), by_name, TRANSFERS)
         if commit.layout:
-            self._from.layout_bytes(commit.layout)
-            data = self._from.store.get(self._from.layout_key(commit.layout))
+            data = self._from.layout_bytes(commit.layout)
             self._put(self._to.layout_key(self._name(commit.layout, id)), data)
         self.late_records(id)
         if self._only and commit.older_packs:
             self._commit_alone(commit, indexes, sum(pack.size for pack in by_name.values()))
         else:
             each(self._copy_record, [self._from.index_key(id, *entry) for entry in enumerate(commit.indexes)])
-            self._copy_record(self._from.commit_key(id))
+            if commit.attempt.parent == original.attempt.parent:
+                self._copy_record(self._from.commit_key(id))
+            else:
+                self._put(self._to.commit_key(id), records.encode(commit))
             self._owners.update(map(owner_of, commit.older_packs))
         # A prune there may have taken the unfinished copy for what a crash left.
         holds.check(self._to, id)

@@ -23,6 +23,7 @@ from .view import View
 
 _BATCH = 1000
 _TRIES = 5
+_BEING_READ = "it is being read"
 FOLLOWED = "a follower has yet to finish with it"
 
 
@@ -54,7 +55,7 @@ def _protected(view: View, rules: Rules) -> dict[str, str]:
     followed = () if rules.by_name else view.holds.followed(history.line(history.durable), time.time())
     reasons = dict.fromkeys(followed, FOLLOWED)
     reasons |= dict.fromkeys(view.holds.bases(view.unfinished), "a flush is building on it")
-    reasons |= dict.fromkeys(view.holds.being_read(time.time()), "it is being read")
+    reasons |= dict.fromkeys(view.holds.being_read(time.time()), _BEING_READ)
     tagged = tags.protected(listing.tags, history.durable).items()
     reasons |= {id: f"it has the tag {tag!r}" for id, tag in tagged if id in history.durable or not abandoned}
     if latest := next(history.line(history.durable), None):
@@ -272,6 +273,8 @@ def delete(catalog: Catalog, name: str, id: str, *, dry_run: bool = False) -> Re
         remedy = "Try again when that has ended."
         if reason == "it is the latest":
             remedy = "Roll back to an earlier one first, or remove the whole run."
+        elif reason == _BEING_READ:
+            remedy = f"Try again when that has ended, or in {holds.HOLD_SECONDS // 60} min if the reader was killed."
         elif "the tag" in reason:
             remedy = "Move or remove the tag first."
         raise Protected(f"step {step_of(id)} of run {name!r} was not deleted, as {reason}. {remedy}")

@@ -140,6 +140,8 @@ def verify(history: History, only: str | None, on_progress: Callable[[int, int],
     check.compactions()
     for attempt in {attempt_of(only)} if only else history.attempts:
         check.attempt(attempt)
+    if not (only or check.damage):
+        check.record(f"{run.name}/attempts", lambda: list(history.line(history.durable)), [])
     total = sum(chunk.stored_size for chunks in check.chunks.values() for chunk in chunks)
     done, lock = 0, threading.Lock()
 

@@ -94,8 +94,11 @@ class Store(abc.ABC):
     def delete(self, keys: Sequence[str]) -> None:
         """Missing objects are no error."""
 
-    def discard_partial(self, prefix: str) -> None:
-        """Remove what unfinished writes have left below `prefix`, in a store where they leave anything."""
+    def discard_partial(self, prefix: str, older_than: float = 0) -> None:
+        """Remove what unfinished writes have left below `prefix`, in a store where they leave anything.
+
+        With `older_than`, only what has lain untouched for so many seconds.
+        """
         return
 
     def local_path(self, key: str) -> str | None:

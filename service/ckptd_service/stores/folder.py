@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -150,12 +151,14 @@ class FolderStore(Store):
             for inside in (folder, *folder.parents)[:-1]:
                 (self._root / inside).rmdir()
 
-    def discard_partial(self, prefix: str) -> None:
+    def discard_partial(self, prefix: str, older_than: float = 0) -> None:
         with self._errors("delete", prefix):
             # Not rglob, which fails if another sweeper removes a folder under it.
             for folder, _, files in os.walk(self._root / prefix):
                 for partial in (Path(folder, name) for name in files if name.startswith(_PARTIAL)):
-                    partial.unlink(missing_ok=True)
+                    with contextlib.suppress(FileNotFoundError):
+                        if not older_than or partial.lstat().st_mtime < time.time() - older_than:
+                            partial.unlink()
                     self._remove_if_empty(partial.parent.relative_to(self._root))
         self._remove_if_empty(Path(prefix))
 

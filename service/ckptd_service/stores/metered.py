@@ -105,8 +105,8 @@ class MeteredStore(Store):
             with self._meter.call("delete"):
                 self._inner.delete(keys)
 
-    def discard_partial(self, prefix: str) -> None:
-        self._inner.discard_partial(prefix)
+    def discard_partial(self, prefix: str, older_than: float = 0) -> None:
+        self._inner.discard_partial(prefix, older_than)
 
     def local_path(self, key: str) -> str | None:
         return self._inner.local_path(key)

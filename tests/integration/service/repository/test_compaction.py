@@ -1,5 +1,6 @@
 """What history leaves behind is compacted, and nothing that was deleted comes back."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -161,6 +162,25 @@ def test_damage_to_the_compaction_record_costs_no_checkpoint(serve, compacted, c
     assert {5, 47, 95, 178, 179} <= set(steps(compacted))
 
 
+def test_a_broken_lineage_is_not_called_sound(compacted):
+    shutil.rmtree(compacted / "run" / "deleted")
+    (compacted / "run" / "attempts" / "999999-ffffffff.json").unlink()
+    for commit in compacted.glob("run/commits/00000[15]-*"):
+        attempt = forge.record_in(commit)["attempt"]
+        (compacted / "run" / "attempts" / f"{attempt['id']}.json").write_bytes(forge.envelope(attempt))
+    assert "lineage of run 'run' is broken" in cli("verify", "run", "--store", compacted).stdout
+    assert "The table may be wrong, as the lineage" in cli("ls", "run", "--store", compacted).stdout
+
+
+def test_prune_removes_what_a_killed_writer_has_left_long_ago(compacted):
+    old, new = (compacted / "run" / "commits" / f".ckptd-partial-{name}" for name in ("old", "new"))
+    for path in (old, new):
+        path.touch()
+    os.utime(old, (0, 0))
+    assert cli("prune", "run", "--yes", "--store", compacted).returncode == 0
+    assert (old.exists(), new.exists()) == (False, True)
+
+
 def test_a_compacted_run_whose_commits_are_gone_is_not_new(serve, compacted):
     for name in ("commits", "data"):
         shutil.rmtree(compacted / "run" / name)
@@ -176,9 +196,14 @@ def test_a_compacted_run_is_copied_copied_again_and_removed(serve, compacted, tm
         done = cli("cp", "run", "--to", backup, "--store", compacted)
         assert done.returncode == 0, done.stderr
         assert cli_json("verify", "run", "--store", backup)["damage"] == []
+        assert cli("show", "run", 5, "--store", backup).returncode == 0
+        assert "may be wrong" not in cli("ls", "run", "--store", backup).stdout
         return [(c["step"], c["abandoned"], c["tags"]) for c in cli_json("ls", "run", "--store", backup)]
 
     assert copy() == [(c["step"], c["abandoned"], c["tags"]) for c in cli_json("ls", "run", "--store", compacted)]
+    assert cli("cp", "run", 95, "--to", tmp_path / "one", "--store", compacted).returncode == 0
+    assert cli("cp", "run", 5, "--to", tmp_path / "one", "--store", compacted).returncode == 0
+    assert cli_json("verify", "run", "--store", tmp_path / "one")["damage"] == []
     sidecar = serve()
     for _ in range(20):
         job(sidecar, 1, keep_last=1)
