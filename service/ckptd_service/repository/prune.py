@@ -181,6 +181,8 @@ def _remove(
     freed = setbacks = 0
     view = View.of(catalog, name, thorough=thorough)
     run, strays = view.history.run, view.strays
+    # Later ones are for the next pass, or beside a job that saves quickly this one would never end.
+    newest = max(view.mentioned, default="")
     while setbacks < _TRIES:
         try:
             unswept, damage = view.unswept, None
@@ -191,7 +193,7 @@ def _remove(
                     strays -= ids
                 except Corrupt as error:
                     damage = error
-            protected, chosen = _protected(view, rules), choose(view)
+            protected, chosen = _protected(view, rules), {id for id in choose(view) if id <= newest}
         except sweep.Vanished:
             setbacks += 1
         else:

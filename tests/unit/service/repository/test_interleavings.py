@@ -388,3 +388,20 @@ def test_a_compaction_and_a_rival_between_any_two_calls_of_the_other(rival, comp
         assert (len(world.objects.committed - world.objects.deleted), world.orphans()) == (2, set())
         assert world.objects.compactions
     assert calls > 5
+
+
+def test_a_pass_ends_and_compacts_although_saves_come_faster_than_it_deletes():
+    world = long_run()
+    run = Catalog(MemoryStore(world.objects)).run("run")
+    attempt = AttemptRecord(id="000006-00000000", parent=max(world.objects.committed), world_size=1)
+    chain, deleter = commits.Commits(run, attempt), None
+    for step in range(200):
+        save(world, run, attempt, chain, str(CheckpointId(attempt.id, step, 0)))
+        deleter = deleter or Actor(world.objects, compactor)
+        for _ in range(3):
+            deleter.done or deleter.step()
+    ended = deleter.done
+    while not deleter.done:
+        deleter.step()
+    assert ended and world.objects.compactions
+    world.check()
