@@ -19,6 +19,8 @@ import boto3
 from .processes import BIN, eventually, free_port, is_listening
 
 _ERROR = b"<Error><Code>%s</Code><Message>injected</Message></Error>"
+# Packs and indexes. A layout is written before any upload begins.
+UPLOADS = "^PUT .*/data/(?!.*/layout-)"
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test-user", "AWS_SECRET_ACCESS_KEY": "test-password"}
 
 
@@ -199,13 +201,13 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.faults.append(Fault(*args, **options))
         return self.faults[-1]
 
-    def hold(self, pattern="^PUT .*/data/"):
+    def hold(self, pattern=UPLOADS):
         return self.inject(pattern)
 
     def refuse(self, pattern=""):
         return self.inject(pattern, (403, "AccessDenied"))
 
-    def outage(self, pattern="^PUT .*/data/"):
+    def outage(self, pattern=UPLOADS):
         return self.inject(pattern, (503, "ServiceUnavailable"))
 
     def close(self):

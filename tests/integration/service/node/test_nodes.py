@@ -18,8 +18,6 @@ from support.processes import Sidecar, cli_json, error_of, eventually
 from support.s3 import S3Server
 from support.states import AtCopy
 
-PACKS = r"^PUT .*/data/"
-
 
 @pytest.fixture
 def job(cleanup):
@@ -44,7 +42,7 @@ def test_three_nodes_commit_as_one_and_restore_from_the_nearest_copy(serve_s3, p
     assert ranks(restore) == [None] * 4
     first, _, third = (ranks.reach(step)[3] for step in (1, 2, 3))
     assert third.stored_bytes < first.stored_bytes - 3 * 2**20
-    hold = proxy.hold(PACKS)
+    hold = proxy.hold()
     ranks.reach(4, "buffered")
     assert ranks[3](load) == 4
     job_view = c.get("/v1/runs/run/ranks")
@@ -120,7 +118,7 @@ def test_a_job_outlives_a_sidecar(serve_s3, proxy, job, victim, during):
     nodes = [serve_s3(), serve_s3(), serve_s3()]
     ranks, at = job(nodes, keep_last=2), 0 if victim == "leader" else 1
     ranks.reach(10)
-    hold = proxy.hold(PACKS)
+    hold = proxy.hold()
     for number, rank in enumerate(ranks):
         rank(save_and_kill, 20, [nodes[at].process.pid] if (number, during) == (at, "save") else [])
     if during == "flush":
@@ -142,7 +140,7 @@ def test_all_ranks_resume_the_newest_checkpoint_that_survived(serve_s3, proxy, j
     nodes = [serve_s3(), serve_s3(), serve_s3()]
     ranks, at = job(nodes), 0 if "leader" in victim else 1
     ranks.reach(10)
-    hold = proxy.hold(PACKS)
+    hold = proxy.hold()
     ranks.reach(20, "buffered")
     eventually(lambda: hold.fired >= 3)
     if during == "save":
@@ -171,7 +169,7 @@ def test_all_ranks_resume_the_newest_checkpoint_that_survived(serve_s3, proxy, j
 @pytest.mark.parametrize("lost", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_with_a_replica_the_loss_of_a_node_loses_no_buffered_step(serve_s3, proxy, job, lost):
     nodes = [serve_s3(), serve_s3(), serve_s3()]
-    hold, ranks = proxy.hold(PACKS), job(nodes, replicas=1)
+    hold, ranks = proxy.hold(), job(nodes, replicas=1)
     for step in (1, 2, 3):
         assert all(checkpoint.replicated for checkpoint in ranks.reach(step, "buffered"))
     assert [owed["replicated"] for owed in nodes[2].get("/v1/status")["queue"]] == [True] * 3
@@ -215,7 +213,7 @@ def test_a_shard_that_was_uploaded_outlives_its_node(serve_s3, proxy, job):
 
 def test_without_its_leader_a_drain_uploads_and_the_next_restore_commits(serve_s3, proxy, job):
     nodes = [serve_s3(), serve_s3(), serve_s3()]
-    outage, ranks = proxy.outage(PACKS), job(nodes, replicas=1)
+    outage, ranks = proxy.outage(), job(nodes, replicas=1)
     ranks.reach(1, "buffered")
     ranks.reach(2, "buffered")
     ranks.close()
@@ -275,7 +273,7 @@ def test_a_signal_to_one_rank_ends_with_a_last_checkpoint_from_all(serve, job, r
 def test_all_nodes_flush_the_same_steps_and_a_blocked_store_holds_nobody_up(serve_s3, proxy, job):
     # A shard has about 4.5 MiB.
     nodes = [serve_s3("--buffer-size", "16Mi"), serve_s3("--buffer-size", "16Mi")]
-    hold, ranks = proxy.hold(PACKS), job(nodes, persist_every=0)
+    hold, ranks = proxy.hold(), job(nodes, persist_every=0)
     for step in range(1, 21):
         ranks.reach(step, "buffered")
     assert [(c["step"], c["status"]) for c in nodes[1].get("/v1/runs/run/checkpoints")] == [
