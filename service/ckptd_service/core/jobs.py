@@ -53,9 +53,9 @@ def ending_of(job: str, keys: Collection[str]) -> Ending | None:
 
 def outdated(keys: Collection[str], kept: Collection[JobStart]) -> list[str]:
     """The keys of all other jobs. An ending stays if its start may be on its way."""
-    ids = {start.id for start in kept}
-    others = {start.id for start in starts(keys)} - ids
-    oldest = starts(keys)[-KEPT:][0].id[:6] if others else ""
+    ids, begun = {start.id for start in kept}, starts(keys)
+    others = {start.id for start in begun} - ids
+    oldest = begun[-KEPT:][0].id[:6] if others else ""
     return [key for key in keys if (job := key.partition(".")[0]) in others or (job not in ids and job[:6] < oldest)]
 
 

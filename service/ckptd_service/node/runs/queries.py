@@ -82,18 +82,6 @@ class Runs:
             task.add_done_callback(lambda _: self._overdue.pop(subject, None))
         raise StoreError(f"{self._node.settings.store} did not answer within {patience:.0f} s.", "unreachable")
 
-    async def _answer(
-        self,
-        run: str,
-        question: Callable[[History], T],
-        listing: Listing,
-        unflushed: Unflushed,
-        stale: StoreError | None,
-    ) -> T:
-        # The pool for records may be full of calls to a store that hangs.
-        pool = self._node.pools.cpu if stale else self._node.pools.records
-        return await pool.run(lambda: question(History(self._node.catalog, run, listing, unflushed, stale)))
-
     async def read(self, run: str, question: Callable[[History], T], *, patience: float | None = None) -> T:
         """Ask about a run. With `patience`, one that is being saved here is described even in an outage."""
         unflushed, stale = self._unflushed(run), None
@@ -104,7 +92,9 @@ class Runs:
                 listing = await self._within(patience, run, lambda: self._list(run))
             except StoreError as error:
                 listing, stale = self._last_listings.get(run, (0.0, Listing()))[1], error
-        return await self._answer(run, question, listing, unflushed, stale)
+        # The pool for records may be full of calls to a store that hangs.
+        pool = self._node.pools.cpu if stale else self._node.pools.records
+        return await pool.run(lambda: question(History(self._node.catalog, run, listing, unflushed, stale)))
 
     async def look(self, run: str, question: Callable[[History], T]) -> T:
         """As `read`, for REST and the dashboard."""
