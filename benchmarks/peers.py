@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ckptd
 
@@ -64,14 +66,21 @@ def torch_save(folder: Path, state: dict) -> Saver:
     return save
 
 
-def dcp_async(folder: Path, state: dict, *, in_process: bool) -> Saver:
+def dcp_async(folder: Path, state: dict, *, in_process: bool, staged: list[Future] | None = None) -> Saver:
+    """With `staged` it copies in the background, and adds to that list what the next step must wait for."""
+    on_gpu = harness.tensors_of(state)[0].is_cuda
     staging = StagingOptions(
-        use_pinned_memory=False, use_shared_memory=True, use_async_staging=False, use_non_blocking_copy=False
+        use_pinned_memory=on_gpu,
+        use_shared_memory=True,
+        use_async_staging=staged is not None,
+        use_non_blocking_copy=on_gpu,
     )
     options = {"async_checkpointer_type": AsyncCheckpointerType.PROCESS, "async_stager": DefaultStager(staging)}
 
     def save(step: int) -> Pending:
         started = dcp.async_save(harness.plain(state), checkpoint_id=folder / "next", **options if in_process else {})
+        if staged is not None:
+            staged[:] = [started.staging_completion]
         future = getattr(started, "upload_completion", started)
         return Pending(future.done, lambda: (future.result(), shutil.rmtree(folder / "next")))
 
@@ -102,6 +111,10 @@ def dlrover(folder: Path, state: dict) -> Iterator[Saver]:
 
 def asynchronous(stack: contextlib.ExitStack, folder: Path, state: dict) -> dict[str, Saver]:
     savers = {DCP_PROCESS: dcp_async(folder, state, in_process=True)}
+    if harness.tensors_of(state)[0].is_cuda:
+        staged: list[Future] = []
+        stack.enter_context(register_optimizer_step_pre_hook(lambda *_: wait(staged) and None))
+        savers["dcp.async_save, process, background staging"] = dcp_async(folder, state, in_process=True, staged=staged)
     if importlib.util.find_spec("dlrover"):
         savers["DLRover, to memory"] = stack.enter_context(dlrover(folder, state))
     return savers

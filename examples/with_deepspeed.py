@@ -28,6 +28,7 @@ with ckptd.Checkpointer("deepspeed-example", keep_last=2) as ckpt:
     _, client_state = engine.load_checkpoint("output")
     samples = client_state["samples"] if client_state else 0
     while engine.global_steps < args.steps:
+        torch.manual_seed(samples + engine.global_rank)
         batch = torch.randn(16, 32, device=engine.device)
         engine.backward((engine(batch) - batch).square().mean())
         engine.step()
