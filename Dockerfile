@@ -8,7 +8,7 @@ COPY client /src/client
 COPY proto /src/proto
 COPY service /src/service
 RUN python3 -m venv /opt/ckptd \
-    && /opt/ckptd/bin/pip install --no-cache-dir --constraint /src/constraints.txt /src \
+    && /opt/ckptd/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[gcs,azure]' \
     && /opt/ckptd/bin/pip uninstall --yes pip setuptools \
     && find /opt/ckptd/lib/*/site-packages/numpy -type d -name tests -prune -exec rm -r {} +
 

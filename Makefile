@@ -52,6 +52,6 @@ pins: .venv/.dev
 
 .venv/.dev: .venv/.run
 	@echo "Installing the test tools into .venv."
-	@$(INSTALL) --editable '.[torch,dev]'
+	@$(INSTALL) --editable '.[torch,gcs,azure,dev]'
 	@$(INSTALL) --no-deps torchtitan
 	@touch $@

@@ -12,6 +12,7 @@ import torch
 
 from . import (
     age,
+    clouds,
     cpu,
     frameworks,
     harness,
@@ -44,6 +45,7 @@ PARTS = {
     "restore": restore.run,
     "s3": s3.run,
     "link": s3.run_slow,
+    "clouds": clouds.run,
     "cpu": cpu.run,
     "health": health.run,
     "lock": lock.run,
@@ -62,7 +64,8 @@ PARTS = {
     "leading": leading.run,
     "votes": votes.run,
 }
-NEED_MINIO = {"s3", "link", "cpu", "lock", "memory", "pacing", "rest", "age", "latency"}
+PROGRAMS = dict.fromkeys(("s3", "link", "cpu", "lock", "memory", "pacing", "rest", "age", "latency"), "minio")
+PROGRAMS["clouds"] = "azurite-blob"
 
 
 def run_part(name: str, args: argparse.Namespace) -> None:
@@ -96,8 +99,8 @@ def main() -> None:
         flush=True,
     )
     for name in args.parts or PARTS:
-        if name in NEED_MINIO and not shutil.which("minio"):
-            print(f"\nPart {name} is left out, as minio is not on PATH.")
+        if name in PROGRAMS and not shutil.which(PROGRAMS[name]):
+            print(f"\nPart {name} is left out, as {PROGRAMS[name]} is not on PATH.")
             continue
         # A process each, so that no part inherits another's threads, heap or process group.
         process = multiprocessing.get_context("fork").Process(target=run_part, args=(name, args))

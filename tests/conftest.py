@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("support")
 
 import support.environment  # noqa: E402, F401
 from ckptd_proto import places  # noqa: E402
+from support.clouds import Azurite, Gcs  # noqa: E402
 from support.processes import Job, Sidecar, embedded_sidecars, eventually, is_running, need  # noqa: E402
 from support.s3 import Proxy, S3Server  # noqa: E402
 
@@ -126,13 +127,30 @@ def s3(request):
     return request.getfixturevalue("minio" if real else "moto")
 
 
-@pytest.fixture(params=["folder", "moto", "minio", pytest.param("seaweedfs", marks=pytest.mark.slow)])
+@pytest.fixture(scope="session")
+def gcs():
+    with contextlib.closing(Gcs()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azurite():
+    with contextlib.closing(Azurite()) as server:
+        yield server
+
+
+@pytest.fixture(params=["gcs", "azurite"])
+def cloud(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["folder", "moto", "minio", "gcs", "azurite", pytest.param("seaweedfs", marks=pytest.mark.slow)])
 def any_store(request, tmp_path):
     """A store's URL, and the variables that reach it."""
     if request.param == "folder":
         return str(tmp_path / "store"), {}
     server = request.getfixturevalue(request.param)
-    return f"s3://{server.bucket()}/some/prefix", server.env
+    return server.store(), server.env
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def check_fillable(state: object) -> None:
 class Checkpointer:
     """Saves and restores the checkpoints of one run.
 
-    `store` is a folder or `s3://bucket/prefix`; it defaults to `CKPTD_STORE`, then `./checkpoints`.
+    `store` is a folder, or a URL with `s3://`, `gs://` or `az://`; it defaults to `CKPTD_STORE`, then `./checkpoints`.
     `address` (or `CKPTD_ADDRESS`) names a running sidecar. Without one, an embedded sidecar is started.
     `timeout` bounds every wait, in seconds. `process_group` defaults to the default group; "local" means
     this process alone. `allow_pickle` admits objects whose loading runs code.

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from . import schemes
+from .cloud_urls import is_same_store as is_same_store
 from .spelling import unquoted
 from .stores import DEFAULT_STORE as DEFAULT_STORE
 from .stores import chosen_store as chosen_store
@@ -64,7 +65,7 @@ def _digest(*parts: str) -> str:
 def environment_digest(store: str) -> str:
     """Tells whether two processes would reach `store` with the same settings."""
     scheme = schemes.of(store)
-    names = sorted(name for name in os.environ if scheme and name.startswith(scheme.variable_prefix))
+    names = sorted(name for name in os.environ if scheme and name.startswith(scheme.variable_prefixes))
     return _digest(*(f"{name}={os.environ[name]}" for name in names))
 
 

@@ -5,17 +5,21 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from . import schemes
+from . import cloud_urls, schemes
+from .hiding import scrub
 from .spelling import unquoted
 
 DEFAULT_STORE = "./checkpoints"
 
-_REMOTE = "s3[an]?|gs|gcs|az|abfss?|wasbs?|hdfs|oss|r2|minio|https?|file|arn"
+_REMOTE = "s3[an]?|gs|gcs|az|azure|abfss?|wasbs?|hdfs|oss|r2|minio|https?|file|arn"
 _MEANT_REMOTE = f"It looks like a remote store, which is written {schemes.FORMS}."
 # What shows that one part of a path is no folder's name.
 _SLIPS = {
     rf"(?i)(^|[=\s])({_REMOTE})[:;]": _MEANT_REMOTE,
-    r"(?i)\.(amazonaws\.com|googleapis\.com|windows\.net)$": _MEANT_REMOTE,
+    r"(?i)\.(amazonaws\.com|googleapis\.com|windows\.net|cloud\.google\.com)$": _MEANT_REMOTE,
+    r"(?i)(^|;)(AccountName|AccountKey|BlobEndpoint|UseDevelopmentStorage)=": (
+        "It looks like Azure's connection string, which goes in AZURE_STORAGE_CONNECTION_STRING."
+    ),
     r"\$[A-Za-z_{(]|\{\{|^\{\w*\}$|^%\w+%$|^<.*>$|^~": "It has a variable or a placeholder that was never filled in.",
     "^[\"'`\u201c\u2018]|[\"'`\u201d\u2019]$": "It has a stray quote.",
     r"\s#": "It has a comment at its end.",
@@ -54,8 +58,7 @@ def _folder(text: str) -> str:
     return os.path.realpath(text)
 
 
-def store_url(text: str | os.PathLike[str]) -> str:
-    """Return a store's one spelling: `s3://bucket[/prefix]`, or an absolute folder."""
+def _spelling(text: str | os.PathLike[str]) -> str:
     typed = os.fspath(text).strip()
     text = unquoted(typed)
     if text != typed and os.path.isdir(typed):
@@ -74,18 +77,15 @@ def store_url(text: str | os.PathLike[str]) -> str:
         if len(slashes) == 2 and not rest.startswith("localhost/"):
             raise ValueError(f"the store {text!r} names a host. Write file:///absolute/path, or the path alone.")
         return _folder("/" + unquote(rest.removeprefix("localhost/") if len(slashes) == 2 else rest))
-    if (kind := schemes.named(scheme)) is None:
-        raise ValueError(
-            f"the store {text!r} is neither a folder nor {schemes.FORMS}. "
-            "For another service that speaks S3, use s3:// and set AWS_ENDPOINT_URL."
-        )
-    parts = [part for part in rest.split("/") if part]
-    if not parts or not re.fullmatch(r"[A-Za-z0-9._-]{1,255}", parts[0]) or {".", ".."} & set(parts):
-        raise ValueError(
-            f"the store {text!r} has no valid bucket and prefix. Write {kind.form}; "
-            f"the endpoint goes in {kind.endpoint_variables[-1]}."
-        )
-    return f"{kind.name}://" + "/".join(parts)
+    return cloud_urls.remote_url(scheme, rest)
+
+
+def store_url(text: str | os.PathLike[str]) -> str:
+    """Return a store's one spelling: `SCHEME://bucket[/prefix]`, or an absolute folder."""
+    try:
+        return _spelling(text)
+    except ValueError as error:
+        raise ValueError(scrub(str(error))) from None
 
 
 def chosen_store(given: str | os.PathLike[str] | None) -> str:

@@ -30,7 +30,8 @@ _LEAST_BANDWIDTH = 10**6
 
 _VARIABLES = [
     *map(flags.variable, flags.FLAGS),
-    *(f"CKPTD_{n}" for n in ("ADDRESS", "TOKEN", "TLS_CA", "TLS_NAME", "IDLE_EXIT")),
+    *(f"CKPTD_{n}" for n in ("ADDRESS", "TOKEN", "TLS_CA", "TLS_NAME", "IDLE_EXIT", "STORE_TRIES")),
+    *(f"CKPTD_S3_{n}" for n in ("ENCRYPTION", "KMS_KEY", "STORAGE_CLASS", "ACL", "REQUESTER_PAYS", "ADDRESSING")),
 ]
 
 Role = Literal["sidecar", "embedded", "dashboard"]

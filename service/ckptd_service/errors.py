@@ -35,8 +35,12 @@ class StoreError(ServiceError):
 
     kind = "unavailable"
 
-    def __init__(self, message: str, cause: Literal["refused", "unreachable", "busy"], code: str = "") -> None:
-        super().__init__(message)
+    def __init__(
+        self, problem: str, cause: Literal["refused", "unreachable", "busy"], code: str = "", remedy: str = ""
+    ) -> None:
+        super().__init__(f"{problem} {remedy}".strip())
+        self.problem = problem
+        self.remedy = remedy
         # The store's own name for the error, if it gave one.
         self.code = code
         self.cause = cause

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import sys
 import textwrap
@@ -10,7 +9,7 @@ import threading
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from ckptd_proto import schemes
+from ckptd_proto.hiding import scrub
 
 FORMATS = ("text", "json")
 LEVELS = ("debug", "info", "warning", "error")
@@ -18,10 +17,6 @@ LEVELS = ("debug", "info", "warning", "error")
 _REPEATS = 5
 _WINDOW = 60.0
 _KINDS_TRACKED = 1000
-_SECRET_VARIABLES = ("CKPTD_TOKEN", *(name for scheme in schemes.ALL for name in scheme.secret_variables))
-# Hiding a shorter one would garble ordinary words, and so give it away.
-_SHORTEST_SECRET = 8
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _VARYING = re.compile(r"[0-9a-f]{8,}|[0-9]+")
 
@@ -29,14 +24,6 @@ _VARYING = re.compile(r"[0-9a-f]{8,}|[0-9]+")
 def about(run: str, step: int | None = None) -> dict[str, object]:
     """The `extra` of a record that concerns a run."""
     return {"run": run} if step is None else {"run": run, "step": step}
-
-
-def scrub(text: str) -> str:
-    """Libraries quote their settings in errors, and servers quote the requests."""
-    for name in _SECRET_VARIABLES:
-        if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return _URL_PASSWORD.sub("***@", text)
 
 
 @dataclass

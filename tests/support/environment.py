@@ -4,8 +4,10 @@ import os
 import sys
 from pathlib import Path
 
+_SETTINGS = ("CKPTD_", "AWS_", "AZURE_", "IDENTITY_", "MSI_", "GOOGLE_", "GCE_", "CLOUDSDK_", "API_ENDPOINT_OVERRIDE")
+
 for name in list(os.environ):
-    if name.startswith(("AWS_", "CKPTD_")) and not name.startswith("CKPTD_TEST_"):
+    if name.startswith(_SETTINGS) and not name.startswith("CKPTD_TEST_"):
         del os.environ[name]
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -13,6 +15,13 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "GCE_METADATA_HOST": "127.0.0.1:9",
+    "GCE_METADATA_IP": "127.0.0.1:9",
+    "CLOUDSDK_CONFIG": os.devnull,
+    # Of Azure's chain, only the part that reads variables.
+    "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
+    "AZURE_POD_IDENTITY_AUTHORITY_HOST": "http://127.0.0.1:9",
     "NO_PROXY": "127.0.0.1,localhost",
     "no_proxy": "127.0.0.1,localhost",
     # Only pauses between tries are shortened. A shorter deadline would make tests depend on the machine's speed.

@@ -1,4 +1,4 @@
-"""S3 servers on loopback, and a proxy in front of them that injects faults."""
+"""S3 servers on loopback, and a proxy in front of any store's server that injects faults."""
 
 import contextlib
 import http.client
@@ -44,14 +44,19 @@ def _seaweedfs(host, port, folder):
     return command, CREDENTIALS
 
 
+def certify(folder):
+    """Make a folder with `private.key` and `public.crt`, for loopback."""
+    folder.mkdir()
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "private.key", "-out", "public.crt"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+
+
 class S3Server:
     def __init__(self, kind, folder, namespace=None, *, tls=False):
         """Only MinIO takes `tls`."""
         if tls:
-            (certs := folder / ".certs").mkdir()
-            command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
-            command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "private.key", "-out", "public.crt"]
-            subprocess.run(command, cwd=certs, check=True, capture_output=True)
+            certify(certs := folder / ".certs")
         self.kind = kind
         self.port, host = free_port(), namespace.address if namespace else "127.0.0.1"
         command, env = {"minio": _minio, "moto": _moto, "seaweedfs": _seaweedfs}[kind](host, self.port, folder)
@@ -62,7 +67,7 @@ class S3Server:
             stderr=subprocess.DEVNULL,
         )
         eventually(lambda: is_listening(self.process.pid, self.port))
-        self.env = CREDENTIALS | {"AWS_ENDPOINT_URL": f"{'https' if tls else 'http'}://{host}:{self.port}"}
+        self.env = self.env_at(f"{'https' if tls else 'http'}://{host}:{self.port}")
         self.env |= {"AWS_CA_BUNDLE": str(certs / "public.crt")} if tls else {}
         self.client = boto3.client(
             "s3",
@@ -72,10 +77,30 @@ class S3Server:
             aws_secret_access_key=CREDENTIALS["AWS_SECRET_ACCESS_KEY"],
         )
 
-    def bucket(self):
+    def env_at(self, address):
+        return CREDENTIALS | {"AWS_ENDPOINT_URL": address}
+
+    def error(self, status, code):
+        return [], _ERROR % code.encode()
+
+    def bucket(self, **options):
         name = f"test-{secrets.token_hex(4)}"
-        self.client.create_bucket(Bucket=name)
+        self.client.create_bucket(Bucket=name, **options)
         return name
+
+    def store(self):
+        """In a new bucket."""
+        return f"s3://{self.bucket()}/some/prefix"
+
+    def under(self, policy):
+        """The variables for credentials that MinIO holds to a policy."""
+        user, password = CREDENTIALS.values()
+        keys = {"aws_access_key_id": user, "aws_secret_access_key": password}
+        sts = boto3.client("sts", endpoint_url=self.env["AWS_ENDPOINT_URL"], **keys)
+        role = sts.assume_role(RoleArn="arn:aws:iam::000000000000:role/any", RoleSessionName="test", Policy=policy)
+        names = {"AWS_ACCESS_KEY_ID": "AccessKeyId", "AWS_SECRET_ACCESS_KEY": "SecretAccessKey"}
+        names["AWS_SESSION_TOKEN"] = "SessionToken"
+        return self.env | {name: role["Credentials"][key] for name, key in names.items()}
 
     def put_all(self, bucket, objects):
         """Write many objects. MinIO takes them as one archive, which is many times quicker."""
@@ -106,11 +131,13 @@ class Fault:
     """Applies to requests whose "METHOD /path?query" matches `pattern`, until it is lifted."""
 
     pattern: str
-    # An HTTP status and an S3 code. Without them the request waits until the fault is lifted.
+    # An HTTP status and the store's code. Without them the request waits until the fault is lifted.
     error: tuple[int, str] | None = None
     when: object = lambda request: True
     # Changes the request's headers and body, and lets it through.
     rewrite: object = None
+    # Given the request and the answer's status, headers and body, returns those three anew.
+    answer: object = None
     # The request takes effect, and only its answer is replaced by the error.
     after: bool = False
     fired: int = 0
@@ -135,7 +162,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def _read(self, size):
         """At the server's `rate`, in bytes a second, if it has one."""
@@ -152,46 +179,55 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.body = self._read(size)
         self.line = line = f"{self.command} {unquote(self.path)}"
         self.server.requests.append(line)
-        error = None
+        error, changes = None, []
         for fault in list(self.server.faults):
             if fault.lifted.is_set() or not re.search(fault.pattern, line) or not fault.when(self):
                 continue
             fault.fired += 1
             if fault.error:
-                error = fault.error[0], [], _ERROR % fault.error[1].encode()
+                error = fault.error[0], *self.server.behind.error(*fault.error)
                 if fault.after:
                     break
                 self._answer(*error)
                 return
             if fault.rewrite:
                 fault.rewrite(self)
+            elif fault.answer:
+                changes.append(fault.answer)
             else:
                 fault.lifted.wait()
         if len(self.body) < size or self.server.closed:
             self.close_connection = True
             return
         headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.behind.port)) as upstream:
             upstream.request(self.command, self.path, self.body, headers)
             reply = upstream.getresponse()
             self.server.answered += 1
-            self._answer(*error or (reply.status, reply.getheaders(), reply.read()))
+            answer = reply.status, reply.getheaders(), reply.read()
+            for change in changes:
+                answer = change(self, *answer)
+            self._answer(*error or answer)
 
-    do_GET = do_PUT = do_POST = do_DELETE = _serve
+    do_HEAD = do_GET = do_PUT = do_POST = do_DELETE = _serve
 
 
 class Proxy(http.server.ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, server):
+    def __init__(self, server, tls=None):
+        """`tls` is a server's context."""
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.upstream = server.port
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.behind = server
+        self.address = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.faults = []
         self.requests = []
         self.answered = 0
         self.rate = 0
         self.closed = False
-        self.env = server.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}"}
+        self.env = server.env | server.env_at(self.address)
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle_error(self, request, client_address):

@@ -11,7 +11,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import boto3
 import httpx
 import psutil
 import pytest
@@ -21,7 +20,7 @@ import ckptd
 from ckptd_service import config, host
 from support.cluster import Namespace, Network, as_user
 from support.processes import BIN, ROOT, cli, eventually, need, output_of
-from support.s3 import CREDENTIALS, S3Server
+from support.s3 import S3Server
 from support.states import assert_same, weights
 
 DEPLOY = ROOT / "deploy"
@@ -137,18 +136,7 @@ def test_the_scripts_pass_shellcheck():
 def test_the_policy_is_enough_and_has_nothing_to_spare(minio, serve):
     bucket = minio.bucket()
     store, policy = f"s3://{bucket}/runs", (DEPLOY / "s3-policy.json").read_text().replace("my-bucket", bucket)
-    user, password = CREDENTIALS.values()
-    sts = boto3.client(
-        "sts", endpoint_url=minio.env["AWS_ENDPOINT_URL"], aws_access_key_id=user, aws_secret_access_key=password
-    )
-
-    def under(policy):
-        role = sts.assume_role(RoleArn="arn:aws:iam::000000000000:role/any", RoleSessionName="test", Policy=policy)
-        names = {"AWS_ACCESS_KEY_ID": "AccessKeyId", "AWS_SECRET_ACCESS_KEY": "SecretAccessKey"}
-        names["AWS_SESSION_TOKEN"] = "SessionToken"
-        return minio.env | {name: role["Credentials"][key] for name, key in names.items()}
-
-    sidecar = serve(store=store, env=under(policy))
+    sidecar = serve(store=store, env=minio.under(policy))
     with sidecar.client(keep_last=1) as ckpt:
         assert ckpt.restore({}) is None
         for step in (1, 2):
@@ -158,7 +146,7 @@ def test_the_policy_is_enough_and_has_nothing_to_spare(minio, serve):
     assert cli("doctor", "--store", store, env=sidecar.env).returncode == 0
     for action in re.findall(r"s3:\w+(?=\")", policy):
         lacking = policy.replace(action, "s3:GetBucketTagging" if "Bucket" in action else "s3:GetObjectTagging")
-        assert f"Allow {action} " in cli("doctor", "--store", store, env=under(lacking)).stdout
+        assert f"Allow {action} " in cli("doctor", "--store", store, env=minio.under(lacking)).stdout
 
 
 def test_the_alerts_and_the_grafana_queries_parse_and_name_real_metrics(shared_sidecar, tmp_path):

@@ -116,7 +116,7 @@ class Sidecar:
                 self._wait_or_go_elsewhere(self._embedded, hello)
                 raise ConnectionError
             self._kept_out_since = None
-            if self._store not in (None, hello.store):
+            if self._store and not places.is_same_store(self._store, hello.store):
                 raise ValueError(
                     f"the sidecar at {self.address} serves {hello.store}, not {self._store}. "
                     "Leave `store` out, or give the address of a sidecar for that store."

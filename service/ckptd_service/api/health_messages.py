@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import pydantic
 
 from ckptd_proto import limits, names, text
+from ckptd_proto.hiding import scrub
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..core.floats import Floats, Oddity, width_of
 from ..core.jobs import JobStart
 from ..core.records import Baseline, Ending, JobEndRecord, JobStartRecord
-from ..logs import scrub
 from ..node.save.examine import Checks
 from ..repository.following import Position
 

@@ -13,7 +13,7 @@ from ..core.models import Attempt, Checkpoint, Key, PastJob, Status
 from ..errors import Corrupt
 from ..repository import jobs
 from ..repository.history import History
-from ..repository.parallel import each
+from ..stores.parallel import each
 
 MAX_PAGE = 1000
 

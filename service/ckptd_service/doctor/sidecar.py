@@ -40,7 +40,7 @@ def ask(address: str, hint: str) -> Running:
 def health(running: Running, store: str | None) -> Finding:
     status = running.status
     who = f"{running.address} (version {status.version}) serves {status.store.url}"
-    if store not in (None, status.store.url):
+    if store and not places.is_same_store(store, status.store.url):
         remedy = "Leave the client's store out, or make it the same as the sidecar's."
         return Finding(check="sidecar", verdict="failed", message=f"{who}, not {store}.", remedy=remedy)
     if status.store.error:

@@ -9,7 +9,7 @@ from ckptd_proto import places
 
 from ..core.models import Finding
 from ..errors import NotFound, StoreError
-from ..stores import Body, Operation, Store, open_store
+from ..stores import Body, Caution, Operation, Store, open_store
 from . import speed
 
 _INCONSISTENT = "ckptd needs a strongly consistent store. Take out any cache or proxy in front of it."
@@ -19,8 +19,8 @@ class _Wrong(Exception):
     """The store answered, but not as it must."""
 
 
-def _permissions(store: Store, prefix: str) -> Iterator[Operation]:
-    """Yields each operation that it is about to need the permission for."""
+def _permissions(store: Store, prefix: str, cautions: list[Caution]) -> Iterator[Operation]:
+    """Yields each operation that it is about to need the permission for, and adds to `cautions`."""
     key, data = f"{prefix}probe", secrets.token_bytes(64)
     yield "list"
     store.folders("")
@@ -33,6 +33,7 @@ def _permissions(store: Store, prefix: str) -> Iterator[Operation]:
     part = memoryview(bytearray(8))
     if store.get(key) != data or store.read_into(key, 8, part) != 8 or part != data[8:16]:
         raise _Wrong("an object came back with other bytes.")
+    cautions += store.cautions(key)
     yield "delete"
     store.delete([key])
     # A store may refuse to say that an object is missing to one who may not list its key.
@@ -49,23 +50,27 @@ def check(url: str, goal: speed.Goal) -> Iterator[Finding]:
         yield Finding(check="store", verdict="failed", message=str(error))
         return
     tried: list[Operation] = []
+    cautions: list[Caution] = []
     has_measured, is_new = False, places.is_missing_folder(url)
     try:
-        for action in _permissions(store, prefix):
+        for action in _permissions(store, prefix, cautions):
             tried.append(action)
         note = " It did not exist yet, so check its spelling." if is_new else ""
         yield Finding(
             check="store", verdict="ok", message=f"{url} can be listed, written, read and deleted from.{note}"
         )
-        has_measured = True
-        yield speed.check(store, prefix.rstrip("/"), goal)
+        if any(caution.keeps_all for caution in cautions):
+            message = "it was not measured, as the test's data could not be removed again."
+            yield Finding(check="store speed", verdict="skipped", message=message)
+        else:
+            has_measured = True
+            yield speed.check(store, prefix.rstrip("/"), goal)
     except (_Wrong, NotFound) as error:
         yield Finding(check="store", verdict="failed", message=str(error), remedy=_INCONSISTENT)
     except StoreError as error:
-        message, found, advice = str(error).rpartition(" Check ")
-        remedy = f"Check {advice}" if found else "Try again, and see the store's own log."
-        remedy = store.permission_remedy(tried[-1], error) or remedy
-        yield Finding(check="store", verdict="failed", message=message or advice, remedy=remedy)
+        remedy = None if has_measured else store.diagnose(tried[-1], f"{prefix}probe", error)
+        remedy = remedy or error.remedy or "Try again, and see the store's own log."
+        yield Finding(check="store", verdict="failed", message=error.problem, remedy=remedy)
     finally:
         if "put" in tried:
             with contextlib.suppress(StoreError):
@@ -74,3 +79,5 @@ def check(url: str, goal: speed.Goal) -> Iterator[Finding]:
         if is_new:
             with contextlib.suppress(OSError):
                 os.rmdir(url)
+    for caution in cautions:
+        yield Finding(check="bucket", verdict="warning", message=caution.message, remedy=caution.remedy)

@@ -26,7 +26,7 @@ from ..core.records import (
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NotFound, StoreError
 from ..stores import Store
-from .parallel import each
+from ..stores.parallel import each
 from .run import StoredRun
 
 K = TypeVar("K")

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,8 +17,8 @@ from ..core.records import AttemptRecord, CommitRecord
 from ..core.tags import TagEntry
 from ..errors import Corrupt, Deleted, NotFound, StoreError
 from ..stores import Body
+from ..stores.parallel import both, each
 from . import holds
-from .parallel import both, each
 from .run import StoredRun, owner_of
 
 
@@ -85,6 +87,7 @@ class Commits:
         self._floor = ""
         # The flushes that are not committed, and that one.
         self._flushes: dict[str, _Flush] = {}
+        self._hinted_at = -math.inf
         self._lock = threading.Lock()
 
     def register(self) -> str | None:
@@ -209,6 +212,10 @@ class Commits:
         self._write_attempt()
         return record
 
+    def _set_hint(self, id: str) -> None:
+        self._run.set_hint(id)
+        self._hinted_at = time.monotonic()
+
     def confirm(self, id: str, *, is_latest: bool) -> Confirmed:
         """Make sure that no prune has deleted the upload, and meanwhile tidy up after it. Raises `Deleted`."""
         run, flush, done = self._run, self._flush(id), Confirmed()
@@ -228,8 +235,10 @@ class Commits:
 
         def tidy() -> None:
             steps = [lambda: run.store.delete([run.hold_key(hold) for hold in flush.holds])]
-            if is_latest and not (done.successor or done.trouble):
-                steps.append(lambda: run.set_hint(id))
+            # Where the hint would be throttled, and so hold up a backlog, a later flush that has begun writes it.
+            can_wait = id < self._newest and time.monotonic() < self._hinted_at + run.store.rewrite_seconds
+            if is_latest and not (done.successor or done.trouble or can_wait):
+                steps.append(lambda: self._set_hint(id))
             each(unless_it_fails, steps)
 
         # These are the two steps of `holds.check`.

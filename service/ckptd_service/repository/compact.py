@@ -13,10 +13,10 @@ from ..core.compaction import RECENT_ATTEMPTS, Compacted, CompactionName
 from ..core.holds import CompactionIntent
 from ..core.records import AttemptRecord, CompactionRecord, Record
 from ..errors import Corrupt, StoreError
+from ..stores.parallel import each
 from . import edits, holds, jobs
 from .commits import find_commit
 from .history import History
-from .parallel import each
 from .view import View
 
 # A run stays in format 1, which every release reads, until it has so many tombstones or attempts.

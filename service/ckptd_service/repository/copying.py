@@ -16,11 +16,11 @@ from ..core.models import Copied
 from ..core.records import AttemptRecord, CommitRecord, IndexRecord, Pack, StoredChunk
 from ..errors import Corrupt, Deleted, NotFound, Protected
 from ..stores import TRANSFERS, Body
+from ..stores.parallel import each
 from . import edits, holds
 from .commits import find_commit
 from .copy_packs import PackCopier
 from .history import History
-from .parallel import each
 from .run import owner_of
 
 # Is told the bytes done and the bytes in all.

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from ..core import records
 from ..core.records import IndexRecord, Pack, StoredChunk
 from ..errors import Corrupt, NewerFormat, NotFound
+from ..stores.parallel import each
 from . import codec
-from .parallel import each
 from .run import StoredRun
 
 RANGE_BYTES = 8 << 20

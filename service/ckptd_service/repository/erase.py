@@ -4,8 +4,8 @@ import time
 
 from ..core.models import Removal
 from ..errors import Protected
+from ..stores.parallel import each
 from .catalog import Catalog
-from .parallel import each
 from .view import View
 
 

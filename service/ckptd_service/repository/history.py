@@ -17,9 +17,9 @@ from ..core.models import Checkpoint, Problem, Run, Status
 from ..core.records import AttemptRecord, Best, Retention
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NewerFormat, NotFound, StoreError
+from ..stores.parallel import each
 from . import jobs, refs
 from .catalog import Catalog, Listing
-from .parallel import each
 
 
 @dataclass(frozen=True)

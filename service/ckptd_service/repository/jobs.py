@@ -11,8 +11,8 @@ from ..core.jobs import JobStart
 from ..core.lineage import are_one_job
 from ..core.models import PastJob
 from ..core.records import Ending, JobEndRecord, JobStartRecord
+from ..stores.parallel import each
 from .catalog import Catalog
-from .parallel import each
 from .run import StoredRun
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from ..core import trees
 from ..core.models import Key
 from ..stores import RECORD_CALLS
+from ..stores.parallel import each
 from . import download, holds
-from .parallel import each
 from .run import StoredRun
 
 

@@ -14,10 +14,10 @@ from ..core.compaction import RECENT_ATTEMPTS
 from ..core.models import Removal
 from ..core.records import CommitRecord, Retention
 from ..errors import Corrupt, NotFound, Protected, StoreError
+from ..stores.parallel import each
 from . import compact, download, holds, sweep
 from .catalog import Catalog
 from .history import History, Unflushed
-from .parallel import each
 from .run import StoredRun
 from .view import View
 

@@ -9,10 +9,10 @@ from ..core.models import Checkpoint
 from ..core.records import AttemptRecord, CommitRecord, Shard
 from ..core.tally import STORE, Tally
 from ..errors import Corrupt
+from ..stores.parallel import each
 from . import download, layouts, upload
 from .commits import Commits, drop_older_tags
 from .history import History
-from .parallel import each
 from .run import DataObject, StoredRun
 
 

@@ -10,9 +10,9 @@ from ..core.compaction import Deleted
 from ..core.holds import Holds
 from ..core.records import CommitRecord
 from ..errors import Corrupt, NotFound
+from ..stores.parallel import each
 from .catalog import Listing
 from .commits import find_commit
-from .parallel import each
 from .run import DataObject, StoredRun, owner_of
 
 

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from ckptd_proto.names import step_of
 
 from ..core.models import CheckpointUsage, Usage
+from ..stores.parallel import each
 from .commits import find_commit
 from .history import History
-from .parallel import each
 from .run import data_object
 
 

@@ -13,9 +13,9 @@ from ..core.models import Damage, Verification
 from ..core.records import CompactionRecord, IndexRecord, MetricsRecord, Record, StoredChunk
 from ..errors import Corrupt, NotFound
 from ..stores import TRANSFERS
+from ..stores.parallel import each
 from . import download
 from .history import History
-from .parallel import each
 
 T = TypeVar("T")
 

@@ -1,27 +1,56 @@
 """The places where checkpoints become durable."""
 
-from collections.abc import Callable
+import os
+import shlex
+import sys
 
 from ckptd_proto import schemes
+from ckptd_proto.spelling import unquoted
 
-from .base import RECORD_CALLS, TRANSFERS, Body, FileRanges, Listener, News, Operation, Store
+from .base import RECORD_CALLS, TRANSFERS, Body, Caution, FileRanges, Listener, News, Operation, Store
 from .folder import FolderStore
 from .retrying import RetryingStore
 
-__all__ = ["RECORD_CALLS", "TRANSFERS", "Body", "FileRanges", "Listener", "News", "Operation", "Store", "open_store"]
+__all__ = [
+    "RECORD_CALLS",
+    "TRANSFERS",
+    "Body",
+    "Caution",
+    "FileRanges",
+    "Listener",
+    "News",
+    "Operation",
+    "Store",
+    "open_store",
+]
 
-
-def _open_s3(url: str, listener: Listener | None) -> Store:
-    # Importing boto3 is slow, and no other store needs it.
-    from .s3 import S3Store, tries_from_environment
-
-    return RetryingStore(S3Store(url, listener), tries_from_environment(), listener)
-
-
-_OPENERS: dict[schemes.Scheme | None, Callable[[str, Listener | None], Store]] = {
-    None: FolderStore,
-    schemes.S3: _open_s3,
+# As in the extras of pyproject.toml.
+_PACKAGES = {
+    schemes.GCS: ("gcs", "google-cloud-storage"),
+    schemes.AZURE: ("azure", "azure-storage-blob azure-identity"),
 }
+
+
+def _open_remote(scheme: schemes.Scheme, url: str, listener: Listener | None) -> Store:
+    # Each SDK is slow to import, and no other store needs it.
+    if scheme is schemes.GCS:
+        from .gcs import GcsStore
+
+        return GcsStore(url, listener)
+    if scheme is schemes.AZURE:
+        from .azure_blobs import AzureStore
+
+        return AzureStore(url, listener)
+    from .s3 import S3Store
+
+    return S3Store(url, listener)
+
+
+def _tries(name: str) -> int | None:
+    tries = unquoted(os.environ.get(name, ""))
+    if tries and not (tries.isdecimal() and int(tries) > 0):
+        raise ValueError(f"{name}: {tries!r} is not a whole number of 1 or more.")
+    return int(tries) if tries else None
 
 
 def open_store(url: str, listener: Listener | None = None) -> Store:
@@ -29,4 +58,16 @@ def open_store(url: str, listener: Listener | None = None) -> Store:
 
     Only a transfer worker has a `listener`. It has many connections, each maybe slow, to a store that is known to work.
     """
-    return _OPENERS[schemes.of(url)](url, listener)
+    if (scheme := schemes.of(url)) is None:
+        return FolderStore(url, listener)
+    tries = _tries("CKPTD_STORE_TRIES") or (_tries("AWS_MAX_ATTEMPTS") if scheme is schemes.S3 else None)
+    try:
+        return RetryingStore(_open_remote(scheme, url, listener), tries, listener)
+    except ImportError as error:
+        if scheme not in _PACKAGES:
+            raise
+        extra, packages = _PACKAGES[scheme]
+        raise ValueError(
+            f"{url} needs ckptd's extra [{extra}], and this Python lacks {error.name}. "
+            f"Install it: {shlex.quote(sys.executable)} -m pip install {packages}"
+        ) from None

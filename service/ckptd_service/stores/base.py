@@ -1,10 +1,12 @@
 """What ckptd needs of a store: put, ranged get, list and delete, all strongly consistent."""
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ckptd_proto.hiding import scrub
 from ckptd_proto.limits import MAX_RECORD_BYTES
 
 from ..errors import Corrupt, StoreError
@@ -19,6 +21,15 @@ Operation = Literal["list", "put", "get", "delete"]
 News = Literal["flowing", "throttled"]
 # It is called in the calling thread.
 Listener = Callable[[News], None]
+
+
+class Caution(NamedTuple):
+    """A rule of a bucket's own that bears on checkpoints."""
+
+    message: str
+    remedy: str
+    # Whether what is written there can't be deleted again.
+    keeps_all: bool = False
 
 
 class FileRanges(NamedTuple):
@@ -60,12 +71,27 @@ def fill(into: memoryview, read_into: Callable[[memoryview], int], listener: Lis
     return done
 
 
+def most_connections(listener: Listener | None) -> int:
+    """How many a remote store keeps open. The gates keep a worker below that."""
+    return 1024 if listener else 2 * TRANSFERS + RECORD_CALLS
+
+
+def check_endpoints(variables: Iterable[str]) -> None:
+    for name in variables:
+        if (endpoint := os.environ.get(name)) and not endpoint.lower().startswith(("http://", "https://")):
+            raise ValueError(f"{name}: {scrub(endpoint)!r} must start with http:// or https://.")
+
+
 class Store(abc.ABC):
     """Methods are thread-safe. They raise `StoreError` when the store fails."""
 
     url: str
     # Whether `put` has a use for a body's CRC32.
     wants_crc32 = False
+    # Whether `delete` takes a request for each key.
+    deletes_one_by_one = False
+    # The store may turn away a write that comes sooner than this after the last to its key.
+    rewrite_seconds = 0.0
 
     @abc.abstractmethod
     def put(self, key: str, body: Body) -> None:
@@ -92,7 +118,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def delete(self, keys: Sequence[str]) -> None:
-        """Missing objects are no error."""
+        """In any order. Missing objects are no error."""
 
     def discard_partial(self, prefix: str, older_than: float = 0) -> None:
         """Remove what unfinished writes have left below `prefix`, in a store where they leave anything.
@@ -105,9 +131,13 @@ class Store(abc.ABC):
         """The object's file, if it has one that a process on this host could read."""
         return None
 
-    def permission_remedy(self, operation: Operation, error: StoreError) -> str | None:
-        """What to allow, if `error` shows that the credentials lack the permission for `operation`."""
+    def diagnose(self, operation: Operation, key: str, error: StoreError) -> str | None:
+        """A better remedy than the error's own, if further calls find one. They may write `key`."""
         return None
+
+    def cautions(self, key: str) -> Iterator[Caution]:
+        """Those that these credentials can see. `key` is an object that was just written."""
+        return iter(())
 
     def _check_size(self, key: str, size: int) -> None:
         if size > MAX_RECORD_BYTES:

@@ -64,9 +64,9 @@ class FolderStore(Store):
                 raise NotFound(f"{self.name(key)} is missing.") from None
             refused = error.errno in _REFUSALS
             raise StoreError(
-                f"can't {verb} {self.name(key)}: {error.strerror}. "
-                + ("Check the store's path and permissions." if refused else "Check the store's volume."),
+                f"can't {verb} {self.name(key)}: {error.strerror}.",
                 "refused" if refused else "unreachable",
+                remedy="Check the store's path and permissions." if refused else "Check the store's volume.",
             ) from error
 
     def _is_foreign(self, key: str, error: OSError) -> bool:

@@ -72,6 +72,7 @@ class MeteredStore(Store):
     def __init__(self, inner: Store, meter: Meter) -> None:
         self.url = inner.url
         self.wants_crc32 = inner.wants_crc32
+        self.rewrite_seconds = inner.rewrite_seconds
         self._inner = inner
         self._meter = meter
 

@@ -3,11 +3,12 @@
 import itertools
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from ..errors import StoreError
-from .base import Body, Listener, Operation, Store
+from .base import Body, Caution, Listener, Operation, Store
+from .parallel import each
 
 TRIES = 10
 _FIRST_PAUSE = 0.1
@@ -24,6 +25,7 @@ class RetryingStore(Store):
     def __init__(self, inner: Store, tries: int | None, listener: Listener | None = None) -> None:
         self.url = inner.url
         self.wants_crc32 = inner.wants_crc32
+        self.rewrite_seconds = inner.rewrite_seconds
         self._listener = listener
         self._inner = inner
         self._tries = tries or TRIES
@@ -62,7 +64,15 @@ class RetryingStore(Store):
         return self._call(lambda: self._inner.folders(prefix))
 
     def delete(self, keys: Sequence[str]) -> None:
-        self._call(lambda: self._inner.delete(keys))
+        # A request that fails is repeated alone, or a long list might never get through a store that throttles.
+        requests = [[key] for key in keys] if self._inner.deletes_one_by_one else [keys]
+        each(lambda some: self._call(lambda: self._inner.delete(some)), requests)
 
-    def permission_remedy(self, operation: Operation, error: StoreError) -> str | None:
-        return self._inner.permission_remedy(operation, error)
+    def discard_partial(self, prefix: str, older_than: float = 0) -> None:
+        self._inner.discard_partial(prefix, older_than)
+
+    def diagnose(self, operation: Operation, key: str, error: StoreError) -> str | None:
+        return self._inner.diagnose(operation, key, error)
+
+    def cautions(self, key: str) -> Iterator[Caution]:
+        return self._inner.cautions(key)

@@ -17,11 +17,14 @@ import urllib3.exceptions
 from zlib_ng import zlib_ng
 
 from ckptd_proto import schemes
+from ckptd_proto.cloud_urls import Location
+from ckptd_proto.hiding import scrub
+from ckptd_proto.spelling import unquoted
 
 from ..errors import NotFound, StoreError
-from ..logs import scrub
-from . import s3_http
-from .base import RECORD_CALLS, TRANSFERS, Body, FileRanges, Listener, Operation, Store
+from . import s3_advice, s3_http, wire
+from .base import Body, Caution, FileRanges, Listener, Operation, Store, check_endpoints, most_connections
+from .s3_settings import S3Settings
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -29,18 +32,35 @@ if TYPE_CHECKING:
 
 _BATCH = 1000
 _PROBE = ".probe"
-# urllib3 gives each write of a body no longer than a connection gets to open.
-_CONNECT_SECONDS, _BULK_CONNECT_SECONDS = 5, 60
-_BULK_CONNECTIONS = 1024
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "RequestExpired"}
 _WRONG_CHECKSUM = {"BadDigest", "XAmzContentChecksumMismatch"}
 _BUSY = {"RequestTimeout", "IncompleteBody", "OperationAborted", *_WRONG_CHECKSUM}
-# From the token service, with status 400, while it renews a role's credentials.
-_BUSY |= {"Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"}
+# With status 400, from the token service while it renews a role's credentials, or from KMS.
+_BUSY |= {
+    "Throttling",
+    "ThrottlingException",
+    "RequestLimitExceeded",
+    "IDPCommunicationError",
+    "KMS.ThrottlingException",
+}
 _NO_CREDENTIALS = boto_errors.NoCredentialsError, boto_errors.CredentialRetrievalError
 # How a service that lacks CRC32 checksums or unsigned bodies may turn them down.
 _UNSUPPORTED = {"NotImplemented", "InvalidArgument", "InvalidRequest", "XAmzContentSHA256Mismatch"}
-_ACTIONS = {"list": "s3:ListBucket", "put": "s3:PutObject", "get": "s3:GetObject", "delete": "s3:DeleteObject"}
+_REGION = "Set AWS_REGION to the bucket's region."
+_KEY = "Check CKPTD_S3_KMS_KEY: the key must be enabled, and in the bucket's region."
+_REMEDIES = {
+    "refused": "Check the bucket's name, the credentials and their permissions.",
+    "unreachable": "Check the network and AWS_ENDPOINT_URL.",
+    "AccessDenied": "Check the bucket's name, the credentials and their permissions, or run `ckptd doctor`.",
+    **dict.fromkeys(
+        ("AuthorizationHeaderMalformed", "PermanentRedirect", "IllegalLocationConstraintException"), _REGION
+    ),
+    **dict.fromkeys(("KMS.NotFoundException", "KMS.DisabledException", "KMS.KMSInvalidStateException"), _KEY),
+    **dict.fromkeys(("PathStyleRequestNotAllowed", "SecondLevelDomainForbidden"), "Set CKPTD_S3_ADDRESSING=virtual."),
+    "AccessControlListNotSupported": "The bucket takes no ACLs. Unset CKPTD_S3_ACL.",
+    "InvalidStorageClass": "Check CKPTD_S3_STORAGE_CLASS.",
+    "InvalidObjectState": "It has been archived. Restore the run's objects, and leave them out of that lifecycle rule.",
+}
 
 T = TypeVar("T")
 
@@ -68,6 +88,9 @@ def new_session() -> botocore.session.Session:
     """It reads the settings and credentials anew, but not the description of S3, which takes far longer."""
     session = botocore.session.get_session()
     session.register_component("data_loader", _loader())
+    # AWS's other SDKs read it, and EKS sets it.
+    if region := unquoted(os.environ.get("AWS_REGION", "")):
+        session.set_config_variable("region", region)
     return session
 
 
@@ -76,24 +99,17 @@ def _describe_s3() -> None:
     new_session().create_client("s3", aws_access_key_id="unused", aws_secret_access_key="unused").close()
 
 
-def tries_from_environment() -> int | None:
-    tries = os.environ.get("AWS_MAX_ATTEMPTS", "").strip()
-    if tries and not (tries.isdecimal() and int(tries) > 0):
-        raise ValueError(f"AWS_MAX_ATTEMPTS: {tries!r} is not a whole number of 1 or more.")
-    return int(tries) if tries else None
-
-
 class S3Store(Store):
     wants_crc32 = True
 
-    def __init__(self, url: str, listener: Listener | None = None) -> None:
+    def __init__(self, url: str, listener: Listener | None = None, settings: S3Settings | None = None) -> None:
+        check_endpoints(schemes.S3.endpoint_variables)
         self.url = url
+        self.settings = settings or S3Settings.from_environment()
         self._listener = listener
-        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
-        self._prefix = prefix and prefix + "/"
-        for name in schemes.S3.endpoint_variables:
-            if (endpoint := os.environ.get(name)) and not endpoint.lower().startswith(("http://", "https://")):
-                raise ValueError(f"{name}: {scrub(endpoint)!r} must start with http:// or https://.")
+        self._bucket, self._prefix, _ = Location.of(url)
+        # The arguments of every call.
+        self._common = {"Bucket": self._bucket, **self.settings.for_all}
         self._lock = threading.Lock()
         self._clients: dict[bool, S3Client] = {}
         # Whether the server checks CRC32. If not, uploads carry MD5 and are signed, which costs more CPU.
@@ -109,15 +125,17 @@ class S3Store(Store):
     def _client(self, signed: bool) -> "S3Client":
         with self._lock:
             if signed not in self._clients:
+                options: Any = {"payload_signing_enabled": signed}
+                options |= {"addressing_style": self.settings.addressing} if self.settings.addressing else {}
                 config = botocore.config.Config(
-                    connect_timeout=_BULK_CONNECT_SECONDS if self._listener else _CONNECT_SECONDS,
-                    read_timeout=60,
-                    max_pool_connections=_BULK_CONNECTIONS if self._listener else 2 * TRANSFERS + RECORD_CALLS,
+                    connect_timeout=wire.connect_seconds(self._listener),
+                    read_timeout=wire.READ_SECONDS,
+                    max_pool_connections=most_connections(self._listener),
                     # `RetryingStore` repeats the calls, also those that break off in the middle of a body.
                     retries={"mode": "standard", "total_max_attempts": 1},
                     request_checksum_calculation="when_required",
                     response_checksum_validation="when_required",
-                    s3={"payload_signing_enabled": signed},
+                    s3=options,
                 )
                 client = cast("S3Client", new_session().create_client("s3", config=config))
                 client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
@@ -179,18 +197,25 @@ class S3Store(Store):
                 status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
                 code = _code(error)
                 said = f"{status} {code} ({error.response.get('Error', {}).get('Message')})"
-            remedy = {
-                "refused": " Check the bucket's name, the credentials and their permissions.",
-                "unreachable": " Check the network and AWS_ENDPOINT_URL.",
-                "busy": "",
-            }[cause]
-            raise StoreError(
-                f"can't {verb} {self.name(key)}: {scrub(said).rstrip('.')}.{remedy}", cause, code
-            ) from error
+            remedy = _REMEDIES.get(code or cause) or _REMEDIES.get(cause, "")
+            problem = f"can't {verb} {self.name(key)}: {scrub(said).rstrip('.')}."
+            raise StoreError(problem, cause, code, remedy) from error
 
-    def permission_remedy(self, operation: Operation, error: StoreError) -> str | None:
-        denied = error.code == "AccessDenied"
-        return f"Allow {_ACTIONS[operation]} on {self.url}, as deploy/s3-policy.json does." if denied else None
+    def with_settings(self, settings: S3Settings) -> "S3Store":
+        return S3Store(self.url, None, settings)
+
+    def ask(self, method: str, **arguments: str) -> dict[str, Any]:
+        """What S3 says of the bucket, or nothing if it does not say."""
+        with contextlib.suppress(StoreError, NotFound), self._errors("read", ""):
+            reply: dict[str, Any] = self._call(lambda s3: getattr(s3, method)(Bucket=self._bucket, **arguments))
+            return reply
+        return {}
+
+    def diagnose(self, operation: Operation, key: str, error: StoreError) -> str | None:
+        return s3_advice.remedy(self, operation, key, error)
+
+    def cautions(self, key: str) -> Iterator[Caution]:
+        return s3_advice.rules_of_bucket(self, self._prefix, key)
 
     def put(self, key: str, body: Body) -> None:
         with self._errors("write", key):
@@ -246,6 +271,7 @@ class S3Store(Store):
                     Key=self._prefix + key,
                     Body=cast(Any, reader),
                     ContentLength=body.size,
+                    **self.settings.for_writes,
                     **checksum,
                 )
             except Exception:
@@ -259,7 +285,7 @@ class S3Store(Store):
 
     def get(self, key: str) -> bytes:
         with self._errors("read", key):
-            reply = self._call(lambda s3: s3.get_object(Bucket=self._bucket, Key=self._prefix + key))
+            reply = self._call(lambda s3: s3.get_object(Key=self._prefix + key, **self._common))
             with contextlib.closing(reply["Body"]) as body:
                 self._check_size(key, reply.get("ContentLength", 0))
                 return body.read()
@@ -268,21 +294,20 @@ class S3Store(Store):
         span = f"bytes={offset}-{offset + len(into) - 1}"
         with self._errors("read", key):
             try:
-                reply = self._call(lambda s3: s3.get_object(Bucket=self._bucket, Key=self._prefix + key, Range=span))
+                reply = self._call(lambda s3: s3.get_object(Key=self._prefix + key, Range=span, **self._common))
             except boto_errors.ClientError as error:
                 if _code(error) == "InvalidRange":
                     return 0
                 raise
             size = min(reply["ContentLength"], len(into))
-            if s3_http.drain(reply["Body"], into[:size], self._listener, whole=size == reply["ContentLength"]) < size:
-                raise ConnectionError("the connection closed early")
+            s3_http.drain(reply["Body"], into[:size], self._listener, whole=size == reply["ContentLength"])
             return size
 
     def _pages(self, prefix: str, **options: Any) -> Iterator["ListObjectsV2OutputTypeDef"]:
         with self._errors("list", prefix):
             while True:
                 page = self._call(
-                    lambda s3: s3.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + prefix, **options)
+                    lambda s3: s3.list_objects_v2(Prefix=self._prefix + prefix, **self._common, **options)
                 )
                 yield page
                 if not page.get("IsTruncated"):
@@ -307,8 +332,7 @@ class S3Store(Store):
         with self._errors("delete", keys[0]):
             reply = self._call(
                 lambda s3: s3.delete_objects(
-                    Bucket=self._bucket,
-                    Delete={"Objects": [{"Key": self._prefix + key} for key in keys], "Quiet": True},
+                    Delete={"Objects": [{"Key": self._prefix + key} for key in keys], "Quiet": True}, **self._common
                 )
             )
         for failure in reply.get("Errors", []):

@@ -1,11 +1,8 @@
 """Gets bodies through botocore's HTTP layer with few copies. Where it reaches into that, it can do without."""
 
 import contextlib
-import functools
-import http.client
 import io
 import socket
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +10,8 @@ from botocore.awsrequest import AWSHTTPConnection, AWSHTTPConnectionPool
 
 from .. import sendfile
 from ..errors import ServiceError
-from .base import Body, FileRanges, Listener, fill
-
-_WRITE_BYTES = 512 << 10
+from . import wire
+from .base import Body, FileRanges, Listener
 
 
 class Reader(io.RawIOBase):
@@ -41,8 +37,7 @@ class Reader(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if offset != 0 or whence != io.SEEK_SET:
             raise io.UnsupportedOperation("a body can only be rewound")
-        parts = (memoryview(part) for part in self._body.sent(self._listener))
-        self._parts = (part[at : at + _WRITE_BYTES] for part in parts for at in range(0, len(part), _WRITE_BYTES))
+        self._parts = wire.pieces(self._body, self._listener)
         self._position = 0
         return 0
 
@@ -61,7 +56,7 @@ class Reader(io.RawIOBase):
 
     def send_file(self, connection: socket.socket) -> None:
         fd, ranges = self._file or (-1, [])
-        for number, (offset, size) in enumerate(_cut(ranges, _WRITE_BYTES)):
+        for number, (offset, size) in enumerate(_cut(ranges, wire.WRITE_BYTES)):
             if not sendfile.send(connection, fd, offset, size):
                 try:
                     # Reading it names the damage.
@@ -79,39 +74,21 @@ def _cut(ranges: Sequence[tuple[int, int]], first: int) -> list[tuple[int, int]]
     return [(offset, min(size, first)), (offset + first, max(0, size - first)), *rest]
 
 
-def drain(body: Any, into: memoryview, listener: Listener | None, *, whole: bool) -> int:
-    """botocore and urllib3 would each copy the bytes, even in their `readinto`. The response below them does not."""
-    wrapper = getattr(body, "_raw_stream", None)
-    response, done = getattr(wrapper, "_fp", None), 0
+def drain(body: Any, into: memoryview, listener: Listener | None, *, whole: bool) -> None:
     with contextlib.closing(body):
-        if whole and wrapper and isinstance(response, http.client.HTTPResponse):
-            if (done := fill(into, response.readinto, listener)) == len(into):
-                wrapper.release_conn()
-        else:
-            while done < len(into) and (data := body.read(min(len(into) - done, 1 << 20))):
-                into[done : done + len(data)] = data
-                done += len(data)
-    return done
+        wire.drain(getattr(body, "_raw_stream", body), into, listener, whole=whole)
 
 
 def drop_needless_expect(request: Any, **_: object) -> None:
     # Asking before a small body costs a round trip and saves nothing. After an empty one, older botocores also
     # misread the next answer on that connection.
-    if int(request.headers.get("Content-Length") or 0) < _WRITE_BYTES:
+    if int(request.headers.get("Content-Length") or 0) < wire.WRITE_BYTES:
         del request.headers["Expect"]
 
 
 def load_authorities_once(client: Any) -> None:
-    """botocore parses its whole bundle of certificates for each new connection, at 20 ms and more of CPU."""
     with contextlib.suppress(AttributeError, KeyError):
-        context = client._endpoint.http_session._manager.connection_pool_kw["ssl_context"]
-        load, lock = functools.cache(context.load_verify_locations), threading.Lock()
-
-        def load_once(*places: object) -> None:
-            with lock:
-                load(*places)
-
-        context.load_verify_locations = load_once
+        wire.load_authorities_once(client._endpoint.http_session._manager.connection_pool_kw["ssl_context"])
 
 
 class _Connection(AWSHTTPConnection):

@@ -32,18 +32,19 @@ class Failure:
     message: str
     cause: Literal["refused", "unreachable", "busy"] = "busy"
     code: str = ""
+    remedy: str = ""
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         if isinstance(error, StoreError):
-            return cls("StoreError", str(error), error.cause, error.code)
+            return cls("StoreError", error.problem, error.cause, error.code, error.remedy)
         if isinstance(error, ServiceError):
             return cls(type(error).__name__, str(error))
         return cls("", "".join(traceback.format_exception(error))[-4000:])
 
     def as_error(self) -> Exception:
         if self.kind == "StoreError":
-            return StoreError(self.message, self.cause, self.code)
+            return StoreError(self.message, self.cause, self.code, self.remedy)
         kind: type[Exception] = getattr(errors, self.kind, RuntimeError)
         return kind(self.message)
 

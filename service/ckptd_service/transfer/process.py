@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast, get_args
 
-from ..logs import scrub
+from ckptd_proto.hiding import scrub
+
 from ..stores import Listener, News
 from . import messages
 from .jobs import Job

@@ -22,6 +22,54 @@ def test_quotes_that_an_env_file_leaves_on(form):
     assert places.address(form.format("unix:/a/b")) == "unix:/a/b"
 
 
+PASTED = {
+    "gs://our.bucket/a b": [
+        *("gcs://our.bucket/a b/", "GS://our.bucket//a b", "https://storage.googleapis.com/our.bucket/a%20b"),
+        *("https://our.bucket.storage.googleapis.com/a%20b", "https://storage.cloud.google.com/our.bucket/a%20b?x=1"),
+        "https://console.cloud.google.com/storage/browser/our.bucket/a%20b;tab=objects?project=ours",
+    ],
+    "az://box/a b": ["azure://box/a b/", "abfs://box/a b", Path("az://box/a b")],
+    "az://box@ours/a b": [
+        *("abfss://box@ours.dfs.core.windows.net/a b", "wasbs://box@ours.blob.core.windows.net/a b"),
+        *("https://Ours.blob.core.windows.net/box/a%20b/", "https://ours.dfs.core.windows.net/box/a%20b"),
+        *("azure://ours.blob.core.windows.net/box/a b", "https://ours.privatelink.blob.core.windows.net/box/a b"),
+    ],
+    "az://box@ours.blob.core.usgovcloudapi.net": ["abfss://box@ours.dfs.core.usgovcloudapi.net/"],
+}
+
+
+@pytest.mark.parametrize("url", PASTED)
+def test_the_spellings_of_google_and_azure(url):
+    assert {places.store_url(text) for text in [url, *PASTED[url]]} == {url}
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        ("https://ours.blob.core.windows.net/box?sp=r&sig=SECRET", "AZURE_STORAGE_SAS_TOKEN"),
+        ("https://elsewhere.test/box?sp=r&sig=SECRET", "neither a folder"),
+        ("ours.blob.core.windows.net/box?sig=SECRET", "looks like a remote store"),
+        ("AccountName=ours;AccountKey=SECRET/SECRET==", "AZURE_STORAGE_CONNECTION_STRING"),
+        ("s3://user:SECRET@bucket", "no valid bucket"),
+        ("abfss://box@ours.dfs.core.windows.net.elsewhere.test", "no valid bucket"),
+        ("https://ours-secondary.blob.core.windows.net/box", "neither a folder"),
+        ("https://ours.blob.core.windows.net/", "no valid bucket"),
+        ("az://My_Box/runs", "lower-case"),
+        ("gs://Bucket", "lower case"),
+    ],
+)
+def test_a_store_that_is_refused_is_quoted_without_its_secret(typed, said):
+    with pytest.raises(ValueError, match=said) as raised:
+        places.store_url(typed)
+    assert "SECRET" not in str(raised.value)
+
+
+def test_an_azure_account_may_go_unsaid_on_one_side():
+    assert places.is_same_store("az://box/runs", "az://box@ours/runs")
+    assert not places.is_same_store("az://box@other/runs", "az://box@ours/runs")
+    assert not places.is_same_store("az://box/runs", "gs://box/runs")
+
+
 SLIPS = [
     *("s3:bucket/runs", "S3:bucket", "s3//bucket/runs", "s3;//bucket", "s3:\\\\bucket", "gs:bucket", "./s3://bucket"),
     *("/work/s3:/bucket", "arn:aws:s3:::bucket", "bucket.s3.amazonaws.com/runs", "CKPTD_STORE=s3://b", '"s3://b'),

@@ -5,6 +5,8 @@ import logging
 import time
 from collections.abc import Awaitable
 
+from ckptd_proto.hiding import scrub
+
 from ...core.messages import Trouble
 from ...errors import StoreError
 from ...logs import about
@@ -38,7 +40,7 @@ class Backoff:
         except Exception as error:
             # The shards are sound as far as anyone knows, so they are still to be flushed.
             self._tasks.note_failure(self._name, self._run, error)
-            message, refused = f"the flush failed with {error!r}.", True
+            message, refused = scrub(f"the flush failed with {error!r}."), True
         waits = self._tasks.waits
         self._pause = min(2 * self._pause, waits.longest_retry) if self.trouble else waits.first_retry
         before = self.trouble or Trouble(message, time.time(), 0)

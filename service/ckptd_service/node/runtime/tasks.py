@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ckptd_proto import text
+from ckptd_proto.hiding import scrub
 
 from ... import counters
 from ...errors import ServiceError
-from ...logs import about, scrub
+from ...logs import about
 from ...waits import Waits
 
 log = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ckptd_service.stores import open_store
 from support.processes import BIN, cli, eventually
 
 
@@ -21,18 +22,16 @@ def findings(*args, env=None, prefix=()):
     return found
 
 
-def test_a_sound_set_up_passes_and_is_left_as_it_was(any_store, request):
+def test_a_sound_set_up_passes_and_is_left_as_it_was(any_store):
     url, env = any_store
     found = findings("--store", url, "--buffer-size", "64Mi", "--checkpoint-size", "20 MB", env=env)
     assert {check: said[:2] for check, said in found.items()} == dict.fromkeys(
         ["transport", "buffer", "memory", "fit", "store", "store speed"], "ok"
     )
     assert "holds 3 checkpoints" in found["fit"]
-    if url.startswith("s3://"):
-        server = request.getfixturevalue(request.node.callspec.id)
-        assert server.client.list_objects_v2(Bucket=url.split("/")[2])["KeyCount"] == 0
-    else:
-        assert not Path(url).exists()
+    os.environ.update(env)
+    assert open_store(url.removesuffix("/some/prefix")).list("") == {}
+    assert not Path(url).exists()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""One suite for a folder, moto, MinIO and SeaweedFS."""
+"""One suite for a folder, moto, MinIO, SeaweedFS, Azurite and an emulator of Google Cloud Storage."""
 
 import collections
 import contextlib
@@ -38,6 +38,17 @@ def test_put_replaces_and_get_returns(store):
     assert store.list("a/") == {"é <b> +%20?#": 100_007}
 
 
+def test_names_that_some_stores_dislike_stay_apart(store):
+    names = ["v1", "v1.", "v1..", "v1%2E", "%.", "\ue000", "\ufdd0 ", "a+b", "A+B", "a b", "🙂"]
+    for name in names:
+        store.put(f"{name}/{name}", Body.of(name.encode()))
+    assert list(store.folders("")) == sorted(names)
+    for name in names:
+        assert (store.list(f"{name}/"), store.get(f"{name}/{name}")) == ({name: len(name.encode())}, name.encode())
+    store.delete([f"{name}/{name}" for name in names])
+    assert store.list("") == {}
+
+
 def test_ranges_are_short_at_the_end(store):
     store.put("key", Body.of(b"0123456789"))
     into = memoryview(bytearray(4))
@@ -50,7 +61,7 @@ def test_a_listing_may_start_late(store):
     for key in ("a/1", "a/2", "a/20", "a/c/3", "b"):
         store.put(key, Body.of(b""))
     assert {"2", "20", "c/3"} <= store.list("a/", "19").keys() <= {"1", "2", "20", "c/3"}
-    assert "1" not in store.list("a/", "19") or store.local_path("")
+    assert "1" not in store.list("a/", "19") or not store.url.startswith("s3:")
 
 
 def test_missing_objects(store):

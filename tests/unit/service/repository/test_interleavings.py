@@ -17,10 +17,10 @@ from ckptd_service.core import records
 from ckptd_service.core.messages import Commit, Layout
 from ckptd_service.core.records import AttemptRecord, Chunk, CommitRecord, LayoutRecord, Retention, Shard
 from ckptd_service.errors import Deleted, Fenced, NotFound, Protected
-from ckptd_service.repository import commits, compact, download, edits, holds, parallel, prune, upload
+from ckptd_service.repository import commits, compact, download, edits, holds, prune, upload
 from ckptd_service.repository.catalog import Catalog
 from ckptd_service.repository.history import History
-from ckptd_service.stores import Body
+from ckptd_service.stores import Body, parallel
 from support.interleaving import Actor, Inline, MemoryStore
 
 LAYOUT = Layout(records.digest(data := records.encode(LayoutRecord(tensors={}))), data)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ..stores import RECORD_CALLS
+from .base import RECORD_CALLS
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -1,0 +1,170 @@
+"""What the stores of Google and Azure share: connections, ranged reads, and the handling of errors and expiry."""
+
+import abc
+import contextlib
+import http.client
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+import requests
+import urllib3
+
+from ckptd_proto.cloud_urls import Location
+from ckptd_proto.hiding import scrub
+
+from ..errors import NotFound, StoreError
+from . import wire
+from .base import Body, Listener, Store, most_connections
+
+_LONGEST_QUOTE = 400
+
+Client = TypeVar("Client")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Failure(Exception):
+    """Why a call failed. `missing` is about the object, and `no_token` about getting credentials at all."""
+
+    kind: Literal["missing", "expired", "no_token", "refused", "unreachable", "busy"]
+    said: str
+    remedy: str = ""
+    code: str = ""
+
+
+def kind_of(status: int) -> Literal["expired", "busy", "refused"]:
+    return "expired" if status == 401 else "busy" if status >= 500 or status in (408, 429) else "refused"
+
+
+class Upload:
+    """A body as requests sends it without a copy. Each pass starts at its beginning, so an SDK may send it again."""
+
+    def __init__(self, body: Body, listener: Listener | None, before: bytes = b"", after: bytes = b"") -> None:
+        self._body, self._listener, self._before, self._after = body, listener, before, after
+
+    def __len__(self) -> int:
+        return len(self._before) + self._body.size + len(self._after)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield self._before
+        yield from wire.pieces(self._body, self._listener)
+        yield self._after
+
+
+class _Connections(requests.adapters.HTTPAdapter):
+    def init_poolmanager(self, *args: Any, **options: Any) -> None:
+        wire.load_authorities_once(context := urllib3.util.create_urllib3_context())
+        super().init_poolmanager(*args, **options, ssl_context=context)
+
+
+class CloudStore(Store, Generic[Client]):
+    """The SDKs make no tries of their own, as `RetryingStore` does. Their transfers would hold each body in memory."""
+
+    # Batches save nothing on Google's, and accounts with a hierarchical namespace lack them on Azure.
+    deletes_one_by_one = True
+    # What a message says to check when nothing answers.
+    _where: str
+
+    def __init__(self, url: str, listener: Listener | None) -> None:
+        self.url = url
+        self._at = Location.of(url)
+        self._listener = listener
+        self._timeouts = wire.connect_seconds(listener), wire.READ_SECONDS
+        self._connections = _Connections(pool_maxsize=most_connections(listener))
+        self._lock = threading.Lock()
+        self._client: Client | None = None
+        self._has_worked = listener is not None
+
+    @abc.abstractmethod
+    def _connect(self) -> Client:
+        """A new client, with the credentials as they are now."""
+
+    @abc.abstractmethod
+    def _explain(self, error: BaseException) -> Failure | None:
+        """What an error of the vendor's SDK means, if it is one."""
+
+    @abc.abstractmethod
+    def _download(self, client: Client, key: str, headers: dict[str, str]) -> requests.Response:
+        """The answer, before its body. Raises unless it has the object's bytes, or status 416."""
+
+    @abc.abstractmethod
+    def _remove(self, client: Client, key: str) -> None: ...
+
+    def _mount(self, session: requests.Session) -> None:
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, self._connections)
+
+    def _network_failure(self, error: BaseException) -> Failure | None:
+        was_cut = isinstance(error.args[0] if error.args else None, urllib3.exceptions.ProtocolError)
+        if isinstance(error, requests.ConnectionError | requests.Timeout) and not was_cut:
+            return Failure("unreachable", str(getattr(error.args[0], "reason", error)), self._where)
+        if isinstance(error, OSError | urllib3.exceptions.HTTPError | http.client.HTTPException):
+            # Of requests' errors, those about a malformed address are also ValueErrors.
+            return Failure("refused" if isinstance(error, ValueError) else "busy", str(error))
+        return None
+
+    def _try(self, call: Callable[[Client], T]) -> T:
+        client = None
+        try:
+            with self._lock:
+                client = self._client = self._client or self._connect()
+            result = call(client)
+        except Exception as error:
+            failure = error if isinstance(error, Failure) else self._explain(error) or self._network_failure(error)
+            if failure is None:
+                raise
+            if failure.kind in ("expired", "no_token"):
+                # The next client reads the credentials again. Many calls fail together, and only one makes it.
+                with self._lock:
+                    self._client = None if self._client is client else self._client
+            raise failure from None
+        self._has_worked = True
+        return result
+
+    def _call(self, verb: str, key: str, call: Callable[[Client], T]) -> T:
+        try:
+            try:
+                return self._try(call)
+            except Failure as failure:
+                if failure.kind != "expired":
+                    raise
+                return self._try(call)
+        except Failure as failure:
+            raise self._error(verb, key, failure) from None
+
+    def _error(self, verb: str, key: str, failure: Failure) -> Exception:
+        if (cause := failure.kind) == "missing":
+            return NotFound(f"{self.name(key)} is missing.")
+        if cause == "expired" or cause == "no_token":
+            # Credentials that were there before are only late.
+            cause = "busy" if cause == "no_token" and self._has_worked else "refused"
+        said = " ".join(scrub(failure.said).split())[:_LONGEST_QUOTE].rstrip(".")
+        return StoreError(f"can't {verb} {self.name(key)}: {said}.", cause, failure.code, failure.remedy)
+
+    def get(self, key: str) -> bytes:
+        def read(client: Client) -> bytes:
+            with self._download(client, key, {}) as response:
+                self._check_size(key, int(response.headers.get("Content-Length", 0)))
+                return response.content
+
+        return self._call("read", key, read)
+
+    def read_into(self, key: str, offset: int, into: memoryview) -> int:
+        def read(client: Client) -> int:
+            with self._download(client, key, {"Range": f"bytes={offset}-{offset + len(into) - 1}"}) as response:
+                if response.status_code == 416:
+                    return 0
+                if offset and response.status_code != 206:
+                    raise Failure("refused", "a range was asked for, and all of it came", "Take out any proxy.")
+                size = min(sent := int(response.headers.get("Content-Length", len(into))), len(into))
+                wire.drain(response.raw, into[:size], self._listener, whole=size == sent)
+                return size
+
+        return self._call("read", key, read)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with contextlib.suppress(NotFound):
+                self._call("delete", key, lambda client, key=key: self._remove(client, key))  # type: ignore[misc]

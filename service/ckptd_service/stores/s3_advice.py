@@ -1,0 +1,91 @@
+"""For `ckptd doctor`: finds the settings that a bucket demands, and the rules of its own that bear on checkpoints."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..errors import StoreError
+from . import cautions
+from .base import Body, Caution, Operation
+from .s3_settings import variable
+
+if TYPE_CHECKING:
+    from .s3 import S3Store
+
+_ACTIONS = {"list": "s3:ListBucket", "put": "s3:PutObject", "get": "s3:GetObject", "delete": "s3:DeleteObject"}
+_ARCHIVES = {"GLACIER", "DEEP_ARCHIVE"}
+
+
+def _default_key(store: "S3Store") -> str:
+    rules = store.ask("get_bucket_encryption").get("ServerSideEncryptionConfiguration", {}).get("Rules", [])
+    return next((rule.get("ApplyServerSideEncryptionByDefault", {}).get("KMSMasterKeyID", "") for rule in rules), "")
+
+
+def _changes(store: "S3Store", operation: Operation, error: StoreError) -> list[dict[str, str]]:
+    """The settings that are worth a try, the fewest first."""
+    choices: list[list[dict[str, str]]] = []
+    if error.code == "AccessDenied" and operation == "put":
+        encryptions = [{"encryption": kind, "kms_key": ""} for kind in ("AES256", "aws:kms")]
+        encryptions += [{"encryption": "aws:kms", "kms_key": key} for key in [_default_key(store)] if key]
+        classes = [{"storage_class": name} for name in ("INTELLIGENT_TIERING", "STANDARD_IA")]
+        choices = [encryptions, [{"acl": "bucket-owner-full-control"}], classes]
+    elif error.code == "AccessDenied" and operation == "list":
+        choices = [[{"requester_pays": "true"}]]
+    elif error.cause == "unreachable" and store.settings.addressing != "path":
+        # The bucket's own host name may be what is missing.
+        choices = [[{"addressing": "path"}]] if operation == "list" else []
+    mixes = sorted(itertools.product(*([{}, *some] for some in choices)), key=lambda mix: sum(map(bool, mix)))
+    return [{name: value for change in mix for name, value in change.items()} for mix in mixes[1:]]
+
+
+def remedy(store: "S3Store", operation: Operation, key: str, error: StoreError) -> str | None:
+    """S3 does not say which condition of a policy a request fails, so this tries the usual ones. It may write `key`."""
+    for change in _changes(store, operation, error):
+        other = store.with_settings(dataclasses.replace(store.settings, **change))
+        with contextlib.suppress(StoreError):
+            other.put(key, Body.of(b"probe")) if operation == "put" else other.list(f"{key}/")
+            new = {name: value for name, value in change.items() if value != getattr(store.settings, name)}
+            steps = [
+                f"set {variable(name)}={value}" if value else f"unset {variable(name)}" for name, value in new.items()
+            ]
+            return f"It works if you {' and '.join(steps)}."
+    if error.code != "AccessDenied":
+        return None
+    said = f"Allow {_ACTIONS[operation]} on {store.url}, as deploy/s3-policy.json does."
+    if operation == "put" and store.settings.acl:
+        said += " An ACL also takes s3:PutObjectAcl."
+    if operation in ("put", "get"):
+        said += " A KMS key takes kms:GenerateDataKey and kms:Decrypt."
+    return said + (
+        f" If the bucket's policy demands a certain key, set {variable('kms_key')}." if operation == "put" else ""
+    )
+
+
+def _applies(rule: dict[str, Any], prefix: str) -> bool:
+    only = rule.get("Filter", {})
+    only = only.get("And", only)
+    # ckptd tags no objects.
+    is_on = rule.get("Status") == "Enabled" and not (only.get("Tag") or only.get("Tags"))
+    return is_on and cautions.overlap(prefix, only.get("Prefix", rule.get("Prefix", "")))
+
+
+def _takes_current(rule: dict[str, Any]) -> bool:
+    archives = any(move.get("StorageClass") in _ARCHIVES for move in rule.get("Transitions", []))
+    return archives or bool(rule.get("Expiration", {}).keys() & {"Days", "Date"})
+
+
+def rules_of_bucket(store: "S3Store", prefix: str, key: str) -> Iterator[Caution]:
+    """The least permissions do not show a bucket's settings, but they do show the version of an object."""
+    written = store.ask("head_object", Key=prefix + key, **store.settings.for_all)
+    lock = store.ask("get_object_lock_configuration").get("ObjectLockConfiguration", {})
+    rules = [
+        rule for rule in store.ask("get_bucket_lifecycle_configuration").get("Rules", []) if _applies(rule, prefix)
+    ]
+    if "Rule" in lock or "ObjectLockMode" in written:
+        yield cautions.locked("Object Lock with a default retention")
+    elif written.get("VersionId", "null") != "null" and not any("NoncurrentVersionExpiration" in r for r in rules):
+        yield cautions.VERSIONED
+    if any(map(_takes_current, rules)):
+        yield cautions.EXPIRING
