@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -86,7 +87,11 @@ def _compare(name: str, store: str, state: dict, peers: dict[str, Peer], repeats
         ckpt.prepare(state)
         for step in range(1 + min(repeats, 3)):
             harness.change(state)
-            saves["ckptd"].append(harness.timed(lambda step=step: ckpt.save(step, state).wait()))
+            harness.settle()
+            began = time.perf_counter()
+            (save := ckpt.save(step, state)).wait("buffered")
+            saves["ckptd, the flush"].append(harness.timed(save.wait))
+            saves["ckptd, with the copy and the seal"].append(time.perf_counter() - began)
             loads["ckptd"].append(restore(used))
             with serving.sidecar(store) as new:
                 loads["ckptd, a new sidecar"].append(restore(new))
@@ -94,7 +99,7 @@ def _compare(name: str, store: str, state: dict, peers: dict[str, Peer], repeats
                 for work, seconds in zip(works, (saves, loads), strict=True):
                     harness.settle()
                     seconds[label].append(harness.timed(work))
-    first = {"ckptd, a sidecar's first save": saves["ckptd"][:1]}
+    first = {"ckptd, a sidecar's first save": saves["ckptd, with the copy and the seal"][:1]}
     for title, seconds, more in ((f"Time to durable on {name}", saves, first), (f"Restore from {name}", loads, {})):
         steady = {label: some[1:] for label, some in seconds.items()}
         harness.timings(f"{title}: {harness.describe(state)}", steady | more, harness.best(steady, peers))

@@ -59,17 +59,10 @@ class Azurite(_Emulator):
 
     def __init__(self):
         self.port = free_port()
-        flags = [
-            "--silent",
-            "--inMemoryPersistence",
-            "--disableTelemetry",
-            "--skipApiVersionCheck",
-            "--blobHost",
-            "127.0.0.1",
-        ]
-        self._start(
-            need("azurite-blob"), *flags, "--blobPort", str(self.port), env={"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"}
-        )
+        flags = ["--silent", "--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
+        # After its usual 5 seconds it hangs up even on a request that it has been too busy to see.
+        flags += ["--blobKeepAliveTimeout", "600", "--blobHost", "127.0.0.1", "--blobPort", str(self.port)]
+        self._start(need("azurite-blob"), *flags, env={"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"})
 
     def env_at(self, address):
         text = f"AccountName={ACCOUNT};AccountKey={KEY};BlobEndpoint={address}/{ACCOUNT};"

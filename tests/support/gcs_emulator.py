@@ -9,6 +9,7 @@ import sys
 import threading
 
 from gcp_storage_emulator import server
+from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.storage import Storage
 
 
@@ -54,4 +55,6 @@ def _read_data(handler, query, stock=server._read_data):
 if __name__ == "__main__":
     logging.disable()
     server._read_data = _read_data
+    # Google's SDK checks by CRC32C, and MD5 would be most of this process's work.
+    objects._md5 = lambda content: ""
     _Server(("127.0.0.1", int(sys.argv[1])), functools.partial(_Handler, _Storage(use_memory_fs=True))).serve_forever()

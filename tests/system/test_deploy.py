@@ -239,6 +239,8 @@ def test_the_image_serves_a_save_and_a_restore(tmp_path, cleanup):
     print(f"The image has {size / 1e6:.0f} MB.")
     assert size < 350e6
     assert not list(root.glob("opt/ckptd/lib/*/site-packages/torch*"))
+    sdks = "import ckptd_service.stores.gcs, ckptd_service.stores.azure_blobs, azure.identity"
+    output_of("chroot", root, "/opt/ckptd/bin/python", "-c", sdks)
 
     # As an engine would run it: as its own user, as process 1, and with its variables alone.
     uid = int(image["User"].partition(":")[0])

@@ -65,8 +65,6 @@ class AzureStore(CloudStore[ContainerClient]):
         self._account = account_of(self._at)
         self._where = f"Check the network and the account's name, which make its address {self._account.endpoint}."
         self._prefix = _blob_name(self._at.prefix)
-        # Whether folders are objects of their own there. Asking the account would take a further permission.
-        self._has_folders = False
 
     def _connect(self) -> ContainerClient:
         self._mount(session := requests.Session())
@@ -90,11 +88,12 @@ class AzureStore(CloudStore[ContainerClient]):
         if not isinstance(error, azure_errors.AzureError):
             return None
         response: Any = getattr(error, "response", None)
-        if response is not None and response.request.url.startswith(self._account.endpoint):
+        is_about_identity = isinstance(error, azure_errors.ClientAuthenticationError)
+        if response is not None and ("x-ms-error-code" in response.headers or not is_about_identity):
             return self._failure(response.status_code, response.headers, response.text())
         if type(error).__name__ == "AzureSigningError":
             return Failure("refused", "the account's key is not in base64", "Copy all of it again.")
-        if isinstance(error, azure_errors.ClientAuthenticationError):
+        if is_about_identity:
             is_refusal = response is not None and kind_of(response.status_code) != "busy"
             # Most of the chain's places only say that they are not set up.
             said = [line for line in error.message.splitlines() if "\t" in line and "Authentication failed" in line]
@@ -119,8 +118,9 @@ class AzureStore(CloudStore[ContainerClient]):
     def put(self, key: str, body: Body) -> None:
         # Azure's CRC64 takes as long as MD5 in its SDK, and holds Python's lock.
         md5 = hashlib.md5(usedforsecurity=False)
-        for part in body.parts():
-            md5.update(part)
+        with self._summing:
+            for part in body.parts():
+                md5.update(part)
         checksum = base64.b64encode(md5.digest()).decode()
         headers = {"x-ms-blob-type": "BlockBlob", "Content-Length": str(body.size), "Content-MD5": checksum}
         data = Upload(body, self._listener) if body.size else None
@@ -134,7 +134,6 @@ class AzureStore(CloudStore[ContainerClient]):
     def _download(self, client: ContainerClient, key: str, headers: dict[str, str]) -> requests.Response:
         # The SDK signs only this name for a range.
         response = self._send(client, "GET", key, {"x-ms-range": headers["Range"]} if headers else {})
-        self._has_folders |= "x-ms-resource-type" in response.headers
         if f"x-ms-meta-{_FOLDER}" in response.headers:
             response.close()
             raise Failure("missing", "it is a folder")
@@ -142,6 +141,9 @@ class AzureStore(CloudStore[ContainerClient]):
 
     def _remove(self, client: ContainerClient, key: str) -> None:
         self._send(client, "DELETE", key, {})
+
+    def _about(self, key: str) -> Mapping[str, str]:
+        return self._call("read", key, lambda container: self._send(container, "HEAD", key, {})).headers
 
     def _entries(self, prefix: str) -> dict[str, int | None]:
         """By the rest of their keys: the blobs' sizes, and `None` for each folder."""
@@ -151,9 +153,7 @@ class AzureStore(CloudStore[ContainerClient]):
             blobs = container.list_blobs(whole or None, include=["metadata"])
             return {_key(b.name[len(whole) :]): None if _FOLDER in (b.metadata or {}) else b.size for b in blobs}
 
-        entries = self._call("list", prefix, read)
-        self._has_folders |= None in entries.values()
-        return entries
+        return self._call("list", prefix, read)
 
     def list(self, prefix: str, after: str = "") -> dict[str, int]:
         # It does not start late: with a hierarchical namespace, that works only within one folder.
@@ -170,8 +170,8 @@ class AzureStore(CloudStore[ContainerClient]):
 
     def discard_partial(self, prefix: str, older_than: float = 0) -> None:
         """Removes empty folders, of which each checkpoint would leave one. Azure keeps any that is not empty."""
-        if self._has_folders and not older_than:
-            with contextlib.suppress(StoreError, NotFound):
+        with contextlib.suppress(StoreError, NotFound):
+            if not older_than and f"x-ms-meta-{_FOLDER}" in self._about(prefix.rstrip("/")):
                 inner = [prefix + key for key, size in self._entries(prefix).items() if size is None]
                 self.delete([*sorted(inner, reverse=True), prefix.rstrip("/")])
 
@@ -182,7 +182,7 @@ class AzureStore(CloudStore[ContainerClient]):
                 "See that it outlasts the job, or use an identity, whose tokens are renewed.",
             )
         with contextlib.suppress(StoreError, NotFound):
-            if "x-ms-version-id" in self._call("read", key, lambda c: self._send(c, "HEAD", key, {})).headers:
+            if "x-ms-version-id" in self._about(key):
                 yield cautions.VERSIONED
             about = self._call("read", "", lambda container: container.get_container_properties())
             if about.has_immutability_policy or about.has_legal_hold:

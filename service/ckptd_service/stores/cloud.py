@@ -14,6 +14,7 @@ import urllib3
 from ckptd_proto.cloud_urls import Location
 from ckptd_proto.hiding import scrub
 
+from .. import host
 from ..errors import NotFound, StoreError
 from . import wire
 from .base import Body, Listener, Store, most_connections
@@ -62,7 +63,7 @@ class _Connections(requests.adapters.HTTPAdapter):
 class CloudStore(Store, Generic[Client]):
     """The SDKs make no tries of their own, as `RetryingStore` does. Their transfers would hold each body in memory."""
 
-    # Batches save nothing on Google's, and accounts with a hierarchical namespace lack them on Azure.
+    # Google counts a batch as its single requests, and Azure has not offered batches for every kind of account.
     deletes_one_by_one = True
     # What a message says to check when nothing answers.
     _where: str
@@ -74,6 +75,8 @@ class CloudStore(Store, Generic[Client]):
         self._timeouts = wire.connect_seconds(listener), wire.READ_SECONDS
         self._connections = _Connections(pool_maxsize=most_connections(listener))
         self._lock = threading.Lock()
+        # A checksum comes before its bytes. If all were taken at once, the link would idle until the last was done.
+        self._summing = threading.Semaphore(host.cores())
         self._client: Client | None = None
         self._has_worked = listener is not None
 

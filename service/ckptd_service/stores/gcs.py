@@ -44,8 +44,6 @@ _RETAINED = "The bucket's retention policy forbids it. Use a bucket that has non
 
 # It warns of each place where it finds no credentials. One error says that.
 logging.getLogger("google.auth").setLevel(logging.ERROR)
-# Or it reads the bucket's settings for its traces, which the least permissions do not allow.
-os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
 
 
 class _Session(google_requests.AuthorizedSession):
@@ -93,7 +91,10 @@ class GcsStore(CloudStore[storage.Bucket]):
         if not os.environ.get("STORAGE_EMULATOR_HOST"):
             credentials = google.auth.default(storage.Client.SCOPE)[0]
         self._mount(session := _Session(credentials))
-        return storage.Client(project=None, credentials=credentials, _http=session).bucket(self._at.bucket)
+        client = storage.Client(project=None, credentials=credentials, _http=session)
+        # Or it reads the bucket's settings for its traces, which the least permissions do not allow.
+        client._bucket_metadata_cache = None
+        return client.bucket(self._at.bucket)
 
     def _explain(self, error: BaseException) -> Failure | None:
         if isinstance(error, google.api_core.exceptions.GoogleAPICallError) and error.response is not None:
@@ -113,7 +114,8 @@ class GcsStore(CloudStore[storage.Bucket]):
         return response
 
     def put(self, key: str, body: Body) -> None:
-        crc = functools.reduce(google_crc32c.extend, body.parts(), 0)
+        with self._summing:
+            crc = functools.reduce(google_crc32c.extend, body.parts(), 0)
         about = {"name": self._at.prefix + key, "crc32c": base64.b64encode(crc.to_bytes(4, "big")).decode()}
         # One request with both the checksum and the bytes. A resumable upload would take two.
         boundary = secrets.token_hex(16)

@@ -245,7 +245,7 @@ class Hierarchy:
 
     def __init__(self, front):
         self.folders = set()
-        front.inject(f"^... /{ACCOUNT}/|^DELETE", answer=self._answer)
+        front.inject(f"/{ACCOUNT}/", answer=self._answer)
         self._blobs = set()
 
     def _answer(self, request, status, headers, body):
@@ -265,8 +265,8 @@ class Hierarchy:
                 headers,
                 body.replace(b"<Blobs/>", b"<Blobs></Blobs>").replace(b"<Blobs>", b"<Blobs>" + entries),
             )
-        if (name := name[0]) in self.folders and request.command == "GET":
-            return 200, [("x-ms-resource-type", "directory"), ("x-ms-meta-hdi_isfolder", "true")], b""
+        if (name := name[0]) in self.folders and request.command in ("GET", "HEAD"):
+            return 200, [("x-ms-meta-hdi_isfolder", "true")], b""
         if name in self.folders:
             if any(other.startswith(f"{name}/") for other in self._blobs | self.folders):
                 return 409, [("x-ms-error-code", "DirectoryIsNotEmpty")], b""
@@ -277,7 +277,7 @@ class Hierarchy:
             self.folders.update(name[:at] for at, char in enumerate(name) if char == "/")
         elif request.command == "DELETE":
             self._blobs.discard(name)
-        return status, [*headers, *[("x-ms-resource-type", "file")] * (request.command == "GET")], body
+        return status, headers, body
 
 
 @only("azurite")
