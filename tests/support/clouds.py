@@ -60,8 +60,7 @@ class Azurite(_Emulator):
     def __init__(self):
         self.port = free_port()
         flags = ["--silent", "--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
-        # After its usual 5 seconds it hangs up even on a request that it has been too busy to see.
-        flags += ["--blobKeepAliveTimeout", "600", "--blobHost", "127.0.0.1", "--blobPort", str(self.port)]
+        flags += ["--blobHost", "127.0.0.1", "--blobPort", str(self.port)]
         self._start(need("azurite-blob"), *flags, env={"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"})
 
     def env_at(self, address):

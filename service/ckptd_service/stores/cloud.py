@@ -4,6 +4,7 @@ import abc
 import contextlib
 import http.client
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -20,6 +21,8 @@ from . import wire
 from .base import Body, Listener, Store, most_connections
 
 _LONGEST_QUOTE = 400
+# A cloud's gateways forget an idle connection after some minutes, and may tell neither end.
+_IDLE_SECONDS = 60
 
 Client = TypeVar("Client")
 T = TypeVar("T")
@@ -27,9 +30,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Failure(Exception):
-    """Why a call failed. `missing` is about the object, and `no_token` about getting credentials at all."""
+    """Why a call failed. `missing` is about the object, `no_token` about getting credentials, `cut` about a socket."""
 
-    kind: Literal["missing", "expired", "no_token", "refused", "unreachable", "busy"]
+    kind: Literal["missing", "expired", "no_token", "cut", "refused", "unreachable", "busy"]
     said: str
     remedy: str = ""
     code: str = ""
@@ -55,6 +58,14 @@ class Upload:
 
 
 class _Connections(requests.adapters.HTTPAdapter):
+    _used_at = 0.0
+
+    def send(self, *args: Any, **options: Any) -> requests.Response:
+        idle_since, self._used_at = self._used_at, time.monotonic()
+        if self._used_at - idle_since > _IDLE_SECONDS:
+            self.close()
+        return super().send(*args, **options)
+
     def init_poolmanager(self, *args: Any, **options: Any) -> None:
         wire.load_authorities_once(context := urllib3.util.create_urllib3_context())
         super().init_poolmanager(*args, **options, ssl_context=context)
@@ -101,7 +112,9 @@ class CloudStore(Store, Generic[Client]):
 
     def _network_failure(self, error: BaseException) -> Failure | None:
         was_cut = isinstance(error.args[0] if error.args else None, urllib3.exceptions.ProtocolError)
-        if isinstance(error, requests.ConnectionError | requests.Timeout) and not was_cut:
+        if isinstance(error, requests.ConnectionError) and was_cut:
+            return Failure("cut", str(error))
+        if isinstance(error, requests.ConnectionError | requests.Timeout):
             return Failure("unreachable", str(getattr(error.args[0], "reason", error)), self._where)
         if isinstance(error, OSError | urllib3.exceptions.HTTPError | http.client.HTTPException):
             # Of requests' errors, those about a malformed address are also ValueErrors.
@@ -131,7 +144,8 @@ class CloudStore(Store, Generic[Client]):
             try:
                 return self._try(call)
             except Failure as failure:
-                if failure.kind != "expired":
+                # Most connections that are cut had only been idle, which is no sign of a busy store.
+                if failure.kind not in ("expired", "cut"):
                     raise
                 return self._try(call)
         except Failure as failure:
@@ -140,9 +154,9 @@ class CloudStore(Store, Generic[Client]):
     def _error(self, verb: str, key: str, failure: Failure) -> Exception:
         if (cause := failure.kind) == "missing":
             return NotFound(f"{self.name(key)} is missing.")
-        if cause == "expired" or cause == "no_token":
+        if cause == "expired" or cause == "no_token" or cause == "cut":
             # Credentials that were there before are only late.
-            cause = "busy" if cause == "no_token" and self._has_worked else "refused"
+            cause = "busy" if cause == "cut" or (cause == "no_token" and self._has_worked) else "refused"
         said = " ".join(scrub(failure.said).split())[:_LONGEST_QUOTE].rstrip(".")
         return StoreError(f"can't {verb} {self.name(key)}: {said}.", cause, failure.code, failure.remedy)
 

@@ -7,6 +7,8 @@ import os
 import random
 import re
 import shutil
+import signal
+import socket
 import sys
 from unittest import mock
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -34,6 +36,10 @@ def front(cloud, cleanup):
 
 def only(name):
     return pytest.mark.parametrize("cloud", [name], indirect=True)
+
+
+def hang_up(request):
+    request.connection.shutdown(socket.SHUT_RDWR)
 
 
 def cause_of(call, *args):
@@ -89,7 +95,7 @@ def test_throttling_refusal_and_an_outage_are_told_apart(cloud, front):
 def test_an_answer_that_is_cut_off_is_not_taken_for_a_short_object(cloud, front):
     def cut(request):
         request.wfile.write(b"HTTP/1.1 206 Partial Content\r\nContent-Length: 100\r\n\r\nless")
-        request.connection.shutdown(2)
+        hang_up(request)
 
     store = open_store(cloud.store())
     store.put("key", Body.of(bytes(100)))
@@ -98,12 +104,22 @@ def test_an_answer_that_is_cut_off_is_not_taken_for_a_short_object(cloud, front)
     fault.lift()
 
 
-def test_connections_are_used_again(cloud, front):
+def test_a_connection_that_the_server_has_dropped_costs_no_try(cloud, front):
+    store = open_store(cloud.store())
+    fault = front.inject(WRITES, when=lambda request: not fault.fired, rewrite=hang_up)
+    store.put("key", Body.of(b"data"))
+    assert (fault.fired, store.get("key")) == (1, b"data")
+
+
+def test_connections_are_used_again_unless_they_have_long_been_idle(cloud, front, monkeypatch):
     store, ports = open_store(cloud.store()), set()
     fault = front.inject("", rewrite=lambda request: ports.add(request.client_address))
     for call in 2 * calls(store):
         call()
     assert (fault.fired, len(ports)) == (12, 1)
+    monkeypatch.setattr("ckptd_service.stores.cloud._IDLE_SECONDS", -1)
+    store.list("")
+    assert len(ports) == 2
 
 
 def test_a_mistyped_bucket_is_never_a_new_run(cloud, front, serve):
@@ -194,9 +210,9 @@ def train_and_die(store, dies_at):
 
 def test_a_killed_job_resumes_from_the_store_alone(cloud, front, embedded, launch, tmp_path):
     store = embedded(cloud.store())
-    assert launch(train_and_die, store, 4).wait() == -9
+    assert launch(train_and_die, store, 4).wait() == -signal.SIGKILL
     sidecar = cli_json("status", "--store", store)
-    os.kill(sidecar["pid"], 9)
+    os.kill(sidecar["pid"], signal.SIGKILL)
     eventually(lambda: cli("status", "--store", store).returncode)
     shutil.rmtree(sidecar["buffer"]["folder"])
     train(unbroken := training(seed=4), 6)
