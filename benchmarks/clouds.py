@@ -16,7 +16,7 @@ import ckptd
 
 from . import harness, serving
 from .relay import relay
-from .s3 import CONNECTION_RATE, DELAY
+from .s3 import CONNECTION_RATE, DELAY, timed_from_store
 
 # Threads, and the size of a part. The last has as many connections as ckptd may.
 SETTINGS = [(32, 8 << 20), (256, 4 << 20)]
@@ -72,12 +72,7 @@ def _compare(name: str, store: str, state: dict, peers: dict[str, Peer], repeats
 
     def restore(sidecar: serving.Sidecar) -> float:
         with ckptd.Checkpointer("run", address=sidecar.address) as reader:
-            harness.settle()
-            found = []
-            seconds = harness.timed(lambda: found.append(reader.read(state)))
-        if found[0].source != "store":
-            raise RuntimeError("the restore did not read from the store")
-        return seconds
+            return timed_from_store(lambda: reader.read(state))
 
     with (
         serving.sidecar(store) as writer,

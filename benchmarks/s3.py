@@ -51,6 +51,15 @@ def _connector(state: dict, endpoint: str, label: str, threads: int, **settings:
     }
 
 
+def timed_from_store(restore: Callable[[], ckptd.Checkpoint]) -> float:
+    harness.settle()
+    found = []
+    seconds = harness.timed(lambda: found.append(restore()))
+    if found[0].source != "store":
+        raise RuntimeError("the restore did not read from the store")
+    return seconds
+
+
 def _compare(state: dict, env: dict[str, str], where: str, peers: Mapping[str, dict], repeats: int) -> None:
     saves, loads = defaultdict(list), defaultdict(list)
     with (
@@ -63,12 +72,7 @@ def _compare(state: dict, env: dict[str, str], where: str, peers: Mapping[str, d
         def restore(step: int) -> float:
             """With a new sidecar, which has no workers yet and knows nothing of the link."""
             with serving.sidecar("s3://bucket", env) as new, ckptd.Checkpointer("run", address=new.address) as other:
-                harness.settle()
-                found = []
-                seconds = harness.timed(lambda: found.append(other.restore(state)))
-            if found[0].source != "store":
-                raise RuntimeError("the restore did not read from the store")
-            return seconds
+                return timed_from_store(lambda: other.restore(state))
 
         ckpt.prepare(state)
         methods: Methods = {"ckptd": (lambda step: harness.timed(lambda: ckpt.save(step, state).wait()), restore)}

@@ -77,7 +77,8 @@ def remote_url(scheme: str, rest: str) -> str:
     if kind is None:
         raise ValueError(
             f"the store {text!r} is neither a folder nor {schemes.FORMS}. "
-            "For another service that speaks S3, use s3:// and set AWS_ENDPOINT_URL."
+            "A server's own address goes in a variable: AWS_ENDPOINT_URL for one that speaks S3, "
+            "STORAGE_EMULATOR_HOST for Google's emulator, or AZURE_STORAGE_SERVICE_ENDPOINT."
         )
     if kind is schemes.AZURE and "?" in rest:
         raise ValueError(

@@ -282,7 +282,8 @@ def _misspelt() -> Iterator[str]:
     """Only near misses, as Kubernetes sets variables of this prefix for a Service called ckptd."""
     for name in sorted(name for name in os.environ if name.startswith("CKPTD_") and name not in _VARIABLES):
         known = [known.removeprefix("CKPTD_") for known in _VARIABLES]
-        for near in difflib.get_close_matches(name.removeprefix("CKPTD_"), known, 1, 0.8):
+        is_for_s3 = re.match("CKPTD_S3_(?!PORT|SERVICE_)", name)
+        for near in difflib.get_close_matches(name.removeprefix("CKPTD_"), known, 1, 0 if is_for_s3 else 0.8):
             yield f"{name} is not a setting, and is ignored. Did you mean CKPTD_{near}?"
 
 

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from ckptd_proto.hiding import scrub
+
 
 class ServiceError(Exception):
     # The suffix of the protocol's ErrorKind, and the `error` of a REST reply.
@@ -38,9 +40,9 @@ class StoreError(ServiceError):
     def __init__(
         self, problem: str, cause: Literal["refused", "unreachable", "busy"], code: str = "", remedy: str = ""
     ) -> None:
-        super().__init__(f"{problem} {remedy}".strip())
-        self.problem = problem
-        self.remedy = remedy
+        # It reaches trainers and the REST API, and not only the log.
+        self.problem, self.remedy = scrub(problem), scrub(remedy)
+        super().__init__(f"{self.problem} {self.remedy}".strip())
         # The store's own name for the error, if it gave one.
         self.code = code
         self.cause = cause

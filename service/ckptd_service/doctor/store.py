@@ -60,7 +60,7 @@ def check(url: str, goal: speed.Goal) -> Iterator[Finding]:
             check="store", verdict="ok", message=f"{url} can be listed, written, read and deleted from.{note}"
         )
         if any(caution.keeps_all for caution in cautions):
-            message = "it was not measured, as the test's data could not be removed again."
+            message = "it was not measured, as the bucket would keep the test's data."
             yield Finding(check="store speed", verdict="skipped", message=message)
         else:
             has_measured = True

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import threading
 import time
 from dataclasses import dataclass, field
@@ -13,8 +14,6 @@ from azure.storage.blob import BlobServiceClient
 
 from ckptd_proto.cloud_urls import Location, azure_host
 from ckptd_proto.spelling import unquoted
-
-from .base import check_endpoints
 
 _RENEW_SECONDS = 300
 
@@ -54,6 +53,8 @@ class Account:
     endpoint: str
     key: str = field(default="", repr=False)
     sas: str = field(default="", repr=False)
+    # The account that the variables are for, if that is another.
+    in_variables: str = ""
 
     def credential(self) -> Any:
         if self.key:
@@ -81,8 +82,16 @@ def _from_connection_string(text: str) -> Account:
 def _from_variables(name_in_url: str) -> Account:
     if text := _variable("CONNECTION_STRING"):
         return _from_connection_string(text)
-    check_endpoints(["AZURE_STORAGE_SERVICE_ENDPOINT"])
     name, endpoint = _variable("ACCOUNT", "ACCOUNT_NAME").lower(), _variable("SERVICE_ENDPOINT")
+    if endpoint and not re.fullmatch(r"(?i)https?://[^?\s]+", endpoint):
+        raise ValueError(
+            "AZURE_STORAGE_SERVICE_ENDPOINT must be the account's address alone, beginning with https://. "
+            "A SAS token goes in AZURE_STORAGE_SAS_TOKEN."
+        )
+    if ";" in (key := _variable("KEY", "ACCOUNT_KEY")) or "&" in key:
+        raise ValueError(
+            "AZURE_STORAGE_KEY holds no key. Use AZURE_STORAGE_CONNECTION_STRING or AZURE_STORAGE_SAS_TOKEN for that."
+        )
     if name and not (name.isalnum() and name.isascii()):
         raise ValueError("AZURE_STORAGE_ACCOUNT must be the account's name alone, such as mystorage.")
     name = name or (endpoint and BlobServiceClient(endpoint).account_name) or name_in_url.partition(".")[0]
@@ -95,14 +104,14 @@ def _from_variables(name_in_url: str) -> Account:
             "and put it in quotes, as a shell ends a command at its first ampersand."
         )
     host = azure_host(name_in_url if name_in_url.partition(".")[0] == name else name)
-    return Account(name, endpoint or (name and f"https://{host}"), _variable("KEY", "ACCOUNT_KEY"), sas)
+    return Account(name, endpoint or (name and f"https://{host}"), key, sas)
 
 
 def account_of(at: Location) -> Account:
     """The variables' key or token is never sent to another account than theirs."""
     found, name = _from_variables(at.account), at.account.partition(".")[0]
     if name not in ("", found.name):
-        return Account(name, f"https://{azure_host(at.account)}")
+        return Account(name, f"https://{azure_host(at.account)}", in_variables=found.name)
     if not found.endpoint:
         raise ValueError(
             f"the store az://{at.bucket} names no storage account. Write az://{at.bucket}@ACCOUNT/..., "

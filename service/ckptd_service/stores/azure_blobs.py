@@ -4,6 +4,7 @@ import base64
 import contextlib
 import hashlib
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, unquote
@@ -63,7 +64,7 @@ class AzureStore(CloudStore[ContainerClient]):
     def __init__(self, url: str, listener: Listener | None = None) -> None:
         super().__init__(url, listener)
         self._account = account_of(self._at)
-        self._where = f"Check the network and the account's name, which make its address {self._account.endpoint}."
+        self._where = f"Check the network, and that the account's address is {self._account.endpoint}."
         self._prefix = _blob_name(self._at.prefix)
 
     def _connect(self) -> ContainerClient:
@@ -80,8 +81,10 @@ class AzureStore(CloudStore[ContainerClient]):
         if code in ("BlobNotFound", "PathNotFound"):
             return Failure("missing", said)
         remedy = _REMEDIES.get(code, "")
-        if code in ("AuthenticationFailed", "AuthorizationFailure") and (expiry := self._account.sas_expiry):
-            remedy += f" The SAS token's last moment is {expiry}, and ckptd can't renew one."
+        if status == 403 and "" < self._account.sas_expiry < time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()):
+            remedy = f"The SAS token expired at {self._account.sas_expiry}. Start the sidecar again with a new one."
+        if code == "ContainerNotFound" and self._at.bucket == self._account.name:
+            remedy = "That is the account's name. The URL begins with the container: az://CONTAINER@ACCOUNT/prefix."
         return Failure("busy" if code == "Md5Mismatch" else kind_of(status), said, remedy, code)
 
     def _explain(self, error: BaseException) -> Failure | None:
@@ -98,7 +101,10 @@ class AzureStore(CloudStore[ContainerClient]):
             # Most of the chain's places only say that they are not set up.
             said = [line for line in error.message.splitlines() if "\t" in line and "Authentication failed" in line]
             why = said[0] if said else error.message.partition("\n")[0]
-            return Failure("expired" if is_refusal else "no_token", f"no credentials ({why.strip()})", _SIGN_IN)
+            remedy = _SIGN_IN
+            if other := self._account.in_variables:
+                remedy = f"The variables are for the account {other}, and the URL names {self._account.name}. {remedy}"
+            return Failure("expired" if is_refusal else "no_token", f"no credentials ({why.strip()})", remedy)
         return self._network_failure(error.inner_exception or error) or Failure("busy", str(error))
 
     def _send(

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from ckptd_proto.hiding import scrub
 from ckptd_proto.limits import MAX_RECORD_BYTES
 
-from ..errors import Corrupt, StoreError
+from ..errors import Corrupt, NotFound, StoreError
 
 # At once, in one process. The transfer engine goes beyond that with workers.
 TRANSFERS = 8
@@ -138,6 +138,13 @@ class Store(abc.ABC):
     def cautions(self, key: str) -> Iterator[Caution]:
         """Those that these credentials can see. `key` is an object that was just written."""
         return iter(())
+
+    def _missing(self, verb: str, key: str) -> NotFound | StoreError:
+        """What a server's "no such object" means. It can only be true of one that was to be read or deleted."""
+        if verb in ("read", "delete"):
+            return NotFound(f"{self.name(key)} is missing.")
+        remedy = "Check that the endpoint's variable has no bucket or container at its end."
+        return StoreError(f"can't {verb} {self.name(key)}: the server knows no such address.", "refused", "", remedy)
 
     def _check_size(self, key: str, size: int) -> None:
         if size > MAX_RECORD_BYTES:

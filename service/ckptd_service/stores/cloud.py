@@ -153,7 +153,7 @@ class CloudStore(Store, Generic[Client]):
 
     def _error(self, verb: str, key: str, failure: Failure) -> Exception:
         if (cause := failure.kind) == "missing":
-            return NotFound(f"{self.name(key)} is missing.")
+            return self._missing(verb, key)
         if cause == "expired" or cause == "no_token" or cause == "cut":
             # Credentials that were there before are only late.
             cause = "busy" if cause == "cut" or (cause == "no_token" and self._has_worked) else "refused"

@@ -115,7 +115,8 @@ class GcsStore(CloudStore[storage.Bucket]):
 
     def put(self, key: str, body: Body) -> None:
         with self._summing:
-            crc = functools.reduce(google_crc32c.extend, body.parts(), 0)
+            # Most versions of it take no view of a buffer.
+            crc = functools.reduce(google_crc32c.extend, map(bytes, body.parts()), 0)
         about = {"name": self._at.prefix + key, "crc32c": base64.b64encode(crc.to_bytes(4, "big")).decode()}
         # One request with both the checksum and the bytes. A resumable upload would take two.
         boundary = secrets.token_hex(16)

@@ -18,7 +18,6 @@ from zlib_ng import zlib_ng
 
 from ckptd_proto import schemes
 from ckptd_proto.cloud_urls import Location
-from ckptd_proto.hiding import scrub
 from ckptd_proto.spelling import unquoted
 
 from ..errors import NotFound, StoreError
@@ -46,7 +45,7 @@ _BUSY |= {
 _NO_CREDENTIALS = boto_errors.NoCredentialsError, boto_errors.CredentialRetrievalError
 # How a service that lacks CRC32 checksums or unsigned bodies may turn them down.
 _UNSUPPORTED = {"NotImplemented", "InvalidArgument", "InvalidRequest", "XAmzContentSHA256Mismatch"}
-_REGION = "Set AWS_REGION to the bucket's region."
+_REGION = "Set AWS_REGION to the bucket's region, such as eu-west-1."
 _KEY = "Check CKPTD_S3_KMS_KEY: the key must be enabled, and in the bucket's region."
 _REMEDIES = {
     "refused": "Check the bucket's name, the credentials and their permissions.",
@@ -55,7 +54,6 @@ _REMEDIES = {
     **dict.fromkeys(
         ("AuthorizationHeaderMalformed", "PermanentRedirect", "IllegalLocationConstraintException"), _REGION
     ),
-    **dict.fromkeys(("KMS.NotFoundException", "KMS.DisabledException", "KMS.KMSInvalidStateException"), _KEY),
     **dict.fromkeys(("PathStyleRequestNotAllowed", "SecondLevelDomainForbidden"), "Set CKPTD_S3_ADDRESSING=virtual."),
     "AccessControlListNotSupported": "The bucket takes no ACLs. Unset CKPTD_S3_ACL.",
     "InvalidStorageClass": "Check CKPTD_S3_STORAGE_CLASS.",
@@ -191,14 +189,18 @@ class S3Store(Store):
         ) as error:
             cause = self._cause(error)
             if cause is None:
-                raise NotFound(f"{self.name(key)} is missing.") from None
+                raise self._missing(verb, key) from None
             said, code = str(error), ""
             if isinstance(error, boto_errors.ClientError):
                 status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
                 code = _code(error)
                 said = f"{status} {code} ({error.response.get('Error', {}).get('Message')})"
             remedy = _REMEDIES.get(code or cause) or _REMEDIES.get(cause, "")
-            problem = f"can't {verb} {self.name(key)}: {scrub(said).rstrip('.')}."
+            if cause == "refused" and code.lower().startswith("kms"):
+                remedy = _KEY
+            elif isinstance(error, boto_errors.InvalidRegionError):
+                remedy = _REGION
+            problem = f"can't {verb} {self.name(key)}: {said.rstrip('.')}."
             raise StoreError(problem, cause, code, remedy) from error
 
     def with_settings(self, settings: S3Settings) -> "S3Store":

@@ -341,9 +341,22 @@ def test_a_sas_token_is_enough_and_reaches_no_log_or_message(cloud, front, serve
 
 
 @only("azurite")
+def test_slips_in_an_azure_address_are_explained(cloud, front):
+    assert "That is the account's name" in cli("ls", "--store", f"az://{ACCOUNT}/runs").stderr
+    assert f"are for the account {ACCOUNT}, and the URL names box" in cli("ls", "--store", f"az://{ACCOUNT}@box").stderr
+    use_sas(front, cloud.sas(container := cloud.bucket()))
+    os.environ["AZURE_STORAGE_SERVICE_ENDPOINT"] += f"/{container}"
+    with pytest.raises(StoreError, match="no bucket or container at its end"):
+        open_store(f"az://{container}").list("run/")
+
+
+@only("azurite")
 def test_a_sas_token_that_falls_short_is_explained(cloud, front):
     container = cloud.bucket()
-    for options, said in (({"permission": "rl"}, "the permissions rwdl"), ({"days": -1}, "can't renew one")):
+    for options, said in (
+        ({"permission": "rl"}, "the permissions rwdl"),
+        ({"days": -1}, "The SAS token expired at 20"),
+    ):
         with mock.patch.dict(os.environ):
             use_sas(front, cloud.sas(container, **options))
             assert said in cli("doctor", "--store", f"az://{container}").stdout

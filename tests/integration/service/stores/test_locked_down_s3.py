@@ -91,6 +91,8 @@ def test_doctor_names_the_key_that_a_bucket_has_by_default(moto, cleanup):
         ("AccessControlListNotSupported", "refused", "Unset CKPTD_S3_ACL"),
         ("InvalidStorageClass", "refused", "CKPTD_S3_STORAGE_CLASS"),
         ("KMS.DisabledException", "refused", "CKPTD_S3_KMS_KEY"),
+        ("kms:KeyNotFound", "refused", "CKPTD_S3_KMS_KEY"),
+        ("NoSuchKey", "refused", "no bucket or container at its end"),
         ("PathStyleRequestNotAllowed", "refused", "CKPTD_S3_ADDRESSING=virtual"),
         ("KMS.ThrottlingException", "busy", ""),
     ],
@@ -115,6 +117,12 @@ def test_the_addressing_and_the_region_are_as_set(proxy, style, address):
         open_store("s3://bucket").list("")
     assert proxy.requests[0].startswith(f"GET http://{address}")
     assert "/eu-north-1/s3/" in seen[0]
+
+
+def test_doctor_points_out_slips_in_the_settings(s3):
+    said = cli("doctor", "--store", s3.store(), env=s3.env | {"CKPTD_S3_SSE": "AES256", "AWS_REGION": "EU (Ireland)"})
+    assert "CKPTD_S3_SSE is not a setting" in said.stdout
+    assert "Set AWS_REGION" in said.stdout
 
 
 def test_doctor_warns_of_versions_locks_and_lifecycle_rules(minio):

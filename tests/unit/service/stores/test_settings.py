@@ -81,6 +81,8 @@ def test_azures_account_and_its_secrets(store, variables, expected):
         ({"CONNECTION_STRING": "DefaultEndpointsProtocol=https"}, "put it in quotes"),
         ({"CONNECTION_STRING": f"AccountKey={KEY};rubbish"}, "malformed"),
         ({"ACCOUNT": "ours", "SAS_TOKEN": "sv=2024-11-04"}, "no signature"),
+        ({"SERVICE_ENDPOINT": f"{OURS}?sig={KEY}"}, "address alone"),
+        ({"ACCOUNT": "ours", "KEY": f"AccountName=ours;AccountKey={KEY}"}, "holds no key"),
         ({"ACCOUNT": OURS}, "name alone"),
         ({"SERVICE_ENDPOINT": "http://127.0.0.1:9/ours"}, "no TLS"),
     ],
