@@ -3,17 +3,19 @@
 import logging
 import os
 import re
-import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from azure.core.credentials import AccessToken, AzureNamedKeyCredential, AzureSasCredential
+from azure.identity import DefaultAzureCredential
 from azure.storage.blob import BlobServiceClient
 
 from ckptd_proto.cloud_urls import Location, azure_host
 from ckptd_proto.spelling import unquoted
+
+from .signing_in import OneAtATime
 
 _RENEW_SECONDS = 300
 
@@ -29,14 +31,12 @@ class _Identity:
     """Azure's usual chain. One thread asks it for a token, as that may start the `az` program."""
 
     def __init__(self) -> None:
-        from azure.identity import DefaultAzureCredential
-
         self._chain = DefaultAzureCredential()
-        self._lock = threading.Lock()
+        self._asking = OneAtATime()
         self._token = AccessToken("", 0)
 
     def get_token(self, *scopes: str, **options: Any) -> AccessToken:
-        with self._lock:
+        def current() -> AccessToken:
             # Options come with a server's challenge to the token that it was sent.
             if (
                 options.get("tenant_id")
@@ -45,6 +45,8 @@ class _Identity:
             ):
                 self._token = self._chain.get_token(*scopes, **options)
             return self._token
+
+        return self._asking.run(current)
 
 
 @dataclass(frozen=True)

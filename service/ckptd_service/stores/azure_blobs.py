@@ -139,7 +139,8 @@ class AzureStore(CloudStore[ContainerClient]):
 
     def _download(self, client: ContainerClient, key: str, headers: dict[str, str]) -> requests.Response:
         # The SDK signs only this name for a range.
-        response = self._send(client, "GET", key, {"x-ms-range": headers["Range"]} if headers else {})
+        headers = {"x-ms-range" if name == "Range" else name: value for name, value in headers.items()}
+        response = self._send(client, "GET", key, headers)
         if f"x-ms-meta-{_FOLDER}" in response.headers:
             response.close()
             raise Failure("missing", "it is a folder")

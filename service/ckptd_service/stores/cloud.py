@@ -19,6 +19,7 @@ from .. import host
 from ..errors import NotFound, StoreError
 from . import wire
 from .base import Body, Listener, Store, most_connections
+from .signing_in import OneAtATime
 
 _LONGEST_QUOTE = 400
 # A cloud's gateways forget an idle connection after some minutes, and may tell neither end.
@@ -28,7 +29,7 @@ Client = TypeVar("Client")
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Failure(Exception):
     """Why a call failed. `missing` is about the object, `no_token` about getting credentials, `cut` about a socket."""
 
@@ -85,7 +86,7 @@ class CloudStore(Store, Generic[Client]):
         self._listener = listener
         self._timeouts = wire.connect_seconds(listener), wire.READ_SECONDS
         self._connections = _Connections(pool_maxsize=most_connections(listener))
-        self._lock = threading.Lock()
+        self._connecting = OneAtATime()
         # A checksum comes before its bytes. If all were taken at once, the link would idle until the last was done.
         self._summing = threading.Semaphore(host.cores())
         self._client: Client | None = None
@@ -121,20 +122,24 @@ class CloudStore(Store, Generic[Client]):
             return Failure("refused" if isinstance(error, ValueError) else "busy", str(error))
         return None
 
+    def _new_client(self) -> Client:
+        try:
+            self._client = client = self._client or self._connect()
+        except (ValueError, OSError) as error:
+            raise self._explain(error) or Failure("no_token", f"the credentials can't be used ({error})") from None
+        return client
+
     def _try(self, call: Callable[[Client], T]) -> T:
         client = None
         try:
-            with self._lock:
-                client = self._client = self._client or self._connect()
-            result = call(client)
+            result = call(client := self._client or self._connecting.run(self._new_client))
         except Exception as error:
             failure = error if isinstance(error, Failure) else self._explain(error) or self._network_failure(error)
             if failure is None:
                 raise
-            if failure.kind in ("expired", "no_token"):
-                # The next client reads the credentials again. Many calls fail together, and only one makes it.
-                with self._lock:
-                    self._client = None if self._client is client else self._client
+            if failure.kind in ("expired", "no_token") and self._client is client:
+                # The next one reads the credentials again.
+                self._client = None
             raise failure from None
         self._has_worked = True
         return result
@@ -169,8 +174,10 @@ class CloudStore(Store, Generic[Client]):
         return self._call("read", key, read)
 
     def read_into(self, key: str, offset: int, into: memoryview) -> int:
+        headers = {"Range": f"bytes={offset}-{offset + len(into) - 1}", "Accept-Encoding": "identity"}
+
         def read(client: Client) -> int:
-            with self._download(client, key, {"Range": f"bytes={offset}-{offset + len(into) - 1}"}) as response:
+            with self._download(client, key, headers) as response:
                 if response.status_code == 416:
                     return 0
                 if offset and response.status_code != 206:

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import secrets
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -26,6 +25,7 @@ from ..errors import NotFound, StoreError
 from . import cautions
 from .base import Body, Caution, Listener, check_endpoints
 from .cloud import CloudStore, Failure, Upload, kind_of
+from .signing_in import OneAtATime
 
 _TOKEN_SECONDS = 30
 _LISTED = "items(name,size),prefixes,nextPageToken"
@@ -51,12 +51,14 @@ class _Session(google_requests.AuthorizedSession):
 
     def __init__(self, credentials: Any) -> None:
         super().__init__(credentials, refresh_status_codes=())
-        self._renewing = threading.Lock()
+        self._renewing = OneAtATime()
+
+    def _renew(self) -> None:
+        if not self.credentials.valid:
+            self.credentials.refresh(functools.partial(google_requests.Request(), timeout=_TOKEN_SECONDS))
 
     def request(self, *args: Any, **options: Any) -> Any:
-        with self._renewing:
-            if not self.credentials.valid:
-                self.credentials.refresh(functools.partial(google_requests.Request(), timeout=_TOKEN_SECONDS))
+        self._renewing.run(self._renew)
         return super().request(*args, **options)
 
 

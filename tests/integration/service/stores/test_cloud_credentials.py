@@ -134,3 +134,22 @@ def test_an_issuer_that_is_down_is_no_refusal_once_it_has_worked(signed_in):
         assert raised.value.cause == cause
         issuer.failure = None
         assert store.list("") == {}
+
+
+@pytest.mark.parametrize(
+    ("store", "variables", "said"),
+    [
+        ("gs://bucket", {"GOOGLE_APPLICATION_CREDENTIALS": "/no/such.json"}, "/no/such.json was not found"),
+        ("az://box@ours", {}, "run `az login`"),
+        ("az://box@ours", {"AZURE_CLIENT_CERTIFICATE_PATH": "/no/such.pem"}, "/no/such.pem"),
+    ],
+)
+def test_credentials_that_are_missing_are_a_refusal(store, variables, said):
+    nowhere = {
+        "API_ENDPOINT_OVERRIDE": "http://127.0.0.1:9",
+        "AZURE_STORAGE_SERVICE_ENDPOINT": "https://127.0.0.1:9/ours",
+    }
+    os.environ.update(nowhere | variables, STORAGE_EMULATOR_HOST="", AZURE_CLIENT_ID="client", AZURE_TENANT_ID="tenant")
+    with pytest.raises(StoreError, match=said) as raised:
+        open_store(store).list("")
+    assert raised.value.cause == "refused"
