@@ -137,7 +137,7 @@ def test_bad_arguments_cost_no_checkpoint(connect, call, error, complaint):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"store": "gs://bucket"}, "AWS_ENDPOINT_URL"),
+        ({"store": "r2://bucket"}, "AWS_ENDPOINT_URL"),
         ({"store": "s3://"}, "no valid bucket"),
         ({"address": "sidecar"}, "HOST:PORT"),
         ({"address": "unix:/" + "x" * 200}, "longer than 107 bytes"),

@@ -194,12 +194,13 @@ def test_crashes_are_cleared_but_what_was_abandoned_stays(serve_s3, s3, proxy, r
     assert stored() == [4]
 
 
-def test_a_parent_that_goes_before_the_first_save_leaves_the_run_whole(serve_s3, proxy):
+def test_a_parent_that_goes_before_the_first_save_leaves_the_run_whole(serve_s3, s3, proxy):
     first, second = serve_s3(), serve_s3()
     zombie, job = first.client(keep_last=1), second.client()
     zombie.save(1, weights(1)).wait()
     job.restore({})
-    eventually(lambda: proxy.requests[-1].startswith("POST"))
+    holds = {"Bucket": first.store.split("/")[2], "Prefix": "runs/run/holds/"}
+    eventually(lambda: not s3.client.list_objects_v2(**holds)["KeyCount"])
     zombie.save(2, weights(2))
     zombie.close()
     assert steps(first.client()) == [2]
