@@ -1,8 +1,6 @@
 """A store in Azure Blob Storage, with or without a hierarchical namespace."""
 
-import base64
 import contextlib
-import hashlib
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -123,11 +121,8 @@ class AzureStore(CloudStore[ContainerClient]):
 
     def put(self, key: str, body: Body) -> None:
         # Azure's CRC64 takes as long as MD5 in its SDK, and holds Python's lock.
-        md5 = hashlib.md5(usedforsecurity=False)
         with self._summing:
-            for part in body.parts():
-                md5.update(part)
-        checksum = base64.b64encode(md5.digest()).decode()
+            checksum = body.md5()
         headers = {"x-ms-blob-type": "BlockBlob", "Content-Length": str(body.size), "Content-MD5": checksum}
         data = Upload(body, self._listener) if body.size else None
 

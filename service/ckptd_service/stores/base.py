@@ -1,6 +1,8 @@
 """What ckptd needs of a store: put, ranged get, list and delete, all strongly consistent."""
 
 import abc
+import base64
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -52,6 +54,13 @@ class Body:
     @classmethod
     def of(cls, data: bytes) -> "Body":
         return cls(len(data), lambda: iter([data]))
+
+    def md5(self) -> str:
+        """As the header Content-MD5 has it. It takes a pass over the bytes."""
+        md5 = hashlib.md5(usedforsecurity=False)
+        for part in self.parts():
+            md5.update(part)
+        return base64.b64encode(md5.digest()).decode()
 
     def sent(self, listener: Listener | None) -> Iterator[bytes | memoryview]:
         """The parts, for the pass that sends them."""

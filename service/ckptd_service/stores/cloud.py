@@ -40,7 +40,7 @@ class Failure(Exception):
 
 
 def kind_of(status: int) -> Literal["expired", "busy", "refused"]:
-    return "expired" if status == 401 else "busy" if status >= 500 or status in (408, 429) else "refused"
+    return "expired" if status == 401 else "busy" if wire.is_busy(status) else "refused"
 
 
 class Upload:

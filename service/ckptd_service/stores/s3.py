@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import functools
-import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -74,7 +73,7 @@ def _base64(data: bytes) -> str:
 def _add_content_md5(request: Any, **_: object) -> None:
     # Older servers demand it of a batch delete, and botocore no longer sends it.
     if "Content-MD5" not in request.headers:
-        request.headers["Content-MD5"] = _base64(hashlib.md5(request.body, usedforsecurity=False).digest())
+        request.headers["Content-MD5"] = Body.of(request.body).md5()
 
 
 @functools.cache
@@ -169,7 +168,7 @@ class S3Store(Store):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
             if _code(error) in ("NoSuchKey", "InvalidRange"):
                 return None
-            return "busy" if status >= 500 or status in (408, 429) or _code(error) in _BUSY else "refused"
+            return "busy" if wire.is_busy(status) or _code(error) in _BUSY else "refused"
         if isinstance(error, boto_errors.ConnectionError | boto_errors.ReadTimeoutError):
             return "unreachable"
         broken = (boto_errors.HTTPClientError, boto_errors.IncompleteReadError, urllib3.exceptions.HTTPError, OSError)
@@ -223,10 +222,7 @@ class S3Store(Store):
         with self._errors("write", key):
             if self._checks_crc and self._put_with_crc(key, body):
                 return
-            md5 = hashlib.md5(usedforsecurity=False)
-            for part in body.parts():
-                md5.update(part)
-            self._put(key, body, signed=True, ContentMD5=_base64(md5.digest()))
+            self._put(key, body, signed=True, ContentMD5=body.md5())
             self._checks_crc = False
 
     def _put_with_crc(self, key: str, body: Body) -> bool:

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 from ..errors import StoreError
 from . import cautions
 from .base import Body, Caution, Operation
-from .s3_settings import variable
+from .s3_settings import ARCHIVES, variable
 
 if TYPE_CHECKING:
     from .s3 import S3Store
 
 _ACTIONS = {"list": "s3:ListBucket", "put": "s3:PutObject", "get": "s3:GetObject", "delete": "s3:DeleteObject"}
-_ARCHIVES = {"GLACIER", "DEEP_ARCHIVE"}
 
 
 def _default_key(store: "S3Store") -> str:
@@ -72,7 +71,7 @@ def _applies(rule: dict[str, Any], prefix: str) -> bool:
 
 
 def _takes_current(rule: dict[str, Any]) -> bool:
-    archives = any(move.get("StorageClass") in _ARCHIVES for move in rule.get("Transitions", []))
+    archives = any(move.get("StorageClass") in ARCHIVES for move in rule.get("Transitions", []))
     return archives or bool(rule.get("Expiration", {}).keys() & {"Days", "Date"})
 
 

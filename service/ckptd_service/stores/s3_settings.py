@@ -18,7 +18,8 @@ _STYLES = {"path": "path", "path-style": "path", "virtual": "virtual", "virtual-
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on", "requester"), "true") | dict.fromkeys(
     ("0", "false", "no", "off"), ""
 )
-_ARCHIVES = ("GLACIER", "DEEP_ARCHIVE")
+# The classes that can't be read at once.
+ARCHIVES = ("GLACIER", "DEEP_ARCHIVE")
 
 
 def variable(setting: str) -> str:
@@ -59,7 +60,7 @@ class S3Settings:
             )
         # Other services have classes of their own, so the server judges the name.
         storage_class = re.sub("[- ]", "_", _typed("storage_class").upper())
-        if storage_class in _ARCHIVES or not re.fullmatch(r"[A-Z0-9_]*", storage_class):
+        if storage_class in ARCHIVES or not re.fullmatch(r"[A-Z0-9_]*", storage_class):
             raise ValueError(
                 f"{variable('storage_class')}: a checkpoint could not be read from {storage_class!r}. "
                 "Choose a class such as STANDARD_IA, INTELLIGENT_TIERING or GLACIER_IR."

@@ -18,6 +18,11 @@ def connect_seconds(listener: Listener | None) -> int:
     return 60 if listener else 5
 
 
+def is_busy(status: int) -> bool:
+    """Whether a request with this answer may work if it is repeated."""
+    return status >= 500 or status in (408, 429)
+
+
 def pieces(body: Body, listener: Listener | None) -> Iterator[memoryview]:
     """The pass that sends a body. A slow link must take each piece within the time that a write gets."""
     for part in body.sent(listener):
