@@ -6,7 +6,7 @@ import re
 from . import schemes
 from .spelling import unquoted
 
-_VARIABLES = ("CKPTD_TOKEN", *(name for scheme in schemes.ALL for name in scheme.secret_variables))
+_VARIABLES = ("CKPTD_TOKEN", "CKPTD_READ_TOKEN", *(name for scheme in schemes.ALL for name in scheme.secret_variables))
 # Hiding a shorter one would garble ordinary words, and so give it away.
 _SHORTEST = 8
 _URL_USER = re.compile(r"(?<!\w)(\w*)://([^/\s@]+)@")

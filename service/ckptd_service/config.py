@@ -5,6 +5,7 @@ import difflib
 import grp
 import os
 import re
+import socket
 import ssl
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +31,7 @@ _LEAST_BANDWIDTH = 10**6
 
 _VARIABLES = [
     *map(flags.variable, flags.FLAGS),
-    *(f"CKPTD_{n}" for n in ("ADDRESS", "TOKEN", "TLS_CA", "TLS_NAME", "IDLE_EXIT", "STORE_TRIES")),
+    *(f"CKPTD_{n}" for n in ("ADDRESS", "TOKEN", "READ_TOKEN", "TLS_CA", "TLS_NAME", "IDLE_EXIT", "STORE_TRIES")),
     *(f"CKPTD_S3_{n}" for n in ("ENCRYPTION", "KMS_KEY", "STORAGE_CLASS", "ACL", "REQUESTER_PAYS", "ADDRESSING")),
 ]
 
@@ -60,12 +61,15 @@ class Settings:
     http: tuple[str, int] | None
     # Where other nodes' sidecars reach this one. No host means to find one, and port 0 any free one.
     advertise: tuple[str | None, int]
+    node_name: str
     # For shards' bytes, on the advertised host. 0 means any free port.
     bulk_port: int
     max_connections: int | None
     # In bytes a second.
     max_bandwidth: float | None
     token: str | None = field(repr=False)
+    # It opens what only describes runs and the sidecar.
+    read_token: str | None = field(repr=False)
     tls: Tls | None
     # Its members may use the sockets and the slots too.
     group: int | None
@@ -246,11 +250,17 @@ def _choice(flag: str, value: str | None, choices: Sequence[str], default: str) 
     return found[0]
 
 
-def _token() -> str | None:
-    token = os.environ.get("CKPTD_TOKEN", "").strip() or None
+def _token(variable: str) -> str | None:
+    token = os.environ.get(variable, "").strip() or None
     if token and not re.fullmatch(r"[!-~]+", token):
-        raise ValueError("CKPTD_TOKEN: use printable ASCII without spaces, such as `openssl rand -hex 32` prints.")
+        raise ValueError(f"{variable}: use printable ASCII without spaces, such as `openssl rand -hex 32` prints.")
     return token
+
+
+def _node_name(value: str) -> str:
+    if len(value) > 253 or not value.isprintable():
+        raise ValueError(f"{value[:40]!r} is not a name. Give the host's, in at most 253 characters.")
+    return value.strip()
 
 
 def _cautions(folder: Path, group: int | None, store: str, role: str) -> Iterator[str]:
@@ -295,10 +305,13 @@ def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Setting
         return _parsed(flag, parse, given[flag]) if given.get(flag) else default
 
     url, embedded = _parsed("--store", places.chosen_store, given.get("--store")), role == "embedded"
-    token, secure = _token(), _tls(given.get("--tls-cert"), given.get("--tls-key"))
+    token, read_token = _token("CKPTD_TOKEN"), _token("CKPTD_READ_TOKEN")
+    if token and token == read_token:
+        raise ValueError("CKPTD_READ_TOKEN: it is the same as CKPTD_TOKEN, so it would allow everything. Make another.")
+    secure = _tls(given.get("--tls-cert"), given.get("--tls-key"))
     rest, addresses = _http(given.get("--http"), bool(secure)), _listeners(given.get("--listen", ""), bool(secure))
     hosts = [("--listen", places.host_port(value)[0]) for value in addresses if not value.startswith("unix:")]
-    for flag, name in hosts + ([("--http", rest[0])] if rest else []):
+    for flag, name in hosts + ([("--http", rest[0])] if rest and not read_token else []):
         if not token and not places.is_loopback(name):
             raise ValueError(f"{flag}: {name} can be reached from other hosts. Set CKPTD_TOKEN, or use 127.0.0.1.")
     has_buffer = role != "dashboard"
@@ -315,10 +328,12 @@ def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Setting
         listen=addresses or (places.home_address(url, variant),) if has_buffer else (),
         http=rest,
         advertise=_parsed("--advertise", parse_advertise, given.get("--advertise", "")),
+        node_name=optional("--node-name", _node_name, "") or socket.gethostname(),
         bulk_port=optional("--bulk-port", lambda value: _whole(value, 0, 65535), 0),
         max_connections=optional("--max-connections", parse_connections, None),
         max_bandwidth=optional("--max-bandwidth", parse_bandwidth, None),
         token=token,
+        read_token=read_token,
         tls=secure,
         group=gid,
         log_format=_choice("--log-format", given.get("--log-format"), logs.FORMATS, "text"),

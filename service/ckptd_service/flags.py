@@ -29,6 +29,7 @@ FLAGS = {
     "--listen": Flag("ADDRESS", "the store's own socket", "unix:PATH or HOST:PORT for gRPC. May repeat.", repeats=True),
     "--http": Flag("HOST:PORT", DEFAULT_HTTP, "For REST and the dashboard, or 'off'.", for_dashboard=True),
     "--advertise": Flag("HOST[:PORT]", "the route to MASTER_ADDR", "Where other nodes' sidecars reach this one."),
+    "--node-name": Flag("NAME", "the host's name", "What other nodes know it by. Keep it the same across restarts."),
     "--bulk-port": Flag("PORT", "any free one", "Where they send and fetch shards' bytes, on the same host."),
     "--max-connections": Flag("COUNT", str(MAX_CONNECTIONS), "The most uploads and downloads at once."),
     "--max-bandwidth": Flag("RATE", "no cap", "For the store and other nodes together, each way: 2GB/s or 10Gbit/s."),

@@ -77,7 +77,7 @@ class _Server:
         )
 
     def _admit(self, name: str, metadata: Mapping[str, Any]) -> None:
-        auth.check(self._settings.token, metadata.get("authorization"))
+        auth.check_call(self._settings, name, metadata.get("authorization"))
         theirs = metadata.get(wire.ENVIRONMENT_KEY, self._environment)
         if self._environment not in (None, theirs):
             # It has taken the place of the client's own, which has the client say Hello again.
@@ -183,6 +183,7 @@ class _Server:
         server = self._new_server()
         # Before anything is awaited, so that no thread writes to the store under the sockets' umask.
         addresses = [self._listen(server, address) for address in settings.listen]
+        node.addresses = tuple(addresses)
         await peer_port.resume()
         await node.finish_recovery()
         tasks = node.context.tasks

@@ -21,6 +21,8 @@ class Waits:
     # For a store that hangs, before a dashboard or a client is answered from the last listing.
     dashboard: float = 3.0
     listing: float = 10.0
+    # Between looks at where a running job would resume, while its metrics are being scraped.
+    outlook: float = 60.0
     # For the store to take a reader's hold, or a commit that a restore has found owing.
     hold: float = 5.0
     # For the store to say that an attempt's first save comes too late.
@@ -39,6 +41,8 @@ class Waits:
     claim: float = 2.0
     # Before the idle slots that a backlog has left are given back.
     spare: float = 10.0
+    # Before the newest checkpoint of a job that has gone is dropped from memory. A restart takes minutes.
+    cache: float = 900.0
     # For a trainer to unpin a slot that has been removed, before its memory is used again regardless.
     unpin: float = 30.0
     # For an error of the buffer's volume to pass, before it fails a save.

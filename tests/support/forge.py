@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import xxhash
 
@@ -86,3 +87,13 @@ def parts_of(folder):
     offset, size = index["shard"]["tree"]
     layouts = [record_in(path)["tensors"] for path in folder.glob("data/*/layout-*.json")]
     return shard[:offset], json.loads(shard[offset : offset + size]), layouts[0] if layouts else None
+
+
+def backdate(run_folder, seconds):
+    """Make a run look as if it had been saved so much earlier."""
+    for path in run_folder.glob("commits/*.json"):
+        record = record_in(path)
+        path.write_bytes(envelope(record | {"saved_at": record["saved_at"] - seconds}))
+    for path in run_folder.glob("jobs/*.*.*"):
+        if match := re.fullmatch(r"(.*\.)(\d{13})(\..*)", path.name):
+            path.rename(path.with_name(f"{match[1]}{int(match[2]) - 1000 * seconds}{match[3]}"))

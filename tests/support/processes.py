@@ -18,6 +18,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import ckptd
 
@@ -218,6 +219,11 @@ class Sidecar:
         reply = self.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
         assert reply.status_code == 200, reply.text
         return reply.json()
+
+    def metrics(self):
+        """By each sample's name and the values of its labels."""
+        families = text_string_to_metric_families(self.request("GET", "/metrics").text)
+        return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
     def run_folder(self, run):
         return Path(self.store, run)

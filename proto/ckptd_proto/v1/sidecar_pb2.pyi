@@ -655,9 +655,15 @@ global___HelloReply = HelloReply
 class StatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    CHECK_STORE_FIELD_NUMBER: builtins.int
+    check_store: builtins.bool
+    """Look at the running jobs in the store first, for a few seconds at most."""
     def __init__(
         self,
+        *,
+        check_store: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["check_store", b"check_store"]) -> None: ...
 
 global___StatusRequest = StatusRequest
 

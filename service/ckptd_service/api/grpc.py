@@ -54,6 +54,7 @@ class Calls:
         self._job_notes = services.job_notes
         self._followers = services.followers
         self._status = services.status
+        self._outlooks = services.outlooks
         self._store_wait = services.node.settings.waits.listing
         self._hello = hello
         self._introduce = introduce
@@ -62,6 +63,8 @@ class Calls:
         return self._hello(request)
 
     async def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
+        if request.check_store and (looks := self._outlooks.refresh(only_if_due=False)):
+            await asyncio.wait(looks, timeout=self._node.settings.waits.dashboard + 1)
         return pb.StatusReply(json=self._status().model_dump_json())
 
     async def Stay(self, request: pb.StayRequest) -> pb.StayReply:

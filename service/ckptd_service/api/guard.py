@@ -8,10 +8,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ckptd_proto import places
 
+from ..config import Settings
 from ..errors import Forbidden, ServiceError
 from . import auth, problems
 
 MAX_BODY_BYTES = 64 << 10
+# The key of a request's scope that says whether it came with the full token.
+MAY_WRITE = "ckptd.may_write"
 
 _HEADERS = [
     (
@@ -43,21 +46,27 @@ def _check_is_local(headers: Headers, *, is_public: bool) -> None:
         raise Forbidden("this sidecar does not answer other sites' pages. Call it from a server, with CKPTD_TOKEN.")
 
 
+def why_read_only(settings: Settings) -> str:
+    if settings.token is None:
+        return "REST is read-only, as this sidecar has no token for changes. Start it with CKPTD_TOKEN set."
+    return "this is the read-only token. A change needs the full one, CKPTD_TOKEN."
+
+
 class Guard:
     """The token is never a cookie, so no other page can have a browser send it."""
 
-    def __init__(self, app: ASGIApp, token: str | None, public: Container[str]) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, public: Container[str]) -> None:
         self._app = app
-        self._token = token
+        self._settings = settings
         self._public = public
 
     def _refusal(self, scope: Scope) -> ASGIApp | None:
         headers, is_public = Headers(scope=scope), scope["path"] in self._public
         try:
-            if self._token is None:
+            if not (self._settings.token or self._settings.read_token):
                 _check_is_local(headers, is_public=is_public)
             elif not is_public:
-                auth.check(self._token, headers.get("authorization"))
+                scope[MAY_WRITE] = auth.may_write(self._settings, headers.get("authorization"))
         except ServiceError as error:
             return problems.refusal(error)
         if "transfer-encoding" in headers:
@@ -73,5 +82,5 @@ class Guard:
             await send(message)
 
         # HEAD is GET without the body, which the server leaves out by its own copy of the scope.
-        scope = {**scope, "method": "GET"} if scope["method"] == "HEAD" else scope
+        scope = {**scope, "method": "GET" if scope["method"] == "HEAD" else scope["method"], MAY_WRITE: False}
         await (self._refusal(scope) or self._app)(scope, receive, send_with_headers)

@@ -43,29 +43,27 @@ class _Gauges(Collector):
         yield from self._of_runs()
 
     def _of_runs(self) -> Iterator[GaugeMetricFamily]:
-        newest = {
-            a.run: a for a in sorted(self._status.attempts, key=lambda a: a.id) if a.connected_ranks or a.deserted
-        }
+        jobs = {a.run: (a, a.outlook) for a in self._status.attempts if a.outlook and (a.connected_ranks or a.deserted)}
         ranks, step, unsaved, missing, failing, suspect, followed = families = [
             GaugeMetricFamily(f"ckptd_run_{name}", help, labels=["run"])
             for name, help in (
                 ("connected_ranks", "The run's ranks on this node."),
-                ("durable_step", "The newest step that this sidecar has seen become durable."),
-                ("unsaved_seconds", "The time since that step was saved, or else since the job came here."),
+                ("durable_step", "The step that it would resume from, were its nodes lost."),
+                ("unsaved_seconds", "The training time since that step."),
                 ("missing_ranks", "The ranks that its oldest open checkpoint waits for."),
-                ("failing", "1 while a flush or retention fails, a node does not answer, or the job is fenced."),
+                ("failing", "1 while a flush or retention fails, a node is silent, or the job is fenced or damaged."),
                 ("suspect", "1 while its newest checkpoint is suspect."),
                 ("followed_checkpoints", "Checkpoints that retention last spared only for followers."),
             )
         ]
-        for run, attempt in sorted(newest.items())[:MAX_RUNS]:
+        for run, (attempt, outlook) in sorted(jobs.items())[:MAX_RUNS]:
             ranks.add_metric([run], len(attempt.connected_ranks))
             if attempt.durable_step is not None:
                 step.add_metric([run], attempt.durable_step)
             unsaved.add_metric([run], attempt.unsaved_seconds)
             missing.add_metric([run], next((len(c.missing_ranks) for c in attempt.unfinished if not c.problem), 0))
-            failing.add_metric([run], attempt.error is not None)
-            suspect.add_metric([run], bool(attempt.findings))
+            failing.add_metric([run], bool(attempt.error or outlook.problem))
+            suspect.add_metric([run], outlook.resume is not None and outlook.resume.health == "suspect")
             followed.add_metric([run], len(attempt.followed_steps))
         yield from families
 

@@ -99,7 +99,7 @@ def checkpoints(history: History, query: CheckpointQuery) -> tuple[list[Checkpoi
     return sorted(history.checkpoints(chosen), key=lambda found: found.id, reverse=query.order == "desc"), page
 
 
-def attempts(history: History, query: IdQuery) -> tuple[list[Attempt], Page]:
+def describe_attempts(history: History, ids: Sequence[str]) -> list[Attempt]:
     """One whose record is damaged is left out."""
 
     def describe(id: str) -> Attempt | None:
@@ -109,5 +109,9 @@ def attempts(history: History, query: IdQuery) -> tuple[list[Attempt], Page]:
             return None
         return Attempt(id=id, parent=record.parent, world_size=record.world_size, rollback=names.is_rollback(id))
 
+    return list(filter(None, each(describe, ids)))
+
+
+def attempts(history: History, query: IdQuery) -> tuple[list[Attempt], Page]:
     chosen, page = query.cut(list(history.require().attempts))
-    return list(filter(None, each(describe, chosen))), page
+    return describe_attempts(history, chosen), page

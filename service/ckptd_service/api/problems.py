@@ -30,7 +30,7 @@ OF_READS = _documented(
     {
         400: "A name, ref or parameter is malformed.",
         401: "The token is missing or wrong.",
-        403: "The sidecar has no token, so it is read-only, and only for this host's own programs and pages.",
+        403: "A change without the full token. Or the sidecar has no token, and the request is from elsewhere.",
         404: "There is no such run or checkpoint.",
         409: "A record is damaged, or from a newer ckptd.",
         503: "The store does not answer.",

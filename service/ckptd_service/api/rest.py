@@ -14,14 +14,13 @@ from starlette.types import ASGIApp
 
 from ckptd_proto import names
 
-from ..core.models import Attempt, Checkpoint, Job, Key, PastJob, Run, SidecarStatus
+from ..core.models import Attempt, Checkpoint, Job, Key, Outlook, PastJob, Run, SidecarStatus
 from ..core.records import Mark, Model
 from ..errors import ReadOnly
 from ..node.runs import status
 from ..node.services import Services
 from ..repository.history import History
-from . import metrics, pages, problems
-from .guard import Guard
+from . import guard, metrics, pages, problems, views
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGED: dict[int | str, dict[str, Any]] = {
@@ -77,6 +76,8 @@ def _reads(services: Services) -> APIRouter:
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def get_metrics() -> Response:
         """In Prometheus' text format."""
+        # For the next scrape. This one must not wait for the store.
+        services.outlooks.refresh(only_if_due=True)
         return Response(metrics.render(services.status()), media_type=metrics.CONTENT_TYPE)
 
     @router.get("/v1/status")
@@ -94,6 +95,12 @@ def _reads(services: Services) -> APIRouter:
     @router.get("/v1/runs/{run}")
     async def get_run(run: str) -> Run:
         return await runs.look(names.run_name(run), lambda history: history.require().summary())
+
+    @router.get("/v1/runs/{run}/outlook")
+    async def get_outlook(run: str) -> Outlook:
+        """Where a job would resume, and what a failure would cost."""
+        await services.outlooks.look(name := names.run_name(run))
+        return services.outlooks.of(name)
 
     @router.get("/v1/runs/{run}/checkpoints", responses=_PAGED)
     async def list_checkpoints(
@@ -146,9 +153,9 @@ def _reads(services: Services) -> APIRouter:
 
 
 def _writes(services: Services) -> APIRouter:
-    async def may_write() -> None:
-        if services.node.settings.token is None:
-            raise ReadOnly("REST is read-only, as this sidecar has no token. Start it with CKPTD_TOKEN set.")
+    async def may_write(request: Request) -> None:
+        if not request.scope[guard.MAY_WRITE]:
+            raise ReadOnly(guard.why_read_only(services.node.settings))
 
     router = APIRouter(dependencies=[Depends(may_write)], responses=problems.OF_WRITES)
 
@@ -197,6 +204,7 @@ def create_app(services: Services) -> ASGIApp:
     for router in (_reads(services), _writes(services)):
         # This only tells OpenAPI of the token. The guard checks it.
         app.include_router(router, dependencies=[Depends(HTTPBearer(auto_error=False))])
+    app.include_router(views.router(services))
 
     public = {"/healthz", "/readyz"}
     for file in (importlib.resources.files(__package__) / "dashboard").iterdir():
@@ -204,4 +212,4 @@ def create_app(services: Services) -> ASGIApp:
             path = "/" if file.name == "index.html" else f"/static/{file.name}"
             app.add_route(path, _file(file.read_bytes(), media_type), include_in_schema=False)
             public.add(path)
-    return Guard(app, services.node.settings.token, public)
+    return guard.Guard(app, services.node.settings, public)

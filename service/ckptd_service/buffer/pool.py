@@ -15,6 +15,7 @@ from ckptd_proto import text
 
 from .. import host
 from ..errors import BufferFull
+from ..waits import Waits
 from . import budget, files
 from .budget import Allocate, Candidate, Reuse, Use
 from .slot import DATA, Remains, Slot
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _LOOK_AGAIN = 0.02
 
+# A run and a rank.
+Owner = tuple[str, int]
 InThread = Callable[[Callable[[], None]], Awaitable[None]]
 
 
@@ -38,6 +41,7 @@ class Buffer:
         self._volume_free, self._measured_at = 0, -math.inf
         self._in_thread = in_thread
         self._unpin_wait = unpin_wait
+        self._absent_since: dict[Owner, float] = {}
         # Slots that have been removed, and whose memory is not free yet.
         self._freeing: set[asyncio.Future[None]] = set()
         for slot in self.slots.values():
@@ -64,7 +68,7 @@ class Buffer:
             if slot.seal and slot.seal.shard.checkpoint == checkpoint and slot.seal.run == run
         }
 
-    def owned_by(self, owner: tuple[str, int]) -> Iterator[Slot]:
+    def owned_by(self, owner: Owner) -> Iterator[Slot]:
         return (slot for slot in self.slots.values() if slot.owner == owner)
 
     def check_fits(self, size: int, ranks: int, extra: int = 0) -> None:
@@ -78,13 +82,7 @@ class Buffer:
             )
 
     async def take(
-        self,
-        owner: tuple[str, int],
-        size: int,
-        extra: int,
-        share: int,
-        use: Callable[[Slot], Use],
-        numa_node: int | None = None,
+        self, owner: Owner, size: int, extra: int, share: int, use: Callable[[Slot], Use], numa_node: int | None = None
     ) -> Slot | None:
         """An empty slot, or `None` if there is no room now. The caller pins or claims it before it next awaits."""
         choice = self._choose(owner, size, extra, share, use)
@@ -113,7 +111,7 @@ class Buffer:
             ) from None
 
     def _choose(
-        self, owner: tuple[str, int], size: int, extra: int, share: int, use: Callable[[Slot], Use]
+        self, owner: Owner, size: int, extra: int, share: int, use: Callable[[Slot], Use]
     ) -> Reuse | Allocate | None:
         """It looks only at the files of the slots that it would take, as a backlog may have left hundreds."""
         written: set[str] = set()
@@ -132,8 +130,8 @@ class Buffer:
             elif not self.remove(self.slots[choice.id]):
                 written.add(choice.id)
 
-    def give_back(self, use: Callable[[Slot], Use], after: float) -> None:
-        """Remove the slots that have been idle for `after` seconds, other than the few that each rank keeps."""
+    def give_back(self, use: Callable[[Slot], Use], is_present: Callable[[Owner], bool], waits: Waits) -> None:
+        """Remove the slots that have long been idle. A rank keeps a few for as long as it is present."""
         now, idle = time.monotonic(), defaultdict(list)
         for slot in self.slots.values():
             if (state := use(slot)) is Use.BUSY:
@@ -141,12 +139,16 @@ class Buffer:
             else:
                 slot.idle_since = slot.idle_since or now
                 idle[slot.owner].append((state, slot.idle_since, slot.id))
-        for slots in idle.values():
-            for state, since, id in sorted(slots)[: -budget.IDLE_SLOTS_KEPT]:
-                if state is Use.SPARE and now - since >= after:
+        # Counted from when its rank was last here, as a job that saves rarely has old slots.
+        self._absent_since = {owner: self._absent_since.get(owner, now) for owner in idle if not is_present(owner)}
+        for owner, slots in idle.items():
+            for position, (state, since, id) in enumerate(sorted(slots, reverse=True)):
+                is_extra = state is Use.SPARE and position >= budget.IDLE_SLOTS_KEPT and now - since >= waits.spare
+                absence = now - max(since, self._absent_since.get(owner, now))
+                if is_extra or absence > (waits.deserted if state is Use.SPARE else waits.cache):
                     self.remove(self.slots[id])
 
-    async def _allocate(self, owner: tuple[str, int], plan: Allocate, extra: int, numa_node: int | None) -> Slot:
+    async def _allocate(self, owner: Owner, plan: Allocate, extra: int, numa_node: int | None) -> Slot:
         slot = Slot(self.folder / (secrets.token_hex(8) + DATA), plan.capacity, owner, extra)
         for id in plan.evict:
             self.remove(self.slots[id])

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from ckptd_proto import places, text
 
-from ..core.models import SidecarStatus
+from ..core.models import Outlook, SidecarStatus
+from ..repository import jobs
 from . import options, output
 
 
@@ -14,17 +15,28 @@ def status(address: options.Address = None, store: options.Store = None, json: o
     from ..doctor.sidecar import ask
 
     if address:
-        found = ask(places.address(address), "Is `ckptd serve` running there?").status
+        where, hint = places.address(address), "Is `ckptd serve` running there?"
     else:
         url = places.chosen_store(store)
-        found = ask(
-            places.home_address(url, places.own_variant(url)),
-            f"That is the default for {url}; name any other with --address.",
-        ).status
+        where = places.home_address(url, places.own_variant(url))
+        hint = f"That is the default for {url}; name any other with --address."
+    found = ask(where, hint, check_store=True).status
     if json:
         output.as_json(found)
     else:
         output.fields(_lines(found))
+
+
+def _outlook(outlook: Outlook) -> Iterator[str | None]:
+    resume, durable = (f"step {at.step}" if at else "nothing" for at in (outlook.resume, outlook.durable))
+    yield f"a restart would resume from {resume}"
+    if outlook.unsaved_seconds is not None:
+        yield f"losing its nodes would cost {outlook.unsaved_seconds:.0f} s of work, and it would resume from {durable}"
+    if outlook.replicated:
+        yield f"with one node lost, it would resume from step {outlook.replicated.step}"
+    yield outlook.problem
+    if outlook.state == "crashed" and outlook.job:
+        yield f"it has {jobs.outcome(outlook.job)}"
 
 
 def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
@@ -50,6 +62,7 @@ def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
         yield "at risk", "nothing"
     for attempt in found.attempts:
         yield "run", f"{attempt.run}: {len(attempt.connected_ranks)} of {attempt.world_size} ranks connected"
+        yield from (("", line) for line in (_outlook(attempt.outlook) if attempt.outlook else ()))
         yield "", "its trainers have died" if attempt.deserted else ""
         yield "", "this sidecar follows another node's" if attempt.role == "follower" else ""
         yield "", attempt.error if attempt.error != found.store.error else ""

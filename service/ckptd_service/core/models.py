@@ -8,6 +8,7 @@ from pydantic import Field
 from .records import Baseline, Ending, Health, Mark, Metric, Model
 
 Status = Literal["incomplete", "buffered", "durable", "failed"]
+RunState = Literal["training", "crashed", "vanished", "silent", "stopped", "closed", "idle"]
 Stage = Literal["unknown", "idle", "copying", "sealed", "uploaded", "durable", "failed", "unreachable"]
 
 
@@ -93,6 +94,37 @@ class Run(Model):
     )
     problem: Problem | None = Field(default=None, description="In a list of runs: why this one can't be read.")
     last_job: PastJob | None = None
+
+
+class Position(Model):
+    """A checkpoint that a job could resume from."""
+
+    id: str
+    step: int
+    saved_at: datetime | None = None
+    health: Health = "unchecked"
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Position":
+        return cls(id=checkpoint.id, step=checkpoint.step, saved_at=checkpoint.saved_at, health=checkpoint.health)
+
+
+class Outlook(Model):
+    """Where a job of the run would resume, and what a failure would cost."""
+
+    run: str
+    state: RunState = Field(description="`silent` if its job has not ended, but has saved nothing for two hours.")
+    job: PastJob | None = Field(description="The one that is running, or else the last.")
+    resume: Position | None = Field(description="What a restore of `latest` would give, with the buffers as they are.")
+    replicated: Position | None = Field(default=None, description="With one node lost, if that is not `durable`.")
+    durable: Position | None = Field(description="What it would give from the store alone.")
+    unsaved_seconds: float | None = Field(
+        default=None, description="The training time since `durable`. Only the job's own sidecars know it."
+    )
+    unsaved_steps: int | None = Field(default=None, description="From `durable` to the newest save.")
+    problem: str | None = Field(description="Why a restore would fail, or go further back than the last save.")
+    warnings: tuple[str, ...] = Field(description="What a restore would warn of.")
+    checked_at: datetime | None = Field(description="When the store was last asked about the run.")
 
 
 class Attempt(Model):
@@ -243,12 +275,13 @@ class AttemptStatus(Model):
     role: Literal["leader", "follower"]
     connected_ranks: tuple[int, ...]
     deserted: bool = Field(description="Its trainers have died, and none has followed. It is listed for an hour.")
-    durable_step: int | None = Field(description="The newest that this sidecar has seen become durable.")
-    unsaved_seconds: float = Field(description="Since that step was saved, or else since the job came here.")
+    durable_step: int | None = Field(description="As in its outlook.")
+    unsaved_seconds: float = Field(description="As in its outlook.")
     unfinished: tuple[Checkpoint, ...] = Field(description="Its incomplete and failed checkpoints.")
     error: str | None
     findings: tuple[str, ...] = Field(default=(), description="Those of its newest checkpoint, if that is suspect.")
     followed_steps: tuple[int, ...] = Field(default=(), description="What retention last spared only for followers.")
+    outlook: Outlook | None = Field(default=None, description="Of a run's attempts, only its current job's has one.")
 
 
 class TransferStatus(Model):
@@ -278,4 +311,5 @@ class SidecarStatus(Model):
     at_risk: AtRisk
     attempts: tuple[AttemptStatus, ...]
     warnings: tuple[str, ...]
+    addresses: tuple[str, ...] = Field(default=(), description="Where it listens for trainers.")
     followers: tuple[FollowerStatus, ...] = Field(default=(), description="Those that use this sidecar.")

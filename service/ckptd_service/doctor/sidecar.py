@@ -24,7 +24,8 @@ def _call(address: str, hint: str, method: str, request: object) -> Any:
     with wire.channel(address) as channel:
         try:
             call = getattr(SidecarStub(channel), method)
-            return call(request, timeout=_SECONDS, metadata=wire.credentials(os.environ.get("CKPTD_TOKEN")))
+            token = os.environ.get("CKPTD_TOKEN") or os.environ.get("CKPTD_READ_TOKEN")
+            return call(request, timeout=_SECONDS, metadata=wire.credentials(token))
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 raise ServiceError(error.details()) from None
@@ -32,9 +33,10 @@ def _call(address: str, hint: str, method: str, request: object) -> Any:
             raise ServiceError(f"no sidecar answers at {address}. {remedy}") from None
 
 
-def ask(address: str, hint: str) -> Running:
+def ask(address: str, hint: str, *, check_store: bool = False) -> Running:
     """`hint` is what to say if nothing is there."""
-    return Running(address, SidecarStatus.model_validate_json(_call(address, hint, "Status", pb.StatusRequest()).json))
+    reply = _call(address, hint, "Status", pb.StatusRequest(check_store=check_store))
+    return Running(address, SidecarStatus.model_validate_json(reply.json))
 
 
 def health(running: Running, store: str | None) -> Finding:

@@ -7,10 +7,11 @@ from pathlib import Path
 from ckptd_proto.names import is_rollback
 
 from .. import host
-from ..buffer import teams
+from ..buffer import budget, teams
 from ..buffer.budget import Use
 from ..buffer.pool import Buffer
 from ..buffer.recovery import Recovered
+from ..buffer.sharing import Demand
 from ..buffer.slot import Slot
 from ..config import Settings, Tls
 from ..core.events import Tick
@@ -72,6 +73,8 @@ class Node:
         self._collector = Collector()
         self.attempts: dict[tuple[str, str], AttemptRunner] = {}
         self.warnings = list(settings.warnings)
+        # Where it listens for trainers, once it does.
+        self.addresses: tuple[str, ...] = ()
         # By run: the shards that the last sidecar left damaged, so that a restore does not pass over them in silence.
         self.damaged: dict[str, list[tuple[Shard, str]]] = {}
         self.draining = False
@@ -184,10 +187,10 @@ class Node:
         """Whether it has part of a checkpoint whose job may only be suspended."""
         return any(map(self._awaits_ranks, self.attempts.values()))
 
-    def share(self, attempt: AttemptRunner) -> int:
-        """How much of the buffer each rank may fill."""
-        seats = {a.run: a.seats for a in self.attempts.values() if a.ranks.watchers}
-        return self.buffer.size // sum((seats | {attempt.run: attempt.seats}).values())
+    def demands(self) -> dict[str, Demand]:
+        """By run, those of the jobs that are connected."""
+        connected = sorted((a for a in self.attempts.values() if a.ranks.watchers), key=lambda a: a.ranks.largest_shard)
+        return {a.run: Demand(a.seats, (size := a.ranks.largest_shard) and budget.cost(size)) for a in connected}
 
     def holds_unsettled(self, slot: Slot) -> bool:
         if slot.seal is None:
@@ -205,6 +208,11 @@ class Node:
         superseded = any(attempt.checkpoints.has_complete_after(id) for attempt in self.of_run(slot.seal.run))
         return Use.SPARE if superseded else Use.CACHE
 
+    def is_present(self, owner: tuple[str, int]) -> bool:
+        """Whether a running job has this rank here, or may keep copies of its shards here."""
+        run, rank = owner
+        return any(a.ranks.watchers and (rank in a.ranks.known or a.record.replicas) for a in self.of_run(run))
+
     def drain(self) -> None:
         self.draining = True
         for attempt in self.attempts.values():
@@ -220,7 +228,7 @@ class Node:
     def tick(self) -> None:
         with self.context.tasks.guarding("housekeeping"):
             self.tidy()
-            self.buffer.give_back(self.use, self.settings.waits.spare)
+            self.buffer.give_back(self.use, self.is_present, self.settings.waits)
             followers = sum(attempt.leading.followers for attempt in self.attempts.values() if attempt.leading)
             self._collector.suit(max(followers, self.peers.count))
         for attempt in self.attempts.values():

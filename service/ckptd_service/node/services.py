@@ -10,6 +10,8 @@ from .runs import status
 from .runs.edits import Edits
 from .runs.followers import Followers
 from .runs.job_notes import JobNotes
+from .runs.outlook import Outlooks
+from .runs.overview import Overview
 from .runs.queries import Runs
 from .save.receive import Receiver
 from .save.replicas import Replicas
@@ -25,6 +27,8 @@ class Services:
         self.receiver = Receiver(node, self.reservations)
         self.replicas = Replicas(node, self.reservations, self.sealer, self.receiver)
         self.runs = Runs(node)
+        self.outlooks = Outlooks(node, self.runs)
+        self.overview = Overview(node, self.runs, self.outlooks)
         self.edits = Edits(node, self.runs)
         self.locator = ShardLocator(node, self.runs)
         self.recovery = Recovery(node, self.locator)
@@ -44,4 +48,5 @@ class Services:
             self.followers.tick()
 
     def status(self) -> SidecarStatus:
-        return status.status(self.node, self.runs).model_copy(update={"followers": self.followers.statuses()})
+        found = status.status(self.node, self.runs, self.outlooks)
+        return found.model_copy(update={"followers": self.followers.statuses()})

@@ -26,6 +26,7 @@ from ..core.records import (
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NotFound, StoreError
 from ..stores import Store
+from ..stores.offline import OfflineStore
 from ..stores.parallel import each
 from .run import StoredRun
 
@@ -77,6 +78,13 @@ def _keep_only(cached: dict[K, Any], listed: Container[K], known_before: Iterabl
             cached.pop(name, None)
 
 
+def _could_name_run(name: str) -> bool:
+    try:
+        return names.run_name(name) == name
+    except ValueError:
+        return False
+
+
 def describe(commit: CommitRecord) -> Checkpoint:
     return Checkpoint(
         id=commit.id,
@@ -112,12 +120,22 @@ class Catalog:
             self._caches, self._records, self._metadata_bytes = {}, 0, 0
         return (self._caches.setdefault if adding else self._caches.get)(name, _Cache())
 
+    def offline(self, name: str, error: StoreError) -> "Catalog":
+        """For an outage: one that has the run's cached records, and raises `error` at once for any other."""
+        other = Catalog(OfflineStore(self.store.url, error))
+        other._caches[name] = self._cache(name)
+        return other
+
     def run(self, name: str) -> StoredRun:
         return StoredRun(self.store, name)
 
+    def folders(self) -> list[str]:
+        """The names at the top of the store that a run could have."""
+        return list(filter(_could_name_run, self.store.folders("")))
+
     def run_names(self, wanted: Callable[[str], bool] = bool, limit: int = sys.maxsize) -> list[str]:
         """The first `limit`, in order."""
-        folders = list(filter(wanted, self.store.folders("")))
+        folders = list(filter(wanted, self.folders()))
         found: list[str] = []
         while folders and (room := limit - len(found)):
             some, folders = folders[:room], folders[room:]
@@ -126,11 +144,7 @@ class Catalog:
 
     def _is_run(self, name: str) -> bool:
         try:
-            if names.run_name(name) != name:
-                return False
             return bool(self.run(name).attempts() or self.run(name).commits())
-        except ValueError:
-            return False
         except StoreError as error:
             # A volume's root has folders such as lost+found that are nobody's run.
             if error.cause == "refused":

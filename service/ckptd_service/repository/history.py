@@ -40,8 +40,8 @@ class History:
     ) -> None:
         self.name = name
         self.listing = listing
-        self.catalog = catalog
-        self.run = catalog.run(name)
+        self.catalog = catalog.offline(name, stale) if stale else catalog
+        self.run = self.catalog.run(name)
         self.unflushed = unflushed
         self.stale = stale
         # A job that was started twice, and came second, has no part in the run.
@@ -247,13 +247,13 @@ class History:
     def is_abandoned(self, id: str) -> bool:
         """Whether the checkpoint is off the run's current line. False if that can't be told."""
         attempt = names.attempt_of(id)
-        if self.stale or id not in self.complete:
+        if id not in self.complete:
             return False
         with self._lock:
             # The line is walked only as far back as it is asked about.
             while self._unwalked and not (self._ends and next(reversed(self._ends)) <= attempt):
                 unwalked, self._unwalked = self._unwalked, None
-                with contextlib.suppress(Corrupt):
+                with contextlib.suppress(Corrupt, StoreError):
                     older, last = next(unwalked, ("", ""))
                     self._ends[older], self._unwalked = last, unwalked
             reached = bool(self._ends) and next(reversed(self._ends)) <= attempt
@@ -273,7 +273,7 @@ class History:
     def checkpoint(self, id: str) -> Checkpoint:
         found = self.as_saved(id)
         changes: dict[str, object] = {"tags": tuple(self._tags_of.get(id, ())), "abandoned": self.is_abandoned(id)}
-        if id in self.late_entries and not self.stale:
+        if id in self.late_entries:
             metrics, mark = dict(found.metrics), None
             for entry in self.late_entries[id]:
                 try:
@@ -281,6 +281,9 @@ class History:
                     metrics, mark = metrics | late.metrics, late.mark or mark
                 except Corrupt as error:
                     changes["problem"] = found.problem or Problem(error=error.kind, message=str(error))
+                except StoreError:
+                    if not self.stale:
+                        raise
             changes["metrics"] = dict(sorted(metrics.items()))
             found = health.marked(found, mark) if mark else found
         return found.model_copy(update=changes)

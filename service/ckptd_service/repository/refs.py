@@ -78,19 +78,26 @@ def _with_alias(history: "History", name: str, prefers_healthy: bool) -> str | N
     return newest
 
 
+def best_rule(history: "History") -> Best | None:
+    """The newest that an attempt on the line has had."""
+    rules = (history.attempt(attempt).retention.keep_best for attempt, _ in history.stretches())
+    return next(filter(None, rules), None)
+
+
 def _best(history: "History", rule: Best | None, prefers_healthy: bool) -> str | None:
     if history.stale:
         raise history.stale
     line = list(history.line(history.complete))
-    rules = (history.attempt(attempt).retention.keep_best for attempt, _ in history.stretches())
-    if line and not (rule := rule or next(filter(None, rules), None)):
+    if line and not (rule := rule or best_rule(history)):
         tagged = "".join(f", or use the tag {tag!r}" for tag in sorted(history.tags) if "best" in tag)
         raise NotFound(
             f"run {history.name!r} has no rule for 'best'. "
             f"Make the Checkpointer with keep_best=ckptd.Best(metric){tagged}."
         )
-    if not (line and rule):
-        return None
+    return best_of(history, line, rule, prefers_healthy=prefers_healthy) if line and rule else None
+
+
+def best_of(history: "History", line: list[str], rule: Best, *, prefers_healthy: bool) -> str:
     scores, unknown = history.scores(rule.metric, line)
     if unknown:
         raise Corrupt(

@@ -22,6 +22,9 @@ class Meter:
         self.last_error: tuple[str, float] | None = None
         self._lock = threading.Lock()
         self._uploading = 0
+        # When each call for records that is under way began, and when any call last succeeded.
+        self._open: list[float] = []
+        self._succeeded_at = 0.0
         self._accounted_until = 0.0
         # Each upload's size, and its part of the time in which any was under way.
         self._uploads: deque[tuple[int, float]] = deque(maxlen=_UPLOADS_AVERAGED)
@@ -33,11 +36,28 @@ class Meter:
             seconds = sum(seconds for _, seconds in self._uploads)
             return sum(size for size, _ in self._uploads) / seconds if seconds else None
 
+    @property
+    def silent_since(self) -> float | None:
+        """Since when calls for records have waited, with no success. A shard's bytes may rightly take long."""
+        with self._lock:
+            return max(self._open[0], self._succeeded_at) if self._open else None
+
+    @contextlib.contextmanager
+    def awaiting_record(self) -> Iterator[None]:
+        with self._lock:
+            self._open.append(began := time.time())
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._open.remove(began)
+
     @contextlib.contextmanager
     def call(self, operation: str) -> Iterator[None]:
         began, outcome = time.monotonic(), "ok"
         try:
             yield
+            self._succeeded_at = time.time()
         except StoreError as error:
             self.last_error, outcome = (str(error), time.time()), "error"
             raise
@@ -77,12 +97,12 @@ class MeteredStore(Store):
         self._meter = meter
 
     def put(self, key: str, body: Body) -> None:
-        with self._meter.uploading() as note_size:
+        with self._meter.awaiting_record(), self._meter.uploading() as note_size:
             self._inner.put(key, body)
             note_size(body.size)
 
     def get(self, key: str) -> bytes:
-        with self._meter.call("get"):
+        with self._meter.awaiting_record(), self._meter.call("get"):
             data = self._inner.get(key)
         self._meter.note_read(len(data))
         return data
@@ -94,11 +114,11 @@ class MeteredStore(Store):
         return size
 
     def list(self, prefix: str, after: str = "") -> dict[str, int]:
-        with self._meter.call("list"):
+        with self._meter.awaiting_record(), self._meter.call("list"):
             return self._inner.list(prefix, after)
 
     def folders(self, prefix: str) -> Sequence[str]:
-        with self._meter.call("list"):
+        with self._meter.awaiting_record(), self._meter.call("list"):
             return self._inner.folders(prefix)
 
     def delete(self, keys: Sequence[str]) -> None:

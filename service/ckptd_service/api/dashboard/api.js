@@ -1,4 +1,4 @@
-// Calls REST. Paths are relative, so that the dashboard also works below a proxy's prefix.
+// Calls the sidecar. Paths are relative, so that the dashboard also works below a proxy's prefix.
 
 const TOKEN = "ckptd-token";
 const PATIENCE_MS = 60_000;
@@ -10,32 +10,33 @@ export class Refusal extends Error {
   }
 }
 
+// For a `catch`: the error if the sidecar refused or was silent. Any other is a fault of this page.
+export function refusal(error) {
+  if (error instanceof Refusal) return error;
+  throw error;
+}
+
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 export const setToken = (token) => sessionStorage.setItem(TOKEN, token.trim().replace(/[^!-~]/g, "?"));
+export const forgetToken = () => sessionStorage.removeItem(TOKEN);
 
-async function call(path, query, patience) {
-  const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
+// A tag for template strings, which escapes each value.
+export const url = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
+
+export async function call(path, { method = "GET", json, patience = PATIENCE_MS } = {}) {
+  const headers = {
+    ...(hasToken() && { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` }),
+    ...(json && { "Content-Type": "application/json" }),
+  };
   let reply, body;
   try {
-    reply = await fetch(`${path}?${new URLSearchParams(query)}`, { headers, signal: AbortSignal.timeout(patience) });
+    reply = await fetch(path, { method, headers, body: json && JSON.stringify(json), signal: AbortSignal.timeout(patience) });
     body = await reply.json();
   } catch {
     throw new Refusal("offline", reply ? `Something answered ${reply.status}, but not as ckptd.` : "No answer came.");
   }
   if (!reply.ok) throw new Refusal(body.error, body.message);
-  return { body, headers: reply.headers };
+  return { body, total: Number(reply.headers.get("X-Total-Count")) };
 }
 
-export const get = async (path, patience = PATIENCE_MS) => (await call(path, {}, patience)).body;
-
-export async function pages(path, query, count) {
-  const items = [];
-  let next = query, total;
-  for (let page = 0; next && page < count; page++) {
-    const { body, headers } = await call(path, next, PATIENCE_MS);
-    items.push(...body);
-    total = Number(headers.get("X-Total-Count"));
-    next = headers.get("Link")?.match(/^<\?(.*)>/)?.[1];
-  }
-  return { items, total, more: Boolean(next) };
-}
+export const get = async (path, options) => (await call(path, options)).body;

@@ -1,20 +1,31 @@
 // Keeps the page's facts fresh, and decides what to show.
 
-import { get, hasToken, pages, Refusal, setToken } from "./api.js";
+import { forgetToken, get, hasToken, refusal, setToken, url } from "./api.js";
+import { showCheckpoint } from "./checkpoint.js";
+import { byId, onAction } from "./dom.js";
+import { History } from "./history.js";
 import { showRun } from "./run.js";
-import { showRuns } from "./runs.js";
+import { jobHere, showRuns } from "./runs.js";
 import { showSidecar } from "./sidecar.js";
 
 const STATUS_EVERY = 1000;
 // The others cost requests to the store.
 const RUN_EVERY = 3000;
-const RUNS_EVERY = 10_000;
-const CHECKPOINTS_EVERY = 30_000;
+const RUNS_EVERY = 5000;
+// What takes long is asked for more rarely, so that it keeps the sidecar busy for a third of the time at most.
+const PAUSE_FACTOR = 2;
 const RATES_KEPT = 120;
+const RUNS_AT_FIRST = 50;
 
-const byId = (id) => document.getElementById(id);
+const narrow = matchMedia("(max-width: 820px)");
+const state = {
+  status: null, access: null, offline: null, locked: false, rates: [],
+  runs: null, runsError: null, runsShown: RUNS_AT_FIRST,
+  // The open run: its `name`, `history`, `job` and `error`.
+  run: null,
+};
 
-const state = { status: null, offline: null, locked: false, rates: [], runs: null, runsError: null, runPages: 1, run: null };
+const place = () => new URLSearchParams(location.hash.slice(1));
 
 function render() {
   byId("login").hidden = !state.locked;
@@ -25,6 +36,7 @@ function render() {
   if (state.status) {
     showRuns(state, byId("filter").value.trim());
     showRun(state);
+    showCheckpoint(state, state.locked ? null : place().get("checkpoint"), refreshAll);
   }
 }
 
@@ -33,9 +45,12 @@ function poll(work, pause) {
   let wake = () => {}, again = false;
   (async () => {
     for (;;) {
+      const began = Date.now();
       again = false;
       if (!document.hidden && !state.locked) await work().then(render).catch(reportError);
-      if (!again) await new Promise((resolve) => setTimeout((wake = resolve), pause));
+      const isReading = work === fetchRun && !state.run?.error && !state.run?.history.view?.stale && state.run?.history.unread;
+      const wait = isReading ? STATUS_EVERY : Math.max(pause, Math.min(10 * pause, PAUSE_FACTOR * (Date.now() - began)));
+      if (!again) await new Promise((resolve) => setTimeout((wake = resolve), wait));
     }
   })();
   return () => {
@@ -44,34 +59,33 @@ function poll(work, pause) {
   };
 }
 
-function refusal(error) {
-  if (error instanceof Refusal) return error;
-  throw error;
-}
-
-const jobs = (status) => JSON.stringify(status?.attempts.map((attempt) => attempt.id));
+const jobs = (status) => JSON.stringify([status?.store.healthy, status?.attempts.map((attempt) => attempt.id)]);
 
 async function fetchStatus() {
   try {
-    const before = state.status, status = await get("v1/status", 5000);
+    const before = state.status, status = await get("v1/status", { patience: 5000 });
     if (before?.pid === status.pid) {
       const seconds = (Date.parse(status.time) - Date.parse(before.time)) / 1000;
       const rate = Math.max(0, status.store.uploaded_bytes - before.store.uploaded_bytes) / Math.max(seconds, 0.1);
       state.rates = [...state.rates.slice(1 - RATES_KEPT), rate];
     }
+    if (!state.access || state.offline) state.access = await get("dashboard/access");
     const changed = state.offline || jobs(before) !== jobs(status);
     Object.assign(state, { status, offline: null });
-    if (changed) refreshRuns();
+    if (changed) {
+      select();
+      [refreshRuns, refreshRun].forEach((refresh) => refresh());
+    }
   } catch (error) {
     state.locked = refusal(error).kind === "unauthorized";
-    state.offline = state.locked ? null : error;
+    Object.assign(state, state.locked ? { offline: null, access: null } : { offline: error });
   }
 }
 
 async function fetchRuns() {
   if (!state.status) return;
   try {
-    state.runs = await pages("v1/runs", { q: byId("filter").value.trim(), limit: 50 }, state.runPages);
+    state.runs = await get(url`dashboard/runs?q=${byId("filter").value.trim()}&limit=${state.runsShown}`);
     state.runsError = null;
   } catch (error) {
     state.runsError = refusal(error);
@@ -82,35 +96,24 @@ async function fetchRuns() {
 async function fetchRun() {
   const run = state.run;
   if (!run) return;
-  const path = `v1/runs/${encodeURIComponent(run.name)}`;
-  const here = state.status.attempts.filter((attempt) => attempt.run === run.name);
   try {
     // First, as it needs no store.
-    run.job = here.length ? await get(`${path}/ranks`).catch((error) => void refusal(error)) : null;
-    const summary = await get(path);
-    const version = JSON.stringify([summary, run.pages, here.map((attempt) => attempt.unfinished)]);
-    if (version !== run.version || Date.now() - run.listedAt > CHECKPOINTS_EVERY) {
-      const checkpoints = await pages(`${path}/checkpoints`, { order: "desc", limit: 500 }, run.pages);
-      const attempts = await pages(`${path}/attempts`, { order: "desc" }, 1).catch((error) => void refusal(error));
-      Object.assign(run, { checkpoints, attempts: attempts?.items ?? run.attempts, version, listedAt: Date.now() });
-    }
-    Object.assign(run, { summary, error: null });
+    run.job = jobHere(state.status, run.name) && (await get(url`v1/runs/${run.name}/ranks`).catch((error) => void refusal(error)));
+    await run.history.refresh(render);
+    run.error = null;
   } catch (error) {
     run.error = refusal(error);
+    if (error.kind === "not_found") run.history = new History(run.name);
   }
 }
 
-// The address names the run. Otherwise it is one that trains here, or the one that saved last.
+// The address names the run. Otherwise it is the first of the list.
 function select() {
   if (!state.status) return;
-  const savedAt = (run) => Date.parse(run.latest?.saved_at) || 0;
-  const name =
-    new URLSearchParams(location.hash.slice(1)).get("run") ??
-    state.run?.name ??
-    state.status.attempts.find((attempt) => attempt.connected_ranks.length)?.run ??
-    [...(state.runs?.items ?? [])].sort((a, b) => savedAt(b) - savedAt(a))[0]?.name;
+  const training = state.status.attempts.find((attempt) => attempt.connected_ranks.length);
+  const name = place().get("run") || state.run?.name || training?.run || state.runs?.runs[0]?.run;
   if (name && name !== state.run?.name) {
-    state.run = { name, pages: 1, attempts: [] };
+    state.run = { name, history: new History(name) };
     refreshRun();
   }
 }
@@ -123,7 +126,7 @@ const refreshAll = () => [refreshStatus, refreshRuns, refreshRun].forEach((refre
 let typing;
 byId("filter").addEventListener("input", () => {
   clearTimeout(typing);
-  state.runPages = 1;
+  state.runsShown = RUNS_AT_FIRST;
   typing = setTimeout(refreshRuns, 250);
 });
 byId("login").addEventListener("submit", (event) => {
@@ -133,12 +136,32 @@ byId("login").addEventListener("submit", (event) => {
   state.locked = false;
   refreshAll();
 });
-document.addEventListener("click", ({ target }) => {
-  if (target.id === "more-runs") state.runPages++;
-  else if (target.id === "older") state.run.pages++;
-  else return;
-  refreshAll();
+onAction("sign-out", () => {
+  forgetToken();
+  location.reload();
 });
+onAction("more-runs", () => {
+  state.runsShown *= 2;
+  refreshRuns();
+});
+onAction("open-run", () => {
+  if (narrow.matches) byId("chooser").open = false;
+  byId("summary").focus({ preventScroll: !narrow.matches });
+});
+onAction("choose", (checkpoint) => (location.hash = new URLSearchParams({ run: state.run.name, checkpoint })));
+byId("checkpoint").addEventListener("close", () => {
+  if (place().has("checkpoint") && !state.locked && !byId("checkpoint").open) {
+    history.replaceState(null, "", `#${new URLSearchParams({ run: state.run.name })}`);
+  }
+});
+
+// On a phone the list is folded, so that the run comes first.
+const fold = () => (byId("chooser").open = !narrow.matches);
+fold();
+narrow.addEventListener("change", fold);
+
+// These come after the handlers that change what is chosen.
+for (const kind of ["click", "input"]) byId("main").addEventListener(kind, () => setTimeout(render));
 document.addEventListener("visibilitychange", refreshAll);
 addEventListener("resize", render);
 addEventListener("hashchange", () => {

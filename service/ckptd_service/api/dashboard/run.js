@@ -1,25 +1,28 @@
-// One run: what a failure would cost it, who holds it up, and its checkpoints.
+// One run: where it would resume, what a failure would cost it, and who holds it up. The sidecar works all of that out.
 
-import { metricCharts, timeline } from "./charts.js";
-import { banner, cell, fact, html, longCell, note, pill, show, table } from "./dom.js";
-import { jobHere } from "./runs.js";
-import { count, duration, listing, metric, moment, since, size, whole } from "./words.js";
+import { showMetrics } from "./charts.js";
+import { banner, byId, cell, fact, html, longCell, note, pill, show, table } from "./dom.js";
+import { badges, jobHere, outlookOf } from "./runs.js";
+import { showTable } from "./table.js";
+import { showTimeline } from "./timeline.js";
+import { count, duration, listing, moment, quoted, sentence, since, size, whole } from "./words.js";
 
 const RANKS_SHOWN = 64;
-const FIRST_SAVE = `import ckptd
 
-with ckptd.Checkpointer("my-run") as ckpt:
-    ckpt.save(1, {"model": model})`;
+function firstSave({ addresses, embedded, store }) {
+  const address = addresses[0].replace(/(^|\/\/)(0\.0\.0\.0|\[::\])/, `$1${location.hostname}`);
+  const where = embedded ? `store=${JSON.stringify(store.url)}` : `address=${JSON.stringify(address)}`;
+  return [
+    html("pre", {}, `import ckptd\n\nwith ckptd.Checkpointer("my-run", ${where}) as ckpt:\n    ckpt.save(1, {"model": model})`),
+    !embedded && note("Or leave the address out, and set ", html("code", {}, `CKPTD_ADDRESS=${quoted(address)}`), "."),
+  ];
+}
 
 function welcome({ status, runs, runsError }) {
-  if (runsError) return [html("h3", {}, "The runs can't be listed"), banner("bad", runsError.message)];
-  if (!runs) return note("Loading…");
-  const how = "Set CKPTD_ADDRESS to this sidecar's gRPC address, and save. The run then shows here.";
-  return [
-    html("h3", {}, "No runs yet"),
-    note(`${status.store.url} has none. `, status.store_only ? "If it should have, check --store." : how),
-    !status.store_only && html("pre", {}, FIRST_SAVE),
-  ];
+  if (runsError) return [html("h3", {}, "The runs can't be listed"), banner("bad", sentence(runsError.message))];
+  if (!runs || runs.unread) return note("Loading…");
+  const how = status.store_only ? "If it should have, check --store." : "Save one, and it shows here:";
+  return [html("h3", {}, "No runs yet"), note(`${status.store.url} has none. ${how}`), !status.store_only && firstSave(status)];
 }
 
 function named(ranks, job) {
@@ -32,36 +35,41 @@ function holdUp(attempt, job) {
   const having = (stage) => job?.ranks.filter((rank) => rank.stage === stage).map((rank) => rank.rank) ?? [];
   const open = attempt?.unfinished.find((checkpoint) => !checkpoint.problem && checkpoint.missing_ranks.length);
   const [cutOff, sealed] = [having("unreachable"), having("sealed")];
-  if (attempt?.deserted) return [[], "Its trainers have died, and none has come back."];
+  if (!attempt?.connected_ranks.length) return [[], null];
   if (cutOff.length) return [cutOff, `The sidecar of ${named(cutOff, job)} does not answer.`];
   if (open) return [open.missing_ranks, `Step ${whole(open.step)} waits for ${named(open.missing_ranks, job)}.`];
   if (sealed.length && having("uploaded").length) return [sealed, `The flush waits for ${named(sealed, job)}.`];
   return [[], null];
 }
 
-function cost(status, { latest, latest_durable: durable }, attempt, job) {
-  const reached = (job?.ranks ?? []).reduce((most, rank) => Math.max(most, rank.step ?? 0), latest?.step ?? 0);
-  const time = durable?.saved_at ? since(status, durable.saved_at) : duration(attempt.unsaved_seconds);
-  const back = durable && reached > durable.step ? `, at least ${count(reached - durable.step, "step")} back` : "";
-  const copied = latest?.replicated && ` With one node lost, it resumes step ${whole(latest.step)} from the copies.`;
+function cost({ resume, durable, replicated, unsaved_seconds, unsaved_steps }) {
+  const back = unsaved_steps > 0 ? `, at least ${count(unsaved_steps, "step")} back` : "";
   return fact(
-    "cost", "If the nodes were lost now", `${time} of work`, latest?.id === durable?.id && durable ? "" : "warn",
-    note(durable ? `It would resume from step ${whole(durable.step)}${back}.` : "It would start from nothing.", copied),
+    "cost", "If its nodes were lost now", `${duration(unsaved_seconds)} of work`, durable && resume?.id === durable.id ? "" : "warn",
+    note(
+      durable ? `It would resume from step ${whole(durable.step)}${back}.` : "The store has nothing to resume from.",
+      replicated && ` With one node lost, from step ${whole(replicated.step)}.`,
+    ),
   );
 }
 
-function facts(status, summary, attempt, job) {
-  const { latest, latest_durable: durable } = summary;
-  const age = durable?.saved_at ? `${since(status, durable.saved_at)} ago` : durable ? "Age unknown" : "None yet";
+function facts(status, outlook) {
+  const { resume, durable, problem } = outlook;
+  const age = durable?.saved_at ? `${since(status, durable.saved_at)} ago` : durable ? "Age unknown" : "None";
+  const where = resume?.id === durable?.id ? "It is in the store." : "It is only in memory.";
   return html(
     "div", { class: "facts" },
-    attempt?.connected_ranks.length > 0 && cost(status, summary, attempt, job),
-    fact("durable", "Last durable checkpoint", age, "", durable && note(`Step ${whole(durable.step)}, ${size(durable.nbytes)}.`)),
-    fact(
-      "latest", "Latest", latest ? `Step ${whole(latest.step)}` : "None yet", "",
-      latest && note(html("span", { class: latest.status }, latest.status), `, from ${count(latest.world_size, "rank")}.`),
-    ),
+    outlook.unsaved_seconds !== null && cost(outlook),
+    fact("resume", "A restart would resume from", resume ? `Step ${whole(resume.step)}` : "Nothing", problem ? "bad" : "", resume && note(where)),
+    fact("durable", "Last durable checkpoint", age, "", durable && note(`Step ${whole(durable.step)}.`)),
   );
+}
+
+function ending({ state, job }) {
+  const when = job?.ended_at ? ` at ${moment(job.ended_at)}` : "";
+  if (state === "crashed") return banner("bad", `Its job crashed${job.world_size > 1 ? ` on rank ${job.rank}` : ""}${when}: ${job.error}`);
+  if (state === "vanished") return banner("bad", `Its trainers went without closing${when}, as when they are killed.`);
+  return state === "silent" && banner("warn", "Its job has saved nothing for hours, and was not seen to end. Its nodes may be gone.");
 }
 
 function rankTable(status, job, behind) {
@@ -80,70 +88,41 @@ function rankTable(status, job, behind) {
   );
   return [
     html("h2", {}, "Ranks"),
-    table(["Rank", "Host", "Stage", "Step", "Size", "Active", "Last error"], rows),
+    table("Ranks", ["Rank", "Host", "Stage", "Step", "Size", "Active", "Last error"], rows),
     rows.length < job.ranks.length && note(`${rows.length} of ${whole(job.ranks.length)}, those in trouble first.`),
     job.error && note(`Only this node's ranks are known, as ${job.error}`),
   ];
 }
 
-function checkpointTable({ items, total, more }) {
-  const rows = items.map((checkpoint) =>
-    html(
-      "tr", { class: checkpoint.abandoned && "abandoned" },
-      html("td", { title: checkpoint.id }, whole(checkpoint.step)),
-      cell(html("span", { class: checkpoint.status }, checkpoint.status), checkpoint.abandoned && ", abandoned", checkpoint.replicated && ", replicated",
-        checkpoint.health === "suspect" && [" ", pill("bad", "suspect")]),
-      cell(moment(checkpoint.saved_at)),
-      cell(size(checkpoint.nbytes)),
-      cell(checkpoint.status === "durable" && size(checkpoint.stored_bytes)),
-      longCell(checkpoint.tags.map((tag) => html("span", { class: "tag" }, tag)), checkpoint.aliases.map((alias) => `[${alias}] `)),
-      cell(
-        listing(Object.entries(checkpoint.metrics).map(([name, value]) => `${name} ${metric(value)}`), 4, "unit"),
-        checkpoint.problem && html("p", { class: "bad" }, checkpoint.problem.message),
-      ),
-    ),
-  );
+function summary(state, waiting) {
+  const { status, run } = state, attempt = jobHere(status, run.name), outlook = outlookOf(state, run.name);
+  const { view, outline } = run.history;
+  const isStale = Boolean(outlook && (view?.stale || run.error?.kind === "unavailable"));
+  const error = run.error && run.error.kind !== "offline" && run.error.message;
+  const asOf = outlook?.checked_at ? `as it was at ${moment(outlook.checked_at)}` : "as far as this node knows it";
   return [
-    html("h2", {}, more ? `The newest ${whole(items.length)} of ${count(total, "checkpoint")}` : count(items.length, "checkpoint")),
-    table(["Step", "Stage", "Saved", "Size", "Added", "Tags", "Metrics"], rows),
-    more && html("button", { id: "older" }, "Load older"),
+    html("div", { class: "title" }, html("h3", {}, run.name), outlook && badges(outlook), isStale && pill("warn", "last known")),
+    outlook ? facts(status, outlook) : !error && note("Loading…"),
+    isStale && banner("warn", `The store does not answer, so this shows the run ${asOf}${attempt ? ", with what has been saved here since" : ""}.`),
+    outlook && ending(outlook),
+    outlook?.problem && banner("bad", sentence(outlook.problem)),
+    outlook?.warnings.map((warning) => banner("bad", sentence(warning))),
+    waiting && banner("warn", waiting),
+    attempt?.error && attempt.error !== status.store.error && banner("bad", sentence(attempt.error)),
+    error && !isStale && error !== outlook?.problem && banner("bad", sentence(error)),
+    outline && !outline.knows_line && banner("warn", "The run's lineage can't be read, so abandoned checkpoints may not show as such."),
   ];
-}
-
-let drawn;
-
-function showHistory(run) {
-  const width = document.getElementById("summary").clientWidth - 32;
-  // These are large, and change far less often than the ages do.
-  if (drawn?.checkpoints === run?.checkpoints && drawn?.width === width) return;
-  drawn = { checkpoints: run?.checkpoints, width };
-  const oldestFirst = [...(run?.checkpoints?.items ?? [])].reverse(), any = oldestFirst.length > 0;
-  show("timeline", any && timeline(oldestFirst, run.attempts, width));
-  show("metrics", any && metricCharts(oldestFirst));
-  show("checkpoints", any && checkpointTable(run.checkpoints));
 }
 
 export function showRun(state) {
   const { status, run } = state;
-  const attempt = run && jobHere(status, run.name);
-  const [behind, sentence] = holdUp(attempt, run?.job);
-  // A job that has not saved yet has left nothing in the store.
-  const isNew = attempt && run.error?.kind === "not_found";
-  const error = run?.error && !isNew && run.error.kind !== "offline" && run.error.message;
-  const summary = isNew ? {} : run?.summary;
-  show(
-    "summary",
-    !run ? welcome(state) : [
-      html("div", { class: "title" }, html("h3", {}, run.name), attempt?.connected_ranks.length > 0 && pill("good", "training")),
-      summary ? facts(status, summary, attempt, run.job) : !error && note("Loading…"),
-      sentence && banner("warn", sentence),
-      attempt?.error && attempt.error !== status.store.error && banner("bad", attempt.error),
-      summary?.latest?.health === "suspect" && banner("bad", `Step ${whole(summary.latest.step)} is suspect: ${summary.latest.findings.join("; ")}.`),
-      summary?.last_job?.error && banner("bad", `Its last job crashed with ${summary.last_job.error}`),
-      error && banner("bad", error),
-      summary?.stale && banner("warn", "The store does not answer, so this is from its last listing."),
-    ],
-  );
+  const [behind, waiting] = holdUp(run && jobHere(status, run.name), run?.job);
+  show("summary", run ? summary(state, waiting) : welcome(state));
   show("ranks", run?.job && rankTable(status, run.job, behind));
-  showHistory(run);
+  const hasAny = run?.history.checkpoints.length > 0;
+  for (const id of ["timeline", "metrics", "checkpoints"]) byId(id).hidden = !hasAny;
+  if (hasAny) {
+    showTimeline(run.history);
+    showTable(run.history, showMetrics(run.history));
+  }
 }

@@ -1,36 +1,49 @@
-// The list of runs.
+// The list of runs, in the sidecar's order: those that are training, then those in trouble.
 
-import { html, note, pill, show } from "./dom.js";
-import { since, whole } from "./words.js";
+import { acting, button, byId, html, note, pill, show } from "./dom.js";
+import { count, since, whole } from "./words.js";
 
-export const jobHere = (status, name) =>
-  status.attempts.filter((attempt) => attempt.run === name).sort((a, b) => (a.id < b.id ? 1 : -1))[0];
+const TONES = { training: "good", crashed: "bad", vanished: "bad", silent: "warn", stopped: "muted", closed: "muted" };
 
-function entry(status, run, selected) {
-  const durable = run.latest_durable;
-  const age = durable?.saved_at ? `, ${since(status, durable.saved_at)} ago` : "";
-  const line = run.problem ? "can't be read" : durable ? `step ${whole(durable.step)}${age}` : "nothing durable yet";
+export const jobHere = (status, name) => status.attempts.find((attempt) => attempt.run === name && attempt.outlook);
+
+// The status is asked for most often, and then the open run.
+export function outlookOf({ status, run, runs }, name) {
+  const open = run?.name === name ? run.history.view?.outlook : null;
+  const listed = run?.name === name && run.error?.kind === "not_found" ? null : runs?.runs.find((other) => other.run === name);
+  return jobHere(status, name)?.outlook ?? open ?? listed;
+}
+
+export const badges = ({ state, resume, problem }) => [
+  state in TONES && pill(TONES[state], state),
+  resume?.health === "suspect" && pill("bad", "suspect"),
+  problem && pill("bad", "damaged"),
+];
+
+function entry(status, outlook, isOpen) {
+  const { run, resume, problem, job, state } = outlook;
+  const age = resume?.saved_at ? `, ${since(status, resume.saved_at)} ago` : "";
+  const link = { href: `#${new URLSearchParams({ run })}`, "aria-current": isOpen && "page", ...acting("open-run", run) };
   return html(
     "li", {},
     html(
-      "a", { href: `#${new URLSearchParams({ run: run.name })}`, "aria-current": selected && "page" },
-      html("b", {}, run.name),
-      jobHere(status, run.name)?.connected_ranks.length > 0 && pill("good", "training"),
-      html("small", { class: run.problem ? "bad" : "muted" }, line),
+      "a", link, html("b", {}, run), badges(outlook),
+      html("small", { class: "muted" }, resume ? `step ${whole(resume.step)}${age}` : problem ? "can't be restored" : "nothing saved yet"),
+      state === "crashed" && html("small", { class: "bad clipped" }, job.error),
     ),
   );
 }
 
-export function showRuns({ status, runs, runsError, run: open }, filter) {
-  // The open run's own facts are the fresher ones.
-  const entries = runs?.items.map((run) =>
-    run.name === open?.name ? entry(status, (!open.error && open.summary) || run, true) : entry(status, run, false),
-  );
+export function showRuns(state, filter) {
+  const { status, runs, runsError, run: open } = state;
+  const listed = (runs?.runs ?? []).map(({ run }) => outlookOf(state, run)).filter(Boolean);
+  byId("run-count").textContent = runs ? `(${whole(runs.total)})` : "";
   show(
     "runs",
-    html("ul", {}, entries),
-    runsError && html("p", { class: "bad" }, runs ? "This list may be out of date." : "The runs can't be listed."),
-    !runsError && !entries?.length && note(!runs ? "Loading…" : filter ? "No run has that in its name." : "None yet."),
-    runs?.more && html("button", { id: "more-runs" }, "Show more"),
+    (runsError || runs?.stale) && html("p", { class: "warn" }, runs ? "This is the last known list." : "The runs can't be listed."),
+    html("ul", {}, listed.map((outlook) => entry(status, outlook, outlook.run === open?.name))),
+    runs?.unread > 0 && note(`Still reading ${count(runs.unread, "run")}.`),
+    !runsError && !runs?.total && note(!runs ? "Loading…" : filter ? "No run has that in its name." : "None yet."),
+    runs?.total > runs?.runs.length + runs?.unread && button("more-runs", "", "", "Show more"),
   );
 }

@@ -1,7 +1,8 @@
 // The top of the page: this sidecar, and what its loss would cost.
 
-import { banner, fact, html, note, pill, show, svg } from "./dom.js";
-import { count, duration, moment, since, size } from "./words.js";
+import { hasToken } from "./api.js";
+import { banner, button, fact, html, note, pill, show, svg } from "./dom.js";
+import { count, duration, moment, sentence, since, size } from "./words.js";
 
 function risk({ at_risk, queue }) {
   if (!at_risk.checkpoints) return fact("risk", "Only in memory", "Nothing", "good", note("Every buffered checkpoint is durable."));
@@ -32,24 +33,27 @@ function flushes(store, rates) {
   );
 }
 
-function health(status) {
+function health(status, isLate) {
   const { healthy, failing_since, last_error, last_error_at } = status.store;
   const last = last_error && `Last error, ${since(status, last_error_at)} ago`;
+  const [verdict, tone] = !healthy ? [`Failing for ${since(status, failing_since)}`, "bad"] : isLate ? ["Not answering", "warn"] : ["Healthy", "good"];
   return fact(
-    "store", "Store", healthy ? "Healthy" : `Failing for ${since(status, failing_since)}`, healthy ? "good" : "bad",
-    last ? html("details", { class: "muted" }, html("summary", {}, last), last_error) : note(healthy && "No errors."),
+    "store", "Store", verdict, tone,
+    last ? html("details", { class: "muted" }, html("summary", {}, last), last_error) : note(tone === "good" && "No errors."),
   );
 }
 
-export function showSidecar({ status, offline, locked, rates }) {
+export function showSidecar({ status, access, offline, locked, rates, runs, runsError }) {
   const shown = locked ? null : status;
   document.title = shown ? `ckptd on ${shown.host}` : "ckptd";
   show(
     "identity",
     shown && [
       html("code", {}, shown.store.url),
-      html("span", { class: "muted" }, `${shown.store_only ? "store only" : shown.host}, version ${shown.version}`),
+      html("span", { class: "muted grows" }, `${shown.store_only ? "store only" : shown.host}, version ${shown.version}`),
       offline ? pill("bad", "offline") : pill(shown.state === "serving" ? "good" : "warn", shown.state),
+      hasToken() && access?.read_only && pill("muted", "read-only"),
+      hasToken() && button("sign-out", "", "link", "Sign out"),
     ],
   );
   show(
@@ -57,9 +61,9 @@ export function showSidecar({ status, offline, locked, rates }) {
     offline && banner("bad", `The sidecar can't be reached. ${offline.message} `, shown && `This page is as of ${moment(shown.time)}. `, "Trying again."),
     shown?.store.error && banner("bad", `The store is failing: ${shown.store.error}`),
     shown?.state === "draining" && banner("warn", "This sidecar was told to stop. It is flushing what it holds, newest first."),
-    shown?.warnings.map((warning) => banner("warn", warning)),
+    shown?.warnings.map((warning) => banner("warn", sentence(warning))),
   );
   if (!shown) return;
   const own = shown.store_only ? [] : [risk(shown), buffer(shown.buffer), flushes(shown.store, rates)];
-  show("tiles", [...own, health(shown)].map((tile) => html("div", { class: "card" }, tile)));
+  show("tiles", [...own, health(shown, runs?.stale || runsError?.kind === "unavailable")].map((tile) => html("div", { class: "card" }, tile)));
 }

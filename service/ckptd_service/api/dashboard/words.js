@@ -1,14 +1,20 @@
-// Numbers as people read them.
+// Numbers, times and names as people read them.
 
 export const whole = (number) => number.toLocaleString("en-US");
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 
-// Metrics that are not finite arrive as strings.
+// Only a fraction is ever rounded. Metrics that are not finite arrive as strings.
 export function metric(value) {
   if (typeof value !== "number") return value;
-  const isLong = value !== 0 && (Math.abs(value) < 0.01 || Math.abs(value) >= 1e6);
-  return isLong ? Number(value.toPrecision(3)).toExponential() : String(Number(value.toPrecision(4)));
+  if (Math.abs(value) >= 1e21 || (value !== 0 && Math.abs(value) < 1e-3)) return Number(value.toPrecision(5)).toExponential();
+  return value.toLocaleString("en-US", Math.abs(value) >= 1e4 ? { maximumFractionDigits: 1 } : { maximumSignificantDigits: 5 });
 }
+
+// For an axis, which has little room.
+export const rough = (value) => (Math.abs(value) >= 1e7 ? value.toExponential(2) : metric(Math.abs(value) >= 1e3 ? Math.round(value) : Number(value.toPrecision(3))));
+
+export const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1);
 
 export function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(1, bytes)) / 10));

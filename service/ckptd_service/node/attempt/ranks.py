@@ -52,6 +52,11 @@ class LocalRanks:
         return {watcher.rank for watcher in self.watchers}
 
     @property
+    def largest_shard(self) -> int:
+        """Of the ranks' newest saves."""
+        return max((rank.nbytes for rank in self.known.values()), default=0)
+
+    @property
     def have_died(self) -> bool:
         """Whether all have gone, and not all of them by closing."""
         return not self.watchers and any(self.reached.get(rank) != LEFT for rank in self.known)

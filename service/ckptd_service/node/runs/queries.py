@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from ckptd_proto import places
 from ckptd_proto.names import step_of
 
 from ...core.models import Checkpoint, Problem
@@ -15,9 +16,12 @@ from ...repository.catalog import Listing
 from ...repository.history import History, Unflushed
 from ..attempt.runner import AttemptRunner
 from ..node import Node
+from ..runtime.pools import Pool
 
 # Dashboards must leave most of the pool for records to the flushes.
-_LOOKS_AT_ONCE = 4
+LOOKS_AT_ONCE = 4
+# So many runs that dashboards have shown keep their last listing, beside those that are saved here.
+_SHOWN_KEPT = 16
 
 T = TypeVar("T")
 
@@ -31,9 +35,11 @@ def _as_it_stands(attempt: AttemptRunner, checkpoint: Checkpoint) -> Checkpoint:
 class Runs:
     def __init__(self, node: Node) -> None:
         self._node = node
-        # For an outage: the last listing of each run that is saved here, and when it was begun.
+        # For an outage: the last listing of each run that is saved here or on a dashboard, and when it was begun.
         self._last_listings: dict[str, tuple[float, Listing]] = {}
-        self._looks = asyncio.Semaphore(_LOOKS_AT_ONCE)
+        self._looks = asyncio.Semaphore(LOOKS_AT_ONCE)
+        self._shown: list[str] = []
+        self._has_had_folder = False
         # Listings that outlasted their caller's patience. No more are started until they end.
         self._overdue: dict[str, asyncio.Task[Any]] = {}
         self.read_trouble: tuple[StoreError, float] | None = None
@@ -47,16 +53,33 @@ class Runs:
         self.read_trouble = None
         return result
 
+    def _checking_folder(self, work: Callable[[], T]) -> T:
+        """To a job, a store's folder that has gone is a new store. To whoever watches, it is news."""
+        url = self._node.settings.store
+        if not places.is_missing_folder(url):
+            self._has_had_folder = True
+        elif self._has_had_folder or self._node.meter.uploaded_bytes:
+            remedy = "Put it back or mount it again. Until then, a job that starts would begin from nothing."
+            raise StoreError(f"the store's folder {url} is gone.", "unreachable", remedy=remedy)
+        return work()
+
     async def probe(self) -> None:
         """Raises `StoreError` unless the store answers."""
-        await self.ask_store(lambda: self._node.catalog.store.list(".probe/"))
+        await self.ask_store(lambda: self._checking_folder(lambda: self._node.catalog.store.list(".probe/")))
 
-    async def _list(self, run: str) -> Listing:
-        began = time.monotonic()
-        listing = await self.ask_store(lambda: self._node.catalog.listing(run))
+    async def folders(self) -> list[str]:
+        """The names in the store that may be runs. It does not wait long."""
+        work = functools.partial(self._checking_folder, self._node.catalog.folders)
+        return await self._within(self._node.settings.waits.dashboard, "/folders", lambda: self.ask_store(work))
+
+    async def _list(self, run: str, *, checks_folder: bool = False) -> Listing:
+        began, work = time.monotonic(), functools.partial(self._node.catalog.listing, run)
+        listing = await self.ask_store(functools.partial(self._checking_folder, work) if checks_folder else work)
         if run not in self._last_listings or self._last_listings[run][0] < began:
             self._last_listings[run] = began, listing
-        self._last_listings = {name: last for name, last in self._last_listings.items() if self._node.of_run(name)}
+        self._last_listings = {
+            name: last for name, last in self._last_listings.items() if name in self._shown or self._node.of_run(name)
+        }
         return listing
 
     def _is_live(self, run: str) -> bool:
@@ -82,24 +105,57 @@ class Runs:
             task.add_done_callback(lambda _: self._overdue.pop(subject, None))
         raise StoreError(f"{self._node.settings.store} did not answer within {patience:.0f} s.", "unreachable")
 
+    def pool(self, stale: StoreError | None) -> Pool:
+        """In an outage, the pool for records may be full of calls to a store that hangs."""
+        return self._node.pools.cpu if stale else self._node.pools.records
+
+    async def _ask(
+        self,
+        run: str,
+        question: Callable[[History], T],
+        listing: Listing,
+        unflushed: Unflushed,
+        stale: StoreError | None,
+    ) -> T:
+        return await self.pool(stale).run(lambda: question(History(self._node.catalog, run, listing, unflushed, stale)))
+
+    async def _read_or_recall(
+        self, run: str, question: Callable[[History], T], patience: float, *, checks_folder: bool = False
+    ) -> T:
+        unflushed, stale = self._unflushed(run), None
+        try:
+            listing = await self._within(patience, run, lambda: self._list(run, checks_folder=checks_folder))
+        except StoreError as error:
+            if not (run in self._last_listings or unflushed.attempts):
+                raise
+            listing, stale = self._last_listings.get(run, (0.0, Listing()))[1], error
+        return await self._ask(run, question, listing, unflushed, stale)
+
     async def read(self, run: str, question: Callable[[History], T], *, patience: float | None = None) -> T:
         """Ask about a run. With `patience`, one that is being saved here is described even in an outage."""
-        unflushed, stale = self._unflushed(run), None
-        if patience is None or not self._is_live(run):
-            listing = await self._list(run)
-        else:
-            try:
-                listing = await self._within(patience, run, lambda: self._list(run))
-            except StoreError as error:
-                listing, stale = self._last_listings.get(run, (0.0, Listing()))[1], error
-        # The pool for records may be full of calls to a store that hangs.
-        pool = self._node.pools.cpu if stale else self._node.pools.records
-        return await pool.run(lambda: question(History(self._node.catalog, run, listing, unflushed, stale)))
+        if patience is not None and self._is_live(run):
+            return await self._read_or_recall(run, question, patience)
+        unflushed = self._unflushed(run)
+        return await self._ask(run, question, await self._list(run), unflushed, None)
 
     async def look(self, run: str, question: Callable[[History], T]) -> T:
-        """As `read`, for REST and the dashboard."""
+        """As `read`, for REST."""
         async with contextlib.nullcontext() if self._is_live(run) else self._looks:
             return await self.read(run, question, patience=self._node.settings.waits.dashboard)
+
+    async def look_or_recall(self, run: str, question: Callable[[History], T], *, keep: bool) -> T:
+        """As `look`, for callers that show when an answer is `stale`. With `keep`, any run may then be recalled."""
+        if keep:
+            self._shown = [*(name for name in self._shown[1 - _SHOWN_KEPT :] if name != run), run]
+        async with contextlib.nullcontext() if self._is_live(run) else self._looks:
+            return await self._read_or_recall(run, question, self._node.settings.waits.dashboard, checks_folder=True)
+
+    async def recall(self, run: str, question: Callable[[History], T]) -> T:
+        """Ask by the last listing, for the details of what `look_or_recall` has just shown."""
+        if run not in self._last_listings or run in self._overdue or self.read_trouble:
+            return await self.look_or_recall(run, question, keep=True)
+        async with self._looks:
+            return await self._ask(run, question, self._last_listings[run][1], self._unflushed(run), None)
 
     async def names(self, wanted: Callable[[str], bool], limit: int) -> list[str]:
         """The first runs whose names are `wanted`. In an outage, those that are being saved here."""

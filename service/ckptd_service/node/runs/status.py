@@ -6,12 +6,16 @@ import os
 import time
 from datetime import datetime, timezone
 
+from ckptd_proto import text
+
 from ... import host
+from ...buffer import sharing
 from ...buffer.budget import Use
 from ...core.models import (
     AtRisk,
     AttemptStatus,
     BufferStatus,
+    Checkpoint,
     Job,
     Owed,
     RankStatus,
@@ -23,6 +27,7 @@ from ...errors import NotFound, ServiceError
 from ..attempt.runner import AttemptRunner
 from ..node import Node
 from ..runtime.peer_protocol import JOB, Question
+from .outlook import Outlooks
 from .queries import Runs
 
 _memory_limit = functools.cache(host.memory_limit)
@@ -44,10 +49,13 @@ def _deserted(node: Node) -> set[AttemptRunner]:
     }
 
 
-def _attempt(attempt: AttemptRunner, deserted: bool) -> AttemptStatus:
+def _unfinished(attempt: AttemptRunner) -> tuple[Checkpoint, ...]:
+    return tuple(c for _, c in sorted(attempt.checkpoints.items()) if not (c.complete or c.superseded))
+
+
+def _attempt(attempt: AttemptRunner, deserted: bool, outlooks: Outlooks) -> AttemptStatus:
     fenced = attempt.fenced_by and f"fenced by attempt {attempt.fenced_by}"
-    durable = attempt.checkpoints.newest_durable
-    since = durable.saved_at.timestamp() if durable and durable.saved_at else attempt.ranks.first_seen
+    outlook = outlooks.of(attempt.run, attempt)
     return AttemptStatus(
         run=attempt.run,
         id=attempt.record.id,
@@ -55,14 +63,15 @@ def _attempt(attempt: AttemptRunner, deserted: bool) -> AttemptStatus:
         role="leader" if attempt.leading else "follower",
         connected_ranks=tuple(sorted(attempt.ranks.connected)),
         deserted=deserted,
-        durable_step=durable.step if durable else None,
-        unsaved_seconds=max(0.0, time.time() - since),
-        unfinished=tuple(c for _, c in sorted(attempt.checkpoints.items()) if not (c.complete or c.superseded)),
+        durable_step=outlook.durable.step if outlook.durable else None,
+        unsaved_seconds=outlook.unsaved_seconds or 0.0,
+        unfinished=_unfinished(attempt),
         error=attempt.trouble.message
         if attempt.trouble
         else attempt.silent_nodes or attempt.announcement.prune_error or fenced,
         findings=newest.findings if (newest := attempt.checkpoints.newest_complete) else (),
         followed_steps=attempt.leading.pruner.followed_steps if attempt.leading else (),
+        outlook=outlook if outlooks.job_here(attempt.run) is attempt else None,
     )
 
 
@@ -82,9 +91,28 @@ def _buffer(node: Node) -> BufferStatus:
     )
 
 
+def _silence(node: Node) -> tuple[str, float] | None:
+    """A store that hangs raises no error until the calls time out, which takes minutes."""
+    since = node.meter.silent_since
+    if since is None or time.time() - since < node.settings.waits.listing:
+        return None
+    return f"no call to {node.settings.store} has succeeded for {time.time() - since:.0f} s.", since
+
+
+def _crowding(node: Node) -> list[str]:
+    demands = {run: demand for run, demand in node.demands().items() if demand.total}
+    if len(demands) < 2 or (needed := sharing.together(demands)) <= node.buffer.size:
+        return []
+    return [
+        f"one checkpoint each of the runs {text.listing(sorted(map(repr, demands)))} takes {text.size(needed)}, and "
+        f"the buffer has {text.size(node.buffer.size)}. Their saves take turns, and wait for each other's flushes. "
+        f"Raise --buffer-size to {text.size(2.1 * needed)}."
+    ]
+
+
 def _store(node: Node, runs: Runs) -> StoreStatus:
     troubles = ((a.trouble.message, a.trouble.since) for a in node.attempts.values() if a.trouble)
-    trouble, last = next(troubles, runs.read_trouble), node.meter.last_error
+    trouble, last = next(troubles, runs.read_trouble or _silence(node)), node.meter.last_error
     return StoreStatus(
         url=node.settings.store,
         healthy=trouble is None,
@@ -111,12 +139,11 @@ def _transfers(node: Node) -> TransferStatus:
     )
 
 
-def status(node: Node, runs: Runs) -> SidecarStatus:
+def status(node: Node, runs: Runs, outlooks: Outlooks) -> SidecarStatus:
     owed = node.owed()
     oldest = min((c.saved_at.timestamp() for _, c in owed if c.saved_at), default=None)
     deserted = _deserted(node)
-    attempts = [_attempt(attempt, attempt in deserted) for attempt in node.attempts.values()]
-    owing = {(attempt.run, attempt.record.id) for attempt in node.attempts.values() if attempt.owed}
+    shown = [a for a in node.attempts.values() if a.ranks.watchers or a in deserted or a.owed or _unfinished(a)]
     return SidecarStatus(
         version=version(),
         host=node.peers.host,
@@ -134,10 +161,9 @@ def status(node: Node, runs: Runs) -> SidecarStatus:
             nbytes=sum(c.nbytes for _, c in owed),
             oldest_seconds=None if oldest is None else max(0.0, time.time() - oldest),
         ),
-        attempts=tuple(
-            a for a in attempts if a.connected_ranks or a.deserted or a.unfinished or (a.run, a.id) in owing
-        ),
-        warnings=(*node.warnings, *node.context.tasks.warnings),
+        attempts=tuple(_attempt(attempt, attempt in deserted, outlooks) for attempt in shown),
+        warnings=(*node.warnings, *_crowding(node), *node.context.tasks.warnings),
+        addresses=node.addresses,
     )
 
 

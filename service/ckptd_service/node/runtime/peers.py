@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,7 +36,7 @@ def addressee(node: str, store: str) -> str:
 
 class Peers:
     def __init__(self, settings: Settings) -> None:
-        self.host = socket.gethostname()
+        self.host = settings.node_name
         # The same after a restart in the same place, and different on two hosts of one name.
         self.node = f"{self.host}:{settings.buffer_dir}:{_boot_id()}"
         self.network = ""

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import math
 import time
+from collections import Counter
 
 from ckptd_proto import text
 from ckptd_proto.names import step_of
 
-from ...buffer import budget
+from ...buffer import budget, sharing
+from ...buffer.sharing import Demand
 from ...buffer.slot import Claim, Slot
 from ...errors import NoRoom, SlotGone
 from ..attempt.runner import AttemptRunner
@@ -26,18 +28,38 @@ class Reservations:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._buffer = node.buffer
+        # The run of each request for a slot that is under way, and when it came.
+        self._waiting: list[tuple[str, float]] = []
+
+    def _demands(self, attempt: AttemptRunner, size: int) -> dict[str, Demand]:
+        own = Demand(attempt.seats, budget.cost(max(size, attempt.ranks.largest_shard)))
+        return self._node.demands() | {attempt.run: own}
+
+    def _has_turn(self, demands: dict[str, Demand], run: str, id: str, since: float) -> bool:
+        """Jobs that do not fit in the buffer together take turns, a whole checkpoint at a time."""
+        if len(demands) == 1 or sharing.together(demands) <= self._buffer.size:
+            return True
+        slots, busy = self._buffer.slots.values(), Counter[str]()
+        if self._buffer.holding(run, id) or any(slot.claim and slot.claim.checkpoint == id for slot in slots):
+            return True
+        for slot in slots:
+            busy[slot.owner[0]] += slot.cost * (self._node.use(slot) is budget.Use.BUSY)
+        ahead = {other for other, began in self._waiting if began < since}
+        return sharing.may_begin(demands, run, busy, ahead, self._buffer.size)
 
     async def prepare(self, writer: Writer, size: int, growth: int) -> list[Slot]:
         """Allocate the slots that a rank's first saves will use, as far as there is room."""
         self._buffer.check_fits(size, writer.attempt.seats)
         self._node.engine.workers.expect((size + growth) * writer.attempt.seats)
-        share = self._node.share(writer.attempt)
+        run = writer.attempt.run
+        share = sharing.share(self._demands(writer.attempt, size + growth), run, self._buffer.size)
         size = max(size, min(size + growth, budget.largest(share)))
         slots = []
         with contextlib.ExitStack() as pins:
-            # What a restore may be about to read stays where it is.
+            # What a restore may be about to read stays where it is. What a finished job has left makes way.
             for slot in self._buffer.slots.values():
-                if self._node.use(slot) is budget.Use.CACHE:
+                is_wanted = slot.owner[0] == run or self._node.is_present(slot.owner)
+                if is_wanted and self._node.use(slot) is budget.Use.CACHE:
                     pins.enter_context(slot.pinned())
             for _ in range(_WARM_SLOTS):
                 take = functools.partial(
@@ -81,8 +103,12 @@ class Reservations:
 
         async def try_once() -> Slot | None:
             node.tidy()
-            return await self._buffer.take((attempt.run, rank), size, extra, node.share(attempt), node.use, numa_node)
+            if not self._has_turn(demands := self._demands(attempt, size), attempt.run, id, began):
+                return None
+            share = sharing.share(demands, attempt.run, self._buffer.size)
+            return await self._buffer.take((attempt.run, rank), size, extra, share, node.use, numa_node)
 
+        self._waiting.append((attempt.run, began))
         try:
             while True:
                 if slot := await despite_passing_errors(node.context, try_once, began + patience - time.monotonic()):
@@ -100,6 +126,7 @@ class Reservations:
                 await node.context.room.wait(_LOOK_AGAIN)
                 attempt.check_not_fenced()
         finally:
+            self._waiting.remove((attempt.run, began))
             if starved:
                 attempt.ranks.starved -= 1
                 attempt.report()

@@ -17,7 +17,7 @@ from ckptd_proto import wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 from support.cluster import Ranks, as_user, restore
-from support.processes import certificate, cli, cli_json, eventually
+from support.processes import Dashboard, certificate, cli, cli_json, eventually
 from support.states import assert_same, weights
 
 TOKEN = {"CKPTD_TOKEN": "a-long-secret-token"}
@@ -41,6 +41,55 @@ def test_every_route_but_the_probes_and_the_dashboards_files_needs_the_token(ser
             *("/healthz", "/readyz", "/"),
             *(f"/{file}" for file in files),
         }
+
+
+READ_TOKEN = {"CKPTD_READ_TOKEN": "one-that-only-looks"}
+LOOKING = {"Authorization": "Bearer one-that-only-looks"}
+
+
+def test_the_read_only_token_opens_every_route_that_reads_and_no_other(serve, monkeypatch):
+    sidecar = serve(env=TOKEN | READ_TOKEN)
+    monkeypatch.setenv("CKPTD_TOKEN", TOKEN["CKPTD_TOKEN"])
+    sidecar.client().save(1, weights(1), tags=["kept"]).wait()
+    monkeypatch.delenv("CKPTD_TOKEN")
+    before = sidecar.get("/v1/runs/run/checkpoints")
+    codes = {
+        (method, path): sidecar.request(
+            method,
+            path.format(run="run", ref="latest", name="kept"),
+            headers=LOOKING,
+            json=None if method == "get" else {"ref": 1, "health": "suspect"},
+        ).status_code
+        for path, methods in sidecar.get("/openapi.json")["paths"].items()
+        for method in methods
+    }
+    assert {(method, code) for (method, _), code in codes.items()} == {
+        ("get", 200),
+        *((method, 403) for method in ("put", "post", "delete")),
+    }
+    assert sidecar.get("/v1/runs/run/checkpoints") == before
+    assert sidecar.request("GET", "/dashboard/runs").status_code == 401
+
+    assert cli_json("status", "--address", sidecar.address, env=READ_TOKEN)["state"] == "serving"
+    refused = set()
+    with wire.channel(sidecar.address) as channel:
+        for name in (methods := pb.DESCRIPTOR.services_by_name["Sidecar"].methods_by_name):
+            call = channel.stream_stream(f"/{methods[name].containing_service.full_name}/{name}")
+            try:
+                list(call(iter([b""]), metadata=wire.credentials(READ_TOKEN["CKPTD_READ_TOKEN"]), timeout=60))
+            except grpc.RpcError as error:
+                refused |= {name} if "read-only token" in error.details() else set()
+    assert set(methods) - refused == {"Status"}
+
+
+def test_a_dashboard_may_have_only_the_read_only_token(cleanup, tmp_path):
+    dashboard = cleanup.enter_context(contextlib.closing(Dashboard(tmp_path, env=READ_TOKEN))).start()
+    assert "Set CKPTD_READ_TOKEN" in dashboard.request("GET", "/v1/runs").json()["message"]
+    assert dashboard.request("GET", "/v1/runs", headers=LOOKING | {"Host": "ckptd.example"}).json() == []
+    assert dashboard.request("POST", "/v1/flush", headers=LOOKING).json()["error"] == "read_only"
+    same = {"CKPTD_TOKEN": READ_TOKEN["CKPTD_READ_TOKEN"]}
+    assert "would allow everything" in cli("dashboard", env=READ_TOKEN | same).stderr
+    assert "Set CKPTD_TOKEN" in cli("serve", "--listen", "0.0.0.0:1", env=READ_TOKEN).stderr
 
 
 def test_without_a_token_only_local_programs_and_its_own_page_are_answered(shared_sidecar):

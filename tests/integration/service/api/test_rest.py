@@ -4,7 +4,6 @@ import subprocess
 
 import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import ckptd
 from support.processes import BIN, eventually, flip, need, output_of
@@ -102,20 +101,15 @@ def test_paging_and_filters(serve):
     assert listed("/e/attempts?limit=1", "parent") == ([[None], [ckpt.get(5).id]], "2")
 
 
-def samples(sidecar):
-    families = text_string_to_metric_families(sidecar.request("GET", "/metrics").text)
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
-
-
 def test_metrics_follow_an_outage_and_a_failure(serve_s3, proxy):
     sidecar, name = serve_s3(), 'a "run" {x}'
     ckpt = sidecar.client(name)
-    before = samples(sidecar)
+    before = sidecar.metrics()
     ckpt.save(1, weights(1)).wait()
     outage = proxy.outage()
     save = ckpt.save(2, weights(2))
-    eventually(lambda: samples(sidecar)["ckptd_store_healthy",] == 0)
-    during = samples(sidecar)
+    eventually(lambda: sidecar.metrics()["ckptd_store_healthy",] == 0)
+    during = sidecar.metrics()
     assert (during["ckptd_at_risk_checkpoints",], during["ckptd_run_durable_step", name]) == (1, 1)
     assert during["ckptd_store_requests_total", "put", "error"] > 0
     assert during["ckptd_buffer_busy_bytes",] > 2**20 < during["ckptd_store_bytes_total", "written"]
@@ -128,8 +122,8 @@ def test_metrics_follow_an_outage_and_a_failure(serve_s3, proxy):
         save.wait()
     ckpt.save(3, weights(3))
     ckpt.close()
-    eventually(lambda: samples(sidecar).keys() == before.keys())
-    after = samples(sidecar)
+    eventually(lambda: sidecar.metrics().keys() == before.keys())
+    after = sidecar.metrics()
     assert [after["ckptd_checkpoints_total", outcome] for outcome in ("durable", "failed")] == [2, 1]
     assert after["ckptd_buffer_busy_bytes",] == 0
 

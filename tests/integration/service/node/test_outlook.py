@@ -1,0 +1,169 @@
+"""REST, `ckptd status` and the metrics agree on what is at risk, and with a restore on where a job would resume."""
+
+import contextlib
+import math
+import shutil
+import time
+
+import pytest
+
+import ckptd
+from support import forge
+from support.cluster import Ranks, restore
+from support.processes import Dashboard, cli, cli_json, eventually, flip
+from support.states import weights
+
+
+def outlook(sidecar, run="run"):
+    return sidecar.get(f"/v1/runs/{run}/outlook")
+
+
+def steps(found):
+    return [found[name] and found[name]["step"] for name in ("resume", "durable")]
+
+
+def unsaved_everywhere(sidecar):
+    (attempt,) = cli_json("status", "--address", sidecar.address)["attempts"]
+    in_metrics = sidecar.metrics()["ckptd_run_unsaved_seconds", "run"]
+    return [attempt["unsaved_seconds"], in_metrics, outlook(sidecar)["unsaved_seconds"]]
+
+
+@pytest.fixture
+def saved(serve):
+    """A sidecar whose run has steps 1 to 3."""
+    sidecar = serve()
+    with sidecar.client() as ckpt:
+        for step in (1, 2, 3):
+            ckpt.save(step, weights(step))
+    return sidecar
+
+
+def test_the_time_that_a_job_was_stopped_is_not_at_risk(saved):
+    saved.kill(wipe=True)
+    forge.backdate(saved.run_folder("run"), 18 * 60)
+    began = time.time()
+    saved.start().client().restore(weights(0))
+    eventually(lambda: saved.get("/v1/status")["attempts"])
+    assert saved.metrics()["ckptd_run_durable_step", "run"] == 3
+    figures = unsaved_everywhere(saved)
+    assert 0 < figures[0] <= figures[1] <= figures[2] <= time.time() - began
+    assert "a restart would resume from step 3" in cli("status", "--address", saved.address).stdout
+
+
+def test_a_restarted_sidecar_still_knows_what_is_at_risk(serve):
+    sidecar = serve()
+    ckpt = sidecar.client()
+    for step in (1, 2):
+        ckpt.save(step, weights(step)).wait()
+    eventually(lambda: list(sidecar.run_folder("run").glob("jobs/*")))
+    sidecar.kill(wipe=True)
+    forge.backdate(sidecar.run_folder("run"), 50 * 60)
+    sidecar.start()
+    eventually(lambda: sidecar.metrics().get(("ckptd_run_durable_step", "run")) == 2)
+    assert all(figure > 50 * 60 for figure in unsaved_everywhere(sidecar))
+
+
+@pytest.mark.parametrize("harm", [flip, lambda path: path.unlink()], ids=["flipped", "removed"])
+@pytest.mark.parametrize("in_memory", [True, False], ids=["in memory", "only stored"])
+def test_after_damage_it_names_what_a_restore_then_gives(saved, serve, harm, in_memory):
+    sidecar = saved if in_memory else saved.restart(wipe=True)
+    assert steps(outlook(sidecar)) == [3, 3]
+    harm(max(sidecar.run_folder("run").glob("commits/*")))
+    found = outlook(sidecar)
+    assert found["problem"].startswith("Step 3 is damaged, so a restore from the store would give step 2")
+    assert steps(found) == [node.client().read(weights(0)).step for node in (sidecar, serve())]
+
+
+def test_when_every_commit_is_damaged_a_restore_would_fail(saved):
+    saved.restart(wipe=True)
+    for commit in saved.run_folder("run").glob("commits/*"):
+        flip(commit)
+    found = outlook(saved)
+    assert steps(found) == [None, None]
+    assert "would fail" in found["problem"]
+    with pytest.raises(ckptd.Corrupt):
+        saved.client().restore(weights(0))
+
+
+def test_a_run_that_is_removed_under_its_job(serve):
+    sidecar = serve()
+    sidecar.client().save(1, weights(1)).wait()
+    eventually(lambda: list(sidecar.run_folder("run").glob("jobs/*")))
+    sidecar.run_folder("run").rename(sidecar.run_folder(".elsewhere"))
+    assert "The run is no longer in" in " ".join(cli("status", "--address", sidecar.address).stdout.split())
+    assert steps(outlook(sidecar)) == [None, None]
+    metrics = sidecar.metrics()
+    assert (metrics["ckptd_run_failing", "run"], ("ckptd_run_durable_step", "run") in metrics) == (1, False)
+
+
+def test_a_store_whose_folder_is_renamed_is_not_healthy_until_it_is_back(saved, tmp_path):
+    shutil.move(saved.store, tmp_path / "moved")
+    assert saved.request("GET", "/dashboard/runs").status_code == 503
+    assert "folder" in saved.get("/v1/status")["store"]["error"]
+    shutil.move(tmp_path / "moved", saved.store)
+    eventually(lambda: saved.get("/v1/status")["store"]["healthy"])
+
+
+def test_a_store_that_hangs_is_not_healthy(serve_s3, proxy):
+    sidecar = serve_s3("--waits", "listing=200ms")
+    ckpt = sidecar.client()
+    ckpt.save(1, weights(1)).wait()
+    hang = proxy.hold("")
+    ckpt.save(2, weights(2)).wait("buffered")
+    eventually(lambda: sidecar.metrics()["ckptd_store_healthy",] == 0)
+    (attempt,) = sidecar.get("/v1/status")["attempts"]
+    assert (steps(attempt["outlook"]), attempt["outlook"]["unsaved_steps"]) == ([2, 1], 1)
+    hang.lift()
+    eventually(lambda: sidecar.metrics()["ckptd_store_healthy",] == 1)
+
+
+def test_every_node_of_a_job_says_the_same_also_after_a_restart(serve_s3, proxy, cleanup):
+    nodes = [serve_s3() for _ in range(2)]
+    with contextlib.closing(Ranks(nodes, replicas=1)) as ranks:
+        ranks.reach(1)
+        hold = proxy.hold()
+        ranks.reach(2, "buffered")
+        for node in nodes:
+            eventually(lambda node=node: outlook(node)["replicated"])
+            assert (steps(outlook(node)), outlook(node)["state"]) == ([2, 1], "training")
+    eventually(lambda: outlook(nodes[0])["state"] == "vanished")
+    ranks = cleanup.enter_context(contextlib.closing(Ranks(nodes, replicas=1)))
+    assert ranks(restore) == [(2, "memory")] * 2
+    eventually(lambda: [steps(outlook(node)) for node in nodes] == [[2, 1]] * 2)
+    hold.lift()
+    eventually(lambda: [steps(outlook(node)) for node in nodes] == [[2, 2]] * 2)
+
+
+def test_runs_that_need_a_look_come_first_wherever_their_names_sort(serve, cleanup):
+    sidecar = serve()
+    with sidecar.client("suspect") as ckpt:
+        ckpt.save(1, {"weight": weights(1)["w"] * math.nan})
+    with contextlib.suppress(KeyError), sidecar.client("zz-crashed") as ckpt:
+        ckpt.save(1, {})
+        raise KeyError("labels")
+    for number in range(5):
+        with sidecar.client(f"done-{number}") as ckpt:
+            ckpt.save(1, {})
+    sidecar.client("zzz-training").save(1, {}).wait()
+    eventually(lambda: list(sidecar.run_folder("zzz-training").glob("jobs/*")))
+    sidecar.run_folder("no-run").mkdir()
+    for server in (sidecar, cleanup.enter_context(contextlib.closing(Dashboard(sidecar.store))).start()):
+        eventually(lambda server=server: not server.get("/dashboard/runs")["unread"])
+        listed = server.get("/dashboard/runs?limit=4")
+        assert [(run["run"], run["state"]) for run in listed["runs"]] == [
+            ("zzz-training", "training"),
+            ("zz-crashed", "crashed"),
+            ("suspect", "closed"),
+            ("done-4", "closed"),
+        ]
+        assert (listed["total"], listed["runs"][1]["job"]["error"]) == (8, "KeyError: 'labels'")
+
+
+def test_a_job_that_was_never_seen_to_end_does_not_train_for_ever(serve, cleanup):
+    sidecar = serve()
+    with contextlib.closing(Ranks([sidecar])) as ranks:
+        ranks.reach(1)
+        eventually(lambda: list(sidecar.run_folder("run").glob("jobs/*")))
+        sidecar.kill()
+    forge.backdate(sidecar.run_folder("run"), 3 * 3600)
+    assert outlook(cleanup.enter_context(contextlib.closing(Dashboard(sidecar.store))).start())["state"] == "silent"
