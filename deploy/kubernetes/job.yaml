@@ -8,15 +8,21 @@ spec:
   # Keep these two and --nnodes alike.
   completions: 2
   parallelism: 2
-  # One rank's crash restarts the trainer in every pod, and each restart counts.
-  backoffLimit: 100
+  # For each pod, so that it holds for any number of nodes. A pod that runs out of these fails the Job.
+  backoffLimitPerIndex: 3
+  maxFailedIndexes: 0
+  # A new pod starts only once the old one's sidecar has flushed, or it could restore an older checkpoint.
+  podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      # A preemption or an eviction does not count.
+      - {action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}
   template:
     metadata:
       labels: {app.kubernetes.io/name: train}
     spec:
       subdomain: train
-      # A trainer that crashes is restarted in the same pod, and resumes from the sidecar's memory.
-      restartPolicy: OnFailure
+      restartPolicy: Never
       # The trainer has the first 30 s for its last save. The sidecar's SIGTERM comes only after it has exited.
       terminationGracePeriodSeconds: 340
       securityContext:
@@ -84,17 +90,20 @@ spec:
       containers:
         - name: trainer
           image: trainer
+          # A trainer that crashes starts again in the same pod, and resumes from the sidecar's memory.
+          # It is a loop, as a limit for each pod rules out `restartPolicy: OnFailure`.
           command:
-            - torchrun
-            - --nnodes=2
-            - --nproc-per-node=auto
-            - --node-rank=$(NODE_RANK)
-            - --master-addr=train-0.train
-            - train.py
+            - sh
+            - -c
+            - |
+              trap 'kill -TERM $!; wait $!; exit $?' TERM
+              for try in `seq 10`; do
+                torchrun --nnodes=2 --nproc-per-node=auto --node-rank="$JOB_COMPLETION_INDEX" \
+                  --master-addr=train-0.train train.py &
+                wait $! && exit
+              done
+              exit 1
           env:
-            - name: NODE_RANK
-              valueFrom:
-                fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
             - name: CKPTD_ADDRESS
               value: unix:/run/ckptd/buffer/grpc.sock
             - name: CKPTD_TOKEN

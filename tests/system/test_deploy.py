@@ -1,24 +1,22 @@
 """The files under deploy/, checked by their own tools and, as far as one host allows, run."""
 
 import contextlib
-import ctypes
 import json
 import os
 import re
 import shutil
 import subprocess
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 import yaml
 
 import ckptd
 from ckptd_service import config, host
-from support.cluster import Namespace, Network, as_user
+from support.cluster import Namespace, Network, Remote, as_user
+from support.kubernetes import is_valid, of_kind, probe
 from support.processes import BIN, ROOT, cli, eventually, need, output_of
 from support.s3 import S3Server
 from support.states import assert_same, weights
@@ -32,55 +30,56 @@ def manifests():
     return output_of(need("kustomize"), "build", DEPLOY / "kubernetes")
 
 
-def of_kind(manifests, kind):
-    return next(document for document in yaml.safe_load_all(manifests) if document["kind"] == kind)
-
-
 def test_the_manifests_pass_their_schema(manifests, tmp_path):
-    def is_valid(text):
-        (tmp_path / "all.yaml").write_text(text)
-        command = [BIN / "kubernetes-validate", "--strict", tmp_path / "all.yaml"]
-        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+    assert is_valid(manifests, tmp_path)
+    assert not is_valid(manifests.replace("startupProbe", "startProbe"), tmp_path)
 
-    assert is_valid(manifests)
-    assert not is_valid(manifests.replace("startupProbe", "startProbe"))
+
+def test_the_job_waits_for_a_drain_and_counts_failures_for_each_pod(manifests):
+    job = of_kind(manifests, "Job")["spec"]
+    assert (job["podReplacementPolicy"], "backoffLimit" in job) == ("Failed", False)
+    # Kubernetes takes a limit for each index only with these two.
+    assert job["backoffLimitPerIndex"] > 0
+    assert (job["completionMode"], job["template"]["spec"]["restartPolicy"]) == ("Indexed", "Never")
+
+
+@pytest.mark.parametrize(
+    ("torchrun", "tries", "status"),
+    [
+        ('[ "$(wc -l < tries)" = 3 ]', 3, 0),
+        ("exit 5", 10, 1),
+        ("trap 'exit 7' TERM; kill -TERM $PPID; while :; do sleep 0.1; done", 1, 7),
+    ],
+    ids=["recovers", "gives up", "is stopped"],
+)
+def test_the_jobs_trainer_starts_again_in_its_pod(manifests, tmp_path, torchrun, tries, status):
+    (trainer,) = of_kind(manifests, "Job")["spec"]["template"]["spec"]["containers"]
+    (tmp_path / "torchrun").write_text(f'#!/bin/sh\necho "$3" >> tries\n{torchrun}\n')
+    (tmp_path / "torchrun").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "JOB_COMPLETION_INDEX": "1"}
+    assert subprocess.run(trainer["command"], cwd=tmp_path, env=env, check=False).returncode == status
+    assert (tmp_path / "tries").read_text().split() == ["--node-rank=1"] * tries
 
 
 @pytest.fixture
-def pod(cleanup, tmp_path):
-    """A network of its own with MinIO in it, so that a sidecar may listen on every address, and a memory volume."""
+def pod(cleanup):
+    """A network of its own, so that a sidecar may listen on every address, and a memory volume."""
     if not Network.is_possible():
         pytest.skip("needs network namespaces")
-    need("minio")
     pod = cleanup.enter_context(contextlib.closing(Namespace("127.0.0.1")))
-    for bucket in ("my-bucket", "checkpoints"):
-        (tmp_path / "minio" / bucket).mkdir(parents=True)
-    pod.s3 = cleanup.enter_context(contextlib.closing(S3Server("minio", tmp_path / "minio", pod)))
     pod.volume = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckptd-test-", dir="/dev/shm"))
     os.chmod(pod.volume, 0o777)
     return pod
 
 
 def start(pod, cleanup, args, variables):
-    """Only the volume's path and the store's endpoint differ from what a container would get."""
+    """Only the volume's path differs from what a container would get."""
     args = [arg.replace("/run/ckptd", pod.volume) for arg in args]
     env = os.environ | {name: value.replace("/run/ckptd", pod.volume) for name, value in variables.items()}
-    sidecar = subprocess.Popen([*pod.prefix, BIN / "ckptd", *args], env=env | pod.s3.env)
+    sidecar = subprocess.Popen([*pod.prefix, BIN / "ckptd", *args], env=env)
     cleanup.callback(sidecar.wait)
     cleanup.callback(sidecar.kill)
     return sidecar
-
-
-def probe(pod, port, path):
-    def get():
-        # It moves this thread alone.
-        with open(f"/proc/{pod.pid}/ns/net") as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-        with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}{path}", headers={"Host": "10.1.2.3"}).status_code
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(get).result()
 
 
 def save_and_restore(variables, transport):
@@ -92,7 +91,14 @@ def save_and_restore(variables, transport):
     assert_same(state, weights(1, 8))
 
 
-def test_the_jobs_sidecar_serves_its_trainer(manifests, pod, cleanup):
+def save_and_restore_remotely(me, variables):
+    save_and_restore(variables, "stream")
+
+
+def test_the_jobs_sidecar_serves_its_trainer(manifests, pod, cleanup, tmp_path):
+    need("minio")
+    (tmp_path / "minio" / "my-bucket").mkdir(parents=True)
+    s3 = cleanup.enter_context(contextlib.closing(S3Server("minio", tmp_path / "minio", pod)))
     spec = of_kind(manifests, "Job")["spec"]["template"]["spec"]
     (sidecar,), (trainer,) = spec["initContainers"], spec["containers"]
 
@@ -106,7 +112,7 @@ def test_the_jobs_sidecar_serves_its_trainer(manifests, pod, cleanup):
     assert needed <= config.parse_size(spec["volumes"][0]["emptyDir"]["sizeLimit"])
     assert config.parse_seconds(flags["--drain-timeout"]) + 30 < spec["terminationGracePeriodSeconds"]
 
-    process = start(pod, cleanup, sidecar["args"], variables(sidecar))
+    process = start(pod, cleanup, sidecar["args"], variables(sidecar) | s3.env)
     for kind in ("startupProbe", "readinessProbe", "livenessProbe"):
         eventually(lambda kind=kind: probe(pod, **sidecar[kind]["httpGet"]) == 200)
     assert probe(pod, of_kind(manifests, "Service")["spec"]["ports"][0]["port"], "/metrics") == 401
@@ -118,15 +124,29 @@ def test_the_jobs_sidecar_serves_its_trainer(manifests, pod, cleanup):
     assert process.wait(60) == 0
 
 
-def test_the_compose_files_sidecar_starts(pod, cleanup):
-    env = os.environ | {"CKPTD_TOKEN": SECRET, "MINIO_PASSWORD": "password"}
+@pytest.mark.slow
+def test_the_compose_files_sidecar_saves_to_its_store(pod, cleanup, tmp_path):
+    env = os.environ | {"CKPTD_TOKEN": SECRET, "S3_PASSWORD": "password"}
     resolved = yaml.safe_load(output_of(need("docker-compose"), "--file", DEPLOY / "compose.yaml", "config", env=env))
-    service = resolved["services"]["ckptd"]
-    start(pod, cleanup, ["serve"], service["environment"] | {"CKPTD_BUFFER_DIR": "/run/ckptd/buffer"})
+    service, s3 = (resolved["services"][name] for name in ("ckptd", "s3"))
+    args = [arg.replace("/data", str(tmp_path)) for arg in s3["command"]]
+    args += [f"-{part}.localSocket={pod.volume}/{part}.sock" for part in ("filer", "s3")]
+    server = subprocess.Popen([*pod.prefix, need("weed"), *args], env=env | s3["environment"], cwd=tmp_path)
+    cleanup.callback(server.wait)
+    cleanup.callback(server.kill)
+    need("wget")
+    health = [*pod.prefix, "sh", "-c", s3["healthcheck"]["test"][1]]
+    for _ in range(2):
+        eventually(lambda: subprocess.run(health, env=env, check=False).returncode == 0)
+    assert probe(pod, s3["ports"][0]["target"], "/checkpoints") == 403
+
+    variables = {name: value.replace("//s3:", "//127.0.0.1:") for name, value in service["environment"].items()}
+    start(pod, cleanup, ["serve"], variables | {"CKPTD_BUFFER_DIR": "/run/ckptd/buffer"})
     rest, grpc = (port["target"] for port in service["ports"])
     eventually(lambda: probe(pod, rest, "/readyz") == 200)
-    said = output_of(*pod.prefix, BIN / "ckptd", "doctor", "--address", f"127.0.0.1:{grpc}", env=env)
-    assert re.search(r"^ok +sidecar .* serves s3://checkpoints/runs", said, re.MULTILINE)
+    cleanup.callback((trainer := Remote(namespace=pod.pid)).kill)
+    trainer(save_and_restore_remotely, {"CKPTD_ADDRESS": f"127.0.0.1:{grpc}", "CKPTD_TOKEN": SECRET})
+    assert "All are sound" in output_of(*pod.prefix, BIN / "ckptd", "verify", "run", env=env | variables)
 
 
 def test_the_scripts_pass_shellcheck():

@@ -14,6 +14,8 @@ const RUN_EVERY = 3000;
 const RUNS_EVERY = 5000;
 // What takes long is asked for more rarely, so that it keeps the sidecar busy for a third of the time at most.
 const PAUSE_FACTOR = 2;
+// A run that is read as quickly as this is read again as soon as its job has news.
+const QUICK_MS = 300;
 const RATES_KEPT = 120;
 const RUNS_AT_FIRST = 50;
 
@@ -21,7 +23,7 @@ const narrow = matchMedia("(max-width: 820px)");
 const state = {
   status: null, access: null, offline: null, locked: false, rates: [],
   runs: null, runsError: null, runsShown: RUNS_AT_FIRST,
-  // The open run: its `name`, `history`, `job` and `error`.
+  // The open run: its `name`, `history`, `job` and `error`, and how long its last reading `took`.
   run: null,
 };
 
@@ -61,6 +63,11 @@ function poll(work, pause) {
 
 const jobs = (status) => JSON.stringify([status?.store.healthy, status?.attempts.map((attempt) => attempt.id)]);
 
+function news(status) {
+  const attempt = state.run && jobHere(status, state.run.name);
+  return JSON.stringify([attempt?.outlook.resume, attempt?.outlook.durable, attempt?.unfinished]);
+}
+
 async function fetchStatus() {
   try {
     const before = state.status, status = await get("v1/status", { patience: 5000 });
@@ -75,7 +82,7 @@ async function fetchStatus() {
     if (changed) {
       select();
       [refreshRuns, refreshRun].forEach((refresh) => refresh());
-    }
+    } else if (state.run?.took < QUICK_MS && news(before) !== news(status)) refreshRun();
   } catch (error) {
     state.locked = refusal(error).kind === "unauthorized";
     Object.assign(state, state.locked ? { offline: null, access: null } : { offline: error });
@@ -94,7 +101,7 @@ async function fetchRuns() {
 }
 
 async function fetchRun() {
-  const run = state.run;
+  const run = state.run, began = Date.now();
   if (!run) return;
   try {
     // First, as it needs no store.
@@ -105,6 +112,7 @@ async function fetchRun() {
     run.error = refusal(error);
     if (error.kind === "not_found") run.history = new History(run.name);
   }
+  run.took = Date.now() - began;
 }
 
 // The address names the run. Otherwise it is the first of the list.

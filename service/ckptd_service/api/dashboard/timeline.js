@@ -49,7 +49,7 @@ function marks(checkpoints, x, rows, width) {
   const drawn = [...new Map(checkpoints.map((c) => [spot(c), c])).values()].sort((a, b) => isPlain(b) - isPlain(a));
   return drawn.map((c) => {
     const kind = `mark ${kindOf(c)}${c.abandoned ? " abandoned" : ""}${namesOf(c).length ? " named" : ""}`;
-    return mark(kindOf(c), x(c.step), rows.get(c), isPlain(c) ? usual : 5, { class: kind, ...acting("choose", c.id) }, describe(c));
+    return mark(kindOf(c), x(c.step), rows.get(c), isPlain(c) ? usual : kindOf(c) === "durable" ? 6.5 : 5, { class: kind, ...acting("choose", c.id) }, describe(c));
   });
 }
 

@@ -207,6 +207,7 @@ def test_a_job_with_a_rollback_an_outage_and_a_late_rank(serve_s3, proxy, cleanu
     ranks[0](scored, 4000)
     expect(page.locator("#summary")).to_contain_text("Step 4,000 waits for ranks 1, 2, and 3")
     expect(page.locator("#timeline .plot .mark.durable")).to_have_count(21)
+    expect(steps_in_table(page).first).to_have_text("4,000")
     picture(page, "dashboard", clip={"x": 0, "y": 0, "width": 1360, "height": 1080})
     fact(page, "store").locator("summary").click()
     ranks[1](scored, 4000)

@@ -1,0 +1,100 @@
+{{- $buffer := include "ckptd.mebibytes" (list "bufferSize" .Values.bufferSize) }}
+{{- $extra := include "ckptd.mebibytes" (list "extraMemory" .Values.extraMemory) }}
+{{- if lt (int $extra) 300 }}
+{{- fail "extraMemory: the sidecar needs 300Mi or more beside its buffer." }}
+{{- end }}
+{{- if has (clean .Values.hostPath) (list "/dev/shm" "/run" "/tmp" "/mnt" "/") }}
+{{- fail "hostPath: name a folder of its own, such as /dev/shm/ckptd, as the sidecar makes it private." }}
+{{- end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ quote .Release.Name }}
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{- include "ckptd.selector" (list . "sidecar") | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "ckptd.selector" (list . "sidecar") | nindent 6 }}
+  {{- if eq .Values.updateStrategy.type "OnDelete" }}
+  updateStrategy: {type: OnDelete}
+  {{- else }}
+  updateStrategy: {{ toJson .Values.updateStrategy }}
+  {{- end }}
+  template:
+    metadata:
+      labels: {{- include "ckptd.podLabels" (list . "sidecar") | nindent 8 }}
+      annotations:
+        # The autoscaler then gives it time to flush before it removes a node.
+        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "true"
+        {{- range $name, $value := .Values.podAnnotations }}
+        {{ $name }}: {{ $value | quote }}
+        {{- end }}
+    spec:
+      {{- include "ckptd.pod" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      nodeSelector:
+        {{- range $name, $value := merge (deepCopy .Values.nodeSelector) (dict "kubernetes.io/os" "linux") }}
+        {{ $name }}: {{ $value | quote }}
+        {{- end }}
+      affinity: {{ toJson .Values.affinity }}
+      tolerations: {{ toJson .Values.tolerations }}
+      volumes:
+        - name: buffer
+          hostPath: {path: {{ quote .Values.hostPath }}, type: DirectoryOrCreate}
+        {{- include "ckptd.volumes" . | nindent 8 }}
+      initContainers:
+        # The kubelet makes the folder for root.
+        - name: own-the-folder
+          image: {{ include "ckptd.image" . }}
+          command: [sh, -c, "chown 8477:{{ int64 .Values.group }} /run/ckptd/buffer && chmod 750 /run/ckptd/buffer"]
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+            limits: {memory: 32Mi}
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [CHOWN, FOWNER]}
+          volumeMounts:
+            - {name: buffer, mountPath: /run/ckptd/buffer}
+      containers:
+        - name: ckptd
+          {{- include "ckptd.container" . | nindent 10 }}
+          args:
+            - serve
+            - --buffer-dir=/run/ckptd/buffer
+            - --buffer-size={{ $buffer }}Mi
+            - --listen=unix:/run/ckptd/buffer/grpc.sock
+            - --group={{ int64 .Values.group }}
+            - --http=0.0.0.0:{{ .Values.ports.http }}
+            - --node-name=$(NODE_NAME)
+            - --advertise=[$(NODE_IP)]:{{ .Values.ports.peers }}
+            - --bulk-port={{ .Values.ports.bulk }}
+            - --drain-timeout={{ .Values.drainSeconds }}s
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: NODE_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.hostIP}
+            {{- include "ckptd.fullToken" . | nindent 12 }}
+            {{- include "ckptd.env" . | nindent 12 }}
+          ports:
+            - {name: http, containerPort: {{ .Values.ports.http }}}
+            - {name: peers, containerPort: {{ .Values.ports.peers }}, hostPort: {{ .Values.ports.peers }}}
+            - {name: bulk, containerPort: {{ .Values.ports.bulk }}, hostPort: {{ .Values.ports.bulk }}}
+          resources:
+            # The buffer's pages are charged to the sidecar, which allocates them.
+            requests: {cpu: {{ quote .Values.cpu }}, memory: {{ add $buffer $extra }}Mi}
+            limits: {memory: {{ add $buffer $extra }}Mi}
+          volumeMounts:
+            - {name: buffer, mountPath: /run/ckptd/buffer}
+            {{- include "ckptd.volumeMounts" . | nindent 12 }}

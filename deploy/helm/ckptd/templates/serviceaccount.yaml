@@ -1,0 +1,8 @@
+{{- if not .Values.serviceAccount.name -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ quote .Release.Name }}
+  namespace: {{ quote .Release.Namespace }}
+  annotations: {{ toJson .Values.serviceAccount.annotations }}
+{{- end }}
