@@ -15,6 +15,7 @@ import support.environment  # noqa: F401
 
 _INSIDE = "CKPTD_TEST_CAMPAIGN_HAS_NAMESPACE"
 _FAULTS_PER_JOB = 16
+_STORES = ("MinIO", "a folder", "Google's emulator", "Azurite")
 
 
 def settings(chance):
@@ -28,29 +29,53 @@ def settings(chance):
     }
 
 
-def one_job(folder, s3, chance, count, tally):
+@contextlib.contextmanager
+def server(kind, folder):
+    """A new one for each job, so that what they have stored does not add up. A folder needs none."""
+    from support.clouds import Azurite, Gcs
+    from support.s3 import S3Server
+
+    from .cluster import volume
+
+    with contextlib.ExitStack() as stack:
+        if kind == "MinIO":
+            found = S3Server("minio", stack.enter_context(volume(folder / "minio", "2g")))
+        else:
+            found = {"Google's emulator": Gcs, "Azurite": Azurite, "a folder": lambda: None}[kind]()
+        yield found and stack.enter_context(contextlib.closing(found))
+
+
+def strike(cluster, fault, chance, tally):
+    time.sleep(chance.uniform(0, 0.8))
+    print(f"  launch {cluster.launches}: {fault.__name__}", flush=True)
+    fault(cluster, chance)
+    if cluster.ranks and chance.random() < 0.5:
+        cluster.await_progress()
+        tally["jobs that went on by themselves"] += 1
+    time.sleep(chance.uniform(0, 0.2))
+    tally[f"restores from {cluster.resume() or 'nothing, as nothing was promised yet'}"] += 1
+    tally[f"fault: {fault.__name__.replace('_', ' ')}"] += 1
+
+
+def one_job(folder, number, chance, count, tally):
     from . import faults
     from .cluster import Cluster
 
+    store, has_company = _STORES[number % len(_STORES)], number % 3 == 0
     options, placement = settings(chance), chance.choice([[0, 1], [0, 1], [0, 0, 1], [0, 1, 1]])
-    print(f"{folder.name}: {'S3' if s3 else 'a folder'}, ranks on nodes {placement}, {options}", flush=True)
-    kinds = [fault for fault in faults.ALL if s3 or fault is not faults.store_outage]
+    print(f"{folder.name}: {store}, ranks on nodes {placement}{', in company' * has_company}, {options}", flush=True)
+    possible = {faults.store_outage: store != "a folder", faults.transfer_worker_killed: has_company}
+    kinds = [fault for fault in faults.ALL if possible.get(fault, True)]
     order = [fault for _ in range(count) for fault in chance.sample(kinds, len(kinds))][:count]
-    with contextlib.closing(Cluster(folder, s3, placement, options)) as cluster:
+    with server(store, folder) as s3, contextlib.closing(Cluster(folder, s3, placement, options)) as cluster:
         cluster.resume()
-        for fault in order:
-            time.sleep(chance.uniform(0, 0.8))
-            print(f"  launch {cluster.launches}: {fault.__name__}", flush=True)
-            fault(cluster, chance)
-            if cluster.ranks and chance.random() < 0.5:
-                cluster.await_progress()
-                tally["jobs that went on by themselves"] += 1
-            time.sleep(chance.uniform(0, 0.2))
-            tally[f"restores from {cluster.resume() or 'nothing, as nothing was promised yet'}"] += 1
-            tally[f"fault: {fault.__name__.replace('_', ' ')}"] += 1
+        with cluster.company(tally) if has_company else contextlib.nullcontext():
+            for fault in order:
+                strike(cluster, fault, chance, tally)
         cluster.await_progress()
         cluster.check_store_alone()
         tally["saves"] += sum(e["event"] == "saving" and e["rank"] == 0 for e in cluster.ledger.follow().events)
+        tally[f"jobs on {store}"] += 1
     shutil.rmtree(folder)
 
 
@@ -58,6 +83,7 @@ def main():
     parser = argparse.ArgumentParser("campaign", description="Train, inject faults, and check each restore.")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="chooses settings, faults, delays")
     parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--job", type=int, help="run only the job with this number")
     arguments = parser.parse_args()
     if not os.environ.get(_INSIDE):
         if os.geteuid() != 0:
@@ -65,30 +91,28 @@ def main():
         os.execvpe("unshare", ["unshare", "--mount", *sys.orig_argv], os.environ | {_INSIDE: "1"})
     # The faults strike sidecars that wait as long as users' do.
     del os.environ["CKPTD_WAITS"]
-    if not shutil.which("minio"):
-        sys.exit("The campaign needs `minio` on PATH. .ci/tools installs it in .tools/bin.")
-
-    from support.s3 import S3Server
-
-    from .cluster import volume
+    if not (shutil.which("minio") and shutil.which("azurite-blob")):
+        sys.exit("The campaign needs `minio` and `azurite-blob` on PATH. .ci/tools installs them in .tools/bin.")
 
     began, tally, folder = time.monotonic(), collections.Counter(), Path(tempfile.mkdtemp(prefix="ckptd-campaign-"))
     print(f"seed {arguments.seed}; the logs of a job that fails stay in {folder}", flush=True)
-    with volume(folder / "minio", "4g") as disk, contextlib.closing(S3Server("minio", disk)) as s3:
-        per_job, failed = min(_FAULTS_PER_JOB, -(-arguments.faults // 2)), []
-        for job, done in enumerate(range(0, arguments.faults, per_job)):
-            chance, count = random.Random(f"{arguments.seed}/{job}"), min(per_job, arguments.faults - done)
-            try:
-                one_job(folder / f"job-{job}", None if job % 2 else s3, chance, count, tally)
-            except Exception:
-                traceback.print_exc()
-                failed.append(f"job-{job}")
+    per_job, failed = min(_FAULTS_PER_JOB, -(-arguments.faults // 2)), []
+    for job, done in enumerate(range(0, arguments.faults, per_job)):
+        if arguments.job not in (None, job):
+            continue
+        chance, count = random.Random(f"{arguments.seed}/{job}"), min(per_job, arguments.faults - done)
+        try:
+            one_job(folder / f"job-{job}", job, chance, count, tally)
+        except Exception:
+            traceback.print_exc()
+            failed.append(f"job-{job}")
     for name, count in sorted(tally.items()):
         print(f"{count:7} {name}")
     if failed:
         sys.exit(f"FAILED: {', '.join(failed)}, in {folder}")
     shutil.rmtree(folder)
-    print(f"Every promise held through {arguments.faults} faults, in {(time.monotonic() - began) / 60:.0f} min.")
+    faults = sum(count for name, count in tally.items() if name.startswith("fault: "))
+    print(f"Every promise held through {faults} faults, in {(time.monotonic() - began) / 60:.0f} min.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Two nodes and a store, each on a small volume that can be filled, and a job that is launched again and again."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from support.cluster import Remote
 from support.processes import Sidecar, cli, eventually, free_port, is_listening
 from support.s3 import Proxy
 
-from . import trainer
+from . import company, trainer
 from .ledger import Ledger
 
 
@@ -53,14 +54,14 @@ def send(processes, number):
 
 class Cluster:
     def __init__(self, folder, s3, nodes_of_ranks, options):
-        """With `s3` the store is a bucket behind a proxy, and otherwise a folder."""
+        """With `s3`, any cloud's emulator, the store is a bucket behind a proxy, and otherwise a folder."""
         self._stack = stack = contextlib.ExitStack()
         self.folder, self.launches, self.ranks = folder, 0, []
         self._nodes_of_ranks, self._options = nodes_of_ranks, options
         self.disk = stack.enter_context(volume(folder / "disk", "400m"))
         self.proxy = s3 and stack.enter_context(contextlib.closing(Proxy(s3)))
-        self.store = f"s3://{s3.bucket()}/runs" if s3 else str(self.disk / "runs")
-        self._env = self.proxy.env | {"AWS_MAX_ATTEMPTS": "1"} if s3 else {}
+        self.store = s3.store() if s3 else str(self.disk / "runs")
+        self._env = self.proxy.env | {"CKPTD_STORE_TRIES": "1"} if s3 else {}
         self.nodes = []
         for number in range(2):
             buffer = stack.enter_context(volume(folder / f"node-{number}", "80m")) / "buffer"
@@ -74,6 +75,20 @@ class Cluster:
         stack.callback(lambda: send(self._stragglers, signal.SIGKILL))
         stack.callback(self.kill_job)
 
+    @contextlib.contextmanager
+    def company(self, tally):
+        journal, others = self.folder / "company", Remote()
+        journal.touch()
+        try:
+            others(company.keep_company, [node.address for node in self.nodes], str(journal))
+            with company.watching(self.nodes):
+                yield
+        finally:
+            others.kill()
+        notes = list(map(json.loads, journal.read_text().splitlines()))
+        assert not (wrong := [note for note in notes if note["what"] == "wrong"]), wrong
+        tally.update(note["what"] for note in notes)
+
     def close(self):
         self._stack.close()
 
@@ -81,13 +96,13 @@ class Cluster:
         with open(self.folder / f"node-{self.nodes.index(node)}.log", "a") as log:
             log.write(node.log)
 
-    def start_job(self):
+    def start_job(self, **extra):
         self.kill_job()
         self.ledger.note_launch()
         self.launches += 1
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port := free_port())}
         for rank, node in enumerate(self._nodes_of_ranks):
-            options = self._options | {"run": "run", "address": self.nodes[node].address, "timeout": 60}
+            options = self._options | extra | {"run": "run", "address": self.nodes[node].address, "timeout": 60}
             remote = Remote(env)
             remote.send(
                 trainer.run, str(self.folder / "journal"), self.launches, rank, len(self._nodes_of_ranks), options
@@ -105,9 +120,9 @@ class Cluster:
 
         eventually(arrived, 90)
 
-    def resume(self):
+    def resume(self, **extra):
         """Launch the job, and check what it restores. Returns the farthest place that it read from."""
-        self.start_job()
+        self.start_job(**extra)
         self.await_all("restored")
         self.ledger.check(self.launches)
         assert "is damaged" not in (self.folder / "journal.log").read_text(), "no fault here damages anything"

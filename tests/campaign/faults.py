@@ -66,7 +66,10 @@ def buffer_lost(cluster, chance):
 
 
 def store_outage(cluster, chance):
-    pattern = chance.choice(["", "", "^PUT", "^PUT .*/commits/", r"^PUT .*\.pack"])
+    pattern = chance.choice(["", "", "^PUT", "^PUT .*/run/commits/", r"^PUT .*/run/.*\.pack"])
+    if cluster.store.startswith("gs:"):
+        # An upload to Google names its object in the body.
+        pattern = pattern and "^POST"
     how = chance.choice([{"error": (503, "ServiceUnavailable")}, {"error": (500, "InternalError"), "after": True}, {}])
     fault = cluster.proxy.inject(pattern, **how)
     eventually(lambda: fault.fired)
@@ -76,7 +79,7 @@ def store_outage(cluster, chance):
 
 def store_disk_full(cluster, chance):
     if cluster.proxy:
-        fault = cluster.proxy.inject("^PUT", (507, "XMinioStorageFull"))
+        fault = cluster.proxy.inject("^(PUT|POST)", (507, "XMinioStorageFull"))
         eventually(lambda: fault.fired)
         _linger(cluster, chance)
         fault.lift()
@@ -162,6 +165,31 @@ def buffer_frozen_for_a_moment(cluster, chance):
     _goes_on_unharmed(cluster)
 
 
+def divergence(cluster, chance):
+    """The job saves NaN for longer than retention keeps checkpoints, and is then told to skip those."""
+    cluster.await_progress()
+    (trigger := cluster.folder / "journal.diverge").touch()
+    eventually(
+        lambda: len({event["step"] for event in cluster.ledger.of("suspect, durable", cluster.launches)}) > 4, 90
+    )
+    if chance.random() < 0.5:
+        sidecar_killed(cluster, chance)
+    cluster.kill_job()
+    trigger.unlink()
+    cluster.resume(skip_unhealthy=True)
+    # Only a sound checkpoint counts as progress.
+    cluster.await_progress()
+
+
+def transfer_worker_killed(cluster, chance):
+    sidecar = cluster.nodes[0]
+    eventually(lambda: sidecar.get("/v1/status")["transfers"]["workers"], 180)
+    before = sidecar.log.count("a transfer worker has ended")
+    send(psutil.Process(sidecar.process.pid).children(), signal.SIGKILL)
+    eventually(lambda: sidecar.log.count("a transfer worker has ended") > before)
+    _goes_on_unharmed(cluster)
+
+
 ALL = [
     one_trainer_killed,
     sidecar_killed,
@@ -176,4 +204,6 @@ ALL = [
     suspended,
     job_started_twice,
     buffer_frozen_for_a_moment,
+    divergence,
+    transfer_worker_killed,
 ]

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import math
 import os
 import signal
 import threading
@@ -23,6 +24,10 @@ def digest(state):
     for parameter in state["model"].parameters():
         tensors += [value for _, value in sorted(state["optimizer"].state.get(parameter, {}).items())]
     return xxhash.xxh3_128_hexdigest(b"".join(map(raw, tensors)))
+
+
+def weights_digest(weights):
+    return xxhash.xxh3_128_hexdigest(b"".join(raw(tensor) for _, tensor in sorted(weights.items())))
 
 
 def _state(launch, rank):
@@ -115,10 +120,16 @@ def run(_, journal, launch, rank, size, options):
     while True:
         _step(state, launch, next(batches))
         step += 1
+        if rank == size - 1 and os.path.exists(f"{journal}.diverge"):
+            # The next step's gradients carry it to the other ranks.
+            state["model"].module[1].weight.data.fill_(math.nan)
+        metadata = {"weights": weights_digest(state["model"].module.state_dict())}
         began = time.monotonic()
         note("saving", step=step, digest=digest(state))
         try:
-            save = ctrl_c.during(functools.partial(ckpt.save, step, state, tags=["round"] * (step % 25 == 0)))
+            save = ctrl_c.during(
+                functools.partial(ckpt.save, step, state, tags=["round"] * (step % 25 == 0), metadata=metadata)
+            )
             watched.append((step, began, save, set()))
         except ckptd.CkptdError as error:
             note("error", error=f"{type(error).__name__}: {error}")
@@ -133,9 +144,10 @@ def run(_, journal, launch, rank, size, options):
         time.sleep(0.03)
         watched = [entry for entry in watched[-40:] if "durable" not in entry[3]]
         for at, since, save, told in watched:
-            for stage in _stages(save.checkpoint) - told:
+            for stage in _stages(checkpoint := save.checkpoint) - told:
                 told.add(stage)
-                note(stage, step=at, began=since)
+                # No restore is promised a suspect one.
+                note(f"suspect, {stage}" if checkpoint.health == "suspect" else stage, step=at, began=since)
 
 
 def restore_as_a_duplicate(me, address):

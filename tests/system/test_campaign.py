@@ -13,12 +13,13 @@ from support.processes import TESTS, need, output_of
 @pytest.mark.slow
 def test_a_short_campaign():
     need("minio")
+    need("azurite-blob")
     if os.geteuid() != 0:
         pytest.skip("it mounts volumes, which needs root")
-    command = [sys.executable, "-m", "campaign", "--seed", "1", "--faults", "26"]
+    command = [sys.executable, "-m", "campaign", "--seed", "1", "--faults", "30"]
     output = output_of(*command, env=os.environ | {"PYTHONPATH": str(TESTS)})
-    assert output.count(" fault: ") == 13
-    assert "Every promise held through 26 faults" in output
+    assert output.count(" fault: ") == 15
+    assert "Every promise held through 30 faults" in output
 
 
 @pytest.mark.parametrize(

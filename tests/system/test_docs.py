@@ -109,11 +109,13 @@ def with_megatron():
     return {"step": 1, "sharded_state_dict": functools.partial(example["sharded_state_dict"], *example["build"]())}
 
 
-# What each page's samples take for granted. format.md's reader has a test of its own.
+# Their samples have tests of their own.
+APART = ("format.md", "tutorial.md")
+# What each other page's samples take for granted.
 GIVEN = {
     **dict.fromkeys(["README.md", "adapters.md", "client.md", "clusters.md", "history.md", "overlap.md"], plain),
     **dict.fromkeys(["health.md", "inspecting.md"], plain),
-    "following.md": with_a_run,
+    **dict.fromkeys(["following.md", "recipes.md"], with_a_run),
     "distributed.md": with_dcp,
     "deepspeed.md": with_deepspeed,
     "lightning.md": with_lightning,
@@ -138,7 +140,7 @@ def run_page(page, folder):
 # They share the bucket's name, and so one embedded sidecar.
 @pytest.mark.xdist_group("bucket")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if samples(page, "python") and page.name != "format.md"], ids=lambda page: page.name
+    "page", [page for page in PAGES if samples(page, "python") and page.name not in APART], ids=lambda page: page.name
 )
 def test_the_python_samples(page, s3, launch, embedded, tmp_path, cleanup):
     # Here too, as the endpoint decides which folder the sidecar leaves behind.
@@ -185,6 +187,12 @@ def test_the_scrape_config(tmp_path):
     (sample,) = samples(ROOT / "docs" / "monitoring.md", "yaml")
     (tmp_path / "config").write_text(yaml.dump(yaml.safe_load(sample)))
     assert "SUCCESS" in output_of(need("promtool"), "check", "config", "--syntax-only", tmp_path / "config")
+
+
+def test_the_charts_sample_values():
+    (sample,) = samples(ROOT / "docs" / "kubernetes.md", "yaml")
+    rendered = output_of(need("helm"), "template", ROOT / "deploy" / "helm" / "ckptd", "--values", "-", input=sample)
+    assert "my-registry/ckptd:" in rendered
 
 
 def anchors(page):

@@ -8,13 +8,14 @@ import typer
 
 from .. import flags
 from ..errors import ServiceError
-from . import convert, doctor, history, removal, runs, serve, show, status, stores
+from . import convert, doctor, helping, history, removal, runs, serve, show, status, stores
 
 # typer does not export it, and only some versions take it from click.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     help="Asynchronous checkpoints for PyTorch: host memory first, then object storage.",
+    cls=helping.Group,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -24,7 +25,7 @@ for command in (
     *(runs.ls, show.show, convert.diff, stores.du, history.tag, history.mark, history.rollback, history.verify),
     *(removal.prune, removal.rm, stores.cp, convert.export, convert.import_),
 ):
-    app.command(command.__name__.rstrip("_"))(command)
+    app.command(command.__name__.rstrip("_"), cls=helping.Command)(command)
 
 
 def _print_version(wanted: bool) -> None:

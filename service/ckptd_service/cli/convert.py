@@ -73,8 +73,18 @@ def export(
             metavar="PATH", show_default="the model for safetensors, everything for torch", help="What to export."
         ),
     ] = None,
-    format: Annotated[Format | None, typer.Option(case_sensitive=False, show_default="by OUT's suffix")] = None,
-    rank: Annotated[int | None, typer.Option(help="Whose values to take where the ranks' differ.")] = None,
+    format: Annotated[
+        Format | None,
+        typer.Option(
+            metavar="FORMAT",
+            case_sensitive=False,
+            show_default="by OUT's suffix",
+            help="safetensors, torch, or files for the trainer's own.",
+        ),
+    ] = None,
+    rank: Annotated[
+        int | None, typer.Option(metavar="RANK", help="Whose values to take where the ranks' differ.")
+    ] = None,
     dtype: Annotated[
         str | None,
         typer.Option(metavar="TYPE", show_default="as saved", help="Cast the weights: bfloat16, float16 or float32."),
@@ -123,7 +133,7 @@ def export(
 def import_(
     run: options.Run,
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A torch file, safetensors, or a DCP folder.")],
-    step: Annotated[int, typer.Option(min=0, help="The step that the checkpoint was saved at.")],
+    step: Annotated[int, typer.Option(metavar="STEP", min=0, help="The step that the checkpoint was saved at.")],
     key: Annotated[
         str | None,
         typer.Option(metavar="PATH", show_default="'model' for bare weights", help="Where in the state to put it."),
@@ -154,7 +164,7 @@ def diff(
     first: Annotated[str, typer.Argument(metavar="A", help=options.REFS)],
     second: Annotated[str, typer.Argument(metavar="B", help="The one to compare it with.")],
     key: Annotated[str, typer.Option(metavar="PATH", show_default="everything", help="What to compare.")] = "",
-    rank: Annotated[int, typer.Option(min=0, help="Whose values to take where the ranks' differ.")] = 0,
+    rank: Annotated[int, typer.Option(metavar="RANK", min=0, help="Whose values to take where the ranks' differ.")] = 0,
     every: Annotated[bool, typer.Option("--all", "-a", help="List every change, not only the largest.")] = False,
     allow_pickle: AllowPickle = False,
     store: options.Store = None,

@@ -29,7 +29,9 @@ def show(
     key: Annotated[
         str | None, typer.Option(metavar="PATH", help="As --keys, but only what is at or below this path.")
     ] = None,
-    rank: Annotated[int | None, typer.Option(min=0, help="As --keys, but only what this rank has.")] = None,
+    rank: Annotated[
+        int | None, typer.Option(metavar="RANK", min=0, help="As --keys, but only what this rank has.")
+    ] = None,
     store: options.Store = None,
     json: options.Json = False,
 ) -> None:

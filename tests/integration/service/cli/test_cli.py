@@ -1,11 +1,14 @@
 import os
 import re
+import shlex
 import socket
 
 import pytest
+import typer.main
 
 import ckptd
 from ckptd_proto import places
+from ckptd_service.cli import app
 from support.processes import cli, cli_json, eventually
 from support.states import weights
 
@@ -129,3 +132,14 @@ def test_a_file_with_the_name_of_one_of_ckptds_folders(serve, tmp_path, name):
     assert cli_json("show", "run", "--store", sidecar.store)["step"] == 1
     assert sidecar.restart(wipe=True).client().load() == {"n": 1}
     assert file.read_text() == "a note"
+
+
+@pytest.mark.parametrize("name", ["", *typer.main.get_command(app).commands])
+def test_help_has_an_example_that_parses_and_no_type_notation(name):
+    said = cli(*name.split(), "--help").stdout
+    assert not re.search(r"<\w|[{}]|\[\[|\bNone\b|x[<>]=", said), said
+    examples = re.findall(rf"^  ckptd {name} (.*)", said, re.MULTILINE)
+    assert examples or "ckptd ls --help" in said
+    for example in examples:
+        # It raises for a flag or an argument that the command does not take.
+        typer.main.get_command(app).commands[name].make_context(name, shlex.split(example))
