@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import BinaryIO
 
 from ckptd_proto import text
 
@@ -37,39 +38,57 @@ def _script_name() -> str:
     return script.name if (script := _script()) and script.name != "__main__.py" else module.removesuffix(".__main__")
 
 
-def _git_state(folder: Path) -> Json:
-    # It takes no lock, and writes nothing. A file takes its output, as a forked worker would keep a pipe open.
+def _start_git(output: BinaryIO) -> "subprocess.Popen[bytes]":
+    # The script may be an installed tool, which is run from the project's folder.
+    script = _script()
+    is_own = script and script.suffix == ".py" and not any(part.endswith("-packages") for part in script.parts)
+    # It takes no lock, and writes nothing.
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
-    with contextlib.suppress(OSError, subprocess.SubprocessError), tempfile.TemporaryFile() as output:
-        quiet = subprocess.DEVNULL
-        subprocess.run(command, cwd=folder, stdin=quiet, stdout=output, stderr=quiet, timeout=_GIT_SECONDS, check=True)
-        output.seek(0)
-        lines = output.read(1 << 16).decode(errors="replace").splitlines()
-        if (commit := lines[0].removeprefix("# branch.oid ") if lines else "").isalnum():
-            return {"commit": commit, "dirty": any(not line.startswith("#") for line in lines)}
-    return None
+    folder, quiet = script.parent if script and is_own else Path(), subprocess.DEVNULL
+    return subprocess.Popen(command, cwd=folder, stdin=quiet, stdout=output, stderr=quiet)
+
+
+def _git_state(git: "subprocess.Popen[bytes]", output: BinaryIO) -> Json:
+    try:
+        if git.wait(_GIT_SECONDS):
+            return None
+    except subprocess.TimeoutExpired:
+        git.kill()
+        git.wait()
+        return None
+    lines = os.pread(output.fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
+    commit = lines[0].removeprefix("# branch.oid ") if lines else ""
+    return {"commit": commit, "dirty": any(not line.startswith("#") for line in lines)} if commit.isalnum() else None
 
 
 class _AtStart:
-    """What takes long to find out. A thread does that once, before anybody has had time to edit the code."""
+    """What is found out once, before anybody has had time to edit the code.
+
+    Its thread only waits for git. If it imported a module or asked for the temporary folder, a DataLoader worker that
+    was forked just then would inherit a held lock, and hang.
+    """
 
     def __init__(self) -> None:
         self.version = "unknown"
         self.git: Json = None
         self.has_waited = False
         self.is_known = threading.Event()
-        # From Python 3.12 on no thread may start at exit.
-        with contextlib.suppress(RuntimeError):
-            _threads.start_daemon("provenance", self._find_out)
-
-    def _find_out(self) -> None:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            self.version = importlib.metadata.version("ckptd")
         try:
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                self.version = importlib.metadata.version("ckptd")
-            # The script may be an installed tool, which is run from the project's folder.
-            script = _script()
-            is_own = script and script.suffix == ".py" and not any(part.endswith("-packages") for part in script.parts)
-            self.git = _git_state(script.parent if script and is_own else Path())
+            with contextlib.ExitStack() as on_error:
+                # A file, as a forked worker would keep a pipe open.
+                git = _start_git(output := on_error.enter_context(tempfile.TemporaryFile()))
+                _threads.start_daemon("provenance", lambda: self._await_git(git, output))
+                on_error.pop_all()
+        # From Python 3.12 on no thread may start at exit.
+        except (OSError, RuntimeError):
+            self.is_known.set()
+
+    def _await_git(self, git: "subprocess.Popen[bytes]", output: BinaryIO) -> None:
+        try:
+            with output:
+                self.git = _git_state(git, output)
         finally:
             self.is_known.set()
 

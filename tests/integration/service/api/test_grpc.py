@@ -4,6 +4,8 @@ import contextlib
 import multiprocessing
 import random
 import re
+import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from ckptd_proto import wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 from support.processes import cli
-from support.states import assert_same, weights
+from support.states import assert_same, train, training, weights
 
 METHODS = [method.name for method in pb.DESCRIPTOR.services_by_name["Sidecar"].methods]
 QUIET_LOADERS = {"PYTHONWARNINGS": "ignore:This DataLoader will create"}
@@ -167,6 +169,32 @@ def use_in_child(ckpt, answers):
             client.get()
         except ckptd.CkptdError as error:
             answers.put(str(error))
+
+
+def take_locks_in_threads(address, transport):
+    """What ckptd's threads do under a lock that a forked child would need too."""
+    found, usual = [], tempfile.gettempdir
+
+    def note(what):
+        if threading.current_thread() is not threading.main_thread():
+            found.append(f"{threading.current_thread().name}: {what}")
+
+    tempfile.gettempdir = lambda: note("gettempdir") or usual()
+    state = training()
+    train(state)
+    sys.addaudithook(lambda event, args: event == "import" and note(f"import {args[0]}"))
+    with ckptd.Checkpointer("run", address=address, transport=transport, overlap=True) as ckpt:
+        ckpt.restore(state)
+        for step in (1, 2):
+            ckpt.should_stop(step)
+            ckpt.save(step, state | {"large": weights(step, 9)}, metrics={"loss": 1.0}, metadata={"a": 1}).wait()
+        ckpt.restore(state | {"large": weights(0, 9)})
+    return found
+
+
+@pytest.mark.slow
+def test_no_background_thread_takes_a_lock_that_a_forked_worker_would_wait_for(serve, launch, transport):
+    assert launch(take_locks_in_threads, serve().address, transport, ranks=2, fresh=True).results() == [[], []]
 
 
 def test_a_forked_child_neither_uses_nor_closes_its_parents_client(ckpt):
