@@ -88,9 +88,10 @@ def _in_a_long_run(folder: Path, tiny: bool) -> None:
         for step in range(1, count):
             id = str(CheckpointId(commit.attempt.id, step, 0))
             (commits / f"{id}.json").write_bytes(records.encode(commit.model_copy(update={"id": id})))
-        for path in ("", "/checkpoints/latest", "/checkpoints?order=desc&limit=100", "/checkpoints"):
-            first, *rest = _latencies(sidecar.url, "/v1/runs/run" + path, lambda done: done <= (3 if tiny else 100))
-            rows.append([f"`/v1/runs/run{path}`", harness.milliseconds(first), *_figures(rest)])
+        paths = ("", "/checkpoints/latest", "/checkpoints?order=desc&limit=100", "/checkpoints", "/outlook")
+        for path in (*(f"/v1/runs/run{path}" for path in paths), "/dashboard/runs/run"):
+            first, *rest = _latencies(sidecar.url, path, lambda done: done <= (3 if tiny else 100))
+            rows.append([f"`{path}`", harness.milliseconds(first), *_figures(rest)])
     harness.table(f"A run of {count:,} checkpoints in a folder", ["", "first, ms", "median, ms", "p99, ms"], rows)
 
 

@@ -5,7 +5,7 @@ metadata:
   name: train
 spec:
   failurePolicy:
-    # When any pod fails, all are replaced. The checkpoints stay in the nodes' memory.
+    # When any pod fails or is evicted, all are replaced. The checkpoints stay in the nodes' memory.
     maxRestarts: 20
     # The old pods go first, so that the new ones see their last save.
     restartStrategy: BlockingRecreate
@@ -26,6 +26,8 @@ spec:
               restartPolicy: Never
               # For a last save. The flush goes on without the pod.
               terminationGracePeriodSeconds: 60
+              # As in the chart's values. On a node with no sidecar the pod would never start.
+              nodeSelector: {nvidia.com/gpu.present: "true"}
               securityContext:
                 runAsNonRoot: true
                 # Any uid will do.
@@ -43,13 +45,16 @@ spec:
                 # On a new node, the sidecar may still be starting.
                 - name: wait-for-ckptd
                   image: my-trainer
-                  command: [sh, -c, "until ckptd status; do sleep 2; done"]
+                  command: [sh, -c, "for try in `seq 150`; do ckptd status && exit; sleep 2; done; exit 1"]
                   env: &variables
                     - name: CKPTD_ADDRESS
                       value: unix:/run/ckptd/buffer/grpc.sock
                     - name: CKPTD_TOKEN
                       valueFrom:
                         secretKeyRef: {name: ckptd, key: token}
+                    # torch's caches need these if the image has no user with this uid.
+                    - {name: USER, value: trainer}
+                    - {name: HOME, value: /tmp}
                   volumeMounts:
                     - {name: ckptd, mountPath: /run/ckptd/buffer}
               containers:
@@ -63,6 +68,7 @@ spec:
                       --master-addr=train-node-0-0.train train.py
                   env: *variables
                   resources:
+                    requests: {cpu: "16", memory: 64Gi}
                     limits: {nvidia.com/gpu: 8}
                   volumeMounts:
                     - {name: ckptd, mountPath: /run/ckptd/buffer}

@@ -55,6 +55,9 @@ spec:
             - name: CKPTD_TOKEN
               valueFrom:
                 secretKeyRef: {name: ckptd, key: token}
+            - name: CKPTD_READ_TOKEN
+              valueFrom:
+                secretKeyRef: {name: ckptd, key: read-token, optional: true}
           envFrom:
             - configMapRef: {name: ckptd}
             # AWS_ACCESS_KEY_ID and the like, unless the pod's service account has the role.

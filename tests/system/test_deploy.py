@@ -103,7 +103,7 @@ def test_the_jobs_sidecar_serves_its_trainer(manifests, pod, cleanup, tmp_path):
     (sidecar,), (trainer,) = spec["initContainers"], spec["containers"]
 
     def variables(container):
-        found = {v["name"]: v.get("value", SECRET) for v in container["env"]}
+        found = {v["name"]: v.get("value", "looks" if "READ" in v["name"] else SECRET) for v in container["env"]}
         return found | (of_kind(manifests, "ConfigMap")["data"] if "envFrom" in container else {})
 
     flags = dict(arg.split("=") for arg in sidecar["args"][1:])
@@ -116,6 +116,7 @@ def test_the_jobs_sidecar_serves_its_trainer(manifests, pod, cleanup, tmp_path):
     for kind in ("startupProbe", "readinessProbe", "livenessProbe"):
         eventually(lambda kind=kind: probe(pod, **sidecar[kind]["httpGet"]) == 200)
     assert probe(pod, of_kind(manifests, "Service")["spec"]["ports"][0]["port"], "/metrics") == 401
+    assert probe(pod, 8477, "/metrics", token="looks") == 200
     uid, groups = trainer["securityContext"]["runAsUser"], spec["securityContext"]["supplementalGroups"]
     assert uid != sidecar["securityContext"]["runAsUser"]
     theirs = {name: value.replace("/run/ckptd", pod.volume) for name, value in variables(trainer).items()}

@@ -23,6 +23,7 @@ TRAINER = JOB["spec"]["template"]["spec"]
 TOKENS = {"token": "the-full-token", "read-token": "the-read-only-token"}
 
 EVERYTHING = {
+    "image": {"pullSecrets": ["by-name", {"name": "as-kubernetes-has-it"}], "pullPolicy": "Always"},
     "storeSecret": "keys",
     "env": {"AWS_REGION": "eu-west-1", "CKPTD_MAX_BANDWIDTH": "1GB/s", "CKPTD_STORE_TRIES": 1000000},
     "group": 1000680000,
@@ -31,7 +32,7 @@ EVERYTHING = {
     "nodeSelector": {"nvidia.com/gpu.present": True},
     "priorityClassName": "system-node-critical",
     "updateStrategy": {"type": "OnDelete"},
-    "serviceAccount": {"annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/ckptd"}},
+    "serviceAccount": {"annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/ckptd", "on": True}},
     "podLabels": {"azure.workload.identity/use": True},
     "podAnnotations": {"note": "a: b"},
     "volumes": [{"name": "shared", "persistentVolumeClaim": {"claimName": "shared"}}],
@@ -77,6 +78,9 @@ def test_it_passes_helm_lint_and_the_schemas(values, tmp_path):
         ({"extraMemory": "100Mi"}, "300Mi or more"),
         ({"hostPath": "/dev/shm/"}, "a folder of its own"),
         ({"tls": {"secret": "tls"}}, "tls.serverName"),
+        ({"ports": {"http": 8479}}, "must all differ"),
+        ({"env": {"CKPTD_BUFFER_SIZE": "8Gi"}}, "such as bufferSize"),
+        ({"image": {"repository": "ckptd:1", "tag": "2"}}, "has a tag already"),
         ({"buffersize": "64Gi"}, "buffersize"),
         ({"dashboard": {"enable": True}}, "enable"),
     ],
@@ -84,6 +88,20 @@ def test_it_passes_helm_lint_and_the_schemas(values, tmp_path):
 def test_a_bad_value_is_named(values, said):
     done = helm("template", "ckptd", **values)
     assert (done.returncode, said in done.stderr) == (1, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        ({"repository": "host:5000/ckptd"}, "host:5000/ckptd:0.1.0"),
+        ({"repository": "team/ckptd:2"}, "team/ckptd:2"),
+        ({"tag": 20261230}, "ckptd:20261230"),
+        ({"tag": "sha256:abc"}, "ckptd@sha256:abc"),
+    ],
+)
+def test_an_image_as_people_name_it(image, expected):
+    pod = pod_of(render(image=image))
+    assert {container["image"] for container in (*pod["initContainers"], *pod["containers"])} == {expected}
 
 
 @pytest.mark.parametrize("size", ["512Mi", "64 GiB", "1.5Ti"])

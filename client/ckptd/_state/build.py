@@ -77,7 +77,7 @@ class Builder:
         self.homes: set[torch.device] = set()
         # By id: live tensors that are filled and handed back in place of new ones, if they fit.
         self.refillable: dict[int, torch.Tensor] = {}
-        self._ranks = ranks
+        self.ranks = ranks
         self._device: torch.device | None = None if ranks else torch.device("cpu")
         self._tensors: dict[Stored, torch.Tensor] = {}
         self._tied: dict[tuple[Stored, str, bool], torch.Tensor] = {}
@@ -108,10 +108,10 @@ class Builder:
     def source_for(self, cursor: Cursor, tensor: torch.Tensor) -> Node:
         """The saved value to fill `tensor` from."""
         own = cursor.own.stored if cursor.own else None
-        if own and self._ranks and layout.is_dtensor(tensor):
+        if own and self.ranks and layout.is_dtensor(tensor):
             # Parts that the ranks take from different tensors would not make one.
             return cursor.agreed(
-                trust_own=own.label == self._ranks.label(layout.spread_at(tensor, cursor.path).mesh_ranks)
+                trust_own=own.label == self.ranks.label(layout.spread_at(tensor, cursor.path).mesh_ranks)
             )
         return cursor.agreed()
 

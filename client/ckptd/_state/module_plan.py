@@ -84,6 +84,9 @@ class ModulePlan:
             if not child.exists and self._cursor.child(key).exists:
                 # Someone saved the wrapper's own state_dict(), prefixes and all.
                 child, self._has_wrapper_names = self._cursor.child(key), True
+            if not child.exists and (compiled := f"_orig_mod.{self.names.member(key).name}") not in self._live:
+                # The same, from a compiled module, and this one is not compiled.
+                child = found if (found := self._cursor.child(compiled)).exists else child
             if child.exists:
                 self._sources[key] = child
             else:

@@ -25,7 +25,7 @@ from .object_plan import ObjectPlan
 from .optimizer import ParameterNames
 from .optimizer_plan import OptimizerPlan, has_names, is_optimizer_state
 from .paths import Path, show
-from .rng import stateful
+from .rng import RNG, stateful
 from .saved import Cursor, Read
 from .sharded import IfSaved, Sharded, as_sharded, is_sharded_tensor
 
@@ -258,6 +258,13 @@ class RestorePlan:
         if access is None:
             raise mismatch(cursor, "an object")
         self._whole.append((live, cursor))
+        is_copied_to_all = self._resized and self._builder.saved.shards.world_size == 1 and not cursor.take_first
+        if isinstance(live, RNG) and is_copied_to_all and self._builder.ranks.rank == 0:
+            log.warning(
+                "one process saved %s, so all ranks now draw the same random numbers, and perhaps the same batches. "
+                "Seed each rank by itself, and pass skip=[%r] this once.",
+                *[show(cursor.path)] * 2,
+            )
         plan = ObjectPlan(self._builder, live, access, cursor, self._resized, self._fill)
         if plan.is_heavy:
             self._heavy.append(plan)

@@ -3,8 +3,10 @@
 image:
   # Build it from the project's Dockerfile, and push it.
   repository: ckptd
-  # The chart's appVersion, if empty.
+  # A tag or a digest. If empty, the chart's appVersion.
   tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
   pullSecrets: []
 
 # Required: s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, or a folder in one of `volumeMounts`.

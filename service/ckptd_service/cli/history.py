@@ -1,5 +1,6 @@
 """`ckptd tag`, `mark`, `rollback` and `verify`."""
 
+import contextlib
 import sys
 from collections import defaultdict
 from typing import Annotated
@@ -85,8 +86,11 @@ def rollback(
     step = names.step_of(id)
     if not yes:
         output.confirm(f"Roll run {history.name!r} back to step {step}? A job that is saving to it will stop.")
+    said = f"Rolled run {history.name!r} back. Its next restore gets step {step}."
+    with contextlib.suppress(Corrupt):
+        said += " That was its latest already." * (id == next(history.line(history.complete), None))
     edits.rollback(history, id)
-    _report(history, id, json, f"Rolled run {history.name!r} back. Its next restore gets step {step}.")
+    _report(history, id, json, said)
 
 
 def _verdict(found: Verification) -> str:

@@ -91,7 +91,9 @@ def rm(
     ref: Annotated[
         str | None, typer.Argument(metavar="[REF]", show_default="the whole run", help="What to delete.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Remove a run although it seems to be in use.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Remove a run although a flush or a read seems to be under way.")
+    ] = False,
     dry_run: options.DryRun = False,
     yes: options.Yes = False,
     store: options.Store = None,

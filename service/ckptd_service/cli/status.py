@@ -27,14 +27,17 @@ def status(address: options.Address = None, store: options.Store = None, json: o
         output.fields(_lines(found))
 
 
-def _outlook(outlook: Outlook) -> Iterator[str | None]:
+def _outlook(outlook: Outlook, store_is_healthy: bool) -> Iterator[str | None]:
     resume, durable = (f"step {at.step}" if at else "nothing" for at in (outlook.resume, outlook.durable))
-    yield f"a restart would resume from {resume}"
+    yield f"a restart would resume from {resume}{'' if store_is_healthy else ', once the store is back'}"
+    if outlook.healthy:
+        yield f"that is suspect, and the newest healthy one is step {outlook.healthy.step}"
     if outlook.unsaved_seconds is not None:
         yield f"losing its nodes would cost {outlook.unsaved_seconds:.0f} s of work, and it would resume from {durable}"
     if outlook.replicated:
         yield f"with one node lost, it would resume from step {outlook.replicated.step}"
     yield outlook.problem
+    yield from outlook.warnings
     if outlook.state == "crashed" and outlook.job:
         yield f"it has {jobs.outcome(outlook.job)}"
 
@@ -62,8 +65,9 @@ def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
         yield "at risk", "nothing"
     for attempt in found.attempts:
         yield "run", f"{attempt.run}: {len(attempt.connected_ranks)} of {attempt.world_size} ranks connected"
-        yield from (("", line) for line in (_outlook(attempt.outlook) if attempt.outlook else ()))
-        yield "", "its trainers have died" if attempt.deserted else ""
+        if attempt.outlook:
+            yield from (("", line) for line in _outlook(attempt.outlook, found.store.healthy))
+        yield "", "its trainers have died, or are frozen" if attempt.deserted else ""
         yield "", "this sidecar follows another node's" if attempt.role == "follower" else ""
         yield "", attempt.error if attempt.error != found.store.error else ""
         if attempt.findings:

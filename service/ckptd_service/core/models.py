@@ -103,10 +103,11 @@ class Position(Model):
     step: int
     saved_at: datetime | None = None
     health: Health = "unchecked"
+    findings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Position":
-        return cls(id=checkpoint.id, step=checkpoint.step, saved_at=checkpoint.saved_at, health=checkpoint.health)
+        return cls(**{name: getattr(checkpoint, name) for name in cls.model_fields})
 
 
 class Outlook(Model):
@@ -116,6 +117,7 @@ class Outlook(Model):
     state: RunState = Field(description="`silent` if its job has not ended, but has saved nothing for two hours.")
     job: PastJob | None = Field(description="The one that is running, or else the last.")
     resume: Position | None = Field(description="What a restore of `latest` would give, with the buffers as they are.")
+    healthy: Position | None = Field(description="If `resume` is suspect, the newest before it that is not.")
     replicated: Position | None = Field(default=None, description="With one node lost, if that is not `durable`.")
     durable: Position | None = Field(description="What it would give from the store alone.")
     unsaved_seconds: float | None = Field(
@@ -123,7 +125,7 @@ class Outlook(Model):
     )
     unsaved_steps: int | None = Field(default=None, description="From `durable` to the newest save.")
     problem: str | None = Field(description="Why a restore would fail, or go further back than the last save.")
-    warnings: tuple[str, ...] = Field(description="What a restore would warn of.")
+    warnings: tuple[str, ...] = Field(description="A crash loop, or signs that the run was removed under its job.")
     checked_at: datetime | None = Field(description="When the store was last asked about the run.")
 
 

@@ -80,7 +80,8 @@ def _memory(capacity: Capacity) -> Finding:
 def _fit(real: int, size: int) -> Finding:
     count = real // budget.cost(size)
     said = f"the buffer holds {text.count(count, 'checkpoint')} of {text.size(size)}"
-    remedy = f"Give it {text.size(2 * budget.needed(size))} for two, or {text.size(3 * budget.needed(size))} for three."
+    one = budget.needed(size)
+    remedy = f"Set --buffer-size to {text.size(2 * one)} for two, or {text.size(3 * one)} for three."
     if count == 0:
         return Finding(check="fit", verdict="failed", message=f"{said}.", remedy=remedy)
     if count == 1:

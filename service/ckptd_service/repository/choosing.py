@@ -118,6 +118,15 @@ def as_named(history: History, wish: Wish) -> Chosen:
         raise
 
 
+def loop_warnings(history: History, id: str) -> list[str]:
+    """What a plain restore of `latest`, which is `id`, would say of a crash loop."""
+    wish = Wish(
+        "latest", None, (), skip_unhealthy=False, to_resume=True, job="", is_for_all_ranks=True, unless_followed=False
+    )
+    _look_for_loop(history, wish, id, chosen := Chosen(id))
+    return chosen.warnings
+
+
 def choose(history: History, wish: Wish) -> Chosen:
     chosen = as_named(history, wish)
     if chosen.id and (checkpoint := history.checkpoint(chosen.id)).health == "suspect":

@@ -19,6 +19,8 @@ class Standing:
     # With the buffers as they are, and from the store alone.
     resume: Position | None = None
     durable: Position | None = None
+    # Only if `resume` is suspect.
+    healthy: Position | None = None
     # What is wrong with each checkpoint that the store can't give, of those after `durable`.
     damaged: Mapping[str, str] = field(default_factory=dict)
     problem: str | None = None
@@ -48,20 +50,10 @@ def _positions(history: History, in_memory: Container[str], damaged: dict[str, s
     return resume, None
 
 
-def _warnings(history: History, damaged: Container[str], resume: str) -> tuple[str, ...]:
-    """Those that the restore would log."""
-    skipped = [id for id in history.complete if id in damaged and id != resume]
-    wish = choosing.Wish(
-        "latest",
-        None,
-        skipped,
-        skip_unhealthy=False,
-        to_resume=True,
-        job="",
-        is_for_all_ranks=True,
-        unless_followed=False,
-    )
-    return tuple(choosing.choose(history, wish).warnings)
+def has_vanished(history: History, id: str) -> bool:
+    """Whether a checkpoint that was durable before the listing has gone, and not by retention or `ckptd rm RUN REF`."""
+    listing = history.listing
+    return not (history.stale or id in listing.commits or id in listing.deleted or history.run.is_deleted(id))
 
 
 def assess(history: History, in_memory: Container[str], before: Standing) -> Standing:
@@ -83,6 +75,15 @@ def assess(history: History, in_memory: Container[str], before: Standing) -> Sta
         outcome = f"would give step {step_of(durable)}" if durable else "would fail"
         problem = f"Step {step_of(max(damaged))} is damaged, so a restore from the store {outcome}: "
         problem += damaged[max(damaged)]
-    warnings = _warnings(history, damaged, resume) if resume and not history.stale else before.warnings
-    found = [Position.of(history.checkpoint(id)) if id else None for id in (resume, durable)]
-    return Standing(found[0], found[1], damaged, problem, warnings if resume else (), job)
+    if resume is None:
+        return Standing(damaged=damaged, problem=problem, job=job)
+
+    def position(id: str | None) -> Position | None:
+        return Position.of(history.checkpoint(id)) if id else None
+
+    healthy, warnings = before.healthy, before.warnings
+    if not history.stale:
+        is_suspect = history.checkpoint(resume).health == "suspect"
+        healthy = position(history.healthy(history.complete - damaged.keys())) if is_suspect else None
+        warnings = tuple(choosing.loop_warnings(history, resume))
+    return Standing(position(resume), position(durable), healthy, damaged, problem, warnings, job)

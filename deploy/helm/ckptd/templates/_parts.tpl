@@ -27,20 +27,34 @@ app.kubernetes.io/component: {{ last . }}
 {{- $store }}
 {{- end }}
 
+{{/* The repository may have its own tag or digest. `--set` makes a number of a tag such as 20261230. */}}
 {{- define "ckptd.image" -}}
-{{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $image := .Values.image }}
+{{- $tag := kindIs "string" $image.tag | ternary $image.tag (toJson $image.tag) }}
+{{- if regexMatch "[:@]" (base $image.repository) }}
+{{- if $tag }}{{ fail "image: the repository has a tag already. Take that out, or leave image.tag empty." }}{{ end }}
+{{- quote $image.repository }}
+{{- else }}
+{{- printf "%s%s%s" $image.repository (contains ":" $tag | ternary "@" ":") ($tag | default .Chart.AppVersion) | quote }}
+{{- end }}
+{{- end }}
+
+{{/* A map of labels or annotations. Kubernetes takes only text, and `--set` makes numbers and booleans. */}}
+{{- define "ckptd.texts" -}}
+{{- $texts := dict }}
+{{- range $name, $value := . }}
+{{- $_ := kindIs "string" $value | ternary $value (toJson $value) | set $texts $name }}
+{{- end }}
+{{- toJson $texts }}
 {{- end }}
 
 {{- define "ckptd.serverName" -}}
 {{ required "tls.serverName: give a name in the certificate, as sidecars reach each other by address." .Values.tls.serverName | quote }}
 {{- end }}
 
-{{/* The metadata of both kinds of pod. Takes the same as ckptd.selector. */}}
+{{/* Takes the same as ckptd.selector. */}}
 {{- define "ckptd.podLabels" -}}
-{{ include "ckptd.selector" . }}
-{{- range $name, $value := (first .).Values.podLabels }}
-{{ $name }}: {{ $value | quote }}
-{{- end }}
+{{ merge (include "ckptd.selector" . | fromYaml) (first .).Values.podLabels | include "ckptd.texts" }}
 {{- end }}
 
 {{/* What the specs of both kinds of pod have. */}}
@@ -49,7 +63,12 @@ serviceAccountName: {{ .Values.serviceAccount.name | default .Release.Name | quo
 # It never calls Kubernetes. The clouds mount tokens of their own.
 automountServiceAccountToken: false
 enableServiceLinks: false
-imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+{{- range . }}
+  - {{ kindIs "string" . | ternary (dict "name" .) . | toJson }}
+{{- end }}
+{{- end }}
 securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
@@ -58,6 +77,7 @@ securityContext:
 {{- define "ckptd.container" -}}
 {{- $scheme := .Values.tls.secret | empty | ternary "HTTP" "HTTPS" -}}
 image: {{ include "ckptd.image" . }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- with .Values.storeSecret }}
 envFrom:
   - secretRef: {name: {{ quote . }}}
@@ -93,8 +113,11 @@ securityContext:
 - {name: CKPTD_TLS_CA, value: /run/ckptd-tls/ca.crt}
 - {name: CKPTD_TLS_NAME, value: {{ include "ckptd.serverName" . }}}
 {{- end }}
-{{- range $name, $value := merge (deepCopy .Values.env) (dict "CKPTD_LOG_FORMAT" "json") }}
-- {name: {{ quote $name }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
+{{- range $name, $value := merge (include "ckptd.texts" .Values.env | fromJson) (dict "CKPTD_LOG_FORMAT" "json") }}
+{{- if regexMatch "^CKPTD_(STORE|BUFFER_(DIR|SIZE)|LISTEN|GROUP|HTTP|NODE_NAME|ADVERTISE|BULK_PORT|DRAIN_TIMEOUT|(READ_)?TOKEN)$" $name }}
+{{- fail (printf "env: the chart sets %s itself. Use its own value for that, such as bufferSize, ports or tokenSecret." $name) }}
+{{- end }}
+- {name: {{ quote $name }}, value: {{ quote $value }}}
 {{- end }}
 {{- end }}
 

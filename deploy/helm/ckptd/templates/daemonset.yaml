@@ -3,6 +3,9 @@
 {{- if lt (int $extra) 300 }}
 {{- fail "extraMemory: the sidecar needs 300Mi or more beside its buffer." }}
 {{- end }}
+{{- if lt (values .Values.ports | toStrings | uniq | len) 3 }}
+{{- fail "ports: http, peers and bulk must all differ." }}
+{{- end }}
 {{- if has (clean .Values.hostPath) (list "/dev/shm" "/run" "/tmp" "/mnt" "/") }}
 {{- fail "hostPath: name a folder of its own, such as /dev/shm/ckptd, as the sidecar makes it private." }}
 {{- end -}}
@@ -22,13 +25,10 @@ spec:
   {{- end }}
   template:
     metadata:
-      labels: {{- include "ckptd.podLabels" (list . "sidecar") | nindent 8 }}
-      annotations:
-        # The autoscaler then gives it time to flush before it removes a node.
-        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "true"
-        {{- range $name, $value := .Values.podAnnotations }}
-        {{ $name }}: {{ $value | quote }}
-        {{- end }}
+      labels: {{ include "ckptd.podLabels" (list . "sidecar") }}
+      # With this the autoscaler gives it time to flush before it removes a node.
+      {{- $evict := dict "cluster-autoscaler.kubernetes.io/enable-ds-eviction" "true" }}
+      annotations: {{ merge (deepCopy .Values.podAnnotations) $evict | include "ckptd.texts" }}
     spec:
       {{- include "ckptd.pod" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
@@ -39,10 +39,7 @@ spec:
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
-      nodeSelector:
-        {{- range $name, $value := merge (deepCopy .Values.nodeSelector) (dict "kubernetes.io/os" "linux") }}
-        {{ $name }}: {{ $value | quote }}
-        {{- end }}
+      nodeSelector: {{ merge (deepCopy .Values.nodeSelector) (dict "kubernetes.io/os" "linux") | include "ckptd.texts" }}
       affinity: {{ toJson .Values.affinity }}
       tolerations: {{ toJson .Values.tolerations }}
       volumes:
@@ -53,6 +50,7 @@ spec:
         # The kubelet makes the folder for root.
         - name: own-the-folder
           image: {{ include "ckptd.image" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [sh, -c, "chown 8477:{{ int64 .Values.group }} /run/ckptd/buffer && chmod 750 /run/ckptd/buffer"]
           resources:
             requests: {cpu: 10m, memory: 32Mi}

@@ -11,16 +11,11 @@ spec:
     matchLabels: {{- include "ckptd.selector" (list . "dashboard") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "ckptd.podLabels" (list . "dashboard") | nindent 8 }}
-      {{- with .Values.podAnnotations }}
-      annotations:
-        {{- range $name, $value := . }}
-        {{ $name }}: {{ $value | quote }}
-        {{- end }}
-      {{- end }}
+      labels: {{ include "ckptd.podLabels" (list . "dashboard") }}
+      annotations: {{ include "ckptd.texts" .Values.podAnnotations }}
     spec:
       {{- include "ckptd.pod" . | nindent 6 }}
-      nodeSelector: {{ toJson .Values.dashboard.nodeSelector }}
+      nodeSelector: {{ include "ckptd.texts" .Values.dashboard.nodeSelector }}
       tolerations: {{ toJson .Values.dashboard.tolerations }}
       volumes: {{ include "ckptd.volumes" . | nindent 8 | fromYamlArray | toJson }}
       containers:

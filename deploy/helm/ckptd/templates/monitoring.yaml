@@ -4,7 +4,7 @@ kind: PodMonitor
 metadata:
   name: {{ quote .Release.Name }}
   namespace: {{ quote .Release.Namespace }}
-  labels: {{ toJson .Values.podMonitor.labels }}
+  labels: {{ include "ckptd.texts" .Values.podMonitor.labels }}
 spec:
   selector:
     matchLabels: {{- include "ckptd.selector" (list . "sidecar") | nindent 6 }}
@@ -31,6 +31,6 @@ kind: PrometheusRule
 metadata:
   name: {{ quote .Release.Name }}
   namespace: {{ quote .Release.Namespace }}
-  labels: {{ toJson .Values.alerts.labels }}
+  labels: {{ include "ckptd.texts" .Values.alerts.labels }}
 spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}

@@ -4,5 +4,5 @@ kind: ServiceAccount
 metadata:
   name: {{ quote .Release.Name }}
   namespace: {{ quote .Release.Namespace }}
-  annotations: {{ toJson .Values.serviceAccount.annotations }}
+  annotations: {{ include "ckptd.texts" .Values.serviceAccount.annotations }}
 {{- end }}

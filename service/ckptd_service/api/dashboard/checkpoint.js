@@ -61,7 +61,7 @@ function describe(status, run, c, access) {
       html("h2", {}, "Export"),
       html("pre", { id: "export" }, command),
       navigator.clipboard && button("copy", command, "", "Copy"),
-      note(c.status === "buffered" && "It works once this is durable. ", "That writes the weights as safetensors. For the whole state, end the last word with .pt."),
+      note(c.status === "buffered" && "It works once this is durable. ", "That writes the weights to a folder, as safetensors. ", `To get the whole state as a torch file, write step-${c.step}.pt in place of step-${c.step}.`),
     ],
     section("Metrics", Object.entries(c.metrics).map(([name, value]) => [name, String(value)])),
     section("Metadata", flat(chosen.metadata ?? {})),

@@ -28,7 +28,8 @@ export class History {
   async refresh(onProgress) {
     const before = this.view, view = await get(url`dashboard/runs/${this.name}?version=${before?.version ?? ""}`);
     Object.assign(this, { view, outline: view.outline ?? this.outline });
-    if (view.outline || JSON.stringify(view.damaged) !== JSON.stringify(before.damaged)) this.#merge();
+    const marks = ({ damaged, outlook }) => JSON.stringify([damaged, outlook.healthy?.id]);
+    if (view.outline || marks(view) !== marks(before)) this.#merge();
     for (let range, until = Date.now() + READING_MS; Date.now() < until && (range = this.#nextRange()).length; ) {
       onProgress();
       const { checkpoints, stale } = await get(url`dashboard/runs/${this.name}/rows?first=${range[0][0]}&last=${range.at(-1)[0]}`);
@@ -69,7 +70,7 @@ export class History {
         aliases: [], metrics: {}, findings: [], ...row,
         id, abandoned, problem, step: stepOf(id), isRead: Boolean(row), tags: tagsOf.get(id) ?? [],
         status: status === "durable" && (id in this.view.damaged || row?.status === "failed") ? "damaged" : status,
-        titles: [id === latest && "latest", id === best && "best"].filter(Boolean),
+        titles: [id === latest && "latest", id === best && "best", id === this.view.outlook.healthy?.id && "healthy"].filter(Boolean),
       };
     });
     this.#rows = rows;

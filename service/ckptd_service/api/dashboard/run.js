@@ -1,7 +1,7 @@
 // One run: where it would resume, what a failure would cost it, and who holds it up. The sidecar works all of that out.
 
 import { showMetrics } from "./charts.js";
-import { banner, byId, cell, fact, html, longCell, note, pill, show, table } from "./dom.js";
+import { banner, button, byId, cell, fact, html, longCell, note, pill, show, table } from "./dom.js";
 import { badges, jobHere, outlookOf } from "./runs.js";
 import { showTable } from "./table.js";
 import { showTimeline } from "./timeline.js";
@@ -53,14 +53,15 @@ function cost({ resume, durable, replicated, unsaved_seconds, unsaved_steps }) {
   );
 }
 
-function facts(status, outlook) {
+function facts(status, outlook, isStale) {
   const { resume, durable, problem } = outlook;
   const age = durable?.saved_at ? `${since(status, durable.saved_at)} ago` : durable ? "Age unknown" : "None";
   const where = resume?.id === durable?.id ? "It is in the store." : "It is only in memory.";
+  const waits = (isStale || !status.store.healthy) && " No job can resume until the store is back.";
   return html(
     "div", { class: "facts" },
     outlook.unsaved_seconds !== null && cost(outlook),
-    fact("resume", "A restart would resume from", resume ? `Step ${whole(resume.step)}` : "Nothing", problem ? "bad" : "", resume && note(where)),
+    fact("resume", "A restart would resume from", resume ? `Step ${whole(resume.step)}` : "Nothing", problem || resume?.health === "suspect" ? "bad" : "", resume && note(where, waits)),
     fact("durable", "Last durable checkpoint", age, "", durable && note(`Step ${whole(durable.step)}.`)),
   );
 }
@@ -68,8 +69,16 @@ function facts(status, outlook) {
 function ending({ state, job }) {
   const when = job?.ended_at ? ` at ${moment(job.ended_at)}` : "";
   if (state === "crashed") return banner("bad", `Its job crashed${job.world_size > 1 ? ` on rank ${job.rank}` : ""}${when}: ${job.error}`);
-  if (state === "vanished") return banner("bad", `Its trainers went without closing${when}, as when they are killed.`);
+  if (state === "vanished") return banner("bad", `Its trainers went without closing${when}, as when they are killed or frozen.`);
+  if (state === "stopped") return note(`Its job was stopped by a signal or Ctrl-C${when}.`);
   return state === "silent" && banner("warn", "Its job has saved nothing for hours, and was not seen to end. Its nodes may be gone.");
+}
+
+function suspicion({ resume, healthy }) {
+  const wayBack = healthy ? `The newest healthy checkpoint is step ${whole(healthy.step)}. ` : "No healthy checkpoint is known. ";
+  return resume?.health === "suspect" && banner(
+    "bad", `Step ${whole(resume.step)} is suspect: ${resume.findings.join("; ")}. ${wayBack}`, healthy && button("choose", healthy.id, "link", "Show it"),
+  );
 }
 
 function rankTable(status, job, behind) {
@@ -102,9 +111,9 @@ function summary(state, waiting) {
   const asOf = outlook?.checked_at ? `as it was at ${moment(outlook.checked_at)}` : "as far as this node knows it";
   return [
     html("div", { class: "title" }, html("h3", {}, run.name), outlook && badges(outlook), isStale && pill("warn", "last known")),
-    outlook ? facts(status, outlook) : !error && note("Loading…"),
+    outlook ? facts(status, outlook, isStale) : !error && note("Loading…"),
     isStale && banner("warn", `The store does not answer, so this shows the run ${asOf}${attempt ? ", with what has been saved here since" : ""}.`),
-    outlook && ending(outlook),
+    outlook && [ending(outlook), suspicion(outlook)],
     outlook?.problem && banner("bad", sentence(outlook.problem)),
     outlook?.warnings.map((warning) => banner("bad", sentence(warning))),
     waiting && banner("warn", waiting),

@@ -2,12 +2,12 @@
 
 import { hasToken } from "./api.js";
 import { banner, button, fact, html, note, pill, show, svg } from "./dom.js";
-import { count, duration, moment, sentence, since, size } from "./words.js";
+import { count, duration, listing, moment, sentence, since, size } from "./words.js";
 
 function risk({ at_risk, queue }) {
   if (!at_risk.checkpoints) return fact("risk", "Only in memory", "Nothing", "good", note("Every buffered checkpoint is durable."));
   const copied = queue.filter((owed) => owed.replicated).length;
-  const details = `${size(at_risk.nbytes)}, for up to ${duration(at_risk.oldest_seconds)}. `;
+  const details = `${size(at_risk.nbytes)} of ${listing([...new Set(queue.map((owed) => owed.run))], 2)}, for up to ${duration(at_risk.oldest_seconds)}. `;
   const copies = copied ? `${copied} with copies on other nodes.` : "No other node has a copy.";
   return fact("risk", "Only in memory", count(at_risk.checkpoints, "checkpoint"), "warn", note(details, copies));
 }
@@ -27,7 +27,7 @@ function flushes(store, rates) {
   const points = rates.map((value, at) => `${at},${29 - (28 * value) / top}`).join(" ");
   const frame = { class: "spark", viewBox: `0 0 ${Math.max(1, rates.length - 1)} 30`, preserveAspectRatio: "none" };
   return fact(
-    "flush", "Flush rate", store.uploaded_bytes ? `${size(rate)}/s` : "No flush yet", "",
+    "flush", "Speed of the last flushes", !store.healthy ? "Stalled" : store.uploaded_bytes ? `${size(rate)}/s` : "No flush yet", "",
     svg("svg", frame, svg("title", {}, "Uploads in the last two minutes"), svg("polyline", { class: "stroke", points })),
     note(`${size(store.uploaded_bytes)} uploaded.`),
   );

@@ -116,7 +116,7 @@ export function showTimeline(history) {
     ),
     html(
       "p", { class: "landmarks" },
-      landmarks.slice(0, LANDMARKS_LISTED).map((c) => button("choose", c.id, "chip", `${listing(namesOf(c), 4, "unit")}: ${whole(c.step)}`)),
+      landmarks.slice(0, LANDMARKS_LISTED).map((c) => button("choose", c.id, "chip", `${listing(namesOf(c), 4, "unit")}: ${whole(c.step)}`, c.health === "suspect" && html("span", { class: "bad" }, ", suspect"))),
       landmarks.length > LANDMARKS_LISTED && html("span", { class: "muted" }, `The table has ${whole(landmarks.length - LANDMARKS_LISTED)} more.`),
     ),
     history.unread > 0 && note(`The health and metrics of ${count(history.unread, "checkpoint")} have not been read yet.`),

@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 
 from ckptd_proto.names import attempt_of, step_of
 
+from ... import counters
 from ...core.lineage import are_one_job
 from ...core.messages import LEFT
 from ...core.models import Checkpoint, Outlook, PastJob, Position, RunState
@@ -45,6 +46,10 @@ class _Seen:
 
 def _seconds(position: Position | None) -> float:
     return position.saved_at.timestamp() if position and position.saved_at else 0.0
+
+
+def _is_suspect(position: Position | None) -> bool:
+    return position is not None and position.health == "suspect"
 
 
 def _is_live(attempt: AttemptRunner) -> bool:
@@ -112,13 +117,24 @@ class Outlooks:
         if attempt is None:
             return seen.standing if seen else Standing()
         now = self._local(attempt)
-        if seen is None or seen.local is None or seen.local.attempt != now.attempt:
-            return Standing(now.resume, now.durable)
-        if seen.local.durable != now.durable:
-            return Standing(now.resume, now.durable, job=seen.standing.job)
+        if not (seen and seen.local and seen.local.attempt == now.attempt):
+            return Standing(now.resume, now.durable, self._healthy_here(attempt, now.resume))
+        standing = seen.standing
         if seen.local.resume != now.resume:
-            return dataclasses.replace(seen.standing, resume=now.resume, warnings=())
-        return seen.standing
+            # While saves stay suspect, the way back stays the same.
+            healthy = standing.healthy if _is_suspect(now.resume) else None
+            healthy = healthy or self._healthy_here(attempt, now.resume)
+            standing = dataclasses.replace(standing, resume=now.resume, healthy=healthy)
+        if seen.local.durable != now.durable:
+            standing = dataclasses.replace(standing, durable=now.durable, damaged={}, problem=None)
+        return standing
+
+    @staticmethod
+    def _healthy_here(attempt: AttemptRunner, resume: Position | None) -> Position | None:
+        if not _is_suspect(resume):
+            return None
+        sound = (c for c in attempt.checkpoints.values() if c.complete and c.health != "suspect")
+        return Position.of(newest) if (newest := max(sound, key=lambda c: c.id, default=None)) else None
 
     def _unsaved_seconds(self, attempt: AttemptRunner, standing: Standing) -> float:
         """The time spent training since the durable checkpoint. The time between two jobs does not count."""
@@ -145,6 +161,7 @@ class Outlooks:
             state=_state(attempt, standing.job, resume),
             job=standing.job,
             resume=resume,
+            healthy=standing.healthy,
             durable=durable,
             problem=standing.problem,
             warnings=standing.warnings,
@@ -184,7 +201,8 @@ class Outlooks:
         is_live = attempt is not None and _is_live(attempt)
         seals = (slot.seal for slot in self._node.buffer.slots.values() if slot.durable)
         in_memory = {seal.shard.checkpoint for seal in seals if seal and seal.run == run}
-        before = self._seen.get(run)
+        before, known = self._seen.get(run), attempt.checkpoints.values() if attempt and is_live else ()
+        oldest = min((c.id for c in known if c.status == "durable"), default=None)
 
         def question(history: History) -> tuple[History, Standing]:
             if not is_live:
@@ -196,6 +214,12 @@ class Outlooks:
                     "It was removed or moved while its job was running."
                 )
                 standing = dataclasses.replace(standing, problem=problem)
+            elif oldest and oldest not in standing.damaged and resuming.has_vanished(history, oldest):
+                warning = (
+                    f"step {step_of(oldest)} has gone from the store, and retention did not delete it. The run was "
+                    "probably removed while its job was saving, and has only what was saved since."
+                )
+                standing = dataclasses.replace(standing, warnings=(*standing.warnings, warning))
             return history, standing
 
         try:
@@ -207,6 +231,7 @@ class Outlooks:
             self._seen[run] = _Seen(Standing(problem=str(error)), local, began)
             raise
         if not history.stale:
+            counters.damaged_reads.inc(len(standing.damaged.keys() - self.damaged(run).keys()))
             self._seen[run] = _Seen(standing, local, began)
         elif before:
             self._seen[run] = _Seen(standing, local, before.at)

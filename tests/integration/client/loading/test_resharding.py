@@ -166,3 +166,16 @@ def every_optimizer(address):
 
 def test_every_optimizer_reshards(shared_sidecar):
     assert run_on(2, every_optimizer, shared_sidecar.address) == [10, 10]
+
+
+def restore_generators(address, run):
+    with ckptd.Checkpointer(run, address=address) as ckpt:
+        ckpt.restore({"rng": ckptd.RNG()})
+
+
+def test_a_warning_if_one_processs_generators_go_to_all_ranks(connect, shared_sidecar, run, launch):
+    connect().save(1, {"rng": ckptd.RNG()}).wait()
+    job = launch(restore_generators, shared_sidecar.address, run, ranks=2)
+    job.results()
+    assert job.output.count("the same random numbers") == 1
+    assert "skip=['rng']" in job.output

@@ -279,3 +279,11 @@ def test_training_on_an_accelerator_resumes_exactly(connect, transport):
     connect(transport=transport).restore(second)
     advance(second)
     assert_same(snapshot(second), snapshot(first))
+
+
+def test_a_compiled_modules_state_dict_restores_into_a_plain_one(connect):
+    saved, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    ckpt = connect()
+    ckpt.save(1, {"model": torch.compile(saved).state_dict()})
+    ckpt.restore({"model": model})
+    assert_same(model.state_dict(), saved.state_dict())

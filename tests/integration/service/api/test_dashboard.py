@@ -192,7 +192,7 @@ def test_a_job_with_a_rollback_an_outage_and_a_late_rank(serve_s3, proxy, cleanu
     assert_readable(page)
     follower = visit(nodes[1], "#run=run")
     expect(fact(follower, "cost")).to_contain_text("It would resume from step 3,400, at least 400 steps back.")
-    expect(fact(follower, "resume")).to_contain_text("Step 3,600It is only in memory.")
+    expect(fact(follower, "resume")).to_contain_text("Step 3,600It is only in memory. No job can resume until")
     follower.close()
     page.set_viewport_size(PHONE)
     page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
@@ -438,6 +438,10 @@ def test_a_checkpoint_is_shown_exported_tagged_marked_and_rolled_back_to(start, 
         tags, metrics = ["release"] * (step == 20), {"loss": 0.123456789 + 1 / step}
         ckpt.save(step, state, tags=tags, metrics=metrics, metadata={"data": {"shard": step}}).wait()
     page = visit(sidecar, token=TOKENS["CKPTD_READ_TOKEN"])
+    expect(page.locator("#summary")).to_contain_text(
+        re.compile("Step 30 is suspect: opt.*healthy checkpoint is step 20")
+    )
+    expect(page.locator("#timeline .chip")).to_have_text(["latest: 30, suspect", "healthy, release: 20"])
     choose(page, 30)
     details, question = page.locator("#details"), page.locator("#confirm")
     for shown in (ckpt.get(30).id, "optimizer/exp_avg has Inf", "data/shard30", repr(0.123456789 + 1 / 30)):

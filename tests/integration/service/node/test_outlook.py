@@ -70,6 +70,7 @@ def test_after_damage_it_names_what_a_restore_then_gives(saved, serve, harm, in_
     assert steps(outlook(sidecar)) == [3, 3]
     harm(max(sidecar.run_folder("run").glob("commits/*")))
     found = outlook(sidecar)
+    assert (outlook(sidecar)["problem"], sidecar.metrics()["ckptd_damaged_reads_total",]) == (found["problem"], 1)
     assert found["problem"].startswith("Step 3 is damaged, so a restore from the store would give step 2")
     assert steps(found) == [node.client().read(weights(0)).step for node in (sidecar, serve())]
 
@@ -94,6 +95,30 @@ def test_a_run_that_is_removed_under_its_job(serve):
     assert steps(outlook(sidecar)) == [None, None]
     metrics = sidecar.metrics()
     assert (metrics["ckptd_run_failing", "run"], ("ckptd_run_durable_step", "run") in metrics) == (1, False)
+
+
+def test_a_job_that_saves_on_after_its_run_was_removed(serve):
+    sidecar = serve()
+    ckpt = sidecar.client()
+    ckpt.save(1, weights(1)).wait()
+    assert outlook(sidecar)["warnings"] == []
+    sidecar.run_folder("run").rename(sidecar.run_folder(".elsewhere"))
+    ckpt.save(2, weights(2)).wait()
+    assert "probably removed while its job was saving" in outlook(sidecar)["warnings"][0]
+    ckpt.save(3, weights(3)).wait()
+    assert sidecar.get("/v1/status")["attempts"][0]["outlook"]["warnings"]
+
+
+def test_the_way_back_is_named_between_looks_at_the_store_too(serve):
+    sidecar = serve()
+    ckpt = sidecar.client(keep_last=2)
+    ckpt.save(1, {"weight": weights(1)["w"]}).wait()
+    for step in (2, 3, 4):
+        ckpt.save(step, {"weight": weights(1)["w"] * math.nan}).wait()
+        for found in (sidecar.get("/v1/status")["attempts"][0]["outlook"], outlook(sidecar)):
+            assert (found["resume"]["step"], found["healthy"]["step"]) == (step, 1)
+            assert "weight has NaN" in found["resume"]["findings"][0]
+    assert "the newest healthy one is step 1" in cli("status", "--address", sidecar.address).stdout
 
 
 def test_a_store_whose_folder_is_renamed_is_not_healthy_until_it_is_back(saved, tmp_path):
