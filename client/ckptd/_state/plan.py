@@ -259,7 +259,7 @@ class RestorePlan:
             raise mismatch(cursor, "an object")
         self._whole.append((live, cursor))
         is_copied_to_all = self._resized and self._builder.saved.shards.world_size == 1 and not cursor.take_first
-        if isinstance(live, RNG) and is_copied_to_all and self._builder.ranks.rank == 0:
+        if isinstance(live, RNG) and is_copied_to_all and (ranks := self._builder.ranks) and ranks.rank == 0:
             log.warning(
                 "one process saved %s, so all ranks now draw the same random numbers, and perhaps the same batches. "
                 "Seed each rank by itself, and pass skip=[%r] this once.",
