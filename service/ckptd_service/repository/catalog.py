@@ -139,10 +139,10 @@ class Catalog:
         found: list[str] = []
         while folders and (room := limit - len(found)):
             some, folders = folders[:room], folders[room:]
-            found += itertools.compress(some, each(self._is_run, some))
+            found += itertools.compress(some, each(self.is_run, some))
         return found
 
-    def _is_run(self, name: str) -> bool:
+    def is_run(self, name: str) -> bool:
         try:
             return bool(self.run(name).attempts() or self.run(name).commits())
         except StoreError as error:

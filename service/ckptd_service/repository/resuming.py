@@ -60,7 +60,7 @@ def assess(history: History, in_memory: Container[str], before: Standing) -> Sta
     """`in_memory` has the durable checkpoints that are also in the buffer. In an outage, `before` fills the gaps."""
     recent = jobs.newest(history, _JOBS_WEIGHED)
     job = next((job for job in reversed(recent) if job.ending is None), recent[-1] if recent else None)
-    damaged = dict(before.damaged) if history.stale else {}
+    job, damaged = (before.job or job, dict(before.damaged)) if history.stale else (job, {})
     try:
         if (lost := history.lost()) and lost.problem:
             damaged[lost.id] = lost.problem.message

@@ -68,7 +68,7 @@ function facts(status, outlook, isStale) {
 
 function ending({ state, job }) {
   const when = job?.ended_at ? ` at ${moment(job.ended_at)}` : "";
-  if (state === "crashed") return banner("bad", `Its job crashed${job.world_size > 1 ? ` on rank ${job.rank}` : ""}${when}: ${job.error}`);
+  if (state === "crashed") return banner("bad", `Its job crashed${job.world_size > 1 ? ` on rank ${job.rank}` : ""}${when}: ${job.error ?? "its record can't be read."}`);
   if (state === "vanished") return banner("bad", `Its trainers went without closing${when}, as when they are killed or frozen.`);
   if (state === "stopped") return note(`Its job was stopped by a signal or Ctrl-C${when}.`);
   return state === "silent" && banner("warn", "Its job has saved nothing for hours, and was not seen to end. Its nodes may be gone.");

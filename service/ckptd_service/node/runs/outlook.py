@@ -14,7 +14,7 @@ from ... import counters
 from ...core.lineage import are_one_job
 from ...core.messages import LEFT
 from ...core.models import Checkpoint, Outlook, PastJob, Position, RunState
-from ...errors import NewerFormat, NotFound, ServiceError
+from ...errors import Corrupt, NewerFormat, NotFound, ServiceError
 from ...repository import resuming
 from ...repository.history import History
 from ...repository.resuming import Standing
@@ -227,7 +227,7 @@ class Outlooks:
         except NotFound:
             self._seen.pop(run, None)
             raise
-        except NewerFormat as error:
+        except (Corrupt, NewerFormat) as error:
             self._seen[run] = _Seen(Standing(problem=str(error)), local, began)
             raise
         if not history.stale:

@@ -5,7 +5,7 @@ import time
 
 from ...core.models import Outlook
 from ...core.records import Model
-from ...errors import NewerFormat, NotFound, StoreError
+from ...errors import Corrupt, NewerFormat, NotFound, StoreError
 from ..node import Node
 from .outlook import Outlooks
 from .queries import LOOKS_AT_ONCE, Runs
@@ -55,20 +55,26 @@ class Overview:
         holds_for = _ACTIVE_FOR if is_active else min(_LONGEST, max(_RESTING_FOR, _FOR_EACH_RUN * count))
         return self._outlooks.age(name) > holds_for
 
+    async def _is_run(self, name: str) -> bool:
+        """A folder that may not be listed is none, and must not make the store look as if it were failing."""
+        is_known = self._outlooks.has_seen(name) or bool(self._node.of_run(name))
+        return is_known or await self._runs.ask_store(lambda: self._node.catalog.is_run(name))
+
     async def _read(self, names: list[str]) -> None:
         """It stops when the store fails, so that calls that hang don't pile up."""
         while names:
             try:
-                if (await self._outlooks.look(name := names.pop())).stale:
+                if not await self._is_run(name := names.pop()):
+                    self._others[name] = time.monotonic()
+                elif (await self._outlooks.look(name)).stale:
                     return
             except StoreError as error:
-                # A volume's root has folders such as lost+found that are nobody's run.
                 if error.cause != "refused":
                     return
-                self._others[name] = time.monotonic()
             except NotFound:
                 self._others[name] = time.monotonic()
-            except NewerFormat:
+            except (Corrupt, NewerFormat):
+                # Its outlook now has the problem.
                 continue
 
     async def _read_due(self, names: list[str]) -> None:

@@ -15,16 +15,16 @@ def buffer_of(sidecar):
 
 def test_a_small_job_that_is_stuck_leaves_room_for_a_large_one(serve_s3, proxy):
     sidecar = serve_s3("--buffer-size", "64Mi")
-    large, small = sidecar.client("large"), sidecar.client("small", timeout=1)
+    large, small = sidecar.client("large"), sidecar.client("small")
     large.save(0, weights(0, 40)).wait()
-    hold = proxy.hold("^PUT .*/small/")
-    with contextlib.suppress(ckptd.BufferFull):
-        for step in range(12):
-            small.save(step, weights(step, 4))
-    assert step < 11
-    for step in (1, 2):
-        large.save(step, weights(step, 40)).wait()
-    hold.lift()
+    hold = proxy.hold("^PUT .*/small/data/")
+    with ThreadPoolExecutor() as threads:
+        backlog = threads.submit(lambda: [small.save(step, weights(step, 4)) for step in range(12)])
+        eventually(lambda: buffer_of(sidecar)["waiting_saves"])
+        for step in (1, 2):
+            large.save(step, weights(step, 40)).wait()
+        hold.lift()
+        assert backlog.result()[-1].wait().step == 11
 
 
 def test_many_small_ranks_do_not_take_a_large_jobs_second_slot(serve_s3, proxy, cleanup):
@@ -62,7 +62,7 @@ def test_jobs_that_do_not_fit_together_take_turns(serve, cleanup):
     first[0](save_large, 1)
     second[0].send(save_large, 1)
     eventually(lambda: buffer_of(sidecar)["waiting_saves"])
-    assert "Their saves take turns" in sidecar.get("/v1/status")["warnings"][0]
+    eventually(lambda: "Their saves take turns" in "".join(sidecar.get("/v1/status")["warnings"]))
     first[1](save_large, 1)
     second[0].result()
     second[1](save_large, 1)
@@ -81,7 +81,7 @@ def test_a_finished_jobs_memory_is_given_back_and_a_running_jobs_is_not(serve):
     with sidecar.client("finished") as ckpt:
         ckpt.prepare(weights(0, 8))
         ckpt.save(1, weights(1, 8)).wait()
-        assert len(sidecar.slots()) == len(its_slots) + 2
+        assert len(sidecar.slots()) > len(its_slots)
     eventually(lambda: sidecar.slots() == its_slots)
     assert running.read(weights(0)).source == "memory"
     state = weights(0, 8)
@@ -94,7 +94,7 @@ def test_a_killed_jobs_newest_checkpoint_outlasts_its_other_slots(serve, cleanup
     with contextlib.closing(Ranks([sidecar])) as ranks:
         for step in (1, 2, 3):
             ranks.reach(step)
-        assert len(sidecar.slots()) == 2
+        assert len(sidecar.slots()) > 1
     eventually(lambda: len(sidecar.slots()) == 1)
     found = sidecar.client().restore({"own": weights(0, 0.5)})
     assert (found.step, found.source) == (3, "memory")

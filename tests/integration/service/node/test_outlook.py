@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import shutil
 import time
 
@@ -12,6 +13,12 @@ from support import forge
 from support.cluster import Ranks, restore
 from support.processes import Dashboard, cli, cli_json, eventually, flip
 from support.states import weights
+
+
+@pytest.fixture(autouse=True)
+def _patience(monkeypatch):
+    """A slow listing must not pass for an outage."""
+    monkeypatch.setenv("CKPTD_WAITS", os.environ["CKPTD_WAITS"] + ",dashboard=8s")
 
 
 def outlook(sidecar, run="run"):
@@ -35,6 +42,7 @@ def saved(serve):
     with sidecar.client() as ckpt:
         for step in (1, 2, 3):
             ckpt.save(step, weights(step))
+    eventually(lambda: not sidecar.get("/v1/status")["attempts"])
     return sidecar
 
 
@@ -172,16 +180,34 @@ def test_runs_that_need_a_look_come_first_wherever_their_names_sort(serve, clean
     sidecar.client("zzz-training").save(1, {}).wait()
     eventually(lambda: list(sidecar.run_folder("zzz-training").glob("jobs/*")))
     sidecar.run_folder("no-run").mkdir()
-    for server in (sidecar, cleanup.enter_context(contextlib.closing(Dashboard(sidecar.store))).start()):
-        eventually(lambda server=server: not server.get("/dashboard/runs")["unread"])
+    expected = [("zzz-training", "training"), ("zz-crashed", "crashed"), ("suspect", "closed"), ("done-4", "closed")]
+
+    def states(server):
         listed = server.get("/dashboard/runs?limit=4")
-        assert [(run["run"], run["state"]) for run in listed["runs"]] == [
-            ("zzz-training", "training"),
-            ("zz-crashed", "crashed"),
-            ("suspect", "closed"),
-            ("done-4", "closed"),
-        ]
+        return not listed["unread"] and [(run["run"], run["state"]) for run in listed["runs"]]
+
+    for server in (sidecar, cleanup.enter_context(contextlib.closing(Dashboard(sidecar.store))).start()):
+        eventually(lambda server=server: states(server) == expected)
+        listed = server.get("/dashboard/runs?limit=4")
         assert (listed["total"], listed["runs"][1]["job"]["error"]) == (8, "KeyError: 'labels'")
+
+
+def test_a_forbidden_folder_and_an_unreadable_run_hide_no_other(serve_s3, s3, proxy):
+    sidecar = serve_s3()
+    for name in ("a", "newer", "z"):
+        with sidecar.client(name) as ckpt:
+            id = ckpt.save(1, {}).wait().id
+        if name == "newer":
+            key = f"runs/newer/commits/{id}.json"
+    bucket = sidecar.store.split("/")[2]
+    s3.put_all(bucket, {"runs/private/file": b"", key: forge.envelope({"format": 99})})
+    refusal = proxy.refuse("runs/private")
+    sidecar.restart()
+    eventually(lambda: not sidecar.get("/dashboard/runs")["unread"])
+    listed = sidecar.get("/dashboard/runs")
+    assert [(run["run"], bool(run["problem"])) for run in listed["runs"]] == [("newer", 1), ("z", 0), ("a", 0)]
+    assert sidecar.get("/v1/status")["store"]["healthy"]
+    refusal.lift()
 
 
 def test_a_job_that_was_never_seen_to_end_does_not_train_for_ever(serve, cleanup):
