@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import time
 from pathlib import Path
 
 import psutil
@@ -26,8 +27,12 @@ def loss_at(step):
 
 
 def measure(pid):
-    process = psutil.Process(pid)
-    return {"memory": process.memory_info().rss, "threads": process.num_threads(), "files": process.num_fds()}
+    """The least of many looks. A leak shows in all of them, unlike the threads of a pass of retention."""
+    process, looks = psutil.Process(pid), []
+    for _ in range(20):
+        looks.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
+        time.sleep(0.05)
+    return dict(zip(("memory", "threads", "files"), map(min, zip(*looks, strict=True)), strict=True))
 
 
 def stored_bytes(folder):
@@ -51,9 +56,9 @@ def soak(address, store, sidecar_pid):
                 samples.append(
                     {
                         "saves": step,
+                        "stored": settled_bytes(Path(store), step),
                         "trainer": measure(os.getpid()),
                         "sidecar": measure(sidecar_pid),
-                        "stored": settled_bytes(Path(store), step),
                         "objects": sum(len(files) for _, _, files in os.walk(Path(store, "long"))),
                     }
                 )
