@@ -11,7 +11,7 @@ from ckptd_proto import names
 from ..core import records
 from ..core.models import Attempt, Checkpoint, Outlook
 from ..core.records import Best, Model
-from ..errors import Corrupt, NotFound, StoreError
+from ..errors import Corrupt, NotFound
 from ..node.runs.overview import RunList
 from ..node.services import Services
 from ..repository import refs
@@ -63,12 +63,12 @@ def _revision(history: History, id: str) -> str:
 def _outline(history: History) -> Outline:
     line: list[str] | None = None
     best, rule, attempts = None, None, list[Attempt]()
-    with contextlib.suppress(Corrupt, StoreError):
+    with contextlib.suppress(Corrupt), history.skipping_uncached():
         line = list(history.line(history.complete))
-    with contextlib.suppress(Corrupt, NotFound, StoreError):
+    with contextlib.suppress(Corrupt, NotFound), history.skipping_uncached():
         if line and (rule := refs.best_rule(history)):
             best = refs.best_of(history, line, rule, prefers_healthy=False)
-    with contextlib.suppress(StoreError):
+    with history.skipping_uncached():
         attempts = pages.describe_attempts(history, sorted(history.attempts)[-pages.MAX_PAGE :])
     return Outline.model_construct(
         checkpoints=[

@@ -96,7 +96,7 @@ class Run(Model):
     last_job: PastJob | None = None
 
 
-class Position(Model):
+class ResumePoint(Model):
     """A checkpoint that a job could resume from."""
 
     id: str
@@ -106,7 +106,7 @@ class Position(Model):
     findings: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Position":
+    def of(cls, checkpoint: Checkpoint) -> "ResumePoint":
         return cls(**{name: getattr(checkpoint, name) for name in cls.model_fields})
 
 
@@ -116,10 +116,12 @@ class Outlook(Model):
     run: str
     state: RunState = Field(description="`silent` if its job has not ended, but has saved nothing for two hours.")
     job: PastJob | None = Field(description="The one that is running, or else the last.")
-    resume: Position | None = Field(description="What a restore of `latest` would give, with the buffers as they are.")
-    healthy: Position | None = Field(description="If `resume` is suspect, the newest before it that is not.")
-    replicated: Position | None = Field(default=None, description="With one node lost, if that is not `durable`.")
-    durable: Position | None = Field(description="What it would give from the store alone.")
+    resume: ResumePoint | None = Field(
+        description="What a restore of `latest` would give, with the buffers as they are."
+    )
+    healthy: ResumePoint | None = Field(description="If `resume` is suspect, the newest before it that is not.")
+    replicated: ResumePoint | None = Field(default=None, description="With one node lost, if that is not `durable`.")
+    durable: ResumePoint | None = Field(description="What it would give from the store alone.")
     unsaved_seconds: float | None = Field(
         default=None, description="The training time since `durable`. Only the job's own sidecars know it."
     )

@@ -76,6 +76,10 @@ class History:
         both = Unflushed({**self.unflushed.attempts, **found.attempts}, {**others, **found.checkpoints}, found.rival)
         return History(self.catalog, self.name, self.listing, both, self.stale)
 
+    def skipping_uncached(self) -> contextlib.AbstractContextManager[None]:
+        """In an outage, leaves a block that needs a record which is not cached. Otherwise the store's errors count."""
+        return contextlib.suppress(StoreError) if self.stale else contextlib.nullcontext()
+
     @property
     def known(self) -> set[str]:
         return {*self.complete, *self.local}
@@ -253,7 +257,7 @@ class History:
             # The line is walked only as far back as it is asked about.
             while self._unwalked and not (self._ends and next(reversed(self._ends)) <= attempt):
                 unwalked, self._unwalked = self._unwalked, None
-                with contextlib.suppress(Corrupt, StoreError):
+                with contextlib.suppress(Corrupt), self.skipping_uncached():
                     older, last = next(unwalked, ("", ""))
                     self._ends[older], self._unwalked = last, unwalked
             reached = bool(self._ends) and next(reversed(self._ends)) <= attempt
@@ -277,13 +281,11 @@ class History:
             metrics, mark = dict(found.metrics), None
             for entry in self.late_entries[id]:
                 try:
-                    late = self.catalog.late_or_later(self.name, entry)
-                    metrics, mark = metrics | late.metrics, late.mark or mark
+                    with self.skipping_uncached():
+                        late = self.catalog.late_or_later(self.name, entry)
+                        metrics, mark = metrics | late.metrics, late.mark or mark
                 except Corrupt as error:
                     changes["problem"] = found.problem or Problem(error=error.kind, message=str(error))
-                except StoreError:
-                    if not self.stale:
-                        raise
             changes["metrics"] = dict(sorted(metrics.items()))
             found = health.marked(found, mark) if mark else found
         return found.model_copy(update=changes)

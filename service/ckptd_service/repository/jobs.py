@@ -11,7 +11,6 @@ from ..core.jobs import JobStart
 from ..core.lineage import are_one_job
 from ..core.models import PastJob
 from ..core.records import Ending, JobEndRecord, JobStartRecord
-from ..errors import StoreError
 from ..stores.parallel import each
 from .catalog import Catalog
 from .run import StoredRun
@@ -57,12 +56,9 @@ def describe(history: "History", starts: Sequence[JobStart]) -> list[PastJob]:
 
     def one(start: JobStart) -> PastJob:
         ending, began, ended = jobs.ending_of(start.id, keys), None, None
-        try:
+        with history.skipping_uncached():
             began = catalog.of_job(history.name, JobStartRecord, start)
             ended = catalog.of_job(history.name, JobEndRecord, jobs.end_name(start.id, ending)) if ending else None
-        except StoreError:
-            if not history.stale:
-                raise
         return PastJob(
             id=start.id,
             resumed_from=start.parent,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ckptd_proto.names import step_of
 
-from ..core.models import PastJob, Position
+from ..core.models import PastJob, ResumePoint
 from ..errors import Corrupt, NotFound
 from . import choosing, jobs
 from .history import History
@@ -17,10 +17,10 @@ _JOBS_WEIGHED = 3
 @dataclass(frozen=True)
 class Standing:
     # With the buffers as they are, and from the store alone.
-    resume: Position | None = None
-    durable: Position | None = None
+    resume: ResumePoint | None = None
+    durable: ResumePoint | None = None
     # Only if `resume` is suspect.
-    healthy: Position | None = None
+    healthy: ResumePoint | None = None
     # What is wrong with each checkpoint that the store can't give, of those after `durable`.
     damaged: Mapping[str, str] = field(default_factory=dict)
     problem: str | None = None
@@ -78,8 +78,8 @@ def assess(history: History, in_memory: Container[str], before: Standing) -> Sta
     if resume is None:
         return Standing(damaged=damaged, problem=problem, job=job)
 
-    def position(id: str | None) -> Position | None:
-        return Position.of(history.checkpoint(id)) if id else None
+    def position(id: str | None) -> ResumePoint | None:
+        return ResumePoint.of(history.checkpoint(id)) if id else None
 
     healthy, warnings = before.healthy, before.warnings
     if not history.stale:

@@ -116,6 +116,11 @@ class AttemptRunner:
         return [c for c in self.checkpoints.unsettled if c.id in held or not self.is_stuck(c.id)]
 
     @property
+    def is_live(self) -> bool:
+        """Whether it has ranks connected, or checkpoints still to flush."""
+        return bool(self.ranks.watchers or self.owed)
+
+    @property
     def has_work(self) -> bool:
         return bool(self.owed) or (isinstance(self.role, Leading) and self.role.busy)
 

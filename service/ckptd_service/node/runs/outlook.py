@@ -13,7 +13,7 @@ from ckptd_proto.names import attempt_of, step_of
 from ... import counters
 from ...core.lineage import are_one_job
 from ...core.messages import LEFT
-from ...core.models import Checkpoint, Outlook, PastJob, Position, RunState
+from ...core.models import Checkpoint, Outlook, PastJob, ResumePoint, RunState
 from ...errors import Corrupt, NewerFormat, NotFound, ServiceError
 from ...repository import resuming
 from ...repository.history import History
@@ -32,8 +32,8 @@ class _Local:
     """What this node has heard of a job, without the store."""
 
     attempt: str
-    resume: Position | None
-    durable: Position | None
+    resume: ResumePoint | None
+    durable: ResumePoint | None
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,12 @@ class _Seen:
     at: float
 
 
-def _seconds(position: Position | None) -> float:
+def _seconds(position: ResumePoint | None) -> float:
     return position.saved_at.timestamp() if position and position.saved_at else 0.0
 
 
-def _is_suspect(position: Position | None) -> bool:
+def _is_suspect(position: ResumePoint | None) -> bool:
     return position is not None and position.health == "suspect"
-
-
-def _is_live(attempt: AttemptRunner) -> bool:
-    return bool(attempt.ranks.watchers or attempt.owed)
 
 
 def _newest(attempt: AttemptRunner, last: str, *, durable: bool) -> Checkpoint | None:
@@ -65,7 +61,7 @@ def _newest(attempt: AttemptRunner, last: str, *, durable: bool) -> Checkpoint |
     return max(fitting, key=lambda c: c.id, default=None)
 
 
-def _state(attempt: AttemptRunner | None, job: PastJob | None, resume: Position | None) -> RunState:
+def _state(attempt: AttemptRunner | None, job: PastJob | None, resume: ResumePoint | None) -> RunState:
     is_its_own = attempt is not None and job is not None and are_one_job(job.id, attempt.record.id)
     if attempt and attempt.ranks.watchers and not attempt.fenced_by:
         # The other ranks may hang for long after one has crashed.
@@ -101,12 +97,12 @@ class Outlooks:
                 return
             yield (attempt := older), parent
 
-    def _newest_here(self, attempt: AttemptRunner, *, durable: bool) -> Position | None:
+    def _newest_here(self, attempt: AttemptRunner, *, durable: bool) -> ResumePoint | None:
         for one, last in self._ancestry(attempt):
             if found := _newest(one, last, durable=durable):
-                return Position.of(found)
+                return ResumePoint.of(found)
             parent = one.record.parent
-        return Position(id=parent, step=step_of(parent)) if parent else None
+        return ResumePoint(id=parent, step=step_of(parent)) if parent else None
 
     def _local(self, attempt: AttemptRunner) -> _Local:
         resume, durable = (self._newest_here(attempt, durable=durable) for durable in (False, True))
@@ -130,11 +126,11 @@ class Outlooks:
         return standing
 
     @staticmethod
-    def _healthy_here(attempt: AttemptRunner, resume: Position | None) -> Position | None:
+    def _healthy_here(attempt: AttemptRunner, resume: ResumePoint | None) -> ResumePoint | None:
         if not _is_suspect(resume):
             return None
         sound = (c for c in attempt.checkpoints.values() if c.complete and c.health != "suspect")
-        return Position.of(newest) if (newest := max(sound, key=lambda c: c.id, default=None)) else None
+        return ResumePoint.of(newest) if (newest := max(sound, key=lambda c: c.id, default=None)) else None
 
     def _unsaved_seconds(self, attempt: AttemptRunner, standing: Standing) -> float:
         """The time spent training since the durable checkpoint. The time between two jobs does not count."""
@@ -145,7 +141,7 @@ class Outlooks:
                 # This sidecar may have been restarted since.
                 began = min(began, job.started_at.timestamp())
             is_running = one is attempt and bool(one.ranks.watchers)
-            end = time.time() if is_running else _seconds(Position.of(newest)) if newest else 0.0
+            end = time.time() if is_running else _seconds(ResumePoint.of(newest)) if newest else 0.0
             total += max(0.0, end - max(began, _seconds(durable)))
             if durable and attempt_of(durable.id) >= one.record.id:
                 break
@@ -167,13 +163,13 @@ class Outlooks:
             warnings=standing.warnings,
             checked_at=datetime.fromtimestamp(seen.at, timezone.utc) if seen else None,
         )
-        if attempt is None or not _is_live(attempt):
+        if attempt is None or not attempt.is_live:
             return outlook
         begun = [*attempt.checkpoints, *(rank.checkpoint or "" for rank in attempt.ranks.known.values())]
         reached = step_of(newest) if (newest := max(begun, default="")) else resume.step if resume else 0
         copied = [c for c in attempt.checkpoints.unsettled if c.complete and c.replicated]
         here = {
-            "replicated": Position.of(copied[-1]) if copied else None,
+            "replicated": ResumePoint.of(copied[-1]) if copied else None,
             "unsaved_seconds": self._unsaved_seconds(attempt, standing),
             "unsaved_steps": max(0, reached - durable.step) if durable else None,
         }
@@ -198,7 +194,7 @@ class Outlooks:
         """Bring what is known of the run up to date. In an outage the result is `stale`, or it raises."""
         attempt, began = self.job_here(run), time.time()
         local = self._local(attempt) if attempt else None
-        is_live = attempt is not None and _is_live(attempt)
+        is_live = attempt is not None and attempt.is_live
         seals = (slot.seal for slot in self._node.buffer.slots.values() if slot.durable)
         in_memory = {seal.shard.checkpoint for seal in seals if seal and seal.run == run}
         before, known = self._seen.get(run), attempt.checkpoints.values() if attempt and is_live else ()

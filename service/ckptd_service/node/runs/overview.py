@@ -85,7 +85,7 @@ class Overview:
 
     async def list(self, part: str, limit: int) -> RunList:
         """Those whose names contain `part`. Raises `StoreError` only if the store has never answered."""
-        stale, live = None, {a.run for a in self._node.attempts.values() if a.ranks.watchers or a.owed}
+        stale, live = None, {a.run for a in self._node.attempts.values() if a.is_live}
         try:
             self._folders = await self._runs.folders()
         except StoreError as error:

@@ -83,7 +83,7 @@ class Runs:
         return listing
 
     def _is_live(self, run: str) -> bool:
-        return any(attempt.started and (attempt.ranks.watchers or attempt.owed) for attempt in self._node.of_run(run))
+        return any(attempt.started and attempt.is_live for attempt in self._node.of_run(run))
 
     def _unflushed(self, run: str) -> Unflushed:
         attempts = [a for a in self._node.of_run(run) if a.started]

@@ -143,7 +143,7 @@ def status(node: Node, runs: Runs, outlooks: Outlooks) -> SidecarStatus:
     owed = node.owed()
     oldest = min((c.saved_at.timestamp() for _, c in owed if c.saved_at), default=None)
     deserted = _deserted(node)
-    shown = [a for a in node.attempts.values() if a.ranks.watchers or a in deserted or a.owed or _unfinished(a)]
+    shown = [a for a in node.attempts.values() if a.is_live or a in deserted or _unfinished(a)]
     return SidecarStatus(
         version=version(),
         host=node.peers.host,

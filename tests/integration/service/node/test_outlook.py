@@ -129,6 +129,18 @@ def test_the_way_back_is_named_between_looks_at_the_store_too(serve):
     assert "the newest healthy one is step 1" in cli("status", "--address", sidecar.address).stdout
 
 
+def test_a_lineage_that_the_store_fails_to_give_is_an_error_and_not_a_guess(serve_s3, proxy):
+    sidecar = serve_s3()
+    with sidecar.client() as ckpt:
+        left_behind = [ckpt.save(step, {}).wait() for step in (1, 2)][-1]
+        ckpt.rollback(1)
+    path = f"/v1/runs/run/checkpoints/{left_behind.id}"
+    outage = proxy.outage("^GET [^?]*/attempts/")
+    assert sidecar.restart(wipe=True).request("GET", path).status_code == 503
+    outage.lift()
+    assert sidecar.get(path)["abandoned"]
+
+
 def test_a_store_whose_folder_is_renamed_is_not_healthy_until_it_is_back(saved, tmp_path):
     shutil.move(saved.store, tmp_path / "moved")
     assert saved.request("GET", "/dashboard/runs").status_code == 503
