@@ -5,6 +5,7 @@ import os
 import random
 import secrets
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -93,6 +94,8 @@ def main():
     del os.environ["CKPTD_WAITS"]
     if not (shutil.which("minio") and shutil.which("azurite-blob")):
         sys.exit("The campaign needs `minio` and `azurite-blob` on PATH. .ci/tools installs them in .tools/bin.")
+    # A trainer that is killed as it starts its DataLoader leaves a semaphore there. This mount ends with the campaign.
+    subprocess.run(["mount", "-t", "tmpfs", "campaign", "/dev/shm"], check=True)
 
     began, tally, folder = time.monotonic(), collections.Counter(), Path(tempfile.mkdtemp(prefix="ckptd-campaign-"))
     print(f"seed {arguments.seed}; the logs of a job that fails stay in {folder}", flush=True)
