@@ -5,7 +5,6 @@ import os
 import random
 import secrets
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -94,21 +93,22 @@ def main():
     del os.environ["CKPTD_WAITS"]
     if not (shutil.which("minio") and shutil.which("azurite-blob")):
         sys.exit("The campaign needs `minio` and `azurite-blob` on PATH. .ci/tools installs them in .tools/bin.")
-    # A trainer that is killed as it starts its DataLoader leaves a semaphore there. This mount ends with the campaign.
-    subprocess.run(["mount", "-t", "tmpfs", "campaign", "/dev/shm"], check=True)
+    from .cluster import volume
 
     began, tally, folder = time.monotonic(), collections.Counter(), Path(tempfile.mkdtemp(prefix="ckptd-campaign-"))
     print(f"seed {arguments.seed}; the logs of a job that fails stay in {folder}", flush=True)
     per_job, failed = min(_FAULTS_PER_JOB, -(-arguments.faults // 2)), []
-    for job, done in enumerate(range(0, arguments.faults, per_job)):
-        if arguments.job not in (None, job):
-            continue
-        chance, count = random.Random(f"{arguments.seed}/{job}"), min(per_job, arguments.faults - done)
-        try:
-            one_job(folder / f"job-{job}", job, chance, count, tally)
-        except Exception:
-            traceback.print_exc()
-            failed.append(f"job-{job}")
+    # A trainer that is killed as it starts its DataLoader leaves a semaphore in /dev/shm.
+    with volume(Path("/dev/shm"), "2g"):
+        for job, done in enumerate(range(0, arguments.faults, per_job)):
+            if arguments.job not in (None, job):
+                continue
+            chance, count = random.Random(f"{arguments.seed}/{job}"), min(per_job, arguments.faults - done)
+            try:
+                one_job(folder / f"job-{job}", job, chance, count, tally)
+            except Exception:
+                traceback.print_exc()
+                failed.append(f"job-{job}")
     for name, count in sorted(tally.items()):
         print(f"{count:7} {name}")
     if failed:
