@@ -28,6 +28,7 @@ os.environ |= {
     "CKPTD_WAITS": "tick=50ms,first_retry=25ms,longest_retry=200ms,redial=50ms,commits=200ms,probe=1s",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "DS_ACCELERATOR": "cpu",
     # DeepSpeed looks for ninja there.
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
