@@ -46,7 +46,9 @@ def _renames_on_disk(model: Any) -> bool:
 
 def _write(model: Any, tokenizer: Any, folder: str) -> list[str]:
     """Returns notes for the export. None of this is worth failing a training run for."""
-    notes, writers = [], {"tokenizer": tokenizer.save_pretrained} if tokenizer is not None else {}
+    notes, writers = [], {}
+    if tokenizer is not None:
+        writers["tokenizer"] = lambda folder: type(tokenizer).save_pretrained(tokenizer, folder)
     if _is_pretrained(model):
         writers["config"] = lambda folder: _write_config(model, folder)
         if model.can_generate():
@@ -98,6 +100,32 @@ def serving_files(model: Any = None, tokenizer: Any = None) -> dict[str, torch.T
     with tempfile.TemporaryDirectory(prefix="ckptd-") as folder:
         archive = _archive(folder, _write(model, tokenizer, folder))
     return {KEY: torch.frombuffer(bytearray(archive), dtype=torch.uint8)}
+
+
+class Serving:
+    """What a model's and a tokenizer's own `save_pretrained` write, less the weights, as of each call."""
+
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        check_tokenizer(tokenizer)
+        while not hasattr(type(model), "save_pretrained") and (inner := _wrapped(model)) is not None:
+            model = inner
+        self._model, self._tokenizer = model, tokenizer
+
+    def state(self) -> dict[str, Any]:
+        """To add to each save. Every rank calls it, and it is empty except on rank 0."""
+        return serving_files(self._model, self._tokenizer)
+
+    def write_model(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files of `model.save_pretrained(folder)`, less the weights."""
+        os.makedirs(folder, exist_ok=True)
+        _write(self._model, None, os.fspath(folder))
+        for name, config in getattr(self._model, "peft_config", {}).items():
+            config.save_pretrained(os.path.join(folder, "" if name == "default" else name))
+
+    def write_tokenizer(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files of `tokenizer.save_pretrained(folder)`."""
+        if self._tokenizer is not None:
+            type(self._tokenizer).save_pretrained(self._tokenizer, os.fspath(folder))
 
 
 def _wrapped(model: Any) -> Any:
