@@ -151,6 +151,7 @@ class Checkpointer:
         """Wait until pending saves reach the sidecar, so that reads see them."""
         session = self._session()
         session.hand_over()
+        session.look_at_folders()
         return session
 
     def _change_settings(self, policy: Policy, group: GroupChoice) -> None:

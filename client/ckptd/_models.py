@@ -42,6 +42,8 @@ class Checkpoint:
     """What rank 0 gave to `save`. What ckptd records by itself is under the key "ckptd"."""
     notes: tuple[str, ...] = ()
     """What the checks saw that does not make it suspect."""
+    paths: tuple[str, ...] = ()
+    """Where a framework saved it. Each is a ref. One that begins with "./" is from the job's own folder."""
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -63,6 +65,7 @@ def from_message(message: pb.Checkpoint) -> Checkpoint:
         health=cast(Health, message.health or "unchecked"),
         findings=tuple(message.findings),
         notes=tuple(message.notes),
+        paths=tuple(message.paths),
         metadata=json.loads(message.metadata or "{}"),
     )
 

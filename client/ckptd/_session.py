@@ -47,6 +47,8 @@ class Session:
         self.job = Job(run)
         self.checks = Checks()
         self.followers: list[Presence] = []
+        # An adapter's calls that look what has become of its folders. Whatever asks after the saves runs them first.
+        self.looks: list[Callable[[], None]] = []
         self._policy = policy
         self._group = group
         self._start_over = start_over
@@ -267,7 +269,7 @@ class Session:
         for attempt in self.attempts:
             for progress in attempt.tracker.unsettled:
                 own = progress.checkpoint
-                refs = *names.RESERVED_TAGS, own.id, str(own.step), *own.tags, *own.aliases
+                refs = *names.RESERVED_TAGS, own.id, str(own.step), *own.tags, *own.aliases, *own.paths
                 if own.status == "incomplete" and (ref in refs or base in refs):
                     attempt.waiter.wait(progress, "buffered", None)
 
@@ -301,7 +303,12 @@ class Session:
             if error:
                 raise type(error)(f"{error} (This call did take step {save.checkpoint.step}.)")
 
+    def look_at_folders(self) -> None:
+        for look in self.looks:
+            look()
+
     def flush(self, timeout: float) -> None:
+        self.look_at_folders()
         began = time.monotonic()
         newest = [(attempt, attempt.tracker.newest) for attempt in self.attempts if attempt.tracker.newest]
         for attempt, progress in newest:
@@ -326,6 +333,7 @@ class Session:
         handling = self.job.error_on_its_way()
         self._end_job(handling, only_if_crashed=True)
         try:
+            self.look_at_folders()
             self.leave(timeout)
             self.flush_and_prune(timeout)
         except BaseException as error:
@@ -348,6 +356,7 @@ class Session:
         """Flush what can be flushed without holding a failing program up for long. Its own error comes first."""
         self._end_job(error)
         try:
+            self.look_at_folders()
             self.leave(self._timeout)
             for attempt in self.attempts if isinstance(error, Exception) else ():
                 unsettled = attempt.tracker.unsettled

@@ -1,8 +1,10 @@
 """What an adapter for a training framework needs beyond `ckptd` itself. ckptd's own adapters use nothing else."""
 
 from ._adapting.connector import Connector, Found
-from ._adapting.frameworks import as_name, check_hooks, local_state_dict, needing, numbers_in
+from ._adapting.folders import FellBack, Folders, LaidOut
+from ._adapting.frameworks import as_name, check_hooks, local_state_dict, needing, numbers_in, replacing
 from ._adapting.parts import PartReader
+from ._adapting.places import NoSuchPlace, Places, Writing
 from ._saving.arguments import SaveArguments
 from ._saving.metadata import job_size
 from ._saving.subprocess_saver import SubprocessSaver
@@ -15,13 +17,19 @@ from ._state.subclasses import has_subclass, plain_weight
 __all__ = [
     "Agreed",
     "Connector",
+    "FellBack",
+    "Folders",
     "Found",
     "IfSaved",
+    "LaidOut",
+    "NoSuchPlace",
     "PartReader",
+    "Places",
     "SaveArguments",
     "Stepped",
     "SubprocessSaver",
     "Verbatim",
+    "Writing",
     "as_name",
     "check_hooks",
     "flat_pieces",
@@ -34,4 +42,5 @@ __all__ = [
     "needing",
     "numbers_in",
     "plain_weight",
+    "replacing",
 ]

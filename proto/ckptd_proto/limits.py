@@ -1,6 +1,7 @@
 """The limits that a writer and a reader must agree on, so that whatever was saved can be read."""
 
 MAX_NAME_BYTES = 200
+MAX_PATH_BYTES = 1024
 MAX_STEP = 10**12 - 1
 MAX_REPEAT = 10**4 - 1
 MAX_ATTEMPT = 10**6 - 1
@@ -16,6 +17,8 @@ MAX_TREE_BYTES = 256 << 20
 MAX_RECORD_BYTES = 512 << 20
 MAX_METADATA_BYTES = 64 << 10
 MAX_METADATA_DEPTH = 32
+# For the files that land in a framework's folder after its save.
+MAX_ADDED_BYTES = 1 << 20
 # For a mark's reason, and for the error that ended a job.
 MAX_NOTE_LENGTH = 1000
 # For one shard: the tensors that have NaN or Inf by design, and the samples of replicas.

@@ -3,10 +3,10 @@
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from .limits import MAX_METRICS, MAX_NAME_BYTES, MAX_NOTE_LENGTH, MAX_STEP, MAX_TAGS
+from .limits import MAX_METRICS, MAX_NAME_BYTES, MAX_NOTE_LENGTH, MAX_PATH_BYTES, MAX_STEP, MAX_TAGS
 from .text import printable
 
 HEALTHY = "healthy"
@@ -22,6 +22,9 @@ _ATTEMPT = re.compile(ATTEMPT_PATTERN)
 _CHECKPOINT = re.compile(CHECKPOINT_PATTERN)
 _NUMBER = re.compile(r"[+-]?[0-9]+")
 _STEPS_BACK = re.compile(r"(.+?)\s*~\s*([0-9]{0,12})")
+_PATH = re.compile(r"\.?/|[a-z0-9+]+://")
+# A step, a score or a rate in a name.
+_NUMBER_IN_NAME = re.compile(r"(?:(?<![a-zA-Z0-9])-)?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?")
 # The longest float in JSON, and the colon before it.
 _FLOAT_BYTES = 25
 
@@ -68,7 +71,7 @@ def step_of(checkpoint: str) -> int:
     return int(checkpoint.rsplit("-", 2)[1])
 
 
-def _check_text(what: str, text: object) -> str:
+def _check_text(what: str, text: object, most: int = MAX_NAME_BYTES) -> str:
     if not isinstance(text, str):
         raise ValueError(f"a {what} must be a string, not {type(text).__name__}.")
     if not text.strip():
@@ -76,8 +79,8 @@ def _check_text(what: str, text: object) -> str:
     # XML, in which S3 lists and deletes keys, can't carry the last two.
     if any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or char in "\ufffe\uffff" for char in text):
         raise ValueError(f"the {what} {text[:80]!r} has a control character. Remove it.")
-    if len(text.encode()) > MAX_NAME_BYTES:
-        raise ValueError(f"the {what} {text[:40]!r}... is longer than {MAX_NAME_BYTES} bytes. Shorten it.")
+    if len(text.encode()) > most:
+        raise ValueError(f"the {what} {text[:40]!r}... is longer than {most} bytes. Shorten it.")
     return text
 
 
@@ -113,8 +116,28 @@ def tag_name(text: object) -> str:
     return name
 
 
-def tag_names(tags: Iterable[object]) -> tuple[str, ...]:
-    names = tuple(sorted({tag_name(tag) for tag in tags}))
+def is_path(alias: object) -> bool:
+    """Whether it is where a framework saved: a whole path, a URL, or a path from the job's folder after "./"."""
+    return isinstance(alias, str) and _PATH.match(alias) is not None
+
+
+def alias_name(text: object) -> str:
+    return _check_text("path", text, MAX_PATH_BYTES) if is_path(text) else tag_name(text)
+
+
+def family(path: str) -> str:
+    """Paths that differ only in their numbers have the same."""
+    return _NUMBER_IN_NAME.sub("0", path)
+
+
+def families(aliases: Iterable[str]) -> set[str]:
+    """Those of a checkpoint. Paths from the job's folder come first, as that folder may move between launches."""
+    paths = list(filter(is_path, aliases))
+    return set(map(family, [path for path in paths if path.startswith("./")] or paths))
+
+
+def tag_names(tags: Iterable[object], check: Callable[[object], str] = tag_name) -> tuple[str, ...]:
+    names = tuple(sorted({check(tag) for tag in tags}))
     if len(names) > MAX_TAGS:
         raise ValueError(f"a save takes at most {MAX_TAGS} tags, and as many aliases, and this one has {len(names)}.")
     return names
@@ -135,7 +158,9 @@ def check_metric_names(metrics: Mapping[str, object]) -> None:
 
 
 def ref_name(text: str) -> str:
-    """Return a ref in its one spelling: `latest`, `best`, `healthy`, an id, a step in decimal, or a tag."""
+    """Return a ref in its one spelling: `latest`, `best`, `healthy`, an id, a step in decimal, a tag or a path."""
+    if is_path(text):
+        return alias_name(text)
     text = text.strip()
     if text.lower() in RESERVED_TAGS:
         return text.lower()
@@ -155,7 +180,7 @@ def is_step_or_id(ref: str) -> bool:
 
 def steps_back(ref: str) -> tuple[str, int] | None:
     """Split `REF~N`. As in git, `REF~` is `REF~1`."""
-    match = _STEPS_BACK.fullmatch(ref)
+    match = None if is_path(ref) else _STEPS_BACK.fullmatch(ref)
     return (ref_name(match[1]), int(match[2] or 1)) if match else None
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeVar, cast
+
+import torch.distributed as dist
 
 from ckptd_proto import names
 
@@ -23,11 +25,15 @@ from .._starts import Agreement
 from .._state.paths import Prefixes
 from .parts import PartReader
 
+T = TypeVar("T")
+
 
 class Found:
     """What `Connector.find` or `Connector.read` has found. `checkpoint` is `None` only for `latest` of a new run."""
 
-    def __init__(self, ckpt: Checkpointer, agreed: Agreement, *, may_resume: bool) -> None:
+    def __init__(self, ckpt: Checkpointer, agreed: Agreement, *, may_resume: bool, is_latest: bool) -> None:
+        # Whether "latest" was asked for. It may still be an earlier one, in place of a damaged one.
+        self.is_latest = is_latest
         self._ckpt = ckpt
         self._agreed = agreed
         self._resumed = False
@@ -76,6 +82,27 @@ class Connector:
         """Whether the user has set `keep_last`, `keep_every` or `keep_best`."""
         policy = self._ckpt._policy
         return bool(policy.keep_last or policy.keep_every or policy.keep_best)
+
+    @property
+    def rank(self) -> int:
+        """Among the ranks that the Checkpointer acts for."""
+        return Group.of(self._ckpt._process_group).rank
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, by rank. It is a collective of the ranks that the Checkpointer acts for."""
+        group = Group.of(self._ckpt._process_group)
+        values = [value] * group.size
+        if group.size > 1 and group.source:
+            dist.all_gather_object(values, value, group.source())
+        return values
+
+    def from_rank_0(self, work: Callable[[], T]) -> T:
+        """What `work` returns on rank 0, where alone it is called. It is a collective too."""
+        group = Group.of(self._ckpt._process_group)
+        values = [work() if group.rank == 0 else None]
+        if group.size > 1 and group.source:
+            dist.broadcast_object_list(values, group.members[0], group.source())
+        return cast(T, values[0])
 
     def act_alone(self) -> None:
         """Have the Checkpointer act for this process alone from now on, for a framework that saves on one rank."""
@@ -165,7 +192,7 @@ class Connector:
         other = None if run is None else names.run_name(run)
         session.await_leader()
         agreed = session.read_together(state, asked, other, skipped, flag("rest", rest), quiet=quiet)
-        return Found(self._ckpt, agreed, may_resume=other in (None, self.run))
+        return Found(self._ckpt, agreed, may_resume=other in (None, self.run), is_latest=asked == "latest")
 
     @deferring
     def peek(self, ref: Ref, key: str) -> Any:
@@ -224,7 +251,7 @@ class Connector:
 
         It counts once this process has made a save, and its newest so far is durable.
         """
-        self._ckpt._writing().release_alias(names.tag_name(alias))
+        self._ckpt._writing().release_alias(names.alias_name(alias))
 
     @deferring
     def finish(self) -> None:

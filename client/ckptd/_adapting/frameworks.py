@@ -45,6 +45,19 @@ def check_hooks(package: str, tested: str, owner: object, *hooks: str) -> None:
         )
 
 
+@contextlib.contextmanager
+def replacing(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an object or a module another attribute for the length of a block."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
 def as_name(text: str) -> str:
     """Any text as a tag or alias. Those that are fit to be one stay as they are."""
     name = re.sub(r"[/\\]", "|", text)

@@ -127,6 +127,14 @@ class RunClient:
         request = pb.RecordRequest(run=self.name, ref=id, metrics=metrics)
         return from_message(self.sidecar.call(lambda stub, options: stub.Record(request, **options)))
 
+    def add(self, id: str, paths: list[str], files: bytes) -> None:
+        request = pb.AddRequest(run=self.name, checkpoint=id, paths=paths, files=files)
+        self.sidecar.call(lambda stub, options: stub.Add(request, **options))
+
+    def added(self, id: str) -> bytes:
+        request = pb.AddedRequest(run=self.name, checkpoint=id)
+        return self.sidecar.call(lambda stub, options: stub.Added(request, **options)).files
+
     def mark(self, id: str, health: str, reason: str) -> Checkpoint:
         request = pb.MarkRequest(run=self.name, ref=id, health=health, reason=reason)
         return from_message(self.sidecar.call(lambda stub, options: stub.Mark(request, **options)))

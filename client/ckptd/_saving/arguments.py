@@ -1,7 +1,7 @@
 """Checks the arguments of a save, and keeps them as they were at the call."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,8 +59,8 @@ def _take_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float | torch.
     return {name: _metric(name, value) for name, value in (metrics or {}).items()}
 
 
-def _tags(tags: Iterable[str]) -> tuple[str, ...]:
-    return names.tag_names([tags] if isinstance(tags, str) else tags or ())
+def _tags(tags: Iterable[str], check: Callable[[object], str] = names.tag_name) -> tuple[str, ...]:
+    return names.tag_names([tags] if isinstance(tags, str) else tags or (), check)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Labels:
 
     @classmethod
     def of(cls, metrics: Any, tags: Iterable[str], aliases: Iterable[str], persist: bool, metadata: Any) -> "Labels":
-        tags, aliases, persist = _tags(tags), _tags(aliases), flag("persist", persist)
+        tags, aliases, persist = _tags(tags), _tags(aliases, names.alias_name), flag("persist", persist)
         return cls(_take_metrics(metrics), tags, aliases, persist, check_metadata(metadata))
 
     @property

@@ -159,6 +159,7 @@ class Checkpoint(google.protobuf.message.Message):
     FINDINGS_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
     id: builtins.str
     step: builtins.int
     status: builtins.str
@@ -194,6 +195,10 @@ class Checkpoint(google.protobuf.message.Message):
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the checks saw that does not make it suspect."""
 
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where a framework saved it. A seal has these among its aliases."""
+
     def __init__(
         self,
         *,
@@ -214,9 +219,10 @@ class Checkpoint(google.protobuf.message.Message):
         findings: collections.abc.Iterable[builtins.str] | None = ...,
         metadata: builtins.str = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        paths: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandoned", b"abandoned", "aliases", b"aliases", "error", b"error", "findings", b"findings", "health", b"health", "id", b"id", "metadata", b"metadata", "metrics", b"metrics", "missing_ranks", b"missing_ranks", "nbytes", b"nbytes", "notes", b"notes", "replicated", b"replicated", "status", b"status", "step", b"step", "stored_bytes", b"stored_bytes", "tags", b"tags", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned", b"abandoned", "aliases", b"aliases", "error", b"error", "findings", b"findings", "health", b"health", "id", b"id", "metadata", b"metadata", "metrics", b"metrics", "missing_ranks", b"missing_ranks", "nbytes", b"nbytes", "notes", b"notes", "paths", b"paths", "replicated", b"replicated", "status", b"status", "step", b"step", "stored_bytes", b"stored_bytes", "tags", b"tags", "world_size", b"world_size"]) -> None: ...
 
 global___Checkpoint = Checkpoint
 
@@ -1436,6 +1442,77 @@ class RecordRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["metrics", b"metrics", "ref", b"ref", "run", b"run"]) -> None: ...
 
 global___RecordRequest = RecordRequest
+
+@typing.final
+class AddRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    checkpoint: builtins.str
+    files: builtins.bytes
+    """An archive, which only the client reads. Unless it is empty, it replaces the one before."""
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Further paths: the folder has been copied or renamed."""
+
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        checkpoint: builtins.str = ...,
+        paths: collections.abc.Iterable[builtins.str] | None = ...,
+        files: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "files", b"files", "paths", b"paths", "run", b"run"]) -> None: ...
+
+global___AddRequest = AddRequest
+
+@typing.final
+class AddReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AddReply = AddReply
+
+@typing.final
+class AddedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    checkpoint: builtins.str
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        checkpoint: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "run", b"run"]) -> None: ...
+
+global___AddedRequest = AddedRequest
+
+@typing.final
+class AddedReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: builtins.int
+    files: builtins.bytes
+    def __init__(
+        self,
+        *,
+        files: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
+
+global___AddedReply = AddedReply
 
 @typing.final
 class MarkRequest(google.protobuf.message.Message):

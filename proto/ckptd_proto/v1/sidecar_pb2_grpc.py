@@ -109,6 +109,16 @@ class SidecarStub(object):
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.MarkRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.FromString,
                 )
+        self.Add = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Add',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddReply.FromString,
+                )
+        self.Added = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Added',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedReply.FromString,
+                )
         self.Rollback = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Rollback',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RollbackRequest.SerializeToString,
@@ -308,6 +318,19 @@ class SidecarServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Add(self, request, context):
+        """Adds what has become of a framework's folder since its save, which need not be buffered yet.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Added(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Rollback(self, request, context):
         """Writes an attempt that continues the checkpoint, which fences the running one.
         """
@@ -494,6 +517,16 @@ def add_SidecarServicer_to_server(servicer, server):
                     servicer.Mark,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.MarkRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.SerializeToString,
+            ),
+            'Add': grpc.unary_unary_rpc_method_handler(
+                    servicer.Add,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddReply.SerializeToString,
+            ),
+            'Added': grpc.unary_unary_rpc_method_handler(
+                    servicer.Added,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedReply.SerializeToString,
             ),
             'Rollback': grpc.unary_unary_rpc_method_handler(
                     servicer.Rollback,
@@ -890,6 +923,40 @@ class Sidecar(object):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Mark',
             ckptd__proto_dot_v1_dot_sidecar__pb2.MarkRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Add(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Add',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.AddRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.AddReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Added(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Added',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.AddedRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.AddedReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -134,6 +134,17 @@ class SidecarStub:
     ]
     """Records a person's verdict, which overrides that of the checks."""
 
+    Add: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.AddRequest,
+        ckptd_proto.v1.sidecar_pb2.AddReply,
+    ]
+    """Adds what has become of a framework's folder since its save, which need not be buffered yet."""
+
+    Added: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.AddedRequest,
+        ckptd_proto.v1.sidecar_pb2.AddedReply,
+    ]
+
     Rollback: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.RollbackRequest,
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
@@ -321,6 +332,17 @@ class SidecarAsyncStub:
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
     ]
     """Records a person's verdict, which overrides that of the checks."""
+
+    Add: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.AddRequest,
+        ckptd_proto.v1.sidecar_pb2.AddReply,
+    ]
+    """Adds what has become of a framework's folder since its save, which need not be buffered yet."""
+
+    Added: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.AddedRequest,
+        ckptd_proto.v1.sidecar_pb2.AddedReply,
+    ]
 
     Rollback: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.RollbackRequest,
@@ -547,6 +569,21 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Checkpoint, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Checkpoint]]:
         """Records a person's verdict, which overrides that of the checks."""
+
+    @abc.abstractmethod
+    def Add(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.AddRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.AddReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.AddReply]]:
+        """Adds what has become of a framework's folder since its save, which need not be buffered yet."""
+
+    @abc.abstractmethod
+    def Added(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.AddedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.AddedReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.AddedReply]]: ...
 
     @abc.abstractmethod
     def Rollback(

@@ -186,6 +186,15 @@ class Calls:
         run, verdict = names.run_name(request.run), Mark.of(request.health, request.reason)
         return messages.checkpoint(await self._edits.mark(run, request.ref, verdict, _patience.get()))
 
+    async def Add(self, request: pb.AddRequest) -> pb.AddReply:
+        run, id = names.run_name(request.run), str(names.CheckpointId.parse(request.checkpoint))
+        await self._edits.add(run, id, names.tag_names(request.paths, names.alias_name), request.files)
+        return pb.AddReply()
+
+    async def Added(self, request: pb.AddedRequest) -> pb.AddedReply:
+        run, id = names.run_name(request.run), str(names.CheckpointId.parse(request.checkpoint))
+        return pb.AddedReply(files=await self._runs.read(run, lambda history: history.added_files(id)))
+
     async def JobStarted(self, request: pb.JobStartedRequest) -> pb.JobReply:
         self._job_notes.started(names.run_name(request.run), *health_messages.job_start(request), request.process[:200])
         return pb.JobReply()

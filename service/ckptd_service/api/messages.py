@@ -41,7 +41,7 @@ def _keep_newest(message: pb.KeepNewest) -> KeepNewest:
 
 
 def released(request: pb.ReleaseRequest) -> dict[str, str]:
-    return {names.tag_name(alias): str(names.CheckpointId.parse(id)) for alias, id in request.aliases.items()}
+    return {names.alias_name(alias): str(names.CheckpointId.parse(id)) for alias, id in request.aliases.items()}
 
 
 def _attempt(message: pb.Writer) -> AttemptRecord:
@@ -138,7 +138,7 @@ def shard(writer: Writer, request: pb.SealRequest) -> Shard:
         metrics=metrics,
         saved_at=time.time(),
         persist=request.persist,
-        aliases=names.tag_names(request.aliases),
+        aliases=names.tag_names(request.aliases, names.alias_name),
         metadata=health_messages.metadata(request.metadata),
     )
 
@@ -172,6 +172,7 @@ def checkpoint(value: Checkpoint) -> pb.Checkpoint:
         missing_ranks=value.missing_ranks,
         replicated=value.replicated,
         aliases=value.aliases,
+        paths=value.paths,
         abandoned=value.abandoned,
         health=value.health,
         findings=value.findings,

@@ -85,6 +85,7 @@ def _fields(history: History, checkpoint: Checkpoint) -> Iterator[tuple[str, obj
     yield "stored", text.size(checkpoint.stored_bytes)
     yield "tags", ", ".join(checkpoint.tags)
     yield "aliases", ", ".join(checkpoint.aliases)
+    yield "saved to", ", ".join(path for path in checkpoint.paths if not path.startswith("./"))
     yield "line", "abandoned" if checkpoint.abandoned else ""
     yield "metrics", output.metrics(checkpoint.metrics)
     users = {key: value for key, value in checkpoint.metadata.items() if key != "ckptd"}

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ckptd_proto import text
-from ckptd_proto.names import step_of
+from ckptd_proto.names import families, step_of
 
 from . import retention
 from .events import Action, Announce, Began, Begin, Event, Gone, LookUp, Merge, Merged, Settled, Team, Tick
@@ -72,6 +72,8 @@ class Leader:
         self._uploaded: CommitRecord | None = None
         # The scores of this leader's best checkpoints under `keep_best`, which `persist_every` may not pass over.
         self._best: dict[str, float] = {}
+        # The newest durable checkpoint of each family of paths.
+        self._durable_of: dict[str, str] = {}
         self._flush_is_last = False
         self._flush_chosen_at = float("-inf")
         self._news = False
@@ -305,6 +307,15 @@ class Leader:
         """Those of them that `persist_every` does not hold back."""
         return [id for id in self._owed() if self._must_flush(id)]
 
+    def _flush_families(self, before: str) -> None:
+        """Have the newest save of each family flushed ahead of that one, unless that is of the family itself."""
+        seen: set[str] = set()
+        for id in reversed([id for id in self._owed() if id <= before]):
+            own = families(self._pending[id].tally.aliases)
+            if id < before and own - seen:
+                self._pending[id].tally.must_flush = self._pending[before].tally.must_flush = True
+            seen |= own
+
     def _choose(self, now: float) -> None:
         """Choose the checkpoint to upload next, unless an upload is under way."""
         owed = self._owed()
@@ -317,9 +328,11 @@ class Leader:
         elif sum(pending.is_uploaded for pending in self._pending.values()) >= _UPLOADED_AHEAD:
             chosen = None
         elif due := self._due():
-            chosen = due[0]
+            self._flush_families(before=due[-1])
+            chosen = self._due()[0]
         elif owed and pace is not None and (self._hurried or now >= self._flush_chosen_at + pace):
-            chosen = owed[-1]
+            self._flush_families(before=owed[-1])
+            chosen = next(iter(self._due()), owed[-1])
         self._news |= chosen != self._flush
         self._flush, self._flush_is_last = chosen, bool(self._draining)
         if chosen:
@@ -331,7 +344,15 @@ class Leader:
 
     def _is_outdone(self, pending: _Pending) -> bool:
         """Whether `persist_every` lets a newer checkpoint take its place."""
-        return not self._must_flush(pending.tally.id) and pending.tally.id < self._newest_safe
+        id = pending.tally.id
+        if self._must_flush(id) or id >= self._newest_safe:
+            return False
+        # A framework's save gives way only to a newer one of its own family.
+        newer = (p.tally for p in self._pending.values() if p.tally.id > id and p.buffered and p.tally.safe)
+        outdone = {family for tally in newer for family in families(tally.aliases)}
+        return not pending.buffered or all(
+            family in outdone or self._durable_of.get(family, "") > id for family in families(pending.tally.aliases)
+        )
 
     def _pass_over(self, pending: _Pending) -> None:
         message = (
@@ -352,6 +373,8 @@ class Leader:
             del self._verdicts[next(iter(self._verdicts))]
         if checkpoint.status == "durable":
             self.newest_durable = max(checkpoint.id, self.newest_durable)
+            for family in families(checkpoint.paths):
+                self._durable_of[family] = max(checkpoint.id, self._durable_of.get(family, ""))
             if checkpoint.health == "suspect":
                 self._keep_last_sound(before=checkpoint.id)
         else:

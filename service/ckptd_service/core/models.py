@@ -23,6 +23,7 @@ class Checkpoint(Model):
     status: Status
     tags: tuple[str, ...] = ()
     aliases: tuple[str, ...] = Field(default=(), description="The names that it was saved under.")
+    paths: tuple[str, ...] = Field(default=(), description="The folders or files that a framework saved it to.")
     abandoned: bool = Field(default=False, description="It is off the run's current line.")
     metrics: dict[str, Metric] = Field(default={}, description='Values that are not finite are "NaN" or "[-]Infinity".')
     world_size: int = 0
@@ -42,6 +43,11 @@ class Checkpoint(Model):
     mark: Mark | None = Field(default=None, description="A person's verdict, which overrides that of the checks.")
     metadata: dict[str, Any] = Field(default={}, description="What ckptd records by itself is under `ckptd`.")
     baseline: Baseline | None = Field(default=None, exclude=True)
+
+    @property
+    def all_aliases(self) -> tuple[str, ...]:
+        """As the records have them, with the paths."""
+        return self.aliases + self.paths
 
     @property
     def superseded(self) -> bool:

@@ -304,11 +304,20 @@ class Mark(Model):
 
 
 class MetricsRecord(Record):
-    """Metrics that came after the save, or a mark."""
+    """What came after the save: metrics, a mark, or what has become of a framework's folder."""
 
     kind: Literal["metrics"] = "metrics"
     metrics: dict[str, Metric]
     mark: Mark | None = None
+    paths: tuple[str, ...] = ()
+    # An archive in base64, which only the client reads.
+    files: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")] = ""
+
+    @property
+    def subjects(self) -> set[tuple[str, str]]:
+        """A later record overrides it in those that they share."""
+        single = {(kind, "") for kind, value in (("mark", self.mark), ("files", self.files)) if value}
+        return single | {("metric", name) for name in self.metrics} | {("path", path) for path in self.paths}
 
 
 class JobStartRecord(Record):

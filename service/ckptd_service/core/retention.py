@@ -1,10 +1,11 @@
 """Which checkpoints a policy keeps, and which is the best."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from ckptd_proto.names import step_of
+from ckptd_proto.names import families, is_path, step_of
 
 from .records import Best, KeepNamed, KeepNewest, Retention
 
@@ -59,7 +60,13 @@ def _by_rules(policy: Retention, line: Sequence[str], labels: Labels) -> set[str
     elif policy.keep_named:
         protected, dropped = _by_name(policy.keep_named, line, labels)
     by_user = _by_users_rules(policy, line, labels.scores) if policy.has_users_rules else set(line) - dropped
-    return by_user | protected | {line[0]}
+    return by_user | protected | _newest_of_families(line, labels, dropped) | {line[0]}
+
+
+def _newest_of_families(line: Sequence[str], labels: Labels, dropped: Set[str]) -> set[str]:
+    """So many saves to `step_N` never push out the one in `best`."""
+    left = (id for id in reversed(line) if id not in dropped)
+    return set({family: id for id in left for family in families(labels.aliases.get(id, ()))}.values())
 
 
 def _by_users_rules(policy: Retention, line: Sequence[str], scores: Mapping[str, float]) -> set[str]:
@@ -84,14 +91,22 @@ def _by_count(rule: KeepNewest, line: Sequence[str], labels: Labels) -> tuple[se
         return set(ids).difference(oldest_first[: max(0, len(ids) - rule.count)])
 
     # A framework writes over a folder that it saves again, which pushes no other out.
-    last_of_name = {tuple(labels.aliases[id]): id for id in reversed(counted)}
+    last_of_name = {tuple(itertools.filterfalse(is_path, labels.aliases[id])): id for id in reversed(counted)}
     protected = within_limit(counted) | within_limit(sorted(last_of_name.values(), reverse=True))
     return protected, set(counted) - protected
+
+
+def _is_whole(alias: str) -> bool:
+    return is_path(alias) and not alias.startswith("./")
 
 
 def _by_name(rule: KeepNamed, line: Sequence[str], labels: Labels) -> tuple[set[str], set[str]]:
     """What the rule protects, and what it drops."""
     holders = {alias: id for id in reversed(line) for alias in labels.aliases.get(id, ()) if alias != rule.marker}
+    # A checkpoint that has whole paths stays for those alone. Its other names are only ways to find it.
+    holders = {
+        alias: id for alias, id in holders.items() if _is_whole(alias) or not any(map(_is_whole, labels.aliases[id]))
+    }
     # A removal counts once the save that came before it is durable, and not if the alias has been used again since.
     named = {id for alias, id in holders.items() if not id <= labels.released.get(alias, "") <= line[0]}
     dropped = {id for id in line[1:] if labels.aliases.get(id) and id not in named}

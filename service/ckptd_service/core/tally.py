@@ -1,9 +1,10 @@
 """Where the shards of one unsettled checkpoint are. Adding or removing one takes constant time."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from datetime import datetime, timezone
 
-from ckptd_proto.names import step_of
+from ckptd_proto.names import is_path, step_of
 
 from . import health
 from .messages import Commit, Layout, Summary
@@ -93,6 +94,10 @@ class Tally:
         return [self._shards[rank] for rank in sorted(self._shards)]
 
     @property
+    def aliases(self) -> tuple[str, ...]:
+        return self._shards[0].aliases if 0 in self._shards else ()
+
+    @property
     def verdict(self) -> health.Verdict:
         """It is "unchecked" until all shards have been there."""
         if self._verdict is None and self.whole:
@@ -108,7 +113,8 @@ class Tally:
             step=step_of(self.id),
             status=status,
             tags=_tags(shards),
-            aliases=shards[0].aliases if 0 in self.copies else (),
+            aliases=tuple(itertools.filterfalse(is_path, self.aliases)),
+            paths=tuple(filter(is_path, self.aliases)),
             metrics=dict(shards[0].metrics) if 0 in self.copies else {},
             world_size=self.attempt.world_size,
             nbytes=sum(shard.nbytes for shard in shards),

@@ -1,11 +1,13 @@
 """Changes to a run's history, other than saving and deleting."""
 
+import base64
 import contextlib
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ckptd_proto import names
+from ckptd_proto.limits import MAX_ADDED_BYTES
 
 from ..core import lineage
 from ..core.records import AttemptRecord, Mark, MetricsRecord
@@ -48,6 +50,12 @@ def mark(history: History, id: str, verdict: Mark) -> None:
     _add_late(history, id, MetricsRecord(metrics={}, mark=verdict))
 
 
+def add(history: History, id: str, paths: Sequence[str], files: bytes) -> None:
+    if len(files) > MAX_ADDED_BYTES:
+        raise ValueError(f"the files that are added to a checkpoint may take at most {MAX_ADDED_BYTES} bytes.")
+    _add_late(history, id, MetricsRecord(metrics={}, paths=tuple(paths), files=base64.b64encode(files).decode()))
+
+
 def _add_late(history: History, id: str, late: MetricsRecord) -> None:
     earlier = history.late_entries.get(id)
     sequence = int(earlier[-1].split(".")[1]) + 1 if earlier else 0
@@ -60,14 +68,14 @@ def _add_late(history: History, id: str, late: MetricsRecord) -> None:
 
 def overridden_late(history: History, id: str, newest: MetricsRecord | None = None) -> list[str]:
     """The keys of a checkpoint's metrics records of which later ones, and `newest`, leave nothing in force."""
-    given, is_marked = (set(newest.metrics), newest.mark is not None) if newest else (set(), False)
+    given = newest.subjects if newest else set()
     keys = []
     for entry in reversed(history.late_entries.get(id, ())):
         with contextlib.suppress(Corrupt, NotFound):
             late = history.catalog.late_record(history.name, entry)
-            if given >= late.metrics.keys() and (is_marked or late.mark is None):
+            if given >= late.subjects:
                 keys.append(history.run.metrics_key(entry))
-            given, is_marked = given | late.metrics.keys(), is_marked or late.mark is not None
+            given |= late.subjects
     return keys
 
 

@@ -1,5 +1,6 @@
 """Answers questions about a run from one listing of the store, reading as few records as it can."""
 
+import base64
 import contextlib
 import functools
 import itertools
@@ -145,9 +146,9 @@ class History:
 
     def aliases(self, ids: Collection[str]) -> tuple[dict[str, tuple[str, ...]], set[str]]:
         """The aliases of these checkpoints, and the ids for which damage hides the answer."""
-        unread = [id for id in ids if self.catalog.cached(self.name, id) is None]
-        unknown = {checkpoint.id for checkpoint in each(self.as_saved, unread) if checkpoint.problem}
-        return {id: self.as_saved(id).aliases for id in ids if id not in unknown}, unknown
+        unread = [id for id in ids if self.catalog.cached(self.name, id) is None or id in self.late_entries]
+        unknown = {checkpoint.id for checkpoint in each(self.named, unread) if checkpoint.problem}
+        return {id: self.named(id).all_aliases for id in ids if id not in unknown}, unknown
 
     def latest(self, skip: Collection[str] = ()) -> str | None:
         found = next(self.line(self.complete.difference(skip)), None)
@@ -279,17 +280,28 @@ class History:
         found = self.as_saved(id)
         changes: dict[str, object] = {"tags": tuple(self._tags_of.get(id, ())), "abandoned": self.is_abandoned(id)}
         if id in self.late_entries:
-            metrics, mark = dict(found.metrics), None
+            metrics, mark, paths = dict(found.metrics), None, found.paths
             for entry in self.late_entries[id]:
                 try:
                     with self.skipping_uncached():
                         late = self.catalog.late_or_later(self.name, entry)
-                        metrics, mark = metrics | late.metrics, late.mark or mark
+                        metrics, mark, paths = metrics | late.metrics, late.mark or mark, paths + late.paths
                 except Corrupt as error:
                     changes["problem"] = found.problem or Problem(error=error.kind, message=str(error))
-            changes["metrics"] = dict(sorted(metrics.items()))
+            changes |= {"metrics": dict(sorted(metrics.items())), "paths": tuple(dict.fromkeys(paths))}
             found = health.marked(found, mark) if mark else found
         return found.model_copy(update=changes)
+
+    def named(self, id: str) -> Checkpoint:
+        """With all its aliases and paths. It is quicker than `checkpoint`."""
+        return self.checkpoint(id) if id in self.late_entries else self.as_saved(id)
+
+    def added_files(self, id: str) -> bytes:
+        for entry in reversed(self.late_entries.get(id, ())):
+            with self.skipping_uncached():
+                if files := self.catalog.late_or_later(self.name, entry).files:
+                    return base64.b64decode(files)
+        return b""
 
     @functools.cached_property
     def _tags_of(self) -> Mapping[str, list[str]]:

@@ -77,11 +77,11 @@ def _before(history: "History", id: str, count: int) -> str:
 
 def _with_alias(history: "History", name: str, prefers_healthy: bool) -> str | None:
     """Only commits have the aliases."""
-    newest = None
-    for checkpoint in history.in_turn(history.as_saved, history.line(history.complete)):
+    newest, describe = None, history.named if names.is_path(name) else history.as_saved
+    for checkpoint in history.in_turn(describe, history.line(history.complete)):
         if checkpoint.problem and not history.run.is_deleted(checkpoint.id):
             raise Corrupt(f"{checkpoint.problem.message} It may be the one called {name!r}. Use a step or an id.")
-        if name in checkpoint.aliases:
+        if name in checkpoint.all_aliases:
             if not (prefers_healthy and history.checkpoint(checkpoint.id).health == "suspect"):
                 return checkpoint.id
             newest = newest or checkpoint.id
@@ -148,6 +148,8 @@ def _not_found(history: "History", ref: str) -> str:
         return f"checkpoint {ref} of run {history.name!r} was deleted. `ckptd ls {history.name}` lists those left."
     if names.is_checkpoint_id(ref):
         return f"run {history.name!r} has no checkpoint {ref}. `ckptd ls {history.name}` lists them."
+    if names.is_path(ref):
+        return f"nothing on the line of run {history.name!r} was saved to {ref}. `ckptd ls {history.name}` lists it."
     known = (
         f"Its tags: {text.listing(sorted(history.tags))}."
         if history.tags

@@ -134,5 +134,5 @@ class Pruner:
         """Forget the aliases that were released before that id, unless a durable checkpoint still has them."""
         catalog, run = self._attempt.context.catalog, self._attempt.run
         stored = await self._attempt.context.pools.records.run(lambda: History.stored(catalog, run).checkpoints())
-        in_use = {alias for checkpoint in stored for alias in checkpoint.aliases}
+        in_use = {alias for checkpoint in stored for alias in checkpoint.all_aliases}
         self._released = {alias: id for alias, id in self._released.items() if id >= before or alias in in_use}

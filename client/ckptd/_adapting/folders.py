@@ -1,0 +1,283 @@
+"""A framework's checkpoint folders are real. Only their bulk, the weights and the optimizer's state, skips the disk."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors.torch
+import torch
+
+from ckptd_proto import text
+from ckptd_proto.limits import MAX_ADDED_BYTES
+
+from .._checkpointer import Checkpointer
+from .._exceptions import NotFound
+from .._log import log
+from .._models import Checkpoint, Replicated
+from .._saving.handle import Save
+from .._state.sharded import Agreed, IfSaved
+from . import folder_files, notes
+from .connector import Found
+from .folder_files import KEY, LARGE, SIZES_KEY, Layer, Survey, is_among
+from .frameworks import replacing
+from .places import AnyPath, Places, Writing, whole_path
+
+# What an archive takes for each file beside its bytes, at most.
+_ENTRY_BYTES = 1024
+T = TypeVar("T")
+
+
+@dataclass
+class _Saved:
+    """The last save's folder, until training goes on."""
+
+    id: str
+    path: Path
+    left_out: Sequence[str]
+    as_saved: Survey
+    as_told: Survey
+
+
+class FellBack(Exception):
+    """A part of the latest checkpoint is damaged, and came from an earlier one. So all of it must."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # Unlike a bare id, this ref is refused if it is suspect.
+        self.ref = f"{checkpoint.id}~0"
+
+
+@dataclass
+class LaidOut:
+    """A checkpoint whose files are in `folder`. Read the rest of it by `ref`, and give each result to `check`."""
+
+    checkpoint: Checkpoint
+    folder: Path
+    ref: Any
+    found: Found | None = None
+
+    def check(self, found: Found) -> Found:
+        if found.checkpoint and found.checkpoint.id != self.checkpoint.id:
+            raise FellBack(found.checkpoint)
+        self.found = found
+        return found
+
+
+class Folders(Places):
+    """`Places` for folders. All that lands in one is saved with its checkpoint, and laid out again before a load.
+
+    `bulk` has patterns for the files and subfolders that hold the weights and the optimizer's state.
+    """
+
+    # The top-level keys that it adds to a state.
+    KEYS = KEY, SIZES_KEY
+
+    def __init__(
+        self, ckpt: Checkpointer, bulk: Sequence[str], *, root: AnyPath | None = None, write_files: bool | None = None
+    ) -> None:
+        super().__init__(ckpt, root=root, write_files=write_files)
+        self.bulk = bulk
+        self._last: _Saved | None = None
+        # Of the save under way: the files that this rank is known to have written, and those that are not its own.
+        self._own: set[str] = set()
+        self._foreign: Survey = {}
+
+    def note_file(self, path: Path) -> Path:
+        return path / notes.NAME
+
+    def has_files(self, path: AnyPath) -> bool:
+        return any(one.is_file() or any(one.glob("*")) for pattern in self.bulk for one in Path(path).glob(pattern))
+
+    def _survey(self, folder: Path) -> Survey:
+        return folder_files.survey(folder, Path(self.ckpt._writing().run.sidecar.hello.store))
+
+    def _take_away(self, path: Path, *, is_lost: bool) -> None:
+        # Another node may be doing the same.
+        with contextlib.suppress(OSError):
+            if os.listdir(path) == [notes.NAME]:
+                folder_files.remove(path)
+            elif is_lost and not Path.cwd().is_relative_to(path):
+                aside = path.rename(path.with_name(f".lost-{path.name}-{os.urandom(2).hex()}"))
+                log.info("run %r can't go on from %s, so that is now %s", self.connector.run, path, aside.name)
+
+    # Saving.
+
+    def begin(self, path: AnyPath, *, reader: str = "", replaces: Sequence[str] | None = None) -> Writing:
+        """It makes no folder. `replaces` is the bulk that this save would overwrite, if that is not all of `bulk`."""
+        writing, self._own, self._foreign = super().begin(path, reader=reader), set(), {}
+        if writing.is_keeper and writing.path.is_dir():
+            if Path.cwd().is_relative_to(writing.path):
+                # The job's code and data are there, and are no part of a checkpoint.
+                self._foreign = self._survey(writing.path)
+            self._mark(writing.path, notes.UNFINISHED)
+            for pattern in () if writing.writes_files else self.bulk if replaces is None else replaces:
+                for stale in list(writing.path.glob(pattern)):
+                    folder_files.remove(stale)
+        return writing
+
+    @contextlib.contextmanager
+    def holding_back(self, writing: Writing, patterns: Sequence[str] | None = None) -> Iterator[None]:
+        """In this block, `torch.save` and `safetensors.torch.save_file` skip the folder's bulk, unless it is wanted."""
+
+        def unless_bulk(write: Any) -> Any:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                target = args[1] if args[1:] else kwargs.get("f", kwargs.get("filename"))
+                if isinstance(target, str | os.PathLike) and (file := whole_path(target)).is_relative_to(writing.path):
+                    name = str(file.relative_to(writing.path))
+                    if not writing.writes_files and is_among(name, self.bulk if patterns is None else patterns):
+                        return None
+                    self._own.add(name)
+                return write(*args, **kwargs)
+
+            return call
+
+        with (
+            replacing(torch, "save", unless_bulk(torch.save)),
+            replacing(safetensors.torch, "save_file", unless_bulk(safetensors.torch.save_file)),
+        ):
+            yield
+
+    def save(
+        self,
+        writing: Writing,
+        step: int | None,
+        state: Mapping[Any, Any],
+        *,
+        leave_out: Sequence[str] | None = None,
+        **labels: Any,
+    ) -> Save:
+        """Save `state` and the folder's files. `leave_out` are those that the state stands for: by default the bulk."""
+        if leave_out is None:
+            leave_out = self.bulk if writing.writes_files else ()
+        # Each rank saves what it is known to have written, and the keepers share the rest. First, all must be done.
+        claims = self.connector.gather({name for name in self._own if (writing.path / name).is_file()})
+        found = self._survey(writing.path) if writing.is_keeper else {}
+        found = {name: mark for name, mark in found.items() if not is_among(name, leave_out)}
+        claimed = {name: rank for rank, some in reversed(list(enumerate(claims))) for name in some}
+        sizes = {
+            name: mark[0] for name, mark in found.items() if name not in claimed and self._foreign.get(name) != mark
+        }
+        for name in (name for name, rank in claimed.items() if rank == self.connector.rank):
+            sizes |= {} if is_among(name, leave_out) else {name: (writing.path / name).stat().st_size}
+        owners = _share_out(everyone := self.connector.gather(sizes))
+        own = {name: size for name, size in sorted(sizes.items()) if owners[name] == self.connector.rank}
+        files = {name: folder_files.contents(writing.path / name, size) for name, size in own.items()}
+        added: dict[str, Any] = {KEY: Agreed({name: Agreed(data) for name, data in files.items()})}
+        if self.connector.rank == 0:
+            added[SIZES_KEY] = json.dumps({name: everyone[rank][name] for name, rank in sorted(owners.items())})
+        save = super().save(writing, step, {**state, **added}, **labels)
+        is_watched = self._is_first_rank and not self._foreign
+        self._last = _Saved(save.checkpoint.id, writing.path, leave_out, found, found) if is_watched else None
+        return save
+
+    def _note_save(self, writing: Writing, path: Path, id: str) -> None:
+        if path == writing.path:
+            self._mark(path, id)
+
+    def _changes(self, last: _Saved) -> tuple[Survey, dict[str, int]]:
+        """The folder as it is now, and the sizes of the files that are not as they were saved."""
+        now = {name: mark for name, mark in self._survey(last.path).items() if not is_among(name, last.left_out)}
+        return now, {name: mark[0] + _ENTRY_BYTES for name, mark in now.items() if last.as_saved.get(name) != mark}
+
+    def has_outgrown(self) -> bool:
+        """Whether more has landed in the last save's folder than can be added to it. It may then be saved again."""
+        last = self._last
+        return self.connector.from_rank_0(lambda: bool(last and sum(self._changes(last)[1].values()) > MAX_ADDED_BYTES))
+
+    def _look(self, *, waits: bool = True, saving: Path | None = None) -> None:
+        """What lands in a folder before training goes on is the checkpoint's. Later, it may be meant for the next."""
+        last, is_over = self._last, saving is not None or self._has_trained_on
+        if last and last.path != saving and (note := self._note(last.path)) and note.id == last.id:
+            self._add_changes(last)
+        self._last = None if is_over else last
+        super()._look(waits=waits, saving=saving)
+
+    def _add_changes(self, last: _Saved) -> None:
+        now, changed = self._changes(last)
+        room, fitting = MAX_ADDED_BYTES - _ENTRY_BYTES * len(removed := last.as_saved.keys() - now.keys()), []
+        for name in sorted(changed, key=changed.__getitem__):
+            fitting += [name] if (room := room - changed[name]) >= 0 else []
+        if now != last.as_told:
+            last.as_told = now
+            with contextlib.suppress(FileNotFoundError):
+                self._add(last.id, [], folder_files.archive(last.path, fitting, removed))
+        if (left := changed.keys() - fitting) and "late" not in self._said:
+            self._said.add("late")
+            log.warning(
+                "%s landed in %s after its save, and over %s can't be added to a checkpoint. Write it before the save.",
+                *(text.listing(sorted(left)), last.path, text.size(MAX_ADDED_BYTES)),
+            )
+
+    # Loading.
+
+    def folder_for(self, checkpoint: Checkpoint) -> Path:
+        """Where to lay out a checkpoint that was asked for by a ref. It can't choose a folder that has other uses."""
+        root, place = Path(self.root or "").resolve(), next(iter(self.places_of(checkpoint)), None)
+        if place and (place.is_relative_to(root) or self._note(place) or not any(place.glob("*"))):
+            return place
+        return root / (place.name if place else f"ckptd-{checkpoint.step}")
+
+    def load(self, ref: Any, path: AnyPath | None, work: Callable[[LaidOut], T], *, back: bool = False) -> T:
+        """Lay a checkpoint out, have `work` load it, and `go_on_from` it. After a fall back, `work` is called again."""
+        try:
+            result = work(laid_out := self.lay_out(ref, path))
+        except FellBack as earlier:
+            result, back = work(laid_out := self.lay_out(earlier.ref)), True
+        self.go_on_from(laid_out.found or self.connector.find(laid_out.ref), back=back)
+        return result
+
+    def lay_out(self, ref: Any, path: AnyPath | None = None) -> LaidOut:
+        """Put a checkpoint's files in `path`, or else in its own folder, on every node. It may raise `FellBack`."""
+        if (found := self.connector.find(ref).checkpoint) is None:
+            raise NotFound(f"run {self.connector.run!r} has no checkpoints.")
+        laid_out = LaidOut(found, self.folder_for(found) if path is None else whole_path(path), ref)
+        listing: dict[str, Any] = {SIZES_KEY: IfSaved()}
+        laid_out.check(self.connector.read(listing, ref, quiet=True))
+        sizes = json.loads(listing[SIZES_KEY]) if isinstance(listing[SIZES_KEY], str) else {}
+        added, removed = folder_files.unpack(self.connector.from_rank_0(lambda: self._added(found)))
+        with contextlib.closing(Layer(folder := laid_out.folder)) as layer:
+            is_keeper, is_its_own = self._keeps(folder), self._note(folder) == (found.id, self.connector.run)
+            there = self._survey(folder) if is_keeper else {}
+            staying = self._staying(folder, there, sizes) if is_its_own else set()
+            wanted = {n: size for n, size in sizes.items() if is_keeper and n not in {*staying, *added, *removed}}
+            places = {n: Replicated(layer.mapped(n, size) if size > LARGE else None) for n, size in wanted.items()}
+            others = [f"{KEY}/{name}" for name in sizes if name not in wanted and wanted]
+            laid_out.check(self.connector.read({KEY: places} if places else {}, ref, skip=others, quiet=True))
+            if is_keeper:
+                layer.write({n: one.value.numpy().data for n, one in places.items() if sizes[n] <= LARGE})
+                layer.write({name: data for name, data in added.items() if name not in staying})
+                # Another save's bulk must not pass for this one's.
+                stale = [name for name in there if not is_its_own and is_among(name, self.bulk) and name not in sizes]
+                layer.commit(stale)
+                if not is_its_own or layer.has_changed:
+                    self._mark(folder, found.id)
+        self.connector.gather(None)
+        return laid_out
+
+    def _staying(self, folder: Path, there: Survey, sizes: Mapping[str, int]) -> set[str]:
+        """The script may have changed a file since the save, and a large one is not worth reading to compare it."""
+        since = self.note_file(folder).stat().st_mtime_ns
+        return {name for name, (size, time) in there.items() if time > since or sizes.get(name) == size > LARGE}
+
+    def _added(self, checkpoint: Checkpoint) -> bytes:
+        self._look()
+        return self.ckpt._writing().run.added(checkpoint.id) if checkpoint.paths else b""
+
+
+def _share_out(everyone: Sequence[Mapping[str, int]]) -> dict[str, int]:
+    """The rank that saves each file. On a shared disk all keepers see it, and take turns with the large ones."""
+    seen_by: dict[str, list[int]] = {}
+    for rank, sizes in enumerate(everyone):
+        for name in sizes:
+            seen_by.setdefault(name, []).append(rank)
+    owners, load = {}, [0] * len(everyone)
+    for name, ranks in sorted(seen_by.items()):
+        size = everyone[ranks[0]][name]
+        owners[name] = (
+            min((r for r in ranks if everyone[r][name] == size), key=load.__getitem__) if size > LARGE else ranks[0]
+        )
+        load[owners[name]] += size
+    return owners

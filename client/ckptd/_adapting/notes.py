@@ -1,0 +1,41 @@
+"""The note that stands where a framework's files would be, and says which checkpoint has them."""
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd_proto import names
+
+# Its name in a folder.
+NAME = "saved-by-ckptd.txt"
+# In place of an id, while the folder is being saved to again. It sorts after every id.
+UNFINISHED = "unfinished"
+_MOST_BYTES = 4096
+
+
+class Note(NamedTuple):
+    id: str
+    run: str
+
+
+def write(file: Path, note: Note) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # Another node may be writing it too, and the name may be a link to a file that must stay.
+    partial = file.with_name(f".{file.name}.{os.urandom(4).hex()}.partial")
+    partial.write_text(
+        f"{note.id}\n{note.run}\n\nThis checkpoint is in that ckptd run. For its files, see `ckptd export --help`.\n",
+        encoding="utf-8",
+    )
+    partial.replace(file)
+
+
+def read(file: Path) -> Note | None:
+    """`None` if there is no such file, or if it is something else."""
+    with contextlib.suppress(OSError, ValueError):
+        if stat.S_ISREG((found := file.stat()).st_mode) and found.st_size <= _MOST_BYTES:
+            id, run, *_ = file.read_text(encoding="utf-8").splitlines()
+            if id == UNFINISHED or names.is_checkpoint_id(id):
+                return Note(id, run)
+    return None

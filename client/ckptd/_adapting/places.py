@@ -1,0 +1,395 @@
+"""One set of rules for naming, finding and keeping the checkpoints that a framework knows by their paths."""
+
+import contextlib
+import hashlib
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ckptd_proto import names
+
+from .._checkpointer import Checkpointer
+from .._exceptions import NotFound
+from .._log import log
+from .._models import Checkpoint
+from .._saving.handle import Save
+from .._settings import flag
+from .._threads import Worker
+from . import notes
+from .connector import Connector, Found
+from .notes import Note
+
+AnyPath = str | os.PathLike[str]
+# Begins a ref where a framework wants a path.
+_REF_PREFIX = "ckptd:"
+
+# Those whose last save no optimizer's step has followed yet.
+_just_saved: "weakref.WeakSet[Places]" = weakref.WeakSet()
+_step_hooks: list[object] = []
+
+
+def _on_step(*_: object) -> None:
+    while _just_saved:
+        if not (places := _just_saved.pop()).ckpt._closed and places.ckpt._pid == os.getpid():
+            places._look(waits=False)
+
+
+class NoSuchPlace(NotFound, ValueError, FileNotFoundError):
+    """Also the errors that scripts written for files expect."""
+
+
+@dataclass(frozen=True)
+class Writing:
+    """A save that has begun."""
+
+    path: Path
+    # Whether the framework is to write all its files. It is the same on every rank.
+    writes_files: bool
+    # Whether this rank looks after the path for its node.
+    is_keeper: bool
+
+
+def whole_path(path: AnyPath) -> Path:
+    # The last part may be a link to another checkpoint, such as last.ckpt, and is still a name of its own.
+    given = Path(os.path.abspath(os.path.expanduser(path)))
+    return given.parent.resolve() / given.name
+
+
+def _storable(name: str) -> str:
+    with contextlib.suppress(ValueError):
+        return names.alias_name(name)
+    return f"{name.partition('/')[0]}/{hashlib.sha256(os.fsencode(name)).hexdigest()}"
+
+
+class Places:
+    """A run's checkpoints, each known by the whole path of a file. `Folders` does the same for folders.
+
+    Where the file would be, a note stands, so that the framework's own code finds, counts and removes checkpoints.
+    `root` is the job's own folder, by default the working one. It may be another at the next launch.
+    A checkpoint stays until its path is removed or saved to again, unless the adapter then sets another limit.
+    Every rank that the Checkpointer acts for makes each call, in the thread that trains.
+    """
+
+    def __init__(self, ckpt: Checkpointer, *, root: AnyPath | None = None, write_files: bool | None = None) -> None:
+        self.ckpt, self.connector, self.root = ckpt, Connector(ckpt), root
+        self.write_files = None if write_files is None else flag("write_files", write_files)
+        if ckpt._policy.limit is None:
+            self.connector.keep_named()
+        # The paths that this process has seen on its disk, each with its checkpoint's id and the names that keep that.
+        self._seen: dict[Path, tuple[str, Sequence[str]]] = {}
+        self._saved_here: set[str] = set()
+        # The least step for a save, and an earlier checkpoint than the latest that has been loaded.
+        self._floor = 0
+        self._earlier: Checkpoint | None = None
+        # This job's saves, until one of them is durable.
+        self._first_saves: list[Save] | None = []
+        self._said: set[str] = set()
+        self._is_first_rank = False
+        self._sender: Worker | None = None
+        self._sent = threading.Event()
+        self._sent.set()
+
+    # What is on the disk.
+
+    def note_file(self, path: Path) -> Path:
+        return path
+
+    def has_files(self, path: AnyPath) -> bool:
+        """Whether the framework's real files are there, on this node."""
+        return os.path.exists(path) and notes.read(Path(path)) is None
+
+    def earlier_place(self, checkpoint: Checkpoint) -> Path | None:
+        """Where a checkpoint that has only aliases belongs. Format 2's adapters stored no paths."""
+        return None
+
+    def _note(self, path: Path) -> Note | None:
+        return notes.read(self.note_file(path))
+
+    def _mark(self, path: Path, id: str) -> None:
+        notes.write(self.note_file(path), Note(id, self.connector.run))
+
+    def _disk(self, path: Path) -> tuple[object, ...]:
+        """It is equal on the ranks that mean the same file by this path."""
+        return socket.gethostname(), os.stat("/proc/self/ns/mnt").st_ino, path
+
+    def _keeps(self, path: Path) -> bool:
+        return self.connector.gather(own := self._disk(path)).index(own) == self.connector.rank
+
+    # Names.
+
+    def names_of(self, path: AnyPath) -> list[str]:
+        """Its whole path, and its path from the job's folder if it lies below that."""
+        whole, root = whole_path(path), Path(self.root or "").resolve()
+        below = [f"./{whole.relative_to(root)}"] if whole.is_relative_to(root) else []
+        return [_storable(name) for name in (str(whole), *below)]
+
+    def places_of(self, checkpoint: Checkpoint) -> dict[Path, Sequence[str]]:
+        """Where this job would have saved it, and for each place the names that keep it there."""
+        if not checkpoint.paths:
+            return {whole_path(path): checkpoint.aliases} if (path := self.earlier_place(checkpoint)) else {}
+        below = [path[1:] for path in checkpoint.paths if path.startswith("./")]
+        found: dict[Path, Sequence[str]] = {}
+        for whole in (path for path in checkpoint.paths if path.startswith("/") and os.pardir not in Path(path).parts):
+            end = max((end for end in below if whole.endswith(end)), key=len, default=None)
+            is_moved = end and not Path(whole).is_relative_to(Path(self.root or "").resolve())
+            found[whole_path(Path(self.root or "", end.lstrip("/")) if end and is_moved else whole)] = [whole]
+        return found
+
+    # Finding.
+
+    def listed(self) -> list[Checkpoint]:
+        """The checkpoints up to the one that `latest` would resume from, newest first."""
+        if (latest := self.connector.look_up("latest")) is None:
+            return []
+        # Under skip_unhealthy there may be later ones.
+        known = self.connector.from_rank_0(self.ckpt.checkpoints)
+        earlier = [one for one in known if one.id < latest.id and one.status in ("buffered", "durable")]
+        return [latest, *(one for one in reversed(earlier) if not one.abandoned)]
+
+    def find(self, path: AnyPath, *, earlier: Iterable[str] = ()) -> str | None:
+        """The ref that a path stands for. `None` leaves the path to the framework: it has real files, or nothing.
+
+        "ckptd:REF" is that ref. `earlier` are the aliases under which format 2's adapter would have saved the path.
+        """
+        if (text := os.fspath(path)).startswith(_REF_PREFIX):
+            return text.removeprefix(_REF_PREFIX)
+        look_up, run, local = self.connector.look_up, self.connector.run, whole_path(path)
+        (whole, *below), note, has_files = self.connector.from_rank_0(
+            lambda: (self.names_of(local), self._note(local), self.has_files(local))
+        )
+        if note and note.run != run and not has_files and not look_up(whole):
+            raise NoSuchPlace(
+                f"{path} stands for a checkpoint of run {note.run!r}, and this is run {run!r}. For its files: "
+                f"ckptd export {note.run} {note.id} FOLDER --format files"
+            )
+        if (latest := look_up("latest")) is None:
+            return None
+        if found := look_up(whole):
+            return self.best_ref(whole, found, latest)
+        for alias in earlier:
+            if (found := look_up(alias)) and not found.paths:
+                return self.best_ref(alias, found, latest)
+        if has_files:
+            return None
+        # The job's folder has moved, unless this very process saved there: then it is another fold's.
+        if below and (found := look_up(below[0])) and found.id not in self._saved_here:
+            return self.best_ref(below[0], found, latest)
+        return self._find_by_note(path, whole, note)
+
+    def _find_by_note(self, path: AnyPath, whole: str, note: Note | None) -> str | None:
+        """It may be a copy of another path's note."""
+        known, run = self.connector.from_rank_0(self.ckpt.checkpoints), self.connector.run
+        found = [one for one in known if whole in one.paths or (note and one.id == note.id)]
+        if found and found[-1].abandoned:
+            raise NoSuchPlace(
+                f"{path} was saved at step {found[-1].step}, and abandoned when run {run!r} went back to an earlier "
+                f"checkpoint. Load it as {_REF_PREFIX + found[-1].id!r}."
+            )
+        if note and not (found and self.connector.look_up(found[-1].id)):
+            raise NoSuchPlace(
+                f"{path} stands for a checkpoint that run {run!r} no longer has: retention or persist_every has passed "
+                f"it over, or it was lost before its flush. `ckptd ls {run}` lists the others."
+            )
+        return found[-1].id if found and note else None
+
+    def best_ref(self, ref: str, found: Checkpoint, latest: Checkpoint) -> str:
+        """Only "latest" falls back from damage. It is the ref if what it would fall back to is of the same family."""
+        before = self.connector.look_up(f"{latest.id}~1") if found.id == latest.id else found
+        is_kin = not (before and before.paths) or names.families(found.paths) & names.families(before.paths)
+        return "latest" if found.id == latest.id and is_kin else ref
+
+    def put_back(self, parents: Iterable[AnyPath] = ()) -> Checkpoint | None:
+        """Make the disk agree with the run, as at a launch on a new node. Returns the run's latest.
+
+        Each checkpoint gets its note. Those of saves that were lost or abandoned are taken away, beside the others and
+        in `parents`, or a script that resumes from the last path that it sees would choose one.
+        """
+        listed = self.listed()
+        places = {path: (one, kept) for one in reversed(listed) for path, kept in self.places_of(one).items()}
+        known = self.connector.from_rank_0(self.ckpt.checkpoints) if listed else []
+        if self._keeps(Path(self.root or "").resolve()):
+            living, abandoned = {one.id for one in listed}, {one.id for one in known if one.abandoned}
+            for parent in {*(Path(parent).resolve() for parent in parents), *(path.parent for path in places)}:
+                for path, note in self._notes_in(parent, places).items():
+                    if note.id not in living and not self.has_files(path):
+                        self._take_away(path, is_lost=not listed or note.id > listed[0].id or note.id in abandoned)
+            newer = time.time()
+            for path, (one, _) in sorted(places.items(), key=lambda item: item[1][0].id, reverse=True):
+                with contextlib.suppress(OSError):
+                    if not os.path.lexists(path):
+                        self._mark(path, one.id)
+                        # Frameworks tell the newest by its time.
+                        os.utime(path, (newer - 1, newer - 1))
+                    newer = min(newer, path.stat().st_mtime)
+        self.connector.gather(None)
+        self._seen |= {path: (one.id, kept) for path, (one, kept) in places.items() if os.path.lexists(path)}
+        return listed[0] if listed else None
+
+    def _notes_in(self, parent: Path, but: Mapping[Path, object]) -> dict[Path, Note]:
+        try:
+            paths = [parent / name for name in os.listdir(parent) if not name.startswith(".")]
+        except OSError:
+            return {}
+        found = ((path, self._note(path)) for path in paths if path not in but)
+        return {path: note for path, note in found if note and note.run == self.connector.run}
+
+    def _take_away(self, path: Path, *, is_lost: bool) -> None:
+        path.unlink(missing_ok=True)
+
+    def go_on_from(self, found: Found | None, *, back: bool = False) -> None:
+        """After a load: of what was read, or with `None` of real files or of nothing. Later saves go on top of the run.
+
+        With `back`, they go on from `found`, and abandon what came after it. So they do if they redo steps, and
+        all that came after it lies in the same folder.
+        """
+        latest = self.connector.find()
+        checkpoint = found and found.checkpoint
+        is_earlier = checkpoint and latest.checkpoint and checkpoint.id != latest.checkpoint.id
+        goes_on = found if found and (back or found.is_latest or not is_earlier) else latest
+        self._earlier = checkpoint if is_earlier and goes_on is latest else None
+        self._floor = goes_on.resume()
+        if checkpoint and checkpoint.status == "durable":
+            self._first_saves = None
+
+    def _step_for(self, step: int | None) -> int:
+        """A run's steps never fall, though a framework's do with each fold."""
+        earlier = self._earlier
+        if step is None or step > self._floor:
+            self._earlier = None
+        elif earlier and step > earlier.step:
+            self._earlier, parents = None, {os.path.dirname(path) for path in earlier.paths}
+            later = [one for one in self.listed() if one.id > earlier.id and one.paths and parents]
+            if all(parents.intersection(map(os.path.dirname, one.paths)) for one in later):
+                self.connector.go_back(earlier)
+                return step
+        return self._floor + 1 if step is None else max(step, self._floor)
+
+    # Saving.
+
+    def begin(self, path: AnyPath, *, reader: str = "") -> Writing:
+        """Before the framework saves. `reader` names whatever may read its files, such as "the callback Upload"."""
+        local = whole_path(path)
+        self._look(waits=False, saving=local)
+        if not reader and self._is_among_real_files(local):
+            reader = "a restart, until the run has a durable checkpoint in place of the files from before,"
+        everyone = self.connector.gather((own := self._disk(local), reader))
+        reader = next((reader for _, reader in everyone if reader), "")
+        if self.write_files is None and reader and self.connector.rank == 0 and reader not in self._said:
+            self._said.add(reader)
+            log.info("real files are written too, which is slower, as %s may read them. See write_files.", reader)
+        is_keeper = [disk for disk, _ in everyone].index(own) == self.connector.rank
+        return Writing(local, bool(reader) if self.write_files is None else self.write_files, is_keeper)
+
+    def _is_among_real_files(self, path: Path) -> bool:
+        """The framework or the script is about to overwrite or remove those."""
+        if self._first_saves and any(save.checkpoint.status == "durable" for save in self._first_saves):
+            self._first_saves = None
+        if self._first_saves is None or not path.parent.is_dir():
+            return False
+        kin = (one for one in path.parent.iterdir() if names.family(one.name) == names.family(path.name))
+        return any(map(self.has_files, kin))
+
+    def save(
+        self,
+        writing: Writing,
+        step: int | None,
+        state: Mapping[Any, Any],
+        *,
+        also: Iterable[AnyPath] = (),
+        aliases: Iterable[str] = (),
+        **labels: Any,
+    ) -> Save:
+        """Once the framework has saved. `also` are further paths for it, and `labels` are `Checkpointer.save`'s.
+
+        With no `step`, it counts on by one.
+        """
+        paths = {path: self.names_of(path) for path in (writing.path, *map(whole_path, also))}
+        self._floor, before = self._step_for(step), [self._seen[path][1] for path in paths if path in self._seen]
+        all_names = [name for some in paths.values() for name in some]
+        save = self.ckpt.save(self._floor, state, aliases=[*aliases, *all_names], **labels)
+        self._saved_here.add(id := save.checkpoint.id)
+        if self._first_saves is not None:
+            self._first_saves.append(save)
+        for path, (whole, *_) in paths.items():
+            self._seen[path] = id, [whole]
+            if writing.is_keeper:
+                self._note_save(writing, path, id)
+        self._is_first_rank = self.connector.rank == 0
+        # What this save has overwritten may have been saved from another folder, or under aliases alone.
+        self._release({name for some in before for name in some}.difference(all_names, aliases))
+        self._watch()
+        return save
+
+    def _note_save(self, writing: Writing, path: Path, id: str) -> None:
+        if not (writing.writes_files and path == writing.path):
+            self._mark(path, id)
+
+    # Keeping.
+
+    @property
+    def _has_trained_on(self) -> bool:
+        return self not in _just_saved
+
+    def _release(self, kept: Iterable[str]) -> None:
+        for name in kept if self._is_first_rank else ():
+            self.connector.release(name)
+
+    def _watch(self) -> None:
+        """Look again when training goes on, and whenever the script asks after its saves."""
+        if not _step_hooks:
+            _step_hooks.append(register_optimizer_step_pre_hook(_on_step))
+        _just_saved.add(self)
+        if self._look not in (looks := self.ckpt._writing().looks):
+            looks.append(self._look)
+
+    def _look(self, *, waits: bool = True, saving: Path | None = None) -> None:
+        """Tell the run what the script has done to the paths. It is `saving` to one, if that is why it looks."""
+        if self._is_first_rank:
+            gone = [path for path in self._seen if not os.path.lexists(path)]
+            # All at once is a disk that was wiped or lost, which is just what the run is for.
+            is_wiped = len(gone) == len(self._seen) > 1
+            copied = self._note_copies()
+            for path in gone:
+                # The new path must be in the store first.
+                if self._seen[path][0] not in copied and self._sent.is_set():
+                    kept = self._seen.pop(path)[1]
+                    self._release(() if is_wiped else kept)
+        if waits:
+            self._sent.wait(self.connector.timeout)
+
+    def _note_copies(self) -> set[str]:
+        """A script may rename a path that it has saved to, or copy it to one such as `best`."""
+        living, copied = {id for id, _ in self._seen.values()}, set()
+        for parent in {path.parent for path in self._seen}:
+            settled = {path: None for path in self._seen if path.parent == parent and self._is_own(path)}
+            for path, note in self._notes_in(parent, settled).items():
+                if note.id in living and note.id != self._seen.get(path, ("",))[0]:
+                    self._seen[path] = note.id, self.names_of(path)[:1]
+                    self._add(note.id, self.names_of(path), b"")
+                    copied.add(note.id)
+        return copied
+
+    def _is_own(self, path: Path) -> bool:
+        """Numbered paths are many, and nothing is copied over them. So their notes need not be read again."""
+        return names.family(path.name) != path.name
+
+    def _add(self, id: str, paths: list[str], files: bytes) -> None:
+        """In the background, as it goes straight to the store."""
+        run, self._sent, self._sender = self.ckpt._writing().run, threading.Event(), self._sender or Worker("folders")
+        sent = self._sent
+
+        def send() -> None:
+            try:
+                run.add(id, paths, files)
+            finally:
+                sent.set()
+
+        self._sender.start(send)

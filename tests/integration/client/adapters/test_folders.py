@@ -1,0 +1,249 @@
+"""The rules that all adapters share for a framework's folders, with a framework that has only those."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ckptd
+from ckptd.adapter import Folders, NoSuchPlace
+from support.processes import cli, paths_in
+
+NOTE = "saved-by-ckptd.txt"
+
+
+class Framework:
+    def __init__(self, ckpt, **options):
+        self.ckpt, self.folders = ckpt, Folders(ckpt, ["weights.pt"], **options)
+        self.weight = torch.nn.Parameter(torch.zeros(4))
+        self.optimizer = torch.optim.SGD([self.weight], lr=1)
+        self.folders.put_back()
+
+    def train(self):
+        self.weight.grad = -torch.ones(4)
+        self.optimizer.step()
+
+    def save(self, path, step=None, reader="", files=()):
+        with self.folders.holding_back(writing := self.folders.begin(path, reader=reader)):
+            os.makedirs(path, exist_ok=True)
+            torch.save(self.weight.data, Path(path, "weights.pt"))
+            torch.save(rank := self.folders.connector.rank, Path(path, f"rank-{rank}.pt"))
+            for name, data in dict(files).items():
+                (file := Path(path, name)).parent.mkdir(exist_ok=True)
+                file.write_bytes(data)
+        return self.folders.save(writing, step, {"weight": ckptd.Replicated(self.weight.data)})
+
+    def load(self, path):
+        """Returns the weight, or `None` for a missing folder."""
+        if ref := self.folders.find(path):
+            state = {"weight": ckptd.Replicated(self.weight.data)}
+            to = None if str(path).startswith("ckptd:") else path
+            self.folders.load(ref, to, lambda laid: laid.check(self.folders.connector.read(state, laid.ref)))
+            return self.weight[0].item()
+        self.folders.go_on_from(None)
+        return torch.load(Path(path, "weights.pt"))[0].item() if self.folders.has_files(path) else None
+
+    def run(self, *paths):
+        for path in paths:
+            self.train()
+            self.save(path)
+        self.folders.connector.finish()
+        return self
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    (tmp_path / "job").mkdir()
+    monkeypatch.chdir(tmp_path / "job")
+
+
+def kept(ckpt):
+    return [
+        " ".join(path[2:] for path in one.paths if path[0] == ".") for one in ckpt.checkpoints() if not one.abandoned
+    ]
+
+
+def files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_all_but_the_bulk_is_real_and_comes_back(connect):
+    job, extra = Framework(connect()), {"empty": b"", "sub/é x": b"1", "large": os.urandom(65 << 20)}
+    job.train()
+    job.save("out/a", files=extra)
+    before = files("out/a")
+    assert before.keys() == {*extra, "rank-0.pt", NOTE}
+    job.ckpt.close()
+    shutil.rmtree("out")
+    assert Framework(connect()).load("out/a") == 1
+    assert files("out/a") == before
+
+
+def test_what_lands_before_training_goes_on_is_added(connect, shared_sidecar, embedded, run, tmp_path, caplog):
+    job = Framework(connect())
+    job.save("last", files={"gone": b""})
+    Path("last/epoch").write_text("1")
+    Path("last/large").write_bytes(bytes(2 << 20))
+    Path("last/gone").unlink()
+    job.train()
+    assert "large landed in" in caplog.text
+    Path("last/epoch").write_text("2, for the next save")
+    job.ckpt.close()
+    shutil.rmtree("last")
+    assert Framework(connect()).load("last") == 0
+    assert files("last").keys() == {"epoch", "rank-0.pt", NOTE}
+    assert Path("last/epoch").read_text() == "1"
+
+    assert cli("cp", run, "--to", tmp_path / "copy", "--store", shared_sidecar.store).returncode == 0
+    shutil.rmtree("last")
+    with ckptd.Checkpointer(run, store=embedded(tmp_path / "copy")) as copy:
+        Framework(copy).load("last")
+    assert Path("last/epoch").read_text() == "1"
+
+
+def test_a_path_gets_its_own_checkpoint_or_its_files_or_nothing(connect, tmp_path, monkeypatch):
+    os.mkdir("sft")
+    torch.save(torch.tensor([9.0]), "sft/weights.pt")
+    Framework(connect()).run("fold0/ckpt", "fold1/ckpt")
+    job = Framework(connect())
+    assert [job.load(path) for path in ("fold0/ckpt", "sft", "critic", "ckptd:latest")] == [1, 9, None, 2]
+    assert job.ckpt.get(os.path.abspath("fold0/ckpt")).step == 1
+    with pytest.raises(NoSuchPlace, match="stands for a checkpoint of run"):
+        Framework(ckptd.Checkpointer("other", address=job.ckpt._address)).load("fold0/ckpt")
+    # Another launch, from another folder.
+    monkeypatch.chdir(tmp_path)
+    assert Framework(connect()).load("fold0/ckpt") == 1
+
+
+def test_folds_with_their_own_working_folders_stay_apart(connect, monkeypatch):
+    job = Framework(connect()).run("ckpt")
+    os.mkdir("second")
+    monkeypatch.chdir("second")
+    assert job.load("ckpt") is None
+
+
+def test_only_redone_steps_of_one_folder_are_abandoned(connect):
+    job = Framework(connect())
+    for path, step in (("a/10", 10), ("a/20", 20), ("a/30", 30)):
+        job.save(path, step)
+    job.load("a/10")
+    job.save("a/20", 20)
+    assert kept(job.ckpt) == ["a/10", "a/20"]
+    job.save("b/5", 5)
+    job.load("a/10")
+    job.save("a/15", 15)
+    assert kept(job.ckpt) == ["a/10", "a/20", "b/5", "a/15"]
+    with pytest.raises(NoSuchPlace, match="abandoned"):
+        job.load("a/30")
+    job.ckpt.close()
+    Framework(connect())
+    assert sorted(name[:9] for name in os.listdir("a")) == [".lost-30-", "10", "15", "20"]
+
+
+def test_a_removed_folder_releases_its_checkpoint_but_a_wiped_disk_does_not(connect):
+    job = Framework(connect())
+    job.run("out/1", "out/2", "out/last", "out/last")
+    shutil.rmtree("out/1")
+    assert kept(job.run().ckpt) == ["out/2", "out/last"]
+    shutil.rmtree("out")
+    assert kept(job.run("out/3").ckpt) == ["out/2", "out/last", "out/3"]
+    job.ckpt.close()
+
+    job = Framework(connect())
+    job.load("out/3")
+    shutil.rmtree("out/2")
+    assert kept(job.run("out/4").ckpt) == ["out/last", "out/3", "out/4"]
+
+
+def test_a_renamed_or_copied_folder_is_still_its_checkpoint(connect):
+    job = Framework(connect())
+    for step in (1, 2, 3):
+        job.train()
+        job.save("out/tmp")
+        os.rename("out/tmp", f"out/step_{step}")
+        if step == 1:
+            shutil.copytree("out/step_1", "out/best")
+    shutil.rmtree("out/step_1")
+    job.ckpt.close()
+    shutil.rmtree("out")
+    assert [Framework(connect()).load(f"out/{name}") for name in ("best", "step_2", "step_3")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("options", [{"keep_last": 2}, {"persist_every": 3600}])
+def test_the_newest_of_each_family_is_spared(connect, options):
+    job = Framework(connect(**options)).run(
+        "epoch0", "best_loss=0.5", "best_loss=-1e-05", *(f"epoch{n}" for n in (1, 2, 3))
+    )
+    expected = {
+        "keep_last": ["best_loss=-1e-05", "epoch2", "epoch3"],
+        "persist_every": ["epoch0", "best_loss=-1e-05", "epoch3"],
+    }
+    assert kept(job.ckpt) == expected[next(iter(options))]
+
+
+def test_files_from_before_stay_true_until_the_run_can_stand_in(connect, caplog):
+    os.mkdir("last")
+    torch.save(torch.tensor([9.0]), "last/weights.pt")
+    job = Framework(connect()).run("last")
+    assert torch.load("last/weights.pt")[0] == 1
+    assert not job.run("last").folders.has_files("last")
+    for _ in range(2):
+        job.save("last", reader="the uploader")
+    assert torch.load("last/weights.pt")[0] == 2
+    assert caplog.text.count("as the uploader may read them") == 1
+    assert "weights.pt" not in job.ckpt.load()["folder"]
+
+
+def test_a_lost_saves_files_are_moved_aside(connect):
+    job = Framework(connect())
+    job.save("last", files={"epoch": b"1"}).wait()
+    job.save("last", reader="a reader", files={"epoch": b"2"}).wait()
+    job.ckpt.rollback(1)
+    Framework(connect()).load("last")
+    found = {Path(name).name: data for name, data in files("last/.replaced-by-ckptd").items()}
+    assert (found.keys(), found["epoch"]) == ({"epoch", "weights.pt"}, b"2")
+    assert (Path("last/epoch").read_text(), Path("last/weights.pt").exists()) == ("1", False)
+
+
+def test_damage_to_any_part_has_all_parts_come_from_the_checkpoint_before(serve, tmp_path):
+    sidecar = serve()
+    with sidecar.client() as ckpt:
+        job = Framework(ckpt)
+        for step in (1, 2):
+            job.train()
+            job.save("last", files={"epoch": bytes([step]) * (5 << 20)})
+    pack = max((path for path in paths_in(sidecar.store) if path.suffix == ".pack"), key=lambda path: path.parent.name)
+    data = bytearray(pack.read_bytes())
+    data[data.index(bytes([2]) * 1024) + (1 << 20)] = 0
+    pack.write_bytes(data)
+    sidecar.restart(wipe=True)
+    with sidecar.client() as ckpt:
+        assert Framework(ckpt).load("last") == Path("last/epoch").read_bytes()[0] == 1
+
+
+def test_the_working_folder_is_no_part_of_a_checkpoint(connect):
+    Path("train.py").write_text("code")
+    assert Framework(connect()).run(".").ckpt.load()["folder"].keys() == {"rank-0.pt"}
+
+
+def on_two_nodes(address, folder, shared):
+    (own := Path(folder, "shared" if shared else str(dist.get_rank()))).mkdir(exist_ok=True)
+    os.chdir(own)
+    with ckptd.Checkpointer("run", address=address) as ckpt:
+        Framework(ckpt).save("out", files={f"node-{(rank := dist.get_rank())}": b""})
+    dist.barrier()
+    shutil.rmtree("out", ignore_errors=True)
+    dist.barrier()
+    with ckptd.Checkpointer("run", address=address) as ckpt:
+        Framework(ckpt).load("out")
+    return sorted(os.listdir("out")), torch.load(f"out/rank-{rank}.pt")
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_every_node_gets_every_ranks_files(serve, launch, tmp_path, shared):
+    names = ["node-0", "node-1", "rank-0.pt", "rank-1.pt", NOTE]
+    results = launch(on_two_nodes, serve().address, tmp_path, shared, ranks=2).results()
+    assert [list(result) for result in results] == [[names, 0], [names, 1]]
