@@ -170,18 +170,19 @@ class Places:
                 f"{path} stands for a checkpoint of run {note.run!r}, and this is run {run!r}. For its files: "
                 f"ckptd export {note.run} {note.id} FOLDER --format files"
             )
-        if (latest := look_up("latest")) is None:
+        # Under start_over, the run may count as new.
+        if look_up("latest") is None:
             return None
-        if found := look_up(whole):
-            return self.best_ref(whole, found, latest)
+        if look_up(whole):
+            return whole
         for alias in earlier:
             if (found := look_up(alias)) and not found.paths:
-                return self.best_ref(alias, found, latest)
+                return alias
         if has_files:
             return None
         # The job's folder has moved, unless this very process saved there: then it is another fold's.
         if below and (found := look_up(below[0])) and found.id not in self._saved_here:
-            return self.best_ref(below[0], found, latest)
+            return below[0]
         return self._find_by_note(path, whole, note)
 
     def _find_by_note(self, path: AnyPath, whole: str, note: Note | None) -> str | None:
@@ -200,11 +201,17 @@ class Places:
             )
         return found[-1].id if found and note else None
 
-    def best_ref(self, ref: str, found: Checkpoint, latest: Checkpoint) -> str:
-        """Only "latest" falls back from damage. It is the ref if what it would fall back to is of the same family."""
-        before = self.connector.look_up(f"{latest.id}~1") if found.id == latest.id else found
+    def as_newest(self, ref: str) -> str:
+        """For a framework that asks for a folder's newest checkpoint, and not for one by name.
+
+        Only "latest" falls back from damage. So that is the ref if it means the same, and has its own family before it.
+        """
+        found, latest = self.connector.look_up(ref), self.connector.look_up("latest")
+        if not (found and latest and found.id == latest.id):
+            return ref
+        before = self.connector.look_up(f"{found.id}~1")
         is_kin = not (before and before.paths) or names.families(found.paths) & names.families(before.paths)
-        return "latest" if found.id == latest.id and is_kin else ref
+        return "latest" if is_kin else ref
 
     def put_back(self, parents: Iterable[AnyPath] = ()) -> Checkpoint | None:
         """Make the disk agree with the run, as at a launch on a new node. Returns the run's latest.

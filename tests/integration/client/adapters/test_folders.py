@@ -214,14 +214,15 @@ def test_damage_to_any_part_has_all_parts_come_from_the_checkpoint_before(serve,
         job = Framework(ckpt)
         for step in (1, 2):
             job.train()
-            job.save("last", files={"epoch": bytes([step]) * (5 << 20)})
+            job.save(f"step_{step}", files={"epoch": bytes([step]) * (5 << 20)})
     pack = max((path for path in paths_in(sidecar.store) if path.suffix == ".pack"), key=lambda path: path.parent.name)
     data = bytearray(pack.read_bytes())
     data[data.index(bytes([2]) * 1024) + (1 << 20)] = 0
     pack.write_bytes(data)
     sidecar.restart(wipe=True)
     with sidecar.client() as ckpt:
-        assert Framework(ckpt).load("last") == Path("last/epoch").read_bytes()[0] == 1
+        assert Framework(ckpt).load("ckptd:latest") == 1
+        assert ckpt.save(2, {}).wait() and [one.abandoned for one in ckpt.checkpoints()] == [False, True, False]
 
 
 def test_the_working_folder_is_no_part_of_a_checkpoint(connect):
