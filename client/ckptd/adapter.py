@@ -8,6 +8,7 @@ from ._adapting.places import NoSuchPlace, Places, Writing
 from ._saving.arguments import SaveArguments
 from ._saving.metadata import job_size
 from ._saving.subprocess_saver import SubprocessSaver
+from ._state.dcp_keys import from_dcp
 from ._state.ddp import kept_equal
 from ._state.optimizer import innermost
 from ._state.ownership import is_loader
@@ -33,6 +34,7 @@ __all__ = [
     "as_name",
     "check_hooks",
     "flat_pieces",
+    "from_dcp",
     "has_subclass",
     "innermost",
     "is_loader",

@@ -10,16 +10,19 @@ from typing import Any
 
 import numpy as np
 
+# Python 3.13 has them in another module, and a WindowsPath can't be made here.
+PATHS: dict[str, type] = {
+    f"{module}.{name}": getattr(pathlib, "PureWindowsPath" if name == "WindowsPath" else name)
+    for module in ("pathlib", "pathlib._local")
+    for name in ("PosixPath", "PurePosixPath", "WindowsPath", "PureWindowsPath")
+}
+
 PLAIN_DATA: list[Any] = [
     argparse.Namespace,
     types.SimpleNamespace,
     range,
     frozenset,
-    pathlib.PurePosixPath,
-    pathlib.PureWindowsPath,
-    # Python 3.13 has them in another module, and a WindowsPath can't be made here.
-    *((pathlib.PosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
-    *((pathlib.PureWindowsPath, f"{module}.WindowsPath") for module in ("pathlib", "pathlib._local")),
+    *((cls, name) for name, cls in PATHS.items()),
     np.ndarray,
     np.dtype,
     # The functions that rebuild arrays and scalars, whose module differs between NumPy versions.
@@ -45,8 +48,7 @@ DCP_METADATA = {
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
     ("torch.serialization", "_get_layout"),
     ("torch", "Size"),
-    ("pathlib", "PosixPath"),
-    ("pathlib._local", "PosixPath"),
+    *(tuple(name.rsplit(".", 1)) for name in PATHS),
     ("collections", "OrderedDict"),
 }
 

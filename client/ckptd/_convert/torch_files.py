@@ -4,6 +4,7 @@ import contextlib
 import io
 import pickle
 import re
+import types
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -36,6 +37,19 @@ class Unreadable(ValueError):
     """Its message names the cause and the remedy."""
 
 
+class Unpickler(pickle.Unpickler):
+    """Runs whatever code the pickle names. It also reads the paths of other systems and versions of Python."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return safe_globals.PATHS.get(f"{module}.{name}") or super().find_class(module, name)
+
+
+# What `torch.load` uses of a `pickle_module`.
+_PICKLE = types.SimpleNamespace(
+    __name__="pickle", Unpickler=Unpickler, load=lambda file, **options: Unpickler(file, **options).load()
+)
+
+
 def needs_code(what: str) -> UnsupportedValue:
     return UnsupportedValue(f"loading this checkpoint would run code ({what}). {_TRUST}")
 
@@ -56,7 +70,7 @@ def read(path: Path, *, allow_pickle: bool) -> Any:
         if not allow_pickle:
             raise UnsupportedValue(f"{path} is a plain pickle, and not a file of torch.save's. {_TRUST}")
         with open(path, "rb") as file, _naming_missing_code():
-            return pickle.load(file)
+            return Unpickler(file).load()
     return load(path, allow_pickle, protocol=start[1])
 
 
@@ -90,7 +104,8 @@ def load(file: Path | io.BytesIO, allow_pickle: bool, *, mmap: bool = False, pro
             _naming_missing_code(),
         ):
             warnings.filterwarnings("ignore", "Detected pickle protocol")
-            return torch.load(file, map_location="cpu", weights_only=not allow_pickle, mmap=mmap)
+            module = _PICKLE if allow_pickle else None
+            return torch.load(file, "cpu", module, weights_only=not allow_pickle, mmap=mmap)
     except pickle.UnpicklingError as error:
         if allow_pickle:
             raise

@@ -10,7 +10,7 @@ import torch
 
 from .._exceptions import Corrupt, StateMismatch, UnsupportedValue
 from .._pieces import Box
-from . import containers, devices, layout, pickles, rng, values
+from . import containers, dcp_keys, devices, layout, pickles, rng, values
 from .build_subclass import SubclassBuilder
 from .layout import Ranks
 from .paths import Prefixes, show
@@ -211,15 +211,16 @@ class Builder:
     def _container(self, cursor: Cursor, like: Any, allocate: Allocate | None) -> Any:
         cursor.check_shape_agreed()
         live = containers.items(like) if type(like) in containers.KINDS else like if isinstance(like, Mapping) else {}
-        contents = {}
-        for key in self.keys(cursor):
+        contents, keys = {}, self.keys(cursor)
+        is_dcps = cursor.sample.is_dcps and isinstance(like, Mapping)
+        for key in dcp_keys.as_live(cursor.path, keys, live, self.skip) if is_dcps else keys:
             child = cursor.child(key)
             if not self.skip.cover(child.path):
                 contents[key] = self.value(child, live.get(key, ABSENT), allocate)
             elif key in live:
                 contents[key] = live[key]
         contents |= {k: v for k, v in live.items() if k not in contents and self.skip.cover((*cursor.path, k))}
-        return self.assemble(cursor.sample, contents)
+        return dcp_keys.in_form_of(like, contents) if is_dcps else self.assemble(cursor.sample, contents)
 
     def rest(self, taken: Container[Hashable]) -> dict[Hashable, Any]:
         """The top-level values other than `taken`, on the CPU. Rank 0's count for a rank that saved none."""

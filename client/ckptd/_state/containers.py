@@ -6,7 +6,16 @@ import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+
+class DcpDict(dict[Any, Any]):
+    """A dict that has been through DCP, which turns its keys into strings and leaves out the empty dicts in it.
+
+    It is saved as a dict with a mark, by which a restore knows to take those from the live value, as `dcp.load` does.
+    """
+
+
 MAPPINGS: dict[type, str] = {
+    DcpDict: "dict",
     dict: "dict",
     collections.OrderedDict: "ordered_dict",
     collections.defaultdict: "default_dict",
@@ -61,6 +70,8 @@ def items(value: Any) -> Mapping[Hashable, Any]:
 
 def traits(value: Any) -> dict[str, Any] | None:
     """What a container has besides its items, or `None` if that takes code to restore."""
+    if type(value) is DcpDict:
+        return {"dcp": True}
     if isinstance(value, collections.defaultdict):
         name = getattr(value.default_factory, "__name__", None)
         return {"factory": name} if _FACTORIES.get(name) is value.default_factory else None

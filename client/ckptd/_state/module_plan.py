@@ -173,7 +173,8 @@ class ModulePlan:
         if saved is None:
             # DCP saves none, and its load goes by the live ones. Only its tensors span ranks without a module.
             stored = [child.sample.stored for child in self._sources.values() if child.sample.stored]
-            return live if stored and all(tensor.label is not None for tensor in stored) else None
+            spans_ranks = stored and all(tensor.label is not None for tensor in stored)
+            return live if spans_ranks or self._cursor.sample.is_dcps else None
         metadata = collections.OrderedDict(saved if not self.names.wrappers else {})
         for key, entry in live.items():
             name = self.names.member(key).name

@@ -38,6 +38,7 @@ class ObjectPlan:
         # Asked only when needed: a data loader's state_dict() starts its workers.
         needed = any(t.distributed or (resized and t.dtype.is_floating_point) for t in tensors)
         needed |= any(node.is_made_of_parts or node.roles.keys() - {"replicated"} for node in nodes[1:])
+        needed |= cursor.sample.is_dcps
         self.like = access.state_dict() if needed or self.is_heavy or builder.skip.lie_below(cursor.path) else ABSENT
 
     def _build(self, refillable: dict[int, torch.Tensor], nested: list[Callable[[], Any]] | None) -> Any:

@@ -13,7 +13,7 @@ from ckptd_proto.limits import MAX_DEPTH
 
 from .._exceptions import StateMismatch, UnsupportedValue
 from .._models import Replicated
-from . import containers, devices, members, ownership, sequences, subclasses, values
+from . import containers, dcp_keys, devices, members, ownership, sequences, subclasses, values
 from .build import Builder, mismatch, tensor_mismatch
 from .fsdp1_plan import FlatOptimizerPlan
 from .group_order import check_schedulers
@@ -145,7 +145,7 @@ class RestorePlan:
                     if cursor.path or not error._to_skip:
                         raise
                     self._of_other_ranks.append(error)
-            elif not isinstance(value, IfSaved):
+            elif not (isinstance(value, IfSaved) or (cursor.sample.is_dcps and dcp_keys.is_left_out(value))):
                 self._missing.append(child.path)
         return finishes
 

@@ -181,6 +181,14 @@ class Node:
             return dict(zip(keys, nodes, strict=True))
 
     @property
+    def is_dcps(self) -> bool:
+        """Whether it was saved from a `DcpDict`."""
+        return self.is_container and self.json.get("dcp") is True
+
+    def child(self, key: Hashable) -> "Node | None":
+        return self.children.get(key) or (self.children.get(str(key)) if self.is_dcps else None)
+
+    @property
     def metadata(self) -> "Node | None":
         """A state dict's versions."""
         with values.parsing(self.tree.name):
@@ -304,7 +312,7 @@ class Cursor:
         self.take_first: bool = parent is not None and parent.take_first
 
     def child(self, key: Hashable) -> "Cursor":
-        return Cursor(self.saved, (*self.path, key), self.own.children.get(key) if self.own else None, self)
+        return Cursor(self.saved, (*self.path, key), self.own.child(key) if self.own else None, self)
 
     @functools.cached_property
     def everyone(self) -> list[Node]:
@@ -313,7 +321,7 @@ class Cursor:
             return [node.inner for node in self._outer.everyone if node.is_made_of_parts]
         if self._parent is None:
             return [self.saved.tree(rank).root for rank in range(self.saved.shards.world_size)]
-        found = (node.children.get(self.path[-1]) for node in self._parent.everyone)
+        found = (node.child(self.path[-1]) for node in self._parent.everyone)
         return [node for node in found if node]
 
     @property

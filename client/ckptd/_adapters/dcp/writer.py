@@ -10,14 +10,22 @@ from typing import Any
 import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.checkpoint import storage
-from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWriteData
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from ckptd import Checkpointer, Save, Sharded
-from ckptd.adapter import Agreed, Connector, SaveArguments, SubprocessSaver, Verbatim, has_subclass, plain_weight
+from ckptd.adapter import (
+    Agreed,
+    Connector,
+    SaveArguments,
+    SubprocessSaver,
+    Verbatim,
+    from_dcp,
+    has_subclass,
+    plain_weight,
+)
 
 
 def refuse_checkpoint_id(checkpoint_id: object) -> None:
@@ -105,8 +113,7 @@ class StorageWriter(storage.StorageWriter):
             flat = _own_part(flat, plan, planner)
         else:
             flat = {k: plain_weight(v) if isinstance(v, torch.Tensor) else Verbatim(v) for k, v in flat.items()}
-        paths = getattr(planner, "mappings", {})
-        state = unflatten_state_dict(flat, {name: paths.get(name, (name,)) for name in flat})
+        state = from_dcp(flat, getattr(planner, "mappings", {}))
         saver, given = self._saver, self._arguments
         save = saver.save if isinstance(saver, SubprocessSaver) else functools.partial(saver.save, given.step)
         self._save = save(

@@ -19,7 +19,7 @@ import torch
 
 import ckptd
 from ckptd._convert import foreign
-from support.processes import cli, flip
+from support.processes import FRAMEWORKS, cli, flip
 from support.states import Trap, assert_same, weights
 
 
@@ -27,8 +27,8 @@ from support.states import Trap, assert_same, weights
 def command(shared_sidecar, embedded):
     store = embedded(shared_sidecar.store)
 
-    def call(*args, fails=None):
-        done = cli(*args, "--store", store)
+    def call(*args, fails=None, preload=()):
+        done = cli(*args, "--store", store, preload=preload)
         if fails:
             assert done.returncode != 0
             assert re.fullmatch(f"ckptd: .*{fails}.*\n", done.stderr), done.stderr
@@ -59,9 +59,9 @@ def test_from_pretrained_opens_a_sharded_export_with_tied_weights(connect, share
     assert opened.lm_head.weight is opened.transformer.wte.weight
     assert_same(opened.state_dict(), model.state_dict())
 
-    command("import", f"{run}-back", out, "--step", 1)
+    command("import", f"{run}-back", out, "--step", 1, preload=FRAMEWORKS)
     model.save_pretrained(tmp_path / "stock")
-    command("import", f"{run}-stock", tmp_path / "stock", "--step", 1)
+    command("import", f"{run}-stock", tmp_path / "stock", "--step", 1, preload=FRAMEWORKS)
     for suffix in ("back", "stock"):
         other = GPT2LMHeadModel(config)
         with shared_sidecar.client(f"{run}-{suffix}") as ckpt:
