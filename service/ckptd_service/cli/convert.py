@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import json as jsonlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -135,7 +136,9 @@ def export(
 
 def import_(
     run: options.Run,
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A torch file, safetensors, or a DCP folder.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A torch file, safetensors, a Hugging Face folder or a DCP folder.")
+    ],
     step: Annotated[int, typer.Option(metavar="STEP", min=0, help="The step that the checkpoint was saved at.")],
     key: Annotated[
         str | None,
@@ -149,7 +152,8 @@ def import_(
     with _client(run, store, allow_pickle) as ckpt:
         from ckptd._convert import foreign
 
-        found = foreign.read(path.expanduser(), allow_pickle=allow_pickle)
+        notes: list[str] = []
+        found = foreign.read(path.expanduser(), allow_pickle=allow_pickle, notes=notes)
         state = foreign.as_state(found, key)
         saved = ckpt.save(step, state).wait()
     history = open_run(store, run)
@@ -158,8 +162,8 @@ def import_(
     else:
         keys = text.listing(list(state))
         print(f"Imported {keys} as step {step} of run {history.name!r}, {text.size(saved.nbytes)}.")
-        if (path.expanduser() / "trainer_state.json").is_file():
-            print("Note: that is only the weights. To go on training, give ckptd's Trainer the folder in a new run.")
+    for note in notes:
+        print(f"Note: {note}", file=sys.stderr if json else sys.stdout)
 
 
 def diff(
