@@ -38,6 +38,7 @@ class _Saved:
     id: str
     path: Path
     left_out: Sequence[str]
+    bulk: Survey
     as_saved: Survey
     as_told: Survey
 
@@ -155,7 +156,7 @@ class Folders(Places):
         # Each rank saves what it is known to have written, and the keepers share the rest. First, all must be done.
         claims = self.connector.gather({name for name in self._own if (writing.path / name).is_file()})
         found = self._survey(writing.path) if writing.is_keeper else {}
-        found = {name: mark for name, mark in found.items() if not is_among(name, leave_out)}
+        bulk = {name: found.pop(name) for name in list(found) if is_among(name, leave_out)}
         claimed = {name: rank for rank, some in reversed(list(enumerate(claims))) for name in some}
         sizes = {
             name: mark[0] for name, mark in found.items() if name not in claimed and self._foreign.get(name) != mark
@@ -169,8 +170,8 @@ class Folders(Places):
         if self.connector.rank == 0:
             added[SIZES_KEY] = json.dumps({name: everyone[rank][name] for name, rank in sorted(owners.items())})
         save = super().save(writing, step, {**state, **added}, **labels)
-        is_watched = self._is_first_rank and not self._foreign
-        self._last = _Saved(save.checkpoint.id, writing.path, leave_out, found, found) if is_watched else None
+        is_watched = writing.is_keeper and not self._foreign
+        self._last = _Saved(save.checkpoint.id, writing.path, leave_out, bulk, found, found) if is_watched else None
         return save
 
     def _note_save(self, writing: Writing, path: Path, id: str) -> None:
@@ -183,14 +184,21 @@ class Folders(Places):
         return now, {name: mark[0] + _ENTRY_BYTES for name, mark in now.items() if last.as_saved.get(name) != mark}
 
     def has_outgrown(self) -> bool:
-        """Whether more has landed in the last save's folder than can be added to it. It may then be saved again."""
-        last = self._last
-        return self.connector.from_rank_0(lambda: bool(last and sum(self._changes(last)[1].values()) > MAX_ADDED_BYTES))
+        """Whether the last save's folder has changed in a way that can't be added to it. It may then be saved again."""
+        self.connector.gather(None)
+        changed, is_bulk_changed = dict[str, int](), False
+        if last := self._last:
+            now, changed = self._survey(last.path), self._changes(last)[1]
+            is_bulk_changed = any(is_among(name, last.left_out) and last.bulk.get(name) != now[name] for name in now)
+        everyone = self.connector.gather((set(changed), is_bulk_changed or sum(changed.values()) > MAX_ADDED_BYTES))
+        # Only rank 0 adds files, so it must see them all.
+        return any(is_too_much or not names <= everyone[0][0] for names, is_too_much in everyone)
 
     def _look(self, *, waits: bool = True, saving: Path | None = None) -> None:
         """What lands in a folder before training goes on is the checkpoint's. Later, it may be meant for the next."""
         last, is_over = self._last, saving is not None or self._has_trained_on
-        if last and last.path != saving and (note := self._note(last.path)) and note.id == last.id:
+        is_watched = last and self._is_first_rank and last.path != saving
+        if last and is_watched and (note := self._note(last.path)) and note.id == last.id:
             self._add_changes(last)
         self._last = None if is_over else last
         super()._look(waits=waits, saving=saving)

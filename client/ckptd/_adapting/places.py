@@ -33,6 +33,8 @@ _REF_PREFIX = "ckptd:"
 
 # Those whose last save no optimizer's step has followed yet.
 _just_saved: "weakref.WeakSet[Places]" = weakref.WeakSet()
+# The ids of what each Checkpointer has saved, which tell another fold of this launch from an earlier launch.
+_saved_by: "weakref.WeakKeyDictionary[Checkpointer, set[str]]" = weakref.WeakKeyDictionary()
 _step_hooks: list[object] = []
 
 
@@ -55,6 +57,8 @@ class Writing:
     writes_files: bool
     # Whether this rank looks after the path for its node.
     is_keeper: bool
+    # Whether any rank has named a reader.
+    has_reader: bool
 
 
 def whole_path(path: AnyPath) -> Path:
@@ -85,7 +89,7 @@ class Places:
             self.connector.keep_named()
         # The paths that this process has seen on its disk, each with its checkpoint's id and the names that keep that.
         self._seen: dict[Path, tuple[str, Sequence[str]]] = {}
-        self._saved_here: set[str] = set()
+        self._saved_here = _saved_by.setdefault(ckpt, set())
         # The least step for a save, and an earlier checkpoint than the latest that has been loaded.
         self._floor = 0
         self._earlier: Checkpoint | None = None
@@ -140,10 +144,15 @@ class Places:
         for whole in (path for path in checkpoint.paths if path.startswith("/") and os.pardir not in Path(path).parts):
             end = max((end for end in below if whole.endswith(end)), key=len, default=None)
             is_moved = end and not Path(whole).is_relative_to(Path(self.root or "").resolve())
-            found[whole_path(Path(self.root or "", end.lstrip("/")) if end and is_moved else whole)] = [whole]
+            # What lies in another folder may be another fold's, so nothing that is done here releases it.
+            found |= {whole_path(Path(self.root or "", end[1:])): []} if end and is_moved else {Path(whole): [whole]}
         return found
 
     # Finding.
+
+    def is_own(self, checkpoint: Checkpoint) -> bool:
+        """Whether this very Checkpointer has saved it."""
+        return checkpoint.id in self._saved_here
 
     def listed(self) -> list[Checkpoint]:
         """The checkpoints up to the one that `latest` would resume from, newest first."""
@@ -181,7 +190,7 @@ class Places:
         if has_files:
             return None
         # The job's folder has moved, unless this very process saved there: then it is another fold's.
-        if below and (found := look_up(below[0])) and found.id not in self._saved_here:
+        if below and (found := look_up(below[0])) and not self.is_own(found):
             return below[0]
         return self._find_by_note(path, whole, note)
 
@@ -220,7 +229,9 @@ class Places:
         in `parents`, or a script that resumes from the last path that it sees would choose one.
         """
         listed = self.listed()
-        places = {path: (one, kept) for one in reversed(listed) for path, kept in self.places_of(one).items()}
+        found = [(path, (one, kept)) for one in reversed(listed) for path, kept in self.places_of(one).items()]
+        # One that was saved to this very path comes before one from another folder.
+        places = dict(sorted(found, key=lambda item: bool(item[1][1])))
         known = self.connector.from_rank_0(self.ckpt.checkpoints) if listed else []
         if self._keeps(Path(self.root or "").resolve()):
             living, abandoned = {one.id for one in listed}, {one.id for one in known if one.abandoned}
@@ -266,6 +277,11 @@ class Places:
         if checkpoint and checkpoint.status == "durable":
             self._first_saves = None
 
+    def go_back(self, checkpoint: Checkpoint | None) -> None:
+        """As `Connector.go_back`."""
+        self.connector.go_back(checkpoint)
+        self._floor, self._earlier = checkpoint.step if checkpoint else 0, None
+
     def _step_for(self, step: int | None) -> int:
         """A run's steps never fall, though a framework's do with each fold."""
         earlier = self._earlier
@@ -293,7 +309,7 @@ class Places:
             self._said.add(reader)
             log.info("real files are written too, which is slower, as %s may read them. See write_files.", reader)
         is_keeper = [disk for disk, _ in everyone].index(own) == self.connector.rank
-        return Writing(local, bool(reader) if self.write_files is None else self.write_files, is_keeper)
+        return Writing(local, bool(reader) if self.write_files is None else self.write_files, is_keeper, bool(reader))
 
     def _is_among_real_files(self, path: Path) -> bool:
         """The framework or the script is about to overwrite or remove those."""
@@ -330,7 +346,7 @@ class Places:
             if writing.is_keeper:
                 self._note_save(writing, path, id)
         self._is_first_rank = self.connector.rank == 0
-        # What this save has overwritten may have been saved from another folder, or under aliases alone.
+        # What this save has overwritten may have been saved under aliases alone.
         self._release({name for some in before for name in some}.difference(all_names, aliases))
         self._watch()
         return save

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._adapting import folder_files
 from .._state import rng
 from .._state.saved import Cursor
 from . import dcp_files
@@ -83,13 +84,23 @@ def _as_it_is(tree: Any) -> Any:
     return tree
 
 
+def _folder(source: Source, out: Path) -> None:
+    """The files that were in the framework's own folder. Write them last, as they take the place of any others."""
+    added, removed = folder_files.unpack(source.reader.added())
+    files = source.root.child(folder_files.KEY)
+    for name in json.loads(source.get(folder_files.SIZES_KEY) or "{}"):
+        if name not in removed:
+            source.value(files.child(name)).numpy().tofile(source.outputs.add(out / plain_path(name)))
+    for name, data in added.items():
+        source.outputs.add(out / plain_path(name)).write_bytes(data)
+
+
 def _trainer(source: Source, out: Path, shard_size: int) -> None:
-    if not isinstance(source.get("trainer"), str):
+    if not isinstance(about := source.get("trainer"), str) and not source.root.child(folder_files.SIZES_KEY).exists:
         raise ValueError(_NO_FRAMEWORK)
     layout, root = json.loads(source.get("stock_layout") or "{}"), source.root
-    if root.child("model").exists:
+    if root.child("model").exists and (isinstance(about, str) or not about["files"]):
         ModelFolder(source, shard_size).write(root.child("model"), out, as_trainer=True)
-    source.outputs.add(out / "trainer_state.json").write_text(source.get("trainer"))
     optimizer = root.child("optimizer")
     if root.child("deepspeed").exists:
         _deepspeed(source, out)
@@ -115,6 +126,11 @@ def _trainer(source: Source, out: Path, shard_size: int) -> None:
         _fsdp(source, out, kind, "optimizer", optimizer, named if names else _as_it_is)
     elif optimizer.exists:
         _optimizer(source, optimizer, out / "optimizer.pt")
+    _folder(source, out)
+    if not isinstance(about, str):
+        return
+    # Format 2's adapter kept the small files' contents as values.
+    source.outputs.add(out / "trainer_state.json").write_text(about)
     for key in ("scheduler", "scaler"):
         if root.child(key).exists:
             source.write_torch(out / f"{key}.pt", source.get(key))

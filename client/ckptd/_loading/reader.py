@@ -89,6 +89,7 @@ class Reader:
         self._fetcher = fetcher
         self.world_size = fetcher.opened.world_size
         self.layout: dict[str, Any] = json.loads(fetcher.opened.layout)["tensors"] if fetcher.opened.layout else {}
+        self.added = fetcher.added
         self._digests: dict[Stored, bytes] = {}
         # Small values lie together, and are asked for one at a time.
         self._small_chunk = functools.lru_cache(maxsize=16)(self._chunk)

@@ -96,6 +96,10 @@ class Fetcher:
     def close(self) -> None:
         self._pin.cancel()
 
+    def added(self) -> bytes:
+        """The archive of what landed in a framework's folder after its save."""
+        return self._sidecar.call(lambda stub, options: stub.Added(pb.AddedRequest(**self._names), **options)).files
+
     def index(self, rank: int) -> Index:
         if rank not in self._indexes:
             request = pb.IndexRequest(rank=rank, **self._names)

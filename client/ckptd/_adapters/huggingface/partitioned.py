@@ -1,24 +1,17 @@
 """The Trainer under DeepSpeed."""
 
-import logging
 from typing import Any
 
-from ckptd import Checkpoint, Checkpointer, CkptdError
-from ckptd.adapter import Found
+from ckptd import Checkpoint, CkptdError
+from ckptd.adapter import Found, IfSaved, LaidOut
 
 from ..deepspeed import partitions, weights
 from . import peft_weights
-from .ways import FOR_EXPORT, RESIZED, WEIGHTS, Whole
-
-log = logging.getLogger("ckptd")
+from .ways import NOT_OPTIMIZER, Whole, nothing
 
 
 class Partitioned(Whole):
     """DeepSpeed. Its own files are what a resume loads, and the weights beside them are for everyone else."""
-
-    def __init__(self, trainer: Any, ckpt: Checkpointer) -> None:
-        super().__init__(trainer, ckpt)
-        self._has_applied = False
 
     @property
     def _engine(self) -> Any:
@@ -52,21 +45,17 @@ class Partitioned(Whole):
 
     def prepare(self) -> None:
         self._weights()
-        self._partitions.prepare_after_first_step(lambda: self._weights() | self._for_export)
+        self._partitions.prepare_after_first_step(lambda: self._weights() | self._serving.state())
 
-    def read(self, ref: Any) -> tuple[Found, dict[str, Any]]:
-        found, state = partitions.read(self._connector, ref, leaving=[*WEIGHTS, *FOR_EXPORT])
-        if "rng" not in state:
-            log.warning(RESIZED)
-        return found, state
+    def _gathering(self) -> list[tuple[Any, str, Any]]:
+        saving = [(self._engine, name, nothing) for name in ("save_checkpoint", "_zero3_consolidated_16bit_state_dict")]
+        return [(self._trainer.accelerator, "get_state_dict", nothing), *saving]
+
+    def read(self, laid_out: LaidOut, *, weights: bool, optimizer: bool) -> tuple[Found, dict[str, Any]]:
+        if not optimizer:
+            return laid_out.check(self._connector.read({"stock_layout": IfSaved()}, laid_out.ref)), {}
+        found, state = partitions.read(self._connector, laid_out.ref, leaving=NOT_OPTIMIZER)
+        return laid_out.check(found), state
 
     def apply(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
-        # The engine of a further try needs them again, and this one has made them its own.
-        saved, self._has_applied = self.read(checkpoint)[1] if self._has_applied else state, True
-        self._partitions.apply(checkpoint, saved, load_module_strict=not self._is_peft)
-        state.pop("files", None)
-
-    def read_weights(self, ref: str) -> None:
-        found, state = self.read(ref)
-        if found.checkpoint:
-            self._partitions.apply(found.checkpoint, state, load_module_strict=not self._is_peft)
+        self._partitions.apply(checkpoint, state, load_module_strict=not self._is_peft)

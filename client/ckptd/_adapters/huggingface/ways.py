@@ -1,26 +1,26 @@
 """How the Trainer's model and optimizer are saved and read: whole, or sharded by torch."""
 
+import contextlib
 import copy
 import functools
 import json
-import logging
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
-import torch
+import transformers
 from torch.distributed.tensor import DTensor
 
-from ckptd import Checkpoint, Checkpointer, CkptdError, Replicated, StateMismatch
-from ckptd.adapter import Connector, Found, IfSaved, innermost
+from ckptd import Checkpoint, Checkpointer, CkptdError, Replicated
+from ckptd.adapter import Connector, Folders, Found, IfSaved, LaidOut, innermost, replacing
 
 from . import peft_weights, serving
 
-log = logging.getLogger("ckptd")
+# The large values of a checkpoint other than the optimizer's state, and those that are a rank's own.
+NOT_OPTIMIZER = "model", "other_adapters", "rng", serving.KEY, *Folders.KEYS
 
-# Only an export reads these.
-FOR_EXPORT = serving.KEY, "stock_layout"
-WEIGHTS = "model", "other_adapters"
-RESIZED = "the number of ranks has changed, so the random generators are not restored"
+
+def nothing(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    return {}
 
 
 def _detached(weights: dict[str, Any]) -> dict[str, Any]:
@@ -29,9 +29,6 @@ def _detached(weights: dict[str, Any]) -> dict[str, Any]:
 
 class Whole:
     """One device, or DDP. It serves one call of `train`."""
-
-    # Whether `read` needs the model as the Trainer has prepared it, and the optimizer.
-    reads_late = False
 
     def __init__(self, trainer: Any, ckpt: Checkpointer) -> None:
         self._trainer = trainer
@@ -63,47 +60,74 @@ class Whole:
 
     def _stock_layout(self) -> dict[str, Any]:
         """What an export must know to write the Trainer's own files."""
-        return {"devices": torch.accelerator.device_count()}
+        return {}
+
+    @property
+    def _tokenizer(self) -> Any:
+        tokenizer = self._trainer.processing_class or getattr(self._trainer.data_collator, "tokenizer", None)
+        return tokenizer if hasattr(tokenizer, "save_pretrained") else None
 
     @functools.cached_property
-    def _for_export(self) -> dict[str, Any]:
-        trainer = self._trainer
-        tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-        files = serving.serving_files(self._model, tokenizer if hasattr(tokenizer, "save_pretrained") else None)
-        layout = json.dumps(self._stock_layout())
-        return files | ({"stock_layout": layout} if trainer.is_world_process_zero() else {})
+    def _serving(self) -> serving.Serving:
+        return serving.Serving(self._model, self._tokenizer)
 
-    def state(self) -> dict[str, Any]:
-        return self._weights() | ({} if self._trainer.args.save_only_model else self._optimizer()) | self._for_export
+    @functools.cached_property
+    def _layout(self) -> dict[str, str]:
+        layout = json.dumps(self._stock_layout())
+        return {"stock_layout": layout} if self._trainer.is_world_process_zero() else {}
+
+    def state(self, *, has_optimizer: bool) -> dict[str, Any]:
+        return self._weights() | (self._optimizer() if has_optimizer else {}) | self._serving.state() | self._layout
 
     def prepare(self) -> None:
-        self._connector.prepare(self.state())
+        self._connector.prepare(self.state(has_optimizer=not self._trainer.args.save_only_model))
 
-    def _read_all_but(self, state: dict[str, Any], ref: Any, keys: Iterable[str]) -> tuple[Found, dict[str, Any]]:
-        keys = [*keys, *FOR_EXPORT]
-        found = self._connector.read(state := dict.fromkeys(keys, IfSaved()) | state, ref, skip=keys, rest=True)
-        return found, {key: value for key, value in state.items() if not isinstance(value, IfSaved)}
+    @contextlib.contextmanager
+    def bypassing(self) -> Iterator[None]:
+        """In this block the Trainer's own saving gathers nothing, and `save_pretrained` writes no weights."""
 
-    def _read(self, ref: Any, *, resized: bool) -> tuple[Found, dict[str, Any]]:
-        state: dict[str, Any] = {"model": None if self._is_peft else self._trainer.model}
-        if self._trainer.args.world_size > 1 and not self._trainer.args.auto_find_batch_size:
-            # Straight to the device, or each rank of a node would have a copy in host memory. As in the Trainer, a
-            # lone process reads it on the CPU, since its model may span several devices.
-            state["optimizer"] = IfSaved()
-        found, state = self._read_all_but(state, ref, ["rng"] * resized)
-        if self._is_peft:
-            peft_weights.load(self._model, state)
-        return found, state
+        def write_model(folder: str, *args: Any, is_main_process: bool = True, **kwargs: Any) -> None:
+            if is_main_process:
+                self._serving.write_model(folder)
 
-    def read(self, ref: Any) -> tuple[Found, dict[str, Any]]:
-        """Fill what can be filled by now, and return all else that was saved."""
-        try:
-            found, state = self._read(ref, resized=False)
-        except StateMismatch:
-            # Either the model does not fit, and this raises again, or there is another number of ranks.
-            found, state = self._read(ref, resized=True)
-            log.warning(RESIZED)
-        return found, {key: value for key, value in state.items() if key not in WEIGHTS}
+        with contextlib.ExitStack() as stack:
+            for owner, name, value in self._gathering():
+                stack.enter_context(replacing(owner, name, value))
+            for owner, write in (self._model, write_model), (self._tokenizer, self._serving.write_tokenizer):
+                if hasattr(owner, "save_pretrained"):
+                    stack.enter_context(replacing(owner, "save_pretrained", write))
+            yield
+
+    def _gathering(self) -> list[tuple[Any, str, Any]]:
+        """The calls by which the Trainer gathers or writes shards, with what is to stand in for each."""
+        return []
+
+    def loads_files(self, files: str | None) -> bool:
+        """Whether the Trainer's own loading has what it needs, if the checkpoint has kept these of its files."""
+        return bool(files)
+
+    def read(self, laid_out: LaidOut, *, weights: bool, optimizer: bool) -> tuple[Found, dict[str, Any]]:
+        """Fill what can be filled by now, and return what is left for `apply`."""
+        args, state = self._trainer.args, dict[str, Any]()
+        if weights and self._is_peft:
+            state = {"model": None} | dict.fromkeys(["adapter_name", "adapter_config", "other_adapters"], IfSaved())
+        elif weights:
+            state = {"model": self._trainer.model}
+        # Straight to the device, or each rank of a node would have a copy in host memory. As in the Trainer, a lone
+        # process reads it on the CPU, since its model may span several devices.
+        on_cpu = optimizer and (args.world_size == 1 or args.auto_find_batch_size)
+        state |= {"optimizer": IfSaved()} if optimizer and not on_cpu else {}
+        found = laid_out.check(self._connector.read(state or {"stock_layout": IfSaved()}, laid_out.ref))
+        if weights and self._is_peft:
+            peft_weights.load(self._model, {key: one for key, one in state.items() if not isinstance(one, IfSaved)})
+        if on_cpu:
+            state |= self._read_on_cpu(laid_out)
+        return found, {key: state[key] for key in state.keys() & {"optimizer"}}
+
+    def _read_on_cpu(self, laid_out: LaidOut) -> dict[str, Any]:
+        state: dict[str, Any] = dict.fromkeys(NOT_OPTIMIZER, IfSaved())
+        laid_out.check(self._connector.read(state, laid_out.ref, skip=NOT_OPTIMIZER, rest=True, quiet=True))
+        return state
 
     def apply(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
         """Finish what `read` began, now that the Trainer has prepared the model and made the optimizer."""
@@ -114,17 +138,9 @@ class Whole:
                 copy.deepcopy(state["optimizer"]) if retries else state.pop("optimizer")
             )
 
-    def read_weights(self, ref: str) -> None:
-        if self._is_peft:
-            peft_weights.load(self._model, self._read_all_but({"model": None}, ref, ["optimizer", "rng"])[1])
-        else:
-            self._connector.read({"model": self._trainer.model}, ref)
-
 
 class Shards(Whole):
     """FSDP, or any other model of DTensors. Each rank saves its own shards, and reads into them."""
-
-    reads_late = True
 
     @property
     def _plugin(self) -> Any:
@@ -143,7 +159,7 @@ class Shards(Whole):
         return {"optimizer": innermost(self._trainer.optimizer)}
 
     def _stock_layout(self) -> dict[str, Any]:
-        layout = super()._stock_layout() | {"fsdp": self._plugin and self._plugin.state_dict_type.name}
+        layout = {"fsdp": self._plugin and self._plugin.state_dict_type.name}
         if self._is_peft:
             names = {id(value): name for name, value in self._model.state_dict(keep_vars=True).items()}
             groups = innermost(self._trainer.optimizer).param_groups
@@ -151,22 +167,21 @@ class Shards(Whole):
             layout["weight_names"] = self._adapters.names[self._model.active_adapters[0]]
         return layout
 
-    def _to_fill(self, ref: Any, *, resized: bool) -> dict[str, Any]:
-        if self._is_peft:
-            return self._adapters.state(_detached, self._connector.peek(ref, "adapter_name"))
+    def _gathering(self) -> list[tuple[Any, str, Any]]:
+        saving = [(transformers.trainer, name, nothing) for name in ("save_fsdp_model", "save_fsdp_optimizer")]
+        return [(self._trainer.accelerator, "get_state_dict", nothing), *saving]
+
+    def loads_files(self, files: str | None) -> bool:
+        return files == "all"
+
+    def read(self, laid_out: LaidOut, *, weights: bool, optimizer: bool) -> tuple[Found, dict[str, Any]]:
         # Each rank has buffers of its own, such as batch norm's.
-        return {"model": Replicated(self._trainer.model) if resized else self._trainer.model}
-
-    def _read(self, ref: Any, *, resized: bool) -> tuple[Found, dict[str, Any]]:
-        # Only `save_only_model` leaves the scheduler out.
-        optimizer = self._optimizer() if self._connector.peek(ref, "scheduler") is not None else {}
-        found, state = self._read_all_but(self._to_fill(ref, resized=resized) | optimizer, ref, ["rng"] * resized)
-        return found, {key: value for key, value in state.items() if key != "optimizer"}
-
-    def read_weights(self, ref: str) -> None:
-        checkpoint = self._connector.find(ref).checkpoint
-        resized = checkpoint is not None and checkpoint.world_size != self._trainer.args.world_size
-        self._connector.read(self._to_fill(ref, resized=resized), ref)
+        is_resized = laid_out.checkpoint.world_size != self._trainer.args.world_size
+        state = {"model": Replicated(self._trainer.model) if is_resized else self._trainer.model}
+        if self._is_peft:
+            state = self._adapters.state(_detached, self._connector.peek(laid_out.ref, "adapter_name"))
+        state = state | self._optimizer() if optimizer else state if weights else {"stock_layout": IfSaved()}
+        return laid_out.check(self._connector.read(state, laid_out.ref)), {}
 
 
 def choose(trainer: Any, ckpt: Checkpointer) -> Whole:

@@ -85,7 +85,7 @@ def test_a_killed_job_resumes_on_a_fresh_node(serve, embedded, launch, tmp_path,
     assert first.wait() != 0
     assert "SIGKILL" in first.output, first.output[-6000:]
     expected = torch.load(tmp_path / "report-0")
-    assert not list((tmp_path / "old").iterdir())
+    assert not [path for path in (tmp_path / "old").rglob("*") if path.suffix == ".safetensors" or "optim" in path.name]
     for source, saves in (("memory", False), ("store", True)):
         job = launch(resumed, sidecar.address, tmp_path / source, lora, saves, ranks=ranks)
         assert job.results() == [expected] * ranks

@@ -166,7 +166,6 @@ def test_a_save_on_sigterm(both, tmp_path):
     before = signal.getsignal(signal.SIGTERM)
     try:
         assert both(story)[1][0][0][0] in (2, 3)
-        assert not list((tmp_path / "run").iterdir())
     finally:
         signal.signal(signal.SIGTERM, before)
 

@@ -155,7 +155,7 @@ def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, l
     assert first.wait() != 0
     assert "SIGKILL" in first.output, first.output[-6000:]
     expected = json.loads((tmp_path / "report-0").read_text())
-    assert not list((tmp_path / "old").glob("checkpoint*"))
+    assert not [p for p in (tmp_path / "old").rglob("*") if re.search("safetensors|optim|fsdp|global_step", p.name)]
     sidecar.restart(wipe=True)
     shutil.rmtree(tmp_path / "stock" / "checkpoint-6")
     done = cli("export", "run", 4, tmp_path / "export", "--format", "files", "--store", sidecar.store, preload=PRELOAD)
