@@ -1,0 +1,201 @@
+"""Subclasses and callbacks that save and load by themselves get what they would with the Trainer's own folders."""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+
+import ckptd
+import ckptd.huggingface as adapter
+from support import on_cpu
+from support.processes import FRAMEWORKS, cli
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+PRELOAD = FRAMEWORKS
+
+
+class Crash(Exception):
+    pass
+
+
+def folder_of(args, state):
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def writes_extra(method):
+    def write(self, *args, **kwargs):
+        getattr(super(kind, self), method)(*args, **kwargs)
+        (folder := folder_of(self.args, self.state)).mkdir(exist_ok=True)
+        torch.save(self.state.global_step, folder / f"extra-{self.args.process_index}.pt")
+
+    def load(self, folder, *args):
+        super(kind, self)._load_from_checkpoint(folder, *args)
+        self.seen.append(torch.load(Path(folder, f"extra-{self.args.process_index}.pt")))
+
+    kind = type("Extra", (transformers.Trainer,), {method: write, "_load_from_checkpoint": load})
+    return kind
+
+
+class SavesOtherWeights(transformers.Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, {name: value / 2 for name, value in self.model.state_dict().items()})
+
+
+class LoadsByItself(transformers.Trainer):
+    def _load_from_checkpoint(self, folder):
+        self.model.load_state_dict(
+            {k: 2 * v for k, v in safetensors.torch.load_file(f"{folder}/model.safetensors").items()}
+        )
+
+    def _load_optimizer_and_scheduler(self, folder):
+        if folder:
+            self.optimizer.load_state_dict(torch.load(f"{folder}/optimizer.pt"))
+
+
+class OnSave(transformers.TrainerCallback):
+    def __init__(self, write, seen):
+        self.write, self.seen = write, seen
+
+    def on_save(self, args, state, control, **_):
+        if state.is_world_process_zero:
+            self.write(folder_of(args, state))
+
+    def on_train_begin(self, args, state, control, **_):
+        self.seen += [(path.name, path.stat().st_size) for path in folder_of(args, state).glob("extra*")]
+
+
+def halve(folder):
+    weights = safetensors.torch.load((file := folder / "model.safetensors").read_bytes())
+    safetensors.torch.save_file({name: value / 2 for name, value in weights.items()}, file)
+
+
+CASES = {
+    **{
+        name: (writes_extra(name), None) for name in ("_save_checkpoint", "_save_optimizer_and_scheduler", "save_model")
+    },
+    "other weights": (SavesOtherWeights, None),
+    "loads by itself": (LoadsByItself, None),
+    "a small file": (transformers.Trainer, lambda folder: (folder / "extra").write_text("1")),
+    "a large file": (transformers.Trainer, lambda folder: shutil.copy(folder / "model.safetensors", folder / "extra")),
+    "changes the weights": (transformers.Trainer, halve),
+}
+
+
+def make(
+    kind, folder, ckpt=None, *, write=None, crash=None, mixin_below=False, layout="ddp", seed=0, options=None, **more
+):
+    on_cpu.forget_accelerate()
+    torch.manual_seed(seed)
+    sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 9000, "bos_token_id": 0, "eos_token_id": 0}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, tie_word_embeddings=False))
+    tokens = torch.randint(50, (24, 8), generator=torch.Generator().manual_seed(0))
+    settings = {"max_steps": 6, "save_steps": 2, "save_total_limit": 2, "learning_rate": 0.01, "use_cpu": True}
+    settings |= {"per_device_train_batch_size": 2, "report_to": [], "disable_tqdm": True}
+    settings |= {"ddp_backend": "gloo"} if dist.is_initialized() else {}
+    if layout == "fsdp2":
+        settings |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
+    elif layout == "zero2":
+        settings["deepspeed"] = {
+            "train_micro_batch_size_per_gpu": "auto",
+            "zero_optimization": {"stage": 2, "reduce_bucket_size": 1000},
+        }
+    if ckpt:
+        bases = (kind, adapter.Trainer) if mixin_below else (adapter.TrainerMixin, kind)
+        kind = type("Ours", bases, {})
+        more["checkpointer"] = ckpt
+
+    class Crashes(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == crash:
+                raise Crash
+
+    seen = []
+    args = transformers.TrainingArguments(str(folder), **settings | (options or {}))
+    callbacks = [Crashes(), *([OnSave(write, seen)] if write else [])]
+    job = kind(
+        model, args, train_dataset=[{"input_ids": row, "labels": row} for row in tokens], callbacks=callbacks, **more
+    )
+    job.seen = seen
+    return job
+
+
+def meet():
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def story(folder, connect, name, **more):
+    """A crash, and a resume. With ckptd, the node is wiped in between."""
+    start = functools.partial(make, CASES[name][0], folder, write=CASES[name][1], **more)
+    with pytest.raises(Crash):
+        start(ckpt := connect and connect(), crash=5).train()
+    if ckpt:
+        ckpt.close()
+        meet()
+        shutil.rmtree(folder, ignore_errors=True)
+    meet()
+    (job := start(connect and connect(), seed=1)).train(True)
+    meet()
+    return on_cpu.whole_weights(job.model), job.seen, sorted(os.listdir(folder))
+
+
+def differences(address, folder, run, cases):
+    if dist.is_initialized():
+        on_cpu.accelerate_shards()
+    found = []
+    for number, (name, more) in enumerate(cases):
+        connect = functools.partial(ckptd.Checkpointer, f"{run}-{number}", address=address)
+        ours, stock = (story(Path(folder, str(number), str(bool(way))), way, name, **more) for way in (connect, None))
+        assert stock[1] or not name.startswith(("_", "save", "a "))
+        found += [(name, more, ours[1:], stock[1:])] if ours != stock else []
+    return found
+
+
+def test_in_one_process(shared_sidecar, run, tmp_path):
+    cases = [*((name, {}) for name in CASES), ("_save_checkpoint", {"mixin_below": True})]
+    assert differences(shared_sidecar.address, tmp_path, run, cases) == []
+
+
+def test_on_two_ranks(shared_sidecar, launch, run, tmp_path):
+    cases = [("_save_checkpoint", {}), ("a large file", {}), ("save_model", {"layout": "fsdp2"})]
+    cases += [("_save_optimizer_and_scheduler", {"layout": "fsdp2"}), ("a small file", {"layout": "zero2"})]
+    assert launch(differences, shared_sidecar.address, tmp_path, run, cases, ranks=2).results() == [[], []]
+
+
+@pytest.mark.parametrize(("write_files", "has_callback"), [(None, True), (False, True), (True, False)])
+def test_who_gets_real_files(connect, shared_sidecar, embedded, run, tmp_path, caplog, write_files, has_callback):
+    write = CASES["a small file"][1] if has_callback else None
+    make(transformers.Trainer, tmp_path / "out", connect(), write=write, write_files=write_files).train()
+    there = set(os.listdir(tmp_path / "out" / "checkpoint-6"))
+    assert ({"model.safetensors", "optimizer.pt"} <= there) == (write_files is not False)
+    assert caplog.text.count("OnSave.on_save may read them") == (write_files is None)
+    assert connect().load()["folder"].keys().isdisjoint({"model.safetensors", "optimizer.pt"})
+    if write_files is None:
+        done = cli("export", run, 6, tmp_path / "files", "--format", "files", "--store", embedded(shared_sidecar.store))
+        assert set(os.listdir(tmp_path / "files")) == there - {"saved-by-ckptd.txt"}, done.stderr
+
+
+def test_a_folder_that_a_callback_removes_releases_its_checkpoint(connect, tmp_path):
+    def remove_second(folder):
+        shutil.rmtree(folder.with_name("checkpoint-4"), ignore_errors=True) if folder.name == "checkpoint-6" else None
+
+    options = {"save_total_limit": None}
+    make(transformers.Trainer, tmp_path, ckpt := connect(), write=remove_second, options=options).train()
+    assert [one.step for one in ckpt.checkpoints()] == [2, 6]
+
+
+def test_a_second_fold_never_passes_for_trained(connect, tmp_path):
+    make(transformers.Trainer, tmp_path / "fold0", ckpt := connect()).train(True)
+    for again, resume in ((ckpt, None), (ckpt, True), (connect(), True)):
+        with pytest.raises(ckptd.RunExists, match=r"a run of its own|another run"):
+            make(transformers.Trainer, tmp_path / "fold1", again).train(resume)
+    assert (
+        make(transformers.Trainer, tmp_path / "fold1", connect(), options={"max_steps": 8}).train("latest").global_step
+        == 8
+    )
