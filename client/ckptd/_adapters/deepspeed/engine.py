@@ -1,152 +1,213 @@
-"""Takes the place of an engine's `save_checkpoint` and `load_checkpoint`."""
+"""Runs an engine's own `save_checkpoint` and `load_checkpoint`, a subclass's included, and steps in beneath them."""
 
-import inspect
+import contextlib
+import functools
 import logging
 import os
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import deepspeed
-import torch.distributed as dist
+from deepspeed import DeepSpeedEngine
 
-from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, StateMismatch
-from ckptd.adapter import Connector, as_name
+from ckptd import Checkpointer, CkptdError, Corrupt, StateMismatch
+from ckptd.adapter import LaidOut, NoSuchPlace
 
-from . import partitions
-from .places import Place, from_all_ranks, spells_step
+from . import partitions, places
+from .places import Tags
 
 log = logging.getLogger("ckptd")
+Method = Callable[..., Any]
+# By the id of the Checkpointer, as several engines may share one.
+_tags: "weakref.WeakValueDictionary[int, Tags]" = weakref.WeakValueDictionary()
 
 
 class _Attachment:
-    def __init__(self, engine: Any, ckpt: Checkpointer) -> None:
-        self._engine = engine
-        self._ckpt = ckpt
-        self._connector = Connector(ckpt)
-        # Added to the engine's steps once those have begun again, after a load of the weights alone.
-        self._offset = 0
-        # The least step for a save. After a load that abandons nothing, it is the step of the run's latest.
-        self._floor = 0
-        # The aliases of the folders that this job has saved to or resumed from.
-        self._folders: set[str] = set()
-        self._load = engine.load_checkpoint
-        self._partitions = partitions.Partitions(engine, ckpt)
+    def __init__(self, engine: Any, ckpt: Checkpointer, write_files: bool | None) -> None:
+        self._engine, self._partitions = engine, partitions.Partitions(engine, ckpt)
         self._partitions.prepare_after_first_step(
             lambda: {"model": engine.module.state_dict()} if engine.save_non_zero_checkpoint else {}
         )
+        tags = Tags(ckpt, write_files)
+        self._tags, self._connector, self._write_files = _tags.setdefault(id(ckpt), tags), tags.connector, write_files
+        if self._tags is tags:
+            # The script may look at the disk before it loads.
+            tags.mend_latest()
+            tags.put_back()
+        # Added to the engine's steps once those have begun again, as after a load of the weights alone.
+        self._offset = 0
+        # The end of a save that has begun. It waits until a subclass has written its own files too.
+        self._ending: Callable[[dict[str, Any]], None] | None = None
 
-    def save_checkpoint(
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self._engine), name) is not getattr(DeepSpeedEngine, name)
+
+    @contextlib.contextmanager
+    def _beneath(self, name: str, method: Method) -> Iterator[None]:
+        """In this block, a call of DeepSpeed's own method goes to `method`, which is given that one first."""
+        stock = getattr(DeepSpeedEngine, name)
+
+        def call(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            own = functools.partial(stock, engine)
+            return method(own, *args, **kwargs) if engine is self._engine else own(*args, **kwargs)
+
+        setattr(DeepSpeedEngine, name, call)
+        try:
+            yield
+        finally:
+            setattr(DeepSpeedEngine, name, stock)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        self._connector.check_can_save("Call load_checkpoint() first")
+        engine, self._ending = self._engine, None
+        watched = (args[0] if args else kwargs.get("save_dir")) if self._overrides("save_checkpoint") else None
+        before = places.times_in(watched)
+        with self._beneath("save_checkpoint", self._save):
+            result = type(engine).save_checkpoint(engine, *args, **kwargs)
+        if self._ending:
+            # Once all ranks have written theirs.
+            is_first = watched and self._connector.gather(None) and self._connector.rank == 0
+            self._end(places.written_since(before, watched) if is_first else {})
+        elif watched and any(
+            self._tags.has_files(Path(watched, new)) for new in places.times_in(watched).keys() - before
+        ):
+            raise CkptdError(
+                f"{type(engine).__name__}.save_checkpoint wrote to {watched} without calling DeepSpeed's own, so "
+                "ckptd has saved nothing. Have it call super().save_checkpoint()."
+            )
+        return result
+
+    def _end(self, beside: dict[str, Any]) -> None:
+        ending, self._ending = self._ending, None
+        if ending:
+            ending(beside)
+
+    def _save(
         self,
-        save_dir: object,
-        tag: object = None,
+        stock: Method,
+        /,
+        save_dir: Any,
+        tag: Any = None,
         client_state: Any = None,
-        save_latest: bool = True,
+        save_latest: Any = True,
         *args: Any,
         **kwargs: Any,
-    ) -> bool:
-        self._connector.check_can_save("Call load_checkpoint() first")
-        step = self._engine.global_steps
-        tag = f"global_step{step}" if tag is None else str(tag)
-        name, folder = as_name(tag), Place.of(save_dir, None)
-        self._folders.add(folder.alias)
-        about = {"tag": tag, "offset": self._offset, "folder": folder.path, "several_folders": len(self._folders) > 1}
-        self._ckpt.save(
-            max(self._floor, self._offset + step),
-            self._partitions.capture(about, client_state, *args, **kwargs),
-            # A tag that only spells the step is no sign that the user wants this one kept.
-            tags=([] if spells_step(tag, step) else [name]) + ([folder.alias] if folder.is_for_best else []),
-            aliases=(name, folder.alias, Place.of(save_dir, tag).alias),
+    ) -> Any:
+        if not save_dir:
+            return stock(save_dir)
+        self._end({})
+        folder, step, is_subclass = (
+            Path(save_dir).resolve(),
+            self._engine.global_steps,
+            self._overrides("save_checkpoint"),
         )
-        return True
+        name, self._tags.write_files = f"global_step{step}" if tag is None else str(tag), self._write_files
+        reader = f"{type(self._engine).__name__}.save_checkpoint" if is_subclass else ""
+        writing = self._tags.begin(folder / name, reader=reader)
+        # A subclass may change the weights again before the save ends, as when it has swapped an average in.
+        with self._partitions.holding(folder / name, writes=writing.writes_files, copies=is_subclass) as files:
+            result = stock(save_dir, tag, client_state or {}, save_latest, *args, **kwargs)
 
-    def _load_files(self, asked: Place, *args: Any, **kwargs: Any) -> Any:
-        """Load DeepSpeed's own files, for a job that has been saving to those."""
-        if (named := asked.tag_in_files()) is not None and not Path(asked.path, named).is_dir():
-            source = f"{Path(asked.folder, 'latest')} names" if asked.tag is None else "you asked for"
-            raise NotFound(
-                f"{source} the tag {named!r}, but run {self._connector.run!r}, like {asked.folder}, lacks it."
-            )
-        return self._load(asked.folder, asked.tag, *args, **kwargs) if asked.folder else (None, None)
+        def end(beside: dict[str, Any]) -> None:
+            about = {"tag": name, "offset": self._offset, "folder": str(folder), "beside": beside}
+            state = self._partitions.state(files, about)
+            self._tags.save_tag(writing, folder, name, self._offset + step, state, is_latest=bool(save_latest))
 
-    def _choose_ref(self, asked: Place, latest: Checkpoint, weights_only: bool) -> tuple[str | None, bool]:
-        """The ref that stands for this place, or `None` if its files are to be read; and whether it has files."""
-        is_known = asked.alias in latest.aliases or self._connector.look_up(asked.alias) is not None
-        # Otherwise a folder that the run doesn't know is taken for the job's own, under this launch's name.
-        is_particular = weights_only or asked.is_for_best or asked.tag is not None
-        has_files = is_particular and asked.has_files()
-        if has_files and not is_known:
-            return None, True
-        if asked.is_for_best and not is_known:
-            run = self._connector.run
-            raise NotFound(f"run {run!r} has nothing from {asked}, nor are there files. `ckptd ls {run}` lists it all.")
-        if asked.is_for_best or asked.tag is not None:
-            return asked.alias if is_known else as_name(str(asked.tag)), has_files
-        # Only "latest" falls back from damage to another checkpoint.
-        return asked.alias if is_known and asked.alias not in latest.aliases else "latest", has_files
+        self._ending = end
+        return result
 
-    def _read_from_run(self, asked: Place, weights_only: bool) -> tuple[Checkpoint, dict[str, Any]] | None:
-        """Read the checkpoint that stands for this place, and resume the run. `None` means to read its files."""
-        latest = self._connector.find()
-        if latest.checkpoint is None:
-            # It raises if only some ranks have the files.
-            asked.has_files()
-            return None
-        ref, has_files = self._choose_ref(asked, latest.checkpoint, weights_only)
+    def load_checkpoint(self, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        """The folder is laid out before a subclass runs, as that may read it first."""
+
+        def through_subclass(method: Method, *args: Any, **kwargs: Any) -> Any:
+            with self._beneath("load_checkpoint", method):
+                return type(self._engine).load_checkpoint(self._engine, *args, **kwargs)
+
+        return self._load(through_subclass, self._load_beneath, load_dir, *args, **kwargs)
+
+    def _load_beneath(self, stock: Method, /, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        """A subclass may ask DeepSpeed for another folder than it was given."""
+        return self._load(lambda method, *a, **k: method(stock, *a, **k), self._load_files, load_dir, *args, **kwargs)
+
+    def _load(self, call: Method, otherwise: Method, load_dir: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`call` takes what is to stand in for DeepSpeed's own method, and then the arguments."""
+        tag = args[0] if args else kwargs.get("tag")
+        ref, path = self._tags.find_tag(load_dir, tag)
         if ref is None:
-            return None
-        found, state = partitions.read(self._connector, ref)
-        if (checkpoint := found.checkpoint) is None:
-            raise NotFound(f"run {self._connector.run!r} has just been removed.")
-        if "folder" not in (about := state["deepspeed"]):
-            raise StateMismatch(
-                f"step {checkpoint.step} was saved by a trainer that drives DeepSpeed. Resume it with that trainer."
+            return call(otherwise, load_dir, *args, **kwargs)
+        weights_only = False
+
+        def work(laid_out: LaidOut) -> Any:
+            found, state = partitions.read(self._connector, laid_out.ref, leaving=Tags.KEYS)
+            laid_out.check(found)
+            checkpoint, folder, about = laid_out.checkpoint, laid_out.folder, state["deepspeed"]
+            if "folder" not in about:
+                raise StateMismatch(
+                    f"step {checkpoint.step} was saved by a trainer that drives DeepSpeed. Resume it with that trainer."
+                )
+            parent = Path(load_dir).resolve() if path and checkpoint.paths else folder.parent
+            if not folder.is_relative_to(parent):
+                raise Corrupt(f"the newest checkpoint in {load_dir} is damaged. Load an earlier one by its tag.")
+            self._tags.put_beside(parent, about.get("beside", {}))
+
+            def apply(stock: Method, /, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
+                nonlocal weights_only
+                if Path(load_dir, places.tag_for(Path(load_dir), tag) or "").resolve() != folder.resolve():
+                    return self._load_beneath(stock, load_dir, tag, *args, **kwargs)
+                weights_only, self._offset = (
+                    bool(args[3] if args[3:] else kwargs.get("load_module_only")),
+                    about["offset"],
+                )
+                file, client_state = self._partitions.load(stock, folder, checkpoint, state, *args, **kwargs)
+                return file and os.path.join(load_dir, folder.relative_to(parent), os.path.basename(file)), client_state
+
+            if folder == path and places.tag_for(parent, tag) == os.path.relpath(folder, parent):
+                return call(apply, load_dir, *args, **kwargs)
+            place = (load_dir if path and checkpoint.paths else str(parent)), os.path.relpath(folder, parent)
+            return call(apply, *place, *args[1:], **{key: value for key, value in kwargs.items() if key != "tag"})
+
+        result = self._tags.load(ref, path, work)
+        if weights_only:
+            self._count_on()
+        return result
+
+    def _load_files(self, stock: Method, /, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folder, run = Path(load_dir), self._connector.run
+        named = places.tag_for(folder, tag)
+        has_files = self._connector.gather(named is not None and any((folder / named).glob("*.pt")))
+        if any(has_files) and not all(has_files):
+            raise NoSuchPlace(
+                f"rank {has_files.index(True)} has DeepSpeed's files in {folder}, and rank {has_files.index(False)} "
+                "has none. Copy them to every node, or remove them."
             )
-        if about["folder"] == asked.path:
-            self._folders.add(Place.of(asked.folder, None).alias)
-        if about["folder"] != from_all_ranks(asked.path)[0]:
-            if has_files and weights_only:
-                return None
-            if from_all_ranks(asked.is_another(about))[0]:
-                if asked.has_files():
-                    return None
-                raise NotFound(
-                    f"run {self._connector.run!r} has no sound checkpoint from {asked}, nor are there files. "
-                    f"Retention may have deleted it: `ckptd ls {self._connector.run}` lists what is left."
-                )
-            if dist.get_rank() == 0:
-                log.warning(
-                    "%s is loaded from step %d, which was saved to %s.", asked, checkpoint.step, about["folder"]
-                )
-        # To name a step is to go back to it. To name anything else abandons nothing, as with files.
-        goes_back = ref == "latest" or (asked.tag is not None and spells_step(asked.tag, about["step"]))
-        self._offset, self._floor = about["offset"], (found if goes_back and not weights_only else latest).resume()
-        return checkpoint, state
+        if named is not None and not any(has_files):
+            source = f"{folder / places.LATEST} names" if tag is None else "you asked for"
+            raise NoSuchPlace(f"{source} the tag {named!r}, but run {run!r}, like {folder}, lacks it.")
+        result = stock(load_dir, tag, *args, **kwargs)
+        if self._count_on() and result[0] is None and self._connector.rank == 0:
+            log.info(
+                'run %r has nothing from %s. If its folder changes at each launch, load "ckptd:latest".', run, folder
+            )
+        return result
 
-    def load_checkpoint(self, load_dir: Any, tag: object = None, *args: Any, **kwargs: Any) -> Any:
-        asked = Place.of(load_dir, tag)
-        arguments = inspect.signature(self._load).bind(load_dir, tag, *args, **kwargs).arguments
-        weights_only = bool(arguments.get("load_module_only"))
-        chosen = self._read_from_run(asked, weights_only)
-        loaded = self._apply(asked, *chosen, *args, **kwargs) if chosen else self._load_files(asked, *args, **kwargs)
-        if weights_only or not chosen:
-            # The engine's steps are no longer the run's, so later saves are numbered on from the latest.
-            least = self._floor if chosen else self._connector.find().resume()
-            self._offset, self._floor = max(0, least - self._engine.global_steps), 0
-        return loaded
-
-    def _apply(self, asked: Place, found: Checkpoint, state: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        path, client_state = self._partitions.apply(found, state, *args, **kwargs)
-        return path and os.path.join(asked.folder, state["deepspeed"]["tag"], os.path.basename(path)), client_state
+    def _count_on(self) -> bool:
+        """Number later saves on from the run's latest, and abandon nothing. Returns whether there is one."""
+        self._tags.go_on_from(None)
+        latest = self._connector.look_up("latest")
+        self._offset = max(0, latest.step - self._engine.global_steps) if latest else 0
+        return latest is not None
 
 
-def attach(engine: Any, ckpt: Checkpointer) -> None:
-    """Send `engine.save_checkpoint` and `engine.load_checkpoint` through `ckpt`. Every rank calls it.
+def attach(engine: Any, ckpt: Checkpointer, *, write_files: bool | None = None) -> None:
+    """Send the weights and optimizer state of `engine.save_checkpoint` and `load_checkpoint` through `ckpt`.
 
-    Nothing is then written to their folder.
+    Every rank calls it. `write_files` says whether they go to the disk as well. By default they do only if something
+    may read them there, such as a subclass's `save_checkpoint`.
     """
-    if not isinstance(engine, deepspeed.DeepSpeedEngine):
+    if not isinstance(engine, DeepSpeedEngine):
         raise TypeError(f"attach needs the engine that deepspeed.initialize() returns, not a {type(engine).__name__}.")
     if "save_checkpoint" in vars(engine):
         raise CkptdError("this engine's save_checkpoint has already been replaced. Call attach() once.")
-    attachment = _Attachment(engine, ckpt)
+    attachment = _Attachment(engine, ckpt, write_files)
     engine.save_checkpoint, engine.load_checkpoint = attachment.save_checkpoint, attachment.load_checkpoint

@@ -1,12 +1,16 @@
 """An engine's checkpoint files as values in a state, and back. Every adapter that meets DeepSpeed uses this."""
 
 import contextlib
+import fnmatch
+import functools
+import io
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
 
@@ -14,8 +18,9 @@ from ckptd import Checkpoint, Checkpointer, CkptdError, StateMismatch
 from ckptd.adapter import Connector, Found, IfSaved, Verbatim, check_hooks
 
 from . import classes
-from .places import from_all_ranks
 
+# The files of a tag's folder that hold the weights and the optimizer's state.
+BULK = "*mp_rank_*_states.pt", "layer_*model_states.pt"
 _TESTED = "0.20"
 _HOOKS = "_configure_checkpointing", "zero_nvme_offload_optimizer", "load_universal_checkpoint", "_take_model_step"
 _NO_NVME = "with NVMe offload DeepSpeed copies files past its checkpoint engine. Offload to the CPU instead."
@@ -32,25 +37,44 @@ def check_config(config: Mapping[str, Any]) -> None:
 
 
 class _Files(CheckpointEngine):
-    """Stands in for the files of one tag's folder. `fetch` gets one that another rank saved."""
+    """Stands in for the files of one tag's folder. `fetch` gets one that another rank saved.
 
-    def __init__(self, folder: Path, files: dict[str, Any], fetch: Callable[[str], Any] | None = None) -> None:
+    If there is a `stock` engine, that gets all but the bulk.
+    """
+
+    def __init__(
+        self, folder: Path, files: dict[str, Any], fetch: Callable[[str], Any] | None = None, stock: Any = None
+    ) -> None:
         super().__init__()
         self.files = files
-        self._folder = folder
-        self._fetch = fetch
+        # Whether the bulk is written too, and whether it is copied at once.
+        self.writes = self.copies = False
+        self._folder, self._fetch, self._stock = folder, fetch, stock
 
-    def _name(self, path: str) -> str:
-        return os.path.relpath(path, self._folder)
+    def _name(self, path: str) -> str | None:
+        """`None` for a file that is the stock engine's."""
+        name = os.path.relpath(Path(path).parent.resolve() / Path(path).name, self._folder.resolve())
+        is_bulk = os.sep not in name and any(fnmatch.fnmatchcase(name, pattern) for pattern in BULK)
+        return name if is_bulk or name in self.files or not self._stock else None
 
     def create(self, info: object) -> None:
         """A save begins when all of its files are known."""
 
     def save(self, state_dict: Any, path: str) -> None:
-        self.files[self._name(path)] = state_dict
+        if (name := self._name(path)) is None or self.writes:
+            self._stock.save(state_dict, path)
+        if name and self.copies:
+            torch.save(state_dict, data := io.BytesIO())
+            data.seek(0)
+            # These are bytes that this process has just made, not a checkpoint's.
+            state_dict = torch.load(data, "cpu", weights_only=False)
+        if name:
+            self.files[name] = state_dict
 
     def load(self, path: str, map_location: object = None) -> Any:
-        if (name := self._name(path)) not in self.files and self._fetch:
+        if (name := self._name(path)) is None:
+            return self._stock.load(path, map_location=map_location)
+        if name not in self.files and self._fetch:
             self.files[name] = self._fetch(name)
         # DeepSpeed loads some files twice, and changes the dict that it gets.
         return dict(self.files[name])
@@ -59,8 +83,8 @@ class _Files(CheckpointEngine):
         return True
 
     def preserves_storage_sharing(self) -> bool:
-        # Otherwise pipeline layers are cloned first.
-        return False
+        # If so, pipeline layers are cloned first.
+        return self.writes
 
 
 def read(
@@ -134,10 +158,22 @@ class Partitions:
             files = _Files(Path(scratch, "tag"), {})
             with self._through(files):
                 type(engine).save_checkpoint(engine, scratch, "tag", client_state or {}, False, *args, **kwargs)
+        return self.state(files.files, about)
+
+    @contextlib.contextmanager
+    def holding(self, folder: Path, *, writes: bool, copies: bool) -> Iterator[dict[str, Any]]:
+        """Around DeepSpeed's save to a tag's real folder. It yields the bulk by name, for `state`."""
+        files = _Files(folder, {}, stock=self.engine.checkpoint_engine)
+        files.writes, files.copies = writes, copies
+        with self._through(files):
+            yield files.files
+
+    def state(self, files: Mapping[str, Any], about: Mapping[str, Any]) -> dict[str, Any]:
+        engine = self.engine
         about = {"step": engine.global_steps, "stage": int(engine.zero_optimization_stage()), **about}
         # Rank 0's stands for all, as a folder's path may differ from node to node.
         state: dict[str, Any] = {"deepspeed": about} if dist.get_rank() == 0 else {}
-        state |= {"names": list(files.files), "files": {name: self._verbatim(f) for name, f in files.files.items()}}
+        state |= {"names": list(files), "files": {name: self._verbatim(f) for name, f in files.items()}}
         return {key + self._suffix: value for key, value in state.items()}
 
     def _verbatim(self, file: Any) -> Any:
@@ -149,7 +185,7 @@ class Partitions:
     def _owners(self, found: Checkpoint, state: Mapping[str, Any]) -> dict[str, int]:
         key = "names" + self._suffix
         if key in state and found.world_size == dist.get_world_size():
-            lists = from_all_ranks(state[key])
+            lists = self._connector.gather(state[key])
         else:
             lists = [self._ckpt.load(found, keys=[key], rank=rank)[key] for rank in range(found.world_size)]
         return {name: rank for rank, some in reversed(list(enumerate(lists))) for name in some}
@@ -179,21 +215,39 @@ class Partitions:
 
     def apply(self, found: Checkpoint, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Load what `read` returned. The other arguments are `load_checkpoint`'s last ones, and the result its own."""
-        engine, key, owners = self.engine, "files" + self._suffix, self._owners(found, state)
+        load = functools.partial(type(self.engine).load_checkpoint, self.engine)
+        return self.load(load, None, found, state, *args, **kwargs)
+
+    def load(
+        self,
+        load: Callable[..., Any],
+        real: Path | None,
+        found: Checkpoint,
+        state: Mapping[str, Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Any, Any]:
+        """As `apply`, with that `load_checkpoint`. It also sees the other files of the tag's `real` folder."""
+        key, owners = "files" + self._suffix, self._owners(found, state)
         self._check_size(found, owners)
 
         def fetch(name: str) -> Any:
             return self._connector.load(found.id, keys=[f"{key}/{name}"], rank=owners[name])[key][name]
 
-        # DeepSpeed looks for the files itself before it asks the engine for them.
+        # DeepSpeed looks for the files itself before it asks the engine for them. Empty ones in the real folder
+        # might pass for a checkpoint after a crash.
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
-            folder = Path(scratch, "tag")
+            folder = Path(scratch, real.name if real else "tag")
             folder.mkdir()
             for name in owners:
                 (folder / Path(name).name).touch()
+            for source, place in ((real, folder), (real.parent, folder.parent)) if real else ():
+                for name in set(os.listdir(source)).difference(os.listdir(place)):
+                    (place / name).symlink_to(source / name)
             with (
-                self._through(_Files(folder, state.get(key, {}), fetch)),
+                self._through(_Files(folder, state.get(key, {}), fetch, real and self.engine.checkpoint_engine)),
                 self._blaming_stage(found, state["deepspeed" + self._suffix]["stage"]),
             ):
-                path, client_state = type(engine).load_checkpoint(engine, scratch, "tag", *args, **kwargs)
+                path, client_state = load(scratch, folder.name, *args, **kwargs)
         return path, client_state

@@ -1,87 +1,139 @@
-"""What the folder and tag of one of DeepSpeed's calls mean for a run."""
+"""DeepSpeed's folders: one for each tag, and beside them the file `latest`, which names one."""
 
 import os
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch.distributed as dist
+from ckptd import Checkpoint, Checkpointer
+from ckptd.adapter import Folders, NoSuchPlace, Writing, as_name
 
-from ckptd import NotFound
-from ckptd.adapter import as_name
+from .partitions import BULK
 
-T = TypeVar("T")
-
-
-def from_all_ranks(value: T) -> list[T]:
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+LATEST = "latest"
 
 
-def spells_step(tag: str, step: int) -> bool:
-    """Whether the tag ends in that number, as `global_step500` does."""
-    return re.search(rf"(?<![0-9])0*{step}$", tag) is not None
+def tag_for(folder: Path, tag: object = None) -> str | None:
+    """The tag that DeepSpeed loads if it is given this one."""
+    if tag is not None:
+        return str(tag)
+    return (folder / LATEST).read_text().strip() if (folder / LATEST).is_file() else None
 
 
-def _without_numbers(name: str) -> str:
-    return re.sub(r"[0-9]+", "0", name)
+def _write(file: Path, data: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # Another node may be writing it too.
+    (partial := file.with_name(f".{os.urandom(4).hex()}.partial")).write_bytes(data)
+    partial.replace(file)
 
 
-@dataclass(frozen=True)
-class Place:
-    folder: str
-    tag: str | None
+def times_in(folder: Any) -> dict[str, int]:
+    """When each entry of the folder was last changed, except for DeepSpeed's own files."""
+    entries = Path(folder).iterdir() if isinstance(folder, str | os.PathLike) and os.path.isdir(folder) else ()
+    return {one.name: one.lstat().st_mtime_ns for one in entries if not one.name.startswith((LATEST, "zero_to_", "."))}
 
-    @classmethod
-    def of(cls, folder: Any, tag: object) -> "Place":
-        return cls(os.fspath(folder or ""), None if tag is None else str(tag))
 
-    def __str__(self) -> str:
-        return str(Path(self.folder, self.tag or ""))
+def written_since(before: Mapping[str, int], folder: Any) -> dict[str, tuple[int, bytes]]:
+    """The files beside the tags' folders that a subclass's save has written, with their times."""
+    changed = {Path(folder, name): time for name, time in times_in(folder).items() if before.get(name) != time}
+    return {file.name: (time, file.read_bytes()) for file, time in changed.items() if file.is_file()}
 
-    @property
-    def path(self) -> str:
-        return os.path.abspath(self.folder)
 
-    @property
-    def alias(self) -> str:
-        """Tells a script's folders apart by their last part, which is the same on every node and at every launch."""
-        return as_name(f"{os.path.basename(self.path)}/{self.tag or ''}")
+class Tags(Folders):
+    """The path of a `latest` file is a further name of the checkpoint that it named, so a new node gets it back."""
 
-    @property
-    def is_for_best(self) -> bool:
-        """Whether it is a folder such as `out/best_f1`, for which no other can stand in. `best_3` is one of many."""
-        name = os.path.basename(self.path).lower()
-        return "best" in name and not re.search(r"[0-9]", re.sub(r"f1|top[0-9]", "", name))
+    def __init__(self, ckpt: Checkpointer, write_files: bool | None) -> None:
+        super().__init__(ckpt, BULK, write_files=write_files)
 
-    def is_another(self, saved: Mapping[str, Any]) -> bool:
-        """Whether it plainly names another checkpoint than the one with this description, which has another folder.
+    def places_of(self, checkpoint: Checkpoint) -> dict[Path, Sequence[str]]:
+        places = super().places_of(checkpoint)
+        pointer = places.pop(found) if (found := self._pointer(checkpoint)) else ()
+        return {path: [*kept, *pointer] for path, kept in places.items()}
 
-        If not, it is taken for the job's own folder under this launch's name.
+    def _pointer(self, checkpoint: Checkpoint) -> Path | None:
+        is_the_tag = as_name(LATEST) in checkpoint.aliases
+        return next((path for path in super().places_of(checkpoint) if path.name == LATEST and not is_the_tag), None)
+
+    def save_tag(self, writing: Writing, folder: Path, tag: str, step: int, state: Any, *, is_latest: bool) -> None:
+        # DeepSpeed writes it on one node, which need not be the first at the next launch.
+        if is_latest and writing.is_keeper and tag_for(folder) != tag:
+            _write(folder / LATEST, tag.encode())
+        pointer = self.names_of(folder / LATEST) if is_latest or tag_for(folder) == tag else []
+        saved = self.save(writing, step, state, aliases=[as_name(tag), *pointer]).checkpoint
+        self._seen[writing.path] = saved.id, [self.names_of(writing.path)[0], *pointer[:1]]
+
+    def mend_latest(self, folders: Iterable[Path] | None = None) -> set[Path]:
+        """Have `latest` name what the run has, unless someone has changed it since this disk saw that save.
+
+        Returns the folders for which the run knows one.
         """
-        ours, theirs = os.path.basename(self.path), os.path.basename(saved["folder"])
-        if ours == theirs or (self.tag is not None and spells_step(self.tag, saved["step"])):
-            return False
-        # Accelerate gives each checkpoint a folder of its own, and always the same tag.
-        if self.tag == "pytorch_model" or (self.tag is not None and saved.get("several_folders")):
-            return True
-        is_sibling = _without_numbers(ours) == _without_numbers(theirs)
-        return is_sibling and bool(saved.get("several_folders") or spells_step(theirs, saved["step"]))
+        listed = self.listed()
+        newest: dict[Path, tuple[Checkpoint, str]] = {}
+        for one in reversed(listed):
+            if pointer := self._pointer(one):
+                own = Path(super().places_of(one)[pointer][0]).parent
+                # Where the job's folder has moved, unless this very process saved it: then that is another fold's.
+                both = [own] if one.id in self._saved_here else [own, pointer.parent]
+                tags = [os.path.relpath(path, pointer.parent) for path in self.places_of(one)]
+                newest |= {folder: (one, tag) for folder in both for tag in tags if as_name(tag) in one.aliases}
+        here = {path.parent for one in listed for path in self.places_of(one)} if folders is None else folders
+        for folder in here if self._keeps(Path.cwd()) else ():
+            named, run = tag_for(folder), self.connector.run
+            note = None if named is None else self._note(folder / named)
+            is_gone = note and note.run == run and all(one.id != note.id for one in listed)
+            if folder in newest:
+                one, tag = newest[folder]
+                if (
+                    named is None
+                    or self._note(folder / tag) != (one.id, run)
+                    or (note and is_gone and note.id > one.id)
+                ):
+                    _write(folder / LATEST, tag.encode())
+            elif is_gone and not self.has_files(folder / str(named)):
+                (folder / LATEST).unlink(missing_ok=True)
+        self.connector.gather(None)
+        return set(newest)
 
-    def tag_in_files(self) -> str | None:
-        pointer = Path(self.folder, "latest")
-        return pointer.read_text().strip() if self.tag is None and self.folder and pointer.is_file() else self.tag
+    def find_tag(self, load_dir: Any, tag: object) -> tuple[str | None, Path | None]:
+        """The ref for the arguments of `load_checkpoint`, and the tag's folder. With no ref, they are DeepSpeed's."""
+        if os.fspath(load_dir).startswith("ckptd:"):
+            ref = self.find(load_dir)
+            return ref if ref != "latest" or self.connector.look_up(ref) else None, None
+        is_known = (folder := Path(load_dir).resolve()) in self.mend_latest([folder])
+        named = self.connector.from_rank_0(lambda: tag_for(folder, tag))
+        ref = None if named is None else self.find(folder / named)
+        if ref is None and not (tag is None and is_known):
+            ref, named = self._find_by_alias(folder, tag, named)
+        if ref and tag is None:
+            # Under skip_unhealthy, a later one may have the same path.
+            ref = self.as_newest(next((f"{one.id}~0" for one in self.listed() if ref in one.paths), ref))
+        return ref, folder / (named or "")
 
-    def has_files(self) -> bool:
-        """Whether DeepSpeed's own files are there. Every rank calls it."""
-        names = ["latest", "latest_universal"] if self.tag is None else [self.tag]
-        answers = from_all_ranks(bool(self.folder) and any(Path(self.folder, name).exists() for name in names))
-        if any(answers) and not all(answers):
-            raise NotFound(
-                f"rank {answers.index(True)} has DeepSpeed's files in {self}, and rank {answers.index(False)} has "
-                "none. Copy them to every node, or remove them."
+    def _find_by_alias(self, folder: Path, tag: object, named: str | None) -> tuple[str | None, str | None]:
+        """Format 2's adapter stored no paths, but an alias with the folder's last part, and the rest in the state."""
+        alias, listed, moved = as_name(f"{folder.name}/{'' if tag is None else tag}"), self.listed(), []
+        whole, *below = self.connector.from_rank_0(lambda: self.names_of(folder))
+        for one in listed:
+            if alias in one.aliases and not one.paths and (about := self.connector.peek(one.id, "deepspeed")):
+                if os.path.realpath(about["folder"]) == whole:
+                    return f"{one.id}~0", about["tag"]
+                if below and about["folder"].endswith(below[0].removeprefix(".")):
+                    moved.append((f"{one.id}~0", about["tag"]))
+        is_first_load = listed and not listed[0].paths and not self._floor
+        if not is_first_load or self.connector.from_rank_0(lambda: named and self.has_files(folder / named)):
+            return None, None
+        if not moved and tag is None:
+            raise NoSuchPlace(
+                f"an earlier ckptd saved run {self.connector.run!r} to another folder than {folder}. To go on from it "
+                'here, load "ckptd:latest". To start afresh, choose another run name.'
             )
-        return all(answers)
+        return moved[0] if moved else (None, None)
+
+    def put_beside(self, folder: Path, files: Mapping[str, tuple[int, bytes]]) -> None:
+        """Lay out what `written_since` found, unless the disk has it from that save or a later one."""
+        there = times_in(folder) if (is_keeper := self._keeps(folder)) else {}
+        for name, (time, data) in files.items() if is_keeper else ():
+            if there.get(name := Path(name).name, 0) < time:
+                _write(folder / name, data)
+                os.utime(folder / name, ns=(time, time))
+        self.connector.gather(None)

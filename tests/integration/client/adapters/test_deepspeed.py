@@ -1,6 +1,7 @@
 """The DeepSpeed adapter, with the real engine on CPU ranks."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -59,10 +60,10 @@ def train_and_die(address, folder, report):
     results = {}
     for stage in STAGES:
         engine, ckpt = attached(stage, address, persist_every=3600)
-        assert engine.load_checkpoint(folder) == (None, None)
+        assert engine.load_checkpoint(f"{folder}/{stage}") == (None, None)
         for step, tag in ((1, None), (2, "warm/up"), (3, "step_3"), (4, None)):
             train(engine, step)
-            engine.save_checkpoint(folder, tag, client_state={"seen": [step], "path": Path("data")})
+            engine.save_checkpoint(f"{folder}/{stage}", tag, client_state={"seen": [step], "path": Path("data")})
         at_save = weights(engine)
         train(engine, 7)
         results[stage] = at_save, weights(engine)
@@ -73,11 +74,12 @@ def train_and_die(address, folder, report):
     die()
 
 
-def resume(address, folder):
+def resume(address, parent):
     results = []
     for stage in STAGES:
+        folder = f"{parent}/{stage}"
         engine, ckpt = attached(stage, address, seed=1)
-        assert "no tag 'nope'" in error_of(lambda engine=engine: engine.load_checkpoint(folder, "nope"))
+        assert "the tag 'nope'" in error_of(functools.partial(engine.load_checkpoint, folder, "nope"))
         assert engine.load_checkpoint(folder, "warm/up")[1]["seen"] == [2]
         path, client_state = engine.load_checkpoint(folder)
         assert (Path(path).parent, client_state["path"]) == (Path(folder, "global_step4"), Path("data"))
@@ -89,14 +91,14 @@ def resume(address, folder):
 
 def alone(address, folder):
     engine, _ = attached(0, address, seed=1)
-    engine.load_checkpoint(folder)
+    engine.load_checkpoint(f"{folder}/0")
     whole = weights(engine)
 
     engine, ckpt = attached(1, address, run="folders")
     for step, name in ((1, "best"), (3, "last")):
         train(engine, step)
         engine.save_checkpoint(f"{folder}/{name}", "same")
-    for name, tag, step in (("best", None, 1), ("last", None, 3), ("best", "same", 1), ("elsewhere", None, 3)):
+    for name, tag, step in (("best", None, 1), ("last", None, 3), ("best", "same", 1)):
         engine.load_checkpoint(f"{folder}/{name}", tag)
         assert engine.global_steps == step
     ckpt.close()
@@ -105,7 +107,7 @@ def alone(address, folder):
     train(engine, 1)
     engine.save_checkpoint(folder)
     assert [(c.step, c.abandoned) for c in ckpt.checkpoints()] == [(1, False), (3, False), (4, False)]
-    return whole, error_of(lambda: attached(2, address)[0].load_checkpoint(folder))
+    return whole, error_of(lambda: attached(2, address)[0].load_checkpoint(f"{folder}/2"))
 
 
 def test_a_killed_job_resumes_from_memory_and_from_the_store(serve, launch, tmp_path):
@@ -114,14 +116,19 @@ def test_a_killed_job_resumes_from_memory_and_from_the_store(serve, launch, tmp_
     assert first.wait() != 0
     assert (tmp_path / "report").exists(), first.output[-6000:]
     expected = torch.load(tmp_path / "report")
-    assert not folder.exists()
+    assert not list(folder.rglob("*.pt"))
     eventually(lambda: not sidecar.get("/v1/status")["queue"])
     listed = sidecar.client("zero-2").checkpoints()
-    assert [(c.step, c.tags) for c in listed] == [(1, ()), (2, ("warm|up",)), (4, ())]
+    assert [(c.step, c.aliases) for c in listed if c.step != 1] == [
+        (2, ("warm|up",)),
+        (3, ("step_3",)),
+        (4, ("global_step4",)),
+    ]
 
-    folder.mkdir()
-    (folder / "latest").write_text("global_step999")
     for source in ("memory", "store"):
+        shutil.rmtree(folder)
+        (folder / "1").mkdir(parents=True)
+        (folder / "1" / "latest").write_text("global_step999")
         for results in launch(resume, sidecar.address, folder, ranks=2).results():
             assert results == [[source, expected[stage][1]] for stage in STAGES]
         sidecar.restart(wipe=True)
@@ -132,44 +139,117 @@ def test_a_killed_job_resumes_from_memory_and_from_the_store(serve, launch, tmp_
     assert "ckptd export zero-2 4 FOLDER --format files" in refusal
 
 
-def other_folders(address, folder):
-    engine, ckpt = attached(1, address, keep_last=1)
-    for step, name in ((1, "best_f1"), (2, "last"), (3, "last")):
-        train(engine, step)
-        engine.save_checkpoint(f"{folder}/{name}")
-    ckpt.close()
-    train(stock := start(1, seed=5), 2)
-    for name in ("base", "base/last"):
-        stock.save_checkpoint(f"{folder}/{name}")
+def loaded(engine, *args, **options):
+    """The step that the load leaves the engine at, or `None` if it finds nothing."""
+    return engine.load_checkpoint(*args, **options)[0] and engine.global_steps
 
-    engine, ckpt = attached(1, address)
-    errors = [error_of(lambda: engine.save_checkpoint(folder))]
-    errors.append(error_of(lambda: engine.load_checkpoint(f"{folder}/best_model")))
-    for name in ("base", "base/last"):
-        engine.load_checkpoint(f"{folder}/last")
-        engine.load_checkpoint(f"{folder}/{name}", load_module_only=True)
-        assert weights(engine) == weights(stock)
-    steps = []
-    for name in ("best_f1", "base"):
-        engine.load_checkpoint(f"{folder}/{name}")
-        steps.append(engine.global_steps)
+
+def other_folders(address, folder):
+    os.chdir(folder)
+    engine, ckpt = attached(1, address, keep_last=2)
+    for step, tag in enumerate(["best_step1", *(f"epoch{n}" for n in range(6))], 1):
+        train(engine, step)
+        engine.save_checkpoint("actor", tag)
+    eventually(lambda: [c.step for c in ckpt.checkpoints()] == [1, 6, 7])
+    ckpt.close()
+
+    ckpt = ckptd.Checkpointer("folds", address=address)
+    for fold in (0, 1):
+        ckptd.deepspeed.attach(engine := start(1, seed=fold), ckpt)
+        assert loaded(engine, f"fold{fold}/ckpt") is None
+        train(engine, 3 - fold)
+        engine.save_checkpoint(f"fold{fold}/ckpt")
+    train(engine, 4)
+    engine.save_checkpoint("fold1/ckpt", save_latest=False)
+    ckpt.close()
+    train(stock := start(1, seed=5), 5)
+    stock.save_checkpoint("sft")
+
+    # Another node, where the job's folder is another too.
+    Path("moved").mkdir()
+    for name in ("fold0", "fold1"):
+        shutil.rmtree(name)
+    os.chdir("moved")
+    ckptd.deepspeed.attach(engine := start(1), ckpt := ckptd.Checkpointer("folds", address=address))
+    assert Path("fold1/ckpt/latest").read_text() == "global_step2"
+    errors = [error_of(lambda: engine.save_checkpoint("fold2"))]
+    steps = [loaded(engine, name) for name in ("fold0/ckpt", "fold1/ckpt", "critic", "ckptd:latest", "../sft")]
+    assert weights(engine) == weights(stock)
+    Path("fold1/ckpt/latest").write_text("global_step4")
+    steps.append(loaded(engine, "fold1/ckpt"))
 
     universal, other = start(1, checkpoint={"load_universal": True}), start(3)
     for each in (universal, other):
         ckptd.deepspeed.attach(each, ckpt)
-    universal.load_checkpoint(f"{folder}/last")
+    universal.load_checkpoint("fold1/ckpt")
     assert weights(universal) == weights(engine)
-    return steps, [*errors, error_of(lambda: other.load_checkpoint(f"{folder}/last"))]
+    return steps, [*errors, error_of(lambda: other.load_checkpoint("fold0/ckpt"))]
 
 
-def test_no_checkpoint_stands_in_for_another_unannounced(serve, launch, tmp_path):
-    job = launch(other_folders, serve().address, tmp_path, ranks=1)
-    ((steps, (unloaded, no_best, stage)),) = job.results()
-    assert steps == [1, 3]
-    assert job.output.count("is loaded from step 3, which was saved to") == 1
+def test_no_checkpoint_stands_in_for_another(serve, launch, tmp_path):
+    ((steps, (unloaded, stage)),) = launch(other_folders, serve().address, tmp_path, ranks=1).results()
+    assert steps == [3, 2, None, 4, 5, 4]
     assert unloaded.startswith("RunExists") and "Call load_checkpoint()" in unloaded
-    assert no_best.startswith("NotFound") and "best_model" in no_best
     assert stage.startswith("StateMismatch: step 3 was saved under ZeRO stage 1")
+
+
+def with_a_subclass(address, folder):
+    from deepspeed import DeepSpeedEngine
+
+    class Own(DeepSpeedEngine):
+        def save_checkpoint(self, save_dir, tag):
+            (bias := self.module[0].bias.data).add_(1)
+            super().save_checkpoint(f"{save_dir}/{self.below}", tag)
+            bias.sub_(1)
+            Path(save_dir, self.below, tag, f"rank-{self.global_rank}").write_text(f"{tag} {self.global_rank}")
+            Path(save_dir, self.below, "beside").write_text(tag)
+
+        def _save_checkpoint(self, save_dir, tag, **options):
+            super()._save_checkpoint(save_dir, tag, **options)
+            if self.global_rank == 0:
+                self.checkpoint_engine.save({"n": self.global_steps}, f"{save_dir}/{tag}/inner.pt")
+
+        def load_checkpoint(self, load_dir, tag=None):
+            before = None if self.below else Path(load_dir, "beside").read_text()
+            path, _ = super().load_checkpoint(f"{load_dir}/{self.below}", tag)
+            return before, Path(path).with_name(f"rank-{self.global_rank}").read_text(), self.inner
+
+        def _load_checkpoint(self, load_dir, tag, **options):
+            self.inner = torch.load(f"{load_dir}/{tag}/inner.pt")["n"]
+            return super()._load_checkpoint(load_dir, tag, **options)
+
+    def make(seed, ckpt, below, **options):
+        (engine := start(0, seed)).__class__ = Own
+        engine.below = below
+        if ckpt:
+            ckptd.deepspeed.attach(engine, ckpt, **options)
+        return engine
+
+    for below, write_files in (("", False), ("sub", None)):
+        outcomes = []
+        for run in (None, f"own-{write_files}"):
+            out, ckpt = Path(folder, f"{run}-{below}"), run and ckptd.Checkpointer(run, address=address)
+            engine = make(0, ckpt, below, write_files=write_files)
+            for step in (1, 2):
+                train(engine, step)
+                engine.save_checkpoint(out, f"t{step}")
+            dist.barrier()
+            assert any(out.rglob("*_states.pt")) == (not run or write_files is None)
+            if ckpt:
+                ckpt.close()
+                dist.barrier()
+                shutil.rmtree(out, ignore_errors=True)
+                dist.barrier()
+            engine = make(1, run and ckptd.Checkpointer(run, address=address), below)
+            outcomes.append([engine.load_checkpoint(out), weights(engine)])
+        assert outcomes[0] == outcomes[1]
+    return outcomes[1][0]
+
+
+def test_what_a_subclass_saves_comes_back_on_a_new_node(serve, launch, tmp_path):
+    job = launch(with_a_subclass, serve().address, tmp_path, ranks=2)
+    assert job.results() == [[None, "t2 0", 2], [None, "t2 1", 2]]
+    assert job.output.count("as Own.save_checkpoint may read them") == 1
 
 
 def going_back(address, folder):
@@ -187,21 +267,23 @@ def going_back(address, folder):
     engine.save_checkpoint(f"{folder}/final")
     load("last")
     load("final")
-    train(engine, 2)
-    engine.save_checkpoint(f"{folder}/final")
-    load("top", "global_step1")
-    train(engine, 2)
-    engine.save_checkpoint(f"{folder}/last")
-    load("last")
-    Path(own := f"{folder}/node-{dist.get_rank()}/base").mkdir(parents=True)
+    for step in (5, 7):
+        train(engine, step)
+        engine.save_checkpoint(f"{folder}/more")
+    load("more")
+    load("more", "global_step5")
+    train(engine, 6)
+    engine.save_checkpoint(f"{folder}/more")
+    load("more")
+    Path(own := f"{folder}/node-{dist.get_rank()}/base", "tag").mkdir(parents=True)
     if dist.get_rank() == 0:
-        Path(own, "latest").write_text("tag")
-    return seen, error_of(lambda: engine.load_checkpoint(own, load_module_only=True))
+        Path(own, "tag", "mp_rank_00_model_states.pt").touch()
+    return seen, error_of(lambda: engine.load_checkpoint(own, "tag", load_module_only=True))
 
 
-def test_only_naming_a_step_goes_back(serve, launch, tmp_path):
+def test_only_redoing_a_folders_steps_goes_back(serve, launch, tmp_path):
     for seen, split in launch(going_back, serve().address, tmp_path, ranks=2).results():
-        assert seen == [[1, []], [4, []], [1, []], [1, []], [2, [2, 4, 4, 4]]]
+        assert seen == [[1, []], [4, []], [1, []], [7, []], [5, []], [6, [7]]]
         assert "rank 1 has none" in split
 
 
@@ -253,26 +335,28 @@ def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tm
 
 
 def a_folder_for_each_step(address, folder):
-    """As Accelerate's `save_state` calls the engine, and as scripts do that number their own folders."""
-    errors = []
-    for run, tag, name in (("accelerate", "pytorch_model", "step_{}"), ("own", None, "epoch-1{}")):
-        engine, ckpt = attached(1, address, run=run, keep_last=2)
-        for step in (2, 4, 6):
-            train(engine, step)
-            engine.save_checkpoint(f"{folder}/{name.format(step)}", tag)
-        ckpt.close()
-        engine, ckpt = attached(1, address, run=run, seed=1)
-        before = weights(engine)
-        errors.append(error_of(functools.partial(engine.load_checkpoint, f"{folder}/{name.format(2)}", tag)))
-        assert weights(engine) == before
-        engine.load_checkpoint(f"{folder}/{name.format(4)}", tag)
-        assert engine.global_steps == 4
-    return errors
+    """As scripts do that number their own folders, and remove the old ones."""
+    engine, ckpt = attached(1, address)
+    for step in (1, 2, 3, 4):
+        train(engine, step)
+        engine.save_checkpoint(f"{folder}/step_{step}", "pytorch_model")
+        Path(f"{folder}/step_{step}/pytorch_model/epoch.txt").write_text(str(step))
+        shutil.rmtree(f"{folder}/step_{step - 2}", ignore_errors=True)
+    ckpt.close()
+    shutil.rmtree(folder)
+    engine, ckpt = attached(1, address, seed=1)
+    listed = sorted(os.listdir(folder))
+    gone = error_of(lambda: engine.load_checkpoint(f"{folder}/step_2", "pytorch_model"))
+    steps = [loaded(engine, f"{folder}/step_{step}") for step in (2, 3)]
+    return listed, gone, steps, Path(f"{folder}/step_3/pytorch_model/epoch.txt").read_text()
 
 
-def test_a_deleted_folder_is_not_found(serve, launch, tmp_path):
-    (errors,) = launch(a_folder_for_each_step, serve().address, tmp_path, ranks=1).results()
-    assert [error.partition(":")[0] for error in errors] == ["NotFound"] * 2
+def test_a_removed_folder_is_gone_and_the_others_come_back(serve, launch, tmp_path):
+    ((listed, gone, steps, epoch),) = launch(
+        a_folder_for_each_step, serve().address, tmp_path / "out", ranks=1
+    ).results()
+    assert (listed, steps, epoch) == (["step_3", "step_4"], [None, 3], "3")
+    assert "lacks it" in gone
 
 
 def diverging(address, folder):
