@@ -38,7 +38,7 @@ def _deepspeed(source: Source, out: Path) -> None:
 
     classes.admit()
     for suffix, about in _numbered(source, "deepspeed").items():
-        tag, seen = plain_name(source.value(about)["tag"]), set()
+        tag, seen = str(plain_path(source.value(about)["tag"])), set()
         for _, files in source.of_each_rank("files" + suffix):
             for name in files.child_keys():
                 if name not in seen:
@@ -47,6 +47,11 @@ def _deepspeed(source: Source, out: Path) -> None:
     for script in sorted(Path(package.origin).with_name("utils").glob("zero_to_*.py")):
         shutil.copy(script, source.outputs.add(out / script.name))
     source.outputs.add(out / "latest").write_text(tag)
+    # Only a script that calls the engine itself has this.
+    if (beside := source.value(about).get("beside")) is not None:
+        for name, (_, data) in beside.items():
+            source.outputs.add(out / plain_name(name)).write_bytes(data)
+        _folder(source, out / tag)
 
 
 def _generators(source: Source, devices: int) -> dict[int, tuple[Any, Any, Any, dict[str, Any]]]:

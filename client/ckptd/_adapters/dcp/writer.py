@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWriteData
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-from ckptd import Checkpointer, Save, Sharded
+from ckptd import Checkpointer, Save, Sharded, UnsupportedValue
 from ckptd.adapter import (
     Agreed,
     Connector,
@@ -63,6 +64,24 @@ def _own_part(state: dict[str, Any], plan: SavePlan, planner: SavePlanner) -> di
     return flat
 
 
+def _check_planner(state: dict[str, Any], plan: SavePlan, planner: Any, collectives: bool) -> None:
+    """Values are saved as they are, and so are tensors without collectives. A planner may not change those."""
+    methods = "resolve_data", "lookup_object", "transform_object"
+    if all(getattr(type(planner), name, None) is getattr(DefaultSavePlanner, name) for name in methods):
+        return
+    for item in (item for item in plan.items if item.index.fqn in state):
+        if item.tensor_data is None:
+            stock: Any = DefaultSavePlanner().transform_object(item, state[item.index.fqn])
+            is_kept = stock.getvalue() == planner.resolve_data(item).getvalue()
+        else:
+            is_kept = collectives
+        if not is_kept:
+            raise UnsupportedValue(
+                f"{type(planner).__name__} may change {item.index.fqn}, but ckptd lets a planner change only tensors, "
+                "and only with use_collectives=True. Change it in the state dict instead."
+            )
+
+
 class StorageWriter(storage.StorageWriter):
     """Saves one step through `ckpt`. Every rank makes one for each call of `dcp.save` or `dcp.async_save`.
 
@@ -108,6 +127,7 @@ class StorageWriter(storage.StorageWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
         flat: dict[str, Any] = dict(getattr(planner, "state_dict", {}))
+        _check_planner(flat, plan, planner, self._collectives)
         # Without collectives nobody has shared out the replicas, so the values speak for themselves.
         if self._collectives or not flat:
             flat = _own_part(flat, plan, planner)

@@ -44,6 +44,13 @@ class Tags(Folders):
 
     def __init__(self, ckpt: Checkpointer, write_files: bool | None) -> None:
         super().__init__(ckpt, BULK, write_files=write_files)
+        # The `load_dir` of the last load.
+        self._asked: Path | None = None
+
+    def folder_for(self, checkpoint: Checkpoint) -> Path:
+        """After a fall back. A job that names its folder in full may start from anywhere."""
+        own = (path for path in map(Path, checkpoint.paths) if path.parent == self._asked and path.name != LATEST)
+        return next(own, None) or super().folder_for(checkpoint)
 
     def places_of(self, checkpoint: Checkpoint) -> dict[Path, Sequence[str]]:
         places = super().places_of(checkpoint)
@@ -68,14 +75,16 @@ class Tags(Folders):
         Returns the folders for which the run knows one.
         """
         listed = self.listed()
-        newest: dict[Path, tuple[Checkpoint, str]] = {}
+        saved: dict[Path, tuple[Checkpoint, str]] = {}
+        # Where the job's folder has moved to. What this very process has saved elsewhere is another fold's.
+        moved: dict[Path, tuple[Checkpoint, str]] = {}
         for one in reversed(listed):
             if pointer := self._pointer(one):
-                own = Path(super().places_of(one)[pointer][0]).parent
-                # Where the job's folder has moved, unless this very process saved it: then that is another fold's.
-                both = [own] if one.id in self._saved_here else [own, pointer.parent]
                 tags = [os.path.relpath(path, pointer.parent) for path in self.places_of(one)]
-                newest |= {folder: (one, tag) for folder in both for tag in tags if as_name(tag) in one.aliases}
+                for tag in (tag for tag in tags if as_name(tag) in one.aliases):
+                    saved |= {Path(path).parent: (one, tag) for path in one.paths if Path(path).name == LATEST}
+                    moved |= {} if self.is_own(one) else {pointer.parent: (one, tag)}
+        newest = moved | saved
         here = {path.parent for one in listed for path in self.places_of(one)} if folders is None else folders
         for folder in here if self._keeps(Path.cwd()) else ():
             named, run = tag_for(folder), self.connector.run
@@ -99,7 +108,8 @@ class Tags(Folders):
         if os.fspath(load_dir).startswith("ckptd:"):
             ref = self.find(load_dir)
             return ref if ref != "latest" or self.connector.look_up(ref) else None, None
-        is_known = (folder := Path(load_dir).resolve()) in self.mend_latest([folder])
+        self._asked = folder = Path(load_dir).resolve()
+        is_known = folder in self.mend_latest([folder])
         named = self.connector.from_rank_0(lambda: tag_for(folder, tag))
         ref = None if named is None else self.find(folder / named)
         if ref is None and not (tag is None and is_known):

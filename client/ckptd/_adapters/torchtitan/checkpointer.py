@@ -1,5 +1,6 @@
 """TorchTitan's own manager, saving to a run. It still reads files as that one does."""
 
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torchtitan.components import checkpointer as stock
 from torchtitan.tools import filesystem
 
-from ckptd import Checkpointer, NotFound, StateMismatch
+from ckptd import Checkpointer, CkptdError, NotFound, StateMismatch
 from ckptd.adapter import Connector, check_hooks
 
 from . import states
@@ -23,8 +24,22 @@ _RESUMABLE = "resumable"
 _ABOUT = "torchtitan"
 # Begins an initial_load_path that names another run's checkpoint.
 _SCHEME = "ckptd://"
+# What a subclass may override, beside the methods below.
+_CALLED = "Config", "close", "maybe_wait_for_saving", "_should_save", "_close"
 _Stock: Any = stock.CheckpointManager
 _StockConfig: Any = _Stock.Config
+
+
+def _refuse_overrides(manager: type) -> None:
+    """TorchTitan's own saving and loading don't run for a run's checkpoints, so neither would changes to them."""
+    for cls in (cls for cls in manager.__mro__ if cls not in CheckpointManager.__mro__):
+        is_before = manager.__mro__.index(cls) < manager.__mro__.index(CheckpointManager)
+        for name in (name for name in vars(cls) if callable(getattr(_Stock, name, None)) and name[:2] != "__"):
+            if name not in _CALLED and not (is_before and name in vars(CheckpointManager)):
+                raise CkptdError(
+                    f"{cls.__name__} overrides {name}, which ckptd's CheckpointManager does not call. Put what it "
+                    "saves into the manager's `states`, or override save() and load()."
+                )
 
 
 class CheckpointManager(_Stock):
@@ -57,6 +72,7 @@ class CheckpointManager(_Stock):
 
     def __init__(self, config: Config, **kwargs: Any) -> None:
         check_hooks("torchtitan", _TESTED, _Stock, "_should_save", "_save_last_step", "_close")
+        _refuse_overrides(type(self))
         # TorchTitan 0.4 has no such switch, and makes no manager instead.
         self._is_on: bool = getattr(config, "enable", True)
         if self._is_on and not config.run:
@@ -155,11 +171,20 @@ class CheckpointManager(_Stock):
             tags=[f"kept-{curr_step}"] if is_exempt and is_exempt(curr_step) else [],
             aliases=[name, *[_RESUMABLE] * (curr_step == 0 or not model_only)],
         )
+        self._put_aside(curr_step)
         if last_step:
             self._connector.finish()
             if self.last_save_in_hf:
+                # Rank 0 has put the earlier files aside.
+                dist.barrier()
                 self._save_last_step(curr_step)
         return True
+
+    def _put_aside(self, step: int) -> None:
+        """Files that TorchTitan would have overwritten must not pass for this save's."""
+        if dist.get_rank() == 0 and os.path.isdir(stale := self._create_checkpoint_id(step)):
+            # TorchTitan takes any name with step-N in it for a checkpoint.
+            os.renames(stale, os.path.join(self.folder, ".replaced-by-ckptd", f"{step}-{os.urandom(4).hex()}"))
 
     def maybe_wait_for_staging(self) -> None:
         """The trainer calls it before each step of the optimizer, which waits for the copy by itself."""

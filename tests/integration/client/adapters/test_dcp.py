@@ -119,6 +119,22 @@ def test_one_process_saves_loads_and_continues(connect):
     assert [connect().get(ref).step for ref in (2, "latest")] == [2, 3]
 
 
+def test_a_planner_changes_what_is_saved_or_is_refused(connect):
+    class Doubling(dcp.DefaultSavePlanner):
+        def lookup_object(self, index):
+            return 2 * super().lookup_object(index)
+
+    def save(state, **options):
+        dcp.save(state, storage_writer=ckptd.dcp.StorageWriter(ckpt, 1), planner=Doubling(), **options)
+
+    with connect() as ckpt:
+        for state, options in (({"n": 1}, {}), ({"w": torch.ones(1)}, {"use_collectives": False})):
+            with pytest.raises(dcp.CheckpointException, match="Doubling may change"):
+                save(state, **options)
+        save({"w": torch.ones(1), "same": 0})
+    assert_same(connect().load(), {"w": torch.full([1], 2.0), "same": 0})
+
+
 class Inner:
     """It has a state dict, but DCP asks only top-level objects for theirs."""
 

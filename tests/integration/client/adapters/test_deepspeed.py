@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ckptd
-from support.processes import FRAMEWORKS, cli, die, error_of, eventually
+from support.processes import FRAMEWORKS, cli, die, error_of, eventually, flip
 from support.states import raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
@@ -302,6 +302,8 @@ def migrate(address, folder):
             train(each, 3)
         results[stage] = weights(engine)
         assert results[stage] == weights(stock)
+        Path(f"{folder}/{stage}/global_step3").mkdir(exist_ok=True)
+        Path(f"{folder}/{stage}/global_step3/epoch.txt").write_text("7")
         engine.save_checkpoint(f"{folder}/{stage}")
         if stage == 2:
             engine.save_16bit_model(f"{folder}/plain")
@@ -328,6 +330,7 @@ def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tm
             preload=PRELOAD,
         )
         assert done.returncode == 0, done.stderr
+        assert (out / "global_step3" / "epoch.txt").read_text() == "7"
         subprocess.run([sys.executable, out / "zero_to_fp32.py", out, out / "fp32"], check=True)
         merged = torch.load(out / "fp32" / "pytorch_model.bin")
         assert {name: raw(tensor).hex() for name, tensor in merged.items()} == wanted
@@ -357,6 +360,51 @@ def test_a_removed_folder_is_gone_and_the_others_come_back(serve, launch, tmp_pa
     ).results()
     assert (listed, steps, epoch) == (["step_3", "step_4"], [None, 3], "3")
     assert "lacks it" in gone
+
+
+def as_format_2_saved(engine, ckpt, folder):
+    """What the adapter of that release gave to the Checkpointer."""
+    from ckptd._adapters.deepspeed.partitions import Partitions
+
+    tag, name = f"global_step{engine.global_steps}", Path(folder).name
+    about = {"tag": tag, "offset": 0, "folder": os.path.abspath(folder), "several_folders": False}
+    ckpt.save(engine.global_steps, Partitions(engine, ckpt).capture(about), aliases=[tag, f"{name}|", f"{name}|{tag}"])
+
+
+def after_an_upgrade(address, folder):
+    os.chdir(folder)
+    train(engine := start(1), 1)
+    engine.save_checkpoint("fold1/ckpt")
+    with ckptd.Checkpointer("zero-1", address=address) as ckpt:
+        for step, fold in ((2, 0), (3, 1), (4, 1)):
+            train(engine, step)
+            as_format_2_saved(engine, ckpt, f"fold{fold}/ckpt")
+    other, ckpt = attached(1, address, seed=1)
+    refusal = error_of(lambda: other.load_checkpoint("elsewhere"))
+    steps = [loaded(other, *place) for place in (["fold0/ckpt"], ["fold1/ckpt", "global_step3"], ["fold1/ckpt"])]
+    assert weights(other) == weights(engine)
+    for step in (5, 6):
+        train(other, step)
+        other.save_checkpoint("fold1/ckpt")
+    steps += [loaded(other, f"fold{fold}/ckpt") for fold in (0, 1, 2)]
+    ckpt.close()
+    return steps, refusal
+
+
+def after_damage(address, folder):
+    os.chdir(f"{folder}/fold0")
+    return loaded(attached(1, address)[0], f"{folder}/fold1/ckpt")
+
+
+def test_a_run_of_the_last_release_goes_on_and_damage_is_passed_over(serve, launch, tmp_path):
+    sidecar = serve()
+    ((steps, refusal),) = launch(after_an_upgrade, sidecar.address, tmp_path, ranks=1).results()
+    assert steps == [2, 3, 4, 2, 6, None]
+    assert '"ckptd:latest"' in refusal
+    assert [c.step for c in sidecar.client("zero-1").checkpoints()] == [2, 3, 4, 5, 6]
+    flip(max(Path(sidecar.store, "zero-1").glob("data/*/*.pack"), key=os.path.getmtime))
+    sidecar.restart(wipe=True)
+    assert launch(after_damage, sidecar.address, tmp_path, ranks=1).results() == [5]
 
 
 def diverging(address, folder):

@@ -70,6 +70,15 @@ def unbroken_then_killed(address, folder):
 
 def every_way_on(address, folder):
     ours, moved = ({"run": run, "address": address} for run in ("run", "moved"))
+
+    class Own(ckptd.torchtitan.CheckpointManager):
+        def dcp_save(self, *args, **kwargs):
+            raise NotImplementedError
+
+    assert "Own overrides dcp_save" in error_of(lambda: Own(Own.Config(enable=True, run="own")))
+    # Its save did not finish.
+    Path(folder, "stock/checkpoint/step-6").mkdir(exist_ok=True)
+    dist.barrier()
     return {
         "resumed": trained(build(f"{folder}/new", seed=1, ours=ours, keep_latest_k=2, export_dtype="bfloat16")),
         "from TorchTitan's files": trained(build(f"{folder}/stock", seed=1, ours=moved)),
@@ -93,6 +102,7 @@ def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, l
     for results in job.results():
         assert results == dict.fromkeys(results, expected)
     assert "overlap=True, but" not in job.output
+    assert not (tmp_path / "stock/checkpoint/step-6").exists()
     ckpt = sidecar.client()
     assert [c.aliases for c in ckpt.checkpoints()] == [("resumable", "step-4"), ("step-6",)]
     last = ckpt.load()
