@@ -5,6 +5,7 @@ accelerate launch --num_processes 2 examples/with_accelerate.py
 """
 
 import argparse
+import shutil
 
 import torch
 from accelerate import Accelerator
@@ -32,7 +33,7 @@ model = torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.GELU(), torch.nn.Li
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
 accelerator.register_for_checkpointing(progress := Progress())
 
-with ckptd.Checkpointer("accelerate-example", overlap=True, keep_last=2) as ckpt:
+with ckptd.Checkpointer("accelerate-example", overlap=True) as ckpt:
     if ckptd.accelerate.attach(accelerator, ckpt):
         accelerator.load_state()
     while progress.step < steps:
@@ -43,5 +44,8 @@ with ckptd.Checkpointer("accelerate-example", overlap=True, keep_last=2) as ckpt
         progress.step += 1
         if progress.step % 5 == 0:
             accelerator.save_state(f"output/step_{progress.step}")
+            if accelerator.is_main_process:
+                # The checkpoint goes with its folder.
+                shutil.rmtree(f"output/step_{progress.step - 10}", ignore_errors=True)
 accelerator.print(f"done at step {progress.step}")
 accelerator.end_training()

@@ -1,5 +1,6 @@
 """What an adapter for a training framework needs beyond `ckptd` itself. ckptd's own adapters use nothing else."""
 
+from ._adapting.callers import Callers
 from ._adapting.connector import Connector, Found
 from ._adapting.folders import FellBack, Folders, LaidOut
 from ._adapting.frameworks import as_name, check_hooks, local_state_dict, needing, numbers_in, replacing
@@ -17,6 +18,7 @@ from ._state.subclasses import has_subclass, plain_weight
 
 __all__ = [
     "Agreed",
+    "Callers",
     "Connector",
     "FellBack",
     "Folders",

@@ -181,6 +181,7 @@ class Connector:
         rest: bool = False,
         run: str | None = None,
         quiet: bool = False,
+        cast: bool = False,
     ) -> Found:
         """Fill `state` as `restore` does, but leave the run where it is. Every rank calls it.
 
@@ -191,7 +192,7 @@ class Connector:
         asked, skipped, session = ref_text(ref), Prefixes("skip", skip), self._ckpt._writing()
         other = None if run is None else names.run_name(run)
         session.await_leader()
-        agreed = session.read_together(state, asked, other, skipped, flag("rest", rest), quiet=quiet)
+        agreed = session.read_together(state, asked, other, skipped, flag("rest", rest), quiet=quiet, cast=cast)
         return Found(self._ckpt, agreed, may_resume=other in (None, self.run), is_latest=asked == "latest")
 
     @deferring

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import safetensors.torch
 import torch
 
-from ckptd_proto import text
+from ckptd_proto import names, text
 from ckptd_proto.limits import MAX_ADDED_BYTES
 
 from .._checkpointer import Checkpointer
-from .._exceptions import NotFound
+from .._exceptions import Corrupt, NotFound
 from .._log import log
 from .._models import Checkpoint, Replicated
 from .._saving.handle import Save
@@ -75,6 +75,10 @@ class Folders(Places):
 
     # The top-level keys that it adds to a state.
     KEYS = KEY, SIZES_KEY
+    # Patterns for the framework's own small files, which are not worth keeping without their checkpoint.
+    routine: Sequence[str] = ()
+    # Patterns for bulk that the framework would unpickle. No save stores it as files, so none is ever laid out.
+    unpickled: Sequence[str] = ()
 
     def __init__(
         self, ckpt: Checkpointer, bulk: Sequence[str], *, root: AnyPath | None = None, write_files: bool | None = None
@@ -98,7 +102,7 @@ class Folders(Places):
     def _take_away(self, path: Path, *, is_lost: bool) -> None:
         # Another node may be doing the same.
         with contextlib.suppress(OSError):
-            if os.listdir(path) == [notes.NAME]:
+            if all(is_among(name, [notes.NAME, *self.routine]) for name in os.listdir(path)):
                 folder_files.remove(path)
             elif is_lost and not Path.cwd().is_relative_to(path):
                 aside = path.rename(path.with_name(f".lost-{path.name}-{os.urandom(2).hex()}"))
@@ -246,6 +250,10 @@ class Folders(Places):
         laid_out.check(self.connector.read(listing, ref, quiet=True))
         sizes = json.loads(listing[SIZES_KEY]) if isinstance(listing[SIZES_KEY], str) else {}
         added, removed = folder_files.unpack(self.connector.from_rank_0(lambda: self._added(found)))
+        if forged := [name for name in (*sizes, *added) if is_among(os.path.normpath(name), self.unpickled)]:
+            raise Corrupt(
+                f"step {found.step} has the file {forged[0]!r}, which no save stores, and which may run code."
+            )
         with contextlib.closing(Layer(folder := laid_out.folder)) as layer:
             is_keeper, is_its_own = self._keeps(folder), self._note(folder) == (found.id, self.connector.run)
             there = self._survey(folder) if is_keeper else {}
@@ -264,6 +272,27 @@ class Folders(Places):
                     self._mark(folder, found.id)
         self.connector.gather(None)
         return laid_out
+
+    def lay_out_newest(self) -> None:
+        """Lay out the newest checkpoint of each family, for a script that reads files there before it loads."""
+        listed = self.listed()
+        newest = {family: one for one in reversed(listed) for family in names.families(one.paths)}
+        # The latest comes last, as scripts tell the newest folder by its time.
+        for one in sorted({one.id: one for one in (*newest.values(), *listed[:1])}.values(), key=lambda one: one.id):
+            note = self._note(folder := self.folder_for(one))
+            is_anothers = self.has_files(folder) and not (note and note.run == self.connector.run)
+            # Damage is for a load to report, or to fall back from.
+            with contextlib.suppress(Corrupt, NotFound):
+                if not any(self.connector.gather(is_anothers)):
+                    self.lay_out(one.id, folder)
+
+    def add_files(self, folder: Path, files: Mapping[str, bytes | memoryview]) -> None:
+        """Put further files in a folder on every node, as `lay_out` does."""
+        with contextlib.closing(Layer(folder)) as layer:
+            if self._keeps(folder):
+                layer.write({n: data for n, data in files.items() if not is_among(os.path.normpath(n), self.unpickled)})
+                layer.commit(())
+        self.connector.gather(None)
 
     def _staying(self, folder: Path, there: Survey, sizes: Mapping[str, int]) -> set[str]:
         """The script may have changed a file since the save, and a large one is not worth reading to compare it."""

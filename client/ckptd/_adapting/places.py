@@ -295,6 +295,16 @@ class Places:
                 return step
         return self._floor + 1 if step is None else max(step, self._floor)
 
+    def rejoin(self) -> None:
+        """Have all ranks go on together from whatever rank 0 has saved after `act_alone`. Every rank calls it."""
+        connector = self.connector
+        connector.act_alone()
+        with connector.together(lambda value: connector.from_rank_0(lambda: value)):
+            own = self._floor, self._earlier, self._saved_here
+            self._floor, self._earlier, saved = connector.from_rank_0(lambda: own)
+            self._saved_here.update(saved)
+        connector.act_together()
+
     # Saving.
 
     def begin(self, path: AnyPath, *, reader: str = "") -> Writing:

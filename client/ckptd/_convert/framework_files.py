@@ -170,13 +170,15 @@ def _accelerate(source: Source, out: Path, shard_size: int) -> None:
     ):
         for suffix, cursor in _numbered(source, name).items():
             source.write_torch(out / f"{name}{suffix}.{ending}", source.value(cursor))
-    for rank, (python, numpy, cpu, devices) in _generators(source, about["devices"]).items():
+    for rank, (python, numpy, cpu, devices) in _generators(source, about.get("devices", 0)).items():
         states = {"step": about["step"], "random_state": python, "numpy_random_seed": numpy, "torch_manual_seed": cpu}
         states |= {f"torch_{kind}_manual_seed": some for kind, some in devices.items()}
         source.write_torch(out / f"random_states_{rank}.pkl", states)
+    # Format 2's adapter kept only these of the folder's files.
     files = source.root.child("hook_files")
     for key in source.builder.keys(files) if files.exists else ():
         source.value(files.child(key)).numpy().tofile(source.outputs.add(out / plain_path(str(key))))
+    _folder(source, out)
 
 
 def _lightning(source: Source, out: Path, shard_size: int) -> None:

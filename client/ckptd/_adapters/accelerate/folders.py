@@ -1,26 +1,24 @@
-"""What the folder of one of Accelerate's calls means for a run.
-
-It holds only a marker, and whatever hooks write. But many scripts resume from the last folder that they see, so the
-folders must tell the truth about the run.
-"""
+"""What is particular to Accelerate's folders: their files, their names, and those of format 2's adapter."""
 
 import contextlib
-import logging
 import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import secrets
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from ckptd import Checkpoint
-from ckptd.adapter import as_name
+from ckptd import Checkpoint, Checkpointer, Replicated
+from ckptd.adapter import Folders, LaidOut, as_name, replacing
 
-log = logging.getLogger("ckptd")
-
+# Under this key rank 0 describes the checkpoint.
+ABOUT = "accelerate"
 # Of the folders that Accelerate names by itself.
 AUTOMATIC = "checkpoint_"
-MARKER = "saved-by-ckptd.txt"
+# What FSDP and DeepSpeed write. They unpickle it.
+SHARDED = "pytorch_model", "pytorch_model_[0-9]", "pytorch_model_fsdp*", "optimizer_[0-9]"
+_WEIGHTS = "model.safetensors", "model_[0-9].safetensors", "pytorch_model.bin", "pytorch_model_[0-9].bin"
+_OPTIMIZERS = "optimizer.bin", "optimizer_[0-9].bin"
 # A longer number is a time.
 _NUMBER = r"(?<![0-9])([0-9]{1,9})(?![0-9])"
 _SCORE = r"[0-9]+\.[0-9]+|f1|top[0-9]"
@@ -33,93 +31,84 @@ def number_in(path: Path) -> int | None:
     return int(found[-1]) if found else None
 
 
-def has_stock_files(path: Path) -> bool:
-    return any(path.glob("random_states_*.pkl"))
+class StateFolders(Folders):
+    """The job's own folder is `project_dir` for what is saved below that, and otherwise the working one."""
 
+    routine = "random_states_*.pkl", "scheduler*.bin", "scaler.pt", "dl_state_dict*.bin", "custom_checkpoint_*.pkl"
+    unpickled = SHARDED
 
-def automatic(project: str | None) -> list[Path]:
-    """Oldest first."""
-    found = Path(project or "", "checkpoints").glob(f"{AUTOMATIC}*")
-    return sorted(found, key=lambda path: number_in(path) or 0)
-
-
-@dataclass(frozen=True)
-class Folder:
-    path: Path
-    # Its path from the project's folder or else the working one, which is the same on every node and at every launch.
-    name: str
-    is_in_project: bool
-
-    @classmethod
-    def of(cls, path: str | os.PathLike[str], project: str | None) -> "Folder":
-        whole = Path(os.path.abspath(path))
-        for root, is_project in ((project, True), (os.curdir, False)):
-            if root is not None and whole.is_relative_to(os.path.abspath(root)):
-                return cls(Path(path), os.path.relpath(whole, root), is_project)
-        return cls(Path(path), str(whole), False)
+    def __init__(self, ckpt: Checkpointer, config: Any, write_files: bool | None) -> None:
+        super().__init__(ckpt, [*_WEIGHTS, *_OPTIMIZERS, *SHARDED], write_files=write_files)
+        self._config = config
 
     @property
-    def alias(self) -> str:
-        return as_name(self.name)
+    def automatic(self) -> Path:
+        """The parent of the folders that Accelerate names."""
+        return Path(self._config.project_dir or "", "checkpoints")
 
-    @property
-    def short_alias(self) -> str:
-        return as_name(Path(self.name).name or self.name)
+    def numbered(self, least: int = 0) -> list[Path]:
+        """The automatic folders from that number on, in order."""
+        found = sorted((number_in(path) or 0, path) for path in self.automatic.glob(f"{AUTOMATIC}*"))
+        return [path for number, path in found if number >= least]
 
-    @property
-    def tags(self) -> list[str]:
-        """Retention and `persist_every` know nothing of folders. Of `best_3` and `best_7`, the later has the tag."""
-        if "best" not in self.path.name.lower():
-            return []
-        return [as_name(str(Path(self.name).with_name(re.sub(r"[-_=]?(?<![a-z])[0-9.]+", "", self.path.name))))]
+    def turn_to(self, path: Path) -> list[str]:
+        """Take the root that this path lies below. Returns its aliases: its path from there, and the last part."""
+        whole, project = Path(os.path.abspath(path)), self._config.project_dir
+        self.root = project if project is not None and whole.is_relative_to(os.path.abspath(project)) else None
+        root = os.path.abspath(self.root or "")
+        name = os.path.relpath(whole, root) if whole.is_relative_to(root) else str(whole)
+        return list(dict.fromkeys([as_name(name), as_name(Path(name).name or name)]))
 
+    def places_of(self, checkpoint: Checkpoint) -> dict[Path, Sequence[str]]:
+        """One that was saved below the other root has not moved."""
+        roots = (Path(root or "").resolve() for root in (self._config.project_dir, None))
+        below = [name for name in checkpoint.paths if name.startswith("./")]
+        own = (root for root in roots for name in below if str(root / name) in checkpoint.paths)
+        with replacing(self, "root", next(own, self.root)):
+            return super().places_of(checkpoint)
 
-def mark(path: Path, run: str, checkpoint: Checkpoint) -> None:
-    path.mkdir(parents=True, exist_ok=True)
-    (path / MARKER).write_text(
-        f"{checkpoint.id}\n{run}\n\nThis checkpoint is in that ckptd run. For its files: "
-        f"ckptd export {run} {checkpoint.id} FOLDER --format files\n"
-    )
+    def is_noted(self, path: Path) -> bool:
+        return self.note_file(path).exists()
 
+    def has_files(self, path: str | os.PathLike[str]) -> bool:
+        """Weights tell nothing, as a hook or the script may have written them."""
+        patterns = (*_OPTIMIZERS, *SHARDED) if self.is_noted(path := Path(path)) else ["random_states_*.pkl"]
+        return any(any(path.glob(pattern)) for pattern in patterns)
 
-def _marked(parents: Iterable[Path], run: str) -> Iterator[tuple[Path, str]]:
-    """The run's folders, with the ids of their checkpoints."""
-    for marker in {marker for parent in parents for marker in parent.absolute().glob(f"*/{MARKER}")}:
-        with contextlib.suppress(OSError, ValueError):
-            id, marked_run, *_ = marker.read_text().splitlines()
-            if marked_run == run and not marker.parent.name.startswith("."):
-                yield marker.parent, id
+    def has_new(self, path: Path, names: Sequence[str]) -> bool:
+        """Whether any of these files was written there after the last save to it."""
+        since = self.note_file(path).stat().st_mtime_ns if self.is_noted(path) else -1
+        return any((path / name).exists() and (path / name).stat().st_mtime_ns > since for name in names)
 
-
-def put_back(name: str, root: str, run: str, latest: Checkpoint) -> Path | None:
-    """Make the latest checkpoint's folder. Outside `root`, that needs the folder above it to be there."""
-    path = Path(root, name)
-    if os.pardir in Path(name).parts or (os.path.isabs(name) and not path.parent.is_dir()):
-        return None
-    with contextlib.suppress(OSError):
-        if not path.exists():
-            mark(path, run, latest)
-    return path
-
-
-def clear_lost(parents: Iterable[Path], project: str | None, run: str, checkpoints: list[Checkpoint]) -> None:
-    """Take away the folders of saves that were lost with their node, or abandoned. The latest checkpoint is last."""
-    live = {alias for one in checkpoints if not one.abandoned and one.status != "incomplete" for alias in one.aliases}
-    abandoned = {one.id for one in checkpoints if one.abandoned}
-    for path, id in _marked(parents, run):
-        is_lost = not checkpoints or id > checkpoints[-1].id or id in abandoned
-        if is_lost and Folder.of(path, project).alias not in live and not has_stock_files(path):
+    def set_aside(self, paths: Sequence[Path]) -> None:
+        """Out of the automatic folders' parent, where Accelerate takes every entry for a checkpoint."""
+        for path in paths:
+            name = path.name if path.name.startswith(".") else f".lost-{path.name}-{secrets.token_hex(2)}"
             # Another node may be doing the same.
-            with contextlib.suppress(OSError):
-                if os.listdir(path) == [MARKER]:
-                    shutil.rmtree(path)
-                else:
-                    aside = path.rename(path.with_name(f".lost-{path.name}-{as_name(id)}"))
-                    log.warning("run %r can't go on from %s, so that has become %s", run, path, aside.name)
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(self.automatic.with_name(name))
 
+    def start(self) -> Checkpoint | None:
+        """Make the disk agree with the run, and lay out what a script may read before it loads. Returns the latest."""
+        project, about = self._config.project_dir, self.connector.peek("latest", ABOUT)
+        self.root = project if about and about["is_in_project"] else None
+        latest = self.put_back([Path(), *([project, self.automatic] if project else [])])
+        self.set_aside(list(self.automatic.glob(f".lost-{AUTOMATIC}*")))
+        if about:
+            self.lay_out_newest()
+        return latest
 
-def remove_oldest(project: str | None, limit: int) -> None:
-    """Of those that stand for the run's checkpoints. Accelerate's own files may be all that is durable yet."""
-    for path in automatic(project)[: -max(limit, 1)]:
-        if (path / MARKER).exists() and not has_stock_files(path):
-            shutil.rmtree(path, ignore_errors=True)
+    def earlier_place(self, checkpoint: Checkpoint) -> Path | None:
+        if not (about := self.connector.peek(checkpoint.id, ABOUT)):
+            return None
+        path = Path(self._config.project_dir or "" if about["is_in_project"] else "", name := about["folder"])
+        return None if os.pardir in Path(name).parts or (os.path.isabs(name) and not path.parent.is_dir()) else path
+
+    def lay_out(self, ref: Any, path: str | os.PathLike[str] | None = None) -> LaidOut:
+        """Format 2's adapter kept only what hooks wrote, under a key of its own."""
+        laid_out = super().lay_out(ref, path)
+        if not laid_out.checkpoint.paths and (names := (self.connector.peek(ref, ABOUT) or {}).get("hook_files")):
+            files = {name: Replicated[Any](None) for name in names}
+            laid_out.check(self.connector.read({"hook_files": files}, ref, quiet=True))
+            self.add_files(laid_out.folder, {name: one.value.numpy().data for name, one in files.items()})
+        return laid_out

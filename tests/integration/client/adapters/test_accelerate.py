@@ -1,9 +1,12 @@
 """The Accelerate adapter, with a real Accelerator. Its own folders say what is right."""
 
 import contextlib
+import inspect
+import itertools
 import json
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import accelerate
@@ -11,16 +14,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ckptd
 import ckptd.accelerate as adapter
-from ckptd._adapters.accelerate import callers
 from support import on_cpu
-from support.processes import FRAMEWORKS, PATIENCE, cli, die, error_of, eventually, flip
+from support.processes import FRAMEWORKS, cli, die, error_of, eventually, flip
+from system.test_releases import released  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 PRELOAD = FRAMEWORKS
+NOTE = "saved-by-ckptd.txt"
 
 
 @pytest.fixture(autouse=True)
@@ -54,14 +59,15 @@ def plugins(layout):
 class Script:
     """Dropout, a schedule, a place in the data and a registered object all have to come back."""
 
-    def __init__(self, layout, folder, ckpt=None, seed=0, width=33, **project):
+    def __init__(
+        self, layout, folder, ckpt=None, seed=0, width=33, kind=accelerate.Accelerator, stateful=True, **project
+    ):
         on_cpu.forget_accelerate()
-        # However busy the machine is, a rank that calls is waited for.
-        callers._PATIENCE = PATIENCE
+        write_files = project.pop("write_files", None)
         accelerate.PartialState(cpu=True, **{"backend": "gloo"} if dist.is_initialized() else {})
-        self.accelerator = accelerator = accelerate.Accelerator(
+        self.accelerator = accelerator = kind(
             project_config=ProjectConfiguration(str(folder), **project),
-            dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True),
+            dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=stateful),
             **plugins(layout),
         )
         torch.manual_seed(seed)
@@ -76,7 +82,7 @@ class Script:
         accelerator.register_for_checkpointing(progress := Progress())
         self.progress = progress
         torch.manual_seed(100 * seed + accelerator.process_index)
-        self.latest = ckpt and adapter.attach(accelerator, ckpt)
+        self.latest = ckpt and adapter.attach(accelerator, ckpt, write_files=write_files)
 
     def train(self, until, after_step=lambda step: None):
         for batch in self.loader:
@@ -139,15 +145,14 @@ def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, l
     assert first.wait() != 0
     assert first.process.returncode == -9 or "SIGKILL" in first.output, first.output[-6000:]
     expected = json.loads((tmp_path / "report-0").read_text())
-    assert [str(path.relative_to(tmp_path)) for path in (tmp_path / "old").glob("*/**/*")] == [
-        "old/checkpoints/checkpoint_1",
-        "old/checkpoints/checkpoint_1/saved-by-ckptd.txt",
-    ]
+    stock = tmp_path / "stock/checkpoints/checkpoint_1"
+    assert os.listdir(tmp_path / "old/checkpoints") == ["checkpoint_1"]
+    small = {name for name in os.listdir(stock) if name.startswith(("random", "scheduler", "dl_state", "custom"))}
+    assert set(os.listdir(tmp_path / "old/checkpoints/checkpoint_1")) == {*small, NOTE}
     sidecar.restart(wipe=True)
     where = tmp_path / "export", "--format", "files", "--store", sidecar.store
     done = cli("export", "run", "checkpoint_1", *where, preload=PRELOAD)
     assert done.returncode == 0, done.stderr
-    stock = tmp_path / "stock/checkpoints/checkpoint_1"
     assert {path.name for path in (tmp_path / "export").iterdir()} == {path.name for path in stock.iterdir()}
 
     job = launch(every_way_on, sidecar.address, tmp_path, layout, ranks=ranks)
@@ -182,19 +187,23 @@ def test_one_copy_is_stored_and_it_resumes_on_another_number_of_ranks(
 
 
 def with_hooks(script, style):
-    """As diffusers' scripts do: a hook saves the model its own way, and takes it off the list."""
     accelerator = script.accelerator
 
     def save(models, weights, folder):
         if style == "filters":
             del weights[0]["2.bias"]
-        elif accelerator.is_main_process:
+        elif style == "casts":
+            weights[0] = {name: tensor.half() for name, tensor in weights[0].items()}
+        elif style == "replaces" and accelerator.is_main_process:
+            save_file({name: 2 * tensor for name, tensor in weights.pop().items()}, f"{folder}/model.safetensors")
+        elif style == "writes" and accelerator.is_main_process:
+            # As diffusers' scripts do.
             os.makedirs(f"{folder}/net", exist_ok=True)
             torch.save(weights.pop(), f"{folder}/net/weights.pt")
             Path(folder, "empty").touch()
 
     def load(models, folder):
-        if style != "filters":
+        if style == "writes":
             assert Path(folder, "empty").read_bytes() == b""
             models.pop().load_state_dict(torch.load(f"{folder}/net/weights.pt"))
 
@@ -203,58 +212,123 @@ def with_hooks(script, style):
     return script
 
 
-def hooked(address, folder, run, style):
-    results = []
-    for place, ckpt in ((f"{folder}/files", None), (f"{folder}/run", ckptd.Checkpointer(run, address=address))):
-        script = with_hooks(Script("ddp", place, ckpt), style)
-        script.train(3, script.saving)
-        script.accelerator.wait_for_everyone()
-        if ckpt and dist.get_rank() == 0:
-            shutil.rmtree(place)
-        script.accelerator.wait_for_everyone()
-        script = with_hooks(Script("ddp", place, ckpt, seed=1), style)
-        script.accelerator.load_state(f"{place}/step_2", **{"strict": False} if style == "filters" else {})
-        results.append(script.train(4))
-    return results
+class Uploading(accelerate.Accelerator):
+    """It saves to a subfolder, reads the weights there, and adds a file that is too large to be added late."""
+
+    def save_state(self, folder):
+        super().save_state(inner := f"{folder}/state")
+        if self.is_main_process:
+            bias = load_file(f"{inner}/model.safetensors")["2.bias"]
+            Path(inner, "upload").write_bytes(bias.numpy().tobytes() * 300_000)
+
+    def load_state(self, folder):
+        super().load_state(inner := f"{folder}/state")
+        self.uploaded = zlib.crc32(Path(inner, "upload").read_bytes())
 
 
-@pytest.mark.parametrize("style", ["writes", "filters"])
-def test_hooks_have_their_say_and_their_files_come_back(shared_sidecar, embedded, launch, run, tmp_path, style):
-    for with_files, with_ckptd in launch(hooked, shared_sidecar.address, tmp_path, run, style, ranks=2).results():
-        assert with_ckptd == with_files
-    done = cli("export", run, 2, tmp_path / "out", "--format", "files", "--store", embedded(shared_sidecar.store))
+STYLES = "plain", "writes", "replaces", "filters", "casts", "subclass"
+
+
+def tellings(address, folder, layout, seed):
+    """Each style of script, with Accelerate's files and with ckptd."""
+    for style, way in itertools.product(STYLES, ("files", "run")):
+        ckpt = ckptd.Checkpointer(style, address=address) if way == "run" else None
+        kind = Uploading if style == "subclass" else accelerate.Accelerator
+        script = Script(layout, place := Path(folder, way, style), ckpt, seed, kind=kind)
+        yield style, way, place / "last" / ("state" if style == "subclass" else ""), with_hooks(script, style), ckpt
+
+
+def story_begins(address, folder, layout):
+    for style, _, last, script, ckpt in tellings(address, folder, layout, 0):
+        accelerator = script.accelerator
+        for step in (1, 2):
+            script.train(step)
+            last.mkdir(parents=True, exist_ok=True)
+            if accelerator.is_main_process:
+                (last / "before").write_text(f"epoch {step}")
+            accelerator.save_state(Path(accelerator.project_dir, "last"))
+            if accelerator.is_main_process:
+                (last / "after").write_text(f"loss {step}")
+        script.train(3)
+        accelerator.save_state(Path(accelerator.project_dir, "best"))
+        if ckpt:
+            ckpt.flush()
+            assert (last / "optimizer.bin").exists() == (style == "subclass")
+            assert (last / "model.safetensors").exists() == (style in ("subclass", "replaces"))
+    accelerator.wait_for_everyone()
+    die()
+
+
+def story_goes_on(address, folder, layout):
+    told = {"files": {}, "run": {}}
+    for style, way, last, script, _ in tellings(address, folder, layout, 1):
+        accelerator, read = script.accelerator, [(last / name).read_text() for name in ("before", "after")]
+        names = sorted(set(os.listdir(last)) - {NOTE, "model.safetensors", "optimizer.bin"})
+        accelerator.load_state(Path(accelerator.project_dir, "last"), **{"strict": False} if style == "filters" else {})
+        told[way][style] = read, names, getattr(accelerator, "uploaded", None), script.train(4)
+    return told
+
+
+@pytest.mark.parametrize("layout", ["alone", "ddp"])
+def test_what_hooks_scripts_and_subclasses_write_comes_back(serve, embedded, launch, tmp_path, layout):
+    sidecar, ranks = serve(store=embedded()), None if layout == "alone" else 2
+    first = launch(story_begins, sidecar.address, tmp_path, layout, ranks=ranks)
+    assert first.wait() == -9 or "SIGKILL" in first.output, first.output[-6000:]
+    assert first.output.count("real files are written too") == 1
+    sidecar.restart(wipe=True)
+    shutil.rmtree(tmp_path / "run")
+    for told in launch(story_goes_on, sidecar.address, tmp_path, layout, ranks=ranks).results():
+        assert told["run"] == told["files"]
+        assert told["run"]["plain"][0] == ["epoch 2", "loss 2"]
+    done = cli("export", "writes", "last", tmp_path / "out", "--format", "files", "--store", sidecar.store)
     assert done.returncode == 0, done.stderr
     ours, theirs = (
-        {p.relative_to(top) for p in top.rglob("*")} for top in (tmp_path / "out", tmp_path / "files/step_2")
+        {p.relative_to(top) for p in top.rglob("*")} for top in (tmp_path / "out", tmp_path / "files/writes/last")
     )
     assert ours == theirs
 
 
-def main_process_only(address, folder, run):
-    results = []
+def some_ranks_call(address, folder, run):
+    results, is_main = [], dist.get_rank() == 0
     for place, ckpt in ((f"{folder}/files", None), (f"{folder}/run", ckptd.Checkpointer(run, address=address))):
         script = with_hooks(Script("ddp", place, ckpt), "writes")
-        # All ranks make the first save, and then only rank 0 does.
-        script.train(2, script.saving)
-        callers._PATIENCE = 0.1
-        script.train(7, script.saving if dist.get_rank() == 0 else lambda step: None)
+        save = script.accelerator.save_state
+        # Rank 1 trains on, or waits at a barrier.
+        script.train(4, script.saving if is_main else lambda step: None)
         script.accelerator.wait_for_everyone()
-        torch.manual_seed(dist.get_rank())
-        script.accelerator.load_state(f"{place}/step_6")
-        results.append(script.train(8, script.saving))
+        # It is already in the next call.
+        if is_main:
+            save(f"{place}/best_5")
+        save(f"{place}/step_6")
+        # It comes only once rank 0 is in the call. The ranks' folders differ in the call after.
+        script.train(5)
+        if is_main:
+            Path(place, "calling").touch()
+        eventually(Path(place, "calling").exists)
+        save(f"{place}/step_7")
+        save(f"{place}/rank_{'ab'[dist.get_rank()]}")
+        script.accelerator.wait_for_everyone()
+        for name in ("step_4", "step_7"):
+            torch.manual_seed(dist.get_rank())
+            script.accelerator.load_state(f"{place}/{name}")
+            results.append((script.progress.step, torch.rand(1).item(), script.weights()))
+    # It has ended.
+    if is_main:
+        save(f"{place}/final")
+    script.accelerator.end_training()
+    ckpt.close()
+    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store"), rank=int(not is_main), world_size=2)
     return results
 
 
-def test_the_main_process_may_save_alone(shared_sidecar, launch, connect, run, tmp_path):
-    job = launch(main_process_only, shared_sidecar.address, tmp_path, run, ranks=2)
-    for with_files, with_ckptd in job.results():
-        assert with_ckptd == with_files
-    assert job.output.count("rank 0 copies everything by itself") == 1
+def test_each_call_finds_out_which_ranks_make_it(shared_sidecar, launch, connect, run, tmp_path):
+    job = launch(some_ranks_call, shared_sidecar.address, tmp_path, run, ranks=2)
+    for results in job.results():
+        assert results[2:] == results[:2]
     assert "number of ranks has changed" not in job.output
-    assert [(c.step, c.world_size, c.abandoned) for c in connect().checkpoints()] == [
-        (2, 2, False),
-        *((step, 1, False) for step in (4, 6, 8)),
-    ]
+    assert "neither come to a save" not in job.output
+    sizes = {"step_2": 1, "step_4": 1, "best_5": 1, "step_6": 2, "step_7": 2, "rank_a": 1, "final": 1}
+    assert {c.aliases[0]: c.world_size for c in connect().checkpoints() if not c.abandoned} == sizes
 
 
 @pytest.mark.parametrize("durable", [[], ["step_2"]])
@@ -286,7 +360,7 @@ def test_a_script_that_resumes_from_the_last_folder_that_it_sees(connect, tmp_pa
     shutil.rmtree(out)
     out.mkdir()
     script = Script("alone", tmp_path / project, connect(), seed=1)
-    assert (script.latest.step, os.listdir(out)) == (4, ["step_4"])
+    assert (script.latest.step, max(out.iterdir(), key=os.path.getctime).name) == (4, "step_4")
     assert script.resume(out / "step_4", until=5) == expected
 
 
@@ -306,12 +380,40 @@ def test_under_skip_unhealthy_the_last_folder_is_that_of_the_last_healthy_checkp
     assert script.resume() == expected
 
 
+def test_folders_come_back_where_they_were_and_leave_other_files_alone(connect, tmp_path, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    script = Script("alone", tmp_path / "project", ckpt := connect())
+    for path in (work / "best", tmp_path / "project/last"):
+        script.accelerator.save_state(path)
+    ckpt.close()
+    for path in (work / "best", tmp_path / "project"):
+        shutil.rmtree(path)
+    Script("alone", tmp_path / "project", connect())
+    assert (os.listdir(work), os.listdir(tmp_path / "project")) == (["best"], ["last"])
+    (stock := Script("alone", tmp_path / "moved", seed=1)).accelerator.save_state(last := tmp_path / "moved/last")
+    expected = stock.weights()
+    (script := Script("alone", tmp_path / "moved", connect())).accelerator.load_state(last)
+    assert script.weights() == expected
+
+
+def test_a_checkpoint_cannot_bring_files_that_a_framework_would_unpickle(connect, tmp_path):
+    with connect() as ckpt:
+        (file := tmp_path / "out/pytorch_model/mp_rank_00_model_states.pt").parent.mkdir(parents=True)
+        file.touch()
+        folders = ckptd.adapter.Folders(ckpt, [], root=tmp_path)
+        folders.save(folders.begin(tmp_path / "out"), 1, {"accelerate": {"is_in_project": True}})
+    shutil.rmtree(tmp_path / "out")
+    assert "may run code" in error_of(Script("alone", tmp_path, connect()).accelerator.load_state)
+    assert not file.exists()
+
+
 def test_names_as_people_give_them(connect, tmp_path):
     script = Script("alone", tmp_path, ckpt := connect(keep_last=1))
     for name in ("best_epoch_0", "best_epoch_3", "step_100_loss_0.4321", "epoch=7-step=200-seed42", "20261229120000"):
         script.accelerator.save_state(tmp_path / name)
     ckptd.adapter.Connector(ckpt).finish()
-    assert [(c.step, c.tags) for c in ckpt.checkpoints()] == [(3, ("best_epoch",)), (201, ())]
+    assert [c.step for c in ckpt.checkpoints()] == [3, 100, 200, 201]
 
 
 def test_folders_behave_as_folders(connect, tmp_path):
@@ -328,7 +430,72 @@ def test_folders_behave_as_folders(connect, tmp_path):
     # To look at an earlier one abandons nothing.
     load(tmp_path / "step_2")
     save(tmp_path / "best")
-    assert (line()[-3:], ckpt.get().tags) == ([(4, "step_4"), (6, "last"), (7, "_best")], ("_best",))
+    assert line()[-3:] == [(4, "step_4"), (6, "last"), (7, "_best")]
+    shutil.rmtree(tmp_path / "step_2")
+    assert line() == [(4, "step_4"), (6, "last"), (7, "_best")]
+
+
+def test_no_weights_stay_in_a_folder_to_pass_for_newer_ones(connect, tmp_path):
+    def bias():
+        ckpt.flush()
+        return file.exists() and torch.equal(load_file(file)["2.bias"], script.model[2].bias)
+
+    Script("alone", tmp_path).accelerator.save_state(last := tmp_path / "last")
+    script, file = Script("alone", tmp_path, ckpt := connect(), seed=1), last / "model.safetensors"
+    script.accelerator.save_state(last)
+    assert bias()
+    script.accelerator.save_state(last)
+    assert not file.exists() and not (last / "optimizer.bin").exists()
+    # The script wants them there.
+    script.accelerator.save_model(script.model, tmp_path / "served")
+    script.train(1)
+    script.accelerator.save_state((file := tmp_path / "served/model.safetensors").parent)
+    assert bias()
+
+
+def test_written_files_load_without_ckptd_and_run_no_code_with_it(connect, shared_sidecar, tmp_path):
+    script = Script("alone", tmp_path, connect(), write_files=True)
+    expected = script.train(3, script.saving)
+    assert Script("alone", tmp_path, seed=1).resume(tmp_path / "step_2", until=3) == expected
+    other = Script("alone", tmp_path, shared_sidecar.client(tmp_path.name), seed=1)
+    assert other.resume(tmp_path / "step_2", until=3) == expected
+    torch.save({"step": Progress()}, tmp_path / "step_2/custom_checkpoint_0.pkl")
+    assert "set allow_pickle" in error_of(lambda: other.accelerator.load_state(tmp_path / "step_2"))
+
+
+def test_a_registered_objects_file_is_never_unpickled_and_its_tensors_skip_the_disk(connect, tmp_path):
+    def start(seed):
+        script = Script("alone", tmp_path, connect(), seed)
+        script.accelerator.register_for_checkpointing(average := nn.Linear(4, 4))
+        return script, average
+
+    script, average = start(0)
+    script.train(2, script.saving)
+    assert [path.name for path in tmp_path.glob("*/custom*")] == ["custom_checkpoint_0.pkl"]
+    torch.save({"step": Progress()}, tmp_path / "step_2/custom_checkpoint_0.pkl")
+    script, loaded = start(1)
+    script.accelerator.load_state(tmp_path / "step_2")
+    assert script.progress.step == 2 and torch.equal(loaded.weight, average.weight)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_loader_may_be_stateful_in_only_one_launch(connect, tmp_path, stateful):
+    results = []
+    for place, ckpt in ((tmp_path / "files", None), (tmp_path / "run", connect())):
+        (script := Script("alone", place, ckpt, stateful=not stateful)).train(2, script.saving)
+        results.append(Script("alone", place, ckpt, seed=1, stateful=stateful).resume(place / "step_2", until=3))
+    assert results[0] == results[1]
+
+
+def test_automatic_names_go_on_from_the_folder_that_was_loaded(connect, tmp_path):
+    options, folders = {"automatic_checkpoint_naming": True, "total_limit": 3}, tmp_path / "checkpoints"
+    script = Script("alone", tmp_path, ckpt := connect(), **options)
+    script.train(8, script.saving)
+    ckptd.adapter.Connector(ckpt).finish()
+    Script("alone", tmp_path, ckpt, **options).resume(folders / "checkpoint_1", until=6)
+    ckptd.adapter.Connector(ckpt).finish()
+    line = [c.aliases[0] for c in ckpt.checkpoints() if not c.abandoned]
+    assert line == sorted(os.listdir(folders)) == ["checkpoint_1", "checkpoint_2"]
 
 
 def test_training_on_from_an_earlier_folder_goes_back(connect, tmp_path):
@@ -372,3 +539,54 @@ def test_mistakes_are_named(connect, tmp_path):
     assert "has 1 registered objects" in error_of(again.load_state)
     with pytest.raises(TypeError, match="save_pretrained"):
         adapter.attach(Script("alone", tmp_path).accelerator, connect(), tokenizer="gpt2")
+
+
+def small_job(folder, ckpt, seed):
+    accelerator = accelerate.Accelerator(cpu=True, project_dir=folder)
+    torch.manual_seed(seed)
+    model, optimizer = accelerator.prepare(net := nn.Linear(4, 4), torch.optim.AdamW(net.parameters()))
+    accelerator.register_for_checkpointing(progress := Progress())
+    accelerator.register_save_state_pre_hook(lambda _, __, out: Path(out, "hook").write_text(str(progress.step)))
+    if ckpt:
+        adapter.attach(accelerator, ckpt)
+
+    def train():
+        accelerator.backward(model(torch.rand(4)).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+        progress.step += 1
+        return progress.step, model.weight.tolist()
+
+    return accelerator, train
+
+
+def saved_by_the_release(store, folder):
+    assert "write_files" not in inspect.signature(adapter.attach).parameters
+    with ckptd.Checkpointer("run", store=store) as ckpt:
+        accelerator, train = small_job(folder, ckpt, 0)
+        for name in ("out/step_1", "out/last", "out/step_3"):
+            train()
+            accelerator.save_state(f"{folder}/{name}")
+        return train()
+
+
+def test_a_run_of_the_last_release_resumes_and_exports(released, embedded, launch, tmp_path):  # noqa: F811
+    job = launch(saved_by_the_release, store := embedded(), tmp_path / "old", env=released, fresh=True)
+    (expected,), out = job.results(), tmp_path / "new/out"
+    with ckptd.Checkpointer("run", store=store) as ckpt:
+        accelerator, train = small_job(out.parent, ckpt, 1)
+        assert sorted(os.listdir(out)) == ["last", "step_1", "step_3"]
+        assert (out / "step_3/hook").read_text() == "3"
+        accelerator.load_state(out / "step_1")
+        assert train()[0] == 2
+        accelerator.load_state()
+        assert list(train()) == expected
+        shutil.rmtree(out / "step_1")
+        accelerator.save_state(out / "last")
+        ckptd.adapter.Connector(ckpt).finish()
+        assert [c.step for c in ckpt.checkpoints()] == [3, 4]
+    done = cli("export", "run", 3, tmp_path / "files", "--format", "files", "--store", store)
+    assert done.returncode == 0, done.stderr
+    accelerator, train = small_job(tmp_path, None, 1)
+    accelerator.load_state(tmp_path / "files")
+    assert (list(train()), (tmp_path / "files/hook").read_text()) == (expected, "3")
