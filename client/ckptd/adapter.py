@@ -13,6 +13,7 @@ from ._state.dcp_keys import from_dcp
 from ._state.ddp import kept_equal
 from ._state.optimizer import innermost
 from ._state.ownership import is_loader
+from ._state.pretrained.recording import record_model, record_tokenizer
 from ._state.sharded import Agreed, IfSaved, Stepped, Verbatim, flat_pieces
 from ._state.subclasses import has_subclass, plain_weight
 
@@ -46,5 +47,7 @@ __all__ = [
     "needing",
     "numbers_in",
     "plain_weight",
+    "record_model",
+    "record_tokenizer",
     "replacing",
 ]

@@ -54,6 +54,8 @@ def export(
         else:
             top = source.builder.find(key) if key is not None else _default_key(source)
             ModelFolder(source, shard_size, wanted).write(top, out)
+        if removed := [path.name for path in outputs.removed]:
+            source.notes.append(f"{text.listing(removed)} belonged to what was there before, and had to go.")
     nbytes = sum(path.stat().st_size for path in outputs.paths)
     if checkpoint.health == "suspect":
         why = "; ".join(checkpoint.findings)
@@ -70,6 +72,8 @@ def _default_key(source: Source) -> Cursor:
         return models[0]
     if source.root.child("deepspeed").own:
         raise ValueError("DeepSpeed saved this checkpoint in partitions. Use --format files, then its zero_to_fp32.py.")
+    if source.root.child("accelerate").exists and not models:
+        raise ValueError("a hook of Accelerate's wrote this model, into files of its own. Use --format files.")
     if source.root.child("megatron").own:
         raise ValueError(
             "Megatron saved this checkpoint with its layers stacked. Use --format files, then its converters."
@@ -87,8 +91,12 @@ def _cast(tree: Any, dtype: torch.dtype, name: str, done: dict[int, Any]) -> Any
         if id(tree) not in done:
             done[id(tree)] = tree, casting.cast(tree.detach(), dtype, name)
         return done[id(tree)][1]
-    for key in list(tree) if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ():
-        tree[key] = _cast(tree[key], dtype, f"{name}/{key}".lstrip("/"), done)
+    keys = list(tree) if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ()
+    tensors = {key: tree[key] for key in keys if isinstance(key, str) and isinstance(tree[key], torch.Tensor)}
+    kept = casting.quantization_state({key: tensor.dtype for key, tensor in tensors.items()})
+    for key in keys:
+        if key not in kept:
+            tree[key] = _cast(tree[key], dtype, f"{name}/{key}".lstrip("/"), done)
     return tree
 
 

@@ -15,6 +15,7 @@ class Outputs:
     def __init__(self, overwrite: bool) -> None:
         self._overwrite = overwrite
         self._replaced: list[Path] = []
+        self._folders: list[Path] = []
         self.paths: dict[Path, Path] = {}
 
     def replace(self, path: Path) -> None:
@@ -33,6 +34,15 @@ class Outputs:
         self.replace(path)
         return self._partial(path)
 
+    def add_folder(self, path: Path) -> None:
+        """One that stays empty."""
+        self._folders.append(path)
+
+    @property
+    def removed(self) -> list[Path]:
+        """The files that are there now, and that nothing takes the place of."""
+        return sorted(path for path in set(self._replaced).difference(self.paths) if path.exists())
+
     def copy(self, content: IO[bytes], path: Path) -> None:
         """A file that is there already with these very bytes is no conflict."""
         with open(partial := self._partial(path), "wb") as file:
@@ -44,12 +54,16 @@ class Outputs:
     def writing(self) -> Iterator[None]:
         try:
             yield
-            for path, partial in self.paths.items():
+            for partial in self.paths.values():
                 with open(partial, "rb") as file:
                     os.fsync(file.fileno())
-                partial.replace(path)
-            for path in set(self._replaced).difference(self.paths):
+            # These go first, so that an export that is cut short leaves no mix of two models.
+            for path in set(self._replaced).difference(self.paths if len(self.paths) == 1 else ()):
                 path.unlink(missing_ok=True)
+            for path, partial in self.paths.items():
+                partial.replace(path)
+            for path in self._folders:
+                path.mkdir(parents=True, exist_ok=True)
         finally:
             for partial in self.paths.values():
                 partial.unlink(missing_ok=True)

@@ -5,8 +5,7 @@ They are written here and not by the library, which needs all of a file's tensor
 
 import json
 import math
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +20,6 @@ from .._state.values import dtype_name
 from .source import Source
 
 SUFFIX = ".safetensors"
-INDEX = "model.safetensors.index.json"
-_MODEL_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _BUFFER_BYTES = 64 << 20
 _DTYPES = {
     "float64": "F64",
@@ -41,21 +38,36 @@ _DTYPES = {
 }
 
 
-class _Entry(NamedTuple):
-    stored: Stored
+class Entry(NamedTuple):
+    """A tensor that is to be written."""
+
+    # A saved tensor is streamed. Any other is made whole, when its turn comes.
+    values: Stored | Callable[[], torch.Tensor]
+    shape: tuple[int, ...]
     # As it is written.
     dtype: torch.dtype
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.stored.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def whole(self, source: Source, name: str) -> torch.Tensor:
+        made = source.whole(self.values) if isinstance(self.values, Stored) else self.values().clone()
+        return casting.cast(made, self.dtype, name)
 
 
-def _shards(tensors: Mapping[str, _Entry], limit: float) -> list[dict[str, _Entry]]:
-    shards: list[dict[str, _Entry]] = [{}]
+class Contents(NamedTuple):
+    tensors: dict[str, Entry]
+    metadata: dict[str, str]
+    # The names that are left out, each with the name under which its tensor is written.
+    ties: dict[str, str]
+
+
+def _shards(tensors: Mapping[str, Entry], limit: int | None) -> list[dict[str, Entry]]:
+    shards: list[dict[str, Entry]] = [{}]
     size = 0
     for name, entry in tensors.items():
-        if size and size + entry.nbytes > limit:
+        if size and limit is not None and size + entry.nbytes > limit:
             shards.append({})
             size = 0
         shards[-1][name] = entry
@@ -64,27 +76,38 @@ def _shards(tensors: Mapping[str, _Entry], limit: float) -> list[dict[str, _Entr
     return [dict(sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize)) for shard in shards]
 
 
-def _header(shard: Mapping[str, _Entry], ties: Mapping[str, str]) -> bytes:
+def _header(shard: Mapping[str, Entry], contents: Contents) -> bytes:
     # The library's save_model notes tied names in the same way.
-    header: dict[str, object] = {
-        "__metadata__": {alias: name for alias, name in ties.items() if name in shard} | {"format": "pt"}
-    }
+    metadata = {alias: name for alias, name in contents.ties.items() if name in shard} | contents.metadata
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     offset = 0
     for name, entry in shard.items():
         if (dtype := dtype_name(entry.dtype)) not in _DTYPES:
             raise UnsupportedValue(f"{name} is {dtype}, which safetensors lacks. Use --format torch.")
         span = [offset, offset := offset + entry.nbytes]
-        header[name] = {"dtype": _DTYPES[dtype], "shape": entry.stored.shape, "data_offsets": span}
+        header[name] = {"dtype": _DTYPES[dtype], "shape": entry.shape, "data_offsets": span}
     data = json.dumps(header, separators=(",", ":")).encode()
     data += b" " * (-len(data) % 8)
     return len(data).to_bytes(8, "little") + data
 
 
-def _batches(shard: Mapping[str, _Entry], buffer: torch.Tensor) -> Iterator[list[tuple[str, Read]]]:
-    """The reads that fill the buffer, time after time, however large a tensor is."""
+def _parts(source: Source, shard: Mapping[str, Entry], buffer: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """The values in order. Saved ones come through the buffer, time after time, however large a tensor is."""
     batch: list[tuple[str, Read]] = []
     used = 0
-    for name, (stored, _) in shard.items():
+
+    def read() -> Iterator[tuple[str, torch.Tensor]]:
+        nonlocal used
+        source.reader.read([one for _, one in batch])
+        yield from ((name, one.tensor) for name, one in batch)
+        batch.clear()
+        used = 0
+
+    for name, (stored, _, _) in shard.items():
+        if not isinstance(stored, Stored):
+            yield from read() if batch else ()
+            yield name, stored()
+            continue
         whole, width, done = Box.whole(stored.shape), stored.dtype.itemsize, 0
         while done < whole.volume:
             used += -used % width
@@ -95,42 +118,34 @@ def _batches(shard: Mapping[str, _Entry], buffer: torch.Tensor) -> Iterator[list
                 used += box.volume * width
             done = span.stop
             if used == len(buffer):
-                yield batch
-                batch, used = [], 0
-    yield batch
+                yield from read()
+    yield from read()
 
 
-def write(source: Source, tensors: Mapping[str, Stored], out: Path, shard_size: int, dtype: torch.dtype | None) -> None:
-    """`out` is one file or a folder. Floating tensors are cast to `dtype`, if there is one."""
-    create = source.outputs.add
-    first_names: dict[Stored, str] = {}
-    ties = {name: first for name, stored in tensors.items() if (first := first_names.setdefault(stored, name)) != name}
-    unique = {name: _Entry(stored, casting.target(stored.dtype, dtype)) for stored, name in first_names.items()}
-    single = out.suffix == SUFFIX
-    shards = _shards(unique, float("inf") if single else shard_size)
-    names = [f"model-{number:05d}-of-{len(shards):05d}{SUFFIX}" for number in range(1, len(shards) + 1)]
-    paths = [out] if single else [out / name for name in (names if len(shards) > 1 else ["model" + SUFFIX])]
-    headers = [_header(shard, ties) for shard in shards]
-    files = [create(path) for path in paths]
+def write(source: Source, contents: Contents, out: Path, shard_size: int | None = None) -> None:
+    """If they take several files, those and their index are named after `out`."""
+    shards = _shards(contents.tensors, shard_size)
+    numbered = [out.with_stem(f"{out.stem}-{n:05d}-of-{len(shards):05d}") for n in range(1, len(shards) + 1)]
+    paths = numbered if len(shards) > 1 else [out]
+    headers = [_header(shard, contents) for shard in shards]
+    files = [source.outputs.add(path) for path in paths]
 
-    total, done = sum(entry.nbytes for entry in unique.values()), 0
+    total, done = sum(entry.nbytes for entry in contents.tensors.values()), 0
     buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8)
     for shard, header, file in zip(shards, headers, files, strict=True):
         with open(file, "wb") as stream:
             stream.write(header)
-            for batch in _batches(shard, buffer):
-                source.reader.read([read for _, read in batch])
-                for name, read in batch:
-                    values = casting.cast(read.tensor, dtype, name)
-                    done += stream.write(values.reshape(-1).view(torch.uint8).numpy().data)
+            for name, part in _parts(source, shard, buffer):
+                values = casting.cast(part, shard[name].dtype, name).contiguous()
+                # A tensor of one element counts as contiguous with any stride.
+                done += stream.write(values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data)
                 source.on_progress(done, total)
     if len(shards) > 1:
         places = {name: path.name for shard, path in zip(shards, paths, strict=True) for name in shard}
-        create(out / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))
-
-
-def model_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("model*") if _MODEL_FILE.fullmatch(path.name))
+        # diffusers looks here for what torchao has noted.
+        metadata = {key: value for key, value in contents.metadata.items() if key != "format"} | {"total_size": total}
+        index = json.dumps({"metadata": metadata, "weight_map": places}, indent=2)
+        source.outputs.add(out.with_name(out.name + ".index.json")).write_text(index)
 
 
 def is_one(path: Path) -> bool:

@@ -8,10 +8,11 @@ import torch
 
 from .._exceptions import StateMismatch
 from .._loading.reader import Reader
+from .._pieces import Box
 from .._state.build import Builder
 from .._state.merged import MergedTreeBuilder
 from .._state.paths import Prefixes, show
-from .._state.saved import Cursor, Node, Read, StoredTree
+from .._state.saved import Cursor, Node, Read, Stored, StoredTree
 from . import safe_globals
 from .outputs import Outputs
 
@@ -63,6 +64,13 @@ class Source:
     def value(self, cursor: Cursor) -> Any:
         """Whole, and in memory."""
         return self._filled(MergedTreeBuilder(self.saved), cursor)
+
+    def whole(self, stored: Stored) -> torch.Tensor:
+        with self.saved.for_a_moment():
+            self.saved.vouch_for(stored, on_host=True)
+        made = torch.empty(stored.shape, dtype=stored.dtype)
+        self.reader.read([Read(stored, Box.whole(stored.shape), made)])
+        return made
 
     def get(self, key: Hashable) -> Any:
         """A top-level value, or `None`."""

@@ -1,7 +1,7 @@
 """Reads a checkpoint's tensors whole, a few at a time, for a process that can't hold them all."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import cast
 
 import torch
@@ -73,8 +73,10 @@ def _read(saved: StoredTree, batch: Sequence[tuple[str, Cursor]]) -> list[Named]
     return made
 
 
-def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> Named:
-    return name, tensor if subclasses.is_subclass(tensor) else casting.cast(tensor.detach(), dtype, name)
+def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype | None, kept: Container[str]) -> Named:
+    if subclasses.is_subclass(tensor):
+        return name, tensor
+    return name, casting.cast(tensor.detach(), None if name in kept else dtype, name)
 
 
 def _stream(run: RunClient, ref: str, key: str, dtype: torch.dtype | None, rank: int | None) -> Iterator[Named | None]:
@@ -86,12 +88,13 @@ def _stream(run: RunClient, ref: str, key: str, dtype: torch.dtype | None, rank:
             return saved, _tensors_at(saved, key, is_rank_chosen=rank is not None)
 
         saved, leaves = Fallback(run, ref).first_to_work(open)[1]
+        kept = casting.of_quantization(dict(leaves)) if dtype else ()
         yield None
         for batch in _batches(leaves):
             # Each is let go of as it is handed over.
             made = _read(saved, batch)[::-1]
             while made:
-                yield _cast(*made.pop(), dtype)
+                yield _cast(*made.pop(), dtype, kept)
 
 
 def check_selection(key: object, dtype: object) -> None:

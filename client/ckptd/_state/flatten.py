@@ -26,6 +26,7 @@ from .memo import Memo
 from .modules import Member, ModuleNames
 from .optimizer import ParameterNames, local_optimizer, named_groups, named_state, parameters_of, quantizes_shards
 from .paths import Path, show
+from .pretrained.recording import record_model
 from .sharded import Agreed, Sharded, Stepped, Verbatim, as_sharded
 from .table import Table, check_has_values
 from .values import Json
@@ -322,8 +323,12 @@ class _Walk:
         given = weakref.ref(module), keys, names.wrappers, names.kept_equal, metadata
         node = self._stretch(path, scope, given, leaves, walk)
         self._module_nodes.append(node)
-        config = names.hugging_face_config(self._memo)
-        return {"t": "module", "v": node} | ({"config": config} if config else {})
+        role: dict[str, Json] = {"t": "module", "v": node}
+        if config := names.hugging_face_config(self._memo):
+            role["config"] = config
+        if self._ranks.rank == 0 and (recording := record_model(module)):
+            role["files"] = self._table.entry(recording.archive, path, None)
+        return role
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: Path, scope: _Scope) -> dict[str, Json]:
         self._flat.optimizers.append(local_optimizer(optimizer))

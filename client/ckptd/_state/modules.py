@@ -30,6 +30,19 @@ def loaded_class(module: str, name: str) -> tuple[type, ...]:
     return (found,) if found else ()
 
 
+def _wrappers() -> list[tuple[tuple[type, ...], str]]:
+    """The classes that wrap a module, each with the name under which it has that."""
+    loaded = ((loaded_class(source, name), inner) for source, name, inner in _LAZY_WRAPPERS)
+    return [((DistributedDataParallel, DataParallel), "module"), *loaded]
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    for kinds, inner in _wrappers():
+        if isinstance(module, kinds):
+            return unwrapped(getattr(module, inner))
+    return module
+
+
 def _classes(module: torch.nn.Module) -> set[type]:
     """Of it and all below it. `modules()` would take several times as long, building names."""
     found: set[type] = set()
@@ -63,9 +76,7 @@ class ModuleNames:
         """`classes` are those of the module and all below it, if they are known."""
         self.module = module
         self.path = path
-        kinds = [((DistributedDataParallel, DataParallel), "module")]
-        wrappers = [*kinds, *((loaded_class(source, name), inner) for source, name, inner in _LAZY_WRAPPERS)]
-        present = classes or _classes(module)
+        wrappers, present = _wrappers(), classes or _classes(module)
         self._inner = {cls: inner for cls in present for some, inner in wrappers if issubclass(cls, some)}
         self._ranks: dict[int, tuple[int, ...]] = {}
         kind = loaded_class(fsdp1.MODULE, "FullyShardedDataParallel")
@@ -149,9 +160,7 @@ class ModuleNames:
 
     def hugging_face_config(self, memo: Memo) -> str | None:
         """The JSON that `from_pretrained` needs beside the weights, if this is a transformers model."""
-        module: Any = self.module
-        while inner := self._inner.get(type(module)):
-            module = module._modules[inner]
+        module: Any = unwrapped(self.module)
         if not issubclass(type(module), loaded_class("transformers.modeling_utils", "PreTrainedModel")):
             return None
         # FSDP2 swaps in a subclass of its own.

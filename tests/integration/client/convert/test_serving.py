@@ -70,7 +70,7 @@ def test_a_plain_loop_exports_all_that_a_server_needs(connect, export, tmp_path)
 
     model, ckpt = language_model(n_layer=1, n_embd=8, n_head=2), connect()
     ckpt.save(1, {"model": model}).wait()
-    assert "has no tokenizer, chat template or generation config" in export(tmp_path / "bare").stdout
+    assert "has no tokenizer or chat template" in export(tmp_path / "bare").stdout
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate("abcdefgh")}, "a"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -111,6 +111,6 @@ def test_what_is_left_out_has_a_note(connect, export, tmp_path):
     model.generation_config.update(do_sample=False, temperature=0.5)
     connect().save(1, {"model": model} | ckptd.huggingface.serving_files(model)).wait()
     notes = " ".join(json.loads(export(tmp_path / "out", "--json").stdout)["notes"])
-    for part in ("lacks the generation config", "names that transformers gives them in memory", "no tokenizer or chat"):
+    for part in ("lacks the generation config", "no tokenizer or chat"):
         assert part in notes
     assert_same(type(model).from_pretrained(tmp_path / "out").state_dict(), model.state_dict())
