@@ -79,7 +79,7 @@ class Tracer:
     def _add(self, step: Json, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         # torch.empty would fill it if deterministic algorithms are on.
         memory = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device="cpu")
-        made = torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, tuple(shape))
+        made = torch.empty(0, dtype=dtype, device="cpu").set_(memory).view(tuple(shape))
         self._by_memory[memory._cdata] = len(self.steps)
         self._stand_ins.append(made)
         self.steps.append(step | {"dtype": values.dtype_name(dtype), "shape": list(shape)})

@@ -22,6 +22,7 @@ from ..values import Json
 from .tracer import Tracer, Untraceable
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.\w+$)")
+_at_work: list["Writers"] = []
 
 
 @functools.lru_cache(maxsize=1)
@@ -33,6 +34,13 @@ def _names_of(functions: tuple[Any, ...], module_count: int) -> list[tuple[Any, 
         if not wanted.isdisjoint(map(id, list(names.values()))):
             found += [(names, name, value) for name, value in list(names.items()) if id(value) in wanted]
     return found
+
+
+def _call(method: Callable[..., Any], real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A module that is first imported during a recording keeps this in place of the real function."""
+    for writers in _at_work[-1:]:
+        return method(writers, real, *args, **kwargs)
+    return real(*args, **kwargs)
 
 
 class Writers:
@@ -86,6 +94,10 @@ class Writers:
         else:
             real(obj, f, *args, **kwargs)
 
+    def _unwrap_model(self, real: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """A twin has no wrappers. To look for one, transformers would import DeepSpeed, which takes seconds."""
+        return model if self.is_caller else real(model, *args, **kwargs)
+
     def _unless_caller(self, real: Any, *args: Any, **kwargs: Any) -> Any:
         return None if self.is_caller else real(*args, **kwargs)
 
@@ -93,19 +105,23 @@ class Writers:
     def in_place(self) -> Iterator[None]:
         """Other threads notice nothing. This one prints nothing, waits for no rank, and keeps its random numbers."""
         ours: dict[Any, Callable[..., Any]] = {
-            safetensors.torch.save_file: self._save_file,
-            safetensors.torch.save: self._save,
-            torch.save: self._torch_save,
+            safetensors.torch.save_file: Writers._save_file,
+            safetensors.torch.save: Writers._save,
+            torch.save: Writers._torch_save,
         }
-        ours |= {dist.barrier: self._unless_caller} if dist.is_available() else {}
+        ours |= {dist.barrier: Writers._unless_caller} if dist.is_available() else {}
+        if unwrap := getattr(sys.modules.get("transformers.modeling_utils"), "unwrap_model", None):
+            ours[unwrap] = Writers._unwrap_model
         with contextlib.ExitStack() as stack:
+            _at_work.append(self)
+            stack.callback(_at_work.pop)
             for names, name, real in _names_of(tuple(ours), len(sys.modules)):
                 if names.get(name) is real:
                     stack.callback(names.__setitem__, name, real)
-                    names[name] = functools.partial(ours[real], real)
+                    names[name] = functools.partial(_call, ours[real], real)
             stack.callback(setattr, logging.Logger, "handle", handle := logging.Logger.handle)
             logging.Logger.handle = lambda *args: self._unless_caller(handle, *args)  # type: ignore[method-assign]
-            stack.enter_context(contextlib.redirect_stderr(_Muted(sys.stderr, self)))  # type: ignore[type-var]
+            stack.enter_context(contextlib.redirect_stderr(_Muted(sys.stderr, self)))
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
             stack.callback(random.setstate, random.getstate())
