@@ -17,7 +17,7 @@ def check_tokenizer(tokenizer: Any) -> None:
 
 
 class Serving:
-    """Those files as they are at each call. Under FSDP1, `model` must be the outermost wrapper."""
+    """Those files as they are at each call. The model may be wrapped or sharded."""
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
         check_tokenizer(tokenizer)

@@ -21,7 +21,7 @@ _VOCABULARY = 4096
 _NOT_SAVED = "cache", "added_tokens_decoder"
 _LIBRARIES = "transformers", "peft", "diffusers", "sentence_transformers", "huggingface_hub"
 _PARTS = operator.itemgetter("_modules"), operator.itemgetter("_parameters"), operator.itemgetter("_buffers")
-_TRAITS = operator.attrgetter("shape", "dtype")
+_TRAITS, _ZERO_3_TRAITS = operator.attrgetter("shape", "dtype"), operator.attrgetter("ds_shape", "dtype")
 _chain = itertools.chain.from_iterable
 
 
@@ -93,10 +93,13 @@ def of_model(model: Module) -> Any:
     children, parameters, buffers = (list(filter(None, map(part, own))) for part in _PARTS)
     tensors = _values(parameters)
     found = [kinds, list(_chain(children + parameters + buffers)), len(set(map(id, tensors)))]
+    # Under ZeRO-3 a parameter's own shape tells only whether it is gathered just now.
+    traits = _ZERO_3_TRAITS if tensors and hasattr(tensors[0], "ds_shape") else _TRAITS
+    found.append(list(map(traits, tensors)))
     # A buffer that is not saved may be a cache, which changes all the time.
     holders = (one for one in own if one["_buffers"])
-    tensors += (b for one in holders for k, b in one["_buffers"].items() if k not in one["_non_persistent_buffers_set"])
-    found.append([tensor is not None and _TRAITS(tensor) for tensor in tensors])
+    saved = (b for one in holders for k, b in one["_buffers"].items() if k not in one["_non_persistent_buffers_set"])
+    found.append([buffer is not None and _TRAITS(buffer) for buffer in saved])
     seen: set[int] = set()
     for module in itertools.compress(modules, map(writers.__contains__, kinds)):
         attributes = {k: v for k, v in vars(module).items() if k not in STOCK_ATTRIBUTES and not _is_code(v)}

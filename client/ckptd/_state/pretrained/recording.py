@@ -3,6 +3,7 @@
 The archive has the small files as they are. In place of the weights' files it has a recipe for them.
 """
 
+import gc
 import io
 import json
 import os
@@ -20,8 +21,8 @@ import torch
 from torch.nn import Module
 
 from ..._log import log
-from .. import members
-from ..modules import ModuleNames, unwrapped
+from .. import fsdp1, members
+from ..modules import ModuleNames, loaded_class, unwrapped
 from . import fingerprint, recipe
 from .tracer import Tracer, Untraceable
 from .twin import Twin
@@ -111,6 +112,7 @@ def _kept(owner: Any, now: Any, record: Callable[[], Recording]) -> Recording:
         if (last := _last.get(id(owner))) is None:
             weakref.finalize(owner, _last.pop, id(owner), None)
         if last is None or not last._holds(now):
+            log.debug("recording what the save_pretrained of a %s writes", type(owner).__name__)
             _last[id(owner)] = made = record()
             for note in made.notes:
                 if last is None or note not in last.notes:
@@ -148,7 +150,7 @@ def record_model(model: Any) -> Recording | None:
         try:
             has_grad = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(has_grad), torch.autocast("cpu", enabled=False):
-                return _record(model, now)
+                return _record(inner, now)
         except Exception as error:
             log.debug("save_pretrained failed", exc_info=True)
             note = f"the model's files can't be written, as its save_pretrained {_reason(error)}."
@@ -160,7 +162,11 @@ def record_model(model: Any) -> Recording | None:
 def _state_dict(model: Module) -> dict[str, Any]:
     if hasattr(next(members.parameters(model), None), "ds_id"):
         # Under ZeRO-3 only the parameters themselves know their shapes.
-        return unwrapped(model).state_dict(keep_vars=True)
+        return model.state_dict(keep_vars=True)
+    if "_flat_param" in model._parameters:
+        # Only the FSDP1 unit around it knows its parameters.
+        kind = loaded_class(fsdp1.MODULE, "FullyShardedDataParallel")
+        model = next(one for one in gc.get_objects() if issubclass(type(one), kind) and unwrapped(one) is model)
     names = ModuleNames(model, ())
     return {names.member(key).name: value for key, value in names.state_dict().items()}
 
@@ -192,8 +198,6 @@ def _record(model: Module, now: Any) -> Recording:
             notes = _without_unfit_generation_configs(twin.model)
             type(twin.model).save_pretrained(twin.model, folder)
         files = _files_in(Path(folder), but=writers.left_out)
-    if unseen := [name for name in files if name.endswith(".safetensors")]:
-        raise Untraceable(f"writes {unseen[0]} without safetensors.torch.save_file")
     references = [reference for file in writers.files.values() for reference in file["tensors"].values()]
     needed = {number for reference in references for number in recipe.needed_for(tracer.steps, reference)}
     for number in needed:

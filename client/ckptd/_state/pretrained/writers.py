@@ -77,8 +77,17 @@ class Writers:
     def _save_file(self, real: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
         if self._is_inside(filename):
             self._note(filename, tensors, {"format": "safetensors", "metadata": dict(metadata or {})})
+        elif self.is_caller:
+            with self._tracer.paused():
+                real(self._tracer.with_values(tensors), filename, metadata)
         else:
-            real(self._tracer.with_values(tensors) if self.is_caller else tensors, filename, metadata)
+            real(tensors, filename, metadata)
+
+    def _serialize_file(self, real: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        """Beneath a `save_file` that was kept under some other name. It would write the stand-ins' memory."""
+        if self._is_inside(filename) or (self.is_caller and not self._tracer.is_paused):
+            raise Untraceable(f"writes {Path(filename).name} in a way that ckptd can't follow")
+        return real(tensors, filename, *args, **kwargs)
 
     def _save(self, real: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         return real(self._tracer.with_values(tensors) if self.is_caller else tensors, *args, **kwargs)
@@ -104,14 +113,7 @@ class Writers:
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         """Other threads notice nothing. This one prints nothing, waits for no rank, and keeps its random numbers."""
-        ours: dict[Any, Callable[..., Any]] = {
-            safetensors.torch.save_file: Writers._save_file,
-            safetensors.torch.save: Writers._save,
-            torch.save: Writers._torch_save,
-        }
-        ours |= {dist.barrier: Writers._unless_caller} if dist.is_available() else {}
-        if unwrap := getattr(sys.modules.get("transformers.modeling_utils"), "unwrap_model", None):
-            ours[unwrap] = Writers._unwrap_model
+        ours = _AS_IMPORTED | _replacements()
         with contextlib.ExitStack() as stack:
             _at_work.append(self)
             stack.callback(_at_work.pop)
@@ -130,6 +132,23 @@ class Writers:
             stack.callback(setattr, self, "_thread", None)
             self._thread = threading.get_ident()
             yield
+
+
+def _replacements() -> dict[Any, Callable[..., Any]]:
+    """By the function that goes by each name now."""
+    found = {
+        safetensors.torch.save_file: Writers._save_file,
+        safetensors.torch.save: Writers._save,
+        getattr(safetensors.torch, "serialize_file", None): Writers._serialize_file,
+        torch.save: Writers._torch_save,
+        getattr(dist, "barrier", None): Writers._unless_caller,
+        getattr(sys.modules.get("transformers.modeling_utils"), "unwrap_model", None): Writers._unwrap_model,
+    }
+    return {real: method for real, method in found.items() if real}  # type: ignore[misc]
+
+
+# An adapter puts functions of its own under these names while it saves, and other modules still have the real ones.
+_AS_IMPORTED = _replacements()
 
 
 class _Muted:

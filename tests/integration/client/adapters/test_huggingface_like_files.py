@@ -192,9 +192,8 @@ def test_every_adapter_is_restored(both, shared_sidecar, embedded, run, tmp_path
     final = both(story)[1][1]
     done = cli("export", run, "latest", tmp_path / "out", "--store", embedded(shared_sidecar.store))
     assert done.returncode == 0, done.stderr
-    other = "default" if active == "second" else "second"
-    opened = peft.PeftModel.from_pretrained(base(), tmp_path / "out", active)
-    opened.load_adapter(tmp_path / "out" / other, other)
+    opened = peft.PeftModel.from_pretrained(base(), tmp_path / "out")
+    opened.load_adapter(tmp_path / "out" / "second", "second")
     assert_same({key: opened.state_dict()[key] for key in final}, final)
 
 

@@ -51,7 +51,8 @@ def test_from_pretrained_opens_a_sharded_export_with_tied_weights(connect, share
     command("export", run, "latest", out, "--shard-size", "100kB", fails="already exists.*--force")
     command("export", run, "latest", f"{out}/", "--shard-size", "100kB", "--force")
     index = json.loads((out / "model.safetensors.index.json").read_text())
-    assert {*index["weight_map"].values(), "config.json", "model.safetensors.index.json"} == set(os.listdir(out))
+    small = "config.json", "generation_config.json", "model.safetensors.index.json"
+    assert {*index["weight_map"].values(), *small} == set(os.listdir(out))
     assert len(set(index["weight_map"].values())) > 1
     assert "lm_head.weight" not in index["weight_map"]
 

@@ -378,6 +378,7 @@ def test_a_model_with_code_of_its_own(hf, export, tmp_path, monkeypatch):
         (lambda model, folder: torch.save(model.whole, f"{folder}/whole.pt"), "pickles an object that holds weights"),
         (lambda model, folder: pickle.dumps(model.whole.weight), "pickles an object that holds weights"),
         (lambda model, folder: model(torch.ones(2)), "runs the model"),
+        (lambda model, folder, save=safetensors.torch.save_file: save(model.state_dict(), f"{folder}/a"), "follow"),
         (lambda model, folder: 1 / 0, "raised ZeroDivisionError"),
     ],
 )
