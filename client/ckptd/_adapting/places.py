@@ -385,7 +385,8 @@ class Places:
 
     def _look(self, *, waits: bool = True, saving: Path | None = None) -> None:
         """Tell the run what the script has done to the paths. It is `saving` to one, if that is why it looks."""
-        if self._is_first_rank:
+        # A save must be quick, and need only know that the disk has not been wiped since the last look.
+        if self._is_first_rank and not (saving and any(map(os.path.lexists, reversed(self._seen)))):
             gone = [path for path in self._seen if not os.path.lexists(path)]
             # All at once is a disk that was wiped or lost, which is just what the run is for.
             is_wiped = len(gone) == len(self._seen) > 1
