@@ -79,8 +79,9 @@ def _read_pipeline(folder: Path, files: WeightFiles) -> dict[str, Any]:
 
 def _read_module(folder: Path, name: str, kind: str, files: WeightFiles) -> dict[str, Any]:
     """One module of a SentenceTransformer, under the keys that the whole has for it."""
-    config, weights = _config(folder, "router_config.json") or _config(folder), {}
+    config = _config(folder, "router_config.json") or _config(folder)
     if config.keys() >= {"types", "structure"}:
+        weights: dict[str, Any] = {}
         for route, parts in config["structure"].items():
             for at, part in enumerate(parts):
                 place = f"{name}.sub_modules.{route}.{at}"

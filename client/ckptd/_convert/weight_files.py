@@ -81,10 +81,8 @@ def _with_torchaos_tensors(path: Path, tensors: dict[str, Any], described: dict[
         support = importlib.import_module("torchao.prototype.safetensors.safetensors_support")
     except ImportError:
         raise Unreadable(f"{path} has torchao's quantized tensors. Install torchao.") from None
-    whole: dict[str, Any]
     whole, rest = support.unflatten_tensor_state_dict(tensors, described)
-    whole.update(rest)
-    return whole
+    return {**whole, **rest}
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -129,7 +129,7 @@ def test_a_planner_changes_what_is_saved_or_is_refused(connect):
 
     with connect() as ckpt:
         for state, options in (({"n": 1}, {}), ({"w": torch.ones(1)}, {"use_collectives": False})):
-            with pytest.raises(dcp.CheckpointException, match="Doubling may change"):
+            with pytest.raises((dcp.CheckpointException, ckptd.UnsupportedValue), match="Doubling may change"):
                 save(state, **options)
         save({"w": torch.ones(1), "same": 0})
     assert_same(connect().load(), {"w": torch.full([1], 2.0), "same": 0})
