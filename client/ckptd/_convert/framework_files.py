@@ -34,7 +34,7 @@ def _deepspeed(source: Source, out: Path) -> None:
     """One file at a time."""
     if (package := importlib.util.find_spec("deepspeed")) is None or package.origin is None:
         raise ValueError("these files hold DeepSpeed's own classes. Export where it is installed.")
-    from .._adapters.deepspeed import classes
+    from .._adapters.deepspeed import beside, classes
 
     classes.admit()
     for suffix, about in _numbered(source, "deepspeed").items():
@@ -48,10 +48,9 @@ def _deepspeed(source: Source, out: Path) -> None:
         shutil.copy(script, source.outputs.add(out / script.name))
     source.outputs.add(out / "latest").write_text(tag)
     # Only a script that calls the engine itself has this.
-    if (beside := source.value(about).get("beside")) is not None:
-        for name, (_, data) in beside.items():
-            source.outputs.add(out / plain_name(name)).write_bytes(data)
-        _folder(source, out / tag)
+    if "offset" in source.value(about) and "time" in source.value(about):
+        inside = f"{beside.NAME}/"
+        _folder(source, out, lambda name: name.removeprefix(inside) if name.startswith(inside) else f"{tag}/{name}")
 
 
 def _generators(source: Source, devices: int) -> dict[int, tuple[Any, Any, Any, dict[str, Any]]]:
@@ -89,15 +88,15 @@ def _as_it_is(tree: Any) -> Any:
     return tree
 
 
-def _folder(source: Source, out: Path) -> None:
+def _folder(source: Source, out: Path, place: Callable[[str], str] = str) -> None:
     """The files that were in the framework's own folder. Write them last, as they take the place of any others."""
     added, removed = folder_files.unpack(source.reader.added())
     files = source.root.child(folder_files.KEY)
     for name in json.loads(source.get(folder_files.SIZES_KEY) or "{}"):
         if name not in removed:
-            source.value(files.child(name)).numpy().tofile(source.outputs.add(out / plain_path(name)))
+            source.value(files.child(name)).numpy().tofile(source.outputs.add(out / plain_path(place(name))))
     for name, data in added.items():
-        source.outputs.add(out / plain_path(name)).write_bytes(data)
+        source.outputs.add(out / plain_path(place(name))).write_bytes(data)
 
 
 def _trainer(source: Source, out: Path, shard_size: int) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import logging
+import math
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -38,7 +40,8 @@ class _Attachment:
         # Added to the engine's steps once those have begun again, as after a load of the weights alone.
         self._offset = 0
         # The end of a save that has begun. It waits until a subclass has written its own files too.
-        self._ending: Callable[[dict[str, Any]], None] | None = None
+        self._ending: Callable[[], None] | None = None
+        self._began = 0.0
 
     def _overrides(self, name: str) -> bool:
         return getattr(type(self._engine), name) is not getattr(DeepSpeedEngine, name)
@@ -61,27 +64,24 @@ class _Attachment:
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         self._connector.check_can_save("Call load_checkpoint() first")
         engine, self._ending = self._engine, None
-        watched = (args[0] if args else kwargs.get("save_dir")) if self._overrides("save_checkpoint") else None
-        before = places.times_in(watched)
+        given = (args[0] if args else kwargs.get("save_dir")) if self._overrides("save_checkpoint") else None
+        watched = Path(given) if isinstance(given, str | os.PathLike) else None
+        # A file's time may lag the clock by a tick.
+        before, self._began = set(watched.glob("*")) if watched else set(), time.time() - 0.02
         with self._beneath("save_checkpoint", self._save):
             result = type(engine).save_checkpoint(engine, *args, **kwargs)
-        if self._ending:
-            # Once all ranks have written theirs.
-            is_first = watched and self._connector.gather(None) and self._connector.rank == 0
-            self._end(places.written_since(before, watched) if is_first else {})
-        elif watched and any(
-            self._tags.has_files(Path(watched, new)) for new in places.times_in(watched).keys() - before
-        ):
+        if not self._end() and watched and any(map(self._tags.has_files, set(watched.glob("*")) - before)):
             raise CkptdError(
                 f"{type(engine).__name__}.save_checkpoint wrote to {watched} without calling DeepSpeed's own, so "
                 "ckptd has saved nothing. Have it call super().save_checkpoint()."
             )
         return result
 
-    def _end(self, beside: dict[str, Any]) -> None:
+    def _end(self) -> bool:
         ending, self._ending = self._ending, None
         if ending:
-            ending(beside)
+            ending()
+        return ending is not None
 
     def _save(
         self,
@@ -96,12 +96,9 @@ class _Attachment:
     ) -> Any:
         if not save_dir:
             return stock(save_dir)
-        self._end({})
-        folder, step, is_subclass = (
-            Path(save_dir).resolve(),
-            self._engine.global_steps,
-            self._overrides("save_checkpoint"),
-        )
+        self._end()
+        folder, step = Path(save_dir).resolve(), self._engine.global_steps
+        is_subclass = self._overrides("save_checkpoint")
         name, self._tags.write_files = f"global_step{step}" if tag is None else str(tag), self._write_files
         reader = f"{type(self._engine).__name__}.save_checkpoint" if is_subclass else ""
         writing = self._tags.begin(folder / name, reader=reader)
@@ -109,8 +106,12 @@ class _Attachment:
         with self._partitions.holding(folder / name, writes=writing.writes_files, copies=is_subclass) as files:
             result = stock(save_dir, tag, client_state or {}, save_latest, *args, **kwargs)
 
-        def end(beside: dict[str, Any]) -> None:
-            about = {"tag": name, "offset": self._offset, "folder": str(folder), "beside": beside}
+        def end() -> None:
+            if is_subclass:
+                # All ranks must have written their files.
+                self._connector.gather(None)
+            self._tags.large_since = self._began if is_subclass else math.inf
+            about = {"tag": name, "offset": self._offset, "folder": str(folder), "time": time.time()}
             state = self._partitions.state(files, about)
             self._tags.save_tag(writing, folder, name, self._offset + step, state, is_latest=bool(save_latest))
 
@@ -149,7 +150,9 @@ class _Attachment:
             parent = Path(load_dir).resolve() if path and checkpoint.paths else folder.parent
             if not folder.is_relative_to(parent):
                 raise Corrupt(f"the newest checkpoint in {load_dir} is damaged. Load an earlier one by its tag.")
-            self._tags.put_beside(parent, about.get("beside", {}))
+            # Under a ref it is the checkpoint that names the folder, so that must be one of the job's own.
+            if self._connector.from_rank_0(lambda: path is not None or Path.cwd() in parent.parents):
+                self._tags.put_beside(parent, folder, about.get("time", 0))
 
             def apply(stock: Method, /, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
                 nonlocal weights_only

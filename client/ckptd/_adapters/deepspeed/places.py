@@ -1,13 +1,16 @@
 """DeepSpeed's folders: one for each tag, and beside them the file `latest`, which names one."""
 
+import contextlib
+import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ckptd import Checkpoint, Checkpointer
 from ckptd.adapter import Folders, NoSuchPlace, Writing, as_name
 
+from . import beside
 from .partitions import BULK
 
 LATEST = "latest"
@@ -20,23 +23,13 @@ def tag_for(folder: Path, tag: object = None) -> str | None:
     return (folder / LATEST).read_text().strip() if (folder / LATEST).is_file() else None
 
 
-def _write(file: Path, data: bytes) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
+def _name_latest(folder: Path, tag: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     # Another node may be writing it too.
-    (partial := file.with_name(f".{os.urandom(4).hex()}.partial")).write_bytes(data)
-    partial.replace(file)
-
-
-def times_in(folder: Any) -> dict[str, int]:
-    """When each entry of the folder was last changed, except for DeepSpeed's own files."""
-    entries = Path(folder).iterdir() if isinstance(folder, str | os.PathLike) and os.path.isdir(folder) else ()
-    return {one.name: one.lstat().st_mtime_ns for one in entries if not one.name.startswith((LATEST, "zero_to_", "."))}
-
-
-def written_since(before: Mapping[str, int], folder: Any) -> dict[str, tuple[int, bytes]]:
-    """The files beside the tags' folders that a subclass's save has written, with their times."""
-    changed = {Path(folder, name): time for name, time in times_in(folder).items() if before.get(name) != time}
-    return {file.name: (time, file.read_bytes()) for file, time in changed.items() if file.is_file()}
+    (partial := folder / f".{os.urandom(4).hex()}.partial").write_text(tag)
+    # This time tells it from one that somebody else has written.
+    os.utime(partial, (0, 0))
+    partial.replace(folder / LATEST)
 
 
 class Tags(Folders):
@@ -46,6 +39,13 @@ class Tags(Folders):
         super().__init__(ckpt, BULK, write_files=write_files)
         # The `load_dir` of the last load.
         self._asked: Path | None = None
+        # Of the last save: its `save_dir`, and since when a large file there is a part of it.
+        self.parent, self.large_since = Path(), math.inf
+
+    def _changes(self, last: Any) -> Any:
+        with contextlib.suppress(FileNotFoundError):
+            beside.take_in(self.parent, last.path, self.large_since)
+        return super()._changes(last)
 
     def folder_for(self, checkpoint: Checkpoint) -> Path:
         """After a fall back. A job that names its folder in full may start from anywhere."""
@@ -62,9 +62,12 @@ class Tags(Folders):
         return next((path for path in super().places_of(checkpoint) if path.name == LATEST and not is_the_tag), None)
 
     def save_tag(self, writing: Writing, folder: Path, tag: str, step: int, state: Any, *, is_latest: bool) -> None:
+        self.parent = folder
+        if writing.is_keeper and folder.is_dir():
+            beside.take_in(folder, writing.path, self.large_since)
         # DeepSpeed writes it on one node, which need not be the first at the next launch.
         if is_latest and writing.is_keeper and tag_for(folder) != tag:
-            _write(folder / LATEST, tag.encode())
+            _name_latest(folder, tag)
         pointer = self.names_of(folder / LATEST) if is_latest or tag_for(folder) == tag else []
         saved = self.save(writing, step, state, aliases=[as_name(tag), *pointer]).checkpoint
         self._seen[writing.path] = saved.id, [self.names_of(writing.path)[0], *pointer[:1]]
@@ -92,12 +95,10 @@ class Tags(Folders):
             is_gone = note and note.run == run and all(one.id != note.id for one in listed)
             if folder in newest:
                 one, tag = newest[folder]
-                if (
-                    named is None
-                    or self._note(folder / tag) != (one.id, run)
-                    or (note and is_gone and note.id > one.id)
-                ):
-                    _write(folder / LATEST, tag.encode())
+                has_seen_it = named is not None and self._note(folder / tag) == (one.id, run)
+                is_lost = note and is_gone and note.id > one.id
+                if named != tag and (not has_seen_it or is_lost or not (folder / LATEST).stat().st_mtime):
+                    _name_latest(folder, tag)
             elif is_gone and not self.has_files(folder / str(named)):
                 (folder / LATEST).unlink(missing_ok=True)
         self.connector.gather(None)
@@ -139,11 +140,7 @@ class Tags(Folders):
             )
         return moved[0] if moved else (None, None)
 
-    def put_beside(self, folder: Path, files: Mapping[str, tuple[int, bytes]]) -> None:
-        """Lay out what `written_since` found, unless the disk has it from that save or a later one."""
-        there = times_in(folder) if (is_keeper := self._keeps(folder)) else {}
-        for name, (time, data) in files.items() if is_keeper else ():
-            if there.get(name := Path(name).name, 0) < time:
-                _write(folder / name, data)
-                os.utime(folder / name, ns=(time, time))
+    def put_beside(self, parent: Path, folder: Path, saved_at: float) -> None:
+        if self._keeps(parent):
+            beside.put_out(parent, folder, saved_at)
         self.connector.gather(None)

@@ -303,7 +303,8 @@ def migrate(address, folder):
         results[stage] = weights(engine)
         assert results[stage] == weights(stock)
         Path(f"{folder}/{stage}/global_step3").mkdir(exist_ok=True)
-        Path(f"{folder}/{stage}/global_step3/epoch.txt").write_text("7")
+        for name in ("global_step3/epoch.txt", "beside.txt"):
+            Path(f"{folder}/{stage}", name).write_text("7")
         engine.save_checkpoint(f"{folder}/{stage}")
         if stage == 2:
             engine.save_16bit_model(f"{folder}/plain")
@@ -330,7 +331,7 @@ def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tm
             preload=PRELOAD,
         )
         assert done.returncode == 0, done.stderr
-        assert (out / "global_step3" / "epoch.txt").read_text() == "7"
+        assert (out / "global_step3" / "epoch.txt").read_text() == (out / "beside.txt").read_text() == "7"
         subprocess.run([sys.executable, out / "zero_to_fp32.py", out, out / "fp32"], check=True)
         merged = torch.load(out / "fp32" / "pytorch_model.bin")
         assert {name: raw(tensor).hex() for name, tensor in merged.items()} == wanted
@@ -342,8 +343,11 @@ def a_folder_for_each_step(address, folder):
     engine, ckpt = attached(1, address)
     for step in (1, 2, 3, 4):
         train(engine, step)
+        Path(f"{folder}/step_{step}").mkdir(parents=True)
+        Path(f"{folder}/step_{step}/early").write_text(str(step))
         engine.save_checkpoint(f"{folder}/step_{step}", "pytorch_model")
-        Path(f"{folder}/step_{step}/pytorch_model/epoch.txt").write_text(str(step))
+        for name in ("late", "pytorch_model/inside"):
+            Path(f"{folder}/step_{step}", name).write_text(str(step))
         shutil.rmtree(f"{folder}/step_{step - 2}", ignore_errors=True)
     ckpt.close()
     shutil.rmtree(folder)
@@ -351,14 +355,19 @@ def a_folder_for_each_step(address, folder):
     listed = sorted(os.listdir(folder))
     gone = error_of(lambda: engine.load_checkpoint(f"{folder}/step_2", "pytorch_model"))
     steps = [loaded(engine, f"{folder}/step_{step}") for step in (2, 3)]
-    return listed, gone, steps, Path(f"{folder}/step_3/pytorch_model/epoch.txt").read_text()
+    return (
+        listed,
+        gone,
+        steps,
+        [Path(folder, "step_3", name).read_text() for name in ("early", "late", "pytorch_model/inside")],
+    )
 
 
 def test_a_removed_folder_is_gone_and_the_others_come_back(serve, launch, tmp_path):
     ((listed, gone, steps, epoch),) = launch(
         a_folder_for_each_step, serve().address, tmp_path / "out", ranks=1
     ).results()
-    assert (listed, steps, epoch) == (["step_3", "step_4"], [None, 3], "3")
+    assert (listed, steps, epoch) == (["step_3", "step_4"], [None, 3], ["3"] * 3)
     assert "lacks it" in gone
 
 
