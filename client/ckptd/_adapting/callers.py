@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from .._log import log
 from .places import Places
@@ -24,7 +25,7 @@ _SECONDS_FOR_EACH_RANK, _MOST_SECONDS = 0.01, 1.0
 
 def _collectives() -> dict[str, int]:
     """How many this rank has begun, in each process group whose backend counts them."""
-    counts = {}
+    counts: dict[str, int] = {}
     for group, name in list(dist.distributed_c10d._world.pg_names.items()):
         with contextlib.suppress(RuntimeError):
             counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
@@ -49,7 +50,7 @@ class Callers:
         self._was_alone = False
         # The store outlives a restart under torchrun.
         prefix = f"ckptd/callers/{connector.from_rank_0(lambda: secrets.token_hex(8))}"
-        self._store: Any = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self._store: Any = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         for key, value in (("call", {"id": 0, "all": False}), ("absent from", 0), ("collectives", {})):
             self._store.compare_set(key, "", json.dumps(value))
         self._ended = threading.Event()
@@ -80,7 +81,7 @@ class Callers:
             time.sleep(0 if self._rank else 2 * self._pause)
 
     def end(self) -> None:
-        """This rank will make no more calls."""
+        """This rank will take part in no more collectives."""
         self._ended.set()
 
     def _looks(self) -> Iterator[None]:
@@ -89,16 +90,23 @@ class Callers:
         while (waited := time.monotonic() - began) < self._timeout:
             yield
             time.sleep(min(self._others * 0.0002 + waited / 10, self._pause))
-        log.warning("a rank has neither come to a save nor gone on in %g s, so rank 0 saves alone", self._timeout)
+        log.warning("a rank has neither come to a call nor gone on in %g s, so it counts as absent", self._timeout)
 
     def takes_part(self, name: str) -> bool:
         """Whether this rank is to save to the run: with all others, or as rank 0 alone. `name` tells calls apart."""
-        are_all, was_alone = self._join(name) if self._rank else self._decide(name)
+        are_all, was_alone = False, False
+        # After that, the store may be gone.
+        if not self._ended.is_set() and dist.is_initialized():
+            are_all, was_alone = self._join(name) if self._rank else self._decide(name)
         if are_all and was_alone:
             self._places.rejoin()
         elif not are_all and self._rank == 0:
             self._places.connector.act_alone()
         return are_all or self._rank == 0
+
+    def are_all_here(self, name: str) -> bool:
+        """For a call that needs them all."""
+        return self.takes_part(name) and len(self._places.connector.gather(None)) > 1
 
     def _decide(self, name: str) -> tuple[bool, bool]:
         """Whether all ranks call, and whether rank 0 was alone in its call before."""

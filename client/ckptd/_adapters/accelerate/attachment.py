@@ -75,7 +75,7 @@ class _Attachment:
         accelerator, config, parts, folders = self._accelerator, self._config, self._parts, self._folders
         save_state = functools.partial(stock, accelerator, output_dir, safe_serialization, **kwargs)
         if config.automatic_checkpoint_naming:
-            output_dir = folders.automatic / f"{AUTOMATIC}{accelerator.save_iteration}"
+            output_dir = folders.automatic / f"{AUTOMATIC}{config.iteration}"
         if output_dir is None:
             raise ValueError("save_state needs a folder, unless the project has automatic_checkpoint_naming.")
         aliases, self._save_again = folders.turn_to(path := Path(output_dir)), None
@@ -84,9 +84,9 @@ class _Attachment:
             return Saving(parts, path, bool(folders.write_files)).run(save_state)
         self._set_limit()
         self._connector.check_can_save("Call load_state() first")
-        if self._goes_on_at == accelerator.save_iteration and accelerator.is_local_main_process:
+        if self._goes_on_at == config.iteration and accelerator.is_local_main_process:
             # Accelerate never saves to an automatic folder that exists, and these are being redone.
-            folders.set_aside([one for one in folders.numbered(self._goes_on_at) if folders.is_noted(one)])
+            folders.set_aside([one for one in folders.numbered(config.iteration) if folders.is_noted(one)])
         self._goes_on_at = None
         reader = f"{type(accelerator).__name__}.save_state" if self._is_overridden else ""
         if not parts.are_sharded and folders.has_new(path, weight_files(len(parts.models), safe_serialization)):
@@ -138,7 +138,8 @@ class _Attachment:
             return laid_out.folder
 
         folders = self._folders
-        folders.rejoin()
+        if self.callers and not self.callers.are_all_here("/load_state"):
+            raise CkptdError("every rank must call load_state(). On one alone, use ckpt.read({'model': model}, ref).")
         self._set_limit()
         path = None if input_dir is None or str(input_dir).startswith("ckptd:") else Path(input_dir).expanduser()
         if input_dir is None:
@@ -210,6 +211,11 @@ def attach(
     attachment, end_training = _Attachment(accelerator, ckpt, tokenizer, write_files), accelerator.end_training
     accelerator.save_state, accelerator.load_state = attachment.save_state, attachment.load_state
     if callers := attachment.callers:
-        # It destroys the process group, which may wait for rank 0 while that waits to hear of this rank.
-        accelerator.end_training = lambda: callers.end() or end_training()
+
+        def end() -> None:
+            # To destroy the process group may wait for rank 0, while that waits to hear of this rank.
+            callers.end()
+            end_training()
+
+        accelerator.end_training = end
     return attachment.latest

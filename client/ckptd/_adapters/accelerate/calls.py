@@ -74,7 +74,8 @@ class Saving:
         with contextlib.ExitStack() as stack:
             enter, accelerator = stack.enter_context, self._parts.accelerator
             enter(beneath(accelerate.Accelerator, "get_state_dict", accelerator, self._take_weights))
-            for name, own in zip(SAVERS, (self._shards, self._shards, self._most, self._registered), strict=True):
+            stand_ins: list[Any] = [self._shards, self._shards, self._most, self._registered]
+            for name, own in zip(SAVERS, stand_ins, strict=True):
                 enter(beneath(accelerate.accelerator, name, self._folder, own))
             for suffix, one in self._parts.engines.items():
                 enter(replacing(one.engine, "save_checkpoint", self._engines_save(suffix, one)))

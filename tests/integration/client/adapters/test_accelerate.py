@@ -314,8 +314,10 @@ def some_ranks_call(address, folder, run):
             results.append((script.progress.step, torch.rand(1).item(), script.weights()))
     # It has ended.
     if is_main:
+        assert "every rank must call" in error_of(script.accelerator.load_state)
         save(f"{place}/final")
     script.accelerator.end_training()
+    save(f"{place}/after")
     ckpt.close()
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store"), rank=int(not is_main), world_size=2)
     return results
@@ -326,8 +328,8 @@ def test_each_call_finds_out_which_ranks_make_it(shared_sidecar, launch, connect
     for results in job.results():
         assert results[2:] == results[:2]
     assert "number of ranks has changed" not in job.output
-    assert "neither come to a save" not in job.output
-    sizes = {"step_2": 1, "step_4": 1, "best_5": 1, "step_6": 2, "step_7": 2, "rank_a": 1, "final": 1}
+    assert "neither come to a call" not in job.output
+    sizes = {"step_2": 1, "step_4": 1, "best_5": 1, "step_6": 2, "step_7": 2, "rank_a": 1, "final": 1, "after": 1}
     assert {c.aliases[0]: c.world_size for c in connect().checkpoints() if not c.abandoned} == sizes
 
 
