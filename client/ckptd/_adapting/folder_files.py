@@ -45,7 +45,11 @@ def survey(folder: Path, store: Path | None = None) -> Survey:
         folders[:] = [n for n in folders if not (n == _ASIDE or here / n == store or (here / n / notes.NAME).exists())]
         for name in files:
             with contextlib.suppress(FileNotFoundError):
-                if name != notes.NAME and not name.endswith(".partial") and (path := here / name).is_file():
+                if (
+                    name != notes.NAME
+                    and not fnmatch.fnmatchcase(name, ".*.partial")
+                    and (path := here / name).is_file()
+                ):
                     found[str(path.relative_to(folder))] = (stat := path.stat()).st_size, stat.st_mtime_ns
     return found
 

@@ -99,6 +99,10 @@ class Folders(Places):
     def _survey(self, folder: Path) -> Survey:
         return folder_files.survey(folder, Path(self.ckpt._writing().run.sidecar.hello.store))
 
+    def _notes_in(self, parent: Path, but: Mapping[Path, object]) -> dict[Path, notes.Note]:
+        # A link to a folder is the script's own, and no copy.
+        return {path: note for path, note in super()._notes_in(parent, but).items() if not path.is_symlink()}
+
     def _take_away(self, path: Path, *, is_lost: bool) -> None:
         # Another node may be doing the same.
         with contextlib.suppress(OSError):
@@ -187,8 +191,8 @@ class Folders(Places):
         now = {name: mark for name, mark in self._survey(last.path).items() if not is_among(name, last.left_out)}
         return now, {name: mark[0] + _ENTRY_BYTES for name, mark in now.items() if last.as_saved.get(name) != mark}
 
-    def has_outgrown(self) -> bool:
-        """Whether the last save's folder has changed in a way that can't be added to it. It may then be saved again."""
+    def add_changes(self) -> bool:
+        """Add to the last save what has landed in its folder since. `False` means that it takes another save."""
         self.connector.gather(None)
         changed, is_bulk_changed = dict[str, int](), False
         if last := self._last:
@@ -196,7 +200,9 @@ class Folders(Places):
             is_bulk_changed = any(is_among(name, last.left_out) and last.bulk.get(name) != now[name] for name in now)
         everyone = self.connector.gather((set(changed), is_bulk_changed or sum(changed.values()) > MAX_ADDED_BYTES))
         # Only rank 0 adds files, so it must see them all.
-        return any(is_too_much or not names <= everyone[0][0] for names, is_too_much in everyone)
+        if can_add := not any(is_too_much or not names <= everyone[0][0] for names, is_too_much in everyone):
+            self._look(waits=False)
+        return can_add
 
     def _look(self, *, waits: bool = True, saving: Path | None = None) -> None:
         """What lands in a folder before training goes on is the checkpoint's. Later, it may be meant for the next."""

@@ -348,6 +348,9 @@ class Places:
         self._floor, before = self._step_for(step), [self._seen[path][1] for path in paths if path in self._seen]
         all_names = [name for some in paths.values() for name in some]
         save = self.ckpt.save(self._floor, state, aliases=[*aliases, *all_names], **labels)
+        if writing.writes_files and writing.has_reader:
+            # Its code comes next, and may change the weights, as when it swaps averaged ones in.
+            save.wait("copied")
         self._saved_here.add(id := save.checkpoint.id)
         if self._first_saves is not None:
             self._first_saves.append(save)

@@ -13,6 +13,9 @@ from .ways import NOT_OPTIMIZER, Whole, nothing
 class Partitioned(Whole):
     """DeepSpeed. Its own files are what a resume loads, and the weights beside them are for everyone else."""
 
+    optimizer_files = "global_step[0-9]*", "latest"
+    unpickles = True
+
     @property
     def _engine(self) -> Any:
         return self._trainer.model_wrapped

@@ -1,5 +1,6 @@
 """Whose code, other than the Trainer's own, may open a checkpoint's weights."""
 
+import inspect
 from typing import Any
 
 import transformers
@@ -15,11 +16,15 @@ def _module_of(method: Any) -> str:
     return str(getattr(method, "__globals__", {}).get("__name__", ""))
 
 
+def _is_known(method: Any) -> bool:
+    return all(_module_of(one).partition(".")[0] in _KNOWN for one in (method, inspect.unwrap(method)))
+
+
 def override(trainer: Any, names: tuple[str, ...]) -> str:
     """The first of these methods that a subclass or a patch has its own code for, or ""."""
     found = ((owner, name) for owner in (trainer, *type(trainer).__mro__) for name in names if name in vars(owner))
     for owner, name in found:
-        if _module_of(vars(owner)[name]).partition(".")[0] not in _KNOWN:
+        if not _is_known(vars(owner)[name]):
             return f"{getattr(owner, '__name__', 'trainer')}.{name}"
     return ""
 
@@ -43,4 +48,8 @@ def first(trainer: Any) -> str:
         is_silent = module == transformers.TrainerCallback.__module__ or module.startswith("ckptd.")
         if not is_silent and (not module.startswith("transformers.integrations.") or _uploads(callback)):
             return f"{type(callback).__name__}.on_save"
+        # Comet uploads output_dir at the end, and others copy the best checkpoint.
+        may_copy_best = trainer.args.metric_for_best_model and not _is_known(callback.on_train_end)
+        if may_copy_best or getattr(callback, "_log_assets", False):
+            return f"{type(callback).__name__}.on_train_end"
     return override(trainer, WEIGHT_METHODS + OPTIMIZER_METHODS)

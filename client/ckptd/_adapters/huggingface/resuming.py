@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer_utils import get_last_checkpoint
 
 from ckptd import RNG, Checkpoint, StateMismatch
 from ckptd.adapter import Folders, IfSaved, LaidOut, NoSuchPlace
@@ -14,42 +13,63 @@ from ckptd.adapter import Folders, IfSaved, LaidOut, NoSuchPlace
 PREFIX = "checkpoint-"
 # Under this key rank 0 describes the checkpoint.
 ABOUT = "trainer"
+STATE_FILE = "trainer_state.json"
 WEIGHT_FILES = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
     *("adapter_model.safetensors", "*/adapter_model.safetensors", "adapter_model.bin"),
 )
-# Under FSDP and DeepSpeed these have the weights too.
-OPTIMIZER_FILES = "optimizer.pt", "optimizer.bin", "optimizer_0", "pytorch_model_fsdp*", "global_step*", "latest"
 
 
 class TrainerFolders(Folders):
+    """`root` is the Trainer's `output_dir`."""
+
     def earlier_place(self, checkpoint: Checkpoint) -> Path | None:
         return next((Path(self.root or "", name) for name in checkpoint.aliases if name.startswith(PREFIX)), None)
 
-    def _last_with_files(self) -> str | None:
-        last = get_last_checkpoint(self.root) if os.path.isdir(self.root or "") else None
-        return self.connector.from_rank_0(lambda: last if last and self.has_files(last) else None)
+    def _on_rank_0s_disk(self) -> tuple[str, dict[int, str], dict[int, str]]:
+        """Its `output_dir`, and by step the checkpoints' folders there: all, and those with whole real files."""
+        folders = {
+            int(path.name[len(PREFIX) :]): str(path)
+            for path in Path(self.root or "").glob(f"{PREFIX}*")
+            if path.name[len(PREFIX) :].isdecimal()
+        }
+        whole = {
+            step: path for step, path in folders.items() if self.has_files(path) and Path(path, STATE_FILE).is_file()
+        }
+        return os.path.realpath(self.root or ""), folders, whole
 
     def is_from_here(self, checkpoint: Checkpoint) -> bool:
         """Whether it was saved to this `output_dir`."""
-        return os.path.realpath(self.root or "") in map(os.path.dirname, checkpoint.paths)
+        return self.connector.from_rank_0(lambda: os.path.realpath(self.root or "")) in map(
+            os.path.dirname, checkpoint.paths
+        )
+
+    def _newest(self, *, is_ref: bool) -> tuple[Any, str | None]:
+        listed, (root, folders, whole) = self.listed(), self.connector.from_rank_0(self._on_rank_0s_disk)
+        if not listed:
+            if folders and max(folders) not in whole:
+                # It raises if the folder stands for another run's checkpoint.
+                self.find(folders[max(folders)])
+            return None, whole.get(max(whole, default=0))
+        own = next((one for one in listed if root in map(os.path.dirname, one.paths)), listed[0])
+        # The job may have been saving to files since. Those that were written beside a checkpoint have a note.
+        later = [path for step, path in sorted(whole.items()) if step > own.step and not is_ref and own.paths]
+        if later and not self.connector.from_rank_0(lambda: self.note_file(Path(later[-1])).exists()):
+            return None, later[-1]
+        return "latest" if is_ref or own is listed[0] else f"{own.id}~0", None
 
     def choose(self, wanted: Any) -> tuple[Any, str | None]:
         """A ref, if the run has it, and a folder, if one is named or has real files."""
         if wanted in (True, "latest"):
-            listed = self.listed()
-            if wanted is True and (own := next(filter(self.is_from_here, listed), None)):
-                return self.as_newest(f"{own.id}~0"), None
-            # A job that has been saving to files goes on from those.
-            files = None if listed and not (wanted is True and listed[0].paths) else self._last_with_files()
-            return "latest" if listed and not files else None, files
+            return self._newest(is_ref=wanted == "latest")
         if not isinstance(wanted, str | os.PathLike):
             return wanted, None
         path = Path(wanted)
-        if path.parent == Path() and not self.has_files(path):
+        has_files, exists = self.connector.from_rank_0(lambda: (self.has_files(path), path.is_dir()))
+        if path.parent == Path() and not has_files:
             return str(path).removeprefix("ckptd:"), None
-        if (ref := self.find_folder(path)) is None and not path.is_dir():
+        if (ref := self.find_folder(path)) is None and not exists:
             raise NoSuchPlace(
                 f"{wanted} is neither a folder nor a checkpoint of run {self.connector.run!r}. If you mean one that "
                 f"was saved to another output_dir, pass resume_from_checkpoint={path.name!r}."
@@ -58,9 +78,12 @@ class TrainerFolders(Folders):
 
     def find_folder(self, path: Path) -> str | None:
         """Format 2's adapter stored only the name, and beside it the `output_dir`."""
-        found = path.name.startswith(PREFIX) and not self.has_files(path) and self.connector.look_up(path.name)
-        places = found and (os.path.realpath(self.root or ""), self.connector.peek(found, "output_dir"))
-        return self.find(path, earlier=[path.name] if places and os.path.realpath(path.parent) in places else [])
+        found = path.name.startswith(PREFIX) and self.connector.look_up(path.name)
+        places = (os.path.realpath(self.root or ""), self.connector.peek(found, "output_dir")) if found else ()
+        is_its = self.connector.from_rank_0(
+            lambda: os.path.realpath(path.parent) in places and not self.has_files(path)
+        )
+        return self.find(path, earlier=[path.name] * is_its)
 
 
 def describe(trainer: Any, folders: Folders, laid_out: LaidOut) -> dict[str, Any]:
@@ -86,7 +109,7 @@ def _lay_out_format_2(trainer: Any, folders: Folders, laid_out: LaidOut, progres
     laid_out.check(folders.connector.read(state := dict.fromkeys(keys, IfSaved()), laid_out.ref, quiet=True))
     values: dict[str, Any] = {key: value for key, value in state.items() if not isinstance(value, IfSaved)}
     if trainer.is_local_process_zero():
-        (folder / "trainer_state.json").write_text(progress)
+        (folder / STATE_FILE).write_text(progress)
         for key in values.keys() & {"scheduler", "scaler"}:
             torch.save(values[key], folder / f"{key}.pt")
     if "rng" in values:

@@ -14,7 +14,7 @@ from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, RunExists
 from ckptd.adapter import FellBack, LaidOut, Writing, check_hooks, numbers_in, replacing
 
 from . import readers, resuming, ways
-from .resuming import ABOUT, OPTIMIZER_FILES, PREFIX, WEIGHT_FILES
+from .resuming import ABOUT, PREFIX, STATE_FILE, WEIGHT_FILES
 
 _TESTED = "5.27"
 _BEST = "best-model"
@@ -28,7 +28,7 @@ class _Adapter(transformers.TrainerCallback):
 
     def __init__(self, trainer: Any, ckpt: Checkpointer, write_files: bool | None) -> None:
         self.trainer, self.ckpt = trainer, ckpt
-        self.folders = resuming.TrainerFolders(ckpt, WEIGHT_FILES + OPTIMIZER_FILES, write_files=write_files)
+        self.folders = resuming.TrainerFolders(ckpt, WEIGHT_FILES, write_files=write_files)
         self.connector = self.folders.connector
         # The save that is under way, and the one that `on_save` has yet to follow.
         self.writing: Writing | None = None
@@ -36,7 +36,9 @@ class _Adapter(transformers.TrainerCallback):
         self.begin_training()
 
     def begin_training(self) -> None:
-        self.way, self.folders.root = ways.choose(self.trainer, self.ckpt), self.trainer.args.output_dir
+        self.way, self.folders.root = ways.choose(self.trainer, self.ckpt), self.trainer._get_output_dir(None)
+        self.folders.bulk = WEIGHT_FILES + self.way.optimizer_files
+        self.folders.unpickled = self.way.optimizer_files * (self.way.unpickles and not self.connector.allow_pickle)
         if (limit := self.trainer.args.save_total_limit or 0) > 0:
             # As the Trainer counts: the best and the newest always stay, and count towards the limit.
             self.connector.keep_newest(limit, PREFIX, counting=_BEST)
@@ -49,27 +51,36 @@ class _Adapter(transformers.TrainerCallback):
         self.wanted: Any = None
         # Where this call of `train` began, and whether the present try from there has saved.
         self.origin: Checkpoint | None = None
-        self.try_has_saved = False
+        self.try_has_saved = self.has_applied = False
 
     # Saving.
 
     def save_checkpoint(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer, step = self.trainer, self.trainer.state.global_step
-        self.folders.root = trainer.args.output_dir
-        writing = self.folders.begin(Path(trainer.args.output_dir, f"{PREFIX}{step}"), reader=readers.first(trainer))
+        self.folders.root = trainer._get_output_dir(None)
+        writing = self.folders.begin(Path(self.folders.root, f"{PREFIX}{step}"), reader=readers.first(trainer))
         with self.folders.holding_back(writing), replacing(self, "writing", writing):
             result = stock(*args, **kwargs)
-        # What a subclass's own code saves or loads is kept as the files that it wrote.
-        files = "weights" if readers.override(trainer, readers.WEIGHT_METHODS) else ""
-        self._save(writing, "all" if readers.override(trainer, readers.OPTIMIZER_METHODS) else files)
+        if trainer.args.should_save and not (writing.path / STATE_FILE).is_file():
+            raise CkptdError(
+                f"{type(trainer).__name__} has left no {STATE_FILE} in {writing.path}, so ckptd can't tell what it has "
+                "saved. Keep each checkpoint in the Trainer's own folder, and copy it from there."
+            )
+        self._save(writing, self._own_files())
         self._written = writing
         return result
+
+    def _own_files(self) -> str:
+        """What a subclass's own code saves or loads is kept as files: "all" the bulk, or the "weights"."""
+        if readers.override(self.trainer, readers.OPTIMIZER_METHODS):
+            return "weights" if self.folders.unpickled else "all"
+        return "weights" if readers.override(self.trainer, readers.WEIGHT_METHODS) else ""
 
     def after_on_save(self, stock: Callable[..., Any], *args: Any) -> Any:
         """The save comes first, as callbacks may ask after it. If they change much, it is made again."""
         control, written, self._written = stock(*args), self._written, None
-        if written and written.has_reader and self.folders.has_outgrown():
-            self._save(written, "all" if readers.override(self.trainer, readers.OPTIMIZER_METHODS) else "weights")
+        if written and written.has_reader and not self.folders.add_changes():
+            self._save(written, self._own_files() or "weights")
         return control
 
     def bypassing(self, folder: Any) -> contextlib.AbstractContextManager[None]:
@@ -78,7 +89,6 @@ class _Adapter(transformers.TrainerCallback):
         return self.way.bypassing() if is_held else contextlib.nullcontext()
 
     def _save(self, writing: Writing, files: str) -> None:
-        """`files` is the bulk to keep as files: "weights", "all" or none."""
         trainer, step, files = self.trainer, self.trainer.state.global_step, files * writing.writes_files
         has_optimizer = not trainer.args.save_only_model and files != "all"
         state = self.way.state(has_optimizer=has_optimizer)
@@ -90,7 +100,7 @@ class _Adapter(transformers.TrainerCallback):
             writing,
             step,
             state,
-            leave_out={"": None, "weights": OPTIMIZER_FILES, "all": ()}[files],
+            leave_out={"": None, "weights": self.way.optimizer_files, "all": ()}[files],
             metrics=numbers_in({key: value for entry in logged for key, value in entry.items() if key != "step"}),
             tags=[_BEST] * (trainer.state.best_global_step == step),
             aliases=[writing.path.name],
@@ -107,14 +117,16 @@ class _Adapter(transformers.TrainerCallback):
 
     # Loading.
 
-    def start_without_run(self) -> None:
+    def start_without_run(self, *, has_later_files: bool) -> None:
         """From nothing, or from real files."""
+        if has_later_files:
+            self.folders.go_on_from(None)
         self.connector.check_can_save("Pass resume_from_checkpoint=True to train()")
-        if (latest := self.connector.look_up("latest")) and self.folders.is_own(latest):
+        if (latest := self.connector.look_up("latest")) and self.folders.is_own(latest) and not has_later_files:
             raise RunExists("this process has already saved to its run. Resume it, or give a new Trainer another run.")
         if latest is None:
             self.folders.go_on_from(None)
-            self.folders.put_back([self.trainer.args.output_dir])
+            self.folders.put_back([self.folders.root or ""])
 
     def lay_out(self, ref: Any, path: Any = None) -> LaidOut:
         self.laid_out, self.state = self.folders.lay_out(ref, path), None
@@ -127,7 +139,7 @@ class _Adapter(transformers.TrainerCallback):
 
     def resume(self, ref: Any, path: Any = None) -> str:
         """Returns the folder to resume from."""
-        self.folders.put_back([self.trainer.args.output_dir])
+        self.folders.put_back([self.folders.root or ""])
         laid_out = self.lay_out(ref, path)
         resuming.check_fits(self.trainer, self.connector.run, laid_out.checkpoint, self.about)
         if self.trainer.is_deepspeed_enabled:
@@ -143,6 +155,16 @@ class _Adapter(transformers.TrainerCallback):
             # A further try reads the same one.
             self.origin, laid_out.ref = laid_out.checkpoint, laid_out.checkpoint.id
 
+    def load_optimizer(self, laid_out: LaidOut) -> None:
+        """Also for a subclass that has looked for files by itself, where the checkpoint has kept none."""
+        if self.state is None:
+            self.read(laid_out, weights=not self.about["files"])
+        # A further try finds nothing if the limit has removed the folder.
+        if self.about["optimizer"] and (scheduler := laid_out.folder / "scheduler.pt").is_file():
+            self.way.apply(laid_out.checkpoint, self.state or {})
+            self.trainer.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
+        self.has_applied = True
+
     def load_partitions(self, engine: Any, folder: str, **kwargs: Any) -> None:
         if not ((laid_out := self.loading(folder)) and self.about["optimizer"]):
             deepspeed_load_checkpoint(engine, folder, **kwargs)
@@ -153,13 +175,12 @@ class _Adapter(transformers.TrainerCallback):
         self.state = None
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        if self.laid_out and self.origin is None:
-            # A subclass has loaded everything by itself.
-            self.read(self.laid_out, weights=False)
+        if self.laid_out and not (self.has_applied or self.trainer.is_deepspeed_enabled):
+            self.load_optimizer(self.laid_out)
         if self.origin:
             self._check_is_no_other_fold(self.origin, is_done=state.global_step >= state.max_steps)
             # The Trainer forgets the best one if output_dir has changed.
-            if (best := Path(args.output_dir, f"{PREFIX}{state.best_global_step}")).is_dir():
+            if (best := Path(self.folders.root or "", f"{PREFIX}{state.best_global_step}")).is_dir():
                 state.best_model_checkpoint = state.best_model_checkpoint or str(best)
         if args.save_strategy != "no":
             self.way.prepare()
@@ -179,6 +200,8 @@ class _Adapter(transformers.TrainerCallback):
         with contextlib.suppress(NotFound):
             if ref := self.folders.find_folder(best):
                 self.lay_out(ref, best)
+        if self.laid_out and not self.trainer.is_deepspeed_enabled:
+            self.way.read(self.laid_out, weights=True, optimizer=False)
         stock()
 
 
@@ -202,23 +225,14 @@ class _Beneath(transformers.Trainer):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        laid_out = None if self.is_deepspeed_enabled else (adapter := self._ckptd).loading(checkpoint)
-        if laid_out and adapter.state is None:
-            # A subclass has loaded the weights by itself.
-            adapter.read(laid_out, weights=False)
-        if not (laid_out and adapter.about["optimizer"]):
+        if (laid_out := (adapter := self._ckptd).loading(checkpoint)) and not self.is_deepspeed_enabled:
+            adapter.load_optimizer(laid_out)
+        if not (laid_out and adapter.about["optimizer"]) or self.is_deepspeed_enabled:
             super()._load_optimizer_and_scheduler(checkpoint)
-        elif (scheduler := laid_out.folder / "scheduler.pt").is_file():
-            adapter.way.apply(laid_out.checkpoint, adapter.state or {})
-            self.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
 
     def _load_best_model(self) -> None:
-        laid_out = (
-            None if self.is_deepspeed_enabled else (adapter := self._ckptd).loading(self.state.best_model_checkpoint)
-        )
-        if laid_out:
-            adapter.way.read(laid_out, weights=True, optimizer=False)
-        if not laid_out or adapter.way.loads_files(adapter.about["files"]):
+        has_read = (adapter := self._ckptd).loading(self.state.best_model_checkpoint) and not self.is_deepspeed_enabled
+        if not has_read or adapter.way.loads_files(adapter.about["files"]):
             super()._load_best_model()
 
 
@@ -237,7 +251,7 @@ class TrainerMixin(_Base):
             cls.__bases__ = *(base for base in cls.__bases__ if base is not transformers.Trainer), _Beneath
 
     def __init__(self, *args: Any, checkpointer: Checkpointer, write_files: bool | None = None, **kwargs: Any) -> None:
-        hooks = *readers.WEIGHT_METHODS, *readers.OPTIMIZER_METHODS, "_inner_training_loop"
+        hooks = *readers.WEIGHT_METHODS, *readers.OPTIMIZER_METHODS, "_inner_training_loop", "_get_output_dir"
         check_hooks("transformers", _TESTED, transformers.Trainer, *hooks)
         self.checkpointer = checkpointer
         super().__init__(*args, **kwargs)
@@ -256,7 +270,7 @@ class TrainerMixin(_Base):
         wanted = {"true": True, "false": None}.get(str(resume_from_checkpoint).lower(), resume_from_checkpoint)
         adapter.wanted, (ref, folder) = wanted, (None, None) if wanted is None else adapter.folders.choose(wanted)
         if ref is None:
-            adapter.start_without_run()
+            adapter.start_without_run(has_later_files=wanted is True and folder is not None)
         self.add_callback(adapter)
         try:
             try:

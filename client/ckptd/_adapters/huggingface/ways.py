@@ -30,6 +30,10 @@ def _detached(weights: dict[str, Any]) -> dict[str, Any]:
 class Whole:
     """One device, or DDP. It serves one call of `train`."""
 
+    # Where the Trainer would write the optimizer's state, and whether it would unpickle that.
+    optimizer_files: tuple[str, ...] = ("optimizer.pt",)
+    unpickles = False
+
     def __init__(self, trainer: Any, ckpt: Checkpointer) -> None:
         self._trainer = trainer
         self._ckpt, self._connector = ckpt, Connector(ckpt)
@@ -141,6 +145,9 @@ class Whole:
 
 class Shards(Whole):
     """FSDP, or any other model of DTensors. Each rank saves its own shards, and reads into them."""
+
+    optimizer_files = "optimizer.pt", "optimizer.bin", "optimizer_0", "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
+    unpickles = True
 
     @property
     def _plugin(self) -> Any:

@@ -14,7 +14,9 @@ import transformers
 import ckptd
 import ckptd.huggingface as adapter
 from support import on_cpu
-from support.processes import FRAMEWORKS, cli
+from support.processes import FRAMEWORKS, cli, eventually
+from support.states import assert_same
+from system.test_releases import released  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 PRELOAD = FRAMEWORKS
@@ -67,7 +69,8 @@ class OnSave(transformers.TrainerCallback):
             self.write(folder_of(args, state))
 
     def on_train_begin(self, args, state, control, **_):
-        self.seen += [(path.name, path.stat().st_size) for path in folder_of(args, state).glob("extra*")]
+        sizes = {path.name: path.stat().st_size for path in folder_of(args, state).glob("*")}
+        self.seen += sorted((name, size) for name, size in sizes.items() if name.startswith("extra") or not size)
 
 
 def halve(folder):
@@ -75,6 +78,12 @@ def halve(folder):
     safetensors.torch.save_file({name: value / 2 for name, value in weights.items()}, file)
 
 
+def link(folder):
+    folder.with_name("newest").unlink(missing_ok=True)
+    folder.with_name("newest").symlink_to(folder.name)
+
+
+ODD_NAMES = "global_step.txt", "latest", "optimizer.bin", "data.partial"
 CASES = {
     **{
         name: (writes_extra(name), None) for name in ("_save_checkpoint", "_save_optimizer_and_scheduler", "save_model")
@@ -84,6 +93,8 @@ CASES = {
     "a small file": (transformers.Trainer, lambda folder: (folder / "extra").write_text("1")),
     "a large file": (transformers.Trainer, lambda folder: shutil.copy(folder / "model.safetensors", folder / "extra")),
     "changes the weights": (transformers.Trainer, halve),
+    "a name like the bulk's": (transformers.Trainer, lambda folder: [(folder / n).touch() for n in ODD_NAMES]),
+    "keeps a link": (transformers.Trainer, link),
 }
 
 
@@ -118,9 +129,8 @@ def make(
     seen = []
     args = transformers.TrainingArguments(str(folder), **settings | (options or {}))
     callbacks = [Crashes(), *([OnSave(write, seen)] if write else [])]
-    job = kind(
-        model, args, train_dataset=[{"input_ids": row, "labels": row} for row in tokens], callbacks=callbacks, **more
-    )
+    data = [{"input_ids": row, "labels": row} for row in tokens]
+    job = kind(model, args, train_dataset=data, eval_dataset=data[:2], callbacks=callbacks, **more)
     job.seen = seen
     return job
 
@@ -199,3 +209,109 @@ def test_a_second_fold_never_passes_for_trained(connect, tmp_path):
         make(transformers.Trainer, tmp_path / "fold1", connect(), options={"max_steps": 8}).train("latest").global_step
         == 8
     )
+
+
+def crashed(job, resume=None):
+    with pytest.raises(Crash):
+        job.train(resume)
+    if ckpt := getattr(job, "checkpointer", None):
+        ckpt.close()
+
+
+def finished(job, resume=True):
+    job.train(resume)
+    return on_cpu.whole_weights(job.model)
+
+
+class LoadsIfThere(transformers.Trainer):
+    def _load_from_checkpoint(self, folder):
+        assert not os.path.exists(f"{folder}/model.safetensors")
+
+    def _load_optimizer_and_scheduler(self, folder):
+        assert not os.path.exists(f"{folder}/optimizer.pt")
+
+
+def test_a_subclass_that_finds_no_files_still_gets_the_checkpoint(connect, tmp_path):
+    crashed(make(transformers.Trainer, tmp_path / "a", connect(), crash=5))
+    expected = finished(make(transformers.Trainer, tmp_path / "stock"), None)
+    assert finished(make(LoadsIfThere, tmp_path / "a", connect(), seed=1)) == expected
+
+
+def test_on_save_may_change_the_model_and_its_files_need_no_further_step(connect, shared_sidecar, run, tmp_path):
+    def write(folder):
+        (folder / "extra").write_text("1")
+        if folder.name == "checkpoint-4":
+            job.model.lm_head.weight.data.zero_()
+
+    class Kill(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 4:
+                eventually(lambda: list(shared_sidecar.run_folder(run).glob("metrics/*000004-0000*")))
+                raise Crash
+
+    (job := make(transformers.Trainer, tmp_path, connect(overlap=True), write=write)).add_callback(Kill())
+    crashed(job)
+    assert connect().load()["model"]["lm_head.weight"].any()
+
+
+def test_what_is_on_the_disk_is_never_trained_over(connect, shared_sidecar, run, tmp_path):
+    expected = finished(make(transformers.Trainer, tmp_path / "whole"), None)
+    # Real files that are later than the run's, and a folder whose save was cut short.
+    crashed(make(transformers.Trainer, out := tmp_path / "out", connect(), crash=3))
+    shutil.rmtree(out)
+    crashed(make(transformers.Trainer, out, crash=5))
+    (out / "checkpoint-5").mkdir()
+    assert finished(make(transformers.Trainer, out, connect(), seed=1, crash=3)) == expected
+    make(transformers.Trainer, tmp_path / "a", connect(), options={"max_steps": 8}).train("latest")
+    with pytest.raises(ckptd.NotFound, match=f"stands for a checkpoint of run '{run}'"):
+        make(transformers.Trainer, tmp_path / "a", shared_sidecar.client(f"{run}-typo")).train(True)
+
+    class Renames(transformers.Trainer):
+        def _save_checkpoint(self, *args):
+            super()._save_checkpoint(*args)
+            folder_of(self.args, self.state).rename(tmp_path / "elsewhere")
+
+    with pytest.raises(ckptd.CkptdError, match=r"has left no trainer_state\.json"):
+        make(Renames, tmp_path / "b", shared_sidecar.client(f"{run}-renames")).train()
+
+
+def on_own_disks(address, folder, run):
+    (own := Path(folder, str(dist.get_rank()))).mkdir()
+
+    class EachRank(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            (folder_of(args, state) / f"extra-{args.process_index}").touch()
+
+    connect = functools.partial(ckptd.Checkpointer, run, address=address)
+    (job := make(transformers.Trainer, own, connect(), crash=5)).add_callback(EachRank())
+    crashed(job, True)
+    shutil.rmtree(own)
+    finished(job := make(transformers.Trainer, own, connect(), write=str))
+    return sorted(name for name, _ in job.seen)
+
+
+def test_nodes_with_disks_of_their_own(shared_sidecar, launch, run, tmp_path):
+    assert (
+        launch(on_own_disks, shared_sidecar.address, tmp_path, run, ranks=2).results() == [["extra-0", "extra-1"]] * 2
+    )
+
+
+RANKED = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
+
+
+def saved_by_the_release(store, folder):
+    crashed(make(transformers.Trainer, folder, ckptd.Checkpointer("run", store=store), crash=5, options=RANKED))
+
+
+def test_a_run_of_the_last_release_resumes_and_exports(released, embedded, launch, tmp_path):  # noqa: F811
+    launch(saved_by_the_release, store := embedded(), tmp_path / "old", env=released, fresh=True).results()
+    stock = make(transformers.Trainer, tmp_path / "stock", options=RANKED | {"save_total_limit": None})
+    best, ckpt = finished(stock, None), ckptd.Checkpointer("run", store=store)
+    assert stock.state.best_global_step < 6
+    assert cli("export", "run", 4, tmp_path / "files", "--format", "files", "--store", store).returncode == 0
+    with ckpt:
+        assert finished(make(transformers.Trainer, tmp_path / "new", ckpt, seed=1, options=RANKED)) == best
+        last = safetensors.torch.load_file(tmp_path / "stock/checkpoint-6/model.safetensors")
+        assert all(map(torch.equal, last.values(), map(ckpt.load(6)["model"].get, last)))
+    make(transformers.Trainer, tmp_path / "back", seed=1, options=RANKED).train(str(tmp_path / "files"))
+    assert_same(safetensors.torch.load_file(tmp_path / "back/checkpoint-6/model.safetensors"), last)

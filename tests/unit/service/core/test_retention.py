@@ -116,7 +116,9 @@ def test_repeats_of_a_step_push_no_other_step_out():
 
 def test_a_checkpoint_with_paths_stays_for_its_whole_paths_and_as_the_newest_of_its_family():
     paths = {1: "best_0.9", 2: "best_0.7", **{step: f"step_{step}" for step in range(3, 11)}}
-    aliases = by_id({step: [f"name-{step}", f"./{path}", f"/launch-{'ab'[step > 5]}/{path}"] for step, path in paths.items()})
+    aliases = by_id(
+        {step: [f"name-{step}", f"./{path}", f"/launch-{'ab'[step > 5]}/{path}"] for step, path in paths.items()}
+    )
     assert steps(Labels(aliases=aliases), keep_named=KeepNamed(), keep_last=2) == [2, 9, 10]
     released = {"/launch-a/best_0.7": id_at(10), "/launch-a/step_3": id_at(10), "./step_4": id_at(10)}
     assert steps(Labels(aliases=aliases, released=released), keep_named=KeepNamed()) == [1, *range(4, 11)]
