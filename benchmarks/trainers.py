@@ -1,6 +1,7 @@
 """How long a save blocks the Trainer and Accelerate on two ranks, with their stock writers and through ckptd."""
 
 import contextlib
+import functools
 import json
 import logging
 import multiprocessing
@@ -40,8 +41,10 @@ def trainer(layout: str, model, folder: Path, ckpt: ckptd.Checkpointer | None, s
     import transformers
 
     class Timed(ckptd.huggingface.Trainer if ckpt else transformers.Trainer):
-        def _save_checkpoint(self, *args: object) -> None:
-            timer(lambda: super(Timed, self)._save_checkpoint(*args))
+        # It only saves here. An override of the save itself would have ckptd write real files too.
+        def _maybe_log_save_evaluate(self, *args: object, **kwargs: object) -> None:
+            call = functools.partial(super()._maybe_log_save_evaluate, *args, **kwargs)
+            timer(call) if self.control.should_save else call()
 
     options = {"deepspeed": _zero(layout), "bf16": True} if "ZeRO" in layout else {}
     if "FSDP2" in layout:

@@ -37,10 +37,14 @@ class Whole:
     def __init__(self, trainer: Any, ckpt: Checkpointer) -> None:
         self._trainer = trainer
         self._ckpt, self._connector = ckpt, Connector(ckpt)
+        # Each call takes milliseconds.
+        self._unwrap = functools.lru_cache(1)(
+            functools.partial(trainer.accelerator.unwrap_model, keep_torch_compile=False)
+        )
 
     @property
     def _model(self) -> Any:
-        return self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
+        return self._unwrap(self._trainer.model)
 
     @property
     def _is_peft(self) -> bool:
