@@ -15,14 +15,14 @@ import torch.distributed as dist
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, StateMismatch
-from ckptd.adapter import Connector, Found, IfSaved, Verbatim, check_hooks
+from ckptd.adapter import Connector, Found, IfSaved, Verbatim, check_hooks, replacing
 
 from . import classes
 
 # The files of a tag's folder that hold the weights and the optimizer's state.
 BULK = "*mp_rank_*_states.pt", "layer_*model_states.pt"
 _TESTED = "0.20"
-_HOOKS = "_configure_checkpointing", "zero_nvme_offload_optimizer", "load_universal_checkpoint", "_take_model_step"
+_HOOKS = "zero_nvme_offload_optimizer", "load_universal_checkpoint", "_take_model_step"
 _NO_NVME = "with NVMe offload DeepSpeed copies files past its checkpoint engine. Offload to the CPU instead."
 _NO_WRITER = "ckptd takes the place of DeepSpeed's own writers. Remove checkpoint.writer from the config."
 
@@ -123,14 +123,12 @@ class Partitions:
     @contextlib.contextmanager
     def _through(self, files: _Files) -> Iterator[None]:
         """Swap the checkpoint engine for one call only, so that `save_16bit_model` and the like still write files."""
-        engine, config = self.engine, self.engine._config
-        stock = engine.checkpoint_engine, config.load_universal_checkpoint
-        # A config that led in from a universal checkpoint is still the job's at its next restart.
-        engine.checkpoint_engine, config.load_universal_checkpoint = files, False
-        try:
+        with (
+            replacing(self.engine, "checkpoint_engine", files),
+            # A config that led in from a universal checkpoint is still the job's at its next restart.
+            replacing(self.engine, "load_universal_checkpoint", lambda: False),
+        ):
             yield
-        finally:
-            engine.checkpoint_engine, config.load_universal_checkpoint = stock
 
     def prepare_after_first_step(self, model: Callable[[], Mapping[str, Any]]) -> None:
         """Only then does the optimizer have its state. `model` returns the rest of what is to be saved."""
