@@ -93,8 +93,9 @@ class Places:
         # The least step for a save, and an earlier checkpoint than the latest that has been loaded.
         self._floor = 0
         self._earlier: Checkpoint | None = None
-        # This job's saves, until one of them is durable.
-        self._first_saves: list[Save] | None = []
+        # This job's saves that may yet be lost, and whether it has saved or resumed from one that can't.
+        self._unsettled: list[Save] = []
+        self._has_durable = False
         self._said: set[str] = set()
         self._is_first_rank = False
         self._sender: Worker | None = None
@@ -274,8 +275,7 @@ class Places:
         goes_on = found if found and (back or found.is_latest or not is_earlier) else latest
         self._earlier = checkpoint if is_earlier and goes_on is latest else None
         self._floor = goes_on.resume()
-        if checkpoint and checkpoint.status == "durable":
-            self._first_saves = None
+        self._has_durable |= checkpoint is not None and checkpoint.status == "durable"
 
     def go_back(self, checkpoint: Checkpoint | None) -> None:
         """As `Connector.go_back`."""
@@ -323,9 +323,9 @@ class Places:
 
     def _is_among_real_files(self, path: Path) -> bool:
         """The framework or the script is about to overwrite or remove those."""
-        if self._first_saves and any(save.checkpoint.status == "durable" for save in self._first_saves):
-            self._first_saves = None
-        if self._first_saves is None or not path.parent.is_dir():
+        self._has_durable |= any(save.checkpoint.status == "durable" for save in self._unsettled)
+        self._unsettled = [save for save in self._unsettled if save.checkpoint.status in ("incomplete", "buffered")]
+        if self._has_durable or not path.parent.is_dir():
             return False
         kin = (one for one in path.parent.iterdir() if names.family(one.name) == names.family(path.name))
         return any(map(self.has_files, kin))
@@ -352,15 +352,16 @@ class Places:
             # Its code comes next, and may change the weights, as when it swaps averaged ones in.
             save.wait("copied")
         self._saved_here.add(id := save.checkpoint.id)
-        if self._first_saves is not None:
-            self._first_saves.append(save)
+        self._unsettled.append(save)
         for path, (whole, *_) in paths.items():
+            # The newest comes last.
+            self._seen.pop(path, None)
             self._seen[path] = id, [whole]
             if writing.is_keeper:
                 self._note_save(writing, path, id)
         self._is_first_rank = self.connector.rank == 0
         # What this save has overwritten may have been saved under aliases alone.
-        self._release({name for some in before for name in some}.difference(all_names, aliases))
+        self._release({name for some in before for name in some}.difference(all_names))
         self._watch()
         return save
 
@@ -388,17 +389,22 @@ class Places:
 
     def _look(self, *, waits: bool = True, saving: Path | None = None) -> None:
         """Tell the run what the script has done to the paths. It is `saving` to one, if that is why it looks."""
-        # A save must be quick, and need only know that the disk has not been wiped since the last look.
-        if self._is_first_rank and not (saving and any(map(os.path.lexists, reversed(self._seen)))):
+        # A save must be quick, and need only look if the newest path has gone.
+        if self._is_first_rank and not (saving and os.path.lexists(next(reversed(self._seen), ""))):
             gone = [path for path in self._seen if not os.path.lexists(path)]
             # All at once is a disk that was wiped or lost, which is just what the run is for.
             is_wiped = len(gone) == len(self._seen) > 1
+            # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
+            left = max((id for path, (id, _) in self._seen.items() if path not in gone), default="")
+            young = {
+                one.id for save in self._unsettled if (one := save.checkpoint).status != "durable" and one.id > left
+            }
             copied = self._note_copies()
             for path in gone:
                 # The new path must be in the store first.
                 if self._seen[path][0] not in copied and self._sent.is_set():
-                    kept = self._seen.pop(path)[1]
-                    self._release(() if is_wiped else kept)
+                    id, kept = self._seen.pop(path)
+                    self._release(() if is_wiped or id in young else kept)
         if waits:
             self._sent.wait(self.connector.timeout)
 
@@ -406,7 +412,7 @@ class Places:
         """A script may rename a path that it has saved to, or copy it to one such as `best`."""
         living, copied = {id for id, _ in self._seen.values()}, set()
         for parent in {path.parent for path in self._seen}:
-            settled = {path: None for path in self._seen if path.parent == parent and self._is_own(path)}
+            settled = {path: None for path in self._seen if path.parent == parent and self._is_numbered(path)}
             for path, note in self._notes_in(parent, settled).items():
                 if note.id in living and note.id != self._seen.get(path, ("",))[0]:
                     self._seen[path] = note.id, self.names_of(path)[:1]
@@ -414,7 +420,7 @@ class Places:
                     copied.add(note.id)
         return copied
 
-    def _is_own(self, path: Path) -> bool:
+    def _is_numbered(self, path: Path) -> bool:
         """Numbered paths are many, and nothing is copied over them. So their notes need not be read again."""
         return names.family(path.name) != path.name
 

@@ -110,4 +110,7 @@ def _by_name(rule: KeepNamed, line: Sequence[str], labels: Labels) -> tuple[set[
     # A removal counts once the save that came before it is durable, and not if the alias has been used again since.
     named = {id for alias, id in holders.items() if not id <= labels.released.get(alias, "") <= line[0]}
     dropped = {id for id in line[1:] if labels.aliases.get(id) and id not in named}
+    if any(map(_is_whole, holders)):
+        # Among paths, a plain alias may be used again for another folder. So only a removal drops what has no path.
+        dropped = {id for id in dropped if any(_is_whole(one) or one in labels.released for one in labels.aliases[id])}
     return {id for id in named if rule.marker in labels.aliases[id]}, dropped

@@ -158,6 +158,17 @@ def test_a_removed_folder_releases_its_checkpoint_but_a_wiped_disk_does_not(conn
     assert kept(job.run("out/4").ckpt) == ["out/last", "out/3", "out/4"]
 
 
+def test_a_job_that_starts_beside_the_trainer_costs_it_nothing(serve):
+    with serve().client(persist_every=3600) as ckpt:
+        job = Framework(ckpt)
+        job.save("out/1").wait()
+        job.save("out/best")
+        with serve().client() as evaluator:
+            Framework(evaluator)
+        assert not os.path.exists("out/best")
+        assert kept(job.run("out/2").ckpt) == ["out/1", "out/best", "out/2"]
+
+
 def test_a_renamed_or_copied_folder_is_still_its_checkpoint(connect):
     job = Framework(connect())
     for step in (1, 2, 3):
@@ -199,7 +210,7 @@ def test_files_from_before_stay_true_until_the_run_can_stand_in(connect, caplog)
 
 def test_a_lost_saves_files_are_moved_aside(connect):
     job = Framework(connect())
-    job.save("last", files={"epoch": b"1"}).wait()
+    job.ckpt.tag("kept", job.save("last", files={"epoch": b"1"}).wait())
     job.save("last", reader="a reader", files={"epoch": b"2"}).wait()
     job.ckpt.rollback(1)
     Framework(connect()).load("last")

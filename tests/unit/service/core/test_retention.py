@@ -123,3 +123,9 @@ def test_a_checkpoint_with_paths_stays_for_its_whole_paths_and_as_the_newest_of_
     released = {"/launch-a/best_0.7": id_at(10), "/launch-a/step_3": id_at(10), "./step_4": id_at(10)}
     assert steps(Labels(aliases=aliases, released=released), keep_named=KeepNamed()) == [1, *range(4, 11)]
     assert steps(Labels(aliases=aliases, released=released), keep_named=KeepNamed(), keep_last=2) == [1, 9, 10]
+
+
+def test_among_paths_an_alias_that_is_used_again_drops_nothing():
+    aliases = by_id({8: ["ckpt|tag"], 9: ["ckpt|tag"], 10: ["ckpt|tag", "/fold2/ckpt/tag"]})
+    assert steps(Labels(aliases=aliases), LINE[:3], keep_named=KeepNamed()) == [8, 9, 10]
+    assert steps(Labels(aliases=aliases, released={"ckpt|tag": id_at(10)}), LINE[:3], keep_named=KeepNamed()) == [10]
