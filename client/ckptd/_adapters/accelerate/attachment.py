@@ -96,7 +96,9 @@ class _Attachment:
         result = (saving := Saving(parts, path, writing.writes_files)).run(save_state)
 
         # As in Accelerate's files, what rank 0's hooks have done counts.
-        sources, bulk = self._connector.from_rank_0(lambda: (saving.sources, saving.bulk))
+        sources, bulk = saving.sources, saving.bulk
+        if not (parts.is_fsdp or parts.is_deepspeed):
+            sources, bulk = self._connector.from_rank_0(lambda: (saving.sources, saving.bulk))
         changed = saving.weights if accelerator.is_main_process else [None] * len(sources)
         models = [changed[at] if source is None else parts.models[source] for at, source in enumerate(sources)]
         state = parts.tensors(parts.models if parts.is_fsdp else models) | saving.state | parts.for_export()
