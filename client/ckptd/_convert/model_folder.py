@@ -53,9 +53,12 @@ def _as_json(config: dict[str, Any]) -> bytes:
     return json.dumps(config, indent=2).encode() + b"\n"
 
 
-def _unrecorded_kind(names: list[str], has_tokenizer: bool) -> str | None:
+def _unrecorded_kind(names: list[str], *, has_config: bool, has_tokenizer: bool) -> str | None:
     """ckptd 0.2 recorded too little of these models. Only their weights' names tell them from others."""
-    if any(".base_layer." in name or name.startswith("prompt_encoder.") for name in names):
+    is_peft_model = not has_config and any(name.startswith(("base_model.model.", "prompt_encoder.")) for name in names)
+    if (is_peft_model and names[0].startswith("base_model.")) or (
+        has_config and any(".base_layer." in n for n in names)
+    ):
         return "a model with PEFT adapters in it"
     if has_tokenizer and names[0].startswith(("0.model.", "0.auto_model.")):
         return "a SentenceTransformer"
@@ -206,7 +209,7 @@ class ModelFolder:
             config = json.loads(top.sample.roles.get("module", {}).get("config", "{}")) or first
             # The one beside the weights is the later, but only the first knows where the model's code has gone.
             config |= {key: first[key] for key in first.keys() & {"auto_map"}}
-        if kind := _unrecorded_kind(list(contents.tensors), archive is not None):
+        if kind := _unrecorded_kind(list(contents.tensors), has_config=bool(config), has_tokenizer=bool(archive)):
             raise UnsupportedValue(
                 f"{show(top.path) or 'the checkpoint'} is {kind}, and was saved without what its save_pretrained "
                 f"writes. Restore it into such a model, and call that or save it again. {_ONLY_WEIGHTS}"

@@ -103,6 +103,9 @@ def of_model(model: Module) -> Any:
     seen: set[int] = set()
     for module in itertools.compress(modules, map(writers.__contains__, kinds)):
         attributes = {k: v for k, v in vars(module).items() if k not in STOCK_ATTRIBUTES and not _is_code(v)}
+        if not hasattr(type(module), "save"):
+            # These libraries keep their numbers in configs. One on the module is a counter, such as DeepSpeed's.
+            attributes = {name: value for name, value in attributes.items() if type(value) not in (int, float)}
         found.append({name: _settings(value, seen) for name, value in attributes.items()})
         if attributes.get("_hf_peft_config_loaded"):
             found.append(list(module.active_adapters()))  # type: ignore[operator]
