@@ -76,6 +76,8 @@ class ModelFolder:
         self._torch_files: dict[str, dict[str, Entry]] = {}
         # The weights' files whose readers know of shards.
         self._can_be_sharded = {_MODEL}
+        # Models of transformers and PEFT do, and those of diffusers don't.
+        self._needs_tokenizer = False
 
     def write_weights(self, top: Cursor, out: Path) -> None:
         """One file, with the names that they were saved under."""
@@ -121,25 +123,19 @@ class ModelFolder:
                 raise
             is_recorded = False
             source.notes.append(f"it can be resumed from, but not served: {error}")
-        if as_trainer and not self._has_transformers_weights:
+        if as_trainer and not any(PurePosixPath(name).name in (_MODEL, _ADAPTER) for name in self._weights):
             # The Trainer calls save_pretrained only on models of transformers and PEFT.
             self._weights[_MODEL] = self._as_saved(top)
-        is_model = bool(self._files)
-        if tokenizer and (is_main or is_model):
+        if tokenizer and (is_main or self._needs_tokenizer):
             self._files |= {name: content for name, content in tokenizer.files.items() if name != _CONFIG}
             source.notes += tokenizer.notes
         # The small files first, so that a conflict in `out` is refused before the weights are read.
         self._write_small_files(out)
         has_tokenizer = self._replace_earlier_files(out, is_recorded)
         self._write_all_weights(out)
-        # A diffusers model needs none.
-        if is_model and not has_tokenizer and self._has_transformers_weights:
+        if self._needs_tokenizer and not has_tokenizer:
             lacks = "tokenizer or chat template" if is_recorded or tokenizer else "tokenizer or generation config"
             source.notes.append(f"the checkpoint has no {lacks}. {_HOW_TO_SAVE}")
-
-    @property
-    def _has_transformers_weights(self) -> bool:
-        return any(PurePosixPath(name).name in (_MODEL, _ADAPTER) for name in self._weights)
 
     def _plan_model(self, top: Cursor, tokenizer: Archive | None) -> bool:
         """Returns whether `save_pretrained` was recorded."""
@@ -159,6 +155,7 @@ class ModelFolder:
         if configs := [content for name, content in self._files.items() if name.endswith(_ADAPTER_CONFIG)]:
             with values.parsing(_ADAPTER_CONFIG):
                 base = json.loads(configs[0]).get("base_model_name_or_path") or "its base model"
+            self._needs_tokenizer = True
             source.notes.append(f"it is a PEFT adapter, without the weights of {base}.")
             if _ADAPTER_CONFIG not in self._files or configs[1:]:
                 source.notes.append("each adapter that is not called 'default' is in a folder of its name.")
@@ -185,6 +182,7 @@ class ModelFolder:
             if (path := PurePosixPath(name)).name == _CONFIG:
                 config = json.loads(content)
                 self._can_be_sharded |= {str(path.with_name(file)) for key, file in _SHARDED.items() if key in config}
+                self._needs_tokenizer |= "model_type" in config
                 if replaying.dtype and "model_type" in config:
                     self._files[name] = _as_json(_with_dtype(config, values.dtype_name(replaying.dtype)))
 
@@ -211,8 +209,8 @@ class ModelFolder:
             config |= {key: first[key] for key in first.keys() & {"auto_map"}}
         if kind := _unrecorded_kind(list(contents.tensors), has_config=bool(config), has_tokenizer=bool(archive)):
             raise UnsupportedValue(
-                f"{show(top.path) or 'the checkpoint'} is {kind}, and was saved without what its save_pretrained "
-                f"writes. Restore it into such a model, and call that or save it again. {_ONLY_WEIGHTS}"
+                f"the checkpoint has {kind}, but not what its save_pretrained writes. "
+                f"Restore it into such a model, and call that or save it again. {_ONLY_WEIGHTS}"
             )
         self._weights[_MODEL] = contents
         if config:
@@ -221,7 +219,7 @@ class ModelFolder:
             # The first parameter's, as in `save_pretrained`.
             if dtype := next((values.dtype_name(d) for d in dtypes if d.is_floating_point and d.itemsize > 1), None):
                 config = _with_dtype(config, dtype) | {"dtype": dtype}
-            self._files[_CONFIG] = _as_json(config)
+            self._files[_CONFIG], self._needs_tokenizer = _as_json(config), True
 
     def _write_small_files(self, out: Path) -> None:
         for name, content in self._files.items():

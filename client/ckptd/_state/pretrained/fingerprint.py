@@ -21,7 +21,7 @@ _VOCABULARY = 4096
 _NOT_SAVED = "cache", "added_tokens_decoder"
 _LIBRARIES = "transformers", "peft", "diffusers", "sentence_transformers", "huggingface_hub"
 _PARTS = operator.itemgetter("_modules"), operator.itemgetter("_parameters"), operator.itemgetter("_buffers")
-_TRAITS, _ZERO_3_TRAITS = operator.attrgetter("shape", "dtype"), operator.attrgetter("ds_shape", "dtype")
+_TRAITS, _ZERO_3_TRAITS = (operator.attrgetter(shape, "dtype", "requires_grad") for shape in ("shape", "ds_shape"))
 _chain = itertools.chain.from_iterable
 
 
@@ -107,6 +107,8 @@ def of_model(model: Module) -> Any:
             # These libraries keep their numbers in configs. One on the module is a counter, such as DeepSpeed's.
             attributes = {name: value for name, value in attributes.items() if type(value) not in (int, float)}
         found.append({name: _settings(value, seen) for name, value in attributes.items()})
-        if attributes.get("_hf_peft_config_loaded"):
+        if hasattr(type(module), "peft_config"):
+            found.append(_settings(module.peft_config, seen))
+        elif attributes.get("_hf_peft_config_loaded"):
             found.append(list(module.active_adapters()))  # type: ignore[operator]
     return found

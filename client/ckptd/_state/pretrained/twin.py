@@ -33,9 +33,8 @@ _REPLACED: dict[str, Callable[..., Any]] = {
     # transformers would gather the shards of a model that it has distributed itself, and write only on rank 0.
     "gather_sharded_state_dict_for_save": lambda model, state_dict, *args, **kwargs: state_dict,
     "should_save_on_this_rank": lambda *args, **kwargs: True,
-    # A SentenceTransformer would, for its model card.
-    "forward": _refuse_to_run,
-    "encode": _refuse_to_run,
+    # sentence-transformers would, for the example in its model card.
+    **dict.fromkeys(("forward", "encode", "predict", "rank"), _refuse_to_run),
 }
 
 
@@ -97,6 +96,9 @@ class Twin:
                 copied[name] = self._item(own, name, value)
         if hasattr(kind, "save_pretrained"):
             copied |= {name: method for name, method in _REPLACED.items() if hasattr(kind, name)}
+        if is_settings(card := copied.get("model_card_data")):
+            # It would ask the Hub about its base model, at every save.
+            vars(card)["local_files_only"] = True
         return twin
 
     def _item(self, container: Any, key: Any, value: Any) -> Any:

@@ -242,7 +242,7 @@ def test_a_diffusers_model(hf, export, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("loaded_as", ["bfloat16", "float32"])
 @pytest.mark.parametrize("method", ["nf4", "nf4 in floats", "int8", "torchao"])
-def test_a_quantized_model(hf, export, tmp_path, method, loaded_as):
+def test_a_quantized_model(hf, export, connect, tmp_path, method, loaded_as):
     import transformers
     from torchao.quantization import Int8WeightOnlyConfig
 
@@ -263,10 +263,13 @@ def test_a_quantized_model(hf, export, tmp_path, method, loaded_as):
     logits, tolerance = output_of(load(halved)), 0 if loaded_as == "bfloat16" else 0.02
     assert logits.dtype == torch.bfloat16
     torch.testing.assert_close(logits.float(), output_of(model).float(), rtol=0, atol=tolerance)
+    streamed = dict(connect().tensors("latest", dtype=torch.bfloat16))
     whole = torch.load(export({"model": model}, "whole.pt", format="torch", dtype="bfloat16"), weights_only=False)
     for name, tensor in whole["model"].items() if method != "torchao" else ():
         is_kept = "_proj" in name or not tensor.is_floating_point()
-        assert tensor.dtype == (model.state_dict()[name].dtype if is_kept else torch.bfloat16), name
+        assert (
+            tensor.dtype == streamed[name].dtype == (model.state_dict()[name].dtype if is_kept else torch.bfloat16)
+        ), name
 
 
 def test_each_save_has_the_files_as_they_are_then(hf, export, connect, tmp_path):
@@ -484,3 +487,44 @@ def test_a_model_on_two_ranks(hf, shared_sidecar, embedded, run, tmp_path):
         done = cli("export", run, step, tmp_path / str(step), "--store", embedded(shared_sidecar.store))
         assert done.returncode == 0, done.stderr
         hf.assert_same_folder(tmp_path / str(step), tmp_path / "theirs")
+
+
+def _train_and_hook(address, run, folder):
+    import accelerate
+    import transformers
+
+    from support import pretrained
+
+    class Beams(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **more):
+            model.generation_config.num_beams = 1 + state.global_step
+
+    model, tokenizer = pretrained.tiny(), pretrained.tokenizer()
+    model.add_adapter(pretrained.lora())
+    args = transformers.TrainingArguments(f"{folder}/run", max_steps=2, save_steps=1, report_to=[])
+    rows = [{"input_ids": [3, 4], "labels": [3, 4]}] * 8
+    with ckptd.Checkpointer(run, address=address) as ckpt:
+        more = {"train_dataset": rows, "processing_class": tokenizer, "callbacks": [Beams()], "checkpointer": ckpt}
+        ckptd.huggingface.Trainer(model, args, **more).train()
+    pretrained.save_pretrained(f"{folder}/theirs", model, tokenizer)
+
+    accelerator = accelerate.Accelerator()
+    model = accelerator.prepare(pretrained.tiny())
+    accelerator.register_save_state_pre_hook(
+        lambda _, weights, out: model.save_pretrained(out, state_dict=weights.pop())
+    )
+    with ckptd.Checkpointer(f"{run}-hook", address=address) as ckpt:
+        ckptd.accelerate.attach(accelerator, ckpt)
+        accelerator.save_state(f"{folder}/hook/checkpoint_1")
+
+
+def test_what_the_trainer_and_a_hook_of_accelerate_saved(hf, shared_sidecar, embedded, run, tmp_path):
+    Job(_train_and_hook, shared_sidecar.address, run, tmp_path, preload=FRAMEWORKS).results()
+    store = "--store", embedded(shared_sidecar.store)
+    assert cli("export", run, "latest", tmp_path / "out", *store).returncode == 0
+    hf.assert_same_folder(tmp_path / "out", tmp_path / "theirs")
+    assert json.loads((tmp_path / "out" / "generation_config.json").read_text())["num_beams"] == 3
+
+    assert "Use --format files" in cli("export", f"{run}-hook", "latest", tmp_path / "hook", *store).stderr
+    assert cli("export", f"{run}-hook", "latest", tmp_path / "files", "--format", "files", *store).returncode == 0
+    assert_same(output_of(type(model := hf.tiny()).from_pretrained(tmp_path / "files")), output_of(model))
