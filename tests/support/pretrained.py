@@ -60,6 +60,17 @@ def lora(**settings):
     return peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False} | settings)
 
 
+def output_of(model, **inputs):
+    torch.manual_seed(0)
+    if getattr(model, "main_input_name", "") == "pixel_values":
+        inputs["pixel_values"] = torch.rand(1, 3, 8, 8)
+    else:
+        inputs |= {"input_ids": TOKENS, "attention_mask": torch.ones_like(TOKENS)}
+    inputs |= {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(**inputs)[0]
+
+
 def contents(folder):
     """By path: the tensors and metadata of a weights' file, and the contents of any other."""
     found = {}

@@ -49,6 +49,8 @@ def _by_address(flat: Flat) -> dict[int, Role]:
         Role.BUFFER: buffers + [p for p in parameters if not p.requires_grad] + [s for s in states if not s.dim()],
         Role.OPTIMIZER: [state for state in states if state.dim()],
         Role.PARAMETER: [p for p in parameters if p.requires_grad],
+        # bitsandbytes may pack 4-bit weights into a floating tensor, where some of them read as NaN.
+        Role.OTHER: [p.data for p in parameters if vars(p).get("quant_state") is not None],
     }
     # One at a time, as a subclass may do anything when asked for its address.
     by_address = {address_of(t): role for role, some in known.items() for t in local_tensors(some)}
