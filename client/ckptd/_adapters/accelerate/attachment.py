@@ -65,7 +65,7 @@ class _Attachment:
         try:
             with beneath(_STOCK, "save_state", self._accelerator, self._save):
                 result = type(self._accelerator).save_state(self._accelerator, *args, **kwargs)
-            if self._save_again and self._is_overridden and self._folders.has_outgrown():
+            if self._save_again and self._is_overridden and not self._folders.add_changes():
                 self._save_again()
         finally:
             self._save_again = None
@@ -106,8 +106,12 @@ class _Attachment:
         for pattern in bulk if writing.is_keeper and not writing.writes_files else ():
             for stale in list(path.glob(pattern)):
                 shutil.rmtree(stale, ignore_errors=True) if stale.is_dir() else stale.unlink(missing_ok=True)
-        save = functools.partial(folders.save, writing, state=state, leave_out=bulk, aliases=aliases)
-        self._save_again = functools.partial(save, save(number_in(path)).checkpoint.step)
+        step = folders.save(writing, number_in(path), state, leave_out=bulk, aliases=aliases).checkpoint.step
+        if writing.writes_files:
+            # By the time of a second save, only the files are sure to have the weights that the subclass means.
+            bulk = [name for name in bulk if name not in weight_files(len(models), safe_serialization)]
+            state = state | ({ABOUT: self._about(0)} if accelerator.is_main_process else {})
+        self._save_again = functools.partial(folders.save, writing, step, state, leave_out=bulk, aliases=aliases)
         return result
 
     def _about(self, models: int) -> dict[str, Any]:

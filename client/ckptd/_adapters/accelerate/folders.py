@@ -59,6 +59,12 @@ class StateFolders(Folders):
         name = os.path.relpath(whole, root) if whole.is_relative_to(root) else str(whole)
         return list(dict.fromkeys([as_name(name), as_name(Path(name).name or name)]))
 
+    def _turn_to_saved(self, ref: Any) -> dict[str, Any]:
+        """Take the root that a checkpoint was saved below. Returns its description."""
+        about = self.connector.peek(ref, ABOUT) or {}
+        self.root = self._config.project_dir if about.get("is_in_project") else None
+        return about
+
     def places_of(self, checkpoint: Checkpoint) -> dict[Path, Sequence[str]]:
         """One that was saved below the other root has not moved."""
         roots = (Path(root or "").resolve() for root in (self._config.project_dir, None))
@@ -90,8 +96,7 @@ class StateFolders(Folders):
 
     def start(self) -> Checkpoint | None:
         """Make the disk agree with the run, and lay out what a script may read before it loads. Returns the latest."""
-        project, about = self._config.project_dir, self.connector.peek("latest", ABOUT)
-        self.root = project if about and about["is_in_project"] else None
+        project, about = self._config.project_dir, self._turn_to_saved("latest")
         latest = self.put_back([Path(), *([project, self.automatic] if project else [])])
         self.set_aside(list(self.automatic.glob(f".lost-{AUTOMATIC}*")))
         if about:
@@ -105,8 +110,10 @@ class StateFolders(Folders):
         return None if os.pardir in Path(name).parts or (os.path.isabs(name) and not path.parent.is_dir()) else path
 
     def lay_out(self, ref: Any, path: str | os.PathLike[str] | None = None) -> LaidOut:
-        """Format 2's adapter kept only what hooks wrote, under a key of its own."""
+        if path is None:
+            self._turn_to_saved(ref)
         laid_out = super().lay_out(ref, path)
+        # Format 2's adapter kept only what hooks wrote, under a key of its own.
         if not laid_out.checkpoint.paths and (names := (self.connector.peek(ref, ABOUT) or {}).get("hook_files")):
             files = {name: Replicated[Any](None) for name in names}
             laid_out.check(self.connector.read({"hook_files": files}, ref, quiet=True))

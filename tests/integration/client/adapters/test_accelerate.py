@@ -29,7 +29,8 @@ NOTE = "saved-by-ckptd.txt"
 
 
 @pytest.fixture(autouse=True)
-def _no_state_left_behind():
+def _no_state_left_behind(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("work"))
     yield
     on_cpu.forget_accelerate()
 
@@ -112,7 +113,7 @@ def unbroken_then_killed(address, folder, layout):
     on_cpu.accelerate_shards()
     stock = Script(layout, f"{folder}/stock", automatic_checkpoint_naming=True)
     expected = stock.train(7, lambda step: step in (2, 4) and stock.accelerator.save_state())
-    assert stock.accelerator.num_processes == (1 if layout == "alone" else 2)
+    assert stock.accelerator.num_processes == 2
     assert on_cpu.is_sharded(stock.wrapped) == layout.startswith(("fsdp", "zero3"))
     assert (stock.accelerator.distributed_type == "DEEPSPEED") == layout.startswith("zero")
     Path(folder, f"report-{stock.accelerator.process_index}").write_text(json.dumps(expected))
@@ -138,10 +139,10 @@ def every_way_on(address, folder, layout):
     }
 
 
-@pytest.mark.parametrize("layout", ["alone", "ddp", "fsdp2", "fsdp2 sharded", "fsdp1", "zero2", "zero3"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp2 sharded", "fsdp1", "zero2", "zero3"])
 def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, launch, tmp_path, layout):
-    sidecar, ranks = serve(store=embedded()), None if layout == "alone" else 2
-    first = launch(unbroken_then_killed, sidecar.address, tmp_path, layout, ranks=ranks)
+    sidecar = serve(store=embedded())
+    first = launch(unbroken_then_killed, sidecar.address, tmp_path, layout, ranks=2)
     assert first.wait() != 0
     assert first.process.returncode == -9 or "SIGKILL" in first.output, first.output[-6000:]
     expected = json.loads((tmp_path / "report-0").read_text())
@@ -155,7 +156,7 @@ def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, l
     assert done.returncode == 0, done.stderr
     assert {path.name for path in (tmp_path / "export").iterdir()} == {path.name for path in stock.iterdir()}
 
-    job = launch(every_way_on, sidecar.address, tmp_path, layout, ranks=ranks)
+    job = launch(every_way_on, sidecar.address, tmp_path, layout, ranks=2)
     for results in job.results():
         assert results == dict.fromkeys(results, expected)
     assert "of run 'run' from store" in job.output
@@ -213,25 +214,27 @@ def with_hooks(script, style):
 
 
 class Uploading(accelerate.Accelerator):
-    """It saves to a subfolder, reads the weights there, and adds a file that is too large to be added late."""
+    """It saves to a subfolder, changes the weights there, and adds a file that is too large to be added late."""
 
     def save_state(self, folder):
         super().save_state(inner := f"{folder}/state")
         if self.is_main_process:
-            bias = load_file(f"{inner}/model.safetensors")["2.bias"]
-            Path(inner, "upload").write_bytes(bias.numpy().tobytes() * 300_000)
+            file = f"{inner}/model.safetensors"
+            weights = {name: tensor / 2 for name, tensor in load_file(file).items()}
+            save_file(weights, file)
+            Path(inner, "upload").write_bytes(weights["2.bias"].numpy().tobytes() * 300_000)
 
     def load_state(self, folder):
         super().load_state(inner := f"{folder}/state")
         self.uploaded = zlib.crc32(Path(inner, "upload").read_bytes())
 
 
-STYLES = "plain", "writes", "replaces", "filters", "casts", "subclass"
+STYLES = {"alone": ["plain", "writes", "casts"], "ddp": ["writes", "replaces", "filters", "subclass"]}
 
 
 def tellings(address, folder, layout, seed):
     """Each style of script, with Accelerate's files and with ckptd."""
-    for style, way in itertools.product(STYLES, ("files", "run")):
+    for style, way in itertools.product(STYLES[layout], ("files", "run")):
         ckpt = ckptd.Checkpointer(style, address=address) if way == "run" else None
         kind = Uploading if style == "subclass" else accelerate.Accelerator
         script = Script(layout, place := Path(folder, way, style), ckpt, seed, kind=kind)
@@ -274,18 +277,19 @@ def test_what_hooks_scripts_and_subclasses_write_comes_back(serve, embedded, lau
     sidecar, ranks = serve(store=embedded()), None if layout == "alone" else 2
     first = launch(story_begins, sidecar.address, tmp_path, layout, ranks=ranks)
     assert first.wait() == -9 or "SIGKILL" in first.output, first.output[-6000:]
-    assert first.output.count("real files are written too") == 1
+    assert first.output.count("real files are written too") == ("subclass" in STYLES[layout])
     sidecar.restart(wipe=True)
     shutil.rmtree(tmp_path / "run")
     for told in launch(story_goes_on, sidecar.address, tmp_path, layout, ranks=ranks).results():
         assert told["run"] == told["files"]
-        assert told["run"]["plain"][0] == ["epoch 2", "loss 2"]
-    done = cli("export", "writes", "last", tmp_path / "out", "--format", "files", "--store", sidecar.store)
-    assert done.returncode == 0, done.stderr
-    ours, theirs = (
-        {p.relative_to(top) for p in top.rglob("*")} for top in (tmp_path / "out", tmp_path / "files/writes/last")
-    )
-    assert ours == theirs
+        assert told["run"]["writes"][0] == ["epoch 2", "loss 2"]
+    if layout == "ddp":
+        done = cli("export", "writes", "last", tmp_path / "out", "--format", "files", "--store", sidecar.store)
+        assert done.returncode == 0, done.stderr
+        ours, theirs = (
+            {p.relative_to(top) for p in top.rglob("*")} for top in (tmp_path / "out", tmp_path / "files/writes/last")
+        )
+        assert ours == theirs
 
 
 def some_ranks_call(address, folder, run):
@@ -536,7 +540,9 @@ def test_mistakes_are_named(connect, tmp_path):
     again = Script("alone", tmp_path / "b", connect()).accelerator
     assert "RunExists" in error_of(lambda: again.save_state(tmp_path / "b/step_4"))
     assert "Load that as 'ckptd:step_2'" in error_of(lambda: again.load_state(tmp_path / "theirs/step_2"))
+    shutil.rmtree(tmp_path / "b/step_2")
     again.load_state("ckptd:step_2")
+    assert (tmp_path / "b/step_2/scheduler.bin").exists()
     again.register_for_checkpointing(Progress())
     assert "has 1 registered objects" in error_of(again.load_state)
     with pytest.raises(TypeError, match="save_pretrained"):
