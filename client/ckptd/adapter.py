@@ -2,6 +2,7 @@
 
 from ._adapting.callers import Callers
 from ._adapting.connector import Connector, Found
+from ._adapting.files import Files, load_noted
 from ._adapting.folders import FellBack, Folders, LaidOut
 from ._adapting.frameworks import as_name, check_hooks, local_state_dict, needing, numbers_in, replacing
 from ._adapting.parts import PartReader
@@ -22,6 +23,7 @@ __all__ = [
     "Callers",
     "Connector",
     "FellBack",
+    "Files",
     "Folders",
     "Found",
     "IfSaved",
@@ -43,6 +45,7 @@ __all__ = [
     "is_loader",
     "job_size",
     "kept_equal",
+    "load_noted",
     "local_state_dict",
     "needing",
     "numbers_in",

@@ -13,6 +13,8 @@ NAME = "saved-by-ckptd.txt"
 # In place of an id, while the folder is being saved to again. It sorts after every id.
 UNFINISHED = "unfinished"
 _MOST_BYTES = 4096
+# Begins a note that stands for a file. To pickle, "c" begins a class's name, so `torch.load` quotes it as it fails.
+_FOR_A_FILE = "ckptd has this checkpoint, and the file only notes its id and run; use `ckptd export RUN ID FILE`\n"
 
 
 class Note(NamedTuple):
@@ -24,10 +26,8 @@ def write(file: Path, note: Note) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     # Another node may be writing it too, and the name may be a link to a file that must stay.
     partial = file.with_name(f".{file.name}.{os.urandom(4).hex()}.partial")
-    partial.write_text(
-        f"{note.id}\n{note.run}\n\nThis checkpoint is in that ckptd run. For its files, see `ckptd export --help`.\n",
-        encoding="utf-8",
-    )
+    text = f"{note.id}\n{note.run}\n\nThis checkpoint is in that ckptd run. For its files, see `ckptd export --help`.\n"
+    partial.write_text(text if file.name == NAME else _FOR_A_FILE + text, encoding="utf-8")
     partial.replace(file)
 
 
@@ -35,7 +35,7 @@ def read(file: Path) -> Note | None:
     """`None` if there is no such file, or if it is something else."""
     with contextlib.suppress(OSError, ValueError):
         if stat.S_ISREG((found := file.stat()).st_mode) and found.st_size <= _MOST_BYTES:
-            id, run, *_ = file.read_text(encoding="utf-8").splitlines()
+            id, run, *_ = file.read_text(encoding="utf-8").removeprefix(_FOR_A_FILE).splitlines()
             if id == UNFINISHED or names.is_checkpoint_id(id):
                 return Note(id, run)
     return None

@@ -223,11 +223,12 @@ class Places:
         is_kin = not (before and before.paths) or names.families(found.paths) & names.families(before.paths)
         return "latest" if is_kin else ref
 
-    def put_back(self, parents: Iterable[AnyPath] = ()) -> Checkpoint | None:
+    def put_back(self, parents: Iterable[AnyPath] = (), *, only_adds: bool = False) -> Checkpoint | None:
         """Make the disk agree with the run, as at a launch on a new node. Returns the run's latest.
 
         Each checkpoint gets its note. Those of saves that were lost or abandoned are taken away, beside the others and
-        in `parents`, or a script that resumes from the last path that it sees would choose one.
+        in `parents`, or a script that resumes from the last path that it sees would choose one. A job that only reads
+        `only_adds`, as the notes that it does not know may be of saves that a trainer has just made.
         """
         listed = self.listed()
         found = [(path, (one, kept)) for one in reversed(listed) for path, kept in self.places_of(one).items()]
@@ -238,7 +239,7 @@ class Places:
             living, abandoned = {one.id for one in listed}, {one.id for one in known if one.abandoned}
             for parent in {*(Path(parent).resolve() for parent in parents), *(path.parent for path in places)}:
                 for path, note in self._notes_in(parent, places).items():
-                    if note.id not in living and not self.has_files(path):
+                    if not (only_adds or note.id in living or self.has_files(path)):
                         self._take_away(path, is_lost=not listed or note.id > listed[0].id or note.id in abandoned)
             newer = time.time()
             for path, (one, _) in sorted(places.items(), key=lambda item: item[1][0].id, reverse=True):
