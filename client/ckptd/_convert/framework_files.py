@@ -182,14 +182,12 @@ def _accelerate(source: Source, out: Path, shard_size: int) -> None:
 
 def _lightning(source: Source, out: Path, shard_size: int) -> None:
     outline, optimizers = dcp_files.Outline(source), source.root.child("optimizer_states")
-    tree = {source.get("ckptd_sharded"): outline.value(source.root.child("state_dict"))}
+    weights, left_out = outline.value(source.root.child("state_dict")), source.get("ckptd_left_out") or ()
+    tree = {source.get("ckptd_sharded"): {name: one for name, one in weights.items() if name not in left_out}}
     tree |= {f"optimizer_{n}": one for n, one in enumerate(outline.value(optimizers) if optimizers.exists else ())}
     outline.write(out, tree)
-    rest = [
-        k
-        for k in source.root.child_keys()
-        if k not in ("state_dict", "optimizer_states", "ckptd_sharded", "ckptd_folder")
-    ]
+    keys = (key for key in source.root.child_keys() if key not in ("state_dict", "optimizer_states"))
+    rest = [key for key in keys if not str(key).startswith("ckptd_")]
     source.write_torch(out / "meta.pt", {key: source.get(key) for key in rest})
 
 

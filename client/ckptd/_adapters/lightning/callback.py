@@ -1,20 +1,19 @@
-"""Lightning's `ModelCheckpoint`, with aliases in place of files."""
+"""ckptd's `ModelCheckpoint`, and what the adapter reads from any callback or logger."""
 
-import contextlib
 import functools
 import os
-import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ckptd import CkptdError
-from ckptd.adapter import as_name, numbers_in
+from ckptd.adapter import as_name
 
-from . import packages, resuming
-from .paths import LIMITED, RESUMABLE, WEIGHTS_ONLY, CheckpointsByPath, Label
+from . import packages
 
-_DROPS_REMEMBERED = 16
-_PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 _Stock: Any = packages.pl.callbacks.ModelCheckpoint
+_KNOWN = {"ckptd", "lightning", "lightning_fabric", "pytorch_lightning"}
+# What a subclass of ModelCheckpoint may override without a say in saving.
+_HARMLESS = {"__init__", "setup", "state_dict", "load_state_dict", "format_checkpoint_name"}
 
 
 @functools.cache
@@ -25,22 +24,13 @@ def _for_both(cls: type, other: Any) -> type:
 
 
 class ModelCheckpoint(_Stock):
-    """Takes the arguments of Lightning's. It needs ckptd's `CheckpointIO` or `ModelParallelStrategy`."""
+    """Lightning's callback, with the same arguments. It needs ckptd's `CheckpointIO` or `ModelParallelStrategy`.
 
-    last_model_path: str
-    _written: frozenset[str] = frozenset()
-    # Names whose deletion a crash may have cut short, and whether this launch has asked for it again.
-    _dropped: tuple[str, ...] = ()
-    _dropped_again = True
-    # Whether another callback has another folder, and so may use the same file names.
-    _shares_run = False
-    # The step of the last save that also counts as last.ckpt, until the callback asks for that.
-    _also_last: int | None = None
+    Its top-k save and its `last.ckpt` are copied once, and it stays in the `version_N` folder that it resumes from.
+    """
 
-    # The aliases that earlier launches have used, if all of them are to stay.
-    _taken: frozenset[str] = frozenset()
-    # The alias that `fit` was told to go on from. Lightning never removes that one.
-    _resumed_from: str | None = None
+    # Whether Lightning has chosen its folder.
+    has_default_folder = False
 
     def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         other = packages.other()
@@ -49,121 +39,53 @@ class ModelCheckpoint(_Stock):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return packages.blank, (vars(type(self)).get("_made_from", type(self)),), *super().__reduce_ex__(2)[2:]
 
-    @property
-    def best_tag(self) -> str:
-        return as_name(f"best-{self.monitor}")
-
-    def _by_path(self, trainer: Any) -> CheckpointsByPath:
-        if (by_path := resuming.by_path_of(trainer)) is None:
-            raise CkptdError("this ModelCheckpoint needs Trainer(plugins=[ckptd.lightning.CheckpointIO(ckpt)]).")
-        return by_path
-
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._by_path(trainer)
+        if not hasattr(trainer.strategy.checkpoint_io, "files"):
+            raise CkptdError("this ModelCheckpoint needs Trainer(plugins=[ckptd.lightning.CheckpointIO(ckpt)]).")
+        self.has_default_folder |= self.dirpath is None
         super().setup(trainer, pl_module, stage)
 
-    def note_folders(self, trainer: Any) -> None:
-        self._shares_run = len({callback.dirpath for callback in resuming.own_callbacks(trainer)}) > 1
 
-    def _prepare_buffer(self, trainer: Any, saving: Any) -> None:
-        """Once for all callbacks. Lightning's own checkpoint can't be made without running the user's hooks."""
-        active = [c for c in resuming.own_callbacks(trainer) if c.save_top_k != 0 or c.save_last]
-        if active and active[0] is self:
-            optimizers = [] if all(c.save_weights_only for c in active) else list(trainer.optimizers)
-            if saving:
-                saving.prepare(optimizers)
-            else:
-                state = {"state_dict": trainer.lightning_module, "optimizer_states": optimizers}
-                self._by_path(trainer).connector.prepare(state)
+def callbacks_of(trainer: Any, kind: str = "ModelCheckpoint") -> list[Any]:
+    """Fabric has no `trainer`, and so has none."""
+    given = trainer.callbacks if trainer else ()
+    return [one for one in given if isinstance(one, getattr(packages.package_of(trainer).callbacks, kind))]
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        super().on_train_start(trainer, pl_module)
-        by_path, saving = self._by_path(trainer), getattr(trainer.strategy, "ckptd_saving", None)
-        if not trainer.fast_dev_run and (trainer.is_global_zero or saving):
-            with saving.together() if saving else contextlib.nullcontext():
-                by_path.connector.check_can_save('Pass ckpt_path="last" to fit()')
-                self._prepare_buffer(trainer, saving)
-        self.note_folders(trainer)
-        self._resumed_from = self.alias_of(trainer.ckpt_path) if self.is_in_folder(trainer.ckpt_path or "") else None
-        if self.save_top_k == -1 and not trainer.fast_dev_run:
-            self._taken = trainer.strategy.broadcast(by_path.aliases() if trainer.is_global_zero else None)
 
-    def state_dict(self) -> dict[str, Any]:
-        # Lightning removes a file only after it has saved the next, so that one is counted in ahead.
-        going = () if self.save_top_k == -1 else self._written - {*self.best_k_models, self.best_model_path}
-        return {
-            **super().state_dict(),
-            "ckptd_dropped": [*self._dropped, *sorted(set(map(self.alias_of, going)) - {self._resumed_from})],
-        }
+def best_tag(callback: Any) -> str:
+    return as_name(f"best-{callback.monitor}")
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Move the saved paths into this launch's folder. Lightning itself would forget the top k if that differs."""
 
-        def moved(path: str) -> str:
-            return path and os.path.join(self.dirpath or "", os.path.relpath(path, state_dict["dirpath"]))
+def held_by(callbacks: Iterable[Any]) -> set[str]:
+    """The paths that they count as theirs now."""
+    return {path for c in callbacks for path in (*c.best_k_models, c.best_model_path, c.last_model_path) if path}
 
-        if state_dict.get("dirpath") not in (None, self.dirpath):
-            scores = {moved(path): score for path, score in state_dict["best_k_models"].items()}
-            state_dict = state_dict | {key: moved(state_dict[key]) for key in _PATHS}
-            state_dict |= {"dirpath": self.dirpath, "best_k_models": scores}
-        super().load_state_dict(state_dict)
-        self._written = frozenset(self.best_k_models)
-        self._dropped, self._dropped_again = tuple(state_dict.get("ckptd_dropped", ())), False
 
-    def is_in_folder(self, path: Any) -> bool:
-        folder, path = (p if "://" in p else os.path.realpath(p) for p in map(os.fspath, (self.dirpath, path)))
-        return bool(path.startswith(folder.rstrip("/") + "/"))
+def next_last(callback: Any) -> str | None:
+    """The `last.ckpt` that it will save next, unless that takes its version counter or its metrics to know."""
+    if not callback.save_last or "{" in callback.CHECKPOINT_NAME_LAST:
+        return None
+    first = callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST)
+    return callback.last_model_path or (None if os.path.lexists(first) else first)
 
-    def alias_of(self, path: Any) -> str:
-        """For a path in its folder."""
-        return as_name(os.path.relpath(path, os.path.dirname(self.dirpath) if self._shares_run else self.dirpath))
 
-    def file_exists(self, filepath: Any, trainer: Any) -> bool:
-        # Another callback's count too. Under the same name, its checkpoint would go when this one's does.
-        is_written = any(filepath in callback._written for callback in resuming.own_callbacks(trainer))
-        return is_written or self.alias_of(filepath) in self._taken
+def overrides(value: Any) -> set[str]:
+    """The methods of Lightning's and ckptd's classes that the user's subclass has its own of."""
+    known = [cls for cls in type(value).__mro__ if cls.__module__.partition(".")[0] in _KNOWN]
+    own = (vars(cls).items() for cls in type(value).__mro__ if cls not in known and cls is not object)
+    return {name for some in own for name, one in some if callable(one) and any(name in vars(cls) for cls in known)}
 
-    def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
-        self.note_folders(trainer)
-        paths, ranked = [filepath], self.monitor is not None and filepath in self.best_k_models
-        if self.save_last and filepath != self.last_model_path:
-            paths.append(self.format_checkpoint_name(self._monitor_candidates(trainer), self.CHECKPOINT_NAME_LAST))
-            self._also_last = trainer.global_step
-        kinds = [WEIGHTS_ONLY if self.save_weights_only else RESUMABLE]
-        if self.save_top_k != -1 and self._by_path(trainer).connector.has_retention:
-            kinds.append(LIMITED)
-        label = Label(
-            aliases=[*map(self.alias_of, paths), *kinds],
-            tags=[self.best_tag] if ranked and filepath == self.best_model_path else [],
-            metrics=numbers_in(trainer.callback_metrics),
-            persist=(ranked and self.save_top_k > 0) or sys.exc_info()[0] is not None,
-            folder=os.fspath(self.dirpath),
-        )
-        with self._by_path(trainer).labelled(label):
-            super()._save_checkpoint(trainer, filepath)
-        self._written |= {filepath} - {self.last_model_path}
-        self._dropped = tuple(name for name in self._dropped if name not in label.aliases)
-        if not self._dropped_again:
-            self._dropped_again = True
-            for name in self._dropped if trainer.is_global_zero else ():
-                self._by_path(trainer).remove(name)
 
-    def _save_last_checkpoint(self, trainer: Any, monitor_candidates: dict[str, Any]) -> None:
-        if not self.save_last:
-            return
-        done, self._also_last = self._also_last == trainer.global_step, None
-        previous = self.last_model_path
-        self.last_model_path = self.format_checkpoint_name(monitor_candidates, self.CHECKPOINT_NAME_LAST)
-        if not done:
-            self._save_checkpoint(trainer, self.last_model_path)
-        if previous not in ("", self.last_model_path):
-            self._remove_checkpoint(trainer, previous)
+def has_own_saving(callback: Any) -> bool:
+    return bool(overrides(callback) - _HARMLESS)
 
-    def _should_remove_checkpoint(self, trainer: Any, previous: str, current: str) -> bool:
-        return previous != current and self.alias_of(previous) != self._resumed_from
 
-    def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
-        self._written -= {filepath}
-        self._dropped = (*self._dropped[-_DROPS_REMEMBERED:], self.alias_of(filepath))
-        if trainer.is_global_zero:
-            self._by_path(trainer).remove(self.alias_of(filepath))
+def readers(plugin: Any, trainer: Any) -> Iterator[str]:
+    """Whatever may open a checkpoint's file, and so needs the real one."""
+    savers = (plugin, trainer.strategy) if trainer else (plugin,)
+    yield from (f"{type(one).__name__}.save_checkpoint" for one in savers if "save_checkpoint" in overrides(one))
+    yield from (f"the callback {type(one).__name__}" for one in callbacks_of(trainer) if has_own_saving(one))
+    for logger in trainer.loggers if trainer else ():
+        # Lightning's own loggers open the file only to upload it.
+        if "after_save_checkpoint" in overrides(logger) or vars(logger).get("_log_model"):
+            yield f"the logger {type(logger).__name__}"

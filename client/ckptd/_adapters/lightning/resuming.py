@@ -1,145 +1,160 @@
-"""What `ckpt_path` means: Lightning looks for "last", "best" and "hpc" among files, and ckptd writes none."""
+"""What `ckpt_path` means. Lightning looks it up before the ranks have met, and so before the notes can be put back."""
 
-import contextlib
 import functools
 import importlib
 import logging
-from collections.abc import Callable, Iterator
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from ckptd import CkptdError
-from ckptd.adapter import check_hooks
+import torch
 
-from . import packages, takeover
-from .paths import HPC, LAST, CheckpointsByPath, NothingToResume, filesystem, is_file, name_of
+from ckptd import CkptdError
+from ckptd.adapter import check_hooks, load_noted
+
+from . import contents, packages, takeover
+from .callback import ModelCheckpoint, best_tag
+from .finding import KINDS, LAST, LATEST, PREFIX, RESUMABLE, Finding, is_requeue
 
 log = logging.getLogger("ckptd")
 
 _TESTED = "2.6"
-_SAVING_HOOKS = "_save_checkpoint", "_save_last_checkpoint", "_remove_checkpoint", "_should_remove_checkpoint"
-# Stands for no ckpt_path under Slurm: from where the job was requeued, if it was.
-_REQUEUED = "ckptd:requeued"
+# Lightning's own way to look a `ckpt_path` up.
+_LookUp = Callable[[Any], Any]
+_ELSEWHERE = f" It has some from other folders. If the job's folder changes at each launch, pass ckpt_path={LAST!r}."
 
 
-def by_path_of(trainer: Any) -> CheckpointsByPath | None:
-    """`None` for a Trainer that does not use ckptd."""
-    for owner in (trainer.strategy, getattr(trainer.strategy, "_checkpoint_io", None)):
-        if isinstance(own := getattr(owner, "by_path", None), CheckpointsByPath):
-            return own
+def _stay_in_folder(files: Finding, callback: Any, given: Any) -> None:
+    """Lightning names a new folder after the logger's version at each launch. Go on in the one that has been used."""
+    logger, stock = files.trainer.logger, packages.package_of(files.trainer).loggers
+    # These two count their launches, so a version that is a word was chosen by the script.
+    if not logger or (isinstance(logger, stock.CSVLogger | stock.TensorBoardLogger) and type(logger.version) is str):
+        return
+    *launches, version, name = files.place_of(callback.dirpath).parts
+    # What this process has trained is another fold.
+    known = [one for one in files.known if {*KINDS} & {*one.aliases} and not (files.is_resuming and files.is_own(one))]
+    places = [place for one in known if one.paths for place in files.places_of(one)]
+    if known and not places:
+        places = [files.place_of(files.connector.peek(known[0], contents.FOLDER_KEY) or "")]
+    below = (place.parts[len(launches) :] for place in places if place.is_relative_to(Path(*launches)))
+    used = list(dict.fromkeys(parts[0] for parts in below if parts[1:2] == (name,)))
+    if used and version not in used:
+        if used[1:] and given == "last":
+            raise CkptdError(f"the run was saved in {used}. Give each fold a dirpath, or pass ckpt_path={LAST!r}.")
+        callback.dirpath = os.path.join(os.path.dirname(os.path.dirname(callback.dirpath)), used[0], name)
+
+
+def _last(files: Finding, given: Any, as_stock: _LookUp) -> Any:
+    """Lightning's own callback gets Lightning's own answer. ckptd's needs no `save_last`."""
+    trainer, is_ref = files.trainer, given in (LAST, LATEST)
+    if files.known and (is_ref or files.is_from_format_2 or not (files.callbacks or files.on_exception)):
+        return given if is_ref else LAST
+    own = [one for one in files.saved_by_callbacks() if RESUMABLE in one.aliases]
+    is_stock = not (own and any(isinstance(one, ModelCheckpoint) for one in files.callbacks))
+    found = trainer.strategy.broadcast(as_stock("last")) if is_stock else None
+    if found and not files.is_another_runs(found):
+        return found
+    if own and (found or not is_stock):
+        return PREFIX + files.as_newest(f"{own[0].id}~0")
+    text = f"run {files.connector.run!r} has no last checkpoint for this Trainer"
+    remedy = _ELSEWHERE if any(RESUMABLE in one.aliases and one not in own for one in files.known) else ""
+    if not files.is_resuming:
+        raise CkptdError(f"{text} to evaluate.{remedy}")
+    if files.known and trainer.is_global_zero:
+        log.info("%s, so training starts from nothing.%s", text, remedy)
+    files.go_on_from(None)
     return None
 
 
-def own_callbacks(trainer: Any) -> list[Any]:
-    return [callback for callback in trainer.checkpoint_callbacks if hasattr(callback, "alias_of")]
+def _best(files: Finding, given: Any, as_stock: _LookUp) -> Any:
+    """In a new process, the callback does not know its best yet."""
+    callback = files.trainer.checkpoint_callback
+    if not (isinstance(callback, ModelCheckpoint) and files.known and callback.save_top_k) or callback.best_model_path:
+        return as_stock("best")
+    if callback.monitor is None:
+        return _last(files, given, as_stock)
+    own = [one for one in files.saved_by_callbacks() if not math.isnan(one.metrics.get(callback.monitor, math.nan))]
+    if not own or any(best_tag(callback) in one.tags for one in own):
+        return PREFIX + best_tag(callback)
+    # Another fold has taken the tag.
+    choose = min if callback.mode == "min" else max
+    return f"{PREFIX}{choose(reversed(own), key=lambda one: one.metrics[callback.monitor]).id}~0"
 
 
-def _callbacks(trainer: Any, kind: str) -> list[Any]:
-    return [c for c in trainer.callbacks if isinstance(c, getattr(packages.package_of(trainer).callbacks, kind))]
+def _choose(files: Finding, given: Any, as_stock: _LookUp) -> Any:
+    trainer = files.trainer
+    if given is None and not files.is_resuming:
+        return as_stock(None)
+    files.known = files.listed()
+    # Without a path, Lightning still resumes after a requeue or an exception.
+    if given or files.on_exception or packages.fabric_part("plugins.environments").SLURMEnvironment.detect():
+        for callback in (one for one in files.callbacks if getattr(one, "has_default_folder", False)):
+            _stay_in_folder(files, callback, given)
+    folders = [files.place_of(at) for at in (trainer.default_root_dir, *(one.dirpath for one in files.callbacks))]
+    files.put_back([*folders, *(path.parent for path in files.on_exception)], only_adds=not files.is_resuming)
+    if given in ("last", LAST, LATEST):
+        return _last(files, given, as_stock)
+    found = trainer.strategy.broadcast(_best(files, given, as_stock) if given == "best" else as_stock(given))
+    is_last = given is None and files.on_exception and not (found and (is_requeue(found) or found == trainer.ckpt_path))
+    return _last(files, given, as_stock) if is_last else found
 
 
-def _exception_paths(trainer: Any) -> list[str]:
-    return [callback.ckpt_path for callback in _callbacks(trainer, "OnExceptionCheckpoint")]
-
-
-def _parse_path(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _select_later(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def parse(self: Any, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
-        trainer = self.trainer
-        as_stock = functools.partial(stock, self, state_fn, ckpt_path, model_provided, model_connected)
-        if by_path_of(trainer) is None:
-            return as_stock()
-        takeover.take_over(trainer)
-        if ckpt_path is None and state_fn == "fit":
-            if packages.fabric_part("plugins.environments").SLURMEnvironment.detect():
-                return _REQUEUED
-            if _exception_paths(trainer):
-                return LAST
-        wanted = "best" if ckpt_path is None and model_connected and not model_provided else ckpt_path
-        if wanted not in ("last", "best"):
-            return HPC if wanted == "hpc" else as_stock()
-        callback = next(iter(_callbacks(trainer, "ModelCheckpoint")), None)
-        if callback and callback not in own_callbacks(trainer) and not (wanted == "last" and _exception_paths(trainer)):
-            raise CkptdError(
-                f"Lightning's own ModelCheckpoint looks for {wanted!r} among files, and ckptd writes none. "
-                "Use ckptd.lightning.ModelCheckpoint."
-            )
-        if wanted == "best" and callback and callback.monitor:
-            # The tag serves a new process. Another callback, or a try that was abandoned, may have moved it.
-            return callback.best_model_path or callback.best_tag
-        return as_stock() if wanted == "best" and not getattr(callback, "save_top_k", 0) else LAST
+    def select(self: Any, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
+        def as_stock(path: Any) -> Any:
+            return stock(self, state_fn, path, model_provided, model_connected)
 
-    return parse
+        if not isinstance(files := getattr(self.trainer.strategy.checkpoint_io, "files", None), Finding):
+            return as_stock(ckpt_path)
+        takeover.take_over(self.trainer)
+        is_best = model_connected and not (ckpt_path or model_provided or self.trainer.ckpt_path)
+        return functools.partial(_choose, files, "best" if is_best else ckpt_path, as_stock)
+
+    return select
 
 
-def _places(connector: Any, path: Any) -> Iterator[Any]:
-    """Where to resume from, in order. A job that has been saving to files goes on from those."""
-    trainer = connector.trainer
-    if path in (HPC, _REQUEUED):
-        yield HPC
-        if file := trainer.strategy.broadcast(connector._hpc_resume_path):
-            yield file
-        if path == HPC:
-            raise ValueError('ckpt_path="hpc" is set, but neither the run nor default_root_dir has such a checkpoint.')
-        if not _exception_paths(trainer):
-            yield None
-    yield LAST if path == _REQUEUED else path
-    files = [file for c in _callbacks(trainer, "ModelCheckpoint") for file in c._find_last_checkpoints(trainer)]
-    files = [file for file in (*files, *_exception_paths(trainer)) if is_file(file)]
-    newest = max(files, key=lambda file: filesystem(file).modified(file), default=None)
-    if (file := trainer.strategy.broadcast(newest)) is None and trainer.state.fn != "fit":
-        raise CkptdError("the run has no checkpoints to evaluate.")
-    if file is None and trainer.is_global_zero:
-        log.info("the run has no checkpoints, so training starts from nothing")
-    yield file
-
-
-def _resume(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _resume_start(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def resume(self: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
-        trainer = self.trainer
-        if (by_path := by_path_of(trainer)) is None:
-            stock(self, checkpoint_path, *args, **kwargs)
-            return
-        by_path.resuming = trainer.state.fn == "fit"
-        by_path.evaluating = not by_path.resuming
-        by_path.on_exception = set(map(name_of, _exception_paths(trainer)))
-        by_path.callbacks = own_callbacks(trainer)
-        for callback in by_path.callbacks:
-            callback.note_folders(trainer)
-        for place in _places(self, checkpoint_path):
-            with contextlib.suppress(NothingToResume):
-                stock(self, place, *args, **kwargs)
-                return
+    def resume_start(self: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        if callable(checkpoint_path):
+            with self.trainer.strategy.checkpoint_io.files.together():
+                checkpoint_path = checkpoint_path()
+        stock(self, checkpoint_path, *args, **kwargs)
 
-    return resume
+    return resume_start
 
 
-def _run_loop(stock: Callable[..., Any], *, trains: bool) -> Callable[..., Any]:
+def _load_file(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        by_path = by_path_of(self.trainer)
-        with by_path.in_batches(trains) if by_path else contextlib.nullcontext():
-            return stock(self, *args, **kwargs)
+    def load(path: Any, map_location: Any = None, **kwargs: Any) -> Any:
+        """For `load_from_checkpoint`."""
+        if not isinstance(path, str | os.PathLike) or (saved := load_noted(path)) is None:
+            return stock(path, map_location=map_location, **kwargs)
+        loaded = contents.from_saved(saved, to_construct=True)
+        if isinstance(map_location, str | torch.device) and contents.WEIGHTS in loaded:
+            move = packages.fabric_part("utilities").move_data_to_device
+            loaded[contents.WEIGHTS] = move(loaded[contents.WEIGHTS], map_location)
+        return loaded
 
-    return run
+    return load
 
 
 @functools.cache
 def _install_in(package: Any) -> None:
     packages.load(name := package.__name__)
     connector = importlib.import_module(f"{name}.trainer.connectors.checkpoint_connector")._CheckpointConnector
-    check = functools.partial(check_hooks, name.partition(".")[0], _TESTED)
-    check(connector, "_parse_ckpt_path", "resume_start", "_hpc_resume_path")
-    check(package.callbacks.ModelCheckpoint, *_SAVING_HOOKS, "_find_last_checkpoints", "_monitor_candidates")
-    loops = importlib.import_module(f"{name}.loops")
-    check(loops, "_TrainingEpochLoop", "_EvaluationLoop")
-    loops._TrainingEpochLoop.run = _run_loop(loops._TrainingEpochLoop.run, trains=True)
-    loops._EvaluationLoop.run = _run_loop(loops._EvaluationLoop.run, trains=False)
-    connector._parse_ckpt_path = _parse_path(connector._parse_ckpt_path)
-    connector.resume_start = _resume(connector.resume_start)
+    saving: Any = importlib.import_module(f"{name}.core.saving")
+    check_hooks(name.partition(".")[0], _TESTED, connector, "_select_ckpt_path", "resume_start")
+    check_hooks(name.partition(".")[0], _TESTED, saving, "pl_load")
+    connector._select_ckpt_path = _select_later(connector._select_ckpt_path)
+    connector.resume_start = _resume_start(connector.resume_start)
+    saving.pl_load = _load_file(saving.pl_load)
 
 
 def install() -> None:
-    """Wrap what resolves `ckpt_path` and runs an epoch, in each package in use. Other Trainers are left alone."""
+    """Wrap what looks up `ckpt_path` and what opens a file, in each package in use. Other Trainers are left alone."""
     for package in filter(None, (packages.pl, packages.other())):
         _install_in(package)

@@ -1,30 +1,56 @@
 """The strategies in which no rank has the whole model: FSDP and ModelParallel."""
 
-import contextlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from ckptd.adapter import local_state_dict
+from ckptd import CkptdError
+from ckptd.adapter import Found, local_state_dict, replacing
 
-from .paths import FOLDER_KEY, OPTIMIZERS, SHARDED_KEY, WEIGHTS, CheckpointsByPath, is_scratch
+from .callback import overrides
+from .contents import LEFT_OUT_KEY, OPTIMIZERS, SHARDED_KEY, WEIGHTS, leaves
+from .finding import is_scratch
+from .saving import Saving
+
+
+def first(live: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Both as one state. A tensor that is in it twice is shared out or not by its first place."""
+    return live | {key: value for key, value in values.items() if key not in live}
 
 
 class OnAllRanks:
-    # The methods of the strategy that it takes the place of.
-    replaces: tuple[str, ...]
+    """Takes the place of the methods `replaces` of `base`, which is Lightning's own class of the strategy."""
 
-    def __init__(self, strategy: Any, by_path: CheckpointsByPath) -> None:
-        self._strategy, self._by_path = strategy, by_path
+    replaces: tuple[str, ...] = ("save_checkpoint", "load_checkpoint")
 
-    def together(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def __init__(self, strategy: Any, base: type) -> None:
+        self.strategy, self.base = strategy, base
+        self.files: Saving = strategy.checkpoint_io.files
 
-    def _stock(self, name: str, *args: Any) -> Any:
-        return getattr(type(self._strategy), name)(self._strategy, *args)
+    def stock(self, name: str, *args: Any) -> Any:
+        with replacing(self.files, "is_in_stock", True):
+            return getattr(self.base, name)(self.strategy, *args)
 
-    def _check(self, storage_options: Any) -> None:
-        if storage_options is not None:
-            raise TypeError(f"with ckptd, {type(self._strategy).__name__} takes no storage_options.")
+    def live(self, optimizers: list[Any] | None) -> dict[str, Any]:
+        return {WEIGHTS: self.strategy.model} | ({} if optimizers is None else {OPTIMIZERS: optimizers})
+
+    def prepare(self, optimizers: list[Any]) -> None:
+        self.files.connector.prepare(self.live(optimizers))
+
+    def for_file(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return dict(checkpoint)
+
+    def take(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any, state_of: Callable[[Any], dict[str, Any]]
+    ) -> None:
+        def write(path: Any) -> None:
+            self.stock("save_checkpoint", self.for_file(checkpoint), path, storage_options)
+
+        # Lightning itself refuses storage_options.
+        if is_scratch(path) or storage_options is not None:
+            write(path)
+        else:
+            self.files.take(checkpoint, path, self.strategy.checkpoint_io.reader, write, state_of)
 
 
 class Shards(OnAllRanks):
@@ -32,53 +58,66 @@ class Shards(OnAllRanks):
 
     replaces = "lightning_module_state_dict", "optimizer_state", "save_checkpoint", "load_checkpoint", "teardown"
 
-    def __init__(self, strategy: Any, by_path: CheckpointsByPath, *, files_key: str = WEIGHTS) -> None:
-        """`files_key` is what the strategy calls the weights in its own files."""
-        super().__init__(strategy, by_path)
-        self._files_key = files_key
+    def __init__(self, strategy: Any, base: type) -> None:
+        super().__init__(strategy, base)
+        # The hooks get the local shards, so that nothing is gathered. A subclass's own saving needs what is.
+        self._gathers = "save_checkpoint" in overrides(strategy)
+        # What the hooks of the save under way were given.
+        self._weights: dict[str, Any] = {}
+        self._states: list[Any] = []
+        self._left_out: list[str] = []
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        # Only for hooks to look at, so nothing is gathered.
-        return {} if self._strategy.model is None else local_state_dict(self._strategy.model)
+        made = self.stock("lightning_module_state_dict") if self._gathers else local_state_dict(self.strategy.model)
+        self._weights, self._states = dict(made), []
+        return dict(made)
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return dict(optimizer.state_dict())
+        made = dict(self.stock("optimizer_state", optimizer) if self._gathers else optimizer.state_dict())
+        self._states += leaves(made)
+        return made
 
-    def _live(self, optimizers: list[Any] | None) -> dict[str, Any]:
-        return {WEIGHTS: self._strategy.model} | ({} if optimizers is None else {OPTIMIZERS: optimizers})
+    def _check_hooks(self, checkpoint: dict[str, Any]) -> None:
+        """They may take weights out, and may take out all optimizers."""
+        given, states, self._weights, self._states = self._weights, self._states, {}, []
+        weights, now = checkpoint.get(WEIGHTS, {}), list(leaves(checkpoint.get(OPTIMIZERS, states)))
+        are_states_same = len(now) == len(states) and all(map(operator.is_, now, states))
+        if not are_states_same or any(name not in given or given[name] is not one for name, one in weights.items()):
+            raise CkptdError(
+                f"on_save_checkpoint has changed {WEIGHTS if are_states_same else OPTIMIZERS!r}, but under "
+                f"{self.base.__name__} ckptd saves the module and its optimizers as they are. Give what the hook makes "
+                "a key of its own in the checkpoint."
+            )
+        self._left_out = [name for name in given if name not in weights]
 
-    def prepare(self, optimizers: list[Any]) -> None:
-        self._by_path.connector.prepare(self._live(optimizers))
-
-    def save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
-        self._check(storage_options)
-        # As in Lightning's own format, all but the tensors is rank 0's.
-        values = checkpoint | {SHARDED_KEY: self._files_key} if self._strategy.is_global_zero else {}
-        live = self._live(list(self._strategy.optimizers) if OPTIMIZERS in checkpoint else None)
-        self._by_path.save(values, filepath, checkpoint["global_step"], live)
+    def for_file(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        weights = self.stock("lightning_module_state_dict")
+        gathered: dict[str, Any] = {WEIGHTS: {name: one for name, one in weights.items() if name not in self._left_out}}
+        if OPTIMIZERS in checkpoint:
+            gathered[OPTIMIZERS] = [self.stock("optimizer_state", one) for one in self.strategy.optimizers]
+        return checkpoint | gathered
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if not is_scratch(filepath):
-            self.save(checkpoint, self._strategy.broadcast(filepath), storage_options)
-            return
-        gathered = {WEIGHTS: self._stock("lightning_module_state_dict")}
-        if OPTIMIZERS in checkpoint:
-            gathered[OPTIMIZERS] = [self._stock("optimizer_state", one) for one in self._strategy.optimizers]
-        self._stock("save_checkpoint", checkpoint | gathered, filepath, storage_options)
-
-    def load(self, checkpoint_path: Any, load_file: Callable[[Any], Any]) -> dict[str, Any]:
-        strategy, connector = self._strategy, self._by_path.connector
-        optimizers = list(strategy.optimizers) if self._by_path.resuming else []
-        path, state = strategy.broadcast(checkpoint_path), self._live(optimizers)
-        skip = [] if optimizers else [OPTIMIZERS]
-        if (found := self._by_path.restore(path, lambda ref: connector.read(state, ref, skip=skip, rest=True))) is None:
-            return dict(load_file(path))
-        own = WEIGHTS, OPTIMIZERS, FOLDER_KEY, SHARDED_KEY
-        return self._by_path.for_this_job(found, {key: value for key, value in state.items() if key not in own})
+        self._check_hooks(checkpoint)
+        live = self.live(list(self.strategy.optimizers) if OPTIMIZERS in checkpoint else None)
+        own: dict[str, Any] = {SHARDED_KEY: "model" if self.base.__name__ == "FSDPStrategy" else WEIGHTS}
+        own |= {LEFT_OUT_KEY: self._left_out} if self._left_out else {}
+        # As in Lightning's own format, all but the tensors is rank 0's.
+        self.take(checkpoint, filepath, storage_options, lambda values: first(live, values and values | own))
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        return self.load(checkpoint_path, lambda path: self._stock("load_checkpoint", path, weights_only))
+        connector, optimizers = self.files.connector, list(self.strategy.optimizers) if self.files.is_resuming else []
+        state = self.live(optimizers)
+
+        def read(ref: str) -> Found:
+            is_strict = self.strategy.lightning_module.strict_loading
+            skip = [] if is_strict else [f"{WEIGHTS}/{name}" for name in connector.peek(ref, LEFT_OUT_KEY) or ()]
+            return connector.read(state, ref, skip=skip if optimizers else [*skip, OPTIMIZERS], rest=True)
+
+        if (found := self.files.restore(checkpoint_path, read)) is None:
+            return dict(self.stock("load_checkpoint", checkpoint_path, weights_only))
+        return self.files.for_this_job(found, {key: state[key] for key in state if key not in (WEIGHTS, OPTIMIZERS)})
 
     def teardown(self) -> None:
-        self._by_path.finish()
-        self._stock("teardown")
+        self.files.finish()
+        self.stock("teardown")

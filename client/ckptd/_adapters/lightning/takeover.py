@@ -1,35 +1,61 @@
 """Lightning gives a plug-in only rank 0's save, and its sharded strategies give it none. So it steps in earlier."""
 
+import functools
 from typing import Any
 
 from . import packages
-from .paths import WEIGHTS
+from .callback import overrides
 from .sharded import OnAllRanks, Shards
 from .split import Split
 
 
-def _choose(trainer: Any, plugin: Any) -> Split | OnAllRanks | None:
-    strategy, by_path, stock = trainer.strategy, plugin.by_path, packages.package_of(trainer).strategies
-    if isinstance(strategy, stock.DeepSpeedStrategy | stock.FSDPStrategy | stock.ModelParallelStrategy):
-        by_path.connector.act_together()
-        if isinstance(strategy, stock.DeepSpeedStrategy):
-            # DeepSpeed is optional, and slow to import.
-            from .partitioned import Partitioned
+@functools.cache
+def _step_in(cls: type, name: str) -> None:
+    """In Lightning's own class, so that a subclass's overrides still run above it."""
+    stock = getattr(cls, name)
 
-            return Partitioned(strategy, by_path)
-        return Shards(strategy, by_path, files_key="model" if isinstance(strategy, stock.FSDPStrategy) else WEIGHTS)
-    # A subclass that has its own say in saving or loading keeps it.
-    is_stock = all(getattr(type(strategy), name) is getattr(stock.Strategy, name) for name in plugin.METHODS)
-    if not (is_stock and plugin.is_unchanged and isinstance(strategy, stock.DDPStrategy | stock.SingleDeviceStrategy)):
+    @functools.wraps(stock)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        saving = vars(self).get("ckptd_saving")
+        if saving is None or saving.base is not cls or saving.files.is_in_stock:
+            return stock(self, *args, **kwargs)
+        return getattr(saving, name)(*args, **kwargs)
+
+    setattr(cls, name, method)
+
+
+def _choose(trainer: Any) -> OnAllRanks | None:
+    strategy, stock = trainer.strategy, packages.package_of(trainer).strategies
+    connector = strategy.checkpoint_io.files.connector
+    for base in (stock.DeepSpeedStrategy, stock.FSDPStrategy, stock.ModelParallelStrategy):
+        if isinstance(strategy, base):
+            connector.act_together()
+            if base is stock.DeepSpeedStrategy:
+                # DeepSpeed is optional, and slow to import.
+                from .partitioned import Partitioned
+
+                return Partitioned(strategy, base)
+            return Shards(strategy, base)
+    connector.act_alone()
+    # Such an override may run on rank 0 alone.
+    if "save_checkpoint" in overrides(strategy) | overrides(strategy.checkpoint_io):
         return None
-    return Split(strategy, by_path, is_ddp=isinstance(strategy, stock.DDPStrategy))
+    base = stock.DDPStrategy if isinstance(strategy, stock.DDPStrategy) else stock.SingleDeviceStrategy
+    return Split(strategy, base) if isinstance(strategy, base) else None
+
+
+def _run(files: Any, loop: Any, trains: bool, *args: Any, **kwargs: Any) -> Any:
+    with files.in_batches(trains):
+        return type(loop).run(loop, *args, **kwargs)
 
 
 def take_over(trainer: Any) -> None:
     """Have the strategy of a Trainer with ckptd's plug-in save and load on all ranks."""
-    strategy = trainer.strategy
-    if hasattr(strategy, "by_path") or "ckptd_saving" in vars(strategy):
-        return
-    strategy.ckptd_saving = saving = _choose(trainer, strategy._checkpoint_io)
-    for name in saving.replaces if saving else ():
-        setattr(strategy, name, getattr(saving, name))
+    strategy, epochs = trainer.strategy, trainer.fit_loop.epoch_loop
+    strategy.checkpoint_io.files.serve(trainer)
+    if "ckptd_saving" not in vars(strategy):
+        strategy.ckptd_saving = _choose(trainer)
+    for name in strategy.ckptd_saving.replaces if strategy.ckptd_saving else ():
+        _step_in(strategy.ckptd_saving.base, name)
+    for loop in (epochs, epochs.val_loop):
+        loop.run = functools.partial(_run, strategy.checkpoint_io.files, loop, loop is epochs)

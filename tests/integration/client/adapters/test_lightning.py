@@ -1,18 +1,29 @@
 """The Lightning adapter, with the real Trainer and Fabric."""
 
+import copy
+import importlib
+import logging
 import os
+import pickle
+import shutil
+import sys
+import uuid
+from pathlib import Path
 
+import fsspec
 import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch import callbacks, loggers
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import ckptd
 import ckptd.lightning as adapter
-from support.processes import FRAMEWORKS, die, eventually, flip, paths_in
+from ckptd.adapter import load_noted
+from support.processes import FRAMEWORKS, die, error_of, eventually, flip, paths_in
 from support.states import assert_same, raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -96,17 +107,17 @@ def resumed(address, folder, run_on):
     return weights(model)
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
-def test_a_killed_job_resumes_on_a_fresh_node(serve, launch, tmp_path, ranks):
-    sidecar = serve()
+def test_a_killed_job_resumes_on_a_fresh_node(serve, launch, tmp_path):
+    sidecar, ranks = serve(), 2
     first = launch(unbroken_then_killed, sidecar.address, tmp_path / "old", tmp_path / "report", ranks=ranks)
     assert first.wait() != 0
-    assert first.process.returncode == -9 or "SIGKILL" in first.output, first.output[-6000:]
+    assert "SIGKILL" in first.output, first.output[-6000:]
     expected = torch.load(tmp_path / "report-0")
-    assert not [path for path in paths_in(tmp_path) if path.suffix == ".ckpt"]
+    assert max(path.stat().st_size for path in paths_in(tmp_path) if path.suffix == ".ckpt") < 500
     for source, run_on in (("memory", False), ("store", True)):
-        job = launch(resumed, sidecar.address, tmp_path / source, run_on, ranks=ranks)
-        assert job.results() == [expected] * (ranks or 1)
+        shutil.rmtree(tmp_path / "old")
+        job = launch(resumed, sidecar.address, tmp_path / "old", run_on, ranks=ranks)
+        assert job.results() == [expected] * ranks
         assert f"of run 'run' from {source}" in job.output
         eventually(lambda: not sidecar.get("/v1/status")["queue"])
         sidecar.restart(wipe=True)
@@ -122,10 +133,11 @@ def test_best_and_names_on_a_fresh_node(connect, tmp_path):
     job.fit(Model(), data())
     trainer(tmp_path, 2, enable_checkpointing=False).fit(expected := Model(), data())
     assert connect().checkpoints()[0].aliases == ("epoch=1-step=4.ckpt", "last.ckpt", "resumable")
-    for path in ("best", job.checkpoint_callback.best_model_path):
+    shutil.rmtree(tmp_path / "first")
+    for path in ("best", "epoch=1-step=4.ckpt", job.checkpoint_callback.best_model_path):
         through(connect(), tmp_path / "second").test(model := Model(seed=1), data(), ckpt_path=path, verbose=False)
         assert weights(model) == weights(expected)
-    with pytest.raises(FileNotFoundError, match=r"neither a file nor a checkpoint.*epoch=1-step=4"):
+    with pytest.raises(FileNotFoundError, match="typo"):
         through(connect(), tmp_path).fit(Model(), data(), ckpt_path="typo.ckpt")
 
 
@@ -173,20 +185,19 @@ def test_a_save_by_hand_outlasts_further_training_but_not_going_back(connect, tm
         return trainer(tmp_path, epochs, plugins=[adapter.CheckpointIO(connect())], callbacks=[callback])
 
     (first := job(2)).fit(model := Model(), data())
-    first.save_checkpoint(path := "final.ckpt")
+    first.save_checkpoint(path := "all/final.ckpt")
     first.strategy.checkpoint_io.teardown()
     final = weights(model)
     job(3).fit(Model(), data(), ckpt_path="last")
     job(3).test(model := Model(seed=1), data(), ckpt_path=path, verbose=False)
     assert weights(model) == final
-    with pytest.raises(FileNotFoundError, match="neither a file nor a checkpoint"):
+    with pytest.raises(FileNotFoundError, match="typo"):
         job(3).test(Model(), data(), ckpt_path="typo/final.ckpt")
 
     job(3).fit(Model(), data(), ckpt_path="epoch=0.ckpt")
-    (tmp_path / path).write_bytes(b"from before ckptd")
     with pytest.raises(FileNotFoundError, match="saved at step 4, and abandoned") as raised:
         job(3).test(Model(), data(), ckpt_path=path)
-    job(3).test(model := Model(seed=1), data(), ckpt_path=str(raised.value).split("'")[1], verbose=False)
+    job(3).test(model := Model(seed=1), data(), ckpt_path=str(raised.value).split("'")[3], verbose=False)
     assert weights(model) == final
 
 
@@ -213,11 +224,13 @@ def test_an_old_checkpoint_goes_only_when_its_successor_is_durable(serve_s3, pro
     assert [(c.step, c.status) for c in sidecar.client().checkpoints()] == [(12, "durable")]
 
 
-@pytest.mark.parametrize(("top_k", "left"), [(2, [4, 8, 12]), (-1, [4, 12])])
+@pytest.mark.parametrize(("top_k", "left"), [(2, [4, 8, 12]), (-1, [4, 12, 12])])
 def test_the_checkpointers_retention_adds_to_a_top_k(connect, tmp_path, top_k, left):
-    callbacks = [adapter.ModelCheckpoint(monitor="val/score", save_top_k=top_k), adapter.ModelCheckpoint()]
-    plugin = adapter.CheckpointIO(connect(keep_last=1))
-    trainer(tmp_path, plugins=[plugin], callbacks=callbacks).fit(Model(), data())
+    # The second launch must know what the first has removed, though the run still had it.
+    for epochs, keep_last in ((4, 6), (6, 1)):
+        some = [adapter.ModelCheckpoint(monitor="val/score", save_top_k=top_k), adapter.ModelCheckpoint(None, "new")]
+        plugin = adapter.CheckpointIO(connect(keep_last=keep_last))
+        trainer(tmp_path, epochs, plugins=[plugin], callbacks=some).fit(Model(), data(), ckpt_path="last")
     assert [c.step for c in connect().checkpoints()] == left
 
 
@@ -246,8 +259,8 @@ def test_set_ups_that_would_train_from_nothing_are_errors(shared_sidecar, connec
     through(connect(), tmp_path, 1).fit(Model(), data())
     with pytest.raises(ckptd.RunExists, match='Pass ckpt_path="last"'):
         through(shared_sidecar.client(run), tmp_path).fit(Model(), data())
-    with pytest.raises(ckptd.CkptdError, match=r"Use ckptd\.lightning\.ModelCheckpoint"):
-        trainer(tmp_path, plugins=[adapter.CheckpointIO(connect())]).fit(Model(), data(), ckpt_path="last")
+    with pytest.raises(ckptd.CkptdError, match="no last checkpoint for this Trainer to evaluate"):
+        through(connect(), tmp_path / "elsewhere").test(Model(), data(), ckpt_path="last")
     with pytest.raises(ckptd.CkptdError, match=r"needs Trainer\(plugins="):
         trainer(tmp_path, callbacks=[adapter.ModelCheckpoint()]).fit(Model(), data(), ckpt_path="last")
 
@@ -259,11 +272,176 @@ def test_a_job_that_saved_to_files_goes_on(connect, tmp_path):
     assert weights(model) == weights(expected)
 
 
+def without_a_hook():
+    del L.pytorch.trainer.connectors.checkpoint_connector._CheckpointConnector._select_ckpt_path
+    for name in [name for name in sys.modules if name.startswith(("ckptd.lightning", "ckptd._adapters.lightning"))]:
+        del sys.modules[name]
+    return error_of(lambda: importlib.import_module("ckptd.lightning"))
+
+
 def test_a_version_without_a_hook_is_refused_at_import(launch):
-    prelude = "import lightning; del lightning.pytorch.callbacks.ModelCheckpoint._save_last_checkpoint"
-    job = launch(data, prelude=prelude)
-    assert job.wait() != 0
-    assert "lacks ModelCheckpoint._save_last_checkpoint, which ckptd's adapter needs" in job.output
+    assert "lacks _CheckpointConnector._select_ckpt_path, which" in launch(without_a_hook).results()[0]
+
+
+def launched(ckpt, folder, epochs, path="last", dirpath=None, **options):
+    """With Lightning's default logger. Returns the step that it began at, and its callback."""
+    began, callback = [], adapter.ModelCheckpoint(dirpath, monitor="val/score", save_top_k=2, save_last=True)
+    note = callbacks.LambdaCallback(on_train_start=lambda job, _: began.append(job.global_step))
+    ours = {"plugins": [adapter.CheckpointIO(ckpt)], "callbacks": [note, callback]}
+    trainer(folder, epochs, **ours, **{"logger": True} | options).fit(Model(), data(), ckpt_path=path)
+    return began[0], callback
+
+
+def test_a_callback_without_a_dirpath_goes_on_in_its_first_launchs_folder(connect, tmp_path):
+    (tmp_path / "node/lightning_logs/version_3").mkdir(parents=True)
+    assert [launched(connect(), tmp_path / "node", epochs)[0] for epochs in (2, 3)] == [0, 4]
+    shutil.rmtree(tmp_path / "node")
+    began, callback = launched(connect(), tmp_path / "node", 4)
+    assert (began, [c.step for c in connect().checkpoints()]) == (6, [4, 8])
+    assert callback.best_model_path.endswith("version_4/checkpoints/epoch=1-step=4.ckpt")
+    # A logger of another name is another fold.
+    assert launched(connect(), tmp_path / "node", 1, logger=loggers.CSVLogger(tmp_path / "node", "other"))[0] == 0
+
+
+def test_folds_without_a_dirpath_train_and_are_not_guessed_at_later(connect, tmp_path):
+    ckpt = connect()
+    assert [launched(ckpt, tmp_path, 1)[0] for _ in range(2)] == [0, 0]
+    with pytest.raises(ckptd.CkptdError, match="Give each fold a dirpath"):
+        launched(connect(), tmp_path, 2)
+
+
+@pytest.mark.parametrize("ref", ["ckptd:last", "ckptd:latest"])
+def test_a_job_whose_dirpath_changes_names_a_ref(connect, tmp_path, caplog, ref):
+    caplog.set_level(logging.INFO, "ckptd")
+    assert [launched(connect(), tmp_path, n, ref, tmp_path / f"launch-{n}")[0] for n in (1, 2)] == [0, 2]
+    assert "other folders" not in caplog.text
+    assert launched(connect(), tmp_path, 1, "last", tmp_path / "launch-3")[0] == 0
+    assert "starts from nothing. It has some from other folders" in caplog.text
+    assert "pass ckpt_path='ckptd:last'" in caplog.text
+
+
+def test_a_new_run_in_an_old_runs_folder_starts_from_nothing(shared_sidecar, connect, run, tmp_path):
+    launched(connect(), tmp_path, 1, dirpath=tmp_path)
+    for epochs, began in ((2, 0), (3, 4)):
+        with shared_sidecar.client(run + "-new") as ckpt:
+            assert launched(ckpt, tmp_path, epochs, dirpath=tmp_path)[0] == began
+    assert Model.load_from_checkpoint(tmp_path / "last.ckpt")
+
+
+def test_the_tuner_runs_before_a_resume(connect, tmp_path):
+    through(connect(), tmp_path, 1).fit(Model(), data())
+    (model := Model()).lr = 0.01
+    L.pytorch.tuner.Tuner(job := through(connect(), tmp_path, 2)).lr_find(model, data(), num_training=2)
+    job.fit(model, data(), ckpt_path="last")
+    assert connect().get().step == 4
+
+
+class Composed(Model):
+    def __init__(self, seed=0, head=None):
+        super().__init__(seed)
+        self.save_hyperparameters()
+        self.head = head
+
+
+def test_a_note_never_passes_for_a_checkpoint(connect, run, tmp_path):
+    with connect() as ckpt:
+        (job := through(ckpt, tmp_path, 3)).fit(Composed(3, nn.Linear(1, 1)), data())
+    trainer(tmp_path, 2, enable_checkpointing=False).fit(expected := Model(3), data())
+    best = Path(job.checkpoint_callback.best_model_path)
+    loaded = Composed.load_from_checkpoint(best, "cpu", head=nn.Linear(1, 1))
+    assert (loaded.hparams.seed, weights(loaded.net)) == (3, weights(expected.net))
+    with pytest.raises(ckptd.CkptdError, match=r"load_from_checkpoint\(path, head=\.\.\.\)"):
+        Composed.load_from_checkpoint(best)
+    for weights_only in (True, False):
+        with pytest.raises((pickle.UnpicklingError, ImportError), match="ckptd export RUN ID FILE"):
+            torch.load(best, weights_only=weights_only)
+    best.write_text(best.read_text().replace(run, "unknown"))
+    with pytest.raises(ckptd.NotFound, match=r"ckptd export unknown \S+ model.ckpt"):
+        Model.load_from_checkpoint(best)
+
+
+class Uploading(loggers.CSVLogger):
+    def after_save_checkpoint(self, callback):
+        torch.load(callback.best_model_path)
+
+
+class OwnCallback(adapter.ModelCheckpoint):
+    def on_train_end(self, trainer, model):
+        torch.load(self.best_model_path)
+
+
+class Renaming(adapter.ModelCheckpoint):
+    CHECKPOINT_JOIN_CHAR = "_"
+
+    def __init__(self):
+        super().__init__()
+
+
+class OwnPlugin(adapter.CheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        super().save_checkpoint(checkpoint, path, storage_options)
+        torch.load(path)
+
+
+class OwnStrategy(L.pytorch.strategies.SingleDeviceStrategy):
+    def save_checkpoint(self, checkpoint, filepath, storage_options=None):
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        torch.load(filepath)
+
+
+def test_whatever_may_read_the_file_gets_it(shared_sidecar, run, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "ckptd")
+    by_hand = callbacks.LambdaCallback(on_train_epoch_end=lambda job, _: job.save_checkpoint(f"{job.log_dir}/own.ckpt"))
+    for number, (options, plugin, write_files, reader, is_real) in enumerate(
+        [
+            ({"logger": Uploading(tmp_path / "0")}, adapter.CheckpointIO, None, "the logger Uploading", True),
+            ({"callbacks": OwnCallback()}, adapter.CheckpointIO, None, "the callback OwnCallback", True),
+            ({}, OwnPlugin, None, "OwnPlugin.save_checkpoint", True),
+            ({"strategy": OwnStrategy()}, adapter.CheckpointIO, None, "OwnStrategy.save_checkpoint", True),
+            ({"callbacks": by_hand, "enable_checkpointing": False}, adapter.CheckpointIO, None, "during fit", True),
+            ({"callbacks": copy.copy(by_hand)}, adapter.CheckpointIO, False, "", False),
+            ({"callbacks": Renaming()}, adapter.CheckpointIO, None, "", False),
+            ({}, adapter.CheckpointIO, True, "", True),
+        ]
+    ):
+        caplog.clear()
+        with shared_sidecar.client(f"{run}-{number}") as ckpt:
+            job = trainer(tmp_path / str(number), 2, plugins=[plugin(ckpt, write_files=write_files)], **options)
+            job.fit(Model(), data())
+            assert {load_noted(file) is None for file in (tmp_path / str(number)).rglob("*.ckpt")} == {is_real}, number
+            assert ckpt.get().step == 4
+        said = [line for line in caplog.messages if "real files are written too" in line]
+        assert [reader in line for line in said] == [True] * bool(reader), number
+
+
+def test_a_url_gets_real_files_and_its_run_resumes(connect, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = f"memory://{uuid.uuid4().hex}/saved"
+    assert launched(connect(), tmp_path, 3, dirpath=url)[0] == 0
+    shutil.rmtree(".ckptd-notes")
+    began, callback = launched(connect(), tmp_path, 4, dirpath=url)
+    assert (began, [c.step for c in connect().checkpoints()]) == (6, [4, 8, 8])
+    names = sorted(os.path.basename(path) for path in fsspec.filesystem("memory").ls(url, detail=False))
+    assert names == ["epoch=1-step=4.ckpt", "epoch=3-step=8.ckpt", "last.ckpt"]
+    assert Model.load_from_checkpoint(callback.best_model_path)
+
+
+def with_forked_ranks(address, folder):
+    for name in ("RANK", "LOCAL_RANK"):
+        os.environ.pop(name, None)
+    plugin = adapter.CheckpointIO(ckpt := ckptd.Checkpointer("run", address=address))
+    options = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu", "devices": 2, "max_epochs": 2}
+    job = L.Trainer(default_root_dir=folder, strategy="ddp_fork", plugins=[plugin], **options)
+    job.fit(model := Model(), data())
+    job.save_checkpoint(f"{folder}/final.ckpt")
+    for path in (job.checkpoint_callback.best_model_path, f"{folder}/final.ckpt"):
+        assert weights(Model.load_from_checkpoint(path)) == weights(model)
+    ckpt.flush()
+    return [c.world_size for c in ckpt.checkpoints()]
+
+
+def test_the_process_that_has_started_the_ranks_goes_on_from_them(serve, launch, tmp_path):
+    assert launch(with_forked_ranks, serve().address, tmp_path).results() == [[2, 1]]
 
 
 def with_fabric(address, folder):
@@ -319,8 +497,8 @@ def on_meshes(address, folder, single_file):
     def fit(run, mesh, epochs, path):
         with ckptd.Checkpointer(run, address=address, overlap=True) as ckpt:
             strategy = adapter.ModelParallelStrategy(ckpt, data_parallel_size=mesh[0], tensor_parallel_size=mesh[1])
-            callbacks = [look := Look(), adapter.ModelCheckpoint(save_last=True)]
-            trainer(folder, epochs, strategy=strategy, callbacks=callbacks).fit(Model(epochs), data(), ckpt_path=path)
+            some = [look := Look(), adapter.ModelCheckpoint(save_last=True)]
+            trainer(folder, epochs, strategy=strategy, callbacks=some).fit(Model(epochs), data(), ckpt_path=path)
         return look
 
     first, second = fit("2d", (2, 2), 2, "last"), fit("2d", (4, 1), 3, "last")

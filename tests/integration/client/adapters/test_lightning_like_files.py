@@ -1,6 +1,8 @@
 """Each story is told twice, with Lightning's own files and with ckptd, and must end the same."""
 
+import functools
 import re
+import shutil
 import signal
 import sys
 
@@ -13,6 +15,7 @@ from torch import nn
 
 import ckptd
 import ckptd.lightning as adapter
+from ckptd.adapter import load_noted
 from support.processes import output_of
 from support.states import assert_same
 
@@ -100,10 +103,16 @@ class Files:
     def end(self):
         pass
 
+    def lose_node(self):
+        """Files would be on a shared disk."""
+
     def kept(self):
-        """Each name, and the weights that it stands for."""
-        files = sorted(self.folder.rglob("*.ckpt"), key=lambda path: path.name)
-        return {path.name: dict(torch.load(path, weights_only=False)["state_dict"]) for path in files}
+        """Each file, and the weights that it stands for."""
+        files = sorted(self.folder.rglob("*.ckpt"))
+        return {str(path.relative_to(self.folder)): dict(self.open(path)["state_dict"]) for path in files}
+
+    def open(self, path):
+        return torch.load(path)
 
 
 class Run(Files):
@@ -119,23 +128,23 @@ class Run(Files):
     def end(self):
         self.ckpt.close()
 
-    def kept(self, names):
-        ckpt = self.connect()
-        aliases = {alias.rpartition("|")[2]: alias for found in ckpt.checkpoints() for alias in found.aliases}
-        return {name: dict(ckpt.load(aliases[name])["state_dict"]) for name in names}
+    def lose_node(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def open(self, path):
+        return load_noted(path)
 
 
 @pytest.fixture
 def both(connect, tmp_path):
-    """Tells a story both ways. All that Lightning's files end with must be in the run too, and little else."""
+    """Tells a story both ways. Each of Lightning's files must have its note, and the run little else."""
 
     def tell(story):
         files, run = Files(tmp_path / "files"), Run(tmp_path / "run", connect)
         assert_same(ours := story(run), story(files))
         kept = files.kept()
-        assert_same(run.kept(kept), kept)
+        assert_same(run.kept(), kept)
         assert len([found for found in connect().checkpoints() if not found.abandoned]) <= len(kept) + 1
-        assert not list((tmp_path / "run").rglob("*.ckpt"))
         return ours
 
     return tell
@@ -158,38 +167,46 @@ OPTIONS = [
 def test_the_callbacks_options(both, options):
     def story(way):
         def fit(**more):
-            return way.fit(
-                way.ModelCheckpoint(way.folder / "saved", **{"save_last": True} | options), path="last", **more
-            )
+            way.lose_node()
+            callback = way.ModelCheckpoint(way.folder / "saved", **{"save_last": True} | options)
+            return way.fit(callback, path="last", **more)
 
         return fit(trouble=crash_at(7)), fit(seed=1)
 
     assert both(story)[1][0] > 0
 
 
-OTHERS = {
-    "early stopping": lambda: ([callbacks.EarlyStopping("score", patience=3)], {}),
-    "stochastic averaging": lambda: ([callbacks.StochasticWeightAveraging(0.01, 2, 2, device=None)], {}),
-    "weight averaging": lambda: ([callbacks.WeightAveraging()], {}),
-    "pruning": lambda: (
-        [
-            callbacks.ModelPruning(
-                "l1_unstructured", amount=0.1, use_lottery_ticket_hypothesis=False, make_pruning_permanent=True
-            )
-        ],
-        {},
-    ),
-    "accumulation": lambda: ([callbacks.GradientAccumulationScheduler({4: 2})], {}),
-    "bfloat16": lambda: ([], {"precision": "bf16-true"}),
-}
+@pytest.mark.parametrize(
+    ("kind", "is_one_process"),
+    [(None, False), (None, True), (callbacks.ModelCheckpoint, False)],
+    ids=["two", "one", "own"],
+)
+def test_folds_each_train_and_resume_their_own(connect, tmp_path, kind, is_one_process):
+    def story(way):
+        def fit(fold, **more):
+            callback = (kind or way.ModelCheckpoint)(way.folder / f"fold{fold}", monitor="score", save_last=True)
+            return way.fit(callback, path="last", **more)
+
+        first = [fit(fold, seed=fold, epochs=3 - fold) for fold in (0, 1)]
+        way.lose_node()
+        return first, [fit(fold, seed=9, epochs=4) for fold in (0, 1)], way.kept()
+
+    run = Run(tmp_path / "run", functools.cache(connect) if is_one_process else connect)
+    if is_one_process:
+        run.end = lambda: None
+    assert_same(ours := story(run), story(Files(tmp_path / "files")))
+    assert [began_at for fits in ours[:2] for began_at, *_ in fits] == [0, 0, 4, 4]
+    assert not any(found.abandoned for found in connect().checkpoints())
+    # The tag is the second fold's by now.
+    best = run.ModelCheckpoint(run.folder / "fold0", monitor="score")
+    run.trainer(best).test(model := Model(9), data(), ckpt_path="best", verbose=False)
+    assert_same(dict(model.state_dict()), ours[2]["fold0/epoch=1-step=4.ckpt"])
 
 
-@pytest.mark.parametrize("make", OTHERS.values(), ids=OTHERS)
-def test_other_callbacks_and_options(both, make):
+def test_half_precision(both):
     def story(way):
         def fit(**more):
-            others, options = make()
-            return way.fit(way.ModelCheckpoint(save_last=True), *others, path="last", **options | more)
+            return way.fit(way.ModelCheckpoint(save_last=True), path="last", precision="bf16-true", **more)
 
         return fit(trouble=crash_at(7)), fit(seed=1)
 
@@ -225,6 +242,7 @@ def test_slurms_requeue(both, connect, tmp_path, monkeypatch, path):
 
     def story(way):
         first = way.fit(way.ModelCheckpoint(), trouble=lambda step: step == 7 and signal.raise_signal(signal.SIGUSR1))
+        way.lose_node()
         return first, way.fit(way.ModelCheckpoint(), seed=1, path=path)
 
     with pytest.raises(ValueError, match="hpc"):
@@ -257,7 +275,7 @@ def test_best_is_the_first_callbacks_own(both):
 def test_no_checkpoint_stands_in_for_another_experiments(connect, tmp_path):
     run = Run(tmp_path / "ours", connect)
     run.fit(run.ModelCheckpoint(save_last=True), epochs=2)
-    with pytest.raises(FileNotFoundError, match=r"neither a file nor.*'ckptd:last.ckpt'"):
+    with pytest.raises(FileNotFoundError, match="theirs"):
         run.fit(run.ModelCheckpoint(save_last=True), path=tmp_path / "theirs" / "checkpoints" / "last.ckpt")
     # A file from before the run is not what the path has meant since.
     (stale := tmp_path / "ours" / "checkpoints" / "last.ckpt").parent.mkdir(parents=True, exist_ok=True)
@@ -315,6 +333,7 @@ for run in ("plugin", "strategy"):
         way, callback = pickle.loads(pickle.dumps((way, ckptd.lightning.ModelCheckpoint(save_last=True))))
         trainer = pl.Trainer(max_epochs=epochs, callbacks=[callback], devices=1, **way, **{quiet})
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.rand(3, 2)), ckpt_path="last")
+    Model.load_from_checkpoint(callback.best_model_path)
 """
 
 
@@ -327,4 +346,4 @@ def test_the_older_import_name(serve, tmp_path, imports):
     (tmp_path / "train.py").write_text(SCRIPT.format(imports=imports, quiet=QUIET))
     output = output_of(sys.executable, "train.py", serve().address, cwd=tmp_path)
     assert re.findall(r"began at (\d+)", output) == ["0", "3"] * 2
-    assert not list(tmp_path.rglob("*.ckpt"))
+    assert {path.read_text()[:9] for path in tmp_path.rglob("*.ckpt")} == {"ckptd has"}

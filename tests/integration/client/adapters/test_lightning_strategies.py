@@ -3,6 +3,7 @@
 import collections
 import functools
 import json
+import shutil
 import threading
 from pathlib import Path
 from unittest import mock
@@ -19,7 +20,7 @@ import ckptd
 import ckptd.lightning as adapter
 from ckptd._capture.background import Background
 from support import on_cpu
-from support.processes import FRAMEWORKS, cli, die, eventually
+from support.processes import FRAMEWORKS, cli, die, error_of, eventually
 from support.states import assert_same
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -64,17 +65,17 @@ def strategy(name):
     return strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if name == "fsdp2" else name
 
 
-def trainer(name, folder, ckpt=None, *more, epochs=4, saving=(), **options):
+def trainer(name, folder, ckpt=None, *more, epochs=4, saving=(), write_files=None, **options):
     kind = adapter.ModelCheckpoint if ckpt else callbacks.ModelCheckpoint
     return L.Trainer(
         max_epochs=epochs,
         accelerator="cpu",
         devices=dist.get_world_size(),
-        strategy=strategy(name),
-        plugins=[adapter.CheckpointIO(ckpt)] if ckpt else [],
+        plugins=[adapter.CheckpointIO(ckpt, write_files=write_files)] if ckpt else [],
         callbacks=[kind(folder, **{"save_last": True} | dict(saving)), *more],
         use_distributed_sampler=False,
-        **{"logger": False, "enable_progress_bar": False, "enable_model_summary": False} | options,
+        enable_model_summary=False,
+        **{"strategy": strategy(name), "logger": False, "enable_progress_bar": False} | options,
     )
 
 
@@ -112,8 +113,11 @@ def unbroken_then_killed(address, folder, name):
 def every_way_on(address, folder, name):
     on_cpu.lightning_shards()
     ours, moved = (ckptd.Checkpointer(run, address=address) for run in ("run", "moved"))
+    # One epoch with real files, and the last without them again.
+    trainer(name, f"{folder}/old", ours, epochs=3, write_files=True).fit(Model(1), data(), ckpt_path="last")
     return {
-        "resumed": fitted(trainer(name, f"{folder}/new", ours), Model(1), "last"),
+        "from its real files": fitted(trainer(name, f"{folder}/real"), Model(1), f"{folder}/old/last.ckpt"),
+        "resumed": fitted(trainer(name, f"{folder}/old", ours), Model(1), "last"),
         "from Lightning's files": fitted(trainer(name, f"{folder}/stock", moved), Model(1), "last"),
         "from an export": fitted(
             trainer(name, f"{folder}/back"), Model(1), f"{folder}/export{'.ckpt' * (name == 'ddp')}"
@@ -128,7 +132,8 @@ def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, l
     assert first.wait() != 0
     assert "SIGKILL" in first.output, first.output[-6000:]
     expected = json.loads((tmp_path / "report-0").read_text())
-    assert not (tmp_path / "old").exists()
+    assert max(path.stat().st_size for path in (tmp_path / "old").iterdir()) < 500
+    shutil.rmtree(tmp_path / "old")
     sidecar.restart(wipe=True)
     for out in (["export.ckpt"], *[["export", "--format", "files"]] * (name != "ddp")):
         done = cli("export", "run", "last.ckpt", *out, "--store", sidecar.store, cwd=tmp_path, preload=PRELOAD)
@@ -137,7 +142,57 @@ def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, l
     for results in launch(every_way_on, sidecar.address, tmp_path, name, ranks=2).results():
         assert results == dict.fromkeys(results, expected)
     for run in ("run", "moved"):
-        assert [(c.step, c.world_size) for c in sidecar.client(run).checkpoints()] == [(4 * BATCHES, 2)]
+        assert {(c.step, c.world_size) for c in sidecar.client(run).checkpoints()} == {(4 * BATCHES, 2)}
+
+
+class Hooked(Model):
+    def __init__(self, seed=0, change=None):
+        super().__init__(seed)
+        self.frozen, self.strict_loading, self.change = nn.Linear(2, 2).requires_grad_(False), False, change
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["frozen.weight"]
+        if self.change == "state_dict":
+            checkpoint["state_dict"]["frozen.bias"] = torch.zeros(2)
+        if self.change == "optimizer_states":
+            checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 1.0
+
+
+class Signing(strategies.ModelParallelStrategy):
+    def save_checkpoint(self, checkpoint, filepath, storage_options=None):
+        super().save_checkpoint(checkpoint | {"signed": True}, filepath, storage_options)
+
+    def load_checkpoint(self, checkpoint_path, weights_only=None):
+        self.is_signed = (loaded := super().load_checkpoint(checkpoint_path, weights_only))["signed"]
+        return loaded
+
+
+def with_hooks_and_overrides(address, folder, run):
+    def job(name, *more, **options):
+        return trainer("fsdp2", f"{folder}/{name}", ckptd.Checkpointer(run + name, address=address), *more, **options)
+
+    job("dropped", epochs=1).fit(first := Hooked(), data())
+    (again := job("dropped", epochs=2)).fit(second := Hooked(1), data(), ckpt_path="last")
+    assert torch.equal(second.frozen.bias, first.frozen.bias)
+    assert torch.equal(second.frozen.weight, Hooked(1).frozen.weight)
+    assert "frozen.weight" not in L.pytorch.core.saving.pl_load(again.checkpoint_callback.best_model_path)["state_dict"]
+    for key in ("state_dict", "optimizer_states"):
+        assert f"has changed {key!r}" in error_of(lambda key=key: job(key, epochs=1).fit(Hooked(0, key), data()))
+
+    for epochs in (1, 2):
+        own = Signing(data_parallel_size=2, tensor_parallel_size=1)
+        saving = {"monitor": "step", "save_top_k": 3}
+        job("own", epochs=epochs, strategy=own, saving=saving).fit(Model(), data(), ckpt_path="last")
+        if dist.get_rank() == 0 and epochs == 1:
+            shutil.rmtree(f"{folder}/own")
+        dist.barrier()
+    return own.is_signed, sorted(str(path.relative_to(f"{folder}/own")) for path in Path(folder).glob("own/*/*.*t"))
+
+
+def test_hooks_and_overrides_count_under_a_sharded_strategy(shared_sidecar, launch, run, tmp_path):
+    found = ["epoch=0-step=2.ckpt/saved-by-ckptd.txt", "epoch=1-step=4.ckpt/meta.pt", "last.ckpt/meta.pt"]
+    for result in launch(with_hooks_and_overrides, shared_sidecar.address, tmp_path, run, ranks=2).results():
+        assert result == [True, found]
 
 
 class Awkward(Model):

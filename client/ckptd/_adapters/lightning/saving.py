@@ -1,0 +1,156 @@
+"""The save that every strategy ends in."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptd import Save
+from ckptd.adapter import numbers_in
+
+from . import contents
+from .callback import ModelCheckpoint, best_tag, has_own_saving, held_by, next_last
+from .finding import LIMITED, REQUEUE, RESUMABLE, WEIGHTS_ONLY, Finding, is_in_folder, is_requeue, name_of
+
+_STEP_KEYS = ("global_step", "step", "step_count", "iter_num", "iteration")
+
+
+@dataclass
+class _Plan:
+    """What rank 0 makes of a save. Other ranks may have formatted another file name."""
+
+    path: str
+    step: int | None
+    aliases: list[str]
+    tags: tuple[str, ...] = ()
+    persist: bool = False
+    reader: str = ""
+    # The number of the callback that saves, and the `last.ckpt` that it will make of this same checkpoint next.
+    owner: int | None = None
+    last: str | None = None
+
+
+class Saving(Finding):
+    """One plug-in's. Only the thread that trains uses it."""
+
+    # The paths that the callbacks had at the last save, and the `last.ckpt` and step that it has covered.
+    _held: set[str] | frozenset[str] = frozenset()
+    _covered: tuple[str, int | None] | None = None
+    # Whether training batches follow, and nothing else. Only then may a copy outlast its save.
+    _is_in_batches = False
+    _copying: Save | None = None
+
+    @contextlib.contextmanager
+    def in_batches(self, is_so: bool) -> Iterator[None]:
+        """Around an epoch, and around a validation in it. At either's edge, callbacks swap averaged weights in."""
+        self._await_copy()
+        if is_so:
+            self._held = held_by(self.callbacks)
+            self._start()
+        before, self._is_in_batches = self._is_in_batches, is_so
+        try:
+            yield
+        finally:
+            self._is_in_batches = before
+        self._await_copy()
+
+    def _await_copy(self) -> None:
+        save, self._copying = self._copying, None
+        if save:
+            save.wait("copied")
+
+    def _start(self) -> None:
+        """Before a `fit`'s first epoch. The tuner's trials have no callbacks."""
+        trainer, active = self.trainer, [one for one in self.callbacks if one.save_top_k != 0 or one.save_last]
+        if self.has_started or not active or trainer.fast_dev_run:
+            return
+        self.has_started = True
+        with self.together():
+            self.connector.check_can_save('Pass ckpt_path="last" to fit()')
+            if trainer.ckpt_path is None:
+                self.go_on_from(None)
+            if way := trainer.strategy.ckptd_saving:
+                # Lightning's own checkpoint can't be made without running the user's hooks.
+                way.prepare([] if all(one.save_weights_only for one in active) else list(trainer.optimizers))
+
+    def _plan(self, checkpoint: Mapping[str, Any], path: str, is_alone: bool) -> _Plan | None:
+        """`None` for a `last.ckpt` that the save before it has covered."""
+        step = next((checkpoint[key] for key in _STEP_KEYS if type(checkpoint.get(key)) is int), None)
+        covered, self._covered, plan = self._covered, None, _Plan(path, step, [name_of(path)])
+        is_fitting, is_failing = self.is_resuming and self.trainer.state.status != "finished", sys.exc_info()[0]
+        kind = RESUMABLE if contents.OPTIMIZERS in checkpoint else WEIGHTS_ONLY
+        owners = [one for one in self.callbacks if path in held_by([one])]
+        owners += [one for one in self.callbacks if is_failing and one.save_on_exception and is_in_folder(one, path)]
+        if is_requeue(path) or self.place_of(path) in self.on_exception:
+            plan.aliases, plan.persist = [*plan.aliases, REQUEUE if is_requeue(path) else kind], True
+        elif is_fitting and (owner := next(iter(owners), None)):
+            is_ranked = owner.monitor is not None and path in owner.best_k_models
+            is_limited = owner.save_top_k != -1 and self.connector.has_retention
+            plan.aliases = [self.alias_of(path), kind, *[LIMITED] * is_limited]
+            plan.tags = (best_tag(owner),) if is_ranked and path == owner.best_model_path else ()
+            plan.persist = bool(is_failing) or (is_ranked and owner.save_top_k > 0)
+            plan.owner, last = self.callbacks.index(owner), next_last(owner)
+            # The other ranks must know of a new name, or their version counters would not stop where rank 0's does.
+            if last and last != path and (last == owner.last_model_path or not is_alone):
+                is_shared = isinstance(owner, ModelCheckpoint) and not self.has_files(last)
+                plan.last = last if is_shared or owner.save_last == "link" else None
+        elif is_fitting:
+            plan.reader = "the code that calls save_checkpoint during fit"
+        return None if covered == (path, step) else plan
+
+    def take(
+        self,
+        checkpoint: Mapping[str, Any],
+        path: Any,
+        reader: str,
+        write: Callable[[str], None],
+        state_of: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+        is_alone: bool = False,
+    ) -> None:
+        """Save what Lightning would write to `path`. `write` does that, if the real file is wanted.
+
+        `state_of` makes this rank's state from rank 0's values. A rank 0 that `is_alone` saves without the others.
+        """
+        if (plan := self.connector.from_rank_0(lambda: self._plan(checkpoint, os.fspath(path), is_alone))) is None:
+            return
+        writing, is_first = self.begin(plan.path, reader=reader or plan.reader), self.connector.rank == 0
+        if writing.writes_files:
+            write(plan.path)
+            if is_first and (reader or self.write_files):
+                self.fill_in(held_by(self.callbacks), None if os.path.isdir(plan.path) else contents.from_saved)
+        values = dict(checkpoint) if is_first else {}
+        also = self._share_with_last(plan, values, writing.writes_files)
+        state = state_of(contents.to_save(values, self.connector.allow_pickle))
+        labels: dict[str, Any] = {"aliases": plan.aliases, "tags": plan.tags, "persist": plan.persist, "also": also}
+        if plan.owner is not None:
+            labels |= {"metrics": numbers_in(self.trainer.callback_metrics), "going": self._going(plan.owner)}
+        self._copying = save = self.save(writing, plan.step, state, **labels)
+        if not self._is_in_batches:
+            self._await_copy()
+        if REQUEUE in plan.aliases:
+            # Lightning has the job killed next, and Slurm may start it on another node.
+            save.wait()
+
+    def _share_with_last(self, plan: _Plan, values: dict[str, Any], writes_files: bool) -> list[str]:
+        """Returns the further path of this save, if `last.ckpt` is to be the same checkpoint."""
+        if plan.owner is None or plan.last is None:
+            return []
+        if (owner := self.callbacks[plan.owner]).save_last != "link":
+            if writes_files:
+                return []
+            self._covered = plan.last, plan.step
+            if state := values.get("callbacks", {}).get(owner.state_key):
+                values["callbacks"] = values["callbacks"] | {owner.state_key: state | {"last_model_path": plan.last}}
+        # Or it would take the note there for another callback's, and go on to last-v1.ckpt.
+        owner.last_model_path = plan.last
+        plan.aliases.insert(1, self.alias_of(plan.last))
+        return [plan.last]
+
+    def _going(self, number: int) -> list[str]:
+        """The paths that this callback will remove once it has saved. It never removes the one that `fit` began at."""
+        owner, before, self._held = self.callbacks[number], self._held, held_by(self.callbacks)
+        began_at = self.trainer.ckpt_path and self.place_of(self.trainer.ckpt_path)
+        dropped = () if owner.save_top_k == -1 or has_own_saving(owner) else before - self._held
+        return [path for path in dropped if is_in_folder(owner, path) and self.place_of(path) != began_at]
