@@ -138,13 +138,16 @@ class Files(Places):
         else:
             super()._note_save(writing, path, id)
 
-    def fill_in(self, paths: Iterable[AnyPath], as_file: Callable[[dict[Any, Any]], object] | None) -> None:
-        """A reader may open earlier checkpoints, which on a new node are notes. Make them real files.
+    def fill_in(
+        self, paths: Iterable[AnyPath], reader: str, as_file: Callable[[dict[Any, Any]], object] | None
+    ) -> None:
+        """A `reader` may open earlier checkpoints, which on a new node are notes. Make them real files, on rank 0.
 
         `as_file` turns a saved state into what goes to `torch.save`. It is `None` where they would be folders.
         Each note then moves into one, and so passes for no file.
         """
-        for place in (Path(path).resolve() for path in paths):
+        are_wanted = bool(reader) if self.write_files is None else self.write_files
+        for place in (Path(path).resolve() for path in paths if are_wanted):
             if note := self._note(place):
                 before, partial = place.stat(), place.with_name(f".{place.name}.partial")
                 if as_file:

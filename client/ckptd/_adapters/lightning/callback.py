@@ -31,6 +31,8 @@ class ModelCheckpoint(_Stock):
 
     # Whether Lightning has chosen its folder.
     has_default_folder = False
+    # The `last.ckpt` and the step that the plug-in has saved along with the top-k one.
+    covered: tuple[str, int] | None = None
 
     def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         other = packages.other()
@@ -44,6 +46,11 @@ class ModelCheckpoint(_Stock):
             raise CkptdError("this ModelCheckpoint needs Trainer(plugins=[ckptd.lightning.CheckpointIO(ckpt)]).")
         self.has_default_folder |= self.dirpath is None
         super().setup(trainer, pl_module, stage)
+
+    def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
+        covered, self.covered = self.covered, None
+        if covered != (filepath, trainer.global_step):
+            super()._save_checkpoint(trainer, filepath)
 
 
 def callbacks_of(trainer: Any, kind: str = "ModelCheckpoint") -> list[Any]:

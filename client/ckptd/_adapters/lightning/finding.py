@@ -53,7 +53,7 @@ class Finding(Files):
         # They are in the folder of a sharded checkpoint, and of DeepSpeed's.
         super().__init__(ckpt, ("meta.pt", "latest"), write_files=write_files)
         self.connector.keep_named(LIMITED)
-        self.restart_loaders, self.has_started = restart_loaders, False
+        self.restart_loaders = restart_loaders
         self._trainer: Callable[[], Any] = lambda: None
         # The run's checkpoints when the Trainer began, newest first.
         self.known: list[Checkpoint] = []
@@ -65,7 +65,7 @@ class Finding(Files):
 
     def serve(self, trainer: Any) -> None:
         # The Checkpointer may outlive it, and must not keep its model in memory.
-        self._trainer, self.has_started = weakref.ref(trainer), False
+        self._trainer = weakref.ref(trainer)
 
     @property
     def trainer(self) -> Any:

@@ -7,7 +7,7 @@ from ckptd.adapter import Found
 
 from ..deepspeed import partitions, weights
 from .contents import OPTIMIZERS, WEIGHTS
-from .sharded import OnAllRanks, first
+from .sharded import OnAllRanks
 
 
 class Partitioned(OnAllRanks):
@@ -37,7 +37,7 @@ class Partitioned(OnAllRanks):
             files = self._partitions().capture(
                 {"tag": "checkpoint"}, client_state, exclude_frozen_parameters=self.strategy.exclude_frozen_parameters
             )
-            return first(self._weights() | files, {key: values[key] for key in self._BESIDE if key in values})
+            return self._weights() | files | {key: values[key] for key in self._BESIDE if key in values}
 
         self.take(checkpoint, filepath, storage_options, state_of)
 

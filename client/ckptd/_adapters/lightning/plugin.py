@@ -46,12 +46,12 @@ class CheckpointIO(_Stock):
         if files.is_in_stock or is_scratch(path) or storage_options is not None:
             write(path, storage_options)
         else:
-            files.take(checkpoint, path, self.reader, write, is_alone=files.is_distributed)
+            files.take(checkpoint, path, self.reader, write, None)
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
         """Every rank calls it. Tensors come back on the CPU."""
         files, connector, state = self.files, self.files.connector, dict[str, Any]()
-        # The process that has spawned the ranks gets their weights through such a file.
+        # The process that has started the ranks gets their weights through such a file.
         files.is_behind |= is_scratch(path) and files.trainer is None
         if found := files.restore(path, lambda ref: connector.read(state, ref, rest=connector.rank == 0)):
             return dict(files.for_this_job(found, state or connector.load(found.id)))

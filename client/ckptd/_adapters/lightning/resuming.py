@@ -149,6 +149,7 @@ def _install_in(package: Any) -> None:
     saving: Any = importlib.import_module(f"{name}.core.saving")
     check_hooks(name.partition(".")[0], _TESTED, connector, "_select_ckpt_path", "resume_start")
     check_hooks(name.partition(".")[0], _TESTED, saving, "pl_load")
+    check_hooks(name.partition(".")[0], _TESTED, package.callbacks.ModelCheckpoint, "_save_checkpoint")
     connector._select_ckpt_path = _select_later(connector._select_ckpt_path)
     connector.resume_start = _resume_start(connector.resume_start)
     saving.pl_load = _load_file(saving.pl_load)

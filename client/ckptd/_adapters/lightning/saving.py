@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from .callback import ModelCheckpoint, best_tag, has_own_saving, held_by, next_l
 from .finding import LIMITED, REQUEUE, RESUMABLE, WEIGHTS_ONLY, Finding, is_in_folder, is_requeue, name_of
 
 _STEP_KEYS = ("global_step", "step", "step_count", "iter_num", "iteration")
+# Makes this rank's state from rank 0's values. It is `None` where rank 0 saves without the others.
+_StateOf = Callable[[dict[str, Any]], dict[str, Any]] | None
 
 
 @dataclass
@@ -35,9 +37,8 @@ class _Plan:
 class Saving(Finding):
     """One plug-in's. Only the thread that trains uses it."""
 
-    # The paths that the callbacks had at the last save, and the `last.ckpt` and step that it has covered.
-    _held: set[str] | frozenset[str] = frozenset()
-    _covered: tuple[str, int | None] | None = None
+    # The paths that the callbacks had at the last save.
+    _held: Set[str] = frozenset()
     # Whether training batches follow, and nothing else. Only then may a copy outlast its save.
     _is_in_batches = False
     _copying: Save | None = None
@@ -46,9 +47,6 @@ class Saving(Finding):
     def in_batches(self, is_so: bool) -> Iterator[None]:
         """Around an epoch, and around a validation in it. At either's edge, callbacks swap averaged weights in."""
         self._await_copy()
-        if is_so:
-            self._held = held_by(self.callbacks)
-            self._start()
         before, self._is_in_batches = self._is_in_batches, is_so
         try:
             yield
@@ -61,24 +59,27 @@ class Saving(Finding):
         if save:
             save.wait("copied")
 
-    def _start(self) -> None:
-        """Before a `fit`'s first epoch. The tuner's trials have no callbacks."""
-        trainer, active = self.trainer, [one for one in self.callbacks if one.save_top_k != 0 or one.save_last]
-        if self.has_started or not active or trainer.fast_dev_run:
-            return
-        self.has_started = True
-        with self.together():
-            self.connector.check_can_save('Pass ckpt_path="last" to fit()')
-            if trainer.ckpt_path is None:
-                self.go_on_from(None)
-            if way := trainer.strategy.ckptd_saving:
-                # Lightning's own checkpoint can't be made without running the user's hooks.
-                way.prepare([] if all(one.save_weights_only for one in active) else list(trainer.optimizers))
+    @contextlib.contextmanager
+    def in_training(self, plugin: Any, way: Any) -> Iterator[None]:
+        """Around all epochs, once the callbacks have their state. `way` is what has taken over the strategy's save."""
+        trainer, self._held = self.trainer, held_by(self.callbacks)
+        # The tuner's trials have no callbacks.
+        if (active := [one for one in self.callbacks if one.save_top_k or one.save_last]) and not trainer.fast_dev_run:
+            with self.together():
+                self.connector.check_can_save('Pass ckpt_path="last" to fit()')
+                if trainer.ckpt_path is None:
+                    self.go_on_from(None)
+                if way:
+                    # Lightning's own checkpoint can't be made without running the user's hooks.
+                    way.prepare([] if all(one.save_weights_only for one in active) else list(trainer.optimizers))
+        # Only a sharded strategy's first save shows whether it makes files or folders.
+        if trainer.is_global_zero and not hasattr(way, "load_checkpoint"):
+            self.fill_in(self._held, plugin.reader, contents.from_saved)
+        yield
 
-    def _plan(self, checkpoint: Mapping[str, Any], path: str, is_alone: bool) -> _Plan | None:
-        """`None` for a `last.ckpt` that the save before it has covered."""
+    def _plan(self, checkpoint: Mapping[str, Any], path: str, is_alone: bool) -> _Plan:
         step = next((checkpoint[key] for key in _STEP_KEYS if type(checkpoint.get(key)) is int), None)
-        covered, self._covered, plan = self._covered, None, _Plan(path, step, [name_of(path)])
+        plan = _Plan(path, step, [name_of(path)])
         is_fitting, is_failing = self.is_resuming and self.trainer.state.status != "finished", sys.exc_info()[0]
         kind = RESUMABLE if contents.OPTIMIZERS in checkpoint else WEIGHTS_ONLY
         owners = [one for one in self.callbacks if path in held_by([one])]
@@ -92,37 +93,26 @@ class Saving(Finding):
             plan.tags = (best_tag(owner),) if is_ranked and path == owner.best_model_path else ()
             plan.persist = bool(is_failing) or (is_ranked and owner.save_top_k > 0)
             plan.owner, last = self.callbacks.index(owner), next_last(owner)
-            # The other ranks must know of a new name, or their version counters would not stop where rank 0's does.
-            if last and last != path and (last == owner.last_model_path or not is_alone):
-                is_shared = isinstance(owner, ModelCheckpoint) and not self.has_files(last)
-                plan.last = last if is_shared or owner.save_last == "link" else None
+            is_shared = isinstance(owner, ModelCheckpoint) and not (is_alone or self.has_files(last or ""))
+            # The other ranks must know of a new link, or their version counters would not stop where rank 0's does.
+            is_link = owner.save_last == "link" and (last == owner.last_model_path or not is_alone)
+            plan.last = last if last != path and (is_shared or is_link) else None
         elif is_fitting:
             plan.reader = "the code that calls save_checkpoint during fit"
-        return None if covered == (path, step) else plan
+        return plan
 
-    def take(
-        self,
-        checkpoint: Mapping[str, Any],
-        path: Any,
-        reader: str,
-        write: Callable[[str], None],
-        state_of: Callable[[dict[str, Any]], dict[str, Any]] = dict,
-        is_alone: bool = False,
-    ) -> None:
-        """Save what Lightning would write to `path`. `write` does that, if the real file is wanted.
-
-        `state_of` makes this rank's state from rank 0's values. A rank 0 that `is_alone` saves without the others.
-        """
-        if (plan := self.connector.from_rank_0(lambda: self._plan(checkpoint, os.fspath(path), is_alone))) is None:
-            return
+    def take(self, checkpoint: Any, path: Any, reader: str, write: Callable[[str], None], state_of: _StateOf) -> None:
+        """Save what Lightning would write to `path`. `write` does that, if the real file is wanted."""
+        is_alone = state_of is None and self.is_distributed
+        plan = self.connector.from_rank_0(lambda: self._plan(checkpoint, os.fspath(path), is_alone))
         writing, is_first = self.begin(plan.path, reader=reader or plan.reader), self.connector.rank == 0
         if writing.writes_files:
             write(plan.path)
-            if is_first and (reader or self.write_files):
-                self.fill_in(held_by(self.callbacks), None if os.path.isdir(plan.path) else contents.from_saved)
+            if is_first:
+                self.fill_in(held_by(self.callbacks), reader, None if os.path.isdir(plan.path) else contents.from_saved)
         values = dict(checkpoint) if is_first else {}
         also = self._share_with_last(plan, values, writing.writes_files)
-        state = state_of(contents.to_save(values, self.connector.allow_pickle))
+        state = (state_of or dict)(contents.to_save(values, self.connector.allow_pickle))
         labels: dict[str, Any] = {"aliases": plan.aliases, "tags": plan.tags, "persist": plan.persist, "also": also}
         if plan.owner is not None:
             labels |= {"metrics": numbers_in(self.trainer.callback_metrics), "going": self._going(plan.owner)}
@@ -140,7 +130,7 @@ class Saving(Finding):
         if (owner := self.callbacks[plan.owner]).save_last != "link":
             if writes_files:
                 return []
-            self._covered = plan.last, plan.step
+            owner.covered = plan.last, self.trainer.global_step
             if state := values.get("callbacks", {}).get(owner.state_key):
                 values["callbacks"] = values["callbacks"] | {owner.state_key: state | {"last_model_path": plan.last}}
         # Or it would take the note there for another callback's, and go on to last-v1.ckpt.

@@ -13,11 +13,6 @@ from .finding import is_scratch
 from .saving import Saving
 
 
-def first(live: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """Both as one state. A tensor that is in it twice is shared out or not by its first place."""
-    return live | {key: value for key, value in values.items() if key not in live}
-
-
 class OnAllRanks:
     """Takes the place of the methods `replaces` of `base`, which is Lightning's own class of the strategy."""
 
@@ -103,7 +98,7 @@ class Shards(OnAllRanks):
         own: dict[str, Any] = {SHARDED_KEY: "model" if self.base.__name__ == "FSDPStrategy" else WEIGHTS}
         own |= {LEFT_OUT_KEY: self._left_out} if self._left_out else {}
         # As in Lightning's own format, all but the tensors is rank 0's.
-        self.take(checkpoint, filepath, storage_options, lambda values: first(live, values and values | own))
+        self.take(checkpoint, filepath, storage_options, lambda values: live | (values and values | own) | live)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         connector, optimizers = self.files.connector, list(self.strategy.optimizers) if self.files.is_resuming else []

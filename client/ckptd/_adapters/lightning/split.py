@@ -13,7 +13,7 @@ from ckptd.adapter import Agreed, Stepped, Verbatim, kept_equal
 
 from .contents import OPTIMIZERS, WEIGHTS
 from .finding import is_requeue, is_scratch
-from .sharded import OnAllRanks, first
+from .sharded import OnAllRanks
 
 # The keys that lead to a tensor in a checkpoint.
 KeyPath = tuple[Any, ...]
@@ -93,7 +93,8 @@ class Split(OnAllRanks):
         is_fitting = module.trainer.state.fn == "fit" and module.trainer.state.status == "running"
 
         def state_of(values: dict[str, Any]) -> dict[str, Any]:
-            state = first(self._shared(checkpoint) if self._is_ddp else {}, values)
+            # A tensor that is in the state twice is shared out or not by its first place.
+            state = (shared := self._shared(checkpoint) if self._is_ddp else {}) | values | shared
             return state | {key: Stepped(state[key], [module], list(strategy.optimizers)) for key in list(state)[:1]}
 
         # After an exception or on a signal, the other ranks may be anywhere. Rank 0 then saves it all by itself.

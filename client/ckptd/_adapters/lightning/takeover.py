@@ -1,11 +1,12 @@
 """Lightning gives a plug-in only rank 0's save, and its sharded strategies give it none. So it steps in earlier."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from . import packages
 from .callback import overrides
-from .sharded import OnAllRanks, Shards
+from .sharded import Shards
 from .split import Split
 
 
@@ -24,7 +25,7 @@ def _step_in(cls: type, name: str) -> None:
     setattr(cls, name, method)
 
 
-def _choose(trainer: Any) -> OnAllRanks | None:
+def _choose(trainer: Any) -> Any:
     strategy, stock = trainer.strategy, packages.package_of(trainer).strategies
     connector = strategy.checkpoint_io.files.connector
     for base in (stock.DeepSpeedStrategy, stock.FSDPStrategy, stock.ModelParallelStrategy):
@@ -44,18 +45,18 @@ def _choose(trainer: Any) -> OnAllRanks | None:
     return Split(strategy, base) if isinstance(strategy, base) else None
 
 
-def _run(files: Any, loop: Any, trains: bool, *args: Any, **kwargs: Any) -> Any:
-    with files.in_batches(trains):
+def _run(loop: Any, block: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+    with block():
         return type(loop).run(loop, *args, **kwargs)
 
 
 def take_over(trainer: Any) -> None:
     """Have the strategy of a Trainer with ckptd's plug-in save and load on all ranks."""
-    strategy, epochs = trainer.strategy, trainer.fit_loop.epoch_loop
-    strategy.checkpoint_io.files.serve(trainer)
-    if "ckptd_saving" not in vars(strategy):
-        strategy.ckptd_saving = _choose(trainer)
-    for name in strategy.ckptd_saving.replaces if strategy.ckptd_saving else ():
-        _step_in(strategy.ckptd_saving.base, name)
-    for loop in (epochs, epochs.val_loop):
-        loop.run = functools.partial(_run, strategy.checkpoint_io.files, loop, loop is epochs)
+    strategy, fit, plugin = trainer.strategy, trainer.fit_loop, trainer.strategy.checkpoint_io
+    (files := plugin.files).serve(trainer)
+    strategy.ckptd_saving = way = vars(strategy).get("ckptd_saving") or _choose(trainer)
+    for name in way.replaces if way else ():
+        _step_in(way.base, name)
+    fit.run = functools.partial(_run, fit, functools.partial(files.in_training, plugin, way))
+    for loop in (fit.epoch_loop, fit.epoch_loop.val_loop):
+        loop.run = functools.partial(_run, loop, functools.partial(files.in_batches, loop is fit.epoch_loop))

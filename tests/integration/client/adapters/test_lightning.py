@@ -414,6 +414,17 @@ def test_whatever_may_read_the_file_gets_it(shared_sidecar, run, tmp_path, caplo
         assert [reader in line for line in said] == [True] * bool(reader), number
 
 
+def test_a_new_node_gets_the_real_files_though_it_saves_nothing(connect, tmp_path):
+    for seed in (0, 1):
+        shutil.rmtree(tmp_path / "node", ignore_errors=True)
+        plugin, callback = adapter.CheckpointIO(connect(), write_files=True), adapter.ModelCheckpoint()
+        trainer(tmp_path / "node", 1, plugins=[plugin], callbacks=[callback]).fit(
+            model := Model(seed), data(), ckpt_path="last"
+        )
+        assert_same(dict(torch.load(callback.best_model_path)["state_dict"]), dict(model.state_dict()))
+    assert len(connect().checkpoints()) == 1
+
+
 def test_a_url_gets_real_files_and_its_run_resumes(connect, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     url = f"memory://{uuid.uuid4().hex}/saved"
