@@ -7,7 +7,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,9 @@ class Files(Places):
         self._removed: list[str] = []
         # The adapter sets it when processes that the framework has started have moved the run on.
         self.is_behind = False
+        # Whether training batches follow, and nothing else. Only then may a copy outlast its save.
+        self._is_in_batches = False
+        self._copying: Save | None = None
         _by_run[self.connector.run] = ckpt
 
     @property
@@ -125,7 +128,26 @@ class Files(Places):
         removed = [*self._removed, *sorted(str(self.place_of(path)) for path in going)]
         self._removed = [path for path in removed if Path(path) not in (writing.path, *also)][-_MOST_REMOVED:]
         metadata = {_REMOVED: self._removed} if self._removed else None
-        return super().save(writing, step, state, also=also, metadata=metadata, **labels)
+        self._copying = save = super().save(writing, step, state, also=also, metadata=metadata, **labels)
+        if not self._is_in_batches:
+            self._await_copy()
+        return save
+
+    @contextlib.contextmanager
+    def in_batches(self, is_so: bool) -> Iterator[None]:
+        """Around an epoch, and around a validation in it. At either's edge, callbacks swap averaged weights in."""
+        self._await_copy()
+        before, self._is_in_batches = self._is_in_batches, is_so
+        try:
+            yield
+        finally:
+            self._is_in_batches = before
+        self._await_copy()
+
+    def _await_copy(self) -> None:
+        save, self._copying = self._copying, None
+        if save:
+            save.wait("copied")
 
     def finish(self) -> None:
         """At the end of training. While an error is on its way up, that comes first, and the exit hook does this."""
@@ -138,6 +160,9 @@ class Files(Places):
         else:
             super()._note_save(writing, path, id)
 
+    def wants_files(self, reader: str) -> bool:
+        return bool(reader) if self.write_files is None else self.write_files
+
     def fill_in(
         self, paths: Iterable[AnyPath], reader: str, as_file: Callable[[dict[Any, Any]], object] | None
     ) -> None:
@@ -146,8 +171,7 @@ class Files(Places):
         `as_file` turns a saved state into what goes to `torch.save`. It is `None` where they would be folders.
         Each note then moves into one, and so passes for no file.
         """
-        are_wanted = bool(reader) if self.write_files is None else self.write_files
-        for place in (Path(path).resolve() for path in paths if are_wanted):
+        for place in (Path(path).resolve() for path in paths if self.wants_files(reader)):
             if note := self._note(place):
                 before, partial = place.stat(), place.with_name(f".{place.name}.partial")
                 if as_file:

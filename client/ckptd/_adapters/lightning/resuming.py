@@ -1,5 +1,6 @@
 """What `ckpt_path` means. Lightning looks it up before the ranks have met, and so before the notes can be put back."""
 
+import contextlib
 import functools
 import importlib
 import logging
@@ -46,12 +47,29 @@ def _stay_in_folder(files: Finding, callback: Any, given: Any) -> None:
         callback.dirpath = os.path.join(os.path.dirname(os.path.dirname(callback.dirpath)), used[0], name)
 
 
+def _later_file(files: Finding, step: int) -> str | None:
+    """A real `last.ckpt` that is further on than `step`, as the job has run without ckptd for a while."""
+    for file in (file for one in files.callbacks for file in Path(one.dirpath).glob(f"{one.CHECKPOINT_NAME_LAST}*")):
+        # Whatever does not open is a note, or no checkpoint.
+        with contextlib.suppress(Exception):
+            values = file / "meta.pt" if file.is_dir() else file
+            if torch.load(values, "meta", weights_only=True, mmap=True)["global_step"] > step:
+                return str(file)
+    return None
+
+
 def _last(files: Finding, given: Any, as_stock: _LookUp) -> Any:
     """Lightning's own callback gets Lightning's own answer. ckptd's needs no `save_last`."""
     trainer, is_ref = files.trainer, given in (LAST, LATEST)
     if files.known and (is_ref or files.is_from_format_2 or not (files.callbacks or files.on_exception)):
         return given if is_ref else LAST
     own = [one for one in files.saved_by_callbacks() if RESUMABLE in one.aliases]
+    # Where the job writes real files, a later one is of a save that was lost or rolled back.
+    if own and not files.wants_files(trainer.strategy.checkpoint_io.reader):
+        step = files.connector.peek(own[0], "global_step") or own[0].step
+        if file := trainer.strategy.broadcast(_later_file(files, step) if trainer.is_global_zero else None):
+            remedy = f"To go on from it, rename it and pass its path. Otherwise remove it, or pass ckpt_path={LAST!r}."
+            raise CkptdError(f"{file} is further on than the run's last checkpoint, of step {step}. {remedy}")
     is_stock = not (own and any(isinstance(one, ModelCheckpoint) for one in files.callbacks))
     found = trainer.strategy.broadcast(as_stock("last")) if is_stock else None
     if found and not files.is_another_runs(found):

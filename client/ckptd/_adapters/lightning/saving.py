@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
-from ckptd import Save
 from ckptd.adapter import numbers_in
 
 from . import contents
@@ -39,25 +38,6 @@ class Saving(Finding):
 
     # The paths that the callbacks had at the last save.
     _held: Set[str] = frozenset()
-    # Whether training batches follow, and nothing else. Only then may a copy outlast its save.
-    _is_in_batches = False
-    _copying: Save | None = None
-
-    @contextlib.contextmanager
-    def in_batches(self, is_so: bool) -> Iterator[None]:
-        """Around an epoch, and around a validation in it. At either's edge, callbacks swap averaged weights in."""
-        self._await_copy()
-        before, self._is_in_batches = self._is_in_batches, is_so
-        try:
-            yield
-        finally:
-            self._is_in_batches = before
-        self._await_copy()
-
-    def _await_copy(self) -> None:
-        save, self._copying = self._copying, None
-        if save:
-            save.wait("copied")
 
     @contextlib.contextmanager
     def in_training(self, plugin: Any, way: Any) -> Iterator[None]:
@@ -116,9 +96,7 @@ class Saving(Finding):
         labels: dict[str, Any] = {"aliases": plan.aliases, "tags": plan.tags, "persist": plan.persist, "also": also}
         if plan.owner is not None:
             labels |= {"metrics": numbers_in(self.trainer.callback_metrics), "going": self._going(plan.owner)}
-        self._copying = save = self.save(writing, plan.step, state, **labels)
-        if not self._is_in_batches:
-            self._await_copy()
+        save = self.save(writing, plan.step, state, **labels)
         if REQUEUE in plan.aliases:
             # Lightning has the job killed next, and Slurm may start it on another node.
             save.wait()

@@ -272,6 +272,15 @@ def test_a_job_that_saved_to_files_goes_on(connect, tmp_path):
     assert weights(model) == weights(expected)
 
 
+def test_files_that_are_further_on_than_the_run_are_not_passed_over(connect, tmp_path):
+    through(connect(), tmp_path, 1).fit(Model(), data())
+    trainer(tmp_path, 3, callbacks=[callbacks.ModelCheckpoint(save_last=True)]).fit(Model(), data())
+    with pytest.raises(ckptd.CkptdError, match=r"last-v1.ckpt is further on than the run's last checkpoint, of step 2"):
+        through(connect(), tmp_path).fit(Model(), data(), ckpt_path="last")
+    moved = (tmp_path / "checkpoints/last-v1.ckpt").rename(tmp_path / "moved.ckpt")
+    assert launched(connect(), tmp_path, 4, moved)[0] == 6
+
+
 def without_a_hook():
     del L.pytorch.trainer.connectors.checkpoint_connector._CheckpointConnector._select_ckpt_path
     for name in [name for name in sys.modules if name.startswith(("ckptd.lightning", "ckptd._adapters.lightning"))]:
