@@ -5,8 +5,10 @@ from ._adapting.connector import Connector, Found
 from ._adapting.files import Files, load_noted
 from ._adapting.folders import FellBack, Folders, LaidOut
 from ._adapting.frameworks import as_name, check_hooks, local_state_dict, needing, numbers_in, replacing
+from ._adapting.overrides import beneath, is_known_code, own_code
 from ._adapting.parts import PartReader
 from ._adapting.places import NoSuchPlace, Places, Writing
+from ._adapting.serving import Serving
 from ._saving.arguments import SaveArguments
 from ._saving.metadata import job_size
 from ._saving.subprocess_saver import SubprocessSaver
@@ -14,7 +16,6 @@ from ._state.dcp_keys import from_dcp
 from ._state.ddp import kept_equal
 from ._state.optimizer import innermost
 from ._state.ownership import is_loader
-from ._state.pretrained.recording import record_model, record_tokenizer
 from ._state.sharded import Agreed, IfSaved, Stepped, Verbatim, flat_pieces
 from ._state.subclasses import has_subclass, plain_weight
 
@@ -32,16 +33,19 @@ __all__ = [
     "PartReader",
     "Places",
     "SaveArguments",
+    "Serving",
     "Stepped",
     "SubprocessSaver",
     "Verbatim",
     "Writing",
     "as_name",
+    "beneath",
     "check_hooks",
     "flat_pieces",
     "from_dcp",
     "has_subclass",
     "innermost",
+    "is_known_code",
     "is_loader",
     "job_size",
     "kept_equal",
@@ -49,8 +53,7 @@ __all__ = [
     "local_state_dict",
     "needing",
     "numbers_in",
+    "own_code",
     "plain_weight",
-    "record_model",
-    "record_tokenizer",
     "replacing",
 ]

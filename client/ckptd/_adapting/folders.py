@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -99,7 +99,7 @@ class Folders(Places):
     def _survey(self, folder: Path) -> Survey:
         return folder_files.survey(folder, Path(self.ckpt._writing().run.sidecar.hello.store))
 
-    def _notes_in(self, parent: Path, but: Mapping[Path, object]) -> dict[Path, notes.Note]:
+    def _notes_in(self, parent: Path, but: Container[Path]) -> dict[Path, notes.Note]:
         # A link to a folder is the script's own, and no copy.
         return {path: note for path, note in super()._notes_in(parent, but).items() if not path.is_symlink()}
 
@@ -221,7 +221,7 @@ class Folders(Places):
         if now != last.as_told:
             last.as_told = now
             with contextlib.suppress(FileNotFoundError):
-                self._add(last.id, [], folder_files.archive(last.path, fitting, removed))
+                self._add(last.id, files=folder_files.archive(last.path, fitting, removed))
         if (left := changed.keys() - fitting) and "late" not in self._said:
             self._said.add("late")
             log.warning(

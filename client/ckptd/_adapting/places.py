@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,6 +89,8 @@ class Places:
             self.connector.keep_named()
         # The paths that this process has seen on its disk, each with its checkpoint's id and the names that keep that.
         self._seen: dict[Path, tuple[str, Sequence[str]]] = {}
+        # Those that it has saved to under a number. They are many, and nothing is copied over them.
+        self._numbered: set[Path] = set()
         self._saved_here = _saved_by.setdefault(ckpt, set())
         # The least step for a save, and an earlier checkpoint than the latest that has been loaded.
         self._floor = 0
@@ -251,9 +253,12 @@ class Places:
                     newer = min(newer, path.stat().st_mtime)
         self.connector.gather(None)
         self._seen |= {path: (one.id, kept) for path, (one, kept) in places.items() if os.path.lexists(path)}
+        if self.connector.rank == 0:
+            # Such as a backup that was made between two launches.
+            self._note_copies()
         return listed[0] if listed else None
 
-    def _notes_in(self, parent: Path, but: Mapping[Path, object]) -> dict[Path, Note]:
+    def _notes_in(self, parent: Path, but: Container[Path]) -> dict[Path, Note]:
         try:
             paths = [parent / name for name in os.listdir(parent) if not name.startswith(".")]
         except OSError:
@@ -268,7 +273,7 @@ class Places:
         """After a load: of what was read, or with `None` of real files or of nothing. Later saves go on top of the run.
 
         With `back`, they go on from `found`, and abandon what came after it. So they do if they redo steps, and
-        all that came after it lies in the same folder.
+        all that came after it is of the same folder and family as the save.
         """
         latest = self.connector.find()
         checkpoint = found and found.checkpoint
@@ -283,7 +288,7 @@ class Places:
         self.connector.go_back(checkpoint)
         self._floor, self._earlier = checkpoint.step if checkpoint else 0, None
 
-    def _step_for(self, step: int | None) -> int:
+    def _step_for(self, step: int | None, paths: Sequence[str]) -> int:
         """A run's steps never fall, though a framework's do with each fold."""
         earlier = self._earlier
         if step is None or step > self._floor:
@@ -291,7 +296,8 @@ class Places:
         elif earlier and step > earlier.step:
             self._earlier, parents = None, {os.path.dirname(path) for path in earlier.paths}
             later = [one for one in self.listed() if one.id > earlier.id and one.paths and parents]
-            if all(parents.intersection(map(os.path.dirname, one.paths)) for one in later):
+            is_beside = all(parents.intersection(map(os.path.dirname, one.paths)) for one in later)
+            if is_beside and all(names.families(one.paths) & names.families(paths) for one in later):
                 self.connector.go_back(earlier)
                 return step
         return self._floor + 1 if step is None else max(step, self._floor)
@@ -346,8 +352,9 @@ class Places:
         With no `step`, it counts on by one.
         """
         paths = {path: self.names_of(path) for path in (writing.path, *map(whole_path, also))}
-        self._floor, before = self._step_for(step), [self._seen[path][1] for path in paths if path in self._seen]
         all_names = [name for some in paths.values() for name in some]
+        before = [self._seen[path][1] for path in paths if path in self._seen]
+        self._floor = self._step_for(step, all_names)
         save = self.ckpt.save(self._floor, state, aliases=[*aliases, *all_names], **labels)
         if writing.writes_files and writing.has_reader:
             # Its code comes next, and may change the weights, as when it swaps averaged ones in.
@@ -357,6 +364,7 @@ class Places:
         for path, (whole, *_) in paths.items():
             # The newest comes last.
             self._seen.pop(path, None)
+            self._numbered |= {path} if names.family(path.name) != path.name else set()
             self._seen[path] = id, [whole]
             if writing.is_keeper:
                 self._note_save(writing, path, id)
@@ -413,26 +421,25 @@ class Places:
         """A script may rename a path that it has saved to, or copy it to one such as `best`."""
         living, copied = {id for id, _ in self._seen.values()}, set()
         for parent in {path.parent for path in self._seen}:
-            settled = {path: None for path in self._seen if path.parent == parent and self._is_numbered(path)}
-            for path, note in self._notes_in(parent, settled).items():
-                if note.id in living and note.id != self._seen.get(path, ("",))[0]:
-                    self._seen[path] = note.id, self.names_of(path)[:1]
-                    self._add(note.id, self.names_of(path), b"")
+            for path, note in self._notes_in(parent, self._numbered).items():
+                if note.id in living and note.id != (before := self._seen.get(path, ("",))[0]):
+                    own = self.names_of(path)
+                    self._seen[path] = note.id, own[:1]
+                    self._add(note.id, own)
                     copied.add(note.id)
+                    if before > note.id and before in self._saved_here:
+                        # A path stands for the newest checkpoint that has it.
+                        self._add(before, gone=own)
         return copied
 
-    def _is_numbered(self, path: Path) -> bool:
-        """Numbered paths are many, and nothing is copied over them. So their notes need not be read again."""
-        return names.family(path.name) != path.name
-
-    def _add(self, id: str, paths: list[str], files: bytes) -> None:
+    def _add(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = (), files: bytes = b"") -> None:
         """In the background, as it goes straight to the store."""
         run, self._sent, self._sender = self.ckpt._writing().run, threading.Event(), self._sender or Worker("folders")
         sent = self._sent
 
         def send() -> None:
             try:
-                run.add(id, paths, files)
+                run.add(id, paths, gone, files)
             finally:
                 sent.set()
 

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from dataclasses import dataclass, field
 
-from .._adapters.huggingface import serving
+from .._adapting.serving import Serving
 from .._exceptions import Corrupt
 from .._state import values
 from .._state.pretrained.recording import OWN, RECIPE
@@ -34,7 +34,7 @@ def _read(source: Source, stored: Stored | None) -> Archive | None:
             members = {name: archive.read(name) for name in archive.namelist()}
             notes, recipe = json.loads(archive.comment or "[]"), json.loads(members.pop(RECIPE, "null"))
     except (zipfile.BadZipFile, zlib.error, ValueError):
-        raise Corrupt(f"{serving.KEY} is not what ckptd.huggingface.serving_files made.") from None
+        raise Corrupt(f"{Serving.KEY} is not what ckptd.huggingface.serving_files made.") from None
     own = {name.removeprefix(OWN): members.pop(name) for name in list(members) if name.startswith(OWN)}
     return Archive(members, notes, recipe, own)
 
@@ -57,10 +57,10 @@ def of_module(source: Source, top: Cursor) -> Archive | None:
 
 def of_main_model(source: Source) -> Archive | None:
     """The one that an adapter or `serving_files` saved, which also serves weights that were not saved as a module."""
-    return _at(source, source.root.child(serving.KEY).child("model"))
+    return _at(source, source.root.child(Serving.KEY).child("model"))
 
 
 def of_tokenizer(source: Source) -> Archive | None:
     """In checkpoints of ckptd 0.2, it also has the model's configs and code."""
-    files = source.root.child(serving.KEY)
+    files = source.root.child(Serving.KEY)
     return _at(source, files.child("tokenizer")) or _at(source, files)

@@ -127,8 +127,8 @@ class RunClient:
         request = pb.RecordRequest(run=self.name, ref=id, metrics=metrics)
         return from_message(self.sidecar.call(lambda stub, options: stub.Record(request, **options)))
 
-    def add(self, id: str, paths: list[str], files: bytes) -> None:
-        request = pb.AddRequest(run=self.name, checkpoint=id, paths=paths, files=files)
+    def add(self, id: str, paths: Sequence[str], gone: Sequence[str], files: bytes) -> None:
+        request = pb.AddRequest(run=self.name, checkpoint=id, paths=paths, gone=gone, files=files)
         self.sidecar.call(lambda stub, options: stub.Add(request, **options))
 
     def added(self, id: str) -> bytes:

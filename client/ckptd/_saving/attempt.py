@@ -50,6 +50,8 @@ class Attempt:
         self._sidecar = sidecar
         sidecar.has_attempt = True
         self._released = released or ReleasedAliases()
+        # The removals that retention has dealt with. A job that has finished must not need the sidecar to exit.
+        self._acted_on: dict[str, str] = {}
         if discovery:
             discovery.serve(writer, tracker.wake)
         self._watcher = Watcher(sidecar, writer, tracker, discovery, self._released)
@@ -101,10 +103,11 @@ class Attempt:
     def await_retention(self, timeout: float) -> None:
         tracker, deadline = self.tracker, time.monotonic() + timeout
         try:
-            if tracker.newest and (recent := self._released.recent()):
+            if tracker.newest and (recent := self._released.recent()) != self._acted_on:
                 # The tracker may not have heard yet of the pass that the last removal called for.
                 request = pb.ReleaseRequest(writer=self.writer, aliases=recent, wait=True)
                 self._sidecar.call(lambda stub, options: stub.Release(request, **options), max(0.0, timeout))
+                self._acted_on = recent
             done = tracker.wait_for(lambda: not tracker.news.pruning or tracker.closed, deadline - time.monotonic())
         except CkptdError:
             done = False

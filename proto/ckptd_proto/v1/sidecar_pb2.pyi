@@ -1451,6 +1451,7 @@ class AddRequest(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     PATHS_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
+    GONE_FIELD_NUMBER: builtins.int
     run: builtins.str
     checkpoint: builtins.str
     files: builtins.bytes
@@ -1459,6 +1460,10 @@ class AddRequest(google.protobuf.message.Message):
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Further paths: the folder has been copied or renamed."""
 
+    @property
+    def gone(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Paths that an earlier checkpoint has been copied over."""
+
     def __init__(
         self,
         *,
@@ -1466,8 +1471,9 @@ class AddRequest(google.protobuf.message.Message):
         checkpoint: builtins.str = ...,
         paths: collections.abc.Iterable[builtins.str] | None = ...,
         files: builtins.bytes = ...,
+        gone: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "files", b"files", "paths", b"paths", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "files", b"files", "gone", b"gone", "paths", b"paths", "run", b"run"]) -> None: ...
 
 global___AddRequest = AddRequest
 

@@ -188,7 +188,8 @@ class Calls:
 
     async def Add(self, request: pb.AddRequest) -> pb.AddReply:
         run, id = names.run_name(request.run), str(names.CheckpointId.parse(request.checkpoint))
-        await self._edits.add(run, id, names.tag_names(request.paths, names.alias_name), request.files)
+        paths, gone = (names.tag_names(some, names.alias_name) for some in (request.paths, request.gone))
+        await self._edits.add(run, id, paths, gone, request.files)
         return pb.AddReply()
 
     async def Added(self, request: pb.AddedRequest) -> pb.AddedReply:

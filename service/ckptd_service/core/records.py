@@ -309,7 +309,9 @@ class MetricsRecord(Record):
     kind: Literal["metrics"] = "metrics"
     metrics: dict[str, Metric]
     mark: Mark | None = None
+    # Paths that it has gained, and those that it has lost.
     paths: tuple[str, ...] = ()
+    gone: tuple[str, ...] = ()
     # An archive in base64, which only the client reads.
     files: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")] = ""
 
@@ -317,7 +319,9 @@ class MetricsRecord(Record):
     def subjects(self) -> set[tuple[str, str]]:
         """A later record overrides it in those that they share."""
         single = {(kind, "") for kind, value in (("mark", self.mark), ("files", self.files)) if value}
-        return single | {("metric", name) for name in self.metrics} | {("path", path) for path in self.paths}
+        return (
+            single | {("metric", name) for name in self.metrics} | {("path", path) for path in self.paths + self.gone}
+        )
 
 
 class JobStartRecord(Record):

@@ -50,10 +50,11 @@ def mark(history: History, id: str, verdict: Mark) -> None:
     _add_late(history, id, MetricsRecord(metrics={}, mark=verdict))
 
 
-def add(history: History, id: str, paths: Sequence[str], files: bytes) -> None:
+def add(history: History, id: str, paths: Sequence[str], gone: Sequence[str], files: bytes) -> None:
     if len(files) > MAX_ADDED_BYTES:
         raise ValueError(f"the files that are added to a checkpoint may take at most {MAX_ADDED_BYTES} bytes.")
-    _add_late(history, id, MetricsRecord(metrics={}, paths=tuple(paths), files=base64.b64encode(files).decode()))
+    text = base64.b64encode(files).decode()
+    _add_late(history, id, MetricsRecord(metrics={}, paths=tuple(paths), gone=tuple(gone), files=text))
 
 
 def _add_late(history: History, id: str, late: MetricsRecord) -> None:

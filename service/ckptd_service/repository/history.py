@@ -285,7 +285,8 @@ class History:
                 try:
                     with self.skipping_uncached():
                         late = self.catalog.late_or_later(self.name, entry)
-                        metrics, mark, paths = metrics | late.metrics, late.mark or mark, paths + late.paths
+                        metrics, mark = metrics | late.metrics, late.mark or mark
+                        paths = tuple(path for path in paths + late.paths if path not in late.gone)
                 except Corrupt as error:
                     changes["problem"] = found.problem or Problem(error=error.kind, message=str(error))
             changes |= {"metrics": dict(sorted(metrics.items())), "paths": tuple(dict.fromkeys(paths))}

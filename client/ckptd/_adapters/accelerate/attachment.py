@@ -12,10 +12,9 @@ from typing import Any
 import accelerate
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, UnsupportedValue
-from ckptd.adapter import Callers, LaidOut, NoSuchPlace, check_hooks
+from ckptd.adapter import Callers, LaidOut, NoSuchPlace, Serving, beneath, check_hooks
 
-from ..huggingface.serving import check_tokenizer
-from .calls import LOADERS, SAVERS, Loading, Saving, beneath, weight_files
+from .calls import LOADERS, SAVERS, Loading, Saving, weight_files
 from .folders import ABOUT, AUTOMATIC, StateFolders, number_in
 from .parts import Parts
 
@@ -204,7 +203,7 @@ def attach(
     """
     if not isinstance(accelerator, _STOCK):
         raise TypeError(f"attach needs an accelerate.Accelerator, not a {type(accelerator).__name__}.")
-    check_tokenizer(tokenizer)
+    Serving(None, tokenizer)
     check_hooks("accelerate", _TESTED, accelerator, "_models", "_optimizers", "_dataloaders", "_custom_objects")
     check_hooks("accelerate", _TESTED, accelerate.accelerator, *SAVERS, *LOADERS)
     if "save_state" in vars(accelerator):

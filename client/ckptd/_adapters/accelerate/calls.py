@@ -9,7 +9,6 @@ import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import accelerate
 import safetensors.torch
@@ -17,9 +16,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ckptd import RNG, Replicated, StateMismatch
-from ckptd.adapter import Agreed, Connector, Folders, IfSaved, LaidOut, Verbatim, replacing
+from ckptd.adapter import Agreed, Connector, Folders, IfSaved, LaidOut, Serving, Verbatim, beneath, replacing
 
-from ..huggingface.serving import KEY as SERVING
 from .folders import ABOUT, SHARDED
 from .parts import Parts, any_sharded, keyed
 
@@ -27,20 +25,6 @@ log = logging.getLogger("ckptd")
 
 SAVERS = "save_fsdp_model", "save_fsdp_optimizer", "save_accelerator_state", "save_custom_state"
 LOADERS = "load_fsdp_model", "load_fsdp_optimizer", "load_accelerator_state", "load_custom_state"
-
-
-def beneath(owner: Any, name: str, subject: Any, stand_in: Callable[..., Any]) -> Any:
-    """A block in which `stand_in` gets the stock function and its calls about `subject`, an Accelerator or a folder.
-
-    A hook may use another Accelerator meanwhile.
-    """
-    stock = getattr(owner, name)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        is_ours = any(one is subject or (isinstance(one, str | os.PathLike) and Path(one) == subject) for one in args)
-        return stand_in(stock, *args, **kwargs) if is_ours else stock(*args, **kwargs)
-
-    return mock.patch.object(owner, name, call)
 
 
 def weight_files(count: int, safe_serialization: bool) -> list[str]:
@@ -165,7 +149,14 @@ class Loading:
                 self._read(keyed("model", parts.models) | parts.optimizers, quiet=False)
             if engines := parts.engines:
                 loaders, ref = keyed("dl_state_dict", parts.accelerator._dataloaders), self._laid_out.ref
-                leaving = [*keyed("model", engines), *parts.registered, *loaders, "hook_files", SERVING, *Folders.KEYS]
+                leaving = [
+                    *keyed("model", engines),
+                    *parts.registered,
+                    *loaders,
+                    "hook_files",
+                    Serving.KEY,
+                    *Folders.KEYS,
+                ]
                 found, state = parts.partitions.read(self._connector, ref, leaving=leaving, suffixes=list(engines))
                 self._laid_out.check(found)
                 for one in engines.values():

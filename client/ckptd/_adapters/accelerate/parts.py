@@ -10,9 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ckptd import Checkpointer
-from ckptd.adapter import Verbatim, innermost
-
-from ..huggingface.serving import Serving
+from ckptd.adapter import Serving, Verbatim, innermost
 
 
 def keyed(name: str, values: Iterable[Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from ckptd.adapter import Found, IfSaved, LaidOut
 
 from ..deepspeed import partitions, weights
 from . import peft_weights
-from .ways import NOT_OPTIMIZER, Whole, nothing
+from .ways import NOT_OPTIMIZER, Whole
 
 
 class Partitioned(Whole):
@@ -50,9 +50,9 @@ class Partitioned(Whole):
         self._weights()
         self._partitions.prepare_after_first_step(lambda: self._weights() | self._serving.state())
 
-    def _gathering(self) -> list[tuple[Any, str, Any]]:
-        saving = [(self._engine, name, nothing) for name in ("save_checkpoint", "_zero3_consolidated_16bit_state_dict")]
-        return [(self._trainer.accelerator, "get_state_dict", nothing), *saving]
+    def _gathering(self) -> list[tuple[Any, str]]:
+        saving = [(self._engine, name) for name in ("save_checkpoint", "_zero3_consolidated_16bit_state_dict")]
+        return [(self._trainer.accelerator, "get_state_dict"), *saving]
 
     def read(self, laid_out: LaidOut, *, weights: bool, optimizer: bool) -> tuple[Found, dict[str, Any]]:
         if not optimizer:

@@ -11,7 +11,7 @@ import transformers
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, RunExists
-from ckptd.adapter import FellBack, LaidOut, Writing, check_hooks, numbers_in, replacing
+from ckptd.adapter import FellBack, LaidOut, Writing, check_hooks, numbers_in, own_code, replacing
 
 from . import readers, resuming, ways
 from .resuming import ABOUT, PREFIX, STATE_FILE, WEIGHT_FILES
@@ -72,9 +72,9 @@ class _Adapter(transformers.TrainerCallback):
 
     def _own_files(self) -> str:
         """What a subclass's own code saves or loads is kept as files: "all" the bulk, or the "weights"."""
-        if readers.override(self.trainer, readers.OPTIMIZER_METHODS):
+        if own_code(self.trainer, readers.OPTIMIZER_METHODS, readers.KNOWN):
             return "weights" if self.folders.unpickled else "all"
-        return "weights" if readers.override(self.trainer, readers.WEIGHT_METHODS) else ""
+        return "weights" if own_code(self.trainer, readers.WEIGHT_METHODS, readers.KNOWN) else ""
 
     def after_on_save(self, stock: Callable[..., Any], *args: Any) -> Any:
         """The save comes first, as callbacks may ask after it. If they change much, it is made again."""

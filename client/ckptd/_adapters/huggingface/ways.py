@@ -11,16 +11,12 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, Replicated
-from ckptd.adapter import Connector, Folders, Found, IfSaved, LaidOut, innermost, replacing
+from ckptd.adapter import Connector, Folders, Found, IfSaved, LaidOut, Serving, innermost, replacing
 
-from . import peft_weights, serving
+from . import peft_weights
 
 # The large values of a checkpoint other than the optimizer's state, and those that are a rank's own.
-NOT_OPTIMIZER = "model", "other_adapters", "rng", serving.KEY, *Folders.KEYS
-
-
-def nothing(*args: Any, **kwargs: Any) -> dict[str, Any]:
-    return {}
+NOT_OPTIMIZER = "model", "other_adapters", "rng", Serving.KEY, *Folders.KEYS
 
 
 def _detached(weights: dict[str, Any]) -> dict[str, Any]:
@@ -70,14 +66,10 @@ class Whole:
         """What an export must know to write the Trainer's own files."""
         return {}
 
-    @property
-    def _tokenizer(self) -> Any:
-        tokenizer = self._trainer.processing_class or getattr(self._trainer.data_collator, "tokenizer", None)
-        return tokenizer if hasattr(tokenizer, "save_pretrained") else None
-
     @functools.cached_property
-    def _serving(self) -> serving.Serving:
-        return serving.Serving(self._model, self._tokenizer)
+    def _serving(self) -> Serving:
+        tokenizer = self._trainer.processing_class or getattr(self._trainer.data_collator, "tokenizer", None)
+        return Serving(self._model, tokenizer if hasattr(tokenizer, "save_pretrained") else None)
 
     @functools.cached_property
     def _layout(self) -> dict[str, str]:
@@ -93,21 +85,13 @@ class Whole:
     @contextlib.contextmanager
     def bypassing(self) -> Iterator[None]:
         """In this block the Trainer's own saving gathers nothing, and `save_pretrained` writes no weights."""
-
-        def write_model(folder: str, *args: Any, is_main_process: bool = True, **kwargs: Any) -> None:
-            if is_main_process:
-                self._serving.write_model(folder)
-
-        with contextlib.ExitStack() as stack:
-            for owner, name, value in self._gathering():
-                stack.enter_context(replacing(owner, name, value))
-            for owner, write in (self._model, write_model), (self._tokenizer, self._serving.write_tokenizer):
-                if hasattr(owner, "save_pretrained"):
-                    stack.enter_context(replacing(owner, "save_pretrained", write))
+        with self._serving.without_weights(), contextlib.ExitStack() as stack:
+            for owner, name in self._gathering():
+                stack.enter_context(replacing(owner, name, lambda *args, **kwargs: {}))
             yield
 
-    def _gathering(self) -> list[tuple[Any, str, Any]]:
-        """The calls by which the Trainer gathers or writes shards, with what is to stand in for each."""
+    def _gathering(self) -> list[tuple[Any, str]]:
+        """The calls by which the Trainer gathers or writes shards."""
         return []
 
     def loads_files(self, files: str | None) -> bool:
@@ -178,9 +162,9 @@ class Shards(Whole):
             layout["weight_names"] = self._adapters.names[self._model.active_adapters[0]]
         return layout
 
-    def _gathering(self) -> list[tuple[Any, str, Any]]:
-        saving = [(transformers.trainer, name, nothing) for name in ("save_fsdp_model", "save_fsdp_optimizer")]
-        return [(self._trainer.accelerator, "get_state_dict", nothing), *saving]
+    def _gathering(self) -> list[tuple[Any, str]]:
+        saving = [(transformers.trainer, name) for name in ("save_fsdp_model", "save_fsdp_optimizer")]
+        return [(self._trainer.accelerator, "get_state_dict"), *saving]
 
     def loads_files(self, files: str | None) -> bool:
         return files == "all"

@@ -75,11 +75,11 @@ class Edits:
             pruner.ask_again()
         return done
 
-    async def add(self, run: str, id: str, paths: Sequence[str], files: bytes) -> None:
+    async def add(self, run: str, id: str, paths: Sequence[str], gone: Sequence[str], files: bytes) -> None:
         if paths and (own := self._node.attempts.get((run, attempt_of(id)))) and id in own.checkpoints:
             # It may now be the newest of another family, which persist_every would pass over.
             own.want(id)
-        await self._runs.read(run, lambda history: edits.add(history, id, paths, files))
+        await self._runs.read(run, lambda history: edits.add(history, id, paths, gone, files))
 
     async def mark(self, run: str, ref: str, verdict: Mark, patience: float) -> Checkpoint:
         id = await self._resolve_for_good(run, ref, patience)

@@ -158,6 +158,27 @@ def test_a_removed_folder_releases_its_checkpoint_but_a_wiped_disk_does_not(conn
     assert kept(job.run("out/4").ckpt) == ["out/last", "out/3", "out/4"]
 
 
+def test_a_copy_stands_for_whatever_was_copied_last(connect):
+    job = Framework(connect()).run("out/step_1", "out/step_2", "out/last")
+    for step in (1, 2, 1):
+        shutil.copytree(f"out/step_{step}", "out/top1", dirs_exist_ok=True)
+        job.ckpt.flush()
+        assert job.ckpt.get(os.path.abspath("out/top1")).step == step
+    job.ckpt.close()
+    shutil.copytree("out/last", "out/backup")
+    (job := Framework(connect())).load("out/last")
+    assert job.run("out/last").load("out/backup") == 3
+
+
+def test_a_save_of_another_family_is_not_abandoned(connect):
+    job = Framework(connect())
+    for path, step in (("epoch_2", 2), ("best", None)):
+        job.save(path, step)
+    job.load("epoch_2")
+    job.save("epoch_3", 3)
+    assert kept(job.ckpt) == ["epoch_2", "best", "epoch_3"]
+
+
 def test_a_job_that_starts_beside_the_trainer_costs_it_nothing(serve):
     with serve().client(persist_every=3600) as ckpt:
         job = Framework(ckpt)

@@ -1,32 +1,32 @@
 """What a model's and a tokenizer's own `save_pretrained` write, less the weights."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
-from ckptd.adapter import record_model, record_tokenizer
-
-KEY = "serving_files"
-
-
-def check_tokenizer(tokenizer: Any) -> None:
-    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
-        raise TypeError(f"tokenizer must have save_pretrained(), which a {type(tokenizer).__name__} lacks.")
+from .._state.pretrained.recording import record_model, record_tokenizer
+from .frameworks import replacing
 
 
 class Serving:
     """Those files as they are at each call. The model may be wrapped or sharded."""
 
+    # The top-level key that it adds to a state.
+    KEY = "serving_files"
+
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
-        check_tokenizer(tokenizer)
+        if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+            raise TypeError(f"tokenizer must have save_pretrained(), which a {type(tokenizer).__name__} lacks.")
         is_engine = isinstance(model, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
         self._model, self._tokenizer = model.module if is_engine else model, tokenizer
 
     def state(self) -> dict[str, Any]:
         """To add to each save. Every rank calls it, and it is empty except on rank 0."""
-        return {KEY: archives} if _is_first() and (archives := self.state_dict()) else {}
+        return {self.KEY: archives} if _is_first() and (archives := self.state_dict()) else {}
 
     def state_dict(self) -> dict[str, Any]:
         found = {"model": record_model(self._model), "tokenizer": record_tokenizer(self._tokenizer)}
@@ -35,11 +35,20 @@ class Serving:
     def load_state_dict(self, saved: Any) -> None:
         """Only an export reads them."""
 
-    def write_model(self, folder: str | os.PathLike[str]) -> None:
-        if recording := record_model(self._model):
+    @contextlib.contextmanager
+    def without_weights(self) -> Iterator[None]:
+        """In this block, the model's and the tokenizer's `save_pretrained` write only their small files."""
+        with contextlib.ExitStack() as stack:
+            for owner, write in (self._model, self._write_model), (self._tokenizer, self._write_tokenizer):
+                if hasattr(owner, "save_pretrained"):
+                    stack.enter_context(replacing(owner, "save_pretrained", write))
+            yield
+
+    def _write_model(self, folder: str | os.PathLike[str], *_: Any, is_main_process: bool = True, **__: Any) -> None:
+        if is_main_process and (recording := record_model(self._model)):
             recording.write(folder)
 
-    def write_tokenizer(self, folder: str | os.PathLike[str]) -> None:
+    def _write_tokenizer(self, folder: str | os.PathLike[str]) -> None:
         if recording := record_tokenizer(self._tokenizer):
             recording.write(folder)
 
@@ -54,4 +63,4 @@ def serving_files(model: Any = None, tokenizer: Any = None) -> dict[str, Any]:
     Call it once, on every rank, and add the result to each state that you save. Each save takes them as they are then.
     """
     serving = Serving(model, tokenizer)
-    return {KEY: serving} if serving.state() else {}
+    return {Serving.KEY: serving} if serving.state() else {}
