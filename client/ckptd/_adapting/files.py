@@ -78,10 +78,10 @@ class Files(Places):
     def put_back(self, parents: Iterable[AnyPath] = (), *, only_adds: bool = False) -> Checkpoint | None:
         latest = super().put_back(parents, only_adds=only_adds)
         removed = latest.metadata.get(_REMOVED) if latest else None
-        self._removed = [path for path in map(str, self._seen) if isinstance(removed, list) and path in removed]
+        self._removed = [path for path in map(str, self.watch.seen) if isinstance(removed, list) and path in removed]
         # They are released as any path that has gone. A later save may have taken the name again.
         for path in map(Path, self._removed):
-            if self._note(path) == (self._seen[path][0], self.connector.run):
+            if self._note(path) == (self.watch.seen[path][0], self.connector.run):
                 path.unlink(missing_ok=True)
         self.connector.gather(None)
         return latest

@@ -84,7 +84,7 @@ class Folders(Places):
         self, ckpt: Checkpointer, bulk: Sequence[str], *, root: AnyPath | None = None, write_files: bool | None = None
     ) -> None:
         super().__init__(ckpt, root=root, write_files=write_files)
-        self.bulk = bulk
+        self.bulk, self.watch.on_look = bulk, self._look_inside
         self._last: _Saved | None = None
         # Of the save under way: the files that this rank is known to have written, and those that are not its own.
         self._own: set[str] = set()
@@ -201,17 +201,16 @@ class Folders(Places):
         everyone = self.connector.gather((set(changed), is_bulk_changed or sum(changed.values()) > MAX_ADDED_BYTES))
         # Only rank 0 adds files, so it must see them all.
         if can_add := not any(is_too_much or not names <= everyone[0][0] for names, is_too_much in everyone):
-            self._look(waits=False)
+            self.watch.look(waits=False)
         return can_add
 
-    def _look(self, *, waits: bool = True, saving: Path | None = None) -> None:
+    def _look_inside(self, saving: Path | None) -> None:
         """What lands in a folder before training goes on is the checkpoint's. Later, it may be meant for the next."""
-        last, is_over = self._last, saving is not None or self._has_trained_on
-        is_watched = last and self._is_first_rank and last.path != saving
+        last, is_over = self._last, saving is not None or self.watch.has_trained_on
+        is_watched = last and self.watch.is_first_rank and last.path != saving
         if last and is_watched and (note := self._note(last.path)) and note.id == last.id:
             self._add_changes(last)
         self._last = None if is_over else last
-        super()._look(waits=waits, saving=saving)
 
     def _add_changes(self, last: _Saved) -> None:
         now, changed = self._changes(last)
@@ -221,7 +220,7 @@ class Folders(Places):
         if now != last.as_told:
             last.as_told = now
             with contextlib.suppress(FileNotFoundError):
-                self._add(last.id, files=folder_files.archive(last.path, fitting, removed))
+                self.watch.add(last.id, files=folder_files.archive(last.path, fitting, removed))
         if (left := changed.keys() - fitting) and "late" not in self._said:
             self._said.add("late")
             log.warning(
@@ -306,7 +305,7 @@ class Folders(Places):
         return {name for name, (size, time) in there.items() if time > since or sizes.get(name) == size > LARGE}
 
     def _added(self, checkpoint: Checkpoint) -> bytes:
-        self._look()
+        self.watch.look()
         return self.ckpt._writing().run.added(checkpoint.id) if checkpoint.paths else b""
 
 

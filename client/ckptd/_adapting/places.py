@@ -4,15 +4,12 @@ import contextlib
 import hashlib
 import os
 import socket
-import threading
 import time
 import weakref
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ckptd_proto import names
 
@@ -22,26 +19,17 @@ from .._log import log
 from .._models import Checkpoint
 from .._saving.handle import Save
 from .._settings import flag
-from .._threads import Worker
 from . import notes
 from .connector import Connector, Found
 from .notes import Note
+from .watching import Watch
 
 AnyPath = str | os.PathLike[str]
 # Begins a ref where a framework wants a path.
 _REF_PREFIX = "ckptd:"
 
-# Those whose last save no optimizer's step has followed yet.
-_just_saved: "weakref.WeakSet[Places]" = weakref.WeakSet()
 # The ids of what each Checkpointer has saved, which tell another fold of this launch from an earlier launch.
 _saved_by: "weakref.WeakKeyDictionary[Checkpointer, set[str]]" = weakref.WeakKeyDictionary()
-_step_hooks: list[object] = []
-
-
-def _on_step(*_: object) -> None:
-    while _just_saved:
-        if not (places := _just_saved.pop()).ckpt._closed and places.ckpt._pid == os.getpid():
-            places._look(waits=False)
 
 
 class NoSuchPlace(NotFound, ValueError, FileNotFoundError):
@@ -87,22 +75,12 @@ class Places:
         self.write_files = None if write_files is None else flag("write_files", write_files)
         if ckpt._policy.limit is None:
             self.connector.keep_named()
-        # The paths that this process has seen on its disk, each with its checkpoint's id and the names that keep that.
-        self._seen: dict[Path, tuple[str, Sequence[str]]] = {}
-        # Those that it has saved to under a number. They are many, and nothing is copied over them.
-        self._numbered: set[Path] = set()
+        self.watch = Watch(ckpt, self.names_of, self._notes_in)
         self._saved_here = _saved_by.setdefault(ckpt, set())
         # The least step for a save, and an earlier checkpoint than the latest that has been loaded.
         self._floor = 0
         self._earlier: Checkpoint | None = None
-        # This job's saves that may yet be lost, and whether it has saved or resumed from one that can't.
-        self._unsettled: list[Save] = []
-        self._has_durable = False
         self._said: set[str] = set()
-        self._is_first_rank = False
-        self._sender: Worker | None = None
-        self._sent = threading.Event()
-        self._sent.set()
 
     # What is on the disk.
 
@@ -252,10 +230,10 @@ class Places:
                         os.utime(path, (newer - 1, newer - 1))
                     newer = min(newer, path.stat().st_mtime)
         self.connector.gather(None)
-        self._seen |= {path: (one.id, kept) for path, (one, kept) in places.items() if os.path.lexists(path)}
+        self.watch.seen |= {path: (one.id, kept) for path, (one, kept) in places.items() if os.path.lexists(path)}
         if self.connector.rank == 0:
             # Such as a backup that was made between two launches.
-            self._note_copies()
+            self.watch.note_copies()
         return listed[0] if listed else None
 
     def _notes_in(self, parent: Path, but: Container[Path]) -> dict[Path, Note]:
@@ -281,7 +259,7 @@ class Places:
         goes_on = found if found and (back or found.is_latest or not is_earlier) else latest
         self._earlier = checkpoint if is_earlier and goes_on is latest else None
         self._floor = goes_on.resume()
-        self._has_durable |= checkpoint is not None and checkpoint.status == "durable"
+        self.watch.has_durable |= checkpoint is not None and checkpoint.status == "durable"
 
     def go_back(self, checkpoint: Checkpoint | None) -> None:
         """As `Connector.go_back`."""
@@ -317,7 +295,7 @@ class Places:
     def begin(self, path: AnyPath, *, reader: str = "") -> Writing:
         """Before the framework saves. `reader` names whatever may read its files, such as "the callback Upload"."""
         local = whole_path(path)
-        self._look(waits=False, saving=local)
+        self.watch.look(waits=False, saving=local)
         if not reader and self._is_among_real_files(local):
             reader = "a restart, until the run has a durable checkpoint in place of the files from before,"
         everyone = self.connector.gather((own := self._disk(local), reader))
@@ -330,9 +308,7 @@ class Places:
 
     def _is_among_real_files(self, path: Path) -> bool:
         """The framework or the script is about to overwrite or remove those."""
-        self._has_durable |= any(save.checkpoint.status == "durable" for save in self._unsettled)
-        self._unsettled = [save for save in self._unsettled if save.checkpoint.status in ("incomplete", "buffered")]
-        if self._has_durable or not path.parent.is_dir():
+        if self.watch.has_durable or not path.parent.is_dir():
             return False
         kin = (one for one in path.parent.iterdir() if names.family(one.name) == names.family(path.name))
         return any(map(self.has_files, kin))
@@ -353,94 +329,17 @@ class Places:
         """
         paths = {path: self.names_of(path) for path in (writing.path, *map(whole_path, also))}
         all_names = [name for some in paths.values() for name in some]
-        before = [self._seen[path][1] for path in paths if path in self._seen]
         self._floor = self._step_for(step, all_names)
         save = self.ckpt.save(self._floor, state, aliases=[*aliases, *all_names], **labels)
         if writing.writes_files and writing.has_reader:
             # Its code comes next, and may change the weights, as when it swaps averaged ones in.
             save.wait("copied")
         self._saved_here.add(id := save.checkpoint.id)
-        self._unsettled.append(save)
-        for path, (whole, *_) in paths.items():
-            # The newest comes last.
-            self._seen.pop(path, None)
-            self._numbered |= {path} if names.family(path.name) != path.name else set()
-            self._seen[path] = id, [whole]
-            if writing.is_keeper:
-                self._note_save(writing, path, id)
-        self._is_first_rank = self.connector.rank == 0
-        # What this save has overwritten may have been saved under aliases alone.
-        self._release({name for some in before for name in some}.difference(all_names))
-        self._watch()
+        for path in paths if writing.is_keeper else ():
+            self._note_save(writing, path, id)
+        self.watch.note_save(save, paths)
         return save
 
     def _note_save(self, writing: Writing, path: Path, id: str) -> None:
         if not (writing.writes_files and path == writing.path):
             self._mark(path, id)
-
-    # Keeping.
-
-    @property
-    def _has_trained_on(self) -> bool:
-        return self not in _just_saved
-
-    def _release(self, kept: Iterable[str]) -> None:
-        for name in kept if self._is_first_rank else ():
-            self.connector.release(name)
-
-    def _watch(self) -> None:
-        """Look again when training goes on, and whenever the script asks after its saves."""
-        if not _step_hooks:
-            _step_hooks.append(register_optimizer_step_pre_hook(_on_step))
-        _just_saved.add(self)
-        if self._look not in (looks := self.ckpt._writing().looks):
-            looks.append(self._look)
-
-    def _look(self, *, waits: bool = True, saving: Path | None = None) -> None:
-        """Tell the run what the script has done to the paths. It is `saving` to one, if that is why it looks."""
-        # A save must be quick, and need only look if the newest path has gone.
-        if self._is_first_rank and not (saving and os.path.lexists(next(reversed(self._seen), ""))):
-            gone = [path for path in self._seen if not os.path.lexists(path)]
-            # All at once is a disk that was wiped or lost, which is just what the run is for.
-            is_wiped = len(gone) == len(self._seen) > 1
-            # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
-            left = max((id for path, (id, _) in self._seen.items() if path not in gone), default="")
-            young = {
-                one.id for save in self._unsettled if (one := save.checkpoint).status != "durable" and one.id > left
-            }
-            copied = self._note_copies()
-            for path in gone:
-                # The new path must be in the store first.
-                if self._seen[path][0] not in copied and self._sent.is_set():
-                    id, kept = self._seen.pop(path)
-                    self._release(() if is_wiped or id in young else kept)
-        if waits:
-            self._sent.wait(self.connector.timeout)
-
-    def _note_copies(self) -> set[str]:
-        """A script may rename a path that it has saved to, or copy it to one such as `best`."""
-        living, copied = {id for id, _ in self._seen.values()}, set()
-        for parent in {path.parent for path in self._seen}:
-            for path, note in self._notes_in(parent, self._numbered).items():
-                if note.id in living and note.id != (before := self._seen.get(path, ("",))[0]):
-                    own = self.names_of(path)
-                    self._seen[path] = note.id, own[:1]
-                    self._add(note.id, own)
-                    copied.add(note.id)
-                    if before > note.id and before in self._saved_here:
-                        # A path stands for the newest checkpoint that has it.
-                        self._add(before, gone=own)
-        return copied
-
-    def _add(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = (), files: bytes = b"") -> None:
-        """In the background, as it goes straight to the store."""
-        run, self._sent, self._sender = self.ckpt._writing().run, threading.Event(), self._sender or Worker("folders")
-        sent = self._sent
-
-        def send() -> None:
-            try:
-                run.add(id, paths, gone, files)
-            finally:
-                sent.set()
-
-        self._sender.start(send)

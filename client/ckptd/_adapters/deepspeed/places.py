@@ -70,7 +70,7 @@ class Tags(Folders):
             _name_latest(folder, tag)
         pointer = self.names_of(folder / LATEST) if is_latest or tag_for(folder) == tag else []
         saved = self.save(writing, step, state, aliases=[as_name(tag), *pointer]).checkpoint
-        self._seen[writing.path] = saved.id, [self.names_of(writing.path)[0], *pointer[:1]]
+        self.watch.seen[writing.path] = saved.id, [self.names_of(writing.path)[0], *pointer[:1]]
 
     def mend_latest(self, folders: Iterable[Path] | None = None) -> set[Path]:
         """Have `latest` name what the run has, unless someone has changed it since this disk saw that save.
