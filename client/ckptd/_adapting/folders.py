@@ -264,7 +264,7 @@ class Folders(Places):
             there = self._survey(folder) if is_keeper else {}
             staying = self._staying(folder, there, sizes) if is_its_own else set()
             wanted = {n: size for n, size in sizes.items() if is_keeper and n not in {*staying, *added, *removed}}
-            places = {n: Replicated(layer.mapped(n, size) if size > LARGE else None) for n, size in wanted.items()}
+            places = {n: Replicated[Any](layer.mapped(n, size) if size > LARGE else None) for n, size in wanted.items()}
             others = [f"{KEY}/{name}" for name in sizes if name not in wanted and wanted]
             laid_out.check(self.connector.read({KEY: places} if places else {}, ref, skip=others, quiet=True))
             if is_keeper:

@@ -254,7 +254,7 @@ class Places:
         all that came after it is of the same folder and family as the save.
         """
         latest = self.connector.find()
-        checkpoint = found and found.checkpoint
+        checkpoint = found.checkpoint if found else None
         is_earlier = checkpoint and latest.checkpoint and checkpoint.id != latest.checkpoint.id
         goes_on = found if found and (back or found.is_latest or not is_earlier) else latest
         self._earlier = checkpoint if is_earlier and goes_on is latest else None

@@ -257,9 +257,9 @@ class TrainerMixin(_Base):
         super().__init__(*args, **kwargs)
         self._ckptd = adapter = _Adapter(self, checkpointer, write_files)
         # On the instance, so that they also enclose the overrides of a class that derives from this one.
-        self._save_checkpoint = _around(adapter.save_checkpoint, self._save_checkpoint)
-        self._load_best_model = _around(adapter.load_best_model, self._load_best_model)
-        self.callback_handler.on_save = _around(adapter.after_on_save, self.callback_handler.on_save)
+        _enclose(self, "_save_checkpoint", adapter.save_checkpoint)
+        _enclose(self, "_load_best_model", adapter.load_best_model)
+        _enclose(self.callback_handler, "on_save", adapter.after_on_save)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint` may be `True`, which starts a new run afresh, a ref, or a folder."""
@@ -302,8 +302,9 @@ class TrainerMixin(_Base):
             super()._load_from_checkpoint(folder, *args, **kwargs)
 
 
-def _around(outer: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: outer(stock, *args, **kwargs)
+def _enclose(owner: Any, name: str, outer: Callable[..., Any]) -> None:
+    stock = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: outer(stock, *args, **kwargs))
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
