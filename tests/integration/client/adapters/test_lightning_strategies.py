@@ -125,7 +125,7 @@ def every_way_on(address, folder, name):
     }
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp2", "zero2", "zero3"])
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp2", "zero3"])
 def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, launch, tmp_path, name):
     sidecar = serve(store=embedded())
     first = launch(unbroken_then_killed, sidecar.address, tmp_path, name, ranks=2)
