@@ -4,11 +4,13 @@ from ._adapting.callers import Callers
 from ._adapting.connector import Connector, Found
 from ._adapting.files import Files, load_noted
 from ._adapting.folders import FellBack, Folders, LaidOut
-from ._adapting.frameworks import as_name, check_hooks, local_state_dict, needing, numbers_in, replacing
+from ._adapting.frameworks import as_name, check_hooks, local_state_dict, needing, numbers_in, replacing, step_in
 from ._adapting.overrides import beneath, is_known_code, own_code
 from ._adapting.parts import PartReader
 from ._adapting.places import NoSuchPlace, Places, Writing
+from ._adapting.projects import ProjectFolders
 from ._adapting.serving import Serving
+from ._adapting.tagged import TaggedFolders
 from ._saving.arguments import SaveArguments
 from ._saving.metadata import job_size
 from ._saving.subprocess_saver import SubprocessSaver
@@ -32,10 +34,12 @@ __all__ = [
     "NoSuchPlace",
     "PartReader",
     "Places",
+    "ProjectFolders",
     "SaveArguments",
     "Serving",
     "Stepped",
     "SubprocessSaver",
+    "TaggedFolders",
     "Verbatim",
     "Writing",
     "as_name",
@@ -56,4 +60,5 @@ __all__ = [
     "own_code",
     "plain_weight",
     "replacing",
+    "step_in",
 ]

@@ -1,6 +1,7 @@
 """A framework's checkpoint folders are real. Only their bulk, the weights and the optimizer's state, skips the disk."""
 
 import contextlib
+import fnmatch
 import json
 import os
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -89,12 +90,30 @@ class Folders(Places):
         # Of the save under way: the files that this rank is known to have written, and those that are not its own.
         self._own: set[str] = set()
         self._foreign: Survey = {}
+        # What `all_written` has heard: by rank, the files that each is known to have written.
+        self._claims: list[set[str]] | None = None
 
     def note_file(self, path: Path) -> Path:
         return path / notes.NAME
 
     def has_files(self, path: AnyPath) -> bool:
         return any(one.is_file() or any(one.glob("*")) for pattern in self.bulk for one in Path(path).glob(pattern))
+
+    def is_noted(self, path: Path) -> bool:
+        return self.note_file(path).exists()
+
+    def has_new(self, path: Path, files: Sequence[str]) -> bool:
+        """Whether any of these was written there after the last save to it."""
+        since = self.note_file(path).stat().st_mtime_ns if self.is_noted(path) else -1
+        return any((path / name).exists() and (path / name).stat().st_mtime_ns > since for name in files)
+
+    def set_aside(self, path: Path, parent: Path) -> Path:
+        """Move a folder that no run can go on from into `parent`, under a hidden name. Returns that."""
+        aside = parent / (path.name if path.name.startswith(".lost-") else f".lost-{path.name}-{os.urandom(2).hex()}")
+        # Another node may be doing the same.
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(aside)
+        return aside
 
     def _survey(self, folder: Path) -> Survey:
         return folder_files.survey(folder, Path(self.ckpt._writing().run.sidecar.hello.store))
@@ -109,7 +128,7 @@ class Folders(Places):
             if all(is_among(name, [notes.NAME, *self.routine]) for name in os.listdir(path)):
                 folder_files.remove(path)
             elif is_lost and not Path.cwd().is_relative_to(path):
-                aside = path.rename(path.with_name(f".lost-{path.name}-{os.urandom(2).hex()}"))
+                aside = self.set_aside(path, path.parent)
                 log.info("run %r can't go on from %s, so that is now %s", self.connector.run, path, aside.name)
 
     # Saving.
@@ -117,15 +136,29 @@ class Folders(Places):
     def begin(self, path: AnyPath, *, reader: str = "", replaces: Sequence[str] | None = None) -> Writing:
         """It makes no folder. `replaces` is the bulk that this save would overwrite, if that is not all of `bulk`."""
         writing, self._own, self._foreign = super().begin(path, reader=reader), set(), {}
+        self._claims = None
         if writing.is_keeper and writing.path.is_dir():
             if Path.cwd().is_relative_to(writing.path):
                 # The job's code and data are there, and are no part of a checkpoint.
                 self._foreign = self._survey(writing.path)
             self._mark(writing.path, notes.UNFINISHED)
-            for pattern in () if writing.writes_files else self.bulk if replaces is None else replaces:
-                for stale in list(writing.path.glob(pattern)):
-                    folder_files.remove(stale)
+            self.remove_stale(writing, self.bulk if replaces is None else replaces)
         return writing
+
+    def remove_stale(self, writing: Writing, patterns: Sequence[str]) -> None:
+        """Remove the bulk that the save has held back, as an earlier one's must not pass for it."""
+        may_have = patterns and writing.is_keeper and not writing.writes_files and writing.path.is_dir()
+        there = os.listdir(writing.path) if may_have else []
+        # There is seldom any, and to glob for each pattern would slow the save.
+        for pattern in (one for one in patterns if fnmatch.filter(there, one.partition("/")[0])):
+            for stale in list(writing.path.glob(pattern)):
+                folder_files.remove(stale)
+
+    def all_written(self, writing: Writing, value: Any = None) -> Any:
+        """Wait until every rank has written its files, and return rank 0's `value`. It spares `save` that wait."""
+        everyone = self.connector.gather(({name for name in self._own if (writing.path / name).is_file()}, value))
+        self._claims = [claims for claims, _ in everyone]
+        return everyone[0][1]
 
     @contextlib.contextmanager
     def holding_back(self, writing: Writing, patterns: Sequence[str] | None = None) -> Iterator[None]:
@@ -162,7 +195,9 @@ class Folders(Places):
         if leave_out is None:
             leave_out = self.bulk if writing.writes_files else ()
         # Each rank saves what it is known to have written, and the keepers share the rest. First, all must be done.
-        claims = self.connector.gather({name for name in self._own if (writing.path / name).is_file()})
+        if self._claims is None:
+            self.all_written(writing)
+        claims, self._claims = self._claims or [], None
         found = self._survey(writing.path) if writing.is_keeper else {}
         bulk = {name: found.pop(name) for name in list(found) if is_among(name, leave_out)}
         claimed = {name: rank for rank, some in reversed(list(enumerate(claims))) for name in some}

@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from .._state.modules import ModuleNames
 from .._versions import check_version
 
 _LONGEST_NAME = 150
+# A longer number is a time.
+_NUMBER = r"(?<![0-9])([0-9]{1,9})(?![0-9])"
+_SCORE = r"[0-9]+\.[0-9]+|f1|top[0-9]"
 
 
 @contextlib.contextmanager
@@ -69,6 +73,13 @@ def as_name(text: str) -> str:
             errors="ignore"
         )
     return name
+
+
+def step_in(path: Path) -> int | None:
+    """The number that its name calls a step, or else the last that is no score."""
+    name = re.sub(_SCORE, "", path.name.lower())
+    found = re.findall(rf"(?:step|iter|checkpoint|ckpt)[a-z]*[-_=]?{_NUMBER}", name) or re.findall(_NUMBER, name)
+    return int(found[-1]) if found else None
 
 
 def numbers_in(values: Mapping[Any, Any]) -> dict[str, Any]:

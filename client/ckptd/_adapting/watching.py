@@ -47,6 +47,8 @@ class Watch:
         self.is_first_rank = False
         # It is called first at each look, with the path that is about to be saved to.
         self.on_look: Callable[[Path | None], None] = lambda saving: None
+        # Finds notes in other folders than those of the paths, each with further names for its checkpoint.
+        self.find_further: Callable[[], Mapping[Path, tuple[Note, list[str]]]] = dict
         # The paths that it has saved to under a number. They are many, and nothing is copied over them.
         self._numbered: set[Path] = set()
         # The paths whose notes it has seen being written, by a save or by a copy.
@@ -94,12 +96,12 @@ class Watch:
 
     def _note_removals(self) -> None:
         gone = {path for path in self.seen if not os.path.lexists(path)}
-        # All at once is a disk that was wiped or lost, which is just what the run is for.
-        is_wiped = len(gone) == len(self.seen) > 1
         # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
         left = max((id for path, (id, _) in self.seen.items() if path not in gone), default="")
         young = {save.checkpoint.id for save in self._unsettled if save.checkpoint.id > left}
         copied = self.note_copies()
+        # All at once is a disk that was wiped or lost, which is just what the run is for.
+        is_wiped = len(gone) == len(self.seen) > 1
         for path in gone:
             # The new path must be in the store first.
             if self.seen[path][0] not in copied and self._sent.is_set():
@@ -109,19 +111,23 @@ class Watch:
     def note_copies(self) -> set[str]:
         """A script may rename a path that it has saved to, or copy it to one such as `best`. Returns whose it found."""
         living, copied = {id for id, _ in self.seen.values()}, set()
+        found: dict[Path, tuple[Note, list[str]]] = {}
         for parent in {path.parent for path in self.seen}:
-            for path, note in self._notes_in(parent, self._numbered).items():
-                before = self.seen.get(path, ("",))[0]
-                # An older note that this process did not see arrive is left from a save that another node redid.
-                if note.id in living and note.id != before and (note.id > before or path in self._written):
-                    own = self._names_of(path)
-                    self.seen[path] = note.id, own[:1]
-                    self._written.add(path)
-                    self.add(note.id, own)
-                    copied.add(note.id)
-                    # A path stands for the newest checkpoint that has it.
-                    if before > note.id:
-                        self.add(before, gone=own)
+            found |= {path: (note, []) for path, note in self._notes_in(parent, self._numbered).items()}
+        for path, (note, further) in (found | dict(self.find_further())).items():
+            before = self.seen.get(path, ("",))[0]
+            # An older note that this process did not see arrive is left from a save that another node redid.
+            if note.id in living and note.id != before and (note.id > before or path in self._written):
+                own = self._names_of(path)
+                self.seen[path] = note.id, [*own[:1], *further[:1]]
+                self._written.add(path)
+                self.add(note.id, [*own, *further])
+                copied.add(note.id)
+                # A path stands for the newest checkpoint that has it.
+                if before > note.id:
+                    self.add(before, gone=own)
+                for newer in {id for id, kept in self.seen.values() if id > note.id and set(further) & set(kept)}:
+                    self.add(newer, gone=further)
         return copied
 
     def add(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = (), files: bytes = b"") -> None:

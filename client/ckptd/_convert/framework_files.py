@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._adapting import folder_files
+from .._adapting import beside, folder_files
 from .._state import rng
 from .._state.saved import Cursor
 from . import dcp_files
@@ -34,7 +34,7 @@ def _deepspeed(source: Source, out: Path) -> None:
     """One file at a time."""
     if (package := importlib.util.find_spec("deepspeed")) is None or package.origin is None:
         raise ValueError("these files hold DeepSpeed's own classes. Export where it is installed.")
-    from .._adapters.deepspeed import beside, classes
+    from .._adapters.deepspeed import classes
 
     classes.admit()
     for suffix, about in _numbered(source, "deepspeed").items():

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import pickle
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ from typing import Any
 import accelerate
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, UnsupportedValue
-from ckptd.adapter import Callers, LaidOut, NoSuchPlace, Serving, beneath, check_hooks
+from ckptd.adapter import Callers, LaidOut, NoSuchPlace, Serving, beneath, check_hooks, own_code, step_in
 
 from .calls import LOADERS, SAVERS, Loading, Saving, weight_files
-from .folders import ABOUT, AUTOMATIC, StateFolders, number_in
+from .folders import ABOUT, AUTOMATIC, StateFolders
 from .parts import Parts
 
 _TESTED = "1.16"
@@ -25,6 +24,7 @@ _STOCK = accelerate.Accelerator
 class _Attachment:
     def __init__(self, accelerator: Any, ckpt: Checkpointer, tokenizer: Any, write_files: bool | None) -> None:
         self._accelerator, self._config = accelerator, accelerator.project_configuration
+        self._override = own_code(accelerator, ["save_state"], ["accelerate"])
         self._parts = Parts(accelerator, ckpt, tokenizer)
         self._folders = StateFolders(ckpt, self._config, write_files)
         self._connector = self._folders.connector
@@ -55,16 +55,12 @@ class _Attachment:
 
     # Saving.
 
-    @property
-    def _is_overridden(self) -> bool:
-        return any("save_state" in vars(cls) for cls in type(self._accelerator).__mro__ if cls is not _STOCK)
-
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """The state is taken when Accelerate's own method ends. A subclass's may change the weights after that."""
         try:
             with beneath(_STOCK, "save_state", self._accelerator, self._save):
                 result = type(self._accelerator).save_state(self._accelerator, *args, **kwargs)
-            if self._save_again and self._is_overridden and not self._folders.add_changes():
+            if self._save_again and self._override and not self._folders.add_changes():
                 self._save_again()
         finally:
             self._save_again = None
@@ -78,34 +74,31 @@ class _Attachment:
         if output_dir is None:
             raise ValueError("save_state needs a folder, unless the project has automatic_checkpoint_naming.")
         aliases, self._save_again = folders.turn_to(path := Path(output_dir)), None
+        are_sharded = parts.are_sharded
         # With shards, Accelerate itself needs every rank to call.
-        if self.callers and not parts.are_sharded and not self.callers.takes_part(path.name):
+        if self.callers and not are_sharded and not self.callers.takes_part(path.name):
             return Saving(parts, path, bool(folders.write_files)).run(save_state)
         self._set_limit()
         self._connector.check_can_save("Call load_state() first")
         if self._goes_on_at == config.iteration and accelerator.is_local_main_process:
             # Accelerate never saves to an automatic folder that exists, and these are being redone.
-            folders.set_aside([one for one in folders.numbered(config.iteration) if folders.is_noted(one)])
+            folders.clear_out(filter(folders.is_noted, folders.numbered(config.iteration)))
         self._goes_on_at = None
-        reader = f"{type(accelerator).__name__}.save_state" if self._is_overridden else ""
-        if not parts.are_sharded and folders.has_new(path, weight_files(len(parts.models), safe_serialization)):
+        reader = self._override
+        if not are_sharded and folders.has_new(path, weight_files(len(parts.models), safe_serialization)):
             reader = reader or "whatever the weights that were already in the folder are for"
         # Accelerate would expand no ~ here.
         writing = folders.begin(os.path.abspath(path), reader=reader, replaces=())
         result = (saving := Saving(parts, path, writing.writes_files)).run(save_state)
 
         # As in Accelerate's files, what rank 0's hooks have done counts.
-        sources, bulk = saving.sources, saving.bulk
-        if not (parts.is_fsdp or parts.is_deepspeed):
-            sources, bulk = self._connector.from_rank_0(lambda: (saving.sources, saving.bulk))
+        sources, bulk = folders.all_written(writing, (saving.sources, saving.bulk))
         changed = saving.weights if accelerator.is_main_process else [None] * len(sources)
         models = [changed[at] if source is None else parts.models[source] for at, source in enumerate(sources)]
         state = parts.tensors(parts.models if parts.is_fsdp else models) | saving.state | parts.for_export()
         state |= {ABOUT: self._about(len(models))} if accelerator.is_main_process else {}
-        for pattern in bulk if writing.is_keeper and not writing.writes_files else ():
-            for stale in list(path.glob(pattern)):
-                shutil.rmtree(stale, ignore_errors=True) if stale.is_dir() else stale.unlink(missing_ok=True)
-        step = folders.save(writing, number_in(path), state, leave_out=bulk, aliases=aliases).checkpoint.step
+        folders.remove_stale(writing, bulk)
+        step = folders.save(writing, step_in(path), state, leave_out=bulk, aliases=aliases).checkpoint.step
         if writing.writes_files:
             # By the time of a second save, only the files are sure to have the weights that the subclass means.
             bulk = [name for name in bulk if name not in weight_files(len(models), safe_serialization)]
@@ -156,7 +149,7 @@ class _Attachment:
         else:
             self._load_files(path := self._with_files(path), load_state)
         if self._config.automatic_checkpoint_naming and path.name.startswith(AUTOMATIC):
-            self._goes_on_at = (number_in(path) or 0) + 1
+            self._goes_on_at = (step_in(path) or 0) + 1
             self._config.iteration = max(self._config.iteration, self._goes_on_at)
         self._prepare()
 
@@ -164,9 +157,8 @@ class _Attachment:
         """The folder of Accelerate's own files that is meant, as the run has no checkpoint for it."""
         folders, run = self._folders, self._connector.run
         if path is None:
-            if self._config.automatic_checkpoint_naming and (
-                own := list(filter(folders.has_files, folders.numbered()))
-            ):
+            numbered = folders.numbered() if self._config.automatic_checkpoint_naming else []
+            if own := list(filter(folders.has_files, numbered)):
                 return own[-1]
             raise NoSuchPlace(f"run {run!r} has no checkpoints yet. attach() returns None then, so test its result.")
         if self._connector.from_rank_0(lambda: folders.has_files(path) if folders.is_noted(path) else path.is_dir()):

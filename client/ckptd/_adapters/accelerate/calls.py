@@ -25,6 +25,8 @@ log = logging.getLogger("ckptd")
 
 SAVERS = "save_fsdp_model", "save_fsdp_optimizer", "save_accelerator_state", "save_custom_state"
 LOADERS = "load_fsdp_model", "load_fsdp_optimizer", "load_accelerator_state", "load_custom_state"
+# Of the state, and neither Accelerate's nor DeepSpeed's.
+_SHARED_KEYS = "hook_files", Serving.KEY, *Folders.KEYS
 
 
 def weight_files(count: int, safe_serialization: bool) -> list[str]:
@@ -149,14 +151,7 @@ class Loading:
                 self._read(keyed("model", parts.models) | parts.optimizers, quiet=False)
             if engines := parts.engines:
                 loaders, ref = keyed("dl_state_dict", parts.accelerator._dataloaders), self._laid_out.ref
-                leaving = [
-                    *keyed("model", engines),
-                    *parts.registered,
-                    *loaders,
-                    "hook_files",
-                    Serving.KEY,
-                    *Folders.KEYS,
-                ]
+                leaving = [*keyed("model", engines), *parts.registered, *loaders, *_SHARED_KEYS]
                 found, state = parts.partitions.read(self._connector, ref, leaving=leaving, suffixes=list(engines))
                 self._laid_out.check(found)
                 for one in engines.values():

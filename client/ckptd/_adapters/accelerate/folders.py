@@ -1,15 +1,12 @@
 """What is particular to Accelerate's folders: their files, their names, and those of format 2's adapter."""
 
-import contextlib
 import os
-import re
-import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ckptd import Checkpoint, Checkpointer, Replicated
-from ckptd.adapter import Folders, LaidOut, as_name, replacing
+from ckptd.adapter import LaidOut, ProjectFolders, as_name, step_in
 
 # Under this key rank 0 describes the checkpoint.
 ABOUT = "accelerate"
@@ -19,26 +16,14 @@ AUTOMATIC = "checkpoint_"
 SHARDED = "pytorch_model", "pytorch_model_[0-9]", "pytorch_model_fsdp*", "optimizer_[0-9]"
 _WEIGHTS = "model.safetensors", "model_[0-9].safetensors", "pytorch_model.bin", "pytorch_model_[0-9].bin"
 _OPTIMIZERS = "optimizer.bin", "optimizer_[0-9].bin"
-# A longer number is a time.
-_NUMBER = r"(?<![0-9])([0-9]{1,9})(?![0-9])"
-_SCORE = r"[0-9]+\.[0-9]+|f1|top[0-9]"
 
 
-def number_in(path: Path) -> int | None:
-    """The one that its name calls a step, or else the last that is no score."""
-    name = re.sub(_SCORE, "", path.name.lower())
-    found = re.findall(rf"(?:step|iter|checkpoint|ckpt)[a-z]*[-_=]?{_NUMBER}", name) or re.findall(_NUMBER, name)
-    return int(found[-1]) if found else None
-
-
-class StateFolders(Folders):
-    """The job's own folder is `project_dir` for what is saved below that, and otherwise the working one."""
-
+class StateFolders(ProjectFolders):
     routine = "random_states_*.pkl", "scheduler*.bin", "scaler.pt", "dl_state_dict*.bin", "custom_checkpoint_*.pkl"
     unpickled = SHARDED
 
     def __init__(self, ckpt: Checkpointer, config: Any, write_files: bool | None) -> None:
-        super().__init__(ckpt, [*_WEIGHTS, *_OPTIMIZERS, *SHARDED], write_files=write_files)
+        super().__init__(ckpt, [*_WEIGHTS, *_OPTIMIZERS, *SHARDED], lambda: config.project_dir, write_files=write_files)
         self._config = config
 
     @property
@@ -48,15 +33,12 @@ class StateFolders(Folders):
 
     def numbered(self, least: int = 0) -> list[Path]:
         """The automatic folders from that number on, in order."""
-        found = sorted((number_in(path) or 0, path) for path in self.automatic.glob(f"{AUTOMATIC}*"))
+        found = sorted((step_in(path) or 0, path) for path in self.automatic.glob(f"{AUTOMATIC}*"))
         return [path for number, path in found if number >= least]
 
     def turn_to(self, path: Path) -> list[str]:
         """Take the root that this path lies below. Returns its aliases: its path from there, and the last part."""
-        whole, project = Path(os.path.abspath(path)), self._config.project_dir
-        self.root = project if project is not None and whole.is_relative_to(os.path.abspath(project)) else None
-        root = os.path.abspath(self.root or "")
-        name = os.path.relpath(whole, root) if whole.is_relative_to(root) else str(whole)
+        name = self.take_root(path)
         return list(dict.fromkeys([as_name(name), as_name(Path(name).name or name)]))
 
     def _turn_to_saved(self, ref: Any) -> dict[str, Any]:
@@ -65,40 +47,21 @@ class StateFolders(Folders):
         self.root = self._config.project_dir if about.get("is_in_project") else None
         return about
 
-    def places_of(self, checkpoint: Checkpoint) -> dict[Path, Sequence[str]]:
-        """One that was saved below the other root has not moved."""
-        roots = (Path(root or "").resolve() for root in (self._config.project_dir, None))
-        below = [name for name in checkpoint.paths if name.startswith("./")]
-        own = (root for root in roots for name in below if str(root / name) in checkpoint.paths)
-        with replacing(self, "root", next(own, self.root)):
-            return super().places_of(checkpoint)
-
-    def is_noted(self, path: Path) -> bool:
-        return self.note_file(path).exists()
-
     def has_files(self, path: str | os.PathLike[str]) -> bool:
         """Weights tell nothing, as a hook or the script may have written them."""
         patterns = (*_OPTIMIZERS, *SHARDED) if self.is_noted(path := Path(path)) else ["random_states_*.pkl"]
         return any(any(path.glob(pattern)) for pattern in patterns)
 
-    def has_new(self, path: Path, names: Sequence[str]) -> bool:
-        """Whether any of these files was written there after the last save to it."""
-        since = self.note_file(path).stat().st_mtime_ns if self.is_noted(path) else -1
-        return any((path / name).exists() and (path / name).stat().st_mtime_ns > since for name in names)
-
-    def set_aside(self, paths: Sequence[Path]) -> None:
+    def clear_out(self, paths: Iterable[Path]) -> None:
         """Out of the automatic folders' parent, where Accelerate takes every entry for a checkpoint."""
-        for path in paths:
-            name = path.name if path.name.startswith(".") else f".lost-{path.name}-{secrets.token_hex(2)}"
-            # Another node may be doing the same.
-            with contextlib.suppress(FileNotFoundError):
-                path.rename(self.automatic.with_name(name))
+        for path in list(paths):
+            self.set_aside(path, self.automatic.parent)
 
     def start(self) -> Checkpoint | None:
         """Make the disk agree with the run, and lay out what a script may read before it loads. Returns the latest."""
         project, about = self._config.project_dir, self._turn_to_saved("latest")
         latest = self.put_back([Path(), *([project, self.automatic] if project else [])])
-        self.set_aside(list(self.automatic.glob(f".lost-{AUTOMATIC}*")))
+        self.clear_out(self.automatic.glob(f".lost-{AUTOMATIC}*"))
         if about:
             self.lay_out_newest()
         return latest

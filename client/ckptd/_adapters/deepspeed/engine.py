@@ -1,22 +1,20 @@
 """Runs an engine's own `save_checkpoint` and `load_checkpoint`, a subclass's included, and steps in beneath them."""
 
-import contextlib
-import functools
 import logging
 import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
 
 from ckptd import Checkpointer, CkptdError, Corrupt, StateMismatch
-from ckptd.adapter import LaidOut, NoSuchPlace
+from ckptd.adapter import LaidOut, NoSuchPlace, beneath, own_code
 
-from . import partitions, places
+from . import partitions
 from .places import Tags
 
 log = logging.getLogger("ckptd")
@@ -31,7 +29,7 @@ class _Attachment:
         self._partitions.prepare_after_first_step(
             lambda: {"model": engine.module.state_dict()} if engine.save_non_zero_checkpoint else {}
         )
-        tags = Tags(ckpt, write_files)
+        tags = Tags(ckpt, partitions.BULK, write_files=write_files)
         self._tags, self._connector, self._write_files = _tags.setdefault(id(ckpt), tags), tags.connector, write_files
         if self._tags is tags:
             # The script may look at the disk before it loads.
@@ -41,34 +39,16 @@ class _Attachment:
         self._offset = 0
         # The end of a save that has begun. It waits until a subclass has written its own files too.
         self._ending: Callable[[], None] | None = None
-        self._began = 0.0
-
-    def _overrides(self, name: str) -> bool:
-        return getattr(type(self._engine), name) is not getattr(DeepSpeedEngine, name)
-
-    @contextlib.contextmanager
-    def _beneath(self, name: str, method: Method) -> Iterator[None]:
-        """In this block, a call of DeepSpeed's own method goes to `method`, which is given that one first."""
-        stock = getattr(DeepSpeedEngine, name)
-
-        def call(engine: Any, *args: Any, **kwargs: Any) -> Any:
-            own = functools.partial(stock, engine)
-            return method(own, *args, **kwargs) if engine is self._engine else own(*args, **kwargs)
-
-        setattr(DeepSpeedEngine, name, call)
-        try:
-            yield
-        finally:
-            setattr(DeepSpeedEngine, name, stock)
+        self._began, self._override = 0.0, own_code(engine, ["save_checkpoint"], ["deepspeed"])
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         self._connector.check_can_save("Call load_checkpoint() first")
         engine, self._ending = self._engine, None
-        given = (args[0] if args else kwargs.get("save_dir")) if self._overrides("save_checkpoint") else None
+        given = (args[0] if args else kwargs.get("save_dir")) if self._override else None
         watched = Path(given) if isinstance(given, str | os.PathLike) else None
         # A file's time may lag the clock by a tick.
         before, self._began = set(watched.glob("*")) if watched else set(), time.time() - 0.02
-        with self._beneath("save_checkpoint", self._save):
+        with beneath(DeepSpeedEngine, "save_checkpoint", engine, self._save):
             result = type(engine).save_checkpoint(engine, *args, **kwargs)
         if not self._end() and watched and any(map(self._tags.has_files, set(watched.glob("*")) - before)):
             raise CkptdError(
@@ -86,6 +66,7 @@ class _Attachment:
     def _save(
         self,
         stock: Method,
+        engine: Any,
         /,
         save_dir: Any,
         tag: Any = None,
@@ -95,25 +76,21 @@ class _Attachment:
         **kwargs: Any,
     ) -> Any:
         if not save_dir:
-            return stock(save_dir)
+            return stock(engine, save_dir)
         self._end()
-        folder, step = Path(save_dir).resolve(), self._engine.global_steps
-        is_subclass = self._overrides("save_checkpoint")
+        folder, step = Path(save_dir).resolve(), engine.global_steps
         name, self._tags.write_files = f"global_step{step}" if tag is None else str(tag), self._write_files
-        reader = f"{type(self._engine).__name__}.save_checkpoint" if is_subclass else ""
-        writing = self._tags.begin(folder / name, reader=reader)
+        writing = self._tags.begin(folder / name, reader=self._override)
         # A subclass may change the weights again before the save ends, as when it has swapped an average in.
-        with self._partitions.holding(folder / name, writes=writing.writes_files, copies=is_subclass) as files:
-            result = stock(save_dir, tag, client_state or {}, save_latest, *args, **kwargs)
+        held = partitions.Files(folder / name, engine.checkpoint_engine)
+        held.writes, held.copies = writing.writes_files, bool(self._override)
+        with self._partitions.through(held):
+            result = stock(engine, save_dir, tag, client_state or {}, save_latest, *args, **kwargs)
 
         def end() -> None:
-            if is_subclass:
-                # All ranks must have written their files.
-                self._connector.gather(None)
-            self._tags.large_since = self._began if is_subclass else math.inf
             about = {"tag": name, "offset": self._offset, "folder": str(folder), "time": time.time()}
-            state = self._partitions.state(files, about)
-            self._tags.save_tag(writing, folder, name, self._offset + step, state, is_latest=bool(save_latest))
+            state, since = self._partitions.state(held.files, about), self._began if self._override else math.inf
+            self._tags.save_tag(writing, folder, name, self._offset + step, state, bool(save_latest), since)
 
         self._ending = end
         return result
@@ -122,19 +99,27 @@ class _Attachment:
         """The folder is laid out before a subclass runs, as that may read it first."""
 
         def through_subclass(method: Method, *args: Any, **kwargs: Any) -> Any:
-            with self._beneath("load_checkpoint", method):
+            with beneath(DeepSpeedEngine, "load_checkpoint", self._engine, method):
                 return type(self._engine).load_checkpoint(self._engine, *args, **kwargs)
 
         return self._load(through_subclass, self._load_beneath, load_dir, *args, **kwargs)
 
-    def _load_beneath(self, stock: Method, /, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
+    def _load_beneath(self, stock: Method, engine: Any, /, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
         """A subclass may ask DeepSpeed for another folder than it was given."""
-        return self._load(lambda method, *a, **k: method(stock, *a, **k), self._load_files, load_dir, *args, **kwargs)
+        return self._load(lambda own, *a, **k: own(stock, engine, *a, **k), self._load_files, load_dir, *args, **kwargs)
+
+    def _find(self, load_dir: Any, tag: object) -> tuple[str | None, Path | None]:
+        """The ref for the arguments of `load_checkpoint`, and the tag's folder. With no ref, they are DeepSpeed's."""
+        if os.fspath(load_dir).startswith("ckptd:"):
+            ref = self._tags.find(load_dir)
+            return ref if ref != "latest" or self._connector.look_up(ref) else None, None
+        ref, named = self._tags.find_tag(folder := Path(load_dir).resolve(), tag)
+        return ref, folder / (named or "")
 
     def _load(self, call: Method, otherwise: Method, load_dir: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`call` takes what is to stand in for DeepSpeed's own method, and then the arguments."""
         tag = args[0] if args else kwargs.get("tag")
-        ref, path = self._tags.find_tag(load_dir, tag)
+        ref, path = self._find(load_dir, tag)
         if ref is None:
             return call(otherwise, load_dir, *args, **kwargs)
         weights_only = False
@@ -154,18 +139,16 @@ class _Attachment:
             if self._connector.from_rank_0(lambda: path is not None or Path.cwd() in parent.parents):
                 self._tags.put_beside(parent, folder, about.get("time", 0))
 
-            def apply(stock: Method, /, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
+            def apply(stock: Method, engine: Any, /, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
                 nonlocal weights_only
-                if Path(load_dir, places.tag_for(Path(load_dir), tag) or "").resolve() != folder.resolve():
-                    return self._load_beneath(stock, load_dir, tag, *args, **kwargs)
-                weights_only, self._offset = (
-                    bool(args[3] if args[3:] else kwargs.get("load_module_only")),
-                    about["offset"],
-                )
-                file, client_state = self._partitions.load(stock, folder, checkpoint, state, *args, **kwargs)
+                if Path(load_dir, Tags.tag_for(Path(load_dir), tag) or "").resolve() != folder.resolve():
+                    return self._load_beneath(stock, engine, load_dir, tag, *args, **kwargs)
+                weights_only = bool(args[3] if args[3:] else kwargs.get("load_module_only"))
+                self._offset = about["offset"]
+                file, client_state = self._partitions.apply(checkpoint, state, *args, real=folder, load=stock, **kwargs)
                 return file and os.path.join(load_dir, folder.relative_to(parent), os.path.basename(file)), client_state
 
-            if folder == path and places.tag_for(parent, tag) == os.path.relpath(folder, parent):
+            if folder == path and Tags.tag_for(parent, tag) == os.path.relpath(folder, parent):
                 return call(apply, load_dir, *args, **kwargs)
             place = (load_dir if path and checkpoint.paths else str(parent)), os.path.relpath(folder, parent)
             return call(apply, *place, *args[1:], **{key: value for key, value in kwargs.items() if key != "tag"})
@@ -175,9 +158,11 @@ class _Attachment:
             self._count_on()
         return result
 
-    def _load_files(self, stock: Method, /, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _load_files(
+        self, stock: Method, engine: Any, /, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         folder, run = Path(load_dir), self._connector.run
-        named = places.tag_for(folder, tag)
+        named = Tags.tag_for(folder, tag)
         has_files = self._connector.gather(named is not None and any((folder / named).glob("*.pt")))
         if any(has_files) and not all(has_files):
             raise NoSuchPlace(
@@ -185,9 +170,9 @@ class _Attachment:
                 "has none. Copy them to every node, or remove them."
             )
         if named is not None and not any(has_files):
-            source = f"{folder / places.LATEST} names" if tag is None else "you asked for"
+            source = f"{folder / 'latest'} names" if tag is None else "you asked for"
             raise NoSuchPlace(f"{source} the tag {named!r}, but run {run!r}, like {folder}, lacks it.")
-        result = stock(load_dir, tag, *args, **kwargs)
+        result = stock(engine, load_dir, tag, *args, **kwargs)
         if self._count_on() and result[0] is None and self._connector.rank == 0:
             log.info(
                 'run %r has nothing from %s. If its folder changes at each launch, load "ckptd:latest".', run, folder

@@ -2,11 +2,11 @@
 
 import contextlib
 import fnmatch
-import functools
 import io
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,33 +36,33 @@ def check_config(config: Mapping[str, Any]) -> None:
         raise CkptdError(_NO_WRITER)
 
 
-class _Files(CheckpointEngine):
+@dataclass
+class Files(CheckpointEngine):
     """Stands in for the files of one tag's folder. `fetch` gets one that another rank saved.
 
-    If there is a `stock` engine, that gets all but the bulk.
+    If there is a `stock` engine, that gets all but the bulk, and that too if it `writes`. With `copies`, the bulk is
+    copied at once.
     """
 
-    def __init__(
-        self, folder: Path, files: dict[str, Any], fetch: Callable[[str], Any] | None = None, stock: Any = None
-    ) -> None:
-        super().__init__()
-        self.files = files
-        # Whether the bulk is written too, and whether it is copied at once.
-        self.writes = self.copies = False
-        self._folder, self._fetch, self._stock = folder, fetch, stock
+    folder: Path
+    stock: Any = None
+    files: dict[str, Any] = field(default_factory=dict)
+    fetch: Callable[[str], Any] | None = None
+    writes: bool = False
+    copies: bool = False
 
     def _name(self, path: str) -> str | None:
         """`None` for a file that is the stock engine's."""
-        name = os.path.relpath(Path(path).parent.resolve() / Path(path).name, self._folder.resolve())
+        name = os.path.relpath(Path(path).parent.resolve() / Path(path).name, self.folder.resolve())
         is_bulk = os.sep not in name and any(fnmatch.fnmatchcase(name, pattern) for pattern in BULK)
-        return name if is_bulk or name in self.files or not self._stock else None
+        return name if is_bulk or name in self.files or not self.stock else None
 
     def create(self, info: object) -> None:
         """A save begins when all of its files are known."""
 
     def save(self, state_dict: Any, path: str) -> None:
         if (name := self._name(path)) is None or self.writes:
-            self._stock.save(state_dict, path)
+            self.stock.save(state_dict, path)
         if name and self.copies:
             torch.save(state_dict, data := io.BytesIO())
             data.seek(0)
@@ -73,9 +73,9 @@ class _Files(CheckpointEngine):
 
     def load(self, path: str, map_location: object = None) -> Any:
         if (name := self._name(path)) is None:
-            return self._stock.load(path, map_location=map_location)
-        if name not in self.files and self._fetch:
-            self.files[name] = self._fetch(name)
+            return self.stock.load(path, map_location=map_location)
+        if name not in self.files and self.fetch:
+            self.files[name] = self.fetch(name)
         # DeepSpeed loads some files twice, and changes the dict that it gets.
         return dict(self.files[name])
 
@@ -121,7 +121,7 @@ class Partitions:
         self._suffix = suffix
 
     @contextlib.contextmanager
-    def _through(self, files: _Files) -> Iterator[None]:
+    def through(self, files: Files) -> Iterator[None]:
         """Swap the checkpoint engine for one call only, so that `save_16bit_model` and the like still write files."""
         with (
             replacing(self.engine, "checkpoint_engine", files),
@@ -153,18 +153,10 @@ class Partitions:
         engine = self.engine
         # DeepSpeed makes folders and copies its scripts whatever the engine, so it is given a place that then goes.
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
-            files = _Files(Path(scratch, "tag"), {})
-            with self._through(files):
+            files = Files(Path(scratch, "tag"))
+            with self.through(files):
                 type(engine).save_checkpoint(engine, scratch, "tag", client_state or {}, False, *args, **kwargs)
         return self.state(files.files, about)
-
-    @contextlib.contextmanager
-    def holding(self, folder: Path, *, writes: bool, copies: bool) -> Iterator[dict[str, Any]]:
-        """Around DeepSpeed's save to a tag's real folder. It yields the bulk by name, for `state`."""
-        files = _Files(folder, {}, stock=self.engine.checkpoint_engine)
-        files.writes, files.copies = writes, copies
-        with self._through(files):
-            yield files.files
 
     def state(self, files: Mapping[str, Any], about: Mapping[str, Any]) -> dict[str, Any]:
         engine = self.engine
@@ -211,22 +203,14 @@ class Partitions:
                 "--format files` with DeepSpeed's own scripts."
             ) from error
 
-    def apply(self, found: Checkpoint, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """Load what `read` returned. The other arguments are `load_checkpoint`'s last ones, and the result its own."""
-        load = functools.partial(type(self.engine).load_checkpoint, self.engine)
-        return self.load(load, None, found, state, *args, **kwargs)
+    def apply(
+        self, found: Checkpoint, state: Any, /, *args: Any, real: Path | None = None, load: Any = None, **kwargs: Any
+    ) -> Any:
+        """Load what `read` returned, with the engine's `load_checkpoint` or else `load`, and that one's last arguments.
 
-    def load(
-        self,
-        load: Callable[..., Any],
-        real: Path | None,
-        found: Checkpoint,
-        state: Mapping[str, Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[Any, Any]:
-        """As `apply`, with that `load_checkpoint`. It also sees the other files of the tag's `real` folder."""
+        It also sees the other files of the tag's `real` folder.
+        """
+        engine, load = self.engine, load or type(self.engine).load_checkpoint
         key, owners = "files" + self._suffix, self._owners(found, state)
         self._check_size(found, owners)
 
@@ -244,8 +228,7 @@ class Partitions:
                 for name in set(os.listdir(source)).difference(os.listdir(place)):
                     (place / name).symlink_to(source / name)
             with (
-                self._through(_Files(folder, state.get(key, {}), fetch, real and self.engine.checkpoint_engine)),
+                self.through(Files(folder, real and engine.checkpoint_engine, state.get(key, {}), fetch)),
                 self._blaming_stage(found, state["deepspeed" + self._suffix]["stage"]),
             ):
-                path, client_state = load(scratch, folder.name, *args, **kwargs)
-        return path, client_state
+                return load(engine, scratch, folder.name, *args, **kwargs)

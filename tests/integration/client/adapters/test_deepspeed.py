@@ -371,6 +371,33 @@ def test_a_removed_folder_is_gone_and_the_others_come_back(serve, launch, tmp_pa
     assert "lacks it" in gone
 
 
+def moving_whole_folders(address, folder):
+    os.chdir(folder)
+    engine, ckpt = attached(1, address)
+    for step in (1, 2, 3, 4, 5):
+        train(engine, step)
+        engine.save_checkpoint("out/tmp")
+        os.rename("out/tmp", f"out/step_{step}")
+        # The second copy is of an earlier checkpoint than the first.
+        if step in (3, 4):
+            shutil.copytree(f"out/step_{6 - step}", "out/best", dirs_exist_ok=True)
+        shutil.rmtree(f"out/step_{step - 2}", ignore_errors=True)
+    train(engine, 6)
+    ckpt.close()
+    steps = []
+    for _ in ("this node", "a new one"):
+        engine, ckpt = attached(1, address, seed=1)
+        steps.append([loaded(engine, f"out/{name}") for name in ("step_1", "best", "step_4", "step_5")])
+        steps[-1].append(loaded(engine, "out/best", "global_step3"))
+        ckpt.close()
+        shutil.rmtree("out")
+    return steps
+
+
+def test_a_renamed_or_copied_save_dir_is_followed(serve, launch, tmp_path):
+    assert launch(moving_whole_folders, serve().address, tmp_path, ranks=1).results() == [[[None, 2, 4, 5, 3]] * 2]
+
+
 def as_format_2_saved(engine, ckpt, folder):
     """What the adapter of that release gave to the Checkpointer."""
     from ckptd._adapters.deepspeed.partitions import Partitions

@@ -17,13 +17,13 @@ def _copy(source: Path, target: Path) -> None:
     partial.replace(target)
 
 
-def take_in(parent: Path, folder: Path, large_since: float) -> None:
-    """Bring the copies up to date. A large file counts only if it was written after that time."""
+def take_in(parent: Path, folder: Path, large_since: float, but: tuple[str, ...]) -> None:
+    """Bring the copies up to date, `but` for names that begin so. A large file must be newer than that time."""
     # The job's code and data are there, so only what the save itself has written counts.
     most = -1 if Path.cwd().is_relative_to(parent) else _MOST_BYTES
     stale = {file.name: file.stat() for file in (folder / NAME).glob("[!.]*")}
     with os.scandir(parent) as entries:
-        files = [one for one in entries if one.is_file() and not one.name.startswith(("latest", "zero_to_", "."))]
+        files = [one for one in entries if one.is_file() and not one.name.startswith((*but, "."))]
     for file in files if folder != parent else ():
         with contextlib.suppress(FileNotFoundError):
             if (now := file.stat()).st_size <= most or now.st_mtime >= large_since:

@@ -1,0 +1,185 @@
+"""A folder with a subfolder for each tag, and beside those the file `latest`, which names one."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .._checkpointer import Checkpointer
+from .._models import Checkpoint
+from . import beside
+from .folders import Folders
+from .frameworks import as_name
+from .notes import Note
+from .places import Writing
+
+LATEST = "latest"
+_LONGEST_TAG = 4096
+
+
+def _name_latest(folder: Path, tag: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    # Another node may be writing it too.
+    (partial := folder / f".{os.urandom(4).hex()}.partial").write_text(tag)
+    # This time tells it from one that somebody else has written.
+    os.utime(partial, (0, 0))
+    partial.replace(folder / LATEST)
+
+
+class TaggedFolders(Folders):
+    """The path of a `latest` file is a further name of the checkpoint that it named, so a new node gets it back.
+
+    Small files beside a tag's folder are saved with it.
+    """
+
+    # How the names begin of the files that the framework itself puts beside the tags' folders.
+    not_beside: tuple[str, ...] = ()
+
+    def __init__(self, ckpt: Checkpointer, bulk: Sequence[str], *, write_files: bool | None = None) -> None:
+        super().__init__(ckpt, bulk, write_files=write_files)
+        self.watch.find_further = self._in_siblings
+        # The folder of the last load.
+        self._asked: Path | None = None
+        # Of the last save: its folder, and since when a large file there is a part of it.
+        self._parent, self._large_since = Path(), math.inf
+        # By the paths that were saved to, as a tag may have several parts.
+        self._tags: dict[Path, str] = {}
+
+    @staticmethod
+    def tag_for(folder: Path, tag: object = None) -> str | None:
+        """The tag that the framework loads if it is given this one."""
+        if tag is not None:
+            return str(tag)
+        return (folder / LATEST).read_text().strip() if (folder / LATEST).is_file() else None
+
+    def _take_in(self, path: Path) -> None:
+        beside.take_in(self._parent, path, self._large_since, (LATEST, *self.not_beside))
+
+    def _changes(self, last: Any) -> Any:
+        with contextlib.suppress(FileNotFoundError):
+            self._take_in(last.path)
+        return super()._changes(last)
+
+    def put_beside(self, parent: Path, folder: Path, saved_at: float) -> None:
+        """Put back the files that were beside a tag's folder, once that has been laid out."""
+        if self._keeps(parent):
+            beside.put_out(parent, folder, saved_at)
+        self.connector.gather(None)
+
+    def folder_for(self, checkpoint: Checkpoint) -> Path:
+        """After a fall back. A job that names its folder in full may start from anywhere."""
+        own = (path for path in map(Path, checkpoint.paths) if path.parent == self._asked and path.name != LATEST)
+        return next(own, None) or super().folder_for(checkpoint)
+
+    def places_of(self, checkpoint: Checkpoint) -> dict[Path, Sequence[str]]:
+        places = super().places_of(checkpoint)
+        pointers = {pointer.parent: places.pop(pointer) for pointer in self._pointers(checkpoint)}
+        return {
+            path: [*kept, *(name for folder in path.parents for name in pointers.get(folder, ()))]
+            for path, kept in places.items()
+        }
+
+    def _pointers(self, checkpoint: Checkpoint) -> list[Path]:
+        is_the_tag = as_name(LATEST) in checkpoint.aliases
+        return [path for path in super().places_of(checkpoint) if path.name == LATEST and not is_the_tag]
+
+    def save_tag(
+        self, writing: Writing, folder: Path, tag: str, step: int, state: Any, is_latest: bool, large_since: float
+    ) -> None:
+        """As `save`. A large file beside the tag's folder is saved only if it was written after `large_since`."""
+        self._parent, self._large_since, self._tags[writing.path] = folder, large_since, tag
+        # All ranks must have written their files.
+        self.all_written(writing)
+        if writing.is_keeper and folder.is_dir():
+            self._take_in(writing.path)
+        # The framework writes it on one node, which need not be the first at the next launch.
+        if is_latest and writing.is_keeper and self.tag_for(folder) != tag:
+            _name_latest(folder, tag)
+        pointer = self.names_of(folder / LATEST) if is_latest or self.tag_for(folder) == tag else []
+        saved = self.save(writing, step, state, aliases=[as_name(tag), *pointer]).checkpoint
+        self.watch.seen[writing.path] = saved.id, [self.names_of(writing.path)[0], *pointer[:1]]
+
+    def _in_siblings(self) -> dict[Path, tuple[Note, list[str]]]:
+        """A script may rename or copy a whole folder of tags. Each note found comes with its `latest` file's names."""
+        tags = {path: self._tags.get(path, path.name) for path in self.watch.seen}
+        folders = {path.parents[max(1, len(Path(tag).parts)) - 1] for path, tag in tags.items()}
+        # Each sibling may hold much else, so only the tags that are at stake are tried, and the one that it names.
+        known = set(tags.values())
+        at_stake = {tag for path, tag in tags.items() if not os.path.lexists(path)} | {*list(tags.values())[-1:]}
+        found = {}
+        # Beside the job's own folder are those of other launches.
+        for parent in {folder.parent for folder in folders if not Path.cwd().is_relative_to(folder)}:
+            for sibling, named in _folders_in(parent).items():
+                for tag in at_stake | ({named} & known):
+                    if (note := self._note(path := sibling / tag)) and note.run == self.connector.run:
+                        self._tags[path] = tag
+                        found[path] = note, self.names_of(sibling / LATEST) if tag == named else []
+        return found
+
+    def mend_latest(self, folders: Iterable[Path] | None = None) -> set[Path]:
+        """Have `latest` name what the run has, unless someone has changed it since this disk saw that save.
+
+        Returns the folders for which the run knows one.
+        """
+        listed = self.listed()
+        saved: dict[Path, tuple[Checkpoint, str]] = {}
+        # Where the job's folder has moved to. What this very process has saved elsewhere is another fold's.
+        moved: dict[Path, tuple[Checkpoint, str]] = {}
+        for one in reversed(listed):
+            for pointer in self._pointers(one):
+                tags = [os.path.relpath(path, pointer.parent) for path in self.places_of(one)]
+                for tag in (tag for tag in tags if as_name(tag) in one.aliases):
+                    saved |= {Path(path).parent: (one, tag) for path in one.paths if Path(path).name == LATEST}
+                    moved |= {} if self.is_own(one) else {pointer.parent: (one, tag)}
+        newest = moved | saved
+        here = {path.parent for one in listed for path in self.places_of(one)} if folders is None else folders
+        for folder in here if self._keeps(Path.cwd()) else ():
+            named, run = self.tag_for(folder), self.connector.run
+            note = None if named is None else self._note(folder / named)
+            is_gone = note and note.run == run and all(one.id != note.id for one in listed)
+            if folder in newest:
+                one, tag = newest[folder]
+                has_seen_it = named is not None and self._note(folder / tag) == (one.id, run)
+                is_lost = note and is_gone and note.id > one.id
+                if named != tag and (not has_seen_it or is_lost or not (folder / LATEST).stat().st_mtime):
+                    _name_latest(folder, tag)
+            elif is_gone and not self.has_files(folder / str(named)):
+                (folder / LATEST).unlink(missing_ok=True)
+        self.connector.gather(None)
+        return set(newest)
+
+    def find_tag(self, folder: Path, tag: object) -> tuple[str | None, str | None]:
+        """The ref for a tag, or with `None` for the folder's latest, and that tag. With no ref, see `find`."""
+        self._asked, is_known = folder, folder in self.mend_latest([folder])
+        named = self.connector.from_rank_0(lambda: self.tag_for(folder, tag))
+        ref = None if named is None else self.find(folder / named)
+        if ref is None and not (tag is None and is_known):
+            ref, named = self.earlier_tag(folder, tag, named)
+        if ref and tag is None:
+            # Under skip_unhealthy, a later one may have the same path.
+            ref = self.as_newest(next((f"{one.id}~0" for one in self.listed() if ref in one.paths), ref))
+        return ref, named
+
+    def earlier_tag(self, folder: Path, tag: object, named: str | None) -> tuple[str | None, str | None]:
+        """As `find_tag`, among checkpoints that have only aliases. `named` is the tag that the disk suggests."""
+        return None, None
+
+    @property
+    def has_gone_on(self) -> bool:
+        """Whether this job has loaded or saved a step of the run."""
+        return bool(self._floor)
+
+
+def _folders_in(parent: Path) -> dict[Path, str]:
+    """Each with what its `latest` file says, if anything. A link to a folder is no copy."""
+    found: dict[Path, str] = {}
+    with contextlib.suppress(OSError), os.scandir(parent) as entries:
+        found = {Path(one): "" for one in entries if one.is_dir(follow_symlinks=False) and not one.name.startswith(".")}
+    for folder in found:
+        # It may be anybody's.
+        with contextlib.suppress(OSError, ValueError):
+            if (folder / LATEST).stat().st_size <= _LONGEST_TAG:
+                found[folder] = TaggedFolders.tag_for(folder) or ""
+    return found
