@@ -11,7 +11,7 @@ from ckptd.adapter import as_name
 from . import packages
 
 _Stock: Any = packages.pl.callbacks.ModelCheckpoint
-_KNOWN = {"ckptd", "lightning", "lightning_fabric", "pytorch_lightning"}
+KNOWN = {"ckptd", "lightning", "lightning_fabric", "pytorch_lightning"}
 # What a subclass of ModelCheckpoint may override without a say in saving.
 _HARMLESS = {"__init__", "setup", "state_dict", "load_state_dict", "format_checkpoint_name"}
 
@@ -78,7 +78,7 @@ def next_last(callback: Any) -> str | None:
 
 def overrides(value: Any) -> set[str]:
     """The methods of Lightning's and ckptd's classes that the user's subclass has its own of."""
-    known = [cls for cls in type(value).__mro__ if cls.__module__.partition(".")[0] in _KNOWN]
+    known = [cls for cls in type(value).__mro__ if cls.__module__.partition(".")[0] in KNOWN]
     own = (vars(cls).items() for cls in type(value).__mro__ if cls not in known and cls is not object)
     return {name for some in own for name, one in some if callable(one) and any(name in vars(cls) for cls in known)}
 

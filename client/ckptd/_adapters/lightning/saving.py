@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
-from ckptd.adapter import numbers_in
+from ckptd.adapter import numbers_in, own_code
 
 from . import contents
-from .callback import ModelCheckpoint, best_tag, has_own_saving, held_by, next_last
+from .callback import KNOWN, ModelCheckpoint, best_tag, has_own_saving, held_by, next_last
 from .finding import LIMITED, REQUEUE, RESUMABLE, WEIGHTS_ONLY, Finding, is_in_folder, is_requeue, name_of
 
 _STEP_KEYS = ("global_step", "step", "step_count", "iter_num", "iteration")
@@ -52,10 +52,20 @@ class Saving(Finding):
                 if way:
                     # Lightning's own checkpoint can't be made without running the user's hooks.
                     way.prepare([] if all(one.save_weights_only for one in active) else list(trainer.optimizers))
-        # Only a sharded strategy's first save shows whether it makes files or folders.
-        if trainer.is_global_zero and not hasattr(way, "load_checkpoint"):
-            self.fill_in(self._held, plugin.reader, contents.from_saved)
+        self._make_real(way, plugin.reader)
         yield
+
+    @contextlib.contextmanager
+    def ending(self, way: Any) -> Iterator[None]:
+        """Around the end of training, where callbacks copy or upload the best checkpoint."""
+        own = (own_code(one, ("on_train_end", "on_fit_end"), KNOWN) for one in self.trainer.callbacks)
+        self._make_real(way, next(filter(None, own), ""))
+        yield
+
+    def _make_real(self, way: Any, reader: str) -> None:
+        # Only a sharded strategy's first save shows whether it makes files or folders.
+        if self.trainer.is_global_zero and not hasattr(way, "load_checkpoint"):
+            self.fill_in(held_by(self.callbacks), reader, contents.from_saved)
 
     def _plan(self, checkpoint: Mapping[str, Any], path: str, is_alone: bool) -> _Plan:
         step = next((checkpoint[key] for key in _STEP_KEYS if type(checkpoint.get(key)) is int), None)

@@ -45,9 +45,9 @@ def _choose(trainer: Any) -> Any:
     return Split(strategy, base) if isinstance(strategy, base) else None
 
 
-def _run(loop: Any, block: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+def _run(loop: Any, name: str, block: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
     with block():
-        return type(loop).run(loop, *args, **kwargs)
+        return getattr(type(loop), name)(loop, *args, **kwargs)
 
 
 def take_over(trainer: Any) -> None:
@@ -57,6 +57,7 @@ def take_over(trainer: Any) -> None:
     strategy.ckptd_saving = way = vars(strategy).get("ckptd_saving") or _choose(trainer)
     for name in way.replaces if way else ():
         _step_in(way.base, name)
-    fit.run = functools.partial(_run, fit, functools.partial(files.in_training, plugin, way))
+    fit.run = functools.partial(_run, fit, "run", functools.partial(files.in_training, plugin, way))
+    fit.on_run_end = functools.partial(_run, fit, "on_run_end", functools.partial(files.ending, way))
     for loop in (fit.epoch_loop, fit.epoch_loop.val_loop):
-        loop.run = functools.partial(_run, loop, functools.partial(files.in_batches, loop is fit.epoch_loop))
+        loop.run = functools.partial(_run, loop, "run", functools.partial(files.in_batches, loop is fit.epoch_loop))
