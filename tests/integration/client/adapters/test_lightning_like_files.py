@@ -259,7 +259,7 @@ def test_the_checkpoint_that_was_resumed_from_stays(both):
     both(story)
 
 
-def test_a_callback_can_copy_the_best_file_when_training_ends(both):
+def test_a_callback_can_copy_the_best_file_when_training_ends(connect, tmp_path):
     class CopiesBest(L.Callback):
         def on_train_end(self, trainer, _):
             shutil.copy(trainer.checkpoint_callback.best_model_path, f"{trainer.default_root_dir}/final")
@@ -268,7 +268,7 @@ def test_a_callback_can_copy_the_best_file_when_training_ends(both):
         way.fit(way.ModelCheckpoint(monitor="score"), CopiesBest())
         return dict(torch.load(way.folder / "final")["state_dict"])
 
-    assert both(story)
+    assert_same(story(Run(tmp_path / "run", connect)), story(Files(tmp_path / "files")))
 
 
 def test_best_is_the_first_callbacks_own(both):
