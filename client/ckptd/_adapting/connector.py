@@ -142,7 +142,7 @@ class Connector:
         except RunExists:
             raise RunExists(
                 f"run {self.run!r} already has checkpoints. {remedy} to continue it, choose another run name, "
-                "or make the Checkpointer with start_over=True. With both, it begins again once, and then resumes."
+                "or make the Checkpointer with start_over=True, which abandons them. Give each fold a run of its own."
             ) from None
 
     def prepare(self, state: Mapping[Any, Any]) -> None:

@@ -116,7 +116,7 @@ class Folders(Places):
         return aside
 
     def _survey(self, folder: Path) -> Survey:
-        return folder_files.survey(folder, Path(self.ckpt._writing().run.sidecar.hello.store))
+        return folder_files.survey(folder, Path(self._store))
 
     def _notes_in(self, parent: Path, but: Container[Path]) -> dict[Path, notes.Note]:
         # A link to a folder is the script's own, and no copy.

@@ -22,20 +22,28 @@ class Note(NamedTuple):
     run: str
 
 
-def write(file: Path, note: Note) -> None:
+def write(file: Path, note: Note, store: str = "") -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     # Another node may be writing it too, and the name may be a link to a file that must stay.
     partial = file.with_name(f".{file.name}.{os.urandom(4).hex()}.partial")
-    text = f"{note.id}\n{note.run}\n\nThis checkpoint is in that ckptd run. For its files, see `ckptd export --help`.\n"
+    text = f"{note.id}\n{note.run}\n{store}\n\nThat ckptd run has this checkpoint. See `ckptd export --help`.\n"
     partial.write_text(text if file.name == NAME else _FOR_A_FILE + text, encoding="utf-8")
     partial.replace(file)
 
 
-def read(file: Path) -> Note | None:
-    """`None` if there is no such file, or if it is something else."""
+def _lines(file: Path) -> list[str]:
     with contextlib.suppress(OSError, ValueError):
         if stat.S_ISREG((found := file.stat()).st_mode) and found.st_size <= _MOST_BYTES:
-            id, run, *_ = file.read_text(encoding="utf-8").removeprefix(_FOR_A_FILE).splitlines()
-            if id == UNFINISHED or names.is_checkpoint_id(id):
-                return Note(id, run)
-    return None
+            return file.read_text(encoding="utf-8").removeprefix(_FOR_A_FILE).splitlines()
+    return []
+
+
+def read(file: Path) -> Note | None:
+    """`None` if there is no such file, or if it is something else."""
+    id, run, *_ = *_lines(file), "", ""
+    return Note(id, run) if run and (id == UNFINISHED or names.is_checkpoint_id(id)) else None
+
+
+def store_of(file: Path) -> str:
+    """The store that a note names, or ""."""
+    return "".join(_lines(file)[2:3])

@@ -98,8 +98,12 @@ class Places:
     def _note(self, path: Path) -> Note | None:
         return notes.read(self.note_file(path))
 
+    @property
+    def _store(self) -> str:
+        return self.ckpt._writing().run.sidecar.hello.store
+
     def _mark(self, path: Path, id: str) -> None:
-        notes.write(self.note_file(path), Note(id, self.connector.run))
+        notes.write(self.note_file(path), Note(id, self.connector.run), self._store)
 
     def _disk(self, path: Path) -> tuple[object, ...]:
         """It is equal on the ranks that mean the same file by this path."""
@@ -162,6 +166,7 @@ class Places:
             )
         # Under start_over, the run may count as new.
         if look_up("latest") is None:
+            self._check_store([local.parent] if note else [])
             return None
         if look_up(whole):
             return whole
@@ -186,8 +191,8 @@ class Places:
             )
         if note and not (found and self.connector.look_up(found[-1].id)):
             raise NoSuchPlace(
-                f"{path} stands for a checkpoint that run {run!r} no longer has: retention or persist_every has passed "
-                f"it over, or it was lost before its flush. `ckptd ls {run}` lists the others."
+                f"{path} stands for a checkpoint that run {run!r} no longer has. It was deleted or passed over, or "
+                f"lost before its flush. `ckptd ls {run}` lists the others."
             )
         return found[-1].id if found and note else None
 
@@ -215,9 +220,12 @@ class Places:
         # One that was saved to this very path comes before one from another folder.
         places = dict(sorted(found, key=lambda item: bool(item[1][1])))
         known = self.connector.from_rank_0(self.ckpt.checkpoints) if listed else []
+        parents = {*(Path(parent).resolve() for parent in parents), *(path.parent for path in places)}
+        if not listed:
+            self._check_store(map(Path, parents))
         if self._keeps(Path(self.root or "").resolve()):
             living, abandoned = {one.id for one in listed}, {one.id for one in known if one.abandoned}
-            for parent in {*(Path(parent).resolve() for parent in parents), *(path.parent for path in places)}:
+            for parent in map(Path, parents):
                 for path, note in self._notes_in(parent, places).items():
                     if not (only_adds or note.id in living or self.has_files(path)):
                         self._take_away(path, is_lost=not listed or note.id > listed[0].id or note.id in abandoned)
@@ -235,6 +243,20 @@ class Places:
             # Such as a backup that was made between two launches.
             self.watch.note_copies()
         return listed[0] if listed else None
+
+    def _check_store(self, parents: Iterable[Path]) -> None:
+        """For a run that has no checkpoints. A wrong store must not pass for a new run."""
+
+        def look() -> list[tuple[Path, str]]:
+            noted = (path for parent in parents for path in self._notes_in(parent, ()) if not self.has_files(path))
+            stores = ((path, notes.store_of(self.note_file(path))) for path in noted)
+            return [(path, store) for path, store in stores if store not in ("", self._store)][:1]
+
+        for path, store in self.connector.from_rank_0(look):
+            raise NoSuchPlace(
+                f"{path} stands for a checkpoint of run {self.connector.run!r} in {store}, but this job's store is "
+                f"{self._store}, which has none. Correct the store. To start from nothing, rename {path.parent}."
+            )
 
     def _notes_in(self, parent: Path, but: Container[Path]) -> dict[Path, Note]:
         try:

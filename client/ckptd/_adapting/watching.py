@@ -107,6 +107,9 @@ class Watch:
             if self.seen[path][0] not in copied and self._sent.is_set():
                 id, kept = self.seen.pop(path)
                 self._release(() if is_wiped or id in young else kept)
+                if kept and not is_wiped and any(id == other for other, _ in self.seen.values()):
+                    # The checkpoint stays for a copy, and the next launch must not put this path back.
+                    self.add(id, gone=self._names_of(path))
 
     def note_copies(self) -> set[str]:
         """A script may rename a path that it has saved to, or copy it to one such as `best`. Returns whose it found."""

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from ckptd_proto import text
 
+from .._adapting import notes
 from .._exceptions import CkptdError, UnsupportedValue
 from .._state import layout
 from . import dcp_folder, pretrained
@@ -61,6 +62,11 @@ def _read_folder(folder: Path, files: WeightFiles) -> Any:
         raise Unreadable(
             f"{folder} is DeepSpeed's. Load it with engine.load_checkpoint after ckptd.deepspeed.attach, "
             "or import what its zero_to_fp32.py writes."
+        )
+    if note := notes.read(folder / notes.NAME):
+        raise Unreadable(
+            f"{folder} lacks its weights, which run {note.run!r} has. To start another run from them, use "
+            f"`ckptd cp {note.run} {note.id} --as NAME`."
         )
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     choices = [path for path in entries if path.suffix in _WEIGHT_SUFFIXES or is_index(path) or path.is_dir()]

@@ -128,7 +128,7 @@ def export(
     if json:
         print(jsonlib.dumps(dataclasses.asdict(done), indent=2))
         return
-    files = text.listing([Path(file).name for file in done.files])
+    files = text.listing([os.path.relpath(file, out) if out.is_dir() else out.name for file in done.files])
     print(f"Exported step {done.step} to {out}: {files}, {text.size(done.nbytes)}.")
     for note in done.notes:
         print(f"Note: {note}")

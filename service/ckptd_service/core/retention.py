@@ -93,6 +93,10 @@ def _by_count(rule: KeepNewest, line: Sequence[str], labels: Labels) -> tuple[se
     # A framework writes over a folder that it saves again, which pushes no other out.
     last_of_name = {tuple(itertools.filterfalse(is_path, labels.aliases[id])): id for id in reversed(counted)}
     protected = within_limit(counted) | within_limit(sorted(last_of_name.values(), reverse=True))
+    # The limit does not count a copy that the script has made under another name.
+    paths = {path: id for id in reversed(counted) for path in filter(_is_whole, labels.aliases[id])}
+    copies = {path: id for path, id in paths.items() if not path.rpartition("/")[2].startswith(rule.prefix)}
+    protected.update(id for path, id in copies.items() if not id <= labels.released.get(path, "") <= line[0])
     return protected, set(counted) - protected
 
 

@@ -76,6 +76,9 @@ def test_all_but_the_bulk_is_real_and_comes_back(connect):
     job.save("out/a", files=extra)
     before = files("out/a")
     assert before.keys() == {*extra, "rank-0.pt", NOTE}
+    job.ckpt.flush()
+    assert job.save("out/a", files=extra).wait().stored_bytes < 1 << 20
+    before = files("out/a")
     job.ckpt.close()
     shutil.rmtree("out")
     assert Framework(connect()).load("out/a") == 1
@@ -168,6 +171,34 @@ def test_a_copy_stands_for_whatever_was_copied_last(connect):
     shutil.copytree("out/last", "out/backup")
     (job := Framework(connect())).load("out/last")
     assert job.run("out/last").load("out/backup") == 3
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_a_copy_outlasts_its_original_which_does_not_come_back(connect, limit):
+    def start():
+        job = Framework(connect())
+        job.folders.connector.keep_newest(limit, "step_") if limit else None
+        return job
+
+    job = start()
+    for step in (1, 2, 3, 4):
+        job.folders.save(job.folders.begin(f"out/step_{step}"), step, {}, aliases=[f"step_{step}"])
+        if step == 1:
+            shutil.copytree("out/step_1", "out/keep")
+        shutil.rmtree(f"out/step_{step - 2}", ignore_errors=True)
+        job.train()
+    job.ckpt.close()
+    shutil.rmtree("out")
+    assert kept(start().ckpt) == ["out/keep", "out/step_3", "out/step_4"]
+    assert sorted(os.listdir("out")) == ["keep", "step_3", "step_4"]
+
+
+def test_a_wrong_store_does_not_pass_for_a_new_run(connect, serve, run, embedded):
+    Framework(connect()).run("out/step_1")
+    with pytest.raises(NoSuchPlace, match="Correct the store"):
+        Framework(serve().client(run)).folders.put_back(["out"])
+    assert os.listdir("out") == ["step_1"]
+    assert "lacks its weights" in cli("import", "new", "out/step_1", "--step", 1, "--store", embedded()).stderr
 
 
 def test_a_save_of_another_family_is_not_abandoned(connect):

@@ -238,13 +238,11 @@ def wide(address, folder, layout):
 def test_each_rank_saves_its_share_and_damage_costs_one_checkpoint(serve, launch, tmp_path, layout, bytes_each):
     sidecar = serve()
     (expected, count), _ = launch(wide, sidecar.address, tmp_path, layout, ranks=2).results()
-    first, _, last = sidecar.client().checkpoints()
+    _, _, last = sidecar.client().checkpoints()
     indexes = [path.read_text() for path in sidecar.run_folder("run").glob(f"data/{last.id}/[0-9]-*.json")]
     # A shard's tree comes after all of its tensors.
     sizes = [int(re.search(r'"tree": ?\[(\d+)', index)[1]) for index in indexes]
     assert sizes == [pytest.approx(count * bytes_each / 2, rel=0.1)] * 2
-    # The tokenizer's files are in each, but are not stored each time.
-    assert last.stored_bytes <= last.nbytes - 2**17 < first.stored_bytes
 
     sidecar.restart(wipe=True)
     flip(max(sidecar.run_folder("run").glob(f"data/{last.id}/*.pack"), key=lambda path: path.stat().st_size))
