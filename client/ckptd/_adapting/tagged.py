@@ -152,6 +152,8 @@ class TaggedFolders(Folders):
 
     def find_tag(self, folder: Path, tag: object) -> tuple[str | None, str | None]:
         """The ref for a tag, or with `None` for the folder's latest, and that tag. With no ref, see `find`."""
+        if self.connector.look_up("latest") is None:
+            self._check_store([folder])
         self._asked, is_known = folder, folder in self.mend_latest([folder])
         named = self.connector.from_rank_0(lambda: self.tag_for(folder, tag))
         ref = None if named is None else self.find(folder / named)
