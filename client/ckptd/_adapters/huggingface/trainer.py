@@ -215,6 +215,8 @@ class _Beneath(transformers.Trainer):
             super().save_model(output_dir, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        # Under FSDP, the folder is made by a call that may now be skipped.
+        os.makedirs(output_dir, exist_ok=True)
         with self._ckptd.bypassing(output_dir):
             super()._save_optimizer_and_scheduler(output_dir)
 
