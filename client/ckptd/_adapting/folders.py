@@ -91,7 +91,7 @@ class Folders(Places):
         self._own: set[str] = set()
         self._foreign: Survey = {}
         # What `all_written` has heard: by rank, the files that each is known to have written.
-        self._claims: list[set[str]] | None = None
+        self._claims: list[dict[str, int]] | None = None
 
     def note_file(self, path: Path) -> Path:
         return path / notes.NAME
@@ -156,7 +156,8 @@ class Folders(Places):
 
     def all_written(self, writing: Writing, value: Any = None) -> Any:
         """Wait until every rank has written its files, and return rank 0's `value`. It spares `save` that wait."""
-        everyone = self.connector.gather(({name for name in self._own if (writing.path / name).is_file()}, value))
+        own = {name: file.stat().st_size for name in self._own if (file := writing.path / name).is_file()}
+        everyone = self.connector.gather((own, value))
         self._claims = [claims for claims, _ in everyone]
         return everyone[0][1]
 
@@ -201,13 +202,13 @@ class Folders(Places):
         found = self._survey(writing.path) if writing.is_keeper else {}
         bulk = {name: found.pop(name) for name in list(found) if is_among(name, leave_out)}
         claimed = {name: rank for rank, some in reversed(list(enumerate(claims))) for name in some}
-        sizes = {
-            name: mark[0] for name, mark in found.items() if name not in claimed and self._foreign.get(name) != mark
-        }
-        for name in (name for name, rank in claimed.items() if rank == self.connector.rank):
-            sizes |= {} if is_among(name, leave_out) else {name: (writing.path / name).stat().st_size}
-        owners = _share_out(everyone := self.connector.gather(sizes))
-        own = {name: size for name, size in sorted(sizes.items()) if owners[name] == self.connector.rank}
+        rest = {name: now[0] for name, now in found.items() if name not in claimed and self._foreign.get(name) != now}
+        # On one node only rank 0 has any, and the others need not hear of them.
+        everyone = self.connector.gather(rest) if writing.keepers > 1 else [rest, *({} for _ in claims[1:])]
+        for name, rank in claimed.items():
+            everyone[rank] |= {} if is_among(name, leave_out) else {name: claims[rank][name]}
+        owners, rank = _share_out(everyone), self.connector.rank
+        own = {name: size for name, size in sorted(everyone[rank].items()) if owners[name] == rank}
         files = {name: folder_files.contents(writing.path / name, size) for name, size in own.items()}
         added: dict[str, Any] = {KEY: Agreed({name: Agreed(data) for name, data in files.items()})}
         if self.connector.rank == 0:

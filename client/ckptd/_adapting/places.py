@@ -47,6 +47,8 @@ class Writing:
     is_keeper: bool
     # Whether any rank has named a reader.
     has_reader: bool
+    # How many ranks are keepers.
+    keepers: int
 
 
 def whole_path(path: AnyPath) -> Path:
@@ -325,8 +327,11 @@ class Places:
         if self.write_files is None and reader and self.connector.rank == 0 and reader not in self._said:
             self._said.add(reader)
             log.info("real files are written too, which is slower, as %s may read them. See write_files.", reader)
-        is_keeper = [disk for disk, _ in everyone].index(own) == self.connector.rank
-        return Writing(local, bool(reader) if self.write_files is None else self.write_files, is_keeper, bool(reader))
+        disks, writes_files = (
+            [disk for disk, _ in everyone],
+            bool(reader) if self.write_files is None else self.write_files,
+        )
+        return Writing(local, writes_files, disks.index(own) == self.connector.rank, bool(reader), len(set(disks)))
 
     def _is_among_real_files(self, path: Path) -> bool:
         """The framework or the script is about to overwrite or remove those."""
