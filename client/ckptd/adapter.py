@@ -10,6 +10,7 @@ from ._adapting.parts import PartReader
 from ._adapting.places import NoSuchPlace, Places, Writing
 from ._adapting.projects import ProjectFolders
 from ._adapting.serving import Serving
+from ._adapting.sharing import equal_tensors, share_out
 from ._adapting.tagged import TaggedFolders
 from ._saving.arguments import SaveArguments
 from ._saving.metadata import job_size
@@ -45,6 +46,7 @@ __all__ = [
     "as_name",
     "beneath",
     "check_hooks",
+    "equal_tensors",
     "flat_pieces",
     "from_dcp",
     "has_subclass",
@@ -60,5 +62,6 @@ __all__ = [
     "own_code",
     "plain_weight",
     "replacing",
+    "share_out",
     "step_in",
 ]

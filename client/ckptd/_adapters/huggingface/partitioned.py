@@ -3,7 +3,7 @@
 from typing import Any
 
 from ckptd import Checkpoint, CkptdError
-from ckptd.adapter import Found, IfSaved, LaidOut
+from ckptd.adapter import Found, LaidOut
 
 from ..deepspeed import partitions, weights
 from . import peft_weights
@@ -14,7 +14,6 @@ class Partitioned(Whole):
     """DeepSpeed. Its own files are what a resume loads, and the weights beside them are for everyone else."""
 
     optimizer_files = "global_step[0-9]*", "latest"
-    unpickles = True
 
     @property
     def _engine(self) -> Any:
@@ -56,7 +55,7 @@ class Partitioned(Whole):
 
     def read(self, laid_out: LaidOut, *, weights: bool, optimizer: bool) -> tuple[Found, dict[str, Any]]:
         if not optimizer:
-            return laid_out.check(self._connector.read({"stock_layout": IfSaved()}, laid_out.ref)), {}
+            return laid_out.check(self._connector.read({"trainer": None}, laid_out.ref)), {}
         found, state = partitions.read(self._connector, laid_out.ref, leaving=NOT_OPTIMIZER)
         return laid_out.check(found), state
 

@@ -29,21 +29,10 @@ class TrainerFolders(Folders):
 
     def _on_rank_0s_disk(self) -> tuple[str, dict[int, str], dict[int, str]]:
         """Its `output_dir`, and by step the checkpoints' folders there: all, and those with whole real files."""
-        folders = {
-            int(path.name[len(PREFIX) :]): str(path)
-            for path in Path(self.root or "").glob(f"{PREFIX}*")
-            if path.name[len(PREFIX) :].isdecimal()
-        }
-        whole = {
-            step: path for step, path in folders.items() if self.has_files(path) and Path(path, STATE_FILE).is_file()
-        }
+        steps = {path.name.removeprefix(PREFIX): path for path in Path(self.root or "").glob(f"{PREFIX}*")}
+        folders = {int(step): str(path) for step, path in steps.items() if step.isdecimal()}
+        whole = {step: at for step, at in folders.items() if self.has_files(at) and Path(at, STATE_FILE).is_file()}
         return os.path.realpath(self.root or ""), folders, whole
-
-    def is_from_here(self, checkpoint: Checkpoint) -> bool:
-        """Whether it was saved to this `output_dir`."""
-        return self.connector.from_rank_0(lambda: os.path.realpath(self.root or "")) in map(
-            os.path.dirname, checkpoint.paths
-        )
 
     def _newest(self, *, is_ref: bool) -> tuple[Any, str | None]:
         listed, (root, folders, whole) = self.listed(), self.connector.from_rank_0(self._on_rank_0s_disk)
@@ -61,8 +50,8 @@ class TrainerFolders(Folders):
 
     def choose(self, wanted: Any) -> tuple[Any, str | None]:
         """A ref, if the run has it, and a folder, if one is named or has real files."""
-        if wanted in (True, "latest"):
-            return self._newest(is_ref=wanted == "latest")
+        if wanted is True or wanted in ("latest", "ckptd:latest"):
+            return self._newest(is_ref=wanted is not True)
         if not isinstance(wanted, str | os.PathLike):
             return wanted, None
         path = Path(wanted)
@@ -96,9 +85,8 @@ def describe(trainer: Any, folders: Folders, laid_out: LaidOut) -> dict[str, Any
             "Trainer's folder, pass it as resume_from_checkpoint in a new run, without importing it."
         )
     if isinstance(about, str):
-        return _lay_out_format_2(trainer, folders, laid_out, about) | {
-            "deepspeed": isinstance(state["deepspeed"], dict)
-        }
+        about = _lay_out_format_2(trainer, folders, laid_out, about)
+        about["deepspeed"] = isinstance(state["deepspeed"], dict)
     return dict(about)
 
 

@@ -38,7 +38,8 @@ class _Adapter(transformers.TrainerCallback):
     def begin_training(self) -> None:
         self.way, self.folders.root = ways.choose(self.trainer, self.ckpt), self.trainer._get_output_dir(None)
         self.folders.bulk = WEIGHT_FILES + self.way.optimizer_files
-        self.folders.unpickled = self.way.optimizer_files * (self.way.unpickles and not self.connector.allow_pickle)
+        self.is_sharded = type(self.way) is not ways.Whole
+        self.folders.unpickled = self.way.optimizer_files * (self.is_sharded and not self.connector.allow_pickle)
         if (limit := self.trainer.args.save_total_limit or 0) > 0:
             # As the Trainer counts: the best and the newest always stay, and count towards the limit.
             self.connector.keep_newest(limit, PREFIX, counting=_BEST)
@@ -106,14 +107,12 @@ class _Adapter(transformers.TrainerCallback):
             aliases=[writing.path.name],
         )
         if not self.try_has_saved and (best := trainer.state.best_global_step) not in (None, step):
-            self._tag_best(f"{PREFIX}{best}")
+            # A checkpoint that has just been abandoned may have the tag.
+            found = self.connector.look_up(f"{PREFIX}{best}")
+            if found and _BEST not in found.tags and self.connector.rank == 0:
+                with contextlib.suppress(NotFound):
+                    self.ckpt.tag(_BEST, found)
         self.try_has_saved = True
-
-    def _tag_best(self, name: str) -> None:
-        """A checkpoint that has just been abandoned may have the tag."""
-        if (found := self.connector.look_up(name)) and _BEST not in found.tags and self.connector.rank == 0:
-            with contextlib.suppress(NotFound):
-                self.ckpt.tag(_BEST, found)
 
     # Loading.
 
@@ -132,6 +131,11 @@ class _Adapter(transformers.TrainerCallback):
         self.laid_out, self.state = self.folders.lay_out(ref, path), None
         self.about = resuming.describe(self.trainer, self.folders, self.laid_out)
         return self.laid_out
+
+    @property
+    def has_weight_files(self) -> bool:
+        """Whether the checkpoint has kept the files that the Trainer's own loading needs."""
+        return self.about["files"] in (["all"] if self.is_sharded else ["all", "weights"])
 
     def loading(self, folder: Any) -> LaidOut | None:
         laid_out = self.laid_out
@@ -186,7 +190,8 @@ class _Adapter(transformers.TrainerCallback):
             self.way.prepare()
 
     def _check_is_no_other_fold(self, saved: Checkpoint, *, is_done: bool) -> None:
-        is_from_elsewhere = self.wanted is True and saved.paths and not self.folders.is_from_here(saved)
+        here = self.connector.from_rank_0(lambda: os.path.realpath(self.folders.root or ""))
+        is_from_elsewhere = self.wanted is True and saved.paths and here not in map(os.path.dirname, saved.paths)
         if is_from_elsewhere and (is_done or self.folders.is_own(saved)):
             raise RunExists(
                 f"run {self.connector.run!r} has nothing from {self.folders.root}, and its latest checkpoint is from "
@@ -223,7 +228,7 @@ class _Beneath(transformers.Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         if laid_out := (adapter := self._ckptd).loading(resume_from_checkpoint):
             adapter.read(laid_out)
-        if not laid_out or adapter.way.loads_files(adapter.about["files"]):
+        if not laid_out or adapter.has_weight_files:
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -234,7 +239,7 @@ class _Beneath(transformers.Trainer):
 
     def _load_best_model(self) -> None:
         has_read = (adapter := self._ckptd).loading(self.state.best_model_checkpoint) and not self.is_deepspeed_enabled
-        if not has_read or adapter.way.loads_files(adapter.about["files"]):
+        if not has_read or adapter.has_weight_files:
             super()._load_best_model()
 
 

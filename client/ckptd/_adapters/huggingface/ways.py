@@ -26,21 +26,18 @@ def _detached(weights: dict[str, Any]) -> dict[str, Any]:
 class Whole:
     """One device, or DDP. It serves one call of `train`."""
 
-    # Where the Trainer would write the optimizer's state, and whether it would unpickle that.
+    # Where the Trainer would write the optimizer's state. Sharded files are pickles, and have the weights too.
     optimizer_files: tuple[str, ...] = ("optimizer.pt",)
-    unpickles = False
 
     def __init__(self, trainer: Any, ckpt: Checkpointer) -> None:
         self._trainer = trainer
         self._ckpt, self._connector = ckpt, Connector(ckpt)
         # Each call takes milliseconds.
-        self._unwrap = functools.lru_cache(1)(
-            functools.partial(trainer.accelerator.unwrap_model, keep_torch_compile=False)
-        )
+        self._unwrap = functools.lru_cache(1)(trainer.accelerator.unwrap_model)
 
     @property
     def _model(self) -> Any:
-        return self._unwrap(self._trainer.model)
+        return self._unwrap(self._trainer.model, keep_torch_compile=False)
 
     @property
     def _is_peft(self) -> bool:
@@ -62,22 +59,13 @@ class Whole:
         optimizer = innermost(self._trainer.optimizer)
         return {"optimizer": Replicated(optimizer) if self._is_peft else optimizer}
 
-    def _stock_layout(self) -> dict[str, Any]:
-        """What an export must know to write the Trainer's own files."""
-        return {}
-
     @functools.cached_property
     def _serving(self) -> Serving:
         tokenizer = self._trainer.processing_class or getattr(self._trainer.data_collator, "tokenizer", None)
         return Serving(self._model, tokenizer if hasattr(tokenizer, "save_pretrained") else None)
 
-    @functools.cached_property
-    def _layout(self) -> dict[str, str]:
-        layout = json.dumps(self._stock_layout())
-        return {"stock_layout": layout} if self._trainer.is_world_process_zero() else {}
-
     def state(self, *, has_optimizer: bool) -> dict[str, Any]:
-        return self._weights() | (self._optimizer() if has_optimizer else {}) | self._serving.state() | self._layout
+        return self._weights() | (self._optimizer() if has_optimizer else {}) | self._serving.state()
 
     def prepare(self) -> None:
         self._connector.prepare(self.state(has_optimizer=not self._trainer.args.save_only_model))
@@ -94,10 +82,6 @@ class Whole:
         """The calls by which the Trainer gathers or writes shards."""
         return []
 
-    def loads_files(self, files: str | None) -> bool:
-        """Whether the Trainer's own loading has what it needs, if the checkpoint has kept these of its files."""
-        return bool(files)
-
     def read(self, laid_out: LaidOut, *, weights: bool, optimizer: bool) -> tuple[Found, dict[str, Any]]:
         """Fill what can be filled by now, and return what is left for `apply`."""
         args, state = self._trainer.args, dict[str, Any]()
@@ -109,17 +93,13 @@ class Whole:
         # process reads it on the CPU, since its model may span several devices.
         on_cpu = optimizer and (args.world_size == 1 or args.auto_find_batch_size)
         state |= {"optimizer": IfSaved()} if optimizer and not on_cpu else {}
-        found = laid_out.check(self._connector.read(state or {"stock_layout": IfSaved()}, laid_out.ref))
+        found = laid_out.check(self._connector.read(state or {"trainer": None}, laid_out.ref))
         if weights and self._is_peft:
             peft_weights.load(self._model, {key: one for key, one in state.items() if not isinstance(one, IfSaved)})
         if on_cpu:
-            state |= self._read_on_cpu(laid_out)
+            state = dict.fromkeys(NOT_OPTIMIZER, IfSaved())
+            laid_out.check(self._connector.read(state, laid_out.ref, skip=NOT_OPTIMIZER, rest=True, quiet=True))
         return found, {key: state[key] for key in state.keys() & {"optimizer"}}
-
-    def _read_on_cpu(self, laid_out: LaidOut) -> dict[str, Any]:
-        state: dict[str, Any] = dict.fromkeys(NOT_OPTIMIZER, IfSaved())
-        laid_out.check(self._connector.read(state, laid_out.ref, skip=NOT_OPTIMIZER, rest=True, quiet=True))
-        return state
 
     def apply(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
         """Finish what `read` began, now that the Trainer has prepared the model and made the optimizer."""
@@ -135,7 +115,6 @@ class Shards(Whole):
     """FSDP, or any other model of DTensors. Each rank saves its own shards, and reads into them."""
 
     optimizer_files = "optimizer.pt", "optimizer.bin", "optimizer_0", "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
-    unpickles = True
 
     @property
     def _plugin(self) -> Any:
@@ -153,21 +132,24 @@ class Shards(Whole):
     def _optimizer(self) -> dict[str, Any]:
         return {"optimizer": innermost(self._trainer.optimizer)}
 
-    def _stock_layout(self) -> dict[str, Any]:
+    def state(self, *, has_optimizer: bool) -> dict[str, Any]:
+        layout = {"stock_layout": self._layout} if self._trainer.is_world_process_zero() else {}
+        return super().state(has_optimizer=has_optimizer) | layout
+
+    @functools.cached_property
+    def _layout(self) -> str:
+        """What an export must know to write the Trainer's own files."""
         layout = {"fsdp": self._plugin and self._plugin.state_dict_type.name}
         if self._is_peft:
             names = {id(value): name for name, value in self._model.state_dict(keep_vars=True).items()}
             groups = innermost(self._trainer.optimizer).param_groups
             layout["optimizer_names"] = [names.get(id(parameter)) for group in groups for parameter in group["params"]]
             layout["weight_names"] = self._adapters.names[self._model.active_adapters[0]]
-        return layout
+        return json.dumps(layout)
 
     def _gathering(self) -> list[tuple[Any, str]]:
         saving = [(transformers.trainer, name) for name in ("save_fsdp_model", "save_fsdp_optimizer")]
         return [(self._trainer.accelerator, "get_state_dict"), *saving]
-
-    def loads_files(self, files: str | None) -> bool:
-        return files == "all"
 
     def read(self, laid_out: LaidOut, *, weights: bool, optimizer: bool) -> tuple[Found, dict[str, Any]]:
         # Each rank has buffers of its own, such as batch norm's.
@@ -175,7 +157,7 @@ class Shards(Whole):
         state = {"model": Replicated(self._trainer.model) if is_resized else self._trainer.model}
         if self._is_peft:
             state = self._adapters.state(_detached, self._connector.peek(laid_out.ref, "adapter_name"))
-        state = state | self._optimizer() if optimizer else state if weights else {"stock_layout": IfSaved()}
+        state = state | self._optimizer() if optimizer else state if weights else {"trainer": None}
         return laid_out.check(self._connector.read(state, laid_out.ref)), {}
 
 

@@ -1,50 +1,15 @@
 """One device and DDP: Lightning's own checkpoint, of which every rank saves a share."""
 
-import copy
 import sys
-from collections.abc import Hashable, Iterator
 from typing import Any
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptd import Replicated
-from ckptd.adapter import Agreed, Stepped, Verbatim, kept_equal
+from ckptd.adapter import Stepped, equal_tensors, kept_equal, share_out
 
 from .contents import OPTIMIZERS, WEIGHTS
 from .finding import is_requeue, is_scratch
 from .sharded import OnAllRanks
-
-# The keys that lead to a tensor in a checkpoint.
-KeyPath = tuple[Any, ...]
-
-
-def _memory(tensor: Any) -> Hashable:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and tensor.dim()
-    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_plain and tensor.numel() else None
-
-
-def _tensors_in(checkpoint: dict[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
-    """Hooks may have made anything of it."""
-    if isinstance(weights := checkpoint.get(WEIGHTS), dict):
-        yield from (((WEIGHTS, name), value) for name, value in weights.items())
-    optimizers = checkpoint.get(OPTIMIZERS)
-    for number, saved in enumerate(optimizers if type(optimizers) is list else ()):
-        entries = saved.get("state") if type(saved) is dict else None
-        for key, entry in entries.items() if type(entries) is dict else ():
-            if type(entry) is dict:
-                yield from (((OPTIMIZERS, number, "state", key, name), value) for name, value in entry.items())
-
-
-def _with(tree: Any, leaves: dict[KeyPath, Any]) -> Any:
-    """A copy of `tree` with these leaves put in. An optimizer's state dict shares its dicts with the optimizer."""
-    below: dict[Any, dict[KeyPath, Any]] = {}
-    for (key, *rest), leaf in leaves.items():
-        below.setdefault(key, {})[tuple(rest)] = leaf
-    made = {} if tree is None else copy.copy(tree)
-    for key, some in below.items():
-        made[key] = some[()] if () in some else _with(None if tree is None else tree[key], some)
-    return made
 
 
 class Split(OnAllRanks):
@@ -65,28 +30,12 @@ class Split(OnAllRanks):
         if isinstance(model := self.strategy.model, DistributedDataParallel):
             self._began_with = kept_equal(model)
 
-    def _equal_everywhere(self) -> dict[Hashable, torch.Tensor]:
-        """By names that mean the same on every rank."""
-        strategy, found = self.strategy, dict[Hashable, Any]()
-        equal = kept_equal(strategy.model, self._began_with)
-        for name, parameter in strategy.lightning_module.named_parameters():
-            if id(parameter) in equal:
-                states = [optimizer.state.get(parameter) or {} for optimizer in strategy.optimizers]
-                found[name, None, None] = parameter.detach()
-                for number, state in enumerate(states):
-                    found |= {(name, number, key): value for key, value in state.items()}
-        return {key: value for key, value in found.items() if _memory(value)}
-
     def _shared(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """The checkpoint's entries that have shared tensors, as this rank saves them."""
-        live, is_first = self._equal_everywhere(), self.strategy.is_global_zero
-        names = {_memory(value): key for key, value in live.items()}
-        found = {keys: names[key] for keys, one in _tensors_in(checkpoint) if (key := _memory(one)) in names}
-        shared = {keys: Replicated(live[name]) for keys, name in self.strategy.broadcast(found).items()}
-        tree = _with(checkpoint if is_first else None, shared)
-        if OPTIMIZERS in tree and not is_first:
-            tree[OPTIMIZERS] = [tree[OPTIMIZERS].get(number, {}) for number in range(max(tree[OPTIMIZERS]) + 1)]
-        return {key: Agreed(Verbatim(tree[key])) for key in dict.fromkeys(keys[0] for keys in shared)}
+        strategy = self.strategy
+        live = equal_tensors(
+            strategy.lightning_module, strategy.optimizers, kept_equal(strategy.model, self._began_with)
+        )
+        return share_out(self.files.connector, checkpoint, live, WEIGHTS, OPTIMIZERS)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         strategy, module = self.strategy, self.strategy.lightning_module

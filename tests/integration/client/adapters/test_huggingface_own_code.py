@@ -201,7 +201,7 @@ def test_a_folder_that_a_callback_removes_releases_its_checkpoint(connect, tmp_p
 
 
 def test_a_second_fold_never_passes_for_trained(connect, tmp_path):
-    make(transformers.Trainer, tmp_path / "fold0", ckpt := connect()).train(True)
+    make(transformers.Trainer, tmp_path / "fold0", ckpt := connect()).train("ckptd:latest")
     for again, resume in ((ckpt, None), (ckpt, True), (connect(), True)):
         with pytest.raises(ckptd.RunExists, match=r"a run of its own|another run"):
             make(transformers.Trainer, tmp_path / "fold1", again).train(resume)
