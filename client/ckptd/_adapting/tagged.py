@@ -150,10 +150,23 @@ class TaggedFolders(Folders):
         self.connector.gather(None)
         return set(newest)
 
-    def find_tag(self, folder: Path, tag: object) -> tuple[str | None, str | None]:
-        """The ref for a tag, or with `None` for the folder's latest, and that tag. With no ref, see `find`."""
+    def _forget_other_run(self, folder: Path) -> None:
+        """A new run may take over the folder of an earlier one, whose own next launch would write `latest` again."""
+        if self._keeps(folder) and (named := self.tag_for(folder)):
+            note = self._note(folder / named)
+            if note and note.run != self.connector.run and not self.has_files(folder / named):
+                (folder / LATEST).unlink(missing_ok=True)
+        self.connector.gather(None)
+
+    def find_tag(self, folder: Path, tag: object, *, resumes: bool) -> tuple[str | None, str | None]:
+        """The ref for a tag, or with `None` for the folder's latest, and that tag. With no ref, see `find`.
+
+        A call that `resumes` asks for this job's own last checkpoint, and not for particular weights.
+        """
         if self.connector.look_up("latest") is None:
             self._check_store([folder])
+            if resumes:
+                self._forget_other_run(folder)
         self._asked, is_known = folder, folder in self.mend_latest([folder])
         named = self.connector.from_rank_0(lambda: self.tag_for(folder, tag))
         ref = None if named is None else self.find(folder / named)

@@ -99,12 +99,12 @@ class Watch:
         # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
         left = max((id for path, (id, _) in self.seen.items() if path not in gone), default="")
         young = {save.checkpoint.id for save in self._unsettled if save.checkpoint.id > left}
-        copied = self.note_copies()
+        is_all_sent, copied = self._sent.is_set(), self.note_copies()
         # All at once is a disk that was wiped or lost, which is just what the run is for.
         is_wiped = len(gone) == len(self.seen) > 1
         for path in gone:
             # The new path must be in the store first.
-            if self.seen[path][0] not in copied and self._sent.is_set():
+            if self.seen[path][0] not in copied and is_all_sent:
                 id, kept = self.seen.pop(path)
                 self._release(() if is_wiped or id in young else kept)
                 if kept and not is_wiped and any(id == other for other, _ in self.seen.values()):

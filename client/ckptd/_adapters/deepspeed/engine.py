@@ -108,18 +108,19 @@ class _Attachment:
         """A subclass may ask DeepSpeed for another folder than it was given."""
         return self._load(lambda own, *a, **k: own(stock, engine, *a, **k), self._load_files, load_dir, *args, **kwargs)
 
-    def _find(self, load_dir: Any, tag: object) -> tuple[str | None, Path | None]:
+    def _find(self, load_dir: Any, tag: object, *, resumes: bool) -> tuple[str | None, Path | None]:
         """The ref for the arguments of `load_checkpoint`, and the tag's folder. With no ref, they are DeepSpeed's."""
         if os.fspath(load_dir).startswith("ckptd:"):
             ref = self._tags.find(load_dir)
             return ref if ref != "latest" or self._connector.look_up(ref) else None, None
-        ref, named = self._tags.find_tag(folder := Path(load_dir).resolve(), tag)
+        ref, named = self._tags.find_tag(folder := Path(load_dir).resolve(), tag, resumes=resumes)
         return ref, folder / (named or "")
 
     def _load(self, call: Method, otherwise: Method, load_dir: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`call` takes what is to stand in for DeepSpeed's own method, and then the arguments."""
         tag = args[0] if args else kwargs.get("tag")
-        ref, path = self._find(load_dir, tag)
+        is_partial = args[1:] or kwargs.get("load_module_only") or not kwargs.get("load_optimizer_states", True)
+        ref, path = self._find(load_dir, tag, resumes=tag is None and not is_partial)
         if ref is None:
             return call(otherwise, load_dir, *args, **kwargs)
         weights_only = False

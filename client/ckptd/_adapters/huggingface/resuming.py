@@ -27,19 +27,16 @@ class TrainerFolders(Folders):
     def earlier_place(self, checkpoint: Checkpoint) -> Path | None:
         return next((Path(self.root or "", name) for name in checkpoint.aliases if name.startswith(PREFIX)), None)
 
-    def _on_rank_0s_disk(self) -> tuple[str, dict[int, str], dict[int, str]]:
-        """Its `output_dir`, and by step the checkpoints' folders there: all, and those with whole real files."""
+    def _on_rank_0s_disk(self) -> tuple[str, dict[int, str]]:
+        """Its `output_dir`, and by step the folders there that have whole real files."""
         steps = {path.name.removeprefix(PREFIX): path for path in Path(self.root or "").glob(f"{PREFIX}*")}
         folders = {int(step): str(path) for step, path in steps.items() if step.isdecimal()}
         whole = {step: at for step, at in folders.items() if self.has_files(at) and Path(at, STATE_FILE).is_file()}
-        return os.path.realpath(self.root or ""), folders, whole
+        return os.path.realpath(self.root or ""), whole
 
     def _newest(self, *, is_ref: bool) -> tuple[Any, str | None]:
-        listed, (root, folders, whole) = self.listed(), self.connector.from_rank_0(self._on_rank_0s_disk)
+        listed, (root, whole) = self.listed(), self.connector.from_rank_0(self._on_rank_0s_disk)
         if not listed:
-            if folders and max(folders) not in whole:
-                # It raises if the folder stands for another run's checkpoint.
-                self.find(folders[max(folders)])
             return None, whole.get(max(whole, default=0))
         own = next((one for one in listed if root in map(os.path.dirname, one.paths)), listed[0])
         # The job may have been saving to files since. Those that were written beside a checkpoint have a note.

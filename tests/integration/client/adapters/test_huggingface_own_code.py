@@ -264,7 +264,10 @@ def test_what_is_on_the_disk_is_never_trained_over(connect, shared_sidecar, run,
     assert finished(make(transformers.Trainer, out, connect(), seed=1, crash=3)) == expected
     make(transformers.Trainer, tmp_path / "a", connect(), options={"max_steps": 8}).train("latest")
     with pytest.raises(ckptd.NotFound, match=f"stands for a checkpoint of run '{run}'"):
-        make(transformers.Trainer, tmp_path / "a", shared_sidecar.client(f"{run}-typo")).train(True)
+        make(transformers.Trainer, tmp_path / "a", shared_sidecar.client(f"{run}-new")).train(
+            tmp_path / "a/checkpoint-8"
+        )
+    assert finished(make(transformers.Trainer, tmp_path / "a", shared_sidecar.client(f"{run}-new"))) == expected
 
     class Renames(transformers.Trainer):
         def _save_checkpoint(self, *args):
