@@ -60,7 +60,10 @@ class _Adapter(transformers.TrainerCallback):
         trainer, step = self.trainer, self.trainer.state.global_step
         self.folders.root = trainer._get_output_dir(None)
         writing = self.folders.begin(Path(self.folders.root, f"{PREFIX}{step}"), reader=readers.first(trainer))
-        with self.folders.holding_back(writing), replacing(self, "writing", writing):
+        # The limit comes last. If the folders' times are close it goes by their numbers, and may remove this one.
+        limits: list[dict[str, Any]] = []
+        later = replacing(transformers.trainer, "rotate_checkpoints", lambda **given: limits.append(given))
+        with self.folders.holding_back(writing), replacing(self, "writing", writing), later:
             result = stock(*args, **kwargs)
         if trainer.args.should_save and not (writing.path / STATE_FILE).is_file():
             raise CkptdError(
@@ -68,6 +71,8 @@ class _Adapter(transformers.TrainerCallback):
                 "saved. Keep each checkpoint in the Trainer's own folder, and copy it from there."
             )
         self._save(writing, self._own_files())
+        for given in limits:
+            transformers.trainer.rotate_checkpoints(**given)
         self._written = writing
         return result
 
@@ -260,6 +265,7 @@ class TrainerMixin(_Base):
     def __init__(self, *args: Any, checkpointer: Checkpointer, write_files: bool | None = None, **kwargs: Any) -> None:
         hooks = *readers.WEIGHT_METHODS, *readers.OPTIMIZER_METHODS, "_inner_training_loop", "_get_output_dir"
         check_hooks("transformers", _TESTED, transformers.Trainer, *hooks)
+        check_hooks("transformers", _TESTED, transformers.trainer, "rotate_checkpoints", "deepspeed_load_checkpoint")
         self.checkpointer = checkpointer
         super().__init__(*args, **kwargs)
         self._ckptd = adapter = _Adapter(self, checkpointer, write_files)
