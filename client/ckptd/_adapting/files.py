@@ -110,6 +110,10 @@ class Files(Places):
             shutil.rmtree(writing.path)
         return writing
 
+    def _is_redone(self, later: Checkpoint, paths: Sequence[str]) -> bool:
+        """The adapter goes on from a checkpoint only where training does."""
+        return True
+
     def _is_checkpoint_folder(self, path: Path) -> bool:
         return any((path / sign).exists() for sign in self._signs)
 

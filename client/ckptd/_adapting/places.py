@@ -299,10 +299,14 @@ class Places:
             self._earlier, parents = None, {os.path.dirname(path) for path in earlier.paths}
             later = [one for one in self.listed() if one.id > earlier.id and one.paths and parents]
             is_beside = all(parents.intersection(map(os.path.dirname, one.paths)) for one in later)
-            if is_beside and all(names.families(one.paths) & names.families(paths) for one in later):
+            if is_beside and all(self._is_redone(one, paths) for one in later):
                 self.connector.go_back(earlier)
                 return step
         return self._floor + 1 if step is None else max(step, self._floor)
+
+    def _is_redone(self, later: Checkpoint, paths: Sequence[str]) -> bool:
+        """After a load that may have been only a look, nothing but a save of the same family says so."""
+        return bool(names.families(later.paths) & names.families(paths))
 
     def rejoin(self) -> None:
         """Have all ranks go on together from whatever rank 0 has saved after `act_alone`. Every rank calls it."""
