@@ -29,7 +29,10 @@ def test_runs_and_checkpoints(shared_sidecar, connect, run):
     second = ckpt.save(2, weights(2), metrics={"loss": math.nan, "low": -math.inf}).wait()
     listed = shared_sidecar.get(f"/v1/runs/{run}/checkpoints")
     assert [c["metrics"] for c in listed] == [{"loss": 0.5}, {"loss": "NaN", "low": "-Infinity"}]
-    assert listed[0].items() >= (vars(first) | {"tags": ["a b?"], "aliases": [], "findings": [], "notes": []}).items()
+    assert (
+        listed[0].items()
+        >= (vars(first) | {"tags": ["a b?"], "aliases": [], "paths": [], "findings": [], "notes": []}).items()
+    )
     for ref in ("1", "a%20b%3F", first.id):
         assert shared_sidecar.get(f"/v1/runs/{run}/checkpoints/{ref}") == listed[0]
     summary = shared_sidecar.get(f"/v1/runs/{run}")
