@@ -21,7 +21,8 @@ def save_alone(address, run):
     attempt._ABSENT_AFTER = 0
     said = []
     logging.getLogger("ckptd").addFilter(lambda record: said.append(record.getMessage()) or True)
-    ckpt = ckptd.Checkpointer(run, address=address)
+    # If a rank's word that it has left comes too late, rank 0 waits for this long in close().
+    ckpt = ckptd.Checkpointer(run, address=address, timeout=120)
     ckpt.restore({})
     if dist.get_rank() == 0:
         for step in range(12):
