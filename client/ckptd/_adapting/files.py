@@ -179,7 +179,11 @@ class Files(Places):
             if note := self._note(place):
                 before, partial = place.stat(), place.with_name(f".{place.name}.partial")
                 if as_file:
-                    torch.save(as_file(load_noted(place) or {}), partial)
+                    try:
+                        torch.save(as_file(load_noted(place) or {}), partial)
+                    except NotFound:
+                        # Retention or persist_every has passed it over.
+                        continue
                 else:
                     notes.write(partial / notes.NAME, note)
                     place.unlink()
@@ -197,6 +201,8 @@ def load_noted(path: AnyPath) -> dict[Any, Any] | None:
             f"get the file with `ckptd export {shlex.quote(note.run)} {note.id} model{Path(path).suffix}`."
         )
     if not ckpt._closed:
+        # It may have only just been saved, and still lack another rank's shard.
+        ckpt._session().catch_up(note.id)
         return Connector(ckpt).load(note.id)
     # A copy has the settings alone, and is open.
     with copy.copy(ckpt) as reopened:

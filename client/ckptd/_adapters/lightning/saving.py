@@ -52,20 +52,20 @@ class Saving(Finding):
                 if way:
                     # Lightning's own checkpoint can't be made without running the user's hooks.
                     way.prepare([] if all(one.save_weights_only for one in active) else list(trainer.optimizers))
-        self._make_real(way, plugin.reader)
+        self._make_real(way, self._held, plugin.reader)
         yield
 
     @contextlib.contextmanager
     def ending(self, way: Any) -> Iterator[None]:
         """Around the end of training, where callbacks copy or upload the best checkpoint."""
         own = (own_code(one, ("on_train_end", "on_fit_end"), KNOWN) for one in self.trainer.callbacks)
-        self._make_real(way, next(filter(None, own), ""))
+        self._make_real(way, {one.best_model_path for one in self.callbacks} - {""}, next(filter(None, own), ""))
         yield
 
-    def _make_real(self, way: Any, reader: str) -> None:
+    def _make_real(self, way: Any, paths: Set[str], reader: str) -> None:
         # Only a sharded strategy's first save shows whether it makes files or folders.
         if self.trainer.is_global_zero and not hasattr(way, "load_checkpoint"):
-            self.fill_in(held_by(self.callbacks), reader, contents.from_saved)
+            self.fill_in(paths, reader, contents.from_saved)
 
     def _plan(self, checkpoint: Mapping[str, Any], path: str, is_alone: bool) -> _Plan:
         step = next((checkpoint[key] for key in _STEP_KEYS if type(checkpoint.get(key)) is int), None)
