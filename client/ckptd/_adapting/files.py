@@ -164,9 +164,6 @@ class Files(Places):
         else:
             super()._note_save(writing, path, id)
 
-    def wants_files(self, reader: str) -> bool:
-        return bool(reader) if self.write_files is None else self.write_files
-
     def fill_in(
         self, paths: Iterable[AnyPath], reader: str, as_file: Callable[[dict[Any, Any]], object] | None
     ) -> None:

@@ -320,6 +320,9 @@ class Places:
 
     # Saving.
 
+    def wants_files(self, reader: str) -> bool:
+        return bool(reader) if self.write_files is None else self.write_files
+
     def begin(self, path: AnyPath, *, reader: str = "") -> Writing:
         """Before the framework saves. `reader` names whatever may read its files, such as "the callback Upload"."""
         local = whole_path(path)
@@ -331,10 +334,7 @@ class Places:
         if self.write_files is None and reader and self.connector.rank == 0 and reader not in self._said:
             self._said.add(reader)
             log.info("real files are written too, which is slower, as %s may read them. See write_files.", reader)
-        disks, writes_files = (
-            [disk for disk, _ in everyone],
-            bool(reader) if self.write_files is None else self.write_files,
-        )
+        disks, writes_files = ([disk for disk, _ in everyone], self.wants_files(reader))
         return Writing(local, writes_files, disks.index(own) == self.connector.rank, bool(reader), len(set(disks)))
 
     def _is_among_real_files(self, path: Path) -> bool:
