@@ -50,7 +50,8 @@ def lightning(model: torch.nn.Module, folder: Path, ckpt: ckptd.Checkpointer | N
     module = Module()
     module.model = model
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    plugins = [ckptd.lightning.CheckpointIO(ckpt)] if ckpt else []
+    # As for a callback's save. A script's own call would get the real file too.
+    plugins = [ckptd.lightning.CheckpointIO(ckpt, write_files=False)] if ckpt else []
     trainer = lightning.Trainer(max_steps=1, devices=1, enable_checkpointing=False, plugins=plugins, **quiet)
     trainer.fit(module, torch.utils.data.DataLoader(TOKENS))
     return lambda step: trainer.save_checkpoint(folder / "model.ckpt", weights_only=False)

@@ -48,7 +48,7 @@ class Session:
         self.checks = Checks()
         self.followers: list[Presence] = []
         # An adapter's calls that look what has become of its folders. Whatever asks after the saves runs them first.
-        self.looks: list[Callable[[], None]] = []
+        self.looks: list[Callable[[float | None], None]] = []
         self._policy = policy
         self._group = group
         self._start_over = start_over
@@ -303,9 +303,10 @@ class Session:
             if error:
                 raise type(error)(f"{error} (This call did take step {save.checkpoint.step}.)")
 
-    def look_at_folders(self) -> None:
+    def look_at_folders(self, timeout: float | None = None) -> None:
+        """With a `timeout`, it raises unless their changes reach the store."""
         for look in self.looks:
-            look()
+            look(timeout)
 
     def flush(self, timeout: float) -> None:
         self.look_at_folders()
@@ -322,6 +323,7 @@ class Session:
                 raise error
         for attempt, progress in [*newest[-1:], *((a, p) for a in self.attempts for p in a.tracker.unsettled)]:
             attempt.waiter.check(progress, "durable", timeout)
+        self.look_at_folders(began + timeout - time.monotonic())
 
     def flush_and_prune(self, timeout: float) -> None:
         began = time.monotonic()

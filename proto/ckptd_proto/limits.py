@@ -17,8 +17,6 @@ MAX_TREE_BYTES = 256 << 20
 MAX_RECORD_BYTES = 512 << 20
 MAX_METADATA_BYTES = 64 << 10
 MAX_METADATA_DEPTH = 32
-# For the files that land in a framework's folder after its save.
-MAX_ADDED_BYTES = 1 << 20
 # For a mark's reason, and for the error that ended a job.
 MAX_NOTE_LENGTH = 1000
 # For one shard: the tensors that have NaN or Inf by design, and the samples of replicas.

@@ -22,7 +22,9 @@ _ATTEMPT = re.compile(ATTEMPT_PATTERN)
 _CHECKPOINT = re.compile(CHECKPOINT_PATTERN)
 _NUMBER = re.compile(r"[+-]?[0-9]+")
 _STEPS_BACK = re.compile(r"(.+?)\s*~\s*([0-9]{0,12})")
-_PATH = re.compile(r"\.?/|[a-z0-9+]+://")
+# Begins the path of a link to a checkpoint, from that checkpoint's folder.
+LINK = "link:../"
+_PATH = re.compile(rf"\.?/|[a-z0-9+]+://|{re.escape(LINK)}")
 # A step, a score or a rate in a name.
 _NUMBER_IN_NAME = re.compile(r"(?:(?<![a-zA-Z0-9])-)?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?")
 # The longest float in JSON, and the colon before it.
@@ -117,7 +119,7 @@ def tag_name(text: object) -> str:
 
 
 def is_path(alias: object) -> bool:
-    """Whether it is where a framework saved: a whole path, a URL, or a path from the job's folder after "./"."""
+    """Whether it is a framework's: a whole path, a URL, a path from the job's folder after "./", or a link."""
     return isinstance(alias, str) and _PATH.match(alias) is not None
 
 
@@ -133,7 +135,8 @@ def family(path: str) -> str:
 def families(aliases: Iterable[str]) -> set[str]:
     """Those of a checkpoint. Paths from the job's folder come first, as that folder may move between launches."""
     paths = list(filter(is_path, aliases))
-    return set(map(family, [path for path in paths if path.startswith("./")] or paths))
+    is_below = any(path.startswith("./") for path in paths)
+    return {family(path) for path in paths if path.startswith(("./", LINK)) or not is_below}
 
 
 def tag_names(tags: Iterable[object], check: Callable[[object], str] = tag_name) -> tuple[str, ...]:

@@ -1,43 +1,46 @@
-"""The files that a script keeps beside the tags' folders. Each tag's folder has copies, which are saved with it."""
+"""The files that a script keeps beside the tags' folders. A checkpoint has them as if they were in `.beside`."""
 
 import contextlib
+import filecmp
 import os
-import shutil
+import time
+from collections.abc import Container
 from pathlib import Path
 
+from .folder_files import Survey, remove
+from .watching import last_step
+
 NAME = ".beside"
-# A larger file, such as a log or an exported model, would slow every save.
-_MOST_BYTES = 1 << 20
+# A larger file that this job has not written, such as the model that it started from, is none of its output.
+_SMALL = 1 << 20
+_JOB_BEGAN = time.time()
+# A file's time may lag the clock.
+_TICK = 0.02
 
 
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # Another node may be doing the same.
-    shutil.copy2(source, partial := target.with_name(f".{os.urandom(4).hex()}.partial"))
-    partial.replace(target)
+def survey(parent: Path, known: Container[str], but: tuple[str, ...]) -> Survey:
+    """`known` are those that a checkpoint has had. Names that begin with one of `but` are left out."""
+    # Where the job's code and data are, only what was written around the save counts.
+    small, since = (-1, last_step()) if Path.cwd().is_relative_to(parent) else (_SMALL, _JOB_BEGAN)
+    found = {}
+    with contextlib.suppress(FileNotFoundError), os.scandir(parent) as entries:
+        for file in (one for one in entries if one.is_file() and not one.name.startswith((*but, "."))):
+            with contextlib.suppress(FileNotFoundError):
+                name, now = f"{NAME}/{file.name}", file.stat()
+                if now.st_size <= small or now.st_mtime >= since - _TICK or name in known:
+                    found[name] = now.st_size, now.st_mtime_ns
+    return found
 
 
-def take_in(parent: Path, folder: Path, large_since: float, but: tuple[str, ...]) -> None:
-    """Bring the copies up to date, `but` for names that begin so. A large file must be newer than that time."""
-    # The job's code and data are there, so only what the save itself has written counts.
-    most = -1 if Path.cwd().is_relative_to(parent) else _MOST_BYTES
-    stale = {file.name: file.stat() for file in (folder / NAME).glob("[!.]*")}
-    with os.scandir(parent) as entries:
-        files = [one for one in entries if one.is_file() and not one.name.startswith((*but, "."))]
-    for file in files if folder != parent else ():
+def put_out(parent: Path, folder: Path, saved_at: float) -> list[str]:
+    """Move the files that were laid out to their places, unless those have been written since the save."""
+    files = list((folder / NAME).glob("[!.]*"))
+    for file in files:
+        # Another node may be doing the same.
         with contextlib.suppress(FileNotFoundError):
-            if (now := file.stat()).st_size <= most or now.st_mtime >= large_since:
-                old = stale.pop(file.name, None)
-                if not old or (old.st_size, old.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
-                    _copy(Path(file), folder / NAME / file.name)
-    for name in stale:
-        (folder / NAME / name).unlink(missing_ok=True)
-
-
-def put_out(parent: Path, folder: Path, saved_at: float) -> None:
-    """Put the files back, except those that have been written since the save."""
-    for file in (folder / NAME).glob("[!.]*"):
-        target = parent / file.name
-        if not target.exists() or (target.stat().st_mtime < saved_at and target.read_bytes() != file.read_bytes()):
-            _copy(file, target)
-            os.utime(target, (saved_at, saved_at))
+            target = parent / file.name
+            if not target.exists() or (target.stat().st_mtime < saved_at and not filecmp.cmp(file, target, False)):
+                os.utime(file, (saved_at, saved_at))
+                file.replace(target)
+    remove(folder / NAME)
+    return [f"{NAME}/{file.name}" for file in files]

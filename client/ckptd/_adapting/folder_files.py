@@ -3,12 +3,9 @@
 import contextlib
 import filecmp
 import fnmatch
-import io
-import json
 import os
 import secrets
 import shutil
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -24,7 +21,7 @@ KEY, SIZES_KEY = "folder", "folder_sizes"
 LARGE = 64 << 20
 _ASIDE = ".replaced-by-ckptd"
 
-# By name, a file's size and the time of its last change.
+# By name, a file's size and the time of its last change. An empty folder is among them, with a slash after its name.
 Survey = dict[str, tuple[int, int]]
 
 
@@ -37,11 +34,16 @@ def is_among(name: str, patterns: Sequence[str]) -> bool:
     )
 
 
+def is_folder(name: str) -> bool:
+    return name.endswith("/")
+
+
 def survey(folder: Path, store: Path | None = None) -> Survey:
     """It leaves out what is not this checkpoint's: another one's folder, the run's store, and ckptd's own files."""
     found = {}
     for parent, folders, files in os.walk(folder):
-        here = Path(parent)
+        if (here := Path(parent)) != folder and not (folders or files):
+            found[f"{here.relative_to(folder)}/"] = 0, 0
         folders[:] = [n for n in folders if not (n == _ASIDE or here / n == store or (here / n / notes.NAME).exists())]
         for name in files:
             with contextlib.suppress(FileNotFoundError):
@@ -67,24 +69,6 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def archive(folder: Path, changed: Iterable[str], removed: Iterable[str]) -> bytes:
-    with zipfile.ZipFile(data := io.BytesIO(), "w") as made:
-        for name in changed:
-            made.writestr(zipfile.ZipInfo(name), (folder / name).read_bytes())
-        made.comment = json.dumps(sorted(removed)).encode()
-    return data.getvalue()
-
-
-def unpack(data: bytes) -> tuple[dict[str, bytes], list[str]]:
-    """What `archive` was given."""
-    if not data:
-        return {}, []
-    with zipfile.ZipFile(io.BytesIO(data)) as opened:
-        # Nothing is compressed, so nothing can take more memory than the archive does.
-        stored = [one for one in opened.infolist() if one.compress_type == zipfile.ZIP_STORED]
-        return {one.filename: opened.read(one) for one in stored}, json.loads(opened.comment)
-
-
 class Layer:
     """Puts files into a folder. Other nodes may be doing the same. What it replaces is moved aside, and never lost."""
 
@@ -92,23 +76,24 @@ class Layer:
         self._folder = folder
         self._token = secrets.token_hex(4)
         self._partials: dict[str, Path] = {}
-        self.has_changed = False
+        self.changed: list[str] = []
 
-    def _partial(self, name: str) -> Path:
+    def partial(self, name: str) -> Path:
+        """Where to write a file that `commit` is to put in place."""
         (path := inside(self._folder, name)).parent.mkdir(parents=True, exist_ok=True)
         self._partials[name] = path.with_name(f".{self._token}.{len(self._partials)}.partial")
         return self._partials[name]
 
     def mapped(self, name: str, size: int) -> torch.Tensor:
         """For a read to fill."""
-        with open(partial := self._partial(name), "wb") as file:
+        with open(partial := self.partial(name), "wb") as file:
             # A mapping on a full disk would end the process with a signal.
             os.posix_fallocate(file.fileno(), 0, size)
         return torch.from_file(str(partial), shared=True, size=size, dtype=torch.uint8)
 
     def write(self, files: Mapping[str, bytes | memoryview]) -> None:
         for name, data in files.items():
-            self._partial(name).write_bytes(data)
+            self.partial(name).write_bytes(data)
 
     def _move_aside(self, name: str) -> None:
         (aside := self._folder / _ASIDE / self._token / name).parent.mkdir(parents=True, exist_ok=True)
@@ -125,7 +110,7 @@ class Layer:
                     continue
                 self._move_aside(name)
             partial.replace(self._folder / name)
-            self.has_changed = True
+            self.changed.append(name)
 
     def close(self) -> None:
         for partial in self._partials.values():

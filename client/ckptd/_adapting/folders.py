@@ -12,36 +12,37 @@ from typing import Any, TypeVar
 import safetensors.torch
 import torch
 
-from ckptd_proto import names, text
-from ckptd_proto.limits import MAX_ADDED_BYTES
+from ckptd_proto import names
+from ckptd_proto.limits import MAX_CHUNK
 
 from .._checkpointer import Checkpointer
-from .._exceptions import Corrupt, NotFound
+from .._exceptions import CkptdError, Corrupt, NotFound
 from .._log import log
 from .._models import Checkpoint, Replicated
+from .._rpc.added import AddedFiles
 from .._saving.handle import Save
 from .._state.sharded import Agreed, IfSaved
 from . import folder_files, notes
 from .connector import Found
-from .folder_files import KEY, LARGE, SIZES_KEY, Layer, Survey, is_among
+from .folder_files import KEY, LARGE, SIZES_KEY, Layer, Survey, is_among, is_folder
 from .frameworks import replacing
 from .places import AnyPath, Places, Writing, whole_path
+from .watching import is_numbered
 
-# What an archive takes for each file beside its bytes, at most.
-_ENTRY_BYTES = 1024
 T = TypeVar("T")
 
 
 @dataclass
 class _Saved:
-    """The last save's folder, until training goes on."""
+    """The last save's folder, while what lands there is that checkpoint's."""
 
     id: str
     path: Path
     left_out: Sequence[str]
-    bulk: Survey
-    as_saved: Survey
-    as_told: Survey
+    # As it was last seen.
+    files: Survey
+    # What was there before, if the job's code and data are.
+    foreign: Survey
 
 
 class FellBack(Exception):
@@ -92,6 +93,8 @@ class Folders(Places):
         self._foreign: Survey = {}
         # What `all_written` has heard: by rank, the files that each is known to have written.
         self._claims: list[dict[str, int]] | None = None
+        # On several nodes, a file that rank 0 leaves in the folder for a moment, to show who shares its disk.
+        self._sign = ""
 
     def note_file(self, path: Path) -> Path:
         return path / notes.NAME
@@ -116,7 +119,16 @@ class Folders(Places):
         return aside
 
     def _survey(self, folder: Path) -> Survey:
-        return folder_files.survey(folder, Path(self._store))
+        found = folder_files.survey(folder, Path(self._store))
+        # One that is empty only because its bulk was held back must not pass for that.
+        return {name: mark for name, mark in found.items() if not (is_folder(name) and is_among(name, self.bulk))}
+
+    def _to_save(self, folder: Path) -> Survey:
+        return self._survey(folder)
+
+    def _file(self, folder: Path, name: str) -> Path:
+        """Where one of `_to_save` is."""
+        return folder / name
 
     def _notes_in(self, parent: Path, but: Container[Path]) -> dict[Path, notes.Note]:
         # A link to a folder is the script's own, and no copy.
@@ -157,8 +169,12 @@ class Folders(Places):
     def all_written(self, writing: Writing, value: Any = None) -> Any:
         """Wait until every rank has written its files, and return rank 0's `value`. It spares `save` that wait."""
         own = {name: file.stat().st_size for name in self._own if (file := writing.path / name).is_file()}
-        everyone = self.connector.gather((own, value))
-        self._claims = [claims for claims, _ in everyone]
+        sign = f".{os.urandom(8).hex()}.partial" if writing.keepers > 1 and self.connector.rank == 0 else ""
+        if sign:
+            writing.path.mkdir(parents=True, exist_ok=True)
+            (writing.path / sign).touch()
+        everyone = self.connector.gather((own, value, sign))
+        self._claims, self._sign = [claims for claims, _, _ in everyone], everyone[0][2]
         return everyone[0][1]
 
     @contextlib.contextmanager
@@ -198,71 +214,77 @@ class Folders(Places):
         # Each rank saves what it is known to have written, and the keepers share the rest. First, all must be done.
         if self._claims is None:
             self.all_written(writing)
-        claims, self._claims = self._claims or [], None
-        found = self._survey(writing.path) if writing.is_keeper else {}
-        bulk = {name: found.pop(name) for name in list(found) if is_among(name, leave_out)}
+        claims, self._claims, rank = self._claims or [], None, self.connector.rank
+        is_own_disk = writing.is_keeper and (rank == 0 or not (writing.path / self._sign).exists())
+        there = self._to_save(writing.path) if writing.is_keeper else {}
+        found = {name: now for name, now in there.items() if not is_among(name, leave_out)}
         claimed = {name: rank for rank, some in reversed(list(enumerate(claims))) for name in some}
         rest = {name: now[0] for name, now in found.items() if name not in claimed and self._foreign.get(name) != now}
         # On one node only rank 0 has any, and the others need not hear of them.
         everyone = self.connector.gather(rest) if writing.keepers > 1 else [rest, *({} for _ in claims[1:])]
-        for name, rank in claimed.items():
-            everyone[rank] |= {} if is_among(name, leave_out) else {name: claims[rank][name]}
-        owners, rank = _share_out(everyone), self.connector.rank
-        own = {name: size for name, size in sorted(everyone[rank].items()) if owners[name] == rank}
-        files = {name: folder_files.contents(writing.path / name, size) for name, size in own.items()}
+        if self._sign and rank == 0:
+            (writing.path / self._sign).unlink(missing_ok=True)
+        for name, writer in claimed.items():
+            everyone[writer] |= {} if is_among(name, leave_out) else {name: claims[writer][name]}
+        owners = _share_out(everyone)
+        own = {
+            name: size for name, size in sorted(everyone[rank].items()) if owners[name] == rank and not is_folder(name)
+        }
+        files = {name: folder_files.contents(self._file(writing.path, name), size) for name, size in own.items()}
         added: dict[str, Any] = {KEY: Agreed({name: Agreed(data) for name, data in files.items()})}
-        if self.connector.rank == 0:
+        if rank == 0:
             added[SIZES_KEY] = json.dumps({name: everyone[rank][name] for name, rank in sorted(owners.items())})
         save = super().save(writing, step, {**state, **added}, **labels)
-        is_watched = writing.is_keeper and not self._foreign
-        self._last = _Saved(save.checkpoint.id, writing.path, leave_out, bulk, found, found) if is_watched else None
+        self._last = _Saved(save.checkpoint.id, writing.path, leave_out, there, self._foreign) if is_own_disk else None
         return save
 
     def _note_save(self, writing: Writing, path: Path, id: str) -> None:
         if path == writing.path:
             self._mark(path, id)
 
-    def _changes(self, last: _Saved) -> tuple[Survey, dict[str, int]]:
-        """The folder as it is now, and the sizes of the files that are not as they were saved."""
-        now = {name: mark for name, mark in self._survey(last.path).items() if not is_among(name, last.left_out)}
-        return now, {name: mark[0] + _ENTRY_BYTES for name, mark in now.items() if last.as_saved.get(name) != mark}
+    def _changes(self, last: _Saved) -> tuple[Survey, list[str]]:
+        """The folder as it is now, and the files that have changed."""
+        now = self._to_save(last.path)
+        return now, [name for name, mark in now.items() if last.files.get(name) != mark]
 
     def add_changes(self) -> bool:
         """Add to the last save what has landed in its folder since. `False` means that it takes another save."""
         self.connector.gather(None)
-        changed, is_bulk_changed = dict[str, int](), False
+        is_much = False
         if last := self._last:
-            now, changed = self._survey(last.path), self._changes(last)[1]
-            is_bulk_changed = any(is_among(name, last.left_out) and last.bulk.get(name) != now[name] for name in now)
-        everyone = self.connector.gather((set(changed), is_bulk_changed or sum(changed.values()) > MAX_ADDED_BYTES))
-        # Only rank 0 adds files, so it must see them all.
-        if can_add := not any(is_too_much or not names <= everyone[0][0] for names, is_too_much in everyone):
+            now, changed = self._changes(last)
+            # Through the buffer it is quicker, and durable together with the weights.
+            is_much = any(is_among(name, last.left_out) for name in changed)
+            is_much |= sum(now[name][0] for name in changed) > MAX_CHUNK
+        if can_add := not any(self.connector.gather(is_much)):
             self.watch.look(waits=False)
         return can_add
 
     def _look_inside(self, saving: Path | None) -> None:
         """What lands in a folder before training goes on is the checkpoint's. Later, it may be meant for the next."""
-        last, is_over = self._last, saving is not None or self.watch.has_trained_on
-        is_watched = last and self.watch.is_first_rank and last.path != saving
-        if last and is_watched and (note := self._note(last.path)) and note.id == last.id:
-            self._add_changes(last)
-        self._last = None if is_over else last
+        if not (last := self._last):
+            return
+        if (path := self._place_now(last)) and path != saving:
+            last.path = path
+            self._add_changes(last, is_saving=saving is not None)
+        # A folder with a number is not saved to again.
+        if saving or (self.watch.has_trained_on and (last.foreign or not is_numbered(last.path))):
+            self._last = None
 
-    def _add_changes(self, last: _Saved) -> None:
+    def _place_now(self, last: _Saved) -> Path | None:
+        """A script may fill a folder, and then rename it."""
+        if (note := self._note(last.path)) and note.id == last.id:
+            return last.path
+        return next((path for path, (note, _) in self.watch.moved().items() if note.id == last.id), None)
+
+    def _add_changes(self, last: _Saved, *, is_saving: bool) -> None:
         now, changed = self._changes(last)
-        room, fitting = MAX_ADDED_BYTES - _ENTRY_BYTES * len(removed := last.as_saved.keys() - now.keys()), []
-        for name in sorted(changed, key=changed.__getitem__):
-            fitting += [name] if (room := room - changed[name]) >= 0 else []
-        if now != last.as_told:
-            last.as_told = now
-            with contextlib.suppress(FileNotFoundError):
-                self.watch.add(last.id, files=folder_files.archive(last.path, fitting, removed))
-        if (left := changed.keys() - fitting) and "late" not in self._said:
-            self._said.add("late")
-            log.warning(
-                "%s landed in %s after its save, and over %s can't be added to a checkpoint. Write it before the save.",
-                *(text.listing(sorted(left)), last.path, text.size(MAX_ADDED_BYTES)),
-            )
+        removed, last.files = last.files.keys() - now.keys() if self.watch.is_first_rank else (), now
+        files = {name: self._file(last.path, name) for name in changed if not is_among(name, self.unpickled)}
+        # The coming save takes those that lie outside the folder.
+        files = {name: file for name, file in files.items() if not is_saving or file.is_relative_to(last.path)}
+        if files or removed:
+            self.watch.additions.files(last.id, last.path, files, removed)
 
     # Loading.
 
@@ -290,8 +312,9 @@ class Folders(Places):
         listing: dict[str, Any] = {SIZES_KEY: IfSaved()}
         laid_out.check(self.connector.read(listing, ref, quiet=True))
         sizes = json.loads(listing[SIZES_KEY]) if isinstance(listing[SIZES_KEY], str) else {}
-        added, removed = folder_files.unpack(self.connector.from_rank_0(lambda: self._added(found)))
-        if forged := [name for name in (*sizes, *added) if is_among(os.path.normpath(name), self.unpickled)]:
+        late = self.connector.from_rank_0(lambda: self._added(found))
+        present = [name for name in {**sizes, **late} if late.get(name, ()) is not None]
+        if forged := [name for name in present if is_among(os.path.normpath(name), self.unpickled)]:
             raise Corrupt(
                 f"step {found.step} has the file {forged[0]!r}, which no save stores, and which may run code."
             )
@@ -299,20 +322,38 @@ class Folders(Places):
             is_keeper, is_its_own = self._keeps(folder), self._note(folder) == (found.id, self.connector.run)
             there = self._survey(folder) if is_keeper else {}
             staying = self._staying(folder, there, sizes) if is_its_own else set()
-            wanted = {n: size for n, size in sizes.items() if is_keeper and n not in {*staying, *added, *removed}}
+            needed = [name for name in present if is_keeper and name not in staying and not is_folder(name)]
+            wanted = {name: sizes[name] for name in needed if name not in late}
             places = {n: Replicated[Any](layer.mapped(n, size) if size > LARGE else None) for n, size in wanted.items()}
-            others = [f"{KEY}/{name}" for name in sizes if name not in wanted and wanted]
+            others = [f"{KEY}/{name}" for name in sizes if wanted and name not in wanted and not is_folder(name)]
             laid_out.check(self.connector.read({KEY: places} if places else {}, ref, skip=others, quiet=True))
+            if late:
+                self._fetch_added(laid_out, {layer.partial(name): late[name] or () for name in needed if name in late})
             if is_keeper:
                 layer.write({n: one.value.numpy().data for n, one in places.items() if sizes[n] <= LARGE})
-                layer.write({name: data for name, data in added.items() if name not in staying})
                 # Another save's bulk must not pass for this one's.
-                stale = [name for name in there if not is_its_own and is_among(name, self.bulk) and name not in sizes]
-                layer.commit(stale)
-                if not is_its_own or layer.has_changed:
+                layer.commit(n for n in there if not is_its_own and is_among(n, self.bulk) and n not in present)
+                for name in filter(is_folder, present):
+                    folder_files.inside(folder, name).mkdir(parents=True, exist_ok=True)
+                if not is_its_own or any(self._file(folder, name) == folder / name for name in layer.changed):
                     self._mark(folder, found.id)
         self.connector.gather(None)
         return laid_out
+
+    def _fetch_added(self, laid_out: LaidOut, files: Mapping[Path, Sequence[str]]) -> None:
+        """All ranks raise together. After damage, `latest` falls back as it does in a restore."""
+        added, failure = self.ckpt._writing().run.added(id := laid_out.checkpoint.id), None
+        try:
+            for path, parts in files.items():
+                added.write(parts, path)
+        except CkptdError as error:
+            failure = error
+        if failure := next(filter(None, self.connector.gather(failure)), None):
+            is_damaged = isinstance(failure, Corrupt) and laid_out.ref == "latest"
+            if is_damaged and (before := self.connector.look_up(f"{id}~1")):
+                log.warning("%s So step %d is loaded.", failure, before.step)
+                raise FellBack(before)
+            raise failure
 
     def lay_out_newest(self) -> None:
         """Lay out the newest checkpoint of each family, for a script that reads files there before it loads."""
@@ -340,9 +381,9 @@ class Folders(Places):
         since = self.note_file(folder).stat().st_mtime_ns
         return {name for name, (size, time) in there.items() if time > since or sizes.get(name) == size > LARGE}
 
-    def _added(self, checkpoint: Checkpoint) -> bytes:
+    def _added(self, checkpoint: Checkpoint) -> AddedFiles:
         self.watch.look()
-        return self.ckpt._writing().run.added(checkpoint.id) if checkpoint.paths else b""
+        return self.ckpt._writing().run.added(checkpoint.id).files() if checkpoint.paths else {}
 
 
 def _share_out(everyone: Sequence[Mapping[str, int]]) -> dict[str, int]:

@@ -19,7 +19,7 @@ from .._log import log
 from .._models import Checkpoint
 from .._saving.handle import Save
 from .._settings import flag
-from . import notes
+from . import links, notes
 from .connector import Connector, Found
 from .notes import Note
 from .watching import Watch
@@ -77,7 +77,7 @@ class Places:
         self.write_files = None if write_files is None else flag("write_files", write_files)
         if ckpt._policy.limit is None:
             self.connector.keep_named()
-        self.watch = Watch(ckpt, self.names_of, self._notes_in)
+        self.watch = Watch(ckpt, self.names_of, self._own_note, self._notes_in)
         self._saved_here = _saved_by.setdefault(ckpt, set())
         # The least step for a save, and an earlier checkpoint than the latest that has been loaded.
         self._floor = 0
@@ -99,6 +99,9 @@ class Places:
 
     def _note(self, path: Path) -> Note | None:
         return notes.read(self.note_file(path))
+
+    def _own_note(self, path: Path) -> Note | None:
+        return note if (note := self._note(path)) and note.run == self.connector.run else None
 
     @property
     def _store(self) -> str:
@@ -207,7 +210,8 @@ class Places:
         if not (found and latest and found.id == latest.id):
             return ref
         before = self.connector.look_up(f"{found.id}~1")
-        is_kin = not (before and before.paths) or names.families(found.paths) & names.families(before.paths)
+        own = names.families(path for path in found.paths if not path.startswith(names.LINK))
+        is_kin = not (before and before.paths) or own & names.families(before.paths)
         return "latest" if is_kin else ref
 
     def put_back(self, parents: Iterable[AnyPath] = (), *, only_adds: bool = False) -> Checkpoint | None:
@@ -221,11 +225,14 @@ class Places:
         found = [(path, (one, kept)) for one in reversed(listed) for path, kept in self.places_of(one).items()]
         # One that was saved to this very path comes before one from another folder.
         places = dict(sorted(found, key=lambda item: bool(item[1][1])))
+        checkpoints = {path: one for path, (one, _) in places.items()}
         known = self.connector.from_rank_0(self.ckpt.checkpoints) if listed else []
         parents = {*(Path(parent).resolve() for parent in parents), *(path.parent for path in places)}
         if not listed:
             self._check_store(map(Path, parents))
         if self._keeps(Path(self.root or "").resolve()):
+            # First, as it goes by the notes that this disk has had.
+            stale = links.stale(checkpoints, self._own_note, self._notes_in)
             living, abandoned = {one.id for one in listed}, {one.id for one in known if one.abandoned}
             for parent in map(Path, parents):
                 for path, note in self._notes_in(parent, places).items():
@@ -239,8 +246,10 @@ class Places:
                         # Frameworks tell the newest by its time.
                         os.utime(path, (newer - 1, newer - 1))
                     newer = min(newer, path.stat().st_mtime)
+            links.mend(stale)
         self.connector.gather(None)
         self.watch.seen |= {path: (one.id, kept) for path, (one, kept) in places.items() if os.path.lexists(path)}
+        self.watch.links.resume(checkpoints)
         if self.connector.rank == 0:
             # Such as a backup that was made between two launches.
             self.watch.note_copies()
@@ -265,8 +274,7 @@ class Places:
             paths = [parent / name for name in os.listdir(parent) if not name.startswith(".")]
         except OSError:
             return {}
-        found = ((path, self._note(path)) for path in paths if path not in but)
-        return {path: note for path, note in found if note and note.run == self.connector.run}
+        return {path: note for path in paths if path not in but and (note := self._own_note(path))}
 
     def _take_away(self, path: Path, *, is_lost: bool) -> None:
         path.unlink(missing_ok=True)
@@ -327,6 +335,7 @@ class Places:
         """Before the framework saves. `reader` names whatever may read its files, such as "the callback Upload"."""
         local = whole_path(path)
         self.watch.look(waits=False, saving=local)
+        reader = reader or next((f"whatever took {path} away" for path in self.watch.shipped), "")
         if not reader and self._is_among_real_files(local):
             reader = "a restart, until the run has a durable checkpoint in place of the files from before,"
         everyone = self.connector.gather((own := self._disk(local), reader))
@@ -368,7 +377,7 @@ class Places:
         self._saved_here.add(id := save.checkpoint.id)
         for path in paths if writing.is_keeper else ():
             self._note_save(writing, path, id)
-        self.watch.note_save(save, paths)
+        self.watch.note_save(save, paths, may_need_files=self.write_files is None and not writing.writes_files)
         return save
 
     def _note_save(self, writing: Writing, path: Path, id: str) -> None:

@@ -1,7 +1,6 @@
 """A folder with a subfolder for each tag, and beside those the file `latest`, which names one."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from .._checkpointer import Checkpointer
 from .._models import Checkpoint
 from . import beside
+from .folder_files import Survey, is_among
 from .folders import Folders
 from .frameworks import as_name
 from .notes import Note
@@ -31,7 +31,7 @@ def _name_latest(folder: Path, tag: str) -> None:
 class TaggedFolders(Folders):
     """The path of a `latest` file is a further name of the checkpoint that it named, so a new node gets it back.
 
-    Small files beside a tag's folder are saved with it.
+    The files beside a tag's folder are saved with it.
     """
 
     # How the names begin of the files that the framework itself puts beside the tags' folders.
@@ -42,8 +42,8 @@ class TaggedFolders(Folders):
         self.watch.find_further = self._in_siblings
         # The folder of the last load.
         self._asked: Path | None = None
-        # Of the last save: its folder, and since when a large file there is a part of it.
-        self._parent, self._large_since = Path(), math.inf
+        # The names of the files beside the tags' folders that a checkpoint has had.
+        self._beside: set[str] = set()
         # By the paths that were saved to, as a tag may have several parts.
         self._tags: dict[Path, str] = {}
 
@@ -54,18 +54,25 @@ class TaggedFolders(Folders):
             return str(tag)
         return (folder / LATEST).read_text().strip() if (folder / LATEST).is_file() else None
 
-    def _take_in(self, path: Path) -> None:
-        beside.take_in(self._parent, path, self._large_since, (LATEST, *self.not_beside))
+    def _to_save(self, folder: Path) -> Survey:
+        own = {name: mark for name, mark in self._survey(folder).items() if not is_among(name, [beside.NAME])}
+        if (parent := self._parent_of(folder)) == folder:
+            return own
+        self._beside.update(found := beside.survey(parent, self._beside, (LATEST, *self.not_beside)))
+        return own | found
 
-    def _changes(self, last: Any) -> Any:
-        with contextlib.suppress(FileNotFoundError):
-            self._take_in(last.path)
-        return super()._changes(last)
+    def _file(self, folder: Path, name: str) -> Path:
+        is_beside = is_among(name, [beside.NAME])
+        return self._parent_of(folder) / os.path.basename(name) if is_beside else folder / name
+
+    def _parent_of(self, folder: Path) -> Path:
+        """A tag may have any number of parts."""
+        return [folder, *folder.parents][len(Path(self._tags.get(folder, folder.name)).parts)]
 
     def put_beside(self, parent: Path, folder: Path, saved_at: float) -> None:
         """Put back the files that were beside a tag's folder, once that has been laid out."""
         if self._keeps(parent):
-            beside.put_out(parent, folder, saved_at)
+            self._beside.update(beside.put_out(parent, folder, saved_at))
         self.connector.gather(None)
 
     def folder_for(self, checkpoint: Checkpoint) -> Path:
@@ -85,15 +92,11 @@ class TaggedFolders(Folders):
         is_the_tag = as_name(LATEST) in checkpoint.aliases
         return [path for path in super().places_of(checkpoint) if path.name == LATEST and not is_the_tag]
 
-    def save_tag(
-        self, writing: Writing, folder: Path, tag: str, step: int, state: Any, is_latest: bool, large_since: float
-    ) -> None:
-        """As `save`. A large file beside the tag's folder is saved only if it was written after `large_since`."""
-        self._parent, self._large_since, self._tags[writing.path] = folder, large_since, tag
+    def save_tag(self, writing: Writing, folder: Path, tag: str, step: int, state: Any, is_latest: bool) -> None:
+        """As `save`."""
+        self._tags[writing.path] = tag
         # All ranks must have written their files.
         self.all_written(writing)
-        if writing.is_keeper and folder.is_dir():
-            self._take_in(writing.path)
         # The framework writes it on one node, which need not be the first at the next launch.
         if is_latest and writing.is_keeper and self.tag_for(folder) != tag:
             _name_latest(folder, tag)

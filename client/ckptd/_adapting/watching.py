@@ -1,7 +1,8 @@
-"""Tells a run what a script does to its checkpoints' paths: removing, renaming and copying them."""
+"""Tells a run what a script does to its checkpoints' paths: removing, moving, copying and linking to them."""
 
+import contextlib
 import os
-import threading
+import time
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,31 +13,51 @@ from ckptd_proto import names
 
 from .._checkpointer import Checkpointer
 from .._saving.handle import Save
-from .._threads import Worker
+from .additions import Additions
 from .connector import Connector
+from .links import Links
 from .notes import Note
 
 # Those whose last save no optimizer's step has followed yet.
 _just_saved: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 _step_hooks: list[object] = []
+# So many of the newest paths are held open, which shows where one has been moved to.
+_HELD = 32
+_stepped_at = [time.time()]
+
+
+def is_numbered(path: Path) -> bool:
+    return names.family(path.name) != path.name
+
+
+def last_step() -> float:
+    """When an optimizer last began a step, or else when the job did."""
+    return _stepped_at[0]
 
 
 def _on_step(*_: object) -> None:
+    _stepped_at[0] = time.time()
     while _just_saved:
         if not (watch := _just_saved.pop()).ckpt._closed and watch.ckpt._pid == os.getpid():
             watch.look(waits=False)
 
 
+def _close_all(held: Mapping[Path, int]) -> None:
+    for handle in held.values():
+        os.close(handle)
+
+
 class Watch:
     """It looks when training goes on after a save, and whenever the script asks after its saves. Only rank 0 acts.
 
-    `names_of` gives a path's names, and `notes_in` the run's notes in a folder, but for some paths.
+    `names_of` gives a path's names, `note_at` the run's note there, and `notes_in` those in a folder, but for some.
     """
 
     def __init__(
         self,
         ckpt: Checkpointer,
         names_of: Callable[[Path], list[str]],
+        note_at: Callable[[Path], Note | None],
         notes_in: Callable[[Path, Container[Path]], Mapping[Path, Note]],
     ) -> None:
         self.ckpt, self._connector, self._names_of, self._notes_in = ckpt, Connector(ckpt), names_of, notes_in
@@ -55,16 +76,24 @@ class Watch:
         self._written: set[Path] = set()
         # The saves that may yet be lost.
         self._unsettled: list[Save] = []
-        self._sender: Worker | None = None
-        self._sent = threading.Event()
-        self._sent.set()
+        self._note_at, self.additions = note_at, Additions(ckpt)
+        self.links = Links(self.additions)
+        self._held: dict[Path, int] = {}
+        weakref.finalize(self, _close_all, self._held)
+        # The path of a save without real files, until the first look after it.
+        self._fresh: Path | None = None
+        # Such a path that went before training did, with its checkpoint's id. Only its note can have been shipped.
+        self.shipped: dict[Path, str] = {}
+        if not _step_hooks:
+            _step_hooks.append(register_optimizer_step_pre_hook(_on_step))
 
     @property
     def has_trained_on(self) -> bool:
         return self not in _just_saved
 
-    def note_save(self, save: Save, paths: Mapping[Path, Sequence[str]]) -> None:
+    def note_save(self, save: Save, paths: Mapping[Path, Sequence[str]], *, may_need_files: bool) -> None:
         """`paths` has the names of each, the whole one first."""
+        self._fresh = next(iter(paths)) if may_need_files else None
         self.is_first_rank = self._connector.rank == 0
         self._unsettled.append(save)
         for path, own in paths.items():
@@ -72,34 +101,58 @@ class Watch:
             self._release(set(self.seen.pop(path, ("", ()))[1]).difference(*paths.values()))
             self.seen[path] = save.checkpoint.id, own[:1]
             self._written.add(path)
-            self._numbered |= {path} if names.family(path.name) != path.name else set()
-        if not _step_hooks:
-            _step_hooks.append(register_optimizer_step_pre_hook(_on_step))
+            self._numbered |= {path} if is_numbered(path) else set()
+            self._hold(path)
+            if self.shipped.get(path):
+                # With no path, it is not taken for overwritten.
+                self.additions.paths(self.shipped[path], gone=own)
+                self.shipped[path] = ""
         _just_saved.add(self)
         if self.look not in (looks := self.ckpt._writing().looks):
             looks.append(self.look)
+
+    def _hold(self, path: Path) -> None:
+        for old in {path, *list(self._held)[:-_HELD]} & self._held.keys():
+            os.close(self._held.pop(old))
+        with contextlib.suppress(OSError):
+            self._held[path] = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+
+    def moved(self) -> dict[Path, tuple[Note, list[str]]]:
+        """Where the paths are now that have been renamed within their file system."""
+        gone = (handle for path, handle in self._held.items() if not os.path.lexists(path))
+        now = (Path(os.readlink(f"/proc/self/fd/{handle}")) for handle in gone)
+        # A hidden name is for what is on its way out.
+        found = ((path, self._note_at(path)) for path in now if not path.name.startswith("."))
+        return {path: (note, list[str]()) for path, note in found if note} | dict(self.find_further())
 
     def _release(self, kept: Iterable[str]) -> None:
         for name in kept if self.is_first_rank else ():
             self._connector.release(name)
 
-    def look(self, *, waits: bool = True, saving: Path | None = None) -> None:
-        """It is `saving` to a path, if that is why it looks."""
+    def look(self, timeout: float | None = None, *, waits: bool = True, saving: Path | None = None) -> None:
+        """It is `saving` to a path, if that is why it looks. `timeout` is as for `Additions.wait`."""
+        self.additions.resume()
         self.has_durable |= any(save.checkpoint.status == "durable" for save in self._unsettled)
         self._unsettled = [save for save in self._unsettled if save.checkpoint.status in ("incomplete", "buffered")]
         self.on_look(saving)
         # A save must be quick, and need only look if the newest path has gone.
         if self.is_first_rank and not (saving and os.path.lexists(next(reversed(self.seen), ""))):
-            self._note_removals()
+            self._note_removals(None if waits else self._fresh)
+        if self.is_first_rank and not saving:
+            self.links.look({path: id for path, (id, _) in self.seen.items()})
+        self._fresh = None
         if waits:
-            self._sent.wait(self._connector.timeout)
+            self.additions.wait(timeout)
 
-    def _note_removals(self) -> None:
+    def _note_removals(self, fresh: Path | None) -> None:
         gone = {path for path in self.seen if not os.path.lexists(path)}
         # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
         left = max((id for path, (id, _) in self.seen.items() if path not in gone), default="")
         young = {save.checkpoint.id for save in self._unsettled if save.checkpoint.id > left}
-        is_all_sent, copied = self._sent.is_set(), self.note_copies()
+        is_all_sent, copied = self.additions.are_sent, self.note_copies()
+        if fresh and fresh in gone and self.seen[fresh][0] not in copied:
+            self.shipped[fresh] = self.seen.pop(fresh)[0]
+            gone.remove(fresh)
         # All at once is a disk that was wiped or lost, which is just what the run is for.
         is_wiped = len(gone) == len(self.seen) > 1
         for path in gone:
@@ -109,7 +162,9 @@ class Watch:
                 self._release(() if is_wiped or id in young else kept)
                 if kept and not is_wiped and any(id == other for other, _ in self.seen.values()):
                     # The checkpoint stays for a copy, and the next launch must not put this path back.
-                    self.add(id, gone=self._names_of(path))
+                    self.additions.paths(id, gone=self._names_of(path))
+                if path in self._held:
+                    os.close(self._held.pop(path))
 
     def note_copies(self) -> set[str]:
         """A script may rename a path that it has saved to, or copy it to one such as `best`. Returns whose it found."""
@@ -117,31 +172,18 @@ class Watch:
         found: dict[Path, tuple[Note, list[str]]] = {}
         for parent in {path.parent for path in self.seen}:
             found |= {path: (note, []) for path, note in self._notes_in(parent, self._numbered).items()}
-        for path, (note, further) in (found | dict(self.find_further())).items():
+        for path, (note, further) in (found | self.moved()).items():
             before = self.seen.get(path, ("",))[0]
             # An older note that this process did not see arrive is left from a save that another node redid.
             if note.id in living and note.id != before and (note.id > before or path in self._written):
                 own = self._names_of(path)
                 self.seen[path] = note.id, [*own[:1], *further[:1]]
                 self._written.add(path)
-                self.add(note.id, [*own, *further])
+                self.additions.paths(note.id, [*own, *further])
                 copied.add(note.id)
                 # A path stands for the newest checkpoint that has it.
                 if before > note.id:
-                    self.add(before, gone=own)
+                    self.additions.paths(before, gone=own)
                 for newer in {id for id, kept in self.seen.values() if id > note.id and set(further) & set(kept)}:
-                    self.add(newer, gone=further)
+                    self.additions.paths(newer, gone=further)
         return copied
-
-    def add(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = (), files: bytes = b"") -> None:
-        """Add to a checkpoint in the background, as that goes straight to the store."""
-        run, self._sent, self._sender = self.ckpt._writing().run, threading.Event(), self._sender or Worker("folders")
-        sent = self._sent
-
-        def send() -> None:
-            try:
-                run.add(id, paths, gone, files)
-            finally:
-                sent.set()
-
-        self._sender.start(send)

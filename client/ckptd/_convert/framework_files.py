@@ -90,13 +90,18 @@ def _as_it_is(tree: Any) -> Any:
 
 def _folder(source: Source, out: Path, place: Callable[[str], str] = str) -> None:
     """The files that were in the framework's own folder. Write them last, as they take the place of any others."""
-    added, removed = folder_files.unpack(source.reader.added())
-    files = source.root.child(folder_files.KEY)
-    for name in json.loads(source.get(folder_files.SIZES_KEY) or "{}"):
-        if name not in removed:
-            source.value(files.child(name)).numpy().tofile(source.outputs.add(out / plain_path(place(name))))
-    for name, data in added.items():
-        source.outputs.add(out / plain_path(place(name))).write_bytes(data)
+    added, files = source.reader.added(), source.root.child(folder_files.KEY)
+    saved = dict.fromkeys(json.loads(source.get(folder_files.SIZES_KEY) or "{}"), ())
+    for name, parts in {**saved, **(late := added.files())}.items():
+        if parts is None:
+            continue
+        path = out / plain_path(place(name))
+        if folder_files.is_folder(name):
+            source.outputs.add_folder(path)
+        elif name in late:
+            added.write(parts, source.outputs.add(path))
+        else:
+            source.value(files.child(name)).numpy().tofile(source.outputs.add(path))
 
 
 def _trainer(source: Source, out: Path, shard_size: int) -> None:

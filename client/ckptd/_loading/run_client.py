@@ -12,6 +12,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 from .._exceptions import Corrupt, NotFound
 from .._log import log
 from .._models import Checkpoint, from_message
+from .._rpc.added import Added
 from .._rpc.connection import BRIEF_SECONDS, Sidecar
 from .._settings import Best, best_message
 from .._transports import shares_memory
@@ -127,13 +128,8 @@ class RunClient:
         request = pb.RecordRequest(run=self.name, ref=id, metrics=metrics)
         return from_message(self.sidecar.call(lambda stub, options: stub.Record(request, **options)))
 
-    def add(self, id: str, paths: Sequence[str], gone: Sequence[str], files: bytes) -> None:
-        request = pb.AddRequest(run=self.name, checkpoint=id, paths=paths, gone=gone, files=files)
-        self.sidecar.call(lambda stub, options: stub.Add(request, **options))
-
-    def added(self, id: str) -> bytes:
-        request = pb.AddedRequest(run=self.name, checkpoint=id)
-        return self.sidecar.call(lambda stub, options: stub.Added(request, **options)).files
+    def added(self, id: str) -> Added:
+        return Added(self.sidecar, self.name, id)
 
     def mark(self, id: str, health: str, reason: str) -> Checkpoint:
         request = pb.MarkRequest(run=self.name, ref=id, health=health, reason=reason)

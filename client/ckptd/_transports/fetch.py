@@ -20,6 +20,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
 from .._exceptions import Corrupt, Timeout
+from .._rpc.added import Added
 from .._rpc.connection import Options, Sidecar
 from . import pipeline
 
@@ -96,9 +97,8 @@ class Fetcher:
     def close(self) -> None:
         self._pin.cancel()
 
-    def added(self) -> bytes:
-        """The archive of what landed in a framework's folder after its save."""
-        return self._sidecar.call(lambda stub, options: stub.Added(pb.AddedRequest(**self._names), **options)).files
+    def added(self) -> Added:
+        return Added(self._sidecar, self._names["run"], self._names["checkpoint"])
 
     def index(self, rank: int) -> Index:
         if rank not in self._indexes:

@@ -1454,12 +1454,12 @@ class AddRequest(google.protobuf.message.Message):
     GONE_FIELD_NUMBER: builtins.int
     run: builtins.str
     checkpoint: builtins.str
-    files: builtins.bytes
-    """An archive, which only the client reads. Unless it is empty, it replaces the one before."""
     @property
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Further paths: the folder has been copied or renamed."""
 
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AddedFile]: ...
     @property
     def gone(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Paths that an earlier checkpoint has been copied over."""
@@ -1470,7 +1470,7 @@ class AddRequest(google.protobuf.message.Message):
         run: builtins.str = ...,
         checkpoint: builtins.str = ...,
         paths: collections.abc.Iterable[builtins.str] | None = ...,
-        files: builtins.bytes = ...,
+        files: collections.abc.Iterable[global___AddedFile] | None = ...,
         gone: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "files", b"files", "gone", b"gone", "paths", b"paths", "run", b"run"]) -> None: ...
@@ -1510,15 +1510,110 @@ class AddedReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FILES_FIELD_NUMBER: builtins.int
-    files: builtins.bytes
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AddedFile]: ...
     def __init__(
         self,
         *,
-        files: builtins.bytes = ...,
+        files: collections.abc.Iterable[global___AddedFile] | None = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
 
 global___AddedReply = AddedReply
+
+@typing.final
+class AddedFile(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    IS_REMOVED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    is_removed: builtins.bool
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The digests of its parts. All but the last have 4 MiB."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        parts: collections.abc.Iterable[builtins.str] | None = ...,
+        is_removed: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_removed", b"is_removed", "name", b"name", "parts", b"parts"]) -> None: ...
+
+global___AddedFile = AddedFile
+
+@typing.final
+class PutPartRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    checkpoint: builtins.str
+    data: builtins.bytes
+    digest: builtins.str
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        checkpoint: builtins.str = ...,
+        data: builtins.bytes = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "data", b"data", "digest", b"digest", "run", b"run"]) -> None: ...
+
+global___PutPartRequest = PutPartRequest
+
+@typing.final
+class PutPartReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PutPartReply = PutPartReply
+
+@typing.final
+class GetPartRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    checkpoint: builtins.str
+    digest: builtins.str
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        checkpoint: builtins.str = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "digest", b"digest", "run", b"run"]) -> None: ...
+
+global___GetPartRequest = GetPartRequest
+
+@typing.final
+class GetPartReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+
+global___GetPartReply = GetPartReply
 
 @typing.final
 class MarkRequest(google.protobuf.message.Message):

@@ -119,6 +119,16 @@ class SidecarStub(object):
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedReply.FromString,
                 )
+        self.PutPart = channel.unary_unary(
+                '/ckptd.v1.Sidecar/PutPart',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartReply.FromString,
+                )
+        self.GetPart = channel.unary_unary(
+                '/ckptd.v1.Sidecar/GetPart',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartReply.FromString,
+                )
         self.Rollback = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Rollback',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RollbackRequest.SerializeToString,
@@ -331,6 +341,19 @@ class SidecarServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutPart(self, request, context):
+        """The bytes of an added file, a chunk at a time. They go straight to the store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetPart(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Rollback(self, request, context):
         """Writes an attempt that continues the checkpoint, which fences the running one.
         """
@@ -527,6 +550,16 @@ def add_SidecarServicer_to_server(servicer, server):
                     servicer.Added,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedReply.SerializeToString,
+            ),
+            'PutPart': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutPart,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartReply.SerializeToString,
+            ),
+            'GetPart': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetPart,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartReply.SerializeToString,
             ),
             'Rollback': grpc.unary_unary_rpc_method_handler(
                     servicer.Rollback,
@@ -957,6 +990,40 @@ class Sidecar(object):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Added',
             ckptd__proto_dot_v1_dot_sidecar__pb2.AddedRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.AddedReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PutPart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/PutPart',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetPart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/GetPart',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

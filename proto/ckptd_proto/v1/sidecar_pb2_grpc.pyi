@@ -145,6 +145,17 @@ class SidecarStub:
         ckptd_proto.v1.sidecar_pb2.AddedReply,
     ]
 
+    PutPart: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.PutPartRequest,
+        ckptd_proto.v1.sidecar_pb2.PutPartReply,
+    ]
+    """The bytes of an added file, a chunk at a time. They go straight to the store."""
+
+    GetPart: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.GetPartRequest,
+        ckptd_proto.v1.sidecar_pb2.GetPartReply,
+    ]
+
     Rollback: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.RollbackRequest,
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
@@ -342,6 +353,17 @@ class SidecarAsyncStub:
     Added: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.AddedRequest,
         ckptd_proto.v1.sidecar_pb2.AddedReply,
+    ]
+
+    PutPart: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.PutPartRequest,
+        ckptd_proto.v1.sidecar_pb2.PutPartReply,
+    ]
+    """The bytes of an added file, a chunk at a time. They go straight to the store."""
+
+    GetPart: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.GetPartRequest,
+        ckptd_proto.v1.sidecar_pb2.GetPartReply,
     ]
 
     Rollback: grpc.aio.UnaryUnaryMultiCallable[
@@ -584,6 +606,21 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         request: ckptd_proto.v1.sidecar_pb2.AddedRequest,
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.AddedReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.AddedReply]]: ...
+
+    @abc.abstractmethod
+    def PutPart(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.PutPartRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.PutPartReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.PutPartReply]]:
+        """The bytes of an added file, a chunk at a time. They go straight to the store."""
+
+    @abc.abstractmethod
+    def GetPart(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.GetPartRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.GetPartReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.GetPartReply]]: ...
 
     @abc.abstractmethod
     def Rollback(

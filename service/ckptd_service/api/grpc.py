@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ckptd_proto import PROTOCOL, names, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..buffer.slot import Slot
-from ..core.records import Contact, Mark
+from ..core.records import Contact, Mark, MetricsRecord
 from ..errors import OtherRelease
 from ..node.restore.staging import farthest, stage_bytes
 from ..node.save import watch
@@ -27,6 +28,18 @@ from . import handlers, health_messages, messages
 
 _PAGE = 500
 _LONGEST_WAIT = 3600.0
+
+
+def _checkpoint(request: Any) -> tuple[str, str]:
+    return names.run_name(request.run), str(names.CheckpointId.parse(request.checkpoint))
+
+
+def _digest(text: str) -> str:
+    """It becomes part of a key."""
+    if not re.fullmatch("[0-9a-f]{32}", text):
+        raise ValueError(f"{text[:40]!r} is no digest.")
+    return text
+
 
 # How long the call that is being served may wait, so that it can still say what for.
 _patience: contextvars.ContextVar[float] = contextvars.ContextVar("patience")
@@ -187,14 +200,24 @@ class Calls:
         return messages.checkpoint(await self._edits.mark(run, request.ref, verdict, _patience.get()))
 
     async def Add(self, request: pb.AddRequest) -> pb.AddReply:
-        run, id = names.run_name(request.run), str(names.CheckpointId.parse(request.checkpoint))
         paths, gone = (names.tag_names(some, names.alias_name) for some in (request.paths, request.gone))
-        await self._edits.add(run, id, paths, gone, request.files)
+        files = {file.name: None if file.is_removed else tuple(map(_digest, file.parts)) for file in request.files}
+        await self._edits.add(*_checkpoint(request), MetricsRecord(metrics={}, paths=paths, gone=gone, files=files))
         return pb.AddReply()
 
     async def Added(self, request: pb.AddedRequest) -> pb.AddedReply:
-        run, id = names.run_name(request.run), str(names.CheckpointId.parse(request.checkpoint))
-        return pb.AddedReply(files=await self._runs.read(run, lambda history: history.added_files(id)))
+        run, id = _checkpoint(request)
+        found = await self._runs.read(run, lambda history: history.added_files(id))
+        return pb.AddedReply(
+            files=[pb.AddedFile(name=name, parts=parts, is_removed=parts is None) for name, parts in found.items()]
+        )
+
+    async def PutPart(self, request: pb.PutPartRequest) -> pb.PutPartReply:
+        await self._edits.put_part(*_checkpoint(request), request.digest, request.data)
+        return pb.PutPartReply()
+
+    async def GetPart(self, request: pb.GetPartRequest) -> pb.GetPartReply:
+        return pb.GetPartReply(data=await self._edits.part(*_checkpoint(request), _digest(request.digest)))
 
     async def JobStarted(self, request: pb.JobStartedRequest) -> pb.JobReply:
         self._job_notes.started(names.run_name(request.run), *health_messages.job_start(request), request.process[:200])

@@ -312,16 +312,18 @@ class MetricsRecord(Record):
     # Paths that it has gained, and those that it has lost.
     paths: tuple[str, ...] = ()
     gone: tuple[str, ...] = ()
-    # An archive in base64, which only the client reads.
-    files: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")] = ""
+    # By name, the packs that make up each file that has landed in the folder. `None` is for one that was removed.
+    files: dict[str, tuple[Digest, ...] | None] = {}
+
+    @property
+    def parts(self) -> set[str]:
+        return {part for parts in self.files.values() for part in parts or ()}
 
     @property
     def subjects(self) -> set[tuple[str, str]]:
         """A later record overrides it in those that they share."""
-        single = {(kind, "") for kind, value in (("mark", self.mark), ("files", self.files)) if value}
-        return (
-            single | {("metric", name) for name in self.metrics} | {("path", path) for path in self.paths + self.gone}
-        )
+        kinds = {"mark": [""] * bool(self.mark), "metric": self.metrics, "path": self.paths + self.gone}
+        return {(kind, name) for kind, some in (kinds | {"file": self.files}).items() for name in some}
 
 
 class JobStartRecord(Record):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from ckptd_proto.names import families, is_path, step_of
+from ckptd_proto.names import LINK, families, is_path, step_of
 
 from .records import Best, KeepNamed, KeepNewest, Retention
 
@@ -101,7 +101,7 @@ def _by_count(rule: KeepNewest, line: Sequence[str], labels: Labels) -> tuple[se
 
 
 def _is_whole(alias: str) -> bool:
-    return is_path(alias) and not alias.startswith("./")
+    return is_path(alias) and not alias.startswith(("./", LINK))
 
 
 def _by_name(rule: KeepNamed, line: Sequence[str], labels: Labels) -> tuple[set[str], set[str]]:

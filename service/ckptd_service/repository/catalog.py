@@ -214,13 +214,15 @@ class Catalog:
         """For a record that has gone since the listing, what the checkpoint's later ones say. Raises `Corrupt`."""
         with contextlib.suppress(NotFound):
             return self.late_record(name, entry)
-        id, metrics, mark = entry.partition(".")[0], dict[str, float](), None
+        id, merged = entry.partition(".")[0], MetricsRecord(metrics={})
         for later in sorted(
             other for other in self.run(name).metrics_entries() if other > entry and other.startswith(id)
         ):
             late = self.late_or_later(name, later)
-            metrics, mark = metrics | late.metrics, late.mark or mark
-        return MetricsRecord(metrics=metrics, mark=mark)
+            merged = MetricsRecord(
+                metrics=merged.metrics | late.metrics, mark=late.mark or merged.mark, files=merged.files | late.files
+            )
+        return merged
 
     def of_job(self, name: str, kind: type[J], entry: object) -> J | None:
         """`None` if it is damaged or gone. Nothing depends on one, and its key says the most."""

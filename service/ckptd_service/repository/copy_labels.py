@@ -1,4 +1,4 @@
-"""Brings a copy's tags, late metrics and marks up to date.
+"""Brings a copy's tags, late metrics, marks and added files up to date.
 
 What has changed in the source since the last copy is changed in the target too. All else stays as it is there.
 """
@@ -41,7 +41,8 @@ class Labels:
         for entry in sorted(entries):
             if entry not in there:
                 data = source.store.get(key := source.metrics_key(entry))
-                records.decode(records.Record, data, source.store.name(key))
+                for part in records.decode(records.MetricsRecord, data, source.store.name(key)).parts:
+                    self._put(self._target.run.part_key(id, part), source.part(id, part))
                 name = entry
                 if self._is_known and before < entry < (newest := max(there, default="")):
                     # It is new, and so must not be overridden by what was recorded in the target earlier.

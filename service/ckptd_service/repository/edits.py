@@ -1,20 +1,21 @@
 """Changes to a run's history, other than saving and deleting."""
 
-import base64
 import contextlib
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from ckptd_proto import names
-from ckptd_proto.limits import MAX_ADDED_BYTES
+from ckptd_proto.limits import MAX_CHUNK
 
-from ..core import lineage
+from ..core import lineage, records
 from ..core.records import AttemptRecord, Mark, MetricsRecord
 from ..core.tags import REMOVED, TagEntry
 from ..errors import Corrupt, Fenced, NotFound, StoreError
+from ..stores import Body
 from . import holds
 from .history import History
+from .run import StoredRun
 
 _ROLLBACK_TRIES = 10
 
@@ -43,21 +44,21 @@ def record(history: History, id: str, metrics: Mapping[str, float]) -> None:
     names.check_metric_names({**history.checkpoint(id).metrics, **metrics})
     if nans := [name for name, value in metrics.items() if math.isnan(value)]:
         raise ValueError(f"the metric {nans[0]!r} is NaN, so nothing was recorded. Leave it out.")
-    _add_late(history, id, MetricsRecord(metrics=dict(metrics)))
+    add_late(history, id, MetricsRecord(metrics=dict(metrics)))
 
 
 def mark(history: History, id: str, verdict: Mark) -> None:
-    _add_late(history, id, MetricsRecord(metrics={}, mark=verdict))
+    add_late(history, id, MetricsRecord(metrics={}, mark=verdict))
 
 
-def add(history: History, id: str, paths: Sequence[str], gone: Sequence[str], files: bytes) -> None:
-    if len(files) > MAX_ADDED_BYTES:
-        raise ValueError(f"the files that are added to a checkpoint may take at most {MAX_ADDED_BYTES} bytes.")
-    text = base64.b64encode(files).decode()
-    _add_late(history, id, MetricsRecord(metrics={}, paths=tuple(paths), gone=tuple(gone), files=text))
+def put_part(run: StoredRun, id: str, digest: str, data: bytes) -> None:
+    if len(data) > MAX_CHUNK or records.digest(data) != digest:
+        raise ValueError(f"a file's part must have at most {MAX_CHUNK} bytes, and match its digest.")
+    with holds.held(run, id):
+        run.store.put(run.part_key(id, digest), Body.of(data))
 
 
-def _add_late(history: History, id: str, late: MetricsRecord) -> None:
+def add_late(history: History, id: str, late: MetricsRecord) -> None:
     earlier = history.late_entries.get(id)
     sequence = int(earlier[-1].split(".")[1]) + 1 if earlier else 0
     with holds.held(history.run, id):

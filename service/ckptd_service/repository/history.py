@@ -1,6 +1,5 @@
 """Answers questions about a run from one listing of the store, reading as few records as it can."""
 
-import base64
 import contextlib
 import functools
 import itertools
@@ -297,12 +296,10 @@ class History:
         """With all its aliases and paths. It is quicker than `checkpoint`."""
         return self.checkpoint(id) if id in self.late_entries else self.as_saved(id)
 
-    def added_files(self, id: str) -> bytes:
-        for entry in reversed(self.late_entries.get(id, ())):
-            with self.skipping_uncached():
-                if files := self.catalog.late_or_later(self.name, entry).files:
-                    return base64.b64decode(files)
-        return b""
+    def added_files(self, id: str) -> dict[str, tuple[str, ...] | None]:
+        """As `MetricsRecord.files`, for all of its records together."""
+        records = (self.catalog.late_or_later(self.name, entry) for entry in self.late_entries.get(id, ()))
+        return {name: parts for late in records for name, parts in late.files.items()}
 
     @functools.cached_property
     def _tags_of(self) -> Mapping[str, list[str]]:

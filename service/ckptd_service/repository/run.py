@@ -152,7 +152,7 @@ class StoredRun:
         return records.decode(kind, self.store.get(key), self.store.name(key))
 
     def _bytes_named(self, key: str, digest: str) -> bytes:
-        """Read a record that a commit names by its digest."""
+        """Read an object that a record names by its digest."""
         try:
             data = self.store.get(key)
         except NotFound as error:
@@ -207,6 +207,13 @@ class StoredRun:
     def checked_layout(self, name: str, world_size: int) -> bytes:
         """The record's body."""
         return layouts.checked(self.layout_bytes(name), self.store.name(self.layout_key(name)), world_size)
+
+    def part_key(self, checkpoint: str, digest: str) -> str:
+        """A part of a file that was added to a checkpoint. It is a pack, so it goes when the checkpoint does."""
+        return self.pack_key(f"{checkpoint}/{digest}")
+
+    def part(self, checkpoint: str, digest: str) -> bytes:
+        return self._bytes_named(self.part_key(checkpoint, digest), digest)
 
     def late_record(self, entry: str) -> MetricsRecord:
         return self.read(MetricsRecord, self.metrics_key(entry))

@@ -18,6 +18,7 @@ from . import download
 from .history import History
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Record)
 
 
 class _Check:
@@ -43,10 +44,11 @@ class _Check:
             self.note(key, error, ids)
             return None
 
-    def _unless_gone(self, kind: type[Record], key: str) -> None:
+    def _unless_gone(self, kind: type[R], key: str) -> R | None:
         """Read a record that a newer one may have replaced since the listing."""
         with contextlib.suppress(NotFound):
-            self._run.read(kind, key)
+            return self._run.read(kind, key)
+        return None
 
     def compactions(self) -> None:
         run, listing = self._run, self._history.listing
@@ -60,11 +62,10 @@ class _Check:
     def checkpoint(self, id: str) -> None:
         run = self._run
         for entry in self._history.late_entries.get(id, ()):
-            self.record(
-                run.metrics_key(entry),
-                functools.partial(self._unless_gone, MetricsRecord, run.metrics_key(entry)),
-                [id],
-            )
+            key = run.metrics_key(entry)
+            late = self.record(key, functools.partial(self._unless_gone, MetricsRecord, key), [id])
+            for part in late.parts if late else ():
+                self.record(run.part_key(id, part), functools.partial(run.part, id, part), [id])
         if (commit := self.record(run.commit_key(id), lambda: run.commit(id), [id])) is None:
             return
         self._history.catalog.remember(run.name, commit)

@@ -1,7 +1,6 @@
 """Runs an engine's own `save_checkpoint` and `load_checkpoint`, a subclass's included, and steps in beneath them."""
 
 import logging
-import math
 import os
 import time
 import weakref
@@ -39,15 +38,14 @@ class _Attachment:
         self._offset = 0
         # The end of a save that has begun. It waits until a subclass has written its own files too.
         self._ending: Callable[[], None] | None = None
-        self._began, self._override = 0.0, own_code(engine, ["save_checkpoint"], ["deepspeed"])
+        self._override = own_code(engine, ["save_checkpoint"], ["deepspeed"])
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         self._connector.check_can_save("Call load_checkpoint() first")
         engine, self._ending = self._engine, None
         given = (args[0] if args else kwargs.get("save_dir")) if self._override else None
         watched = Path(given) if isinstance(given, str | os.PathLike) else None
-        # A file's time may lag the clock by a tick.
-        before, self._began = set(watched.glob("*")) if watched else set(), time.time() - 0.02
+        before = set(watched.glob("*")) if watched else set()
         with beneath(DeepSpeedEngine, "save_checkpoint", engine, self._save):
             result = type(engine).save_checkpoint(engine, *args, **kwargs)
         if not self._end() and watched and any(map(self._tags.has_files, set(watched.glob("*")) - before)):
@@ -89,8 +87,8 @@ class _Attachment:
 
         def end() -> None:
             about = {"tag": name, "offset": self._offset, "folder": str(folder), "time": time.time()}
-            state, since = self._partitions.state(held.files, about), self._began if self._override else math.inf
-            self._tags.save_tag(writing, folder, name, self._offset + step, state, bool(save_latest), since)
+            state = self._partitions.state(held.files, about)
+            self._tags.save_tag(writing, folder, name, self._offset + step, state, bool(save_latest))
 
         self._ending = end
         return result

@@ -31,7 +31,8 @@ def _stay_in_folder(files: Finding, callback: Any, given: Any) -> None:
     """Lightning names a new folder after the logger's version at each launch. Go on in the one that has been used."""
     logger, stock = files.trainer.logger, packages.package_of(files.trainer).loggers
     # These two count their launches, so a version that is a word was chosen by the script.
-    if not logger or (isinstance(logger, stock.CSVLogger | stock.TensorBoardLogger) and type(logger.version) is str):
+    may_count = isinstance(logger, stock.CSVLogger | stock.TensorBoardLogger)
+    if not logger or (may_count and type(logger.version) is str):
         return
     *launches, version, name = files.place_of(callback.dirpath).parts
     # What this process has trained is another fold.
@@ -42,9 +43,12 @@ def _stay_in_folder(files: Finding, callback: Any, given: Any) -> None:
     below = (place.parts[len(launches) :] for place in places if place.is_relative_to(Path(*launches)))
     used = list(dict.fromkeys(parts[0] for parts in below if parts[1:2] == (name,)))
     if used and version not in used:
-        if used[1:] and given == "last":
+        # Such a number may be a fold's, or have been counted before ckptd was imported.
+        is_in_doubt = may_count and not hasattr(logger, "has_counted")
+        if (used[1:] or is_in_doubt) and given == "last":
             raise CkptdError(f"the run was saved in {used}. Give each fold a dirpath, or pass ckpt_path={LAST!r}.")
-        callback.dirpath = os.path.join(os.path.dirname(os.path.dirname(callback.dirpath)), used[0], name)
+        if not is_in_doubt:
+            callback.dirpath = os.path.join(os.path.dirname(os.path.dirname(callback.dirpath)), used[0], name)
 
 
 def _later_file(files: Finding, step: int) -> str | None:
@@ -160,6 +164,15 @@ def _load_file(stock: Callable[..., Any]) -> Callable[..., Any]:
     return load
 
 
+def _count(stock: Callable[[Any], int]) -> Callable[[Any], int]:
+    @functools.wraps(stock)
+    def next_version(logger: Any) -> int:
+        logger.has_counted = True
+        return stock(logger)
+
+    return next_version
+
+
 @functools.cache
 def _install_in(package: Any) -> None:
     packages.load(name := package.__name__)
@@ -171,6 +184,9 @@ def _install_in(package: Any) -> None:
     connector._select_ckpt_path = _select_later(connector._select_ckpt_path)
     connector.resume_start = _resume_start(connector.resume_start)
     saving.pl_load = _load_file(saving.pl_load)
+    for logger in (package.loggers.CSVLogger, package.loggers.TensorBoardLogger):
+        check_hooks(name.partition(".")[0], _TESTED, logger, "_get_next_version")
+        logger._get_next_version = _count(logger._get_next_version)
 
 
 def install() -> None:

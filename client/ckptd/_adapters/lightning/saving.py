@@ -87,8 +87,8 @@ class Saving(Finding):
             # The other ranks must know of a new link, or their version counters would not stop where rank 0's does.
             is_link = owner.save_last == "link" and (last == owner.last_model_path or not is_alone)
             plan.last = last if last != path and (is_shared or is_link) else None
-        elif is_fitting:
-            plan.reader = "the code that calls save_checkpoint during fit"
+        elif self.trainer:
+            plan.reader = "the code that calls save_checkpoint"
         return plan
 
     def take(self, checkpoint: Any, path: Any, reader: str, write: Callable[[str], None], state_of: _StateOf) -> None:

@@ -2,12 +2,12 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from ckptd_proto.names import attempt_of, step_of
 
 from ...core.models import Checkpoint
-from ...core.records import Mark
+from ...core.records import Mark, MetricsRecord
 from ...errors import NotFound, Timeout
 from ...repository import edits, prune
 from ...repository.history import History
@@ -75,11 +75,17 @@ class Edits:
             pruner.ask_again()
         return done
 
-    async def add(self, run: str, id: str, paths: Sequence[str], gone: Sequence[str], files: bytes) -> None:
-        if paths and (own := self._node.attempts.get((run, attempt_of(id)))) and id in own.checkpoints:
+    async def add(self, run: str, id: str, late: MetricsRecord) -> None:
+        if late.paths and (own := self._node.attempts.get((run, attempt_of(id)))) and id in own.checkpoints:
             # It may now be the newest of another family, which persist_every would pass over.
             own.want(id)
-        await self._runs.read(run, lambda history: edits.add(history, id, paths, gone, files))
+        await self._runs.read(run, lambda history: edits.add_late(history, id, late))
+
+    async def put_part(self, run: str, id: str, digest: str, data: bytes) -> None:
+        await self._node.pools.transfers.run(lambda: edits.put_part(self._node.catalog.run(run), id, digest, data))
+
+    async def part(self, run: str, id: str, digest: str) -> bytes:
+        return await self._node.pools.transfers.run(lambda: self._node.catalog.run(run).part(id, digest))
 
     async def mark(self, run: str, ref: str, verdict: Mark, patience: float) -> Checkpoint:
         id = await self._resolve_for_good(run, ref, patience)

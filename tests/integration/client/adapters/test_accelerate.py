@@ -214,7 +214,7 @@ def with_hooks(script, style):
 
 
 class Uploading(accelerate.Accelerator):
-    """It saves to a subfolder, changes the weights there, and adds a file that is too large to be added late."""
+    """It saves to a subfolder, changes the weights there, and adds a file."""
 
     def save_state(self, folder):
         super().save_state(inner := f"{folder}/state")
@@ -251,7 +251,7 @@ def story_begins(address, folder, layout):
                 (last / "before").write_text(f"epoch {step}")
             accelerator.save_state(Path(accelerator.project_dir, "last"))
             if accelerator.is_main_process:
-                (last / "after").write_text(f"loss {step}")
+                (last / "after").write_text(f"loss {step}" * 300_000)
         script.train(3)
         accelerator.save_state(Path(accelerator.project_dir, "best"))
         if ckpt:
@@ -265,7 +265,7 @@ def story_begins(address, folder, layout):
 def story_goes_on(address, folder, layout):
     told = {"files": {}, "run": {}}
     for style, way, last, script, _ in tellings(address, folder, layout, 1):
-        accelerator, read = script.accelerator, [(last / name).read_text() for name in ("before", "after")]
+        accelerator, read = script.accelerator, [(last / name).read_text()[-20:] for name in ("before", "after")]
         names = sorted(set(os.listdir(last)) - {NOTE, "model.safetensors", "optimizer.bin"})
         accelerator.load_state(Path(accelerator.project_dir, "last"), **{"strict": False} if style == "filters" else {})
         told[way][style] = read, names, getattr(accelerator, "uploaded", None), script.train(4)

@@ -306,6 +306,8 @@ def migrate(address, folder):
         for name in ("global_step3/epoch.txt", "beside.txt"):
             Path(f"{folder}/{stage}", name).write_text("7")
         engine.save_checkpoint(f"{folder}/{stage}")
+        if dist.get_rank() == 0:
+            Path(f"{folder}/{stage}/late.txt").write_text("8" * (5 << 20))
         if stage == 2:
             engine.save_16bit_model(f"{folder}/plain")
         ckpt.close()
@@ -332,6 +334,7 @@ def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tm
         )
         assert done.returncode == 0, done.stderr
         assert (out / "global_step3" / "epoch.txt").read_text() == (out / "beside.txt").read_text() == "7"
+        assert (out / "late.txt").read_text() == "8" * (5 << 20)
         subprocess.run([sys.executable, out / "zero_to_fp32.py", out, out / "fp32"], check=True)
         merged = torch.load(out / "fp32" / "pytorch_model.bin")
         assert {name: raw(tensor).hex() for name, tensor in merged.items()} == wanted
@@ -348,13 +351,17 @@ def a_folder_for_each_step(address, folder):
         engine.save_checkpoint(f"{folder}/step_{step}", "pytorch_model")
         for name in ("late", "pytorch_model/inside"):
             Path(f"{folder}/step_{step}", name).write_text(str(step))
+        Path(f"{folder}/step_{step}/large").write_text(str(step) * (5 << 20))
+        Path(f"{folder}/newest").unlink(missing_ok=True)
+        Path(f"{folder}/newest").symlink_to(f"step_{step}")
         shutil.rmtree(f"{folder}/step_{step - 2}", ignore_errors=True)
     ckpt.close()
     shutil.rmtree(folder)
     engine, ckpt = attached(1, address, seed=1)
     listed = sorted(os.listdir(folder))
     gone = error_of(lambda: engine.load_checkpoint(f"{folder}/step_2", "pytorch_model"))
-    steps = [loaded(engine, f"{folder}/step_{step}") for step in (2, 3)]
+    steps = [loaded(engine, f"{folder}/{name}") for name in ("step_2", "newest", "step_3")]
+    assert Path(folder, "step_3/large").read_text() == "3" * (5 << 20)
     return (
         listed,
         gone,
@@ -367,8 +374,37 @@ def test_a_removed_folder_is_gone_and_the_others_come_back(serve, launch, tmp_pa
     ((listed, gone, steps, epoch),) = launch(
         a_folder_for_each_step, serve().address, tmp_path / "out", ranks=1
     ).results()
-    assert (listed, steps, epoch) == (["step_3", "step_4"], [None, 3], ["3"] * 3)
+    assert (listed, steps, epoch) == (["newest", "step_3", "step_4"], [None, 4, 3], ["3"] * 3)
     assert "lacks it" in gone
+
+
+def beside_the_tags(address, folder):
+    """Returns what comes back on a new node, for a folder of its own and for the job's."""
+    os.chdir(folder)
+    found = []
+    for number, to in enumerate(("out", ".")):
+        os.makedirs(to, exist_ok=True)
+        for name, size in (("old and small", 1), ("old and large", 2 << 20)):
+            Path(to, name).write_bytes(bytes(size))
+            os.utime(Path(to, name), (1, 1))
+        engine, ckpt = attached(number, address)
+        for step, name in ((1, "first"), (2, "second")):
+            train(engine, step)
+            Path(to, name).write_bytes(bytes(2 << 20))
+            engine.save_checkpoint(to)
+        ckpt.close()
+        for path in Path().iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        assert loaded(attached(number, address)[0], to) == 2
+        found.append(sorted(path.name for path in Path(to).iterdir() if path.is_file()))
+    return found
+
+
+def test_files_of_any_size_come_back_beside_the_tags(serve, launch, tmp_path):
+    (tmp_path / "job").mkdir()
+    assert launch(beside_the_tags, serve().address, tmp_path / "job", ranks=1).results() == [
+        [["first", "latest", "old and small", "second"], ["first", "latest", "second"]]
+    ]
 
 
 def moving_whole_folders(address, folder):

@@ -9,65 +9,15 @@ import torch
 import torch.distributed as dist
 
 import ckptd
-from ckptd.adapter import Folders, NoSuchPlace
+from ckptd.adapter import NoSuchPlace
+from support.folders import NOTE, Framework, files, kept
 from support.processes import cli, paths_in
-
-NOTE = "saved-by-ckptd.txt"
-
-
-class Framework:
-    def __init__(self, ckpt, **options):
-        self.ckpt, self.folders = ckpt, Folders(ckpt, ["weights.pt"], **options)
-        self.weight = torch.nn.Parameter(torch.zeros(4))
-        self.optimizer = torch.optim.SGD([self.weight], lr=1)
-        self.folders.put_back()
-
-    def train(self):
-        self.weight.grad = -torch.ones(4)
-        self.optimizer.step()
-
-    def save(self, path, step=None, reader="", files=()):
-        with self.folders.holding_back(writing := self.folders.begin(path, reader=reader)):
-            os.makedirs(path, exist_ok=True)
-            torch.save(self.weight.data, Path(path, "weights.pt"))
-            torch.save(rank := self.folders.connector.rank, Path(path, f"rank-{rank}.pt"))
-            for name, data in dict(files).items():
-                (file := Path(path, name)).parent.mkdir(exist_ok=True)
-                file.write_bytes(data)
-        return self.folders.save(writing, step, {"weight": ckptd.Replicated(self.weight.data)})
-
-    def load(self, path):
-        """Returns the weight, or `None` for a missing folder."""
-        if ref := self.folders.find(path):
-            state = {"weight": ckptd.Replicated(self.weight.data)}
-            to = None if str(path).startswith("ckptd:") else path
-            self.folders.load(ref, to, lambda laid: laid.check(self.folders.connector.read(state, laid.ref)))
-            return self.weight[0].item()
-        self.folders.go_on_from(None)
-        return torch.load(Path(path, "weights.pt"))[0].item() if self.folders.has_files(path) else None
-
-    def run(self, *paths):
-        for path in paths:
-            self.train()
-            self.save(path)
-        self.folders.connector.finish()
-        return self
 
 
 @pytest.fixture(autouse=True)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     (tmp_path / "job").mkdir()
     monkeypatch.chdir(tmp_path / "job")
-
-
-def kept(ckpt):
-    return [
-        " ".join(path[2:] for path in one.paths if path[0] == ".") for one in ckpt.checkpoints() if not one.abandoned
-    ]
-
-
-def files(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_all_but_the_bulk_is_real_and_comes_back(connect):
@@ -83,28 +33,6 @@ def test_all_but_the_bulk_is_real_and_comes_back(connect):
     shutil.rmtree("out")
     assert Framework(connect()).load("out/a") == 1
     assert files("out/a") == before
-
-
-def test_what_lands_before_training_goes_on_is_added(connect, shared_sidecar, embedded, run, tmp_path, caplog):
-    job = Framework(connect())
-    job.save("last", files={"gone": b""})
-    Path("last/epoch").write_text("1")
-    Path("last/large").write_bytes(bytes(2 << 20))
-    Path("last/gone").unlink()
-    job.train()
-    assert "large landed in" in caplog.text
-    Path("last/epoch").write_text("2, for the next save")
-    job.ckpt.close()
-    shutil.rmtree("last")
-    assert Framework(connect()).load("last") == 0
-    assert files("last").keys() == {"epoch", "rank-0.pt", NOTE}
-    assert Path("last/epoch").read_text() == "1"
-
-    assert cli("cp", run, "--to", tmp_path / "copy", "--store", shared_sidecar.store).returncode == 0
-    shutil.rmtree("last")
-    with ckptd.Checkpointer(run, store=embedded(tmp_path / "copy")) as copy:
-        Framework(copy).load("last")
-    assert Path("last/epoch").read_text() == "1"
 
 
 def test_a_path_gets_its_own_checkpoint_or_its_files_or_nothing(connect, tmp_path, monkeypatch):
@@ -298,6 +226,8 @@ def on_two_nodes(address, folder, shared):
     os.chdir(own)
     with ckptd.Checkpointer("run", address=address) as ckpt:
         Framework(ckpt).save("out", files={f"node-{(rank := dist.get_rank())}": b""})
+        Path(f"out/late-{rank}").write_text("late")
+        dist.barrier()
     dist.barrier()
     shutil.rmtree("out", ignore_errors=True)
     dist.barrier()
@@ -308,6 +238,8 @@ def on_two_nodes(address, folder, shared):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_every_node_gets_every_ranks_files(serve, launch, tmp_path, shared):
-    names = ["node-0", "node-1", "rank-0.pt", "rank-1.pt", NOTE]
-    results = launch(on_two_nodes, serve().address, tmp_path, shared, ranks=2).results()
+    names = ["late-0", "late-1", "node-0", "node-1", "rank-0.pt", "rank-1.pt", NOTE]
+    results = launch(on_two_nodes, (sidecar := serve()).address, tmp_path, shared, ranks=2).results()
+    # On a shared disk, one node adds both.
+    assert len(list(sidecar.run_folder("run").glob("metrics/*.json"))) == (1 if shared else 2)
     assert [list(result) for result in results] == [[names, 0], [names, 1]]

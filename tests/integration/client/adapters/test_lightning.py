@@ -171,6 +171,7 @@ def test_two_folders_and_saves_by_hand_leave_best_and_last_alone(connect, tmp_pa
     trainer(tmp_path, 2, enable_checkpointing=False).fit(expected := Model(), data())
     assert weights(model) == weights(expected) != final
     first.save_checkpoint(tmp_path / "deploy.ckpt", weights_only=True)
+    assert torch.load(tmp_path / "deploy.ckpt")["state_dict"].keys() == model.state_dict().keys()
     first.strategy.checkpoint_io.teardown()
     assert not any(checkpoint.abandoned for checkpoint in connect().checkpoints())
     job().fit(model := Model(seed=1), data(), ckpt_path="last")
@@ -317,6 +318,16 @@ def test_folds_without_a_dirpath_train_and_are_not_guessed_at_later(connect, tmp
     assert [launched(ckpt, tmp_path, 1)[0] for _ in range(2)] == [0, 0]
     with pytest.raises(ckptd.CkptdError, match="Give each fold a dirpath"):
         launched(connect(), tmp_path, 2)
+
+
+def test_a_fold_with_a_version_of_its_own_never_resumes_another(connect, tmp_path):
+    def fold(version, epochs):
+        return launched(connect(), tmp_path, epochs, logger=loggers.CSVLogger(tmp_path, version=version))[0]
+
+    assert (fold(0, 1), fold(0, 2)) == (0, 2)
+    with pytest.raises(ckptd.CkptdError, match="Give each fold a dirpath"):
+        fold(1, 2)
+    assert fold("second", 2) == 0
 
 
 @pytest.mark.parametrize("ref", ["ckptd:last", "ckptd:latest"])

@@ -25,7 +25,7 @@ def stored_steps(sidecar, env=None):
 
 
 def holds(sidecar):
-    return sorted(path.name for path in sidecar.run_folder("run").glob("holds/*"))
+    return sorted(path.name for path in sidecar.run_folder("run").glob("holds/[!.]*"))
 
 
 def steps(checkpoints):
@@ -97,7 +97,7 @@ def test_the_hold_of_a_follower_that_died_with_its_sidecar_lapses(serve, cleanup
         follower.kill()
         trainer.save(2, weights(2))
     assert stored_steps(sidecar) == [1, 2]
-    (hold,) = sidecar.run_folder("run").glob("holds/*")
+    (hold,) = sidecar.run_folder("run").glob("holds/[!.]*")
     position, reach, expiry, token = hold.name.split(".")
     assert int(expiry) <= time.time() + 900
     hold.rename(hold.with_name(f"{position}.{reach}.{int(expiry) - 901}.{token}"))

@@ -21,7 +21,6 @@ def save_alone(address, run):
     attempt._ABSENT_AFTER = 0
     said = []
     logging.getLogger("ckptd").addFilter(lambda record: said.append(record.getMessage()) or True)
-    # If a rank's word that it has left comes too late, rank 0 waits for this long in close().
     ckpt = ckptd.Checkpointer(run, address=address, timeout=120)
     ckpt.restore({})
     if dist.get_rank() == 0:
@@ -34,9 +33,10 @@ def save_alone(address, run):
     return [line for line in said if "so far" in line]
 
 
-def test_a_rank_that_saves_alone_is_soon_told(shared_sidecar, run, launch):
+def test_a_rank_that_saves_alone_is_soon_told(serve, run, launch):
     assert attempt._ABSENT_AFTER < 30
-    (warning,), *others = launch(save_alone, shared_sidecar.address, run, ranks=3).results()
+    # Beside a job with large shards, it would get room for only a few of its saves.
+    (warning,), *others = launch(save_alone, serve().address, run, ranks=3).results()
     assert "ranks 1 and 2 sent nothing" in warning and 'process_group="local"' in warning
     assert others == [[], []]
 

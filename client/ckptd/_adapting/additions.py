@@ -1,0 +1,119 @@
+"""Sends what is added to checkpoints after their saves. It goes straight to the store, so a thread does it."""
+
+import collections
+import contextlib
+import os
+import shutil
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from ckptd_proto.limits import MAX_CHUNK
+
+from .._checkpointer import Checkpointer
+from .._exceptions import CkptdError, NotFound, Timeout, Unavailable
+from .._log import log
+from .._rpc.added import Added
+from .._threads import Worker, as_failure
+
+_PAUSE = 0.5
+
+
+class _Copies:
+    """Files as they are now, since the script may write over them. The copies lie end to end in a file with no name."""
+
+    def __init__(self, files: Mapping[str, Path], near: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=near if os.access(near, os.W_OK) else None)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._spans: dict[str, range] = {}
+        for name, path in files.items():
+            start = self._file.tell()
+            with contextlib.suppress(FileNotFoundError):
+                if not path.is_dir():
+                    with open(path, "rb") as source:
+                        shutil.copyfileobj(source, self._file, MAX_CHUNK)
+                self._spans[name] = range(start, self._file.tell(), MAX_CHUNK)
+        self._file.flush()
+
+    def send(self, added: Added) -> None:
+        def parts(span: range) -> list[str]:
+            return [added.put(os.pread(self._file.fileno(), min(MAX_CHUNK, span.stop - at), at)) for at in span]
+
+        added.add(files={name: parts(span) for name, span in self._spans.items()})
+
+
+class Additions:
+    """They are sent in order. During an outage they wait, and are tried again at each `resume`."""
+
+    def __init__(self, ckpt: Checkpointer) -> None:
+        self._ckpt = ckpt
+        self._queue = collections.deque[tuple[Added, Callable[[Added], None]]]()
+        self._worker = Worker("folders")
+        # One thread sends at a time, also at exit, where each start makes another.
+        self._sending = threading.Lock()
+        self._idle = threading.Event()
+        self._idle.set()
+        self._failure: Exception | None = None
+
+    @property
+    def are_sent(self) -> bool:
+        return not self._queue
+
+    def paths(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = ()) -> None:
+        self._put(id, lambda added: added.add(paths, gone))
+
+    def files(self, id: str, folder: Path, changed: Mapping[str, Path], removed: Iterable[str]) -> None:
+        # A job that dies during the upload then leaves no older file to pass for the new one.
+        gone = dict.fromkeys([*removed, *changed])
+        self._put(id, lambda added: added.add(files=gone))
+        if changed:
+            self._put(id, _Copies(changed, folder.parent).send)
+
+    def _put(self, id: str, send: Callable[[Added], None]) -> None:
+        self._queue.append((self._ckpt._writing().run.added(id), send))
+        self._start()
+
+    def resume(self) -> None:
+        if self._queue and self._idle.is_set():
+            self._start()
+
+    def wait(self, timeout: float | None) -> None:
+        """Until all are sent, or one has failed. With a `timeout`, it tries again for so long, and then raises."""
+        deadline = time.monotonic() + (timeout or 0)
+        while self._idle.wait() and self._queue and time.monotonic() < deadline:
+            time.sleep(_PAUSE)
+            self.resume()
+        if self._failure and timeout is not None:
+            failure, self._failure = self._failure, None
+            raise failure
+
+    def _start(self) -> None:
+        self._idle = idle = threading.Event()
+
+        def send_all() -> None:
+            with self._sending:
+                while self._queue and self._send(*self._queue[0]):
+                    self._queue.popleft()
+            idle.set()
+
+        self._worker.start(send_all)
+
+    def _send(self, added: Added, send: Callable[[Added], None]) -> bool:
+        """Returns whether it is done with."""
+        try:
+            send(added)
+        except NotFound:
+            pass
+        except (Unavailable, Timeout) as error:
+            self._failure = type(error)(f"what the script did to the folder of {added.id} is not stored yet: {error}")
+            return False
+        except Exception as error:
+            cause = as_failure("a thread", error)
+            self._failure = CkptdError(f"what the script did to the folder of {added.id} was not stored: {cause}")
+            log.error("%s", self._failure)
+        else:
+            self._failure = None if isinstance(self._failure, Unavailable | Timeout) else self._failure
+        return True

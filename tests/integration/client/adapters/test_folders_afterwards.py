@@ -1,0 +1,174 @@
+"""What a script does to a folder after the save call: it adds files, links to it, and moves it."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ckptd
+from support.folders import NOTE, Framework, files, kept
+from support.processes import cli, cli_json
+
+LARGE = os.urandom(9 << 20)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    (tmp_path / "job").mkdir()
+    monkeypatch.chdir(tmp_path / "job")
+
+
+def wipe(job):
+    job.ckpt.close()
+    for path in Path().iterdir():
+        path.unlink() if path.is_symlink() else shutil.rmtree(path)
+
+
+def packs(sidecar):
+    return sorted(sidecar.run_folder("run").glob("data/*/*.pack"))
+
+
+def test_what_lands_before_training_goes_on_is_added(serve, embedded, tmp_path):
+    job = Framework((sidecar := serve()).client(keep_last=1))
+    job.save("last", files={"gone": b"", "epoch": b"0"})
+    late = {"epoch": b"1", "sub/large": LARGE, "empty": b"", "weights.pt": b"the script's own"}
+    for folder in ("last/sub", "last/no/files"):
+        os.makedirs(folder)
+    for name, data in late.items():
+        Path("last", name).write_bytes(data)
+    Path("last/gone").unlink()
+    job.train()
+    for name in ("epoch", "sub/large"):
+        Path("last", name).write_text("for the next save")
+    wipe(job)
+
+    assert cli("cp", "run", "--to", tmp_path / "copy", "--store", sidecar.store).returncode == 0
+    for ckpt in (ckptd.Checkpointer("run", store=embedded(tmp_path / "copy")), sidecar.client(keep_last=1)):
+        shutil.rmtree("last", ignore_errors=True)
+        job = Framework(ckpt)
+        assert job.load("last") == 0
+        assert {name: data for name, data in files("last").items() if name not in ("rank-0.pt", NOTE)} == late
+        assert os.listdir("last/no/files") == []
+    before = packs(sidecar)
+    job.run("last").ckpt.close()
+    assert len(before) > 4 and not any(map(Path.exists, before))
+
+
+def test_a_folder_with_a_number_gets_what_lands_until_the_next_save(connect):
+    job = Framework(connect()).run("step_1")
+    job.train()
+    Path("step_1/scores").write_text("late")
+    wipe(job.run("step_2"))
+    assert Framework(connect()).load("step_1") == 1
+    assert Path("step_1/scores").read_text() == "late"
+
+
+@pytest.mark.parametrize("harm", [lambda pack: pack.write_bytes(b"other"), Path.unlink], ids=["changed", "missing"])
+def test_damage_to_an_added_file_is_found_and_fallen_back_from(serve, harm):
+    job = Framework((sidecar := serve()).client()).run("step_1", "step_2")
+    before = packs(sidecar)
+    Path("step_2/ema").write_bytes(LARGE)
+    wipe(job)
+    harm(min(set(packs(sidecar)).difference(before)))
+    assert cli("verify", "run", "--store", sidecar.store).returncode != 0
+    with pytest.raises(ckptd.Corrupt):
+        Framework(sidecar.client()).load("step_2")
+    assert Framework(sidecar.client()).load("ckptd:latest") == 1
+
+
+def test_an_added_file_waits_out_an_outage_and_flush_says_so(serve):
+    job = Framework((sidecar := serve()).client()).run("last")
+    (in_the_way := sidecar.run_folder("run") / "metrics").touch()
+    Path("last/ema").write_bytes(LARGE)
+    job.train()
+    with pytest.raises(ckptd.Unavailable, match="not stored yet"):
+        job.ckpt.flush(timeout=1)
+    in_the_way.unlink()
+    wipe(job)
+    Framework(sidecar.client()).load("last")
+    assert Path("last/ema").read_bytes() == LARGE
+
+
+def test_the_files_of_a_save_that_was_passed_over_leave_the_store(serve):
+    job = Framework((sidecar := serve()).client(persist_every=3600))
+    for step in (1, 2, 3):
+        job.save(f"step_{step}").wait("durable" if step == 1 else "buffered")
+        Path(f"step_{step}/ema").write_bytes(LARGE)
+        job.ckpt.checkpoints()
+    job.ckpt.close()
+    stored = {one["id"] for one in cli_json("ls", "run", "--store", sidecar.store)}
+    assert len(stored) == 2 and {pack.parent.name for pack in packs(sidecar)} == stored
+
+
+@pytest.mark.parametrize("to", ["out", "elsewhere/below"])
+def test_a_folder_that_is_filled_and_then_moved_comes_back_whole(connect, to):
+    job = Framework(connect())
+    os.makedirs(to)
+    for step in (1, 2, 3):
+        job.train()
+        job.save("out/tmp")
+        Path("out/tmp/epoch").write_text(str(step))
+        os.rename("out/tmp", f"{to}/step_{step}")
+    assert not job.folders.has_files(f"{to}/step_3")
+    wipe(job)
+    job = Framework(connect())
+    assert [(job.load(f"{to}/step_{n}"), Path(f"{to}/step_{n}/epoch").read_text()) for n in (1, 2, 3)] == [
+        (n, str(n)) for n in (1, 2, 3)
+    ]
+
+
+def test_an_older_folder_that_is_moved_to_an_archive_stays(connect):
+    job = Framework(connect()).run("out/1", "out/2")
+    os.renames("out/1", "archive/1")
+    wipe(job.run("out/3", "out/4"))
+    assert kept(Framework(connect()).ckpt) == ["archive/1", "out/2", "out/3", "out/4"]
+
+
+def test_a_script_that_ships_each_folder_gets_real_files_and_keeps_its_first(connect, caplog):
+    job = Framework(connect())
+    for step in (1, 2, 3):
+        job.train()
+        job.save("tmp")
+        # As a move to another disk does.
+        shutil.copytree("tmp", f"far/away/{step}")
+        shutil.rmtree("tmp")
+    job.ckpt.close()
+    assert caplog.text.count("real files are written too") == 1
+    assert [job.folders.has_files(f"far/away/{step}") for step in (1, 2, 3)] == [False, True, True]
+    assert Framework(connect()).load("far/away/1") == 1
+
+
+def link(name, target):
+    Path(name).unlink(missing_ok=True)
+    os.symlink(target, name)
+
+
+def test_retention_spares_what_a_link_leads_to(connect):
+    job = Framework(connect(keep_last=1)).run("step_1")
+    link("best", "step_1")
+    assert kept(job.run("step_2", "step_3").ckpt) == ["step_1", "step_3"]
+
+
+def test_links_come_back_and_keep_nothing_that_was_removed(connect):
+    job = Framework(connect())
+    for step in (1, 2, 3, 4):
+        job.train()
+        job.save(f"out/step_{step}")
+        link("out/latest", f"step_{step}")
+        link("out/best", f"step_{step if step < 4 else 2}")
+        link("current", os.path.abspath("out"))
+    shutil.rmtree("out/step_1")
+    wipe(job)
+    job = Framework(connect())
+    assert kept(job.ckpt) == ["out/step_2", "out/step_3", "out/step_4"]
+    assert [os.readlink(name) for name in ("out/latest", "out/best", "current")] == ["step_4", "step_2", "out"]
+    assert (job.load("current/best"), job.load("out/latest")) == (2, 4)
+
+    # One that somebody has turned stays, unless this disk is behind the run.
+    link("out/latest", "step_3")
+    assert Framework(connect()).load("out/latest") == 3
+    shutil.rmtree("out/step_4")
+    assert Framework(connect()).load("out/latest") == 4
+    job.ckpt.rollback(3)
+    assert Framework(connect()).load("out/latest") == 3
