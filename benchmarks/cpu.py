@@ -1,7 +1,6 @@
 """The CPU time that a sidecar and its workers spend from the seal to durable, beside the least that it could be."""
 
 import http.client
-import os
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -13,6 +12,7 @@ from zlib_ng import zlib_ng
 
 import ckptd
 from ckptd._transports.area import Area
+from ckptd_proto import memory_file
 
 from . import harness, serving
 
@@ -49,7 +49,7 @@ def _floor(slot: int, size: int, url: str) -> float:
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     state, spent = harness.training_state(tiny), defaultdict(list)
     with (
-        open(os.memfd_create("slot"), "wb") as slot,
+        open(memory_file.create("slot"), "wb") as slot,
         harness.minio(folder) as minio,
         serving.sidecar(minio.store, minio.env) as sidecar,
         ckptd.Checkpointer("run", address=sidecar.address, keep_last=1) as ckpt,

@@ -15,6 +15,7 @@ import torch.multiprocessing
 import xxhash
 
 import ckptd
+from ckptd_proto import memory_file
 
 from . import harness, serving
 
@@ -46,7 +47,7 @@ def _rank(rank: int, folder: Path, sidecars: list[serving.Sidecar], size: int, r
     dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=2)
     torch.manual_seed(rank)
     state, spent, pids = harness.tensors(size), defaultdict(list), [sidecar.pid for sidecar in sidecars]
-    slot = os.memfd_create("slot")
+    slot = memory_file.create("slot")
     harness.fill_like_a_slot(slot, list(state.values()))
     with ckptd.Checkpointer("run", address=sidecars[rank].address, replicas=1, persist_every=86400) as ckpt:
         ckpt.save(0, state).wait()

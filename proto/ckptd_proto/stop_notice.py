@@ -8,13 +8,15 @@ import os
 import signal
 from pathlib import Path
 
+from . import memory_file
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _NAME = "ckptd-stops-by-itself"
 
 
 def put_up() -> int:
     """Show this process's children that it catches those signals, until the returned file is closed."""
-    return os.memfd_create(_NAME)
+    return memory_file.create(_NAME)
 
 
 def is_up(pid: int) -> bool:

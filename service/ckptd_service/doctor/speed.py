@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
-from ckptd_proto import names, text
+from ckptd_proto import memory_file, names, text
 from ckptd_proto.limits import MAX_CHUNK
 
 from .. import host
@@ -132,7 +132,7 @@ class _Trial:
 async def _measure(store: Store, run: str, allowance: Allowance, size: int) -> tuple[_Reached, _Reached, int]:
     """Up, down, and the number of worker processes."""
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(os.close, fd := os.memfd_create("doctor"))
+        stack.callback(os.close, fd := memory_file.create("doctor"))
         engine = Engine(store, Meter(), allowance, Contexts())
         stack.push_async_callback(engine.workers.close)
         trial = _Trial(engine, run, fd)

@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 
 import xxhash
 
+from ckptd_proto import memory_file
+
 from .. import sendfile
 from ..buffer.chunk_file import BLOCK_BYTES, ChunkFile, Span
 from ..errors import Corrupt, PeerError
@@ -43,7 +45,7 @@ class Line:
 @contextlib.contextmanager
 def _as_file(text: str) -> Iterator[str]:
     """OpenSSL takes a key only from a file, and the user's may have changed since start-up."""
-    with open(os.memfd_create("pem"), "w") as file:
+    with open(memory_file.create("pem"), "w") as file:
         file.write(text)
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}"

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast, get_args
 
-from ckptd_proto import python
+from ckptd_proto import memory_file, python
 from ckptd_proto.hiding import scrub
 
 from ..stores import Listener, News
@@ -47,8 +47,8 @@ class WorkerProcess:
             self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             on_failure.enter_context(self._socket)
             stack.enter_context(theirs)
-            self._output = on_failure.enter_context(open(os.memfd_create("output"), "w+b"))
-            given = stack.enter_context(open(os.memfd_create("setup"), "w+b"))
+            self._output = on_failure.enter_context(open(memory_file.create("output"), "w+b"))
+            given = stack.enter_context(open(memory_file.create("setup"), "w+b"))
             given.write(messages.dump(messages.Setup, setup))
             given.seek(0)
             self._process = subprocess.Popen(
