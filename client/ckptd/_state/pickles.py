@@ -1,8 +1,10 @@
 """Objects that are not plain values, by way of `torch.save`."""
 
+import enum
 import io
 import pickle
 import re
+import types
 import zipfile
 from typing import Any, ClassVar
 
@@ -65,6 +67,17 @@ class _Rehearsal(pickle._Unpickler):
         return NotImplemented if sized else _Inert
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # Early Pythons 3.11 pickle a member as a call of getattr, which no safe load allows.
+        is_by_name = isinstance(value, enum.Enum) and value.__reduce_ex__(2)[0] is getattr
+        return (type(value), (value.value,)) if is_by_name else NotImplemented
+
+
+# For `torch.save`, which takes a module.
+_PICKLE = types.SimpleNamespace(Pickler=_Pickler, __name__=pickle.__name__)
+
+
 def _load_safely(data: bytes, device: Any) -> Any:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
@@ -107,7 +120,7 @@ def dump(value: object, *, allow_pickle: bool, in_state_dict: bool = False) -> b
         # Without trying, which would copy a whole dataset or model.
         raise UnsupportedValue(f"{what}. {remedy}")
     try:
-        torch.save(value, file)
+        torch.save(value, file, _PICKLE)
     except Exception as error:
         if remedy is None or in_state_dict:
             remedy = "Put plain values in its place." if in_state_dict else _GIVE_STATE

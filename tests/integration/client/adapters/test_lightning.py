@@ -183,7 +183,8 @@ def test_a_save_by_hand_outlasts_further_training_but_not_going_back(connect, tm
 
     def job(epochs):
         callback = adapter.ModelCheckpoint(tmp_path / "all", "{epoch}", save_top_k=-1)
-        return trainer(tmp_path, epochs, plugins=[adapter.CheckpointIO(connect())], callbacks=[callback])
+        plugin = adapter.CheckpointIO(connect(), write_files=False)
+        return trainer(tmp_path, epochs, plugins=[plugin], callbacks=[callback])
 
     (first := job(2)).fit(model := Model(), data())
     first.save_checkpoint(path := "all/final.ckpt")
@@ -418,7 +419,7 @@ def test_whatever_may_read_the_file_gets_it(shared_sidecar, run, tmp_path, caplo
             ({"callbacks": OwnCallback()}, adapter.CheckpointIO, None, "the callback OwnCallback", True),
             ({}, OwnPlugin, None, "OwnPlugin.save_checkpoint", True),
             ({"strategy": OwnStrategy()}, adapter.CheckpointIO, None, "OwnStrategy.save_checkpoint", True),
-            ({"callbacks": by_hand, "enable_checkpointing": False}, adapter.CheckpointIO, None, "during fit", True),
+            ({"callbacks": by_hand, "enable_checkpointing": False}, adapter.CheckpointIO, None, "code that calls", True),
             ({"callbacks": copy.copy(by_hand)}, adapter.CheckpointIO, False, "", False),
             ({"callbacks": Renaming()}, adapter.CheckpointIO, None, "", False),
             ({}, adapter.CheckpointIO, True, "", True),

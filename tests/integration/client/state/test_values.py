@@ -272,6 +272,21 @@ def test_registered_classes_need_no_allow_pickle(ckpt):
         assert ckpt.load() == {"config": Config(3)}
 
 
+class ByName(enum.Enum):
+    """As every enum is pickled by Python 3.11.2."""
+
+    ONE = 1
+
+    def __reduce_ex__(self, protocol):
+        return getattr, (type(self), self.name)
+
+
+def test_a_registered_enum_needs_no_allow_pickle_on_any_python(ckpt):
+    with torch.serialization.safe_globals([ByName]):
+        ckpt.save(1, {"stage": ByName.ONE}).wait()
+        assert ckpt.load()["stage"] is ByName.ONE
+
+
 def test_a_state_that_changes_between_saves_is_noticed(ckpt):
     model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(3)))
     many = {str(number): torch.rand(2, 2) for number in range(20)}
