@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ckptd import RNG, Replicated, StateMismatch
-from ckptd.adapter import Agreed, Connector, Folders, IfSaved, LaidOut, Serving, Verbatim, beneath, replacing
+from ckptd.adapter import Agreed, Connector, Folders, LaidOut, Serving, Verbatim, beneath, replacing
 
 from .folders import ABOUT, SHARDED
 from .parts import Parts, any_sharded, keyed
@@ -124,10 +124,8 @@ class Loading:
     def __init__(self, parts: Parts, connector: Connector, laid_out: LaidOut, restart_loaders: bool) -> None:
         self._parts, self._connector, self._laid_out = parts, connector, laid_out
         self._restart_loaders, self._stack = restart_loaders, contextlib.ExitStack()
-        self._step, about = laid_out.checkpoint.step, {ABOUT: IfSaved()}
-        laid_out.check(connector.read(about, laid_out.ref, quiet=True))
-        self._about: Any = about[ABOUT]
-        if isinstance(self._about, IfSaved):
+        self._step, self._about = laid_out.checkpoint.step, connector.peek(laid_out.ref, ABOUT)
+        if self._about is None:
             raise StateMismatch(f"run {connector.run!r} has a checkpoint there that save_state() did not make.")
         if self._about["deepspeed"] != parts.is_deepspeed:
             raise StateMismatch(

@@ -2,8 +2,6 @@
 
 import dataclasses
 import io
-import itertools
-import os
 from typing import Any
 
 import torch
@@ -22,10 +20,10 @@ from torch.futures import Future
 from ckptd import Checkpoint, Checkpointer, NotFound, Sharded, StateMismatch
 from ckptd.adapter import Connector
 
-from .writer import refuse_checkpoint_id
+from .writer import WithoutCheckpointId
 
 
-class StorageReader(storage.StorageReader):
+class StorageReader(WithoutCheckpointId, storage.StorageReader):
     """Reads one checkpoint through `ckpt`, for `dcp.load`. All ranks get the same one.
 
     The run's next save continues from it, unless the load is only a look at some values and no tensor.
@@ -38,9 +36,6 @@ class StorageReader(storage.StorageReader):
         # By the flat name that DCP would have given it: each value's outline, and its key path.
         self._saved: dict[str, Any] = {}
         self._paths: dict[str, Any] = {}
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        refuse_checkpoint_id(checkpoint_id)
 
     def read_metadata(self) -> Metadata:
         self._saved, self._paths = flatten_state_dict(self._parts.outline())
@@ -69,20 +64,17 @@ class StorageReader(storage.StorageReader):
             self._parts.checkpoint_id = plan.storage_data
             self.read_metadata()
         objects = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
-        tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
-        targets = [planner.resolve_tensor(item).detach() for item in tensors]
+        tensors = [(i, planner.resolve_tensor(i).detach()) for i in plan.items if i.type != LoadItemType.BYTE_IO]
+        plain = tensors
         if self._parts.has_subclasses:
-            pieces = [(self._path(item), item.storage_offsets, t) for item, t in zip(tensors, targets, strict=True)]
-            were_read = self._parts.read_subclasses(pieces)
-            for item, target in itertools.compress(zip(tensors, targets, strict=True), were_read):
-                planner.commit_tensor(item, target)
-            left = [not filled for filled in were_read]
-            tensors, targets = list(itertools.compress(tensors, left)), list(itertools.compress(targets, left))
-        wanted = [(self._path(item), self._piece(item, target)) for item, target in zip(tensors, targets, strict=True)]
+            were_read = self._parts.read_subclasses((self._path(i), i.storage_offsets, t) for i, t in tensors)
+            plain = [one for one, was_read in zip(tensors, were_read, strict=True) if not was_read]
+        wanted = [(self._path(item), self._piece(item, target)) for item, target in plain]
         values = self._parts.read(wanted, map(self._path, objects))
-        for item, target, (_, sharded) in zip(tensors, targets, wanted, strict=True):
+        for (_, target), (_, sharded) in zip(plain, wanted, strict=True):
             if (filled := sharded.pieces[0][1]) is not target:
                 target.copy_(filled)
+        for item, target in tensors:
             planner.commit_tensor(item, target)
         for item, value in zip(objects, values, strict=True):
             data = io.BytesIO()
@@ -111,7 +103,3 @@ class StorageReader(storage.StorageReader):
             raise StateMismatch(
                 f"{name} is {list(saved.shape)} in the checkpoint, which does not fit the state."
             ) from None
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False

@@ -29,9 +29,14 @@ from ckptd.adapter import (
 )
 
 
-def refuse_checkpoint_id(checkpoint_id: object) -> None:
-    if checkpoint_id:
-        raise ValueError("ckptd names checkpoints by run and step. Leave checkpoint_id out.")
+class WithoutCheckpointId:
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            raise ValueError("ckptd names checkpoints by run and step. Leave checkpoint_id out.")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
 
 
 def _outline(value: Any) -> Any:
@@ -82,7 +87,7 @@ def _check_planner(state: dict[str, Any], plan: SavePlan, planner: Any, collecti
             )
 
 
-class StorageWriter(storage.StorageWriter):
+class StorageWriter(WithoutCheckpointId, storage.StorageWriter):
     """Saves one step through `ckpt`. Every rank makes one for each call of `dcp.save` or `dcp.async_save`.
 
     That call ends once the checkpoint is buffered. `ckpt.flush()` and `ckpt.close()` wait until it is durable.
@@ -112,9 +117,6 @@ class StorageWriter(storage.StorageWriter):
         if isinstance(self._saver, SubprocessSaver):
             return vars(self)
         return vars(self) | {"_saver": Connector(self._saver).in_subprocess(self._arguments.step), "_save": None}
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        refuse_checkpoint_id(checkpoint_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._collectives = kwargs.get("use_collectives", True)
@@ -148,7 +150,3 @@ class StorageWriter(storage.StorageWriter):
     def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
         if self._save:
             self._save.wait("buffered")
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False

@@ -146,16 +146,14 @@ class Partitions:
 
         engine._take_model_step = first_step
 
-    def capture(
-        self, about: Mapping[str, Any], client_state: Any = None, /, *args: Any, **kwargs: Any
-    ) -> dict[str, Any]:
+    def capture(self, about: Mapping[str, Any], client_state: Any = None, **kwargs: Any) -> dict[str, Any]:
         """What to save on this rank. `about` has the tag. The other arguments are `save_checkpoint`'s last ones."""
         engine = self.engine
         # DeepSpeed makes folders and copies its scripts whatever the engine, so it is given a place that then goes.
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
             files = Files(Path(scratch, "tag"))
             with self.through(files):
-                type(engine).save_checkpoint(engine, scratch, "tag", client_state or {}, False, *args, **kwargs)
+                type(engine).save_checkpoint(engine, scratch, "tag", client_state or {}, False, **kwargs)
         return self.state(files.files, about)
 
     def state(self, files: Mapping[str, Any], about: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,13 +23,10 @@ class Partitioned(Whole):
     def _partitions(self) -> partitions.Partitions:
         return partitions.Partitions(self._engine, self._ckpt)
 
-    @property
-    def _is_stage_3(self) -> bool:
-        return bool(self._trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
-
     def check(self) -> None:
-        partitions.check_config(self._trainer.accelerator.state.deepspeed_plugin.deepspeed_config)
-        if self._is_peft and self._is_stage_3:
+        plugin = self._trainer.accelerator.state.deepspeed_plugin
+        partitions.check_config(plugin.deepspeed_config)
+        if self._is_peft and plugin.zero_stage == 3:
             peft_weights.Adapters(self._model)
 
     def _weights(self) -> dict[str, Any]:
@@ -39,7 +36,8 @@ class Partitioned(Whole):
             return {}
         if not self._is_peft:
             return weights.of(self._engine, "model")
-        return self._adapters.state(weights.shared_out) if self._is_stage_3 else super()._weights()
+        is_stage_3 = self._engine.zero_optimization_stage() == 3
+        return self._adapters.state(weights.shared_out) if is_stage_3 else super()._weights()
 
     def _optimizer(self) -> dict[str, Any]:
         about = {"tag": f"global_step{self._engine.global_steps}"}
@@ -50,8 +48,8 @@ class Partitioned(Whole):
         self._partitions.prepare_after_first_step(lambda: self._weights() | self._serving.state())
 
     def _gathering(self) -> list[tuple[Any, str]]:
-        saving = [(self._engine, name) for name in ("save_checkpoint", "_zero3_consolidated_16bit_state_dict")]
-        return [(self._trainer.accelerator, "get_state_dict"), *saving]
+        # As the stand-in takes no `exclude_frozen_parameters`, the Trainer asks Accelerate for a PEFT model's too.
+        return [(self._trainer.accelerator, "get_state_dict"), (self._engine, "save_checkpoint")]
 
     def read(self, laid_out: LaidOut, *, weights: bool, optimizer: bool) -> tuple[Found, dict[str, Any]]:
         if not optimizer:

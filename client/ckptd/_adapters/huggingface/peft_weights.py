@@ -1,18 +1,12 @@
 """A PEFT model is saved as its adapters alone, all of them."""
 
 import json
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ckptd import CkptdError, StateMismatch
-
-
-def is_peft(model: Any) -> bool:
-    # peft is optional, and a model of its kind can exist only once it has been imported.
-    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
 def _config(model: Any, name: str) -> str:

@@ -41,7 +41,7 @@ class TrainerFolders(Folders):
         own = next((one for one in listed if root in map(os.path.dirname, one.paths)), listed[0])
         # The job may have been saving to files since. Those that were written beside a checkpoint have a note.
         later = [path for step, path in sorted(whole.items()) if step > own.step and not is_ref and own.paths]
-        if later and not self.connector.from_rank_0(lambda: self.note_file(Path(later[-1])).exists()):
+        if later and not self.connector.from_rank_0(lambda: self.is_noted(Path(later[-1]))):
             return None, later[-1]
         return "latest" if is_ref or own is listed[0] else f"{own.id}~0", None
 

@@ -1,6 +1,7 @@
 """The `Trainer` saves and loads by its own code, in real folders. Only weights and optimizer state go another way."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +24,7 @@ _BEST = "best-model"
 _Base: Any = object
 
 
-class _Adapter(transformers.TrainerCallback):
+class _Adapter:
     """All that ckptd keeps for one Trainer."""
 
     def __init__(self, trainer: Any, ckpt: Checkpointer, write_files: bool | None) -> None:
@@ -34,6 +35,10 @@ class _Adapter(transformers.TrainerCallback):
         self.writing: Writing | None = None
         self._written: Writing | None = None
         self.begin_training()
+        # On the instance, so that they also enclose the overrides of a class that derives from the mixin.
+        save, load_best = trainer._save_checkpoint, trainer._load_best_model
+        trainer._save_checkpoint = lambda *args, **kwargs: self.save_checkpoint(save, *args, **kwargs)
+        trainer._load_best_model = lambda: self.load_best_model(load_best)
 
     def begin_training(self) -> None:
         self.way, self.folders.root = ways.choose(self.trainer, self.ckpt), self.trainer._get_output_dir(None)
@@ -183,7 +188,12 @@ class _Adapter(transformers.TrainerCallback):
         self.way.apply(laid_out.checkpoint, self.state or {})
         self.state = None
 
-    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def begin_try(self, stock: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
+        """Around `on_train_begin`. After `auto_find_batch_size` has run out of memory, the steps begin again."""
+        if self.try_has_saved:
+            self.folders.go_back(self.origin)
+        self.try_has_saved = False
+        control = stock(args, state, control)
         if self.laid_out and not (self.has_applied or self.trainer.is_deepspeed_enabled):
             self.load_optimizer(self.laid_out)
         if self.origin:
@@ -193,6 +203,7 @@ class _Adapter(transformers.TrainerCallback):
                 state.best_model_checkpoint = state.best_model_checkpoint or str(best)
         if args.save_strategy != "no":
             self.way.prepare()
+        return control
 
     def _check_is_no_other_fold(self, saved: Checkpoint, *, is_done: bool) -> None:
         here = self.connector.from_rank_0(lambda: os.path.realpath(self.folders.root or ""))
@@ -263,16 +274,12 @@ class TrainerMixin(_Base):
             cls.__bases__ = *(base for base in cls.__bases__ if base is not transformers.Trainer), _Beneath
 
     def __init__(self, *args: Any, checkpointer: Checkpointer, write_files: bool | None = None, **kwargs: Any) -> None:
-        hooks = *readers.WEIGHT_METHODS, *readers.OPTIMIZER_METHODS, "_inner_training_loop", "_get_output_dir"
+        hooks = *readers.WEIGHT_METHODS, *readers.OPTIMIZER_METHODS, "_get_output_dir"
         check_hooks("transformers", _TESTED, transformers.Trainer, *hooks)
         check_hooks("transformers", _TESTED, transformers.trainer, "rotate_checkpoints", "deepspeed_load_checkpoint")
         self.checkpointer = checkpointer
         super().__init__(*args, **kwargs)
-        self._ckptd = adapter = _Adapter(self, checkpointer, write_files)
-        # On the instance, so that they also enclose the overrides of a class that derives from this one.
-        _enclose(self, "_save_checkpoint", adapter.save_checkpoint)
-        _enclose(self, "_load_best_model", adapter.load_best_model)
-        _enclose(self.callback_handler, "on_save", adapter.after_on_save)
+        self._ckptd = _Adapter(self, checkpointer, write_files)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint` may be `True`, which starts a new run afresh, a ref, or a folder."""
@@ -284,8 +291,12 @@ class TrainerMixin(_Base):
         adapter.wanted, (ref, folder) = wanted, (None, None) if wanted is None else adapter.folders.choose(wanted)
         if ref is None:
             adapter.start_without_run(has_later_files=wanted is True and folder is not None)
-        self.add_callback(adapter)
-        try:
+        handler = self.callback_handler
+        with (
+            replacing(handler, "on_train_begin", functools.partial(adapter.begin_try, handler.on_train_begin)),
+            replacing(handler, "on_save", functools.partial(adapter.after_on_save, handler.on_save)),
+            replacing(transformers.trainer, "deepspeed_load_checkpoint", adapter.load_partitions),
+        ):
             try:
                 result = super().train(folder if ref is None else adapter.resume(ref, folder), trial, *args, **kwargs)
             except FellBack as earlier:
@@ -293,19 +304,10 @@ class TrainerMixin(_Base):
                 if hook := getattr(self, "neftune_hook_handle", None):
                     hook.remove()
                 result = super().train(adapter.resume(earlier.ref), trial, *args, **kwargs)
-        finally:
-            self.pop_callback(adapter)
-            adapter.laid_out = adapter.state = None
+            finally:
+                adapter.laid_out = adapter.state = None
         adapter.connector.finish()
         return result
-
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """`auto_find_batch_size` calls it again after running out of memory, and the steps then begin again."""
-        if (adapter := self._ckptd).try_has_saved:
-            adapter.folders.go_back(adapter.origin)
-        adapter.try_has_saved = False
-        with replacing(transformers.trainer, "deepspeed_load_checkpoint", adapter.load_partitions):
-            return super()._inner_training_loop(*args, **kwargs)
 
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
         if (laid_out := self._ckptd.loading(folder)) and self._ckptd.about["files"] is None:
@@ -313,11 +315,6 @@ class TrainerMixin(_Base):
             self._ckptd.read(laid_out)
         else:
             super()._load_from_checkpoint(folder, *args, **kwargs)
-
-
-def _enclose(owner: Any, name: str, outer: Callable[..., Any]) -> None:
-    stock = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: outer(stock, *args, **kwargs))
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

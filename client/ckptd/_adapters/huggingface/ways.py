@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +42,8 @@ class Whole:
 
     @property
     def _is_peft(self) -> bool:
-        return peft_weights.is_peft(self._model)
+        # peft is optional, and a model of its kind can exist only once it has been imported.
+        return "peft" in sys.modules and isinstance(self._model, sys.modules["peft"].PeftModel)
 
     @functools.cached_property
     def _adapters(self) -> peft_weights.Adapters:

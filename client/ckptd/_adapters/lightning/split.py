@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ckptd.adapter import Stepped, equal_tensors, kept_equal, share_out
 
 from .contents import OPTIMIZERS, WEIGHTS
-from .finding import is_requeue, is_scratch
+from .finding import is_requeue
 from .sharded import OnAllRanks
 
 
@@ -52,8 +52,6 @@ class Split(OnAllRanks):
             or (self._is_ddp and not isinstance(strategy.model, DistributedDataParallel))
             or sys.exc_info()[0] is not None
             or is_requeue(filepath)
-            or is_scratch(filepath)
-            or storage_options is not None
         ):
             if strategy.is_global_zero:
                 strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options)

@@ -59,15 +59,14 @@ def _by_key(sharded: Any) -> tuple[dict[str, list[Any]], list[Any]]:
     return tensors, objects
 
 
-def _piece(record: Any, shape: tuple[int, ...]) -> list[tuple[Any, torch.Tensor]]:
-    """Its data as a box of the whole tensor, where layers may be stacked, as far as it lies within `shape`."""
-    data = record.data.detach()[(None,) * record.prepend_axis_num + (...,)]
-    data = data[(..., *(slice(max(0, size - at)) for at, size in zip(record.global_offset, shape, strict=True)))]
-    return [(record.global_offset, data)] if data.numel() else []
-
-
-def _sharded(records: list[Any], chosen: Iterable[Any], shape: tuple[int, ...]) -> Sharded:
-    return Sharded(shape, [piece for record in chosen for piece in _piece(record, shape)], dtype=records[0].dtype)
+def _sharded(records: Iterable[Any], shape: tuple[int, ...], dtype: torch.dtype) -> Sharded:
+    """Each one's data as a box of the whole tensor, where layers may be stacked, as far as it lies within `shape`."""
+    pieces = []
+    for record in records:
+        data = record.data.detach()[(None,) * record.prepend_axis_num + (...,)]
+        data = data[(..., *(slice(max(0, size - at)) for at, size in zip(record.global_offset, shape, strict=True)))]
+        pieces += [(record.global_offset, data)] if data.numel() else []
+    return Sharded(shape, pieces, dtype=dtype)
 
 
 def save(
@@ -97,7 +96,7 @@ def save(
         main, shape = [record for record in records if is_main_replica(record.replica_id)], records[0].global_shape
         if any(record.data is None for record in main):
             raise UnsupportedValue(f"{key} has no data. Save the sharded state dict that the model returns.")
-        state[key] = _sharded(records, main, shape)
+        state[key] = _sharded(main, shape, records[0].dtype)
         state |= {key + _SHAPE: Agreed(tuple(shape))} if records[0].allow_shape_mismatch else {}
     state |= {one.unique_key: Agreed(Verbatim(one.data)) for one in objects if is_main_replica(one.replica_id)}
     if not dist.is_initialized() or dist.get_rank() == 0:
@@ -140,7 +139,7 @@ def load(
     for key, records in tensors.items():
         for record in records:
             record.init_data("cpu")
-        state[key] = _sharded(records, records, shapes[key])
+        state[key] = _sharded(records, shapes[key], records[0].dtype)
     try:
         found = connector.read(state, ref)
     except StateMismatch as error:

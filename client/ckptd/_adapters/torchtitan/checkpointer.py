@@ -75,14 +75,13 @@ class CheckpointManager(_Stock):
         _refuse_overrides(type(self))
         # TorchTitan 0.4 has no such switch, and makes no manager instead.
         self._is_on: bool = getattr(config, "enable", True)
-        if self._is_on and not config.run:
-            raise ValueError('ckptd\'s CheckpointManager needs the name of a run, such as Config(run="llama3-8b").')
-        settings = "store", "address", "overlap", "persist_every", "replicas", "keep_every", "compress", "allow_pickle"
         if self._is_on:
-            options = {name: getattr(config, name) for name in (*settings, "skip_unhealthy", "timeout")}
+            if not config.run:
+                raise ValueError('ckptd\'s CheckpointManager needs the name of a run, such as Config(run="llama3-8b").')
+            options = {name: getattr(config, name) for name in CheckpointManager.Config.__annotations__}
             # Alone, that rule would delete what TorchTitan keeps.
             options["keep_every"] = config.keep_every if config.keep_latest_k else None
-            self.checkpointer = Checkpointer(config.run, **options)
+            self.checkpointer = Checkpointer(**options)
             self._connector = Connector(self.checkpointer)
             self._connector.keep_newest(config.keep_latest_k or None, _ALIAS_PREFIX)
         super().__init__(config, **kwargs)
