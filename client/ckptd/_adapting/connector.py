@@ -16,6 +16,7 @@ from .._loading.choice import Choice
 from .._loading.run_client import Ref, ref_text
 from .._log import log
 from .._models import Checkpoint
+from .._ranks.gather import gather
 from .._ranks.group import Group
 from .._saving.arguments import check_step
 from .._saving.handle import Progress
@@ -91,10 +92,7 @@ class Connector:
     def gather(self, value: T) -> list[T]:
         """Each rank's value, by rank. It is a collective of the ranks that the Checkpointer acts for."""
         group = Group.of(self._ckpt._process_group)
-        values = [value] * group.size
-        if group.size > 1 and group.source:
-            dist.all_gather_object(values, value, group.source())
-        return values
+        return gather(value, group.source()) if group.size > 1 and group.source else [value] * group.size
 
     def from_rank_0(self, work: Callable[[], T]) -> T:
         """What `work` returns on rank 0, where alone it is called. It is a collective too."""

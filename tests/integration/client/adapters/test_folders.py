@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import ckptd
-from ckptd.adapter import NoSuchPlace
+from ckptd.adapter import Connector, NoSuchPlace
 from support.folders import NOTE, Framework, files, kept
 from support.processes import cli, paths_in
 
@@ -219,6 +219,15 @@ def test_damage_to_any_part_has_all_parts_come_from_the_checkpoint_before(serve,
 def test_the_working_folder_is_no_part_of_a_checkpoint(connect):
     Path("train.py").write_text("code")
     assert Framework(connect()).run(".").ckpt.load()["folder"].keys() == {"rank-0.pt"}
+
+
+def gathers(address):
+    connector, rank = Connector(ckptd.Checkpointer("run", address=address)), dist.get_rank()
+    return [[len(one) for one in connector.gather("x" * (size * rank))] for size in (1, 1009, 1010, 5000)]
+
+
+def test_values_of_any_size_are_gathered(shared_sidecar, launch):
+    assert launch(gathers, shared_sidecar.address, ranks=2).results() == [[[0, 1], [0, 1009], [0, 1010], [0, 5000]]] * 2
 
 
 def on_two_nodes(address, folder, shared):

@@ -29,7 +29,7 @@ def packs(sidecar):
     return sorted(sidecar.run_folder("run").glob("data/*/*.pack"))
 
 
-def test_what_lands_before_training_goes_on_is_added(serve, embedded, tmp_path):
+def test_what_lands_before_training_goes_on_is_added(serve, embedded, cleanup, tmp_path):
     job = Framework((sidecar := serve()).client(keep_last=1))
     job.save("last", files={"gone": b"", "epoch": b"0"})
     late = {"epoch": b"1", "sub/large": LARGE, "empty": b"", "weights.pt": b"the script's own"}
@@ -44,7 +44,8 @@ def test_what_lands_before_training_goes_on_is_added(serve, embedded, tmp_path):
     wipe(job)
 
     assert cli("cp", "run", "--to", tmp_path / "copy", "--store", sidecar.store).returncode == 0
-    for ckpt in (ckptd.Checkpointer("run", store=embedded(tmp_path / "copy")), sidecar.client(keep_last=1)):
+    copy = cleanup.enter_context(ckptd.Checkpointer("run", store=embedded(tmp_path / "copy")))
+    for ckpt in (copy, sidecar.client(keep_last=1)):
         shutil.rmtree("last", ignore_errors=True)
         job = Framework(ckpt)
         assert job.load("last") == 0
