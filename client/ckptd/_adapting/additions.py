@@ -45,45 +45,29 @@ class _Copies:
         added.add(files={name: parts(span) for name, span in self._spans.items()})
 
 
-class Additions:
-    """They are sent in order. During an outage they wait, and are tried again at each `resume`."""
+class _Queue:
+    """Its work is done in order. During an outage it waits, and is tried again at each `resume`."""
 
-    def __init__(self, ckpt: Checkpointer) -> None:
-        self._ckpt = ckpt
-        self._queue = collections.deque[tuple[Added, Callable[[Added], None]]]()
-        self._worker = Worker("folders")
+    def __init__(self, name: str) -> None:
+        self.pending = collections.deque[tuple[Added, Callable[[Added], None]]]()
+        self._worker = Worker(name)
         # One thread sends at a time, also at exit, where each start makes another.
         self._sending = threading.Lock()
         self._idle = threading.Event()
         self._idle.set()
         self._failure: Exception | None = None
 
-    @property
-    def are_sent(self) -> bool:
-        return not self._queue
-
-    def paths(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = ()) -> None:
-        self._put(id, lambda added: added.add(paths, gone))
-
-    def files(self, id: str, folder: Path, changed: Mapping[str, Path], removed: Iterable[str]) -> None:
-        # A job that dies during the upload then leaves no older file to pass for the new one.
-        gone = dict.fromkeys([*removed, *changed])
-        self._put(id, lambda added: added.add(files=gone))
-        if changed:
-            self._put(id, _Copies(changed, folder.parent).send)
-
-    def _put(self, id: str, send: Callable[[Added], None]) -> None:
-        self._queue.append((self._ckpt._writing().run.added(id), send))
+    def put(self, added: Added, send: Callable[[Added], None]) -> None:
+        self.pending.append((added, send))
         self._start()
 
     def resume(self) -> None:
-        if self._queue and self._idle.is_set():
+        if self.pending and self._idle.is_set():
             self._start()
 
     def wait(self, timeout: float | None) -> None:
-        """Until all are sent, or one has failed. With a `timeout`, it tries again for so long, and then raises."""
         deadline = time.monotonic() + (timeout or 0)
-        while self._idle.wait() and self._queue and time.monotonic() < deadline:
+        while self._idle.wait() and self.pending and time.monotonic() < deadline:
             time.sleep(_PAUSE)
             self.resume()
         if self._failure and timeout is not None:
@@ -95,8 +79,8 @@ class Additions:
 
         def send_all() -> None:
             with self._sending:
-                while self._queue and self._send(*self._queue[0]):
-                    self._queue.popleft()
+                while self.pending and self._send(*self.pending[0]):
+                    self.pending.popleft()
             idle.set()
 
         self._worker.start(send_all)
@@ -117,3 +101,37 @@ class Additions:
         else:
             self._failure = None if isinstance(self._failure, Unavailable | Timeout) else self._failure
         return True
+
+
+class Additions:
+    def __init__(self, ckpt: Checkpointer) -> None:
+        self._ckpt = ckpt
+        # A path must not wait behind a large file.
+        self._paths, self._files = _Queue("paths"), _Queue("files")
+
+    @property
+    def are_paths_sent(self) -> bool:
+        return not self._paths.pending
+
+    def paths(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = ()) -> None:
+        added = self._ckpt._writing().run.added(id)
+        if paths:
+            # The next save may be durable before this is.
+            added.give_notice(paths)
+        self._paths.put(added, lambda added: added.add(paths, gone))
+
+    def files(self, id: str, folder: Path, changed: Mapping[str, Path], removed: Iterable[str]) -> None:
+        # A job that dies during the upload then leaves no older file to pass for the new one.
+        added, gone = self._ckpt._writing().run.added(id), dict.fromkeys([*removed, *changed])
+        self._files.put(added, lambda added: added.add(files=gone))
+        if changed:
+            self._files.put(added, _Copies(changed, folder.parent).send)
+
+    def resume(self) -> None:
+        self._paths.resume()
+        self._files.resume()
+
+    def wait(self, timeout: float | None) -> None:
+        """Until all is sent, or has failed. With a `timeout`, it tries again for so long, and then raises."""
+        self._paths.wait(timeout)
+        self._files.wait(timeout)

@@ -253,6 +253,7 @@ class Places:
         if self.connector.rank == 0:
             # Such as a backup that was made between two launches.
             self.watch.note_copies()
+            self.watch.additions.wait(None)
         return listed[0] if listed else None
 
     def _check_store(self, parents: Iterable[Path]) -> None:

@@ -149,7 +149,7 @@ class Watch:
         # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
         left = max((id for path, (id, _) in self.seen.items() if path not in gone), default="")
         young = {save.checkpoint.id for save in self._unsettled if save.checkpoint.id > left}
-        is_all_sent, copied = self.additions.are_sent, self.note_copies()
+        is_all_sent, copied = self.additions.are_paths_sent, self.note_copies()
         if fresh and fresh in gone and self.seen[fresh][0] not in copied:
             self.shipped[fresh] = self.seen.pop(fresh)[0]
             gone.remove(fresh)

@@ -29,6 +29,11 @@ class Added:
         request = pb.AddRequest(run=self.run, checkpoint=self.id, paths=paths, gone=gone, files=listed)
         self.sidecar.call(lambda stub, options: stub.Add(request, **options))
 
+    def give_notice(self, paths: Iterable[str]) -> None:
+        """Have retention spare the checkpoint until `add` has stored these paths."""
+        request = pb.AddRequest(run=self.run, checkpoint=self.id, paths=paths, is_notice=True)
+        self.sidecar.notify(lambda stub, options: stub.Add(request, **options))
+
     def put(self, data: bytes) -> str:
         """Store one part, and return its digest."""
         request = pb.PutPartRequest(run=self.run, checkpoint=self.id, data=data, digest=xxhash.xxh3_128_hexdigest(data))

@@ -1452,8 +1452,11 @@ class AddRequest(google.protobuf.message.Message):
     PATHS_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
     GONE_FIELD_NUMBER: builtins.int
+    IS_NOTICE_FIELD_NUMBER: builtins.int
     run: builtins.str
     checkpoint: builtins.str
+    is_notice: builtins.bool
+    """Only says that these paths will be added, so that retention spares the checkpoint until then. It needs no store."""
     @property
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Further paths: the folder has been copied or renamed."""
@@ -1472,8 +1475,9 @@ class AddRequest(google.protobuf.message.Message):
         paths: collections.abc.Iterable[builtins.str] | None = ...,
         files: collections.abc.Iterable[global___AddedFile] | None = ...,
         gone: collections.abc.Iterable[builtins.str] | None = ...,
+        is_notice: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "files", b"files", "gone", b"gone", "paths", b"paths", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "files", b"files", "gone", b"gone", "is_notice", b"is_notice", "paths", b"paths", "run", b"run"]) -> None: ...
 
 global___AddRequest = AddRequest
 

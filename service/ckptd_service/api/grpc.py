@@ -202,7 +202,11 @@ class Calls:
     async def Add(self, request: pb.AddRequest) -> pb.AddReply:
         paths, gone = (names.tag_names(some, names.alias_name) for some in (request.paths, request.gone))
         files = {file.name: None if file.is_removed else tuple(map(_digest, file.parts)) for file in request.files}
-        await self._edits.add(*_checkpoint(request), MetricsRecord(metrics={}, paths=paths, gone=gone, files=files))
+        run, id = _checkpoint(request)
+        if paths:
+            self._edits.expect_paths(run, id, paths)
+        if not request.is_notice:
+            await self._edits.add(run, id, MetricsRecord(metrics={}, paths=paths, gone=gone, files=files))
         return pb.AddReply()
 
     async def Added(self, request: pb.AddedRequest) -> pb.AddedReply:

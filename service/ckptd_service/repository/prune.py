@@ -39,6 +39,8 @@ class Rules:
     owed: Set[str] = field(default_factory=frozenset)
     # Set by a leader: see `retention.Labels`.
     released: Mapping[str, str] = field(default_factory=dict)
+    # Set by a leader: those that are about to get a further path. It may change during a pass.
+    awaiting_paths: Collection[str] = ()
     # Set once the user has agreed to a list.
     only: Set[str] | None = None
     # Set on a follower's behalf: delete what the policy does not keep, and leave all else as it is.
@@ -58,6 +60,7 @@ def _protected(view: View, rules: Rules) -> dict[str, str]:
     reasons = dict.fromkeys(() if rules.by_name else following.awaiting_scores(view), following.UNSCORED)
     reasons |= dict.fromkeys(followed, FOLLOWED)
     reasons |= dict.fromkeys(view.holds.bases(view.unfinished), "a flush is building on it")
+    reasons |= dict.fromkeys(list(rules.awaiting_paths), "its folder has just been copied or moved")
     reasons |= dict.fromkeys(view.holds.being_read(time.time()), _BEING_READ)
     tagged = tags.protected(listing.tags, history.durable).items()
     reasons |= {id: f"it has the tag {tag!r}" for id, tag in tagged if id in history.durable or not abandoned}

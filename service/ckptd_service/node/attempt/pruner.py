@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from ckptd_proto import text
@@ -44,6 +44,7 @@ class Pruner:
         self._attempt = attempt
         self._leading = leading
         self._released: dict[str, str] = {}
+        self._awaiting_paths: dict[str, set[str]] = {}
         self._due = self._in_pass = self._was_asked = False
         self._awaited = self._failures = 0
         self._worker = Worker(attempt.context.tasks, "retention", attempt.run, self._work)
@@ -85,6 +86,16 @@ class Pruner:
         if any(id <= self._leading.leader.newest_durable for id in aliases.values()):
             self.ask_again()
 
+    def expect(self, id: str, paths: Collection[str]) -> None:
+        """Spare a checkpoint until these paths of it are in the store. A later save may overwrite its only one."""
+        self._awaiting_paths.setdefault(id, set()).update(paths)
+
+    def note_stored(self, id: str, paths: Collection[str]) -> None:
+        if id in self._awaiting_paths and not self._awaiting_paths[id].difference(paths):
+            del self._awaiting_paths[id]
+            self.ask_again()
+        self._awaiting_paths.get(id, set()).difference_update(paths)
+
     async def finish(self) -> None:
         """Return once no pass is due or under way."""
         self._awaited += 1
@@ -109,7 +120,11 @@ class Pruner:
     async def _prune(self) -> None:
         attempt, leader, context = self._attempt, self._leading.leader, self._attempt.context
         rules = prune.Rules(
-            attempt.record.retention, newest=leader.newest_durable, owed=leader.unsettled, released=dict(self._released)
+            attempt.record.retention,
+            newest=leader.newest_durable,
+            owed=leader.unsettled,
+            released=dict(self._released),
+            awaiting_paths=self._awaiting_paths,
         )
         try:
             done = await context.pools.records.run(functools.partial(prune.prune, context.catalog, attempt.run, rules))

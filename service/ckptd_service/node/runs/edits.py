@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from ckptd_proto.names import attempt_of, step_of
 
@@ -11,6 +11,7 @@ from ...core.records import Mark, MetricsRecord
 from ...errors import NotFound, Timeout
 from ...repository import edits, prune
 from ...repository.history import History
+from ..attempt.pruner import Pruner
 from ..node import Node
 from .queries import Runs
 
@@ -75,11 +76,20 @@ class Edits:
             pruner.ask_again()
         return done
 
-    async def add(self, run: str, id: str, late: MetricsRecord) -> None:
-        if late.paths and (own := self._node.attempts.get((run, attempt_of(id)))) and id in own.checkpoints:
+    def expect_paths(self, run: str, id: str, paths: Collection[str]) -> None:
+        for pruner in self._all_pruners(run):
+            pruner.expect(id, paths)
+        if (own := self._node.attempts.get((run, attempt_of(id)))) and id in own.checkpoints:
             # It may now be the newest of another family, which persist_every would pass over.
             own.want(id)
+
+    async def add(self, run: str, id: str, late: MetricsRecord) -> None:
         await self._runs.read(run, lambda history: edits.add_late(history, id, late))
+        for pruner in self._all_pruners(run):
+            pruner.note_stored(id, late.paths)
+
+    def _all_pruners(self, run: str) -> list[Pruner]:
+        return [attempt.leading.pruner for attempt in self._node.of_run(run) if attempt.leading]
 
     async def put_part(self, run: str, id: str, digest: str, data: bytes) -> None:
         await self._node.pools.transfers.run(lambda: edits.put_part(self._node.catalog.run(run), id, digest, data))

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 
 import ckptd
+from ckptd._rpc.added import Added
 from support.folders import NOTE, Framework, files, kept
 from support.processes import cli, cli_json
 
@@ -117,6 +119,20 @@ def test_a_folder_that_is_filled_and_then_moved_comes_back_whole(connect, to):
     assert [(job.load(f"{to}/step_{n}"), Path(f"{to}/step_{n}/epoch").read_text()) for n in (1, 2, 3)] == [
         (n, str(n)) for n in (1, 2, 3)
     ]
+
+
+def test_a_moved_folders_checkpoint_stays_while_its_new_path_is_on_its_way(connect, monkeypatch):
+    add, held, may_go = Added.add, [], threading.Event()
+    monkeypatch.setattr(Added, "add", lambda *args: held.append(args) or (may_go.wait() and add(*args)))
+    job = Framework(connect()).run("tmp")
+    try:
+        os.rename("tmp", "step_1")
+        job.train()
+        job.save("tmp").wait()
+        job.ckpt._live.attempts[-1].await_retention(60)
+    finally:
+        may_go.set()
+    assert kept(job.ckpt) == ["tmp step_1", "tmp"] and held
 
 
 def test_an_older_folder_that_is_moved_to_an_archive_stays(connect):
