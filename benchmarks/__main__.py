@@ -1,4 +1,5 @@
 import argparse
+import gc
 import logging
 import multiprocessing
 import os
@@ -93,6 +94,9 @@ def main() -> None:
         parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     if args.tiny and args.write:
         parser.error("figures from --tiny do not belong on the page")
+    if args.tiny:
+        # Or each part's collector goes through, and so copies, all that has been imported.
+        gc.freeze()
     cores = len(os.sched_getaffinity(0))
     print(
         f"{cores} cores, {platform.machine()}, torch {torch.__version__}, Python {platform.python_version()}",

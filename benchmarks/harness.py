@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 def gpt2(tiny: bool) -> GPT2LMHeadModel:
     """GPT-2 124M with random weights, which cost as much to copy as trained ones."""
-    config = GPT2Config(n_layer=2, n_embd=64, n_head=2) if tiny else GPT2Config()
-    return GPT2LMHeadModel(config)
+    config = GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=4096, bos_token_id=0, eos_token_id=0)
+    return GPT2LMHeadModel(config if tiny else GPT2Config())
 
 
 def pretrained_gpt2(tiny: bool) -> GPT2LMHeadModel:
@@ -200,6 +200,11 @@ def costs(title: str, per_gigabyte: Mapping[str, Sequence[float]], baseline: str
 
 def best(seconds: Mapping[str, Sequence[float]], among: Iterable[str]) -> str:
     return min(among, key=lambda name: statistics.median(seconds[name]))
+
+
+def on_ranks(count: int, work: Callable[..., object], *args: object) -> None:
+    """Each is given its rank first. They are forked, so this process must not have computed or saved anything yet."""
+    torch.multiprocessing.start_processes(work, args, count, start_method="fork")
 
 
 def in_new_process(work: Callable[..., T], *args: object) -> T:

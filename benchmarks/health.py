@@ -78,17 +78,15 @@ def _stall_row(name: str, stalls: dict[bool, list[float]]) -> list[str]:
 
 
 def _stall(folder: Path, pairs: int, tiny: bool) -> None:
-    context, rows = multiprocessing.get_context("spawn"), []
+    results, rows = multiprocessing.Queue(), []
+    with serving.in_memory() as store, serving.sidecar(store) as sidecar:
+        harness.on_ranks(2, _rank, folder, sidecar.address, pairs, tiny, results)
     with serving.in_memory() as store, serving.sidecar(store) as sidecar:
         state = harness.training_state(tiny)
         for overlap in (False, True):
             rows.append(_stall_row("one rank" + ", overlap" * overlap, _stalls(sidecar.address, state, pairs, overlap)))
         title = f"Stall with and without the checks, in {pairs} pairs of saves: {harness.describe(state)}"
-        del state
-    with serving.in_memory() as store, serving.sidecar(store) as sidecar:
-        results = context.Queue()
-        torch.multiprocessing.spawn(_rank, (folder, sidecar.address, pairs, tiny, results), nprocs=2)
-        rows += map(_stall_row, ("two DDP ranks", "two DDP ranks, overlap"), results.get())
+    rows += map(_stall_row, ("two DDP ranks", "two DDP ranks, overlap"), results.get())
     harness.table(title, ["", "without, ms", "with, ms", "ratio, with its 95% margin"], rows)
 
 

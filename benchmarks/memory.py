@@ -49,7 +49,7 @@ def _cgroup(limit: int) -> Iterator[Path | None]:
     yield None
 
 
-def _confined(folder: Path, size: int) -> None:
+def _confined(folder: Path, size: int, tiny: bool) -> None:
     """With a full buffer, and the settings that take the most memory."""
     state, buffer = harness.tensors(size), int(2.05 * size) + 10**6
     with _cgroup(buffer + host.OWN_MEMORY) as group, harness.minio(folder, tls=True) as minio:
@@ -58,7 +58,8 @@ def _confined(folder: Path, size: int) -> None:
             return
         how = {"launcher": ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(group)]}
         how["flags"], most = ["--buffer-size", str(buffer)], 0
-        for restores, transport, compress in itertools.product((False, True), ("shm", "stream"), (False, True)):
+        ways = [("stream", True)] if tiny else itertools.product(("shm", "stream"), (False, True))
+        for restores, (transport, compress) in itertools.product((False, True), ways):
             options = {"transport": transport, "compress": compress, "keep_last": 1}
             with (
                 serving.sidecar(minio.store, minio.env, **how) as sidecar,
@@ -113,4 +114,4 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
         )
     times = ["stall, ms/GB", "to buffered, ms/GB", "restore from memory, ms/GB"]
     harness.table("By size", ["", *times, "saving, MB", "its worker's", "restoring, MB", "its worker's"], rows)
-    _confined(folder, 4 * 10**6 if tiny else 10**9)
+    _confined(folder, 4 * 10**6 if tiny else 10**9, tiny)

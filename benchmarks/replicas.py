@@ -10,8 +10,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
-import torch.multiprocessing
 import xxhash
 
 import ckptd
@@ -74,7 +74,7 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     size = 10**6 if tiny else 800 * 10**6
     with contextlib.ExitStack() as stack:
         sidecars = [stack.enter_context(serving.sidecar(folder / "store")) for _ in range(2)]
-        torch.multiprocessing.spawn(_rank, (folder, sidecars, size, repeats), nprocs=2)
+        harness.on_ranks(2, _rank, folder, sidecars, size, repeats)
     spent = json.loads((folder / "spent.json").read_text())
     costs = {name: [seconds / size * 1e9 for seconds in some[2:]] for name, some in spent.items()}
     harness.costs(f"Both sidecars' CPU for a replicated save, seal included: {size / 1e9:.2f} GB a node", costs, FLOOR)

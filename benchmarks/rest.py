@@ -56,7 +56,7 @@ def _during_a_flush(folder: Path, repeats: int, tiny: bool) -> None:
     seconds = defaultdict(list)
     with harness.minio(folder) as minio, serving.sidecar(minio.store, minio.env) as sidecar:
         # The trainer has a process of its own, so that it does not delay the requests.
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("fork")
         pipe, theirs = context.Pipe()
         trainer = context.Process(target=_train, args=(theirs, sidecar.address, tiny), daemon=True)
         trainer.start()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -55,8 +54,10 @@ def _as_dcp(state: dict) -> dict:
     return dict(zip(state, get_state_dict(*state.values()), strict=True))
 
 
-def _rank(task: str, folder: Path, address: str, repeats: int, tiny: bool) -> None:
-    dist.init_process_group("gloo")
+def _rank(rank: int, ranks: int, task: str, folder: Path, address: str, repeats: int, tiny: bool) -> None:
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/group-{task}-{ranks}", rank=rank, world_size=ranks)
     state = _start(tiny, 2 if task == "save" else 1)
 
     def with_dcp() -> None:
@@ -85,27 +86,16 @@ def _rank(task: str, folder: Path, address: str, repeats: int, tiny: bool) -> No
                 dist.barrier()
                 took = harness.timed(lambda load=load: (load(), dist.barrier()))
                 seconds[name] += [took] if turn else []
-        if dist.get_rank() == 0:
-            harness.timings(f"Restore of a 2x2 checkpoint on {dist.get_world_size()} FSDP2 ranks", seconds, "dcp.load")
+        if rank == 0:
+            (folder / "seconds.json").write_text(json.dumps(seconds))
     dist.destroy_process_group()
 
 
-def _torchrun(ranks: int, *args: object) -> None:
-    port = harness.free_port()
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={port}"]
-    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | os.environ
-    command += ["-m", __name__, json.dumps(args, default=str)]
-    if printed := subprocess.run(
-        command, env=environment, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout.strip():
-        harness.say(printed)
-
-
-def _export(folder: Path, largest: int) -> None:
+def _export(folder: Path, keys: list[str], largest: int) -> None:
     command = [sys.executable, "-m", "ckptd_service"]
     with serving.sidecar(folder / "store", at_home=True) as sidecar:
         rows = []
-        for key in ("model", "optimizer"):
+        for key in keys:
             arguments = ["export", "run", "latest", folder / key, "--key", key, "--store", folder / "store", "--json"]
             with subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE) as process:
                 peak = 0
@@ -123,15 +113,12 @@ def _export(folder: Path, largest: int) -> None:
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     with serving.sidecar(folder / "store") as sidecar:
-        _torchrun(4, "save", folder, sidecar.address, repeats, tiny)
+        harness.on_ranks(4, _rank, 4, "save", folder, sidecar.address, repeats, tiny)
     with serving.sidecar(folder / "store") as sidecar:
         for ranks in (3,) if tiny else (4, 3):
-            _torchrun(ranks, "restore", folder, sidecar.address, repeats, tiny)
+            harness.on_ranks(ranks, _rank, ranks, "restore", folder, sidecar.address, repeats, tiny)
+            seconds = json.loads((folder / "seconds.json").read_text())
+            harness.timings(f"Restore of a 2x2 checkpoint on {ranks} FSDP2 ranks", seconds, "dcp.load")
     with torch.device("meta"):
-        _export(folder, max(parameter.nbytes for parameter in harness.gpt2(tiny).parameters()))
-
-
-if __name__ == "__main__":
-    task, folder, *rest = json.loads(sys.argv[1])
-    logging.getLogger("ckptd").setLevel(logging.WARNING)
-    _rank(task, Path(folder), *rest)
+        largest = max(parameter.nbytes for parameter in harness.gpt2(tiny).parameters())
+    _export(folder, ["model"] if tiny else ["model", "optimizer"], largest)

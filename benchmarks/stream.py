@@ -30,10 +30,11 @@ def _sink(address: str) -> None:
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
-    state, address = harness.training_state(tiny), f"unix:{folder}/bare.sock"
-    size, seconds = sum(tensor.nbytes for tensor in harness.tensors_of(state)), defaultdict(list)
-    sink = multiprocessing.get_context("spawn").Process(target=_sink, args=(address,), daemon=True)
+    address = f"unix:{folder}/bare.sock"
+    sink = multiprocessing.get_context("fork").Process(target=_sink, args=(address,), daemon=True)
     sink.start()
+    state = harness.training_state(tiny)
+    size, seconds = sum(tensor.nbytes for tensor in harness.tensors_of(state)), defaultdict(list)
     # Nothing is flushed between the first save and the last, so the stream has the machine to itself.
     with (
         serving.sidecar(folder / "store") as sidecar,

@@ -166,8 +166,11 @@ if __name__ == "__main__":
     requests = socket.socket(fileno=os.dup(0))
     # Registered first, so it runs last.
     atexit.register(_end, status := [1])
+    # Imports leave little garbage, and looking for it slows them down.
+    gc.disable()
     for name in sys.argv[1:]:
         importlib.import_module(name)
     # The collector would otherwise touch, and so copy, every page in each fork.
     gc.freeze()
+    gc.enable()
     _become(*_serve(requests), status)
