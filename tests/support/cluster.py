@@ -75,7 +75,7 @@ class Remote:
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
             streams, env = [theirs, sys.__stdout__, sys.__stderr__], os.environ | (env or {})
-            self.process = Forked(TRAINER, f"{__name__}:obey", ["remote"], streams, env, namespace=namespace)
+            self.process = Forked((TRAINER,), f"{__name__}:obey", ["remote"], streams, env, namespace=namespace)
 
     def send(self, function, *args, **keywords):
         self._pipe.send((function, args, keywords))

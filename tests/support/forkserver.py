@@ -24,7 +24,9 @@ from pathlib import Path
 
 _CLONE_NEWNET = 0x40000000
 _REQUEST_BYTES = 1 << 20
-_starting = threading.Lock()
+_starting = threading.RLock()
+# What this process will end with.
+_status = [1]
 
 
 def _socket_pair():
@@ -36,8 +38,12 @@ def _server(preload):
     """The socket of a server that has imported `preload`. The server ends when this process does."""
     ours, theirs = _socket_pair()
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    with theirs:
-        process = subprocess.Popen([sys.executable, "-m", __name__, *preload], stdin=theirs, env=env)
+    earlier, last = preload[:-1], preload[-1]
+    with theirs, open(1, closefd=False) as output, open(2, closefd=False) as errors:
+        if earlier:
+            process = Forked(earlier, "__main__:_import_and_serve", ["", *last], [theirs, output, errors], env)
+        else:
+            process = subprocess.Popen([sys.executable, "-m", __name__, *last], stdin=theirs, env=env)
     atexit.register(process.wait)
     atexit.register(ours.close)
     return ours
@@ -46,8 +52,8 @@ def _server(preload):
 class Forked:
     """Runs `target`, written "module:function", as a program. It has the methods of `subprocess.Popen` that tests use.
 
-    `streams` are the files for its standard input, output and error. `namespace` is the id of a process whose
-    network it joins.
+    `preload` has lists of modules. The server for each list is forked from that for the one before. `streams` are the
+    files for its standard input, output and error. `namespace` is the id of a process whose network it joins.
     """
 
     def __init__(self, preload, target, argv, streams, env, cwd=None, namespace=None):
@@ -134,7 +140,7 @@ def reseed():
         sys.modules["numpy"].random.seed()
 
 
-def _become(request, streams, status):
+def _become(request, streams):
     for number, file in enumerate(streams):
         os.dup2(file, number)
         os.close(file)
@@ -150,22 +156,20 @@ def _become(request, streams, status):
     module, _, function = request["target"].partition(":")
     try:
         getattr(importlib.import_module(module), function)()
-        status[0] = 0
+        _status[0] = 0
     except SystemExit as exit:
-        status[0] = exit.code or 0
+        _status[0] = exit.code or 0
         raise
 
 
-def _end(status):
+def _end():
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(status[0] if isinstance(status[0], int) else 1)
+    os._exit(_status[0] if isinstance(_status[0], int) else 1)
 
 
-if __name__ == "__main__":
+def _import_and_serve():
     requests = socket.socket(fileno=os.dup(0))
-    # Registered first, so it runs last.
-    atexit.register(_end, status := [1])
     # Imports leave little garbage, and looking for it slows them down.
     gc.disable()
     for name in sys.argv[1:]:
@@ -173,4 +177,10 @@ if __name__ == "__main__":
     # The collector would otherwise touch, and so copy, every page in each fork.
     gc.freeze()
     gc.enable()
-    _become(*_serve(requests), status)
+    _become(*_serve(requests))
+
+
+if __name__ == "__main__":
+    # Registered first, so it runs last.
+    atexit.register(_end)
+    _import_and_serve()

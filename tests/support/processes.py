@@ -30,12 +30,13 @@ BIN = Path(sys.executable).parent
 
 # What the fork servers import. A sidecar's has no torch.
 SERVICE = ("ckptd_service.cli", "ckptd_service.server", "ckptd_service.api.http", "ckptd_service.api.rest")
-SERVICE += ("support.warm_s3", "rich.progress", "rich.table")
+SERVICE += ("support.warm_s3", "rich.progress", "rich.table", "pydantic.v1", "uvicorn.protocols.http.auto")
 TRAINER = ("ckptd", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.run", "hypothesis.strategies")
 TRAINER += ("ckptd_service.cli", "ckptd._convert.export", "support.cluster", "support.entry", "support.parallel")
-# One list for all their tests, as each other list costs a server of its own, which takes a quarter of a minute.
+# One list for all their tests, as each other list costs a server of its own.
 FRAMEWORKS = ("ckptd.accelerate", "ckptd.deepspeed", "ckptd.huggingface", "ckptd.lightning", "support.plain_deepspeed")
 FRAMEWORKS += ("peft", "transformers.models.gpt2.modeling_gpt2", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
+FRAMEWORKS += ("peft.tuners.lora.bnb", "deepspeed.runtime.zero.muon.muon_optimizer")
 TITAN, MEGATRON = ("support.cpu_titan", "ckptd.torchtitan"), ("support.cpu_megatron", "ckptd.megatron")
 
 # For what must happen. Only a test that fails waits so long, however busy the machine is.
@@ -109,8 +110,12 @@ def certificate(folder, name):
     return {"CKPTD_TLS_CERT": str(cert), "CKPTD_TLS_KEY": str(key)}
 
 
+def _after_torch(preload):
+    return (TRAINER, preload) if preload else (TRAINER,)
+
+
 def _fork_command(args, streams, env, preload=(), **options):
-    preload = TRAINER + preload if args[0] in ("export", "import") else SERVICE
+    preload = _after_torch(preload) if args[0] in ("export", "import") else (SERVICE,)
     return Forked(preload, "ckptd_service.cli:main", ["ckptd", *map(str, args)], streams, os.environ | env, **options)
 
 
@@ -275,7 +280,7 @@ class Job:
                 env.pop("GRPC_ENABLE_FORK_SUPPORT", None)
                 self.process = subprocess.Popen([*command, *argv], stdout=output, stderr=output, env=env)
             else:
-                preload = TRAINER + (preload or getattr(sys.modules[function.__module__], "PRELOAD", ()))
+                preload = _after_torch(preload or getattr(sys.modules[function.__module__], "PRELOAD", ()))
                 target, env = (
                     ("launch_ranks", env | {"WORLD_SIZE": str(ranks), "TORCHELASTIC_MAX_RESTARTS": str(restarts)})
                     if ranks
