@@ -12,7 +12,9 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+import ckptd  # noqa: E402
 import support.environment  # noqa: E402, F401
+from ckptd import _exit  # noqa: E402
 from ckptd_proto import places  # noqa: E402
 from support.clouds import Azurite, Gcs  # noqa: E402
 from support.processes import Job, Sidecar, embedded_sidecars, eventually, is_running, need  # noqa: E402
@@ -41,6 +43,16 @@ def _own_environment():
     """Frameworks set variables such as LOCAL_RANK, which a later test's processes would take for torchrun's."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_checkpointer_stays_open():
+    """It would keep its share of the shared sidecar's buffer, or call one that has ended again and again."""
+    yield
+    for _, closer in list(_exit._open):
+        if isinstance(ckpt := getattr(closer, "__self__", None), ckptd.Checkpointer):
+            with contextlib.suppress(ckptd.CkptdError):
+                ckpt.close(timeout=0)
 
 
 @pytest.fixture
