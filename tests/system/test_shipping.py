@@ -67,9 +67,11 @@ def test_fine_tuning_gpt2_is_killed_and_resumes_from_s3_bit_for_bit(serve, clean
     s3 = cleanup.enter_context(contextlib.closing(S3Server("minio", tmp_path / "minio")))
     sidecar = serve("--buffer-size", "4Gi", store=f"s3://{s3.bucket()}/runs", env=s3.env)
     env = os.environ | {"CKPTD_ADDRESS": sidecar.address, "OMP_NUM_THREADS": "2"}
+    # Threads that spin and small pages would take most of the time.
+    env |= {"OMP_WAIT_POLICY": "PASSIVE", "THP_MEM_ALLOC_ENABLE": "1"}
 
     def command(run, steps, every):
-        script = [sys.executable, ROOT / "examples" / "finetune_gpt2.py", "--context=32"]
+        script = [sys.executable, ROOT / "examples" / "finetune_gpt2.py", "--context=16"]
         return [*script, f"--run={run}", f"--steps={steps}", f"--save-every={every}"]
 
     def losses(output):

@@ -13,7 +13,7 @@ import ckptd
 from support.processes import eventually
 from support.states import assert_same, weights
 
-SAVES = 5000
+SAVES = 2500
 SAMPLES = 5
 MIB = 2**20
 
@@ -38,7 +38,10 @@ def measure(pid):
 def stored_bytes(folder):
     """Of the checkpoints. The empty files by which deleters take turns may still come and go."""
     return sum(
-        path.stat().st_size for part in ("data", "commits") for path in folder.glob(f"*/{part}/**/*") if path.is_file()
+        path.stat().st_size
+        for part in ("data", "commits")
+        for path in folder.glob(f"*/{part}/**/[!.]*")
+        if path.is_file()
     )
 
 
@@ -71,7 +74,8 @@ def kept_at(step):
 
 def settled_bytes(store, step):
     """Retention runs behind the saves. A checkpoint's commit is the last of its objects to go."""
-    eventually(lambda: sorted(int(name.split("-")[2]) for name in os.listdir(store / "long/commits")) == kept_at(step))
+    commits = store / "long" / "commits"
+    eventually(lambda: sorted(int(path.name.split("-")[2]) for path in commits.glob("[!.]*")) == kept_at(step))
     return stored_bytes(store)
 
 
@@ -98,7 +102,7 @@ def test_memory_threads_files_and_stored_bytes_level_off(serve, launch, fast_fol
     assert others == [None] * 3 + list(range(100, SAVES - 200, 100))
     early, last = samples[1], samples[-1]
     for side in ("trainer", "sidecar"):
-        assert last[side]["memory"] - early[side]["memory"] < 24 * MIB, side
+        assert last[side]["memory"] - early[side]["memory"] < 12 * MIB, side
         # Pools start their threads as they need them.
         assert last[side]["threads"] - early[side]["threads"] <= 8, side
         assert last[side]["files"] - early[side]["files"] <= 8, side

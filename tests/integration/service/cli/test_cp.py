@@ -137,7 +137,7 @@ def test_a_write_that_the_store_loses_is_noticed(source, serve_s3, proxy):
 
 def test_what_an_unfinished_copy_has_left_is_verified_before_it_is_used(source, serve, tmp_path):
     cp(source, "latest", "--to", to := tmp_path / "store")
-    next(to.glob("run/commits/*")).unlink()
+    next(to.glob("run/commits/[!.]*")).unlink()
     flip(pack := min(to.glob("run/data/*/*.pack"), key=os.path.getsize))
     assert cp(source, "latest", "--to", to)["written_bytes"] == pack.stat().st_size
     check(serve().client(), "latest", 4)

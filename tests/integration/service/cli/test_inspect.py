@@ -122,7 +122,7 @@ def test_diff(serve, embedded):
 
 
 def size_of(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return sum(path.stat().st_size for path in folder.rglob("[!.]*") if path.is_file())
 
 
 def test_du_counts_what_is_shared_once(serve):

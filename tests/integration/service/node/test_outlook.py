@@ -63,7 +63,7 @@ def test_a_restarted_sidecar_still_knows_what_is_at_risk(serve):
     ckpt = sidecar.client()
     for step in (1, 2):
         ckpt.save(step, weights(step)).wait()
-    eventually(lambda: list(sidecar.run_folder("run").glob("jobs/*")))
+    eventually(lambda: list(sidecar.run_folder("run").glob("jobs/[!.]*")))
     sidecar.kill(wipe=True)
     forge.backdate(sidecar.run_folder("run"), 50 * 60)
     sidecar.start()
@@ -76,7 +76,7 @@ def test_a_restarted_sidecar_still_knows_what_is_at_risk(serve):
 def test_after_damage_it_names_what_a_restore_then_gives(saved, serve, harm, in_memory):
     sidecar = saved if in_memory else saved.restart(wipe=True)
     assert steps(outlook(sidecar)) == [3, 3]
-    harm(max(sidecar.run_folder("run").glob("commits/*")))
+    harm(max(sidecar.run_folder("run").glob("commits/[!.]*")))
     found = outlook(sidecar)
     assert (outlook(sidecar)["problem"], sidecar.metrics()["ckptd_damaged_reads_total",]) == (found["problem"], 1)
     assert found["problem"].startswith("Step 3 is damaged, so a restore from the store would give step 2")
@@ -85,7 +85,7 @@ def test_after_damage_it_names_what_a_restore_then_gives(saved, serve, harm, in_
 
 def test_when_every_commit_is_damaged_a_restore_would_fail(saved):
     saved.restart(wipe=True)
-    for commit in saved.run_folder("run").glob("commits/*"):
+    for commit in saved.run_folder("run").glob("commits/[!.]*"):
         flip(commit)
     found = outlook(saved)
     assert steps(found) == [None, None]
@@ -97,7 +97,7 @@ def test_when_every_commit_is_damaged_a_restore_would_fail(saved):
 def test_a_run_that_is_removed_under_its_job(serve):
     sidecar = serve()
     sidecar.client().save(1, weights(1)).wait()
-    eventually(lambda: list(sidecar.run_folder("run").glob("jobs/*")))
+    eventually(lambda: list(sidecar.run_folder("run").glob("jobs/[!.]*")))
     sidecar.run_folder("run").rename(sidecar.run_folder(".elsewhere"))
     assert "The run is no longer in" in " ".join(cli("status", "--address", sidecar.address).stdout.split())
     assert steps(outlook(sidecar)) == [None, None]
@@ -190,7 +190,7 @@ def test_runs_that_need_a_look_come_first_wherever_their_names_sort(serve, clean
         with sidecar.client(f"done-{number}") as ckpt:
             ckpt.save(1, {})
     sidecar.client("zzz-training").save(1, {}).wait()
-    eventually(lambda: list(sidecar.run_folder("zzz-training").glob("jobs/*")))
+    eventually(lambda: list(sidecar.run_folder("zzz-training").glob("jobs/[!.]*")))
     sidecar.run_folder("no-run").mkdir()
     expected = [("zzz-training", "training"), ("zz-crashed", "crashed"), ("suspect", "closed"), ("done-4", "closed")]
 
@@ -226,7 +226,7 @@ def test_a_job_that_was_never_seen_to_end_does_not_train_for_ever(serve, cleanup
     sidecar = serve()
     with contextlib.closing(Ranks([sidecar])) as ranks:
         ranks.reach(1)
-        eventually(lambda: list(sidecar.run_folder("run").glob("jobs/*")))
+        eventually(lambda: list(sidecar.run_folder("run").glob("jobs/[!.]*")))
         sidecar.kill()
     forge.backdate(sidecar.run_folder("run"), 3 * 3600)
     assert outlook(cleanup.enter_context(contextlib.closing(Dashboard(sidecar.store))).start())["state"] == "silent"

@@ -45,7 +45,7 @@ def test_a_run_that_saves_and_restarts_keeps_few_objects(serve, fast_folder):
         counts.append(len(files(run)))
     # Two checkpoints, 20 jobs, and what piles up between two compactions.
     assert max(counts[24:]) <= 7 + 42 + 32 + 16 + 3
-    assert len(list(run.glob("deleted/compacted/*"))) == 2
+    assert len(list(run.glob("deleted/compacted/[!.]*"))) == 2
     assert [(c.step, c.abandoned) for c in sidecar.restart(wipe=True).client().checkpoints()] == [
         (193, False),
         (194, False),
@@ -60,7 +60,7 @@ def test_a_run_that_keeps_everything_is_compacted_too_and_keeps_its_line(serve, 
         job(sidecar, 1)
         if number == 4:
             sidecar.client().rollback(2)
-    assert len(list(fast_folder.glob("run/attempts/*"))) < 16
+    assert len(list(fast_folder.glob("run/attempts/[!.]*"))) < 16
     ckpt = sidecar.restart(wipe=True).client()
     listed = [(c.step, c.abandoned) for c in ckpt.checkpoints()]
     assert listed == [(1, False), (2, False), (3, True), (4, True), *((step, False) for step in range(3, 33))]
@@ -106,7 +106,7 @@ def test_late_metrics_marks_and_tags_do_not_pile_up(shared_sidecar, connect, run
 @pytest.mark.parametrize("which", ["in a range", "of a dropped attempt"])
 def test_a_commit_that_lands_late_brings_nothing_back(serve, compacted, which):
     commit = forge.record_in(next(compacted.glob("run/commits/*139-0000.json")))
-    dropped = min(forge.record_in(next(compacted.glob("run/deleted/compacted/*")))["skips"])
+    dropped = min(forge.record_in(next(compacted.glob("run/deleted/compacted/[!.]*")))["skips"])
     attempt = commit["attempt"] | ({} if which == "in a range" else {"id": dropped, "parent": None})
     id = f"{attempt['id']}-{135:012d}-0000"
     (late := compacted / "run" / "commits" / f"{id}.json").write_bytes(
@@ -146,7 +146,7 @@ def test_a_zombies_upload_that_is_deleted_and_compacted_meanwhile_stays_deleted(
 @pytest.mark.parametrize("copies", [1, 2])
 @pytest.mark.parametrize("damage", [flip, Path.unlink])
 def test_damage_to_the_compaction_record_costs_no_checkpoint(serve, compacted, copies, damage):
-    for path in sorted(compacted.glob("run/deleted/compacted/*"), reverse=True)[:copies]:
+    for path in sorted(compacted.glob("run/deleted/compacted/[!.]*"), reverse=True)[:copies]:
         damage(path)
     ckpt = (sidecar := serve()).client()
     assert ckpt.restore({}).step == 139

@@ -123,7 +123,7 @@ def test_readers_that_do_not_fall_back_refuse_a_lost_latest(embedded, tmp_path):
         with ckptd.Checkpointer("run", store=store) as ckpt:
             ckpt.restore({})
             ckpt.save(step, weights(step))
-    max(Path(store).glob("run/commits/*")).unlink()
+    max(Path(store).glob("run/commits/[!.]*")).unlink()
     assert "once had it" in cli("export", "run", "latest", tmp_path / "out.pt", "--store", store).stderr
     with ckptd.Checkpointer("other", store=store) as ckpt, pytest.raises(ckptd.Corrupt, match="once had it"):
         ckpt.restore({}, run="run")

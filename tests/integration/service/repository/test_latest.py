@@ -137,7 +137,7 @@ def test_the_lineage_survives_damage_to_an_attempt_record_or_the_hint(stored, ru
     with client(run) as ckpt:
         ckpt.restore({})
         ckpt.save(2, weights(2))
-    for victim in [*folder.glob("attempts/*"), folder / "latest"]:
+    for victim in [*folder.glob("attempts/[!.]*"), folder / "latest"]:
         damage(victim)
     done = cli("show", run, "1", "--store", folder.parent, "--json")
     assert json.loads(done.stdout)["step"] == 1, done.stderr
@@ -179,7 +179,7 @@ def test_a_slot_damaged_before_its_flush_never_becomes_durable(serve_s3, proxy):
 
 def test_a_newer_format_is_refused_and_not_skipped(stored, run):
     folder, client = stored(1, 2)
-    commit = max(folder.glob("commits/*"))
+    commit = max(folder.glob("commits/[!.]*"))
     body = json.dumps({"format": 3, "kind": "commit"}).encode()
     commit.write_bytes(b'{"xxh3":"%s","record":%s}\n' % (xxhash.xxh3_128_hexdigest(body).encode(), body))
     with pytest.raises(ckptd.CkptdError, match=r"has format 3.*Upgrade ckptd"):

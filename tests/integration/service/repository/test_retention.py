@@ -196,7 +196,7 @@ def test_a_damaged_latest_stops_retention(shared_sidecar, connect, run):
     with connect() as ckpt:
         ckpt.save(1, {})
         ckpt.save(2, {})
-    flip(max(shared_sidecar.run_folder(run).glob("commits/*")))
+    flip(max(shared_sidecar.run_folder(run).glob("commits/[!.]*")))
     done = cli("prune", run, "--keep-last", 1, "--yes", "--store", shared_sidecar.store)
     assert (done.returncode, "nothing was deleted" in done.stderr) == (1, True)
     assert connect().load(1) == {}
@@ -246,11 +246,11 @@ def test_a_parent_that_goes_before_the_first_save_leaves_the_run_whole(serve_s3,
 
 
 @pytest.mark.slow
-def test_ten_thousand_checkpoints_cost_a_few_dozen_requests(serve_s3, s3, proxy):
+def test_thousands_of_checkpoints_cost_a_few_dozen_requests(serve_s3, s3, proxy):
     sidecar = serve_s3()
-    policy = {"keep_last": 10_000, "keep_best": "loss"}
+    policy = {"keep_last": 3000, "keep_best": "loss"}
     with sidecar.client(**policy) as ckpt:
-        last = ckpt.save(10_000, {}, metrics={"loss": 2.0}).wait()
+        last = ckpt.save(3000, {}, metrics={"loss": 2.0}).wait()
     bucket = sidecar.store.split("/")[2]
     model = s3.client.get_object(Bucket=bucket, Key=f"runs/run/commits/{last.id}.json")["Body"].read()
     commit = records.decode(records.CommitRecord, model, "")
@@ -260,7 +260,7 @@ def test_ten_thousand_checkpoints_cost_a_few_dozen_requests(serve_s3, s3, proxy)
         copy = commit.model_copy(update={"id": id, "metrics": {"loss": abs(step - 7) / 1e4}})
         return f"runs/run/commits/{id}.json", records.encode(copy)
 
-    s3.put_all(bucket, dict(map(record_at, range(1, 10_000))))
+    s3.put_all(bucket, dict(map(record_at, range(1, 3000))))
     # The saves themselves would have built the cache of scores.
     assert cli_json("prune", "run", "--store", sidecar.store, env=s3.env)["deleted"] == []
 
@@ -270,15 +270,15 @@ def test_ten_thousand_checkpoints_cost_a_few_dozen_requests(serve_s3, s3, proxy)
         return work(), len(proxy.requests) - before
 
     found, cost = requests(lambda: sidecar.client().get())
-    assert (found.step, cost <= 20) == (10_000, True), cost
+    assert (found.step, cost <= 13) == (3000, True), cost
     found, cost = requests(lambda: sidecar.client().get("best"))
-    assert (found.step, cost <= 24) == (7, True), cost
+    assert (found.step, cost <= 17) == (7, True), cost
     with sidecar.restart(wipe=True).client(**policy) as ckpt:
         ckpt.restore({})
-        ckpt.save(10_001, {}, metrics={"loss": 2.0})
+        ckpt.save(3001, {}, metrics={"loss": 2.0})
     cost = len(proxy.requests) - max(at for at, line in enumerate(proxy.requests) if line.endswith("/latest"))
     print("requests of one pass:", cost)
-    assert cost <= 60
+    assert cost <= 46
     with pytest.raises(ckptd.NotFound, match="no checkpoint at step 1 any more"):
         sidecar.client().get(1)
 

@@ -21,7 +21,7 @@ MIB = 2**20
 
 
 def stored_size(folder):
-    return sum(path.stat().st_size for path in folder.glob("data/*/*"))
+    return sum(path.stat().st_size for path in folder.glob("data/*/[!.]*"))
 
 
 def tuning(step):

@@ -209,7 +209,7 @@ def world(request, serve, cleanup, fast_folder, monkeypatch):
     with serve(store=fast_folder / "template").client() as ckpt:
         saves = [ckpt.save(step, state_at(step), tags=["first"] * (step == 1)).wait() for step in (1, 2, 3)]
     run = fast_folder / "template" / "run"
-    template = {str(path.relative_to(run)): path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    template = {str(path.relative_to(run)): path.read_bytes() for path in run.rglob("[!.]*") if path.is_file()}
     template |= {FOREIGN: b"mine", f"data/{saves[1].id}/{FOREIGN}": b"mine"}
     proxy, bucket = cleanup.enter_context(contextlib.closing(Proxy(server))), server.bucket()
     url = f"{server.scheme}://{bucket}/runs"

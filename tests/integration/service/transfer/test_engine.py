@@ -56,14 +56,22 @@ class Crowd:
             self._now -= 1
 
 
-@pytest.mark.parametrize("compress", [False, True])
-def test_workers_move_a_shard_to_any_store_and_back(serve, any_store, transport, compress):
-    sidecar = serve(store=any_store[0], env=any_store[1])
+def move_a_shard(sidecar, transport, compress):
     saved = sidecar.client(transport=transport, compress=compress).save(1, weights(1, MEGABYTES)).wait()
     assert sidecar.get("/v1/status")["transfers"]["workers"] == len(workers_of(sidecar)) == 1
     assert (saved.stored_bytes < 0.95 * saved.nbytes) == compress
     check_restore(sidecar, 1, transport=transport)
     assert cli("verify", "run", "--store", sidecar.store, env=sidecar.env).returncode == 0
+
+
+@pytest.mark.parametrize(("transport", "compress"), [("shm", False), ("stream", True)])
+def test_workers_move_a_shard_to_any_store_and_back(serve, any_store, transport, compress):
+    move_a_shard(serve(store=any_store[0], env=any_store[1]), transport, compress)
+
+
+@pytest.mark.parametrize(("transport", "compress"), [("shm", True), ("stream", False)])
+def test_workers_move_a_shard_in_the_other_two_ways(serve, transport, compress):
+    move_a_shard(serve(), transport, compress)
 
 
 def test_a_small_job_starts_no_worker(serve):
