@@ -219,7 +219,11 @@ def test_each_alert_fires_and_none_does_on_a_healthy_sidecar(tmp_path):
 
 def slim_python(buildah, folder):
     """A stand-in for python:3.11-slim that needs no registry. It trusts the authorities that this host does."""
-    output_of(need("mmdebstrap"), "--variant=essential", "--include=python3-venv", "bookworm", folder)
+    # The hook spares the package that would merge /usr, and so Perl.
+    merged = "--hook-dir=/usr/share/mmdebstrap/hooks/merged-usr"
+    output_of(
+        need("mmdebstrap"), "--variant=essential", merged, "--include=python3-venv,libstdc++6", "bookworm", folder
+    )
     for unused in ("var/cache/apt", "var/lib/apt/lists", "usr/share/doc", "usr/share/locale", "usr/share/man"):
         shutil.rmtree(folder / unused)
     shutil.copy("/etc/ssl/certs/ca-certificates.crt", folder / "etc/ssl/certs")
