@@ -61,6 +61,8 @@ class LaidOut:
     folder: Path
     ref: Any
     found: Found | None = None
+    # The files that are not as the framework saved them, as somebody has changed them since.
+    edited: Container[str] = ()
 
     def check(self, found: Found) -> Found:
         if found.checkpoint and found.checkpoint.id != self.checkpoint.id:
@@ -323,21 +325,24 @@ class Folders(Places):
             there = self._survey(folder) if is_keeper else {}
             staying = self._staying(folder, there, sizes) if is_its_own else set()
             needed = [name for name in present if is_keeper and name not in staying and not is_folder(name)]
-            wanted = {name: sizes[name] for name in needed if name not in late}
+            compared = [name for name in staying if sizes.get(name, LARGE) < LARGE and not is_folder(name)]
+            wanted = {name: sizes[name] for name in (*needed, *compared) if name not in late}
             places = {n: Replicated[Any](layer.mapped(n, size) if size > LARGE else None) for n, size in wanted.items()}
             others = [f"{KEY}/{name}" for name in sizes if wanted and name not in wanted and not is_folder(name)]
             laid_out.check(self.connector.read({KEY: places} if places else {}, ref, skip=others, quiet=True))
             if late:
                 self._fetch_added(laid_out, {layer.partial(name): late[name] or () for name in needed if name in late})
+            small = {name: one.value.numpy().data for name, one in places.items() if sizes[name] <= LARGE}
+            edited = [name for name in compared if name in small and (folder / name).read_bytes() != small[name]]
             if is_keeper:
-                layer.write({n: one.value.numpy().data for n, one in places.items() if sizes[n] <= LARGE})
+                layer.write({name: data for name, data in small.items() if name not in staying})
                 # Another save's bulk must not pass for this one's.
                 layer.commit(n for n in there if not is_its_own and is_among(n, self.bulk) and n not in present)
                 for name in filter(is_folder, present):
                     folder_files.inside(folder, name).mkdir(parents=True, exist_ok=True)
                 if not is_its_own or any(self._file(folder, name) == folder / name for name in layer.changed):
                     self._mark(folder, found.id)
-        self.connector.gather(None)
+        laid_out.edited = set(late).union(*self.connector.gather(edited))
         return laid_out
 
     def _fetch_added(self, laid_out: LaidOut, files: Mapping[Path, Sequence[str]]) -> None:

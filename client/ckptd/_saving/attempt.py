@@ -21,6 +21,7 @@ from .waiting import Waiter
 from .watcher import Watcher
 
 _ABSENT_AFTER = 15.0
+_AWAIT_RETURN = 10.0
 
 
 class Attempt:
@@ -101,6 +102,8 @@ class Attempt:
             raise Timeout(f"a save is still on its way to {self._sidecar.address} after {timeout:g} s. {why}")
 
     def await_retention(self, timeout: float) -> None:
+        # All saves are durable by now, so a sidecar that has gone is not worth holding the job's devices for.
+        timeout = min(timeout, _AWAIT_RETURN) if self.tracker.silence else timeout
         tracker, deadline = self.tracker, time.monotonic() + timeout
         try:
             if tracker.newest and (recent := self._released.recent()) != self._acted_on:

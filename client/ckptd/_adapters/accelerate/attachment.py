@@ -3,17 +3,16 @@
 import contextlib
 import functools
 import os
-import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import accelerate
 
-from ckptd import Checkpoint, Checkpointer, CkptdError, UnsupportedValue
+from ckptd import Checkpoint, Checkpointer, CkptdError
 from ckptd.adapter import Callers, LaidOut, NoSuchPlace, Serving, beneath, check_hooks, own_code, step_in
 
-from .calls import LOADERS, SAVERS, Loading, Saving, weight_files
+from .calls import LOADERS, SAVERS, Loading, Saving, load_file, weight_files
 from .folders import ABOUT, AUTOMATIC, StateFolders
 from .parts import Parts
 
@@ -170,11 +169,7 @@ class _Attachment:
 
     def _load_files(self, path: Path, load_state: Callable[[Any], Any]) -> None:
         def without_code(_: Any, registered: Any, folder: Any, number: int) -> None:
-            try:
-                saved = accelerate.utils.load(file := Path(folder, f"custom_checkpoint_{number}.pkl"), "cpu")
-            except pickle.UnpicklingError as error:
-                raise UnsupportedValue(f"loading {file} would run code. If you trust it, set allow_pickle.") from error
-            registered.load_state_dict(saved)
+            registered.load_state_dict(load_file(Path(folder, f"custom_checkpoint_{number}.pkl"), self._connector))
 
         # Some files of a folder with a note may have come from a store.
         is_trusted = self._connector.allow_pickle or not self._folders.is_noted(path)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import pickle
 import re
 import types
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import safetensors.torch
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ckptd import RNG, Replicated, StateMismatch
+from ckptd import RNG, Replicated, StateMismatch, UnsupportedValue
 from ckptd.adapter import Agreed, Connector, Folders, LaidOut, Serving, Verbatim, beneath, replacing
 
 from .folders import ABOUT, SHARDED
@@ -32,6 +33,14 @@ _SHARED_KEYS = "hook_files", Serving.KEY, *Folders.KEYS
 def weight_files(count: int, safe_serialization: bool) -> list[str]:
     name = "model{}.safetensors" if safe_serialization else "pytorch_model{}.bin"
     return [name.format(suffix) for suffix in keyed("", range(count))]
+
+
+def load_file(file: Path, connector: Connector) -> Any:
+    """For a file that may have come from a store."""
+    try:
+        return accelerate.utils.load(file, "cpu", weights_only=not connector.allow_pickle)
+    except pickle.UnpicklingError as error:
+        raise UnsupportedValue(f"loading {file} would run code. If you trust it, set allow_pickle.") from error
 
 
 def _objects(schedulers: list[Any], scaler: Any) -> dict[str, Any]:
@@ -189,6 +198,10 @@ class Loading:
                 model.load_state_dict(read[key], **options)
         for key, one in places.items() if is_resized else ():
             self._read_if_it_fits(key, one)
+        for key, one in (_objects(schedulers, scaler) | parts.registered).items():
+            name = key + (".pkl" if key in parts.registered else ".pt" if key == "scaler" else ".bin")
+            if name in self._laid_out.edited and (file := Path(folder, name)).exists():
+                one.load_state_dict(load_file(file, self._connector))
         # Accelerate goes on to count the registered objects' files, and only some are there.
         files = [name for name in os.listdir(folder) if re.fullmatch(r"custom_checkpoint_\d+\.pkl", name)]
         self._stack.enter_context(replacing(parts.accelerator, "_custom_objects", files))

@@ -478,10 +478,24 @@ def test_a_registered_objects_file_is_never_unpickled_and_its_tensors_skip_the_d
     script, average = start(0)
     script.train(2, script.saving)
     assert [path.name for path in tmp_path.glob("*/custom*")] == ["custom_checkpoint_0.pkl"]
-    torch.save({"step": Progress()}, tmp_path / "step_2/custom_checkpoint_0.pkl")
     script, loaded = start(1)
     script.accelerator.load_state(tmp_path / "step_2")
     assert script.progress.step == 2 and torch.equal(loaded.weight, average.weight)
+    torch.save({"step": Progress()}, tmp_path / "step_2/custom_checkpoint_0.pkl")
+    assert "set allow_pickle" in error_of(lambda: script.accelerator.load_state(tmp_path / "step_2"))
+
+
+def test_a_small_file_that_has_been_edited_is_loaded_as_it_is(connect, tmp_path):
+    def story(folder, ckpt):
+        script = Script("alone", folder, ckpt())
+        script.train(3, script.saving)
+        torch.save(torch.load(file := folder / "step_2/scheduler.bin") | {"gamma": 0.9}, file)
+        torch.save({"step": 1}, folder / "step_2/custom_checkpoint_0.pkl")
+        script = Script("alone", folder, ckpt(), seed=1)
+        return script.resume(folder / "step_2"), script.schedule.state_dict()["gamma"]
+
+    expected = story(tmp_path / "files", lambda: None)
+    assert story(tmp_path / "run", connect) == expected and expected[1] == 0.9
 
 
 @pytest.mark.parametrize("stateful", [False, True])

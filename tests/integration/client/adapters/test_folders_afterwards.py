@@ -9,8 +9,9 @@ import pytest
 
 import ckptd
 from ckptd._rpc.added import Added
+from ckptd._saving import attempt
 from support.folders import NOTE, Framework, files, kept
-from support.processes import cli, cli_json
+from support.processes import cli, cli_json, eventually
 
 LARGE = os.urandom(9 << 20)
 
@@ -154,6 +155,16 @@ def test_a_script_that_ships_each_folder_gets_real_files_and_keeps_its_first(con
     assert caplog.text.count("real files are written too") == 1
     assert [job.folders.has_files(f"far/away/{step}") for step in (1, 2, 3)] == [False, True, True]
     assert Framework(connect()).load("far/away/1") == 1
+
+
+def test_a_job_whose_saves_are_durable_does_not_wait_for_a_sidecar_that_has_gone(serve, monkeypatch, caplog):
+    monkeypatch.setattr(attempt, "_AWAIT_RETURN", 0)
+    job = Framework((sidecar := serve()).client(timeout=3600)).run("out/1", "out/2")
+    sidecar.kill()
+    eventually(lambda: job.ckpt._live.attempts[-1].tracker.silence)
+    shutil.rmtree("out/1")
+    job.ckpt.close()
+    assert "retention is unfinished" in caplog.text
 
 
 def link(name, target):
