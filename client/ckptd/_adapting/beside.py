@@ -7,7 +7,7 @@ import time
 from collections.abc import Container
 from pathlib import Path
 
-from .folder_files import Survey, remove
+from .folder_files import Survey, holds_the_job, remove
 from .watching import last_step
 
 NAME = ".beside"
@@ -21,7 +21,7 @@ _TICK = 0.02
 def survey(parent: Path, known: Container[str], but: tuple[str, ...]) -> Survey:
     """`known` are those that a checkpoint has had. Names that begin with one of `but` are left out."""
     # Where the job's code and data are, only what was written around the save counts.
-    small, since = (-1, last_step()) if Path.cwd().is_relative_to(parent) else (_SMALL, _JOB_BEGAN)
+    small, since = (-1, last_step()) if holds_the_job(parent) else (_SMALL, _JOB_BEGAN)
     found = {}
     with contextlib.suppress(FileNotFoundError), os.scandir(parent) as entries:
         for file in (one for one in entries if one.is_file() and not one.name.startswith((*but, "."))):

@@ -34,6 +34,11 @@ def is_among(name: str, patterns: Sequence[str]) -> bool:
     )
 
 
+def holds_the_job(folder: Path) -> bool:
+    """Whether the working folder is this one, or lies below it. That may have been removed by the time a job ends."""
+    return Path(os.readlink("/proc/self/cwd")).is_relative_to(folder)
+
+
 def is_folder(name: str) -> bool:
     return name.endswith("/")
 

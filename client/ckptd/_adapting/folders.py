@@ -24,7 +24,7 @@ from .._saving.handle import Save
 from .._state.sharded import Agreed, IfSaved
 from . import folder_files, notes
 from .connector import Found
-from .folder_files import KEY, LARGE, SIZES_KEY, Layer, Survey, is_among, is_folder
+from .folder_files import KEY, LARGE, SIZES_KEY, Layer, Survey, holds_the_job, is_among, is_folder
 from .frameworks import replacing
 from .places import AnyPath, Places, Writing, whole_path
 from .watching import is_numbered
@@ -141,7 +141,7 @@ class Folders(Places):
         with contextlib.suppress(OSError):
             if all(is_among(name, [notes.NAME, *self.routine]) for name in os.listdir(path)):
                 folder_files.remove(path)
-            elif is_lost and not Path.cwd().is_relative_to(path):
+            elif is_lost and not holds_the_job(path):
                 aside = self.set_aside(path, path.parent)
                 log.info("run %r can't go on from %s, so that is now %s", self.connector.run, path, aside.name)
 
@@ -152,7 +152,7 @@ class Folders(Places):
         writing, self._own, self._foreign = super().begin(path, reader=reader), set(), {}
         self._claims = None
         if writing.is_keeper and writing.path.is_dir():
-            if Path.cwd().is_relative_to(writing.path):
+            if holds_the_job(writing.path):
                 # The job's code and data are there, and are no part of a checkpoint.
                 self._foreign = self._survey(writing.path)
             self._mark(writing.path, notes.UNFINISHED)
@@ -268,7 +268,7 @@ class Folders(Places):
             return
         if (path := self._place_now(last)) and path != saving:
             last.path = path
-            self._add_changes(last, is_saving=saving is not None)
+            self._add_changes(last, saving)
         # A folder with a number is not saved to again.
         if saving or (self.watch.has_trained_on and (last.foreign or not is_numbered(last.path))):
             self._last = None
@@ -279,12 +279,13 @@ class Folders(Places):
             return last.path
         return next((path for path, (note, _) in self.watch.moved().items() if note.id == last.id), None)
 
-    def _add_changes(self, last: _Saved, *, is_saving: bool) -> None:
+    def _add_changes(self, last: _Saved, saving: Path | None) -> None:
         now, changed = self._changes(last)
         removed, last.files = last.files.keys() - now.keys() if self.watch.is_first_rank else (), now
         files = {name: self._file(last.path, name) for name in changed if not is_among(name, self.unpickled)}
-        # The coming save takes those that lie outside the folder.
-        files = {name: file for name, file in files.items() if not is_saving or file.is_relative_to(last.path)}
+        if saving and self.watch.has_trained_on:
+            # The coming save takes those that lie beside it.
+            files = {name: file for name, file in files.items() if file.parent != saving.parent}
         if files or removed:
             self.watch.additions.files(last.id, last.path, files, removed)
 

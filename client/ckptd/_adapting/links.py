@@ -13,6 +13,7 @@ from ckptd_proto.names import LINK
 
 from .._models import Checkpoint
 from .additions import Additions
+from .folder_files import holds_the_job
 from .notes import Note
 
 _NAME = re.compile(re.escape(LINK) + r"(\.\./)?([^/]+)")
@@ -75,7 +76,7 @@ class Links:
         """`places` has the id of each."""
         # For a parent, its newest checkpoint stands. Beside the job's own folder are those of other launches.
         by_target = {at.parent: at for at in sorted(places, key=places.__getitem__)}
-        by_target = {target: at for target, at in by_target.items() if not Path.cwd().is_relative_to(target)}
+        by_target = {target: at for target, at in by_target.items() if not holds_the_job(target)}
         by_target |= {at: at for at in places}
         for parent in {target.parent for target in by_target}:
             for link, target in _links_in(parent).items():

@@ -9,7 +9,7 @@ from typing import Any
 from .._checkpointer import Checkpointer
 from .._models import Checkpoint
 from . import beside
-from .folder_files import Survey, is_among
+from .folder_files import Survey, holds_the_job, is_among
 from .folders import Folders
 from .frameworks import as_name
 from .notes import Note
@@ -113,7 +113,7 @@ class TaggedFolders(Folders):
         at_stake = {tag for path, tag in tags.items() if not os.path.lexists(path)} | {*list(tags.values())[-1:]}
         found = {}
         # Beside the job's own folder are those of other launches.
-        for parent in {folder.parent for folder in folders if not Path.cwd().is_relative_to(folder)}:
+        for parent in {folder.parent for folder in folders if not holds_the_job(folder)}:
             for sibling, named in _folders_in(parent).items():
                 for tag in at_stake | ({named} & known):
                     if (note := self._note(path := sibling / tag)) and note.run == self.connector.run:

@@ -36,10 +36,10 @@ def last_step() -> float:
 
 
 def _on_step(*_: object) -> None:
-    _stepped_at[0] = time.time()
     while _just_saved:
         if not (watch := _just_saved.pop()).ckpt._closed and watch.ckpt._pid == os.getpid():
             watch.look(waits=False)
+    _stepped_at[0] = time.time()
 
 
 def _close_all(held: Mapping[Path, int]) -> None:

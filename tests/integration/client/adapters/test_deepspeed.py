@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -352,6 +353,7 @@ def a_folder_for_each_step(address, folder):
         for name in ("late", "pytorch_model/inside"):
             Path(f"{folder}/step_{step}", name).write_text(str(step))
         Path(f"{folder}/step_{step}/large").write_text(str(step) * (5 << 20))
+        engine.save_checkpoint(f"{folder}/spare")
         Path(f"{folder}/newest").unlink(missing_ok=True)
         Path(f"{folder}/newest").symlink_to(f"step_{step}")
         shutil.rmtree(f"{folder}/step_{step - 2}", ignore_errors=True)
@@ -374,7 +376,7 @@ def test_a_removed_folder_is_gone_and_the_others_come_back(serve, launch, tmp_pa
     ((listed, gone, steps, epoch),) = launch(
         a_folder_for_each_step, serve().address, tmp_path / "out", ranks=1
     ).results()
-    assert (listed, steps, epoch) == (["newest", "step_3", "step_4"], [None, 4, 3], ["3"] * 3)
+    assert (listed, steps, epoch) == (["newest", "spare", "step_3", "step_4"], [None, 4, 3], ["3"] * 3)
     assert "lacks it" in gone
 
 
@@ -392,6 +394,10 @@ def beside_the_tags(address, folder):
             train(engine, step)
             Path(to, name).write_bytes(bytes(2 << 20))
             engine.save_checkpoint(to)
+        Path(to, "late").write_text("")
+        # Longer than the lag that is allowed for in a file's time.
+        time.sleep(0.05)
+        train(engine, 3)
         ckpt.close()
         for path in Path().iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -403,7 +409,7 @@ def beside_the_tags(address, folder):
 def test_files_of_any_size_come_back_beside_the_tags(serve, launch, tmp_path):
     (tmp_path / "job").mkdir()
     assert launch(beside_the_tags, serve().address, tmp_path / "job", ranks=1).results() == [
-        [["first", "latest", "old and small", "second"], ["first", "latest", "second"]]
+        [["first", "late", "latest", "old and small", "second"], ["first", "late", "latest", "second"]]
     ]
 
 

@@ -167,6 +167,13 @@ def test_a_job_whose_saves_are_durable_does_not_wait_for_a_sidecar_that_has_gone
     assert "retention is unfinished" in caplog.text
 
 
+def test_a_job_closes_after_its_working_folder_has_gone(connect, tmp_path):
+    job = Framework(connect()).run(tmp_path / "out/1")
+    os.rmdir(tmp_path / "job")
+    job.ckpt.close()
+    assert connect().get().status == "durable"
+
+
 def link(name, target):
     Path(name).unlink(missing_ok=True)
     os.symlink(target, name)
