@@ -13,6 +13,7 @@ NAME = "saved-by-ckptd.txt"
 # In place of an id, while the folder is being saved to again. It sorts after every id.
 UNFINISHED = "unfinished"
 _MOST_BYTES = 4096
+_BEFORE_NS = 5 * 10**9
 # Begins a note that stands for a file. To pickle, "c" begins a class's name, so `torch.load` quotes it as it fails.
 _FOR_A_FILE = "ckptd has this checkpoint, and the file only notes its id and run; use `ckptd export RUN ID FILE`\n"
 
@@ -28,13 +29,26 @@ def write(file: Path, note: Note, store: str = "") -> None:
     partial = file.with_name(f".{file.name}.{os.urandom(4).hex()}.partial")
     text = f"{note.id}\n{note.run}\n{store}\n\nThat ckptd run has this checkpoint. See `ckptd export --help`.\n"
     partial.write_text(text if file.name == NAME else _FOR_A_FILE + text, encoding="utf-8")
+    # Its first reader moves this time on.
+    written = partial.stat().st_mtime_ns
+    os.utime(partial, ns=(written - _BEFORE_NS, written))
     partial.replace(file)
+
+
+def is_unread(file: Path) -> bool:
+    """Whether only ckptd has read it. It is never so on a file system that keeps no such time."""
+    with contextlib.suppress(OSError):
+        return (found := file.stat()).st_atime_ns < found.st_mtime_ns
+    return False
 
 
 def _lines(file: Path) -> list[str]:
     with contextlib.suppress(OSError, ValueError):
         if stat.S_ISREG((found := file.stat()).st_mode) and found.st_size <= _MOST_BYTES:
-            return file.read_text(encoding="utf-8").removeprefix(_FOR_A_FILE).splitlines()
+            # Only its owner may read it unseen.
+            flags = os.O_RDONLY | os.O_NOATIME * (found.st_uid == os.geteuid())
+            with open(os.open(file, flags), encoding="utf-8") as opened:
+                return opened.read().removeprefix(_FOR_A_FILE).splitlines()
     return []
 
 

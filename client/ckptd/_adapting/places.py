@@ -336,7 +336,7 @@ class Places:
         """Before the framework saves. `reader` names whatever may read its files, such as "the callback Upload"."""
         local = whole_path(path)
         self.watch.look(waits=False, saving=local)
-        reader = reader or next((f"whatever took {path} away" for path in self.watch.shipped), "")
+        reader = reader or next((f"whatever has read or taken {path}" for path in self.watch.shipped), "")
         if not reader and self._is_among_real_files(local):
             reader = "a restart, until the run has a durable checkpoint in place of the files from before,"
         everyone = self.connector.gather((own := self._disk(local), reader))
@@ -378,7 +378,8 @@ class Places:
         self._saved_here.add(id := save.checkpoint.id)
         for path in paths if writing.is_keeper else ():
             self._note_save(writing, path, id)
-        self.watch.note_save(save, paths, may_need_files=self.write_files is None and not writing.writes_files)
+        may_need_files = self.write_files is None and not writing.writes_files
+        self.watch.note_save(save, paths, self.note_file(writing.path) if may_need_files else None)
         return save
 
     def _note_save(self, writing: Writing, path: Path, id: str) -> None:

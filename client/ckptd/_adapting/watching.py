@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import shlex
 import time
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -12,7 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ckptd_proto import names
 
 from .._checkpointer import Checkpointer
+from .._log import log
 from .._saving.handle import Save
+from . import notes
 from .additions import Additions
 from .connector import Connector
 from .links import Links
@@ -45,6 +49,16 @@ def _on_step(*_: object) -> None:
 def _close_all(held: Mapping[Path, int]) -> None:
     for handle in held.values():
         os.close(handle)
+
+
+@dataclass
+class _Fresh:
+    path: Path
+    id: str
+    # `None` where the file system does not show whether it is read.
+    note: Path | None
+    # Whether the script has since asked after its saves, and so knows that the run has this one.
+    is_known: bool = False
 
 
 class Watch:
@@ -80,9 +94,9 @@ class Watch:
         self.links = Links(self.additions)
         self._held: dict[Path, int] = {}
         weakref.finalize(self, _close_all, self._held)
-        # The path of a save without real files, until the first look after it.
-        self._fresh: Path | None = None
-        # Such a path that went before training did, with its checkpoint's id. Only its note can have been shipped.
+        # The last save, if it has no real files, until training goes on.
+        self._fresh: _Fresh | None = None
+        # The paths of such saves that were read or taken away by then, each with its id. Only a note was shipped.
         self.shipped: dict[Path, str] = {}
         if not _step_hooks:
             _step_hooks.append(register_optimizer_step_pre_hook(_on_step))
@@ -91,9 +105,9 @@ class Watch:
     def has_trained_on(self) -> bool:
         return self not in _just_saved
 
-    def note_save(self, save: Save, paths: Mapping[Path, Sequence[str]], *, may_need_files: bool) -> None:
-        """`paths` has the names of each, the whole one first."""
-        self._fresh = next(iter(paths)) if may_need_files else None
+    def note_save(self, save: Save, paths: Mapping[Path, Sequence[str]], note: Path | None) -> None:
+        """`paths` has the names of each, the whole one first. `note` is given if a reader would need real files."""
+        self._fresh = note and _Fresh(next(iter(paths)), save.checkpoint.id, note if notes.is_unread(note) else None)
         self.is_first_rank = self._connector.rank == 0
         self._unsettled.append(save)
         for path, own in paths.items():
@@ -136,23 +150,37 @@ class Watch:
         self._unsettled = [save for save in self._unsettled if save.checkpoint.status in ("incomplete", "buffered")]
         self.on_look(saving)
         # A save must be quick, and need only look if the newest path has gone.
-        if self.is_first_rank and not (saving and os.path.lexists(next(reversed(self.seen), ""))):
-            self._note_removals(None if waits else self._fresh)
+        is_quiet = saving and os.path.lexists(next(reversed(self.seen), "")) and not self._is_shipped(waits)
+        if self.is_first_rank and not is_quiet:
+            self._note_removals(waits)
         if self.is_first_rank and not saving:
             self.links.look({path: id for path, (id, _) in self.seen.items()})
-        self._fresh = None
+        self._fresh = replace(self._fresh, is_known=True) if self._fresh and waits else None
         if waits:
             self.additions.wait(timeout)
 
-    def _note_removals(self, fresh: Path | None) -> None:
+    def _is_shipped(self, waits: bool) -> bool:
+        if not (fresh := self._fresh) or fresh.path in self.shipped:
+            return False
+        if not os.path.lexists(fresh.path):
+            return not (waits or fresh.is_known)
+        return bool(fresh.note and fresh.note.exists() and not notes.is_unread(fresh.note))
+
+    def _note_removals(self, waits: bool) -> None:
         gone = {path for path in self.seen if not os.path.lexists(path)}
         # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
         left = max((id for path, (id, _) in self.seen.items() if path not in gone), default="")
         young = {save.checkpoint.id for save in self._unsettled if save.checkpoint.id > left}
         is_all_sent, copied = self.additions.are_paths_sent, self.note_copies()
-        if fresh and fresh in gone and self.seen[fresh][0] not in copied:
-            self.shipped[fresh] = self.seen.pop(fresh)[0]
-            gone.remove(fresh)
+        if (fresh := self._fresh) and fresh.id in copied:
+            self._fresh = None
+        elif fresh and self._is_shipped(waits):
+            self.shipped[fresh.path], self.seen[fresh.path] = fresh.id, (fresh.id, ())
+            log.warning(
+                "%s was read or taken away after its save, and had only a note for the weights. The run keeps those: "
+                "ckptd export %s %s FOLDER --format files",
+                *(fresh.path, shlex.quote(self._connector.run), fresh.id),
+            )
         # All at once is a disk that was wiped or lost, which is just what the run is for.
         is_wiped = len(gone) == len(self.seen) > 1
         for path in gone:

@@ -21,7 +21,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 def test_all_but_the_bulk_is_real_and_comes_back(connect):
-    job, extra = Framework(connect()), {"empty": b"", "sub/é x": b"1", "large": os.urandom(65 << 20)}
+    job, extra = Framework(connect(), write_files=False), {"empty": b"", "sub/é x": b"1", "large": os.urandom(65 << 20)}
     job.train()
     job.save("out/a", files=extra)
     before = files("out/a")

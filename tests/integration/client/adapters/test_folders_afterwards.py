@@ -143,18 +143,31 @@ def test_an_older_folder_that_is_moved_to_an_archive_stays(connect):
     assert kept(Framework(connect()).ckpt) == ["archive/1", "out/2", "out/3", "out/4"]
 
 
-def test_a_script_that_ships_each_folder_gets_real_files_and_keeps_its_first(connect, caplog):
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_script_that_ships_each_folder_gets_real_files_and_keeps_its_first(connect, caplog, is_removed):
+    if not is_removed and os.statvfs(".").f_flag & os.ST_NOATIME:
+        pytest.skip("this file system keeps no access times")
     job = Framework(connect())
     for step in (1, 2, 3):
         job.train()
         job.save("tmp")
-        # As a move to another disk does.
         shutil.copytree("tmp", f"far/away/{step}")
-        shutil.rmtree("tmp")
+        if is_removed:
+            shutil.rmtree("tmp")
     job.ckpt.close()
-    assert caplog.text.count("real files are written too") == 1
+    assert caplog.text.count("real files are written too") == caplog.text.count("ckptd export") == 1
     assert [job.folders.has_files(f"far/away/{step}") for step in (1, 2, 3)] == [False, True, True]
     assert Framework(connect()).load("far/away/1") == 1
+
+
+def test_a_load_or_a_copy_that_is_followed_ships_nothing(connect, caplog):
+    job = Framework(connect())
+    for step in (1, 2, 3):
+        job.train()
+        job.save(f"step_{step}")
+        job.load("step_1") if step == 1 else shutil.copytree(f"step_{step}", "best", dirs_exist_ok=True)
+        job.ckpt.flush()
+    assert not job.run("step_4").folders.has_files("step_4") and "ckptd export" not in caplog.text
 
 
 def test_a_job_whose_saves_are_durable_does_not_wait_for_a_sidecar_that_has_gone(serve, monkeypatch, caplog):
