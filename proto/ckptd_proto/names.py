@@ -24,6 +24,8 @@ _NUMBER = re.compile(r"[+-]?[0-9]+")
 _STEPS_BACK = re.compile(r"(.+?)\s*~\s*([0-9]{0,12})")
 # Begins the path of a link to a checkpoint, from that checkpoint's folder.
 LINK = "link:../"
+# Among a checkpoint's paths while files that the script writes after the save call are not yet stored.
+AWAITS_FILES = "files://pending"
 _PATH = re.compile(rf"\.?/|[a-z0-9+]+://|{re.escape(LINK)}")
 # A step, a score or a rate in a name.
 _NUMBER_IN_NAME = re.compile(r"(?:(?<![a-zA-Z0-9])-)?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?")
@@ -134,7 +136,7 @@ def family(path: str) -> str:
 
 def families(aliases: Iterable[str]) -> set[str]:
     """Those of a checkpoint. Paths from the job's folder come first, as that folder may move between launches."""
-    paths = list(filter(is_path, aliases))
+    paths = [alias for alias in aliases if is_path(alias) and alias != AWAITS_FILES]
     is_below = any(path.startswith("./") for path in paths)
     return {family(path) for path in paths if path.startswith(("./", LINK)) or not is_below}
 

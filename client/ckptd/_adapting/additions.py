@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ckptd_proto.limits import MAX_CHUNK
+from ckptd_proto.names import AWAITS_FILES
 
 from .._checkpointer import Checkpointer
 from .._exceptions import CkptdError, NotFound, Timeout, Unavailable
@@ -109,10 +110,6 @@ class Additions:
         # A path must not wait behind a large file.
         self._paths, self._files = _Queue("paths"), _Queue("files")
 
-    @property
-    def are_paths_sent(self) -> bool:
-        return not self._paths.pending
-
     def paths(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = ()) -> None:
         added = self._ckpt._writing().run.added(id)
         if paths:
@@ -120,12 +117,16 @@ class Additions:
             added.give_notice(paths)
         self._paths.put(added, lambda added: added.add(paths, gone))
 
-    def files(self, id: str, folder: Path, changed: Mapping[str, Path], removed: Iterable[str]) -> None:
+    def files(self, id: str, folder: Path, changed: Mapping[str, Path], removed: Iterable[str], *, marks: bool) -> None:
+        """If it `marks`, the checkpoint awaits its files until `note_whole`."""
         # A job that dies during the upload then leaves no older file to pass for the new one.
         added, gone = self._ckpt._writing().run.added(id), dict.fromkeys([*removed, *changed])
-        self._files.put(added, lambda added: added.add(files=gone))
+        self._files.put(added, lambda added: added.add([AWAITS_FILES] * marks, files=gone))
         if changed:
             self._files.put(added, _Copies(changed, folder.parent).send)
+
+    def note_whole(self, id: str) -> None:
+        self._files.put(self._ckpt._writing().run.added(id), lambda added: added.add(gone=[AWAITS_FILES]))
 
     def resume(self) -> None:
         self._paths.resume()

@@ -26,7 +26,7 @@ from . import folder_files, notes
 from .connector import Found
 from .folder_files import KEY, LARGE, SIZES_KEY, Layer, Survey, holds_the_job, is_among, is_folder
 from .frameworks import replacing
-from .places import AnyPath, Places, Writing, whole_path
+from .places import AnyPath, NoSuchPlace, Places, Writing, whole_path
 from .watching import is_numbered
 
 T = TypeVar("T")
@@ -43,6 +43,10 @@ class _Saved:
     files: Survey
     # What was there before, if the job's code and data are.
     foreign: Survey
+    # Whether the run has been told that it awaits files.
+    is_awaiting: bool
+    # Whether training has gone on since.
+    is_past: bool = False
 
 
 class FellBack(Exception):
@@ -90,6 +94,8 @@ class Folders(Places):
         super().__init__(ckpt, root=root, write_files=write_files)
         self.bulk, self.watch.on_look = bulk, self._look_inside
         self._last: _Saved | None = None
+        # Whether the script writes files after its save calls, as it has done for the last save or load.
+        self._writes_late = False
         # Of the save under way: the files that this rank is known to have written, and those that are not its own.
         self._own: set[str] = set()
         self._foreign: Survey = {}
@@ -236,8 +242,12 @@ class Folders(Places):
         added: dict[str, Any] = {KEY: Agreed({name: Agreed(data) for name, data in files.items()})}
         if rank == 0:
             added[SIZES_KEY] = json.dumps({name: everyone[rank][name] for name, rank in sorted(owners.items())})
+        awaits, self._writes_late = self._writes_late and rank == 0, False
+        labels["aliases"] = [*labels.get("aliases", ()), *[names.AWAITS_FILES] * awaits]
         save = super().save(writing, step, {**state, **added}, **labels)
-        self._last = _Saved(save.checkpoint.id, writing.path, leave_out, there, self._foreign) if is_own_disk else None
+        self._last = (
+            _Saved(save.checkpoint.id, writing.path, leave_out, there, self._foreign, awaits) if is_own_disk else None
+        )
         return save
 
     def _note_save(self, writing: Writing, path: Path, id: str) -> None:
@@ -269,6 +279,9 @@ class Folders(Places):
         if (path := self._place_now(last)) and path != saving:
             last.path = path
             self._add_changes(last, saving)
+        if last.is_awaiting:
+            self.watch.additions.note_whole(last.id)
+        last.is_awaiting, last.is_past = False, self.watch.has_trained_on
         # A folder with a number is not saved to again.
         if saving or (self.watch.has_trained_on and (last.foreign or not is_numbered(last.path))):
             self._last = None
@@ -287,7 +300,11 @@ class Folders(Places):
             # The coming save takes those that lie beside it.
             files = {name: file for name, file in files.items() if file.parent != saving.parent}
         if files or removed:
-            self.watch.additions.files(last.id, last.path, files, removed)
+            # What lands once training has gone on, such as scores, is nothing that a resume needs.
+            marks = bool(files) and self.watch.is_first_rank and not last.is_past
+            self.watch.additions.files(last.id, last.path, files, removed, marks=marks)
+            last.is_awaiting |= marks
+            self._writes_late |= marks
 
     # Loading.
 
@@ -311,11 +328,14 @@ class Folders(Places):
         """Put a checkpoint's files in `path`, or else in its own folder, on every node. It may raise `FellBack`."""
         if (found := self.connector.find(ref).checkpoint) is None:
             raise NotFound(f"run {self.connector.run!r} has no checkpoints.")
+        if names.AWAITS_FILES in found.paths and (other := self._stand_in(found, ref, path)):
+            found, ref = other, f"{other.id}~0"
         laid_out = LaidOut(found, self.folder_for(found) if path is None else whole_path(path), ref)
         listing: dict[str, Any] = {SIZES_KEY: IfSaved()}
         laid_out.check(self.connector.read(listing, ref, quiet=True))
         sizes = json.loads(listing[SIZES_KEY]) if isinstance(listing[SIZES_KEY], str) else {}
         late = self.connector.from_rank_0(lambda: self._added(found))
+        self._writes_late |= bool(late) or names.AWAITS_FILES in found.paths
         present = [name for name in {**sizes, **late} if late.get(name, ()) is not None]
         if forged := [name for name in present if is_among(os.path.normpath(name), self.unpickled)]:
             raise Corrupt(
@@ -345,6 +365,19 @@ class Folders(Places):
                     self._mark(folder, found.id)
         laid_out.edited = set(late).union(*self.connector.gather(edited))
         return laid_out
+
+    def _stand_in(self, found: Checkpoint, ref: Any, path: AnyPath | None) -> Checkpoint | None:
+        """What to load in place of a checkpoint whose last files are not stored, unless this disk has them."""
+        folder = self.folder_for(found) if path is None else whole_path(path)
+        if self.connector.from_rank_0(lambda: self._note(folder) == (found.id, self.connector.run)):
+            return None
+        listed, problem = self.listed(), f"step {found.step} lacks the files that were written after its save"
+        other = next((one for one in listed if ref == "latest" or ref in one.paths), None)
+        if not other and names.is_path(ref):
+            raise NoSuchPlace(f"{problem}, as its job died. Load an earlier one, or this one as 'ckptd:{found.id}'.")
+        if self.connector.rank == 0:
+            log.warning("%s, as its job died. Step %d is loaded.", problem, (other or found).step)
+        return other if other and other.id != found.id else None
 
     def _fetch_added(self, laid_out: LaidOut, files: Mapping[Path, Sequence[str]]) -> None:
         """All ranks raise together. After damage, `latest` falls back as it does in a restore."""

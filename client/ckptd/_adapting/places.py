@@ -27,6 +27,8 @@ from .watching import Watch
 AnyPath = str | os.PathLike[str]
 # Begins a ref where a framework wants a path.
 _REF_PREFIX = "ckptd:"
+# A file's time moves on at least so often.
+_TICK = 0.01
 
 # The ids of what each Checkpointer has saved, which tell another fold of this launch from an earlier launch.
 _saved_by: "weakref.WeakKeyDictionary[Checkpointer, set[str]]" = weakref.WeakKeyDictionary()
@@ -151,7 +153,20 @@ class Places:
         # Under skip_unhealthy there may be later ones.
         known = self.connector.from_rank_0(self.ckpt.checkpoints)
         earlier = [one for one in known if one.id < latest.id and one.status in ("buffered", "durable")]
-        return [latest, *(one for one in reversed(earlier) if not one.abandoned)]
+        line = [latest, *(one for one in reversed(earlier) if not one.abandoned)]
+        if not any(names.AWAITS_FILES in one.paths for one in line):
+            return line
+        lacking = self.connector.from_rank_0(lambda: {one.id for one in line if self._has_stand_in(one, line)})
+        return [one for one in line if one.id not in lacking]
+
+    def _has_stand_in(self, checkpoint: Checkpoint, line: Sequence[Checkpoint]) -> bool:
+        """Whether its job died before its last files were stored, this disk lacks them too, and another has its own."""
+        if names.AWAITS_FILES not in checkpoint.paths:
+            return False
+        here = (note for path in self.places_of(checkpoint) for note in self._notes_in(path.parent, ()).values())
+        whole = (one for one in line if one.id < checkpoint.id and names.AWAITS_FILES not in one.paths)
+        has_kin = any(names.families(one.paths) & names.families(checkpoint.paths) for one in whole)
+        return has_kin and all(note.id != checkpoint.id for note in here)
 
     def find(self, path: AnyPath, *, earlier: Iterable[str] = ()) -> str | None:
         """The ref that a path stands for. `None` leaves the path to the framework: it has real files, or nothing.
@@ -238,14 +253,7 @@ class Places:
                 for path, note in self._notes_in(parent, places).items():
                     if not (only_adds or note.id in living or self.has_files(path)):
                         self._take_away(path, is_lost=not listed or note.id > listed[0].id or note.id in abandoned)
-            newer = time.time()
-            for path, (one, _) in sorted(places.items(), key=lambda item: item[1][0].id, reverse=True):
-                with contextlib.suppress(OSError):
-                    if not os.path.lexists(path):
-                        self._mark(path, one.id)
-                        # Frameworks tell the newest by its time.
-                        os.utime(path, (newer - 1, newer - 1))
-                    newer = min(newer, path.stat().st_mtime)
+            self._mark_missing(checkpoints)
             links.mend(stale)
         self.connector.gather(None)
         self.watch.seen |= {path: (one.id, kept) for path, (one, kept) in places.items() if os.path.lexists(path)}
@@ -255,6 +263,25 @@ class Places:
             self.watch.note_copies()
             self.watch.additions.wait(None)
         return listed[0] if listed else None
+
+    def _mark_missing(self, places: Mapping[Path, Checkpoint]) -> None:
+        """Scripts tell the newest by either of its times, so both follow the run's order."""
+        newest_first = sorted(places, key=lambda path: places[path].id, reverse=True)
+        times, newer = {}, time.time()
+        for path in newest_first:
+            times[path] = path.stat().st_mtime if path.exists() else newer - 1
+            newer = min(newer, times[path])
+        changed_at = 0
+        for path in reversed(newest_first):
+            with contextlib.suppress(OSError):
+                if is_missing := not os.path.lexists(path):
+                    self._mark(path, places[path].id)
+                if is_missing or changed_at:
+                    os.utime(path, (times[path], times[path]))
+                    if path.stat().st_ctime_ns <= changed_at:
+                        time.sleep(_TICK)
+                        os.utime(path, (times[path], times[path]))
+                    changed_at = path.stat().st_ctime_ns
 
     def _check_store(self, parents: Iterable[Path]) -> None:
         """For a run that has no checkpoints. A wrong store must not pass for a new run."""

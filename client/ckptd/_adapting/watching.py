@@ -171,7 +171,7 @@ class Watch:
         # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
         left = max((id for path, (id, _) in self.seen.items() if path not in gone), default="")
         young = {save.checkpoint.id for save in self._unsettled if save.checkpoint.id > left}
-        is_all_sent, copied = self.additions.are_paths_sent, self.note_copies()
+        copied = self.note_copies()
         if (fresh := self._fresh) and fresh.id in copied:
             self._fresh = None
         elif fresh and self._is_shipped(waits):
@@ -184,15 +184,13 @@ class Watch:
         # All at once is a disk that was wiped or lost, which is just what the run is for.
         is_wiped = len(gone) == len(self.seen) > 1
         for path in gone:
-            # The new path must be in the store first.
-            if self.seen[path][0] not in copied and is_all_sent:
-                id, kept = self.seen.pop(path)
-                self._release(() if is_wiped or id in young else kept)
-                if kept and not is_wiped and any(id == other for other, _ in self.seen.values()):
-                    # The checkpoint stays for a copy, and the next launch must not put this path back.
-                    self.additions.paths(id, gone=self._names_of(path))
-                if path in self._held:
-                    os.close(self._held.pop(path))
+            id, kept = self.seen.pop(path)
+            if kept and not is_wiped and any(id == other for other, _ in self.seen.values()):
+                # The checkpoint stays for a copy or a new name, and the next launch must not put this path back.
+                self.additions.paths(id, gone=self._names_of(path))
+            self._release(() if is_wiped or id in young else kept)
+            if path in self._held:
+                os.close(self._held.pop(path))
 
     def note_copies(self) -> set[str]:
         """A script may rename a path that it has saved to, or copy it to one such as `best`. Returns whose it found."""

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ckptd_proto import text
-from ckptd_proto.names import LINK, attempt_of
+from ckptd_proto.names import AWAITS_FILES, LINK, attempt_of
 
 from ..core import trees
 from ..core.jobs import starts
@@ -85,7 +85,8 @@ def _fields(history: History, checkpoint: Checkpoint) -> Iterator[tuple[str, obj
     yield "stored", text.size(checkpoint.stored_bytes)
     yield "tags", ", ".join(checkpoint.tags)
     yield "aliases", ", ".join(checkpoint.aliases)
-    yield "saved to", ", ".join(path for path in checkpoint.paths if not path.startswith(("./", LINK)))
+    yield "lacks", "files that were written after its save" * (AWAITS_FILES in checkpoint.paths)
+    yield "saved to", ", ".join(path for path in checkpoint.paths if not path.startswith(("./", LINK, AWAITS_FILES)))
     yield "line", "abandoned" if checkpoint.abandoned else ""
     yield "metrics", output.metrics(checkpoint.metrics)
     users = {key: value for key, value in checkpoint.metadata.items() if key != "ckptd"}

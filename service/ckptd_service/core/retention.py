@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from ckptd_proto.names import LINK, families, is_path, step_of
+from ckptd_proto.names import AWAITS_FILES, LINK, families, is_path, step_of
 
 from .records import Best, KeepNamed, KeepNewest, Retention
 
@@ -60,7 +60,20 @@ def _by_rules(policy: Retention, line: Sequence[str], labels: Labels) -> set[str
     elif policy.keep_named:
         protected, dropped = _by_name(policy.keep_named, line, labels)
     by_user = _by_users_rules(policy, line, labels.scores) if policy.has_users_rules else set(line) - dropped
-    return by_user | protected | _newest_of_families(line, labels, dropped) | {line[0]}
+    keep = by_user | protected | _newest_of_families(line, labels, dropped) | {line[0]}
+    return keep | _stand_ins(line, labels, keep)
+
+
+def _stand_ins(line: Sequence[str], labels: Labels, keep: Set[str]) -> set[str]:
+    """For each that awaits files, the one before it in its family that has all of its own."""
+    found, wanted = set(), set[str]()
+    for id in line:
+        if AWAITS_FILES in (aliases := labels.aliases.get(id, ())):
+            wanted |= families(aliases) if id in keep else set()
+        elif wanted and wanted & (own := families(aliases)):
+            found.add(id)
+            wanted -= own
+    return found
 
 
 def _newest_of_families(line: Sequence[str], labels: Labels, dropped: Set[str]) -> set[str]:
@@ -101,7 +114,7 @@ def _by_count(rule: KeepNewest, line: Sequence[str], labels: Labels) -> tuple[se
 
 
 def _is_whole(alias: str) -> bool:
-    return is_path(alias) and not alias.startswith(("./", LINK))
+    return is_path(alias) and not alias.startswith(("./", LINK, AWAITS_FILES))
 
 
 def _by_name(rule: KeepNamed, line: Sequence[str], labels: Labels) -> tuple[set[str], set[str]]:

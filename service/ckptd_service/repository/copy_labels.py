@@ -21,6 +21,7 @@ class Labels:
         self._source = source
         self._target = target
         self._put = put
+        self.written_bytes = 0
         self._is_known = last is not None
         # Both are as in `CopyRecord`. Without one, a tag came from the source if that has ever had it.
         named = {entry.name for entry in source.listing.tags}
@@ -42,7 +43,8 @@ class Labels:
             if entry not in there:
                 data = source.store.get(key := source.metrics_key(entry))
                 for part in records.decode(records.MetricsRecord, data, source.store.name(key)).parts:
-                    self._put(self._target.run.part_key(id, part), source.part(id, part))
+                    self._put(self._target.run.part_key(id, part), content := source.part(id, part))
+                    self.written_bytes += len(content)
                 name = entry
                 if self._is_known and before < entry < (newest := max(there, default="")):
                     # It is new, and so must not be overridden by what was recorded in the target earlier.

@@ -54,7 +54,7 @@ class _Copy:
 
     @property
     def written_bytes(self) -> int:
-        return self._packs.written_bytes
+        return self._packs.written_bytes + self._labels.written_bytes
 
     def _advance(self, size: int) -> None:
         with self._lock:

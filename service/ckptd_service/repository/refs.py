@@ -77,11 +77,13 @@ def _before(history: "History", id: str, count: int) -> str:
 
 def _with_alias(history: "History", name: str, prefers_healthy: bool) -> str | None:
     """Only commits have the aliases."""
-    newest, describe = None, history.named if names.is_path(name) else history.as_saved
-    for checkpoint in history.in_turn(describe, history.line(history.complete)):
+    newest = None
+    for checkpoint in history.in_turn(history.named, history.line(history.complete)):
         if checkpoint.problem and not history.run.is_deleted(checkpoint.id):
             raise Corrupt(f"{checkpoint.problem.message} It may be the one called {name!r}. Use a step or an id.")
-        if name in checkpoint.all_aliases:
+        # A folder that was renamed or copied goes by its new name too.
+        gained = set(checkpoint.paths).difference(history.as_saved(checkpoint.id).paths)
+        if name in checkpoint.all_aliases or name in (path.rpartition("/")[2] for path in gained if path[0] == "/"):
             if not (prefers_healthy and history.checkpoint(checkpoint.id).health == "suspect"):
                 return checkpoint.id
             newest = newest or checkpoint.id

@@ -30,6 +30,7 @@ class _Check:
         # By key: what is wrong, and the checkpoints that it affects.
         self.damage: dict[str, tuple[str, set[str]]] = {}
         self.chunks: dict[str, set[StoredChunk]] = defaultdict(set)
+        self.part_sizes: dict[str, int] = {}
         self._users: dict[str, list[tuple[str, int, str]]] = defaultdict(list)
         self._layouts: dict[tuple[str, int], list[str]] = defaultdict(list)
 
@@ -65,7 +66,8 @@ class _Check:
             key = run.metrics_key(entry)
             late = self.record(key, functools.partial(self._unless_gone, MetricsRecord, key), [id])
             for part in late.parts if late else ():
-                self.record(run.part_key(id, part), functools.partial(run.part, id, part), [id])
+                data = self.record(run.part_key(id, part), functools.partial(run.part, id, part), [id])
+                self.part_sizes[run.part_key(id, part)] = len(data or b"")
         if (commit := self.record(run.commit_key(id), lambda: run.commit(id), [id])) is None:
             return
         self._history.catalog.remember(run.name, commit)
@@ -165,7 +167,7 @@ def verify(history: History, only: str | None, on_progress: Callable[[int, int],
         run=history.name,
         checkpoints=len(ids - deleted),
         objects=len(check.objects),
-        nbytes=total,
+        nbytes=total + sum(check.part_sizes.values()),
         damage=tuple(damage),
         suspect={c.id: c.findings for c in described if c.health == "suspect"},
     )

@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Collection, Mapping
 
-from ckptd_proto.names import attempt_of, step_of
+from ckptd_proto.names import AWAITS_FILES, attempt_of, step_of
 
 from ...core.models import Checkpoint
 from ...core.records import Mark, MetricsRecord
@@ -87,6 +87,10 @@ class Edits:
         await self._runs.read(run, lambda history: edits.add_late(history, id, late))
         for pruner in self._all_pruners(run):
             pruner.note_stored(id, late.paths)
+            if AWAITS_FILES in late.gone:
+                pruner.ask_again()
+                # So that a job which ends next leaves no stand-in behind.
+                await pruner.finish()
 
     def _all_pruners(self, run: str) -> list[Pruner]:
         return [attempt.leading.pruner for attempt in self._node.of_run(run) if attempt.leading]

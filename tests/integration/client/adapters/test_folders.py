@@ -250,5 +250,6 @@ def test_every_node_gets_every_ranks_files(serve, launch, tmp_path, shared):
     names = ["late-0", "late-1", "node-0", "node-1", "rank-0.pt", "rank-1.pt", NOTE]
     results = launch(on_two_nodes, (sidecar := serve()).address, tmp_path, shared, ranks=2).results()
     # On a shared disk, one node adds both.
-    assert len(list(sidecar.run_folder("run").glob("metrics/*.json"))) == (1 if shared else 2)
+    records = [record.read_text() for record in sidecar.run_folder("run").glob("metrics/*.json")]
+    assert sum('"late-0":[' in text or '"late-1":[' in text for text in records) == (1 if shared else 2)
     assert [list(result) for result in results] == [[names, 0], [names, 1]]

@@ -11,7 +11,7 @@ import ckptd
 from ckptd._rpc.added import Added
 from ckptd._saving import attempt
 from support.folders import NOTE, Framework, files, kept
-from support.processes import cli, cli_json, eventually
+from support.processes import cli, cli_json, die, eventually
 
 LARGE = os.urandom(9 << 20)
 
@@ -46,7 +46,8 @@ def test_what_lands_before_training_goes_on_is_added(serve, embedded, cleanup, t
         Path("last", name).write_text("for the next save")
     wipe(job)
 
-    assert cli("cp", "run", "--to", tmp_path / "copy", "--store", sidecar.store).returncode == 0
+    assert cli_json("cp", "run", "--to", tmp_path / "copy", "--store", sidecar.store)["written_bytes"] > len(LARGE)
+    assert cli_json("verify", "run", "--store", sidecar.store)["nbytes"] > len(LARGE)
     copy = cleanup.enter_context(ckptd.Checkpointer("run", store=embedded(tmp_path / "copy")))
     for ckpt in (copy, sidecar.client(keep_last=1)):
         shutil.rmtree("last", ignore_errors=True)
@@ -94,6 +95,59 @@ def test_an_added_file_waits_out_an_outage_and_flush_says_so(serve):
     assert Path("last/ema").read_bytes() == LARGE
 
 
+def killed_before_its_files_are_stored(address, folder, pattern, trains_on):
+    os.chdir(folder)
+    job = Framework(ckptd.Checkpointer("run", address=address))
+    for step in (1, 2):
+        job.train()
+        job.ckpt.flush()
+        save = job.save(path := pattern.format(step), step)
+        Path(path, "ema").write_text(str(step))
+        shutil.rmtree(f"step_{step - 1}", ignore_errors=True)
+    save.wait()
+    if trains_on:
+        uploading = threading.Event()
+        Added.put = lambda *_: uploading.set() or threading.Event().wait()
+        job.train()
+        uploading.wait()
+    job.ckpt._live.attempts[-1].await_retention(60)
+    die()
+
+
+@pytest.mark.parametrize(("pattern", "trains_on"), [("step_{}", True), ("last", True), ("last", False)])
+def test_a_new_node_resumes_from_the_last_checkpoint_that_has_all_its_files(serve, launch, pattern, trains_on):
+    sidecar = serve()
+    assert launch(killed_before_its_files_are_stored, sidecar.address, os.getcwd(), pattern, trains_on).wait() == -9
+    first, second = map(pattern.format, (1, 2))
+    job = Framework(sidecar.client())
+    assert (job.load(second), Path(second, "ema").read_text()) == (2, "2")
+    wipe(job)
+    job = Framework(sidecar.client())
+    assert os.listdir() == [first]
+    if first != second:
+        with pytest.raises(FileNotFoundError, match="lacks the files that were written after its save"):
+            job.load(second)
+    for path in ("ckptd:latest", first):
+        assert (job.load(path), Path(first, "ema").read_text()) == (1, "1")
+    job.train()
+    job.save(second, 2)
+    Path(second, "ema").write_text("2 again")
+    shutil.rmtree("step_1", ignore_errors=True)
+    wipe(job)
+    job = Framework(sidecar.client())
+    assert (job.load("ckptd:latest"), Path(second, "ema").read_text(), kept(job.ckpt)) == (2, "2 again", [second])
+
+
+def test_folders_come_back_in_the_order_of_both_their_times(connect):
+    wipe(Framework(connect()).run(*(names := [f"out/{name}" for name in "ebdac"])))
+    for removed in ((), ("out/e", "out/a")):
+        for name in removed:
+            shutil.rmtree(name)
+        Framework(connect())
+        for time in (os.path.getctime, os.path.getmtime):
+            assert sorted(names, key=time) == names and len(set(map(time, names))) == 5
+
+
 def test_the_files_of_a_save_that_was_passed_over_leave_the_store(serve):
     job = Framework((sidecar := serve()).client(persist_every=3600))
     for step in (1, 2, 3):
@@ -117,6 +171,7 @@ def test_a_folder_that_is_filled_and_then_moved_comes_back_whole(connect, to):
     assert not job.folders.has_files(f"{to}/step_3")
     wipe(job)
     job = Framework(connect())
+    assert not os.path.exists("out/tmp") and job.ckpt.get("step_2").step == 2
     assert [(job.load(f"{to}/step_{n}"), Path(f"{to}/step_{n}/epoch").read_text()) for n in (1, 2, 3)] == [
         (n, str(n)) for n in (1, 2, 3)
     ]
@@ -133,7 +188,7 @@ def test_a_moved_folders_checkpoint_stays_while_its_new_path_is_on_its_way(conne
         job.ckpt._live.attempts[-1].await_retention(60)
     finally:
         may_go.set()
-    assert kept(job.ckpt) == ["tmp step_1", "tmp"] and held
+    assert kept(job.ckpt) == ["step_1", "tmp"] and held
 
 
 def test_an_older_folder_that_is_moved_to_an_archive_stays(connect):
