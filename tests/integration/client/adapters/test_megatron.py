@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import runpy
 import types
 from pathlib import Path
@@ -85,6 +86,9 @@ def unbroken_then_killed(address, folder, layout):
     Path(folder, f"report-{dist.get_rank()}").write_text(json.dumps(job.train(4)))
     assert save.wait().findings == ()
     dist.barrier()
+    # Megatron's own writer has started a process, which would outlive the job.
+    for child in multiprocessing.active_children():
+        child.kill()
     die()
 
 
