@@ -107,7 +107,8 @@ class Watch:
 
     def note_save(self, save: Save, paths: Mapping[Path, Sequence[str]], note: Path | None) -> None:
         """`paths` has the names of each, the whole one first. `note` is given if a reader would need real files."""
-        self._fresh = note and _Fresh(next(iter(paths)), save.checkpoint.id, note if notes.is_unread(note) else None)
+        telling = note if note and notes.is_unread(note) else None
+        self._fresh = _Fresh(next(iter(paths)), save.checkpoint.id, telling) if note else None
         self.is_first_rank = self._connector.rank == 0
         self._unsettled.append(save)
         for path, own in paths.items():

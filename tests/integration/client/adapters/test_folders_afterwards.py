@@ -32,7 +32,7 @@ def packs(sidecar):
     return sorted(sidecar.run_folder("run").glob("data/*/*.pack"))
 
 
-def test_what_lands_before_training_goes_on_is_added(serve, embedded, cleanup, tmp_path):
+def test_what_lands_before_training_goes_on_is_added(serve, embedded, tmp_path):
     job = Framework((sidecar := serve()).client(keep_last=1))
     job.save("last", files={"gone": b"", "epoch": b"0"})
     late = {"epoch": b"1", "sub/large": LARGE, "empty": b"", "weights.pt": b"the script's own"}
@@ -48,13 +48,14 @@ def test_what_lands_before_training_goes_on_is_added(serve, embedded, cleanup, t
 
     assert cli_json("cp", "run", "--to", tmp_path / "copy", "--store", sidecar.store)["written_bytes"] > len(LARGE)
     assert cli_json("verify", "run", "--store", sidecar.store)["nbytes"] > len(LARGE)
-    copy = cleanup.enter_context(ckptd.Checkpointer("run", store=embedded(tmp_path / "copy")))
+    copy = ckptd.Checkpointer("run", store=embedded(tmp_path / "copy"))
     for ckpt in (copy, sidecar.client(keep_last=1)):
         shutil.rmtree("last", ignore_errors=True)
         job = Framework(ckpt)
         assert job.load("last") == 0
         assert {name: data for name, data in files("last").items() if name not in ("rank-0.pt", NOTE)} == late
         assert os.listdir("last/no/files") == []
+    copy.close()
     before = packs(sidecar)
     job.run("last").ckpt.close()
     assert len(before) > 4 and not any(map(Path.exists, before))
