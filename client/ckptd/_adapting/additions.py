@@ -110,9 +110,10 @@ class Additions:
         # A path must not wait behind a large file.
         self._paths, self._files = _Queue("paths"), _Queue("files")
 
-    def paths(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = ()) -> None:
+    def paths(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = (), *, keeps: bool = True) -> None:
+        """If `paths` are what `keeps` the checkpoint, retention and `persist_every` spare it from now on."""
         added = self._ckpt._writing().run.added(id)
-        if paths:
+        if paths and keeps:
             # The next save may be durable before this is.
             added.give_notice(paths)
         self._paths.put(added, lambda added: added.add(paths, gone))

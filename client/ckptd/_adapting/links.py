@@ -68,9 +68,11 @@ class Links:
         self._additions = additions
         # By a link and the id of a checkpoint that has it: its name there.
         self._told: dict[tuple[Path, str], str] = {}
+        self._targets: dict[Path, Path] = {}
 
     def resume(self, places: Mapping[Path, Checkpoint]) -> None:
         self._told |= {(link, one.id): _name(link, at) for at, one in places.items() for link in _of(at, one)}
+        self._targets |= {link: target for at, one in places.items() for link, target in _of(at, one).items()}
 
     def look(self, places: Mapping[Path, str]) -> None:
         """`places` has the id of each."""
@@ -81,12 +83,14 @@ class Links:
         for parent in {target.parent for target in by_target}:
             for link, target in _links_in(parent).items():
                 if target in by_target and target.parent == parent and target.is_dir():
-                    self._tell(link, places[by_target[target]], _name(link, by_target[target]))
+                    self._tell(link, target, places[by_target[target]], _name(link, by_target[target]))
 
-    def _tell(self, link: Path, id: str, name: str) -> None:
+    def _tell(self, link: Path, target: Path, id: str, name: str) -> None:
+        # One that stays on a parent leads to whichever checkpoints there are kept.
+        is_turned, self._targets[link] = self._targets.get(link) != target, target
         if (link, id) not in self._told:
             self._told[link, id] = name
-            self._additions.paths(id, [name])
+            self._additions.paths(id, [name], keeps=is_turned)
         # A link is the newest checkpoint's that has it, and this one may have been turned back.
         for newer in [other for its, other in self._told if its == link and other > id]:
             self._additions.paths(newer, gone=[self._told.pop((link, newer))])

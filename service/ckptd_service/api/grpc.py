@@ -203,9 +203,9 @@ class Calls:
         paths, gone = (names.tag_names(some, names.alias_name) for some in (request.paths, request.gone))
         files = {file.name: None if file.is_removed else tuple(map(_digest, file.parts)) for file in request.files}
         run, id = _checkpoint(request)
-        if set(paths) - {names.AWAITS_FILES}:
+        if request.is_notice:
             self._edits.expect_paths(run, id, paths)
-        if not request.is_notice:
+        else:
             await self._edits.add(run, id, MetricsRecord(metrics={}, paths=paths, gone=gone, files=files))
         return pb.AddReply()
 

@@ -248,6 +248,17 @@ def link(name, target):
     os.symlink(target, name)
 
 
+def test_persist_every_spares_what_a_link_is_turned_to_and_no_more(connect):
+    job = Framework(connect(persist_every=3600)).run("out/step_1")
+    link("current", "out")
+    job.train()
+    for step in (2, 3, 4, 5):
+        job.save(f"out/step_{step}").wait("buffered")
+        link("out/best", f"step_{min(step, 3)}") if step > 2 else None
+        job.train()
+    assert kept(job.run().ckpt) == ["out/step_1", "out/step_3", "out/step_5"]
+
+
 def test_retention_spares_what_a_link_leads_to(connect):
     job = Framework(connect(keep_last=1)).run("step_1")
     link("best", "step_1")
