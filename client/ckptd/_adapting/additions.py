@@ -57,6 +57,8 @@ class _Queue:
         self._idle = threading.Event()
         self._idle.set()
         self._failure: Exception | None = None
+        # The ids for which something was given up.
+        self.failed: set[str] = set()
 
     def put(self, added: Added, send: Callable[[Added], None]) -> None:
         self.pending.append((added, send))
@@ -96,6 +98,7 @@ class _Queue:
             self._failure = type(error)(f"what the script did to the folder of {added.id} is not stored yet: {error}")
             return False
         except Exception as error:
+            self.failed.add(added.id)
             cause = as_failure("a thread", error)
             self._failure = CkptdError(f"what the script did to the folder of {added.id} was not stored: {cause}")
             log.error("%s", self._failure)
@@ -118,16 +121,35 @@ class Additions:
             added.give_notice(paths)
         self._paths.put(added, lambda added: added.add(paths, gone))
 
+    def tag(self, id: str, name: str, paths: Sequence[str]) -> None:
+        """`paths` are some that it has. Retention spares it until they are stored again, which follows the tag."""
+        added, run = self._ckpt._writing().run.added(id), self._ckpt._writing().run
+
+        def send(added: Added) -> None:
+            run.tag(name, id)
+            added.add(paths)
+
+        added.give_notice(paths)
+        self._paths.put(added, send)
+
     def files(self, id: str, folder: Path, changed: Mapping[str, Path], removed: Iterable[str], *, marks: bool) -> None:
         """If it `marks`, the checkpoint awaits its files until `note_whole`."""
         # A job that dies during the upload then leaves no older file to pass for the new one.
         added, gone = self._ckpt._writing().run.added(id), dict.fromkeys([*removed, *changed])
         self._files.put(added, lambda added: added.add([AWAITS_FILES] * marks, files=gone))
         if changed:
-            self._files.put(added, _Copies(changed, folder.parent).send)
+            try:
+                self._files.put(added, _Copies(changed, folder.parent).send)
+            except OSError:
+                self._files.failed.add(id)
+                raise
 
     def note_whole(self, id: str) -> None:
-        self._files.put(self._ckpt._writing().run.added(id), lambda added: added.add(gone=[AWAITS_FILES]))
+        def send(added: Added) -> None:
+            if id not in self._files.failed:
+                added.add(gone=[AWAITS_FILES])
+
+        self._files.put(self._ckpt._writing().run.added(id), send)
 
     def resume(self) -> None:
         self._paths.resume()

@@ -373,7 +373,7 @@ class Folders(Places):
             return None
         listed, problem = self.listed(), f"step {found.step} lacks the files that were written after its save"
         other = next((one for one in listed if ref == "latest" or ref in one.paths), None)
-        if not other and names.is_path(ref):
+        if not other and ref not in (found.id, found):
             raise NoSuchPlace(f"{problem}, as its job died. Load an earlier one, or this one as 'ckptd:{found.id}'.")
         if self.connector.rank == 0:
             log.warning("%s, as its job died. Step %d is loaded.", problem, (other or found).step)

@@ -35,10 +35,10 @@ def write(file: Path, note: Note, store: str = "") -> None:
     partial.replace(file)
 
 
-def is_unread(file: Path) -> bool:
+def is_unread(file: Path | int) -> bool:
     """Whether only ckptd has read it. It is never so on a file system that keeps no such time."""
     with contextlib.suppress(OSError):
-        return (found := file.stat()).st_atime_ns < found.st_mtime_ns
+        return (found := os.stat(file)).st_atime_ns < found.st_mtime_ns
     return False
 
 

@@ -156,17 +156,13 @@ class Places:
         line = [latest, *(one for one in reversed(earlier) if not one.abandoned)]
         if not any(names.AWAITS_FILES in one.paths for one in line):
             return line
-        lacking = self.connector.from_rank_0(lambda: {one.id for one in line if self._has_stand_in(one, line)})
+        lacking = self.connector.from_rank_0(lambda: {one.id for one in line if self._lacks_files(one)})
         return [one for one in line if one.id not in lacking]
 
-    def _has_stand_in(self, checkpoint: Checkpoint, line: Sequence[Checkpoint]) -> bool:
-        """Whether its job died before its last files were stored, this disk lacks them too, and another has its own."""
-        if names.AWAITS_FILES not in checkpoint.paths:
-            return False
+    def _lacks_files(self, checkpoint: Checkpoint) -> bool:
+        """Whether its job died before its last files were stored, and this disk lacks them too."""
         here = (note for path in self.places_of(checkpoint) for note in self._notes_in(path.parent, ()).values())
-        whole = (one for one in line if one.id < checkpoint.id and names.AWAITS_FILES not in one.paths)
-        has_kin = any(names.families(one.paths) & names.families(checkpoint.paths) for one in whole)
-        return has_kin and all(note.id != checkpoint.id for note in here)
+        return names.AWAITS_FILES in checkpoint.paths and all(note.id != checkpoint.id for note in here)
 
     def find(self, path: AnyPath, *, earlier: Iterable[str] = ()) -> str | None:
         """The ref that a path stands for. `None` leaves the path to the framework: it has real files, or nothing.
@@ -277,10 +273,12 @@ class Places:
                 if is_missing := not os.path.lexists(path):
                     self._mark(path, places[path].id)
                 if is_missing or changed_at:
-                    os.utime(path, (times[path], times[path]))
+                    # A note must still count as unread.
+                    both = times[path] - 5, times[path]
+                    os.utime(path, both)
                     if path.stat().st_ctime_ns <= changed_at:
                         time.sleep(_TICK)
-                        os.utime(path, (times[path], times[path]))
+                        os.utime(path, both)
                     changed_at = path.stat().st_ctime_ns
 
     def _check_store(self, parents: Iterable[Path]) -> None:
@@ -363,7 +361,8 @@ class Places:
         """Before the framework saves. `reader` names whatever may read its files, such as "the callback Upload"."""
         local = whole_path(path)
         self.watch.look(waits=False, saving=local)
-        reader = reader or next((f"whatever has read or taken {path}" for path in self.watch.shipped), "")
+        if not reader and self.watch.shipped:
+            reader = f"whatever has read or taken {self.watch.shipped}"
         if not reader and self._is_among_real_files(local):
             reader = "a restart, until the run has a durable checkpoint in place of the files from before,"
         everyone = self.connector.gather((own := self._disk(local), reader))

@@ -6,8 +6,8 @@ import shlex
 import time
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -46,19 +46,17 @@ def _on_step(*_: object) -> None:
     _stepped_at[0] = time.time()
 
 
-def _close_all(held: Mapping[Path, int]) -> None:
-    for handle in held.values():
+def _close_all(held: Mapping[Path, int], unread: Mapping[Path, "_Unread"]) -> None:
+    for handle in (*held.values(), *(note.handle for note in unread.values())):
         os.close(handle)
 
 
-@dataclass
-class _Fresh:
-    path: Path
+class _Unread(NamedTuple):
+    """The note of a save without real files. It is held open, as a move to another disk reads it and removes it."""
+
     id: str
-    # `None` where the file system does not show whether it is read.
-    note: Path | None
-    # Whether the script has since asked after its saves, and so knows that the run has this one.
-    is_known: bool = False
+    file: Path
+    handle: int
 
 
 class Watch:
@@ -93,11 +91,12 @@ class Watch:
         self._note_at, self.additions = note_at, Additions(ckpt)
         self.links = Links(self.additions)
         self._held: dict[Path, int] = {}
-        weakref.finalize(self, _close_all, self._held)
-        # The last save, if it has no real files, until training goes on.
-        self._fresh: _Fresh | None = None
-        # The paths of such saves that were read or taken away by then, each with its id. Only a note was shipped.
-        self.shipped: dict[Path, str] = {}
+        self._unread: dict[Path, _Unread] = {}
+        weakref.finalize(self, _close_all, self._held, self._unread)
+        # The path of the last save, if it has no real files, until the next look.
+        self._fresh: Path | None = None
+        # The first path that was read or taken away while it had only a note.
+        self.shipped: Path | None = None
         if not _step_hooks:
             _step_hooks.append(register_optimizer_step_pre_hook(_on_step))
 
@@ -107,8 +106,7 @@ class Watch:
 
     def note_save(self, save: Save, paths: Mapping[Path, Sequence[str]], note: Path | None) -> None:
         """`paths` has the names of each, the whole one first. `note` is given if a reader would need real files."""
-        telling = note if note and notes.is_unread(note) else None
-        self._fresh = _Fresh(next(iter(paths)), save.checkpoint.id, telling) if note else None
+        self._fresh = next(iter(paths)) if note else None
         self.is_first_rank = self._connector.rank == 0
         self._unsettled.append(save)
         for path, own in paths.items():
@@ -118,19 +116,26 @@ class Watch:
             self._written.add(path)
             self._numbered |= {path} if is_numbered(path) else set()
             self._hold(path)
-            if self.shipped.get(path):
-                # With no path, it is not taken for overwritten.
-                self.additions.paths(self.shipped[path], gone=own)
-                self.shipped[path] = ""
+        if note and self._fresh and self.is_first_rank and notes.is_unread(note):
+            self._unread[self._fresh] = _Unread(save.checkpoint.id, note, os.open(note, os.O_PATH))
         _just_saved.add(self)
         if self.look not in (looks := self.ckpt._writing().looks):
             looks.append(self.look)
 
     def _hold(self, path: Path) -> None:
         for old in {path, *list(self._held)[:-_HELD]} & self._held.keys():
-            os.close(self._held.pop(old))
+            self._let_go(old)
         with contextlib.suppress(OSError):
             self._held[path] = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+
+    def _let_go(self, path: Path) -> None:
+        if path in self._held:
+            os.close(self._held.pop(path))
+        self._stop_asking(path)
+
+    def _stop_asking(self, path: Path) -> None:
+        if path in self._unread:
+            os.close(self._unread.pop(path).handle)
 
     def moved(self) -> dict[Path, tuple[Note, list[str]]]:
         """Where the paths are now that have been renamed within their file system."""
@@ -151,37 +156,48 @@ class Watch:
         self._unsettled = [save for save in self._unsettled if save.checkpoint.status in ("incomplete", "buffered")]
         self.on_look(saving)
         # A save must be quick, and need only look if the newest path has gone.
-        is_quiet = saving and os.path.lexists(next(reversed(self.seen), "")) and not self._is_shipped(waits)
+        is_quiet = saving and os.path.lexists(next(reversed(self.seen), "")) and not self._read()
         if self.is_first_rank and not is_quiet:
             self._note_removals(waits)
         if self.is_first_rank and not saving:
             self.links.look({path: id for path, (id, _) in self.seen.items()})
-        self._fresh = replace(self._fresh, is_known=True) if self._fresh and waits else None
+        self._fresh = None
         if waits:
             self.additions.wait(timeout)
 
-    def _is_shipped(self, waits: bool) -> bool:
-        if not (fresh := self._fresh) or fresh.path in self.shipped:
-            return False
-        if not os.path.lexists(fresh.path):
-            return not (waits or fresh.is_known)
-        return bool(fresh.note and fresh.note.exists() and not notes.is_unread(fresh.note))
+    def _read(self) -> set[Path]:
+        """The paths whose notes something other than ckptd has read."""
+        return {
+            path
+            for path, (id, file, handle) in self._unread.items()
+            if not notes.is_unread(file if file.exists() else handle)
+            and (not file.exists() or getattr(self._note_at(path), "id", "") == id)
+        }
+
+    def _keep_shipped(self, path: Path) -> None:
+        """Its copy has only a note, so the run must keep the weights whatever its limit is."""
+        id, self.shipped = self.seen[path][0], self.shipped or path
+        self.additions.tag(id, tag := f"shipped-{names.step_of(id)}", self._names_of(path))
+        log.warning(
+            "%s was read or taken away, and had only a note for the weights. The run keeps those: "
+            "ckptd export %s %s FOLDER --format files",
+            *(path, shlex.quote(self._connector.run), tag),
+        )
 
     def _note_removals(self, waits: bool) -> None:
         gone = {path for path in self.seen if not os.path.lexists(path)}
         # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
         left = max((id for path, (id, _) in self.seen.items() if path not in gone), default="")
         young = {save.checkpoint.id for save in self._unsettled if save.checkpoint.id > left}
+        read, ids = (
+            self._read() | (set() if waits else gone & {self._fresh}),
+            {p: one[0] for p, one in self.seen.items()},
+        )
         copied = self.note_copies()
-        if (fresh := self._fresh) and fresh.id in copied:
-            self._fresh = None
-        elif fresh and self._is_shipped(waits):
-            self.shipped[fresh.path], self.seen[fresh.path] = fresh.id, (fresh.id, ())
-            log.warning(
-                "%s was read or taken away after its save, and had only a note for the weights. The run keeps those: "
-                "ckptd export %s %s FOLDER --format files",
-                *(fresh.path, shlex.quote(self._connector.run), fresh.id),
-            )
+        for path in read & ids.keys():
+            self._stop_asking(path)
+            if ids[path] not in copied and self.seen[path][0] == ids[path]:
+                self._keep_shipped(path)
         # All at once is a disk that was wiped or lost, which is just what the run is for.
         is_wiped = len(gone) == len(self.seen) > 1
         for path in gone:
@@ -190,8 +206,7 @@ class Watch:
                 # The checkpoint stays for a copy or a new name, and the next launch must not put this path back.
                 self.additions.paths(id, gone=self._names_of(path))
             self._release(() if is_wiped or id in young else kept)
-            if path in self._held:
-                os.close(self._held.pop(path))
+            self._let_go(path)
 
     def note_copies(self) -> set[str]:
         """A script may rename a path that it has saved to, or copy it to one such as `best`. Returns whose it found."""

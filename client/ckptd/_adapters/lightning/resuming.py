@@ -53,8 +53,10 @@ def _stay_in_folder(files: Finding, callback: Any, given: Any) -> None:
 
 def _later_file(files: Finding, step: int) -> str | None:
     """A real `last.ckpt` that is further on than `step`, as the job has run without ckptd for a while."""
-    for file in (file for one in files.callbacks for file in Path(one.dirpath).glob(f"{one.CHECKPOINT_NAME_LAST}*")):
-        # Whatever does not open is a note, or no checkpoint.
+    found = (file for one in files.callbacks for file in Path(one.dirpath).glob(f"{one.CHECKPOINT_NAME_LAST}*"))
+    # To open a note would pass for the script's own reading of it.
+    for file in filter(files.has_files, found):
+        # Whatever does not open is no checkpoint.
         with contextlib.suppress(Exception):
             values = file / "meta.pt" if file.is_dir() else file
             if torch.load(values, "meta", weights_only=True, mmap=True)["global_step"] > step:

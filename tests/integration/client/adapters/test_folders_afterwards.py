@@ -216,6 +216,31 @@ def test_a_script_that_ships_each_folder_gets_real_files_and_keeps_its_first(con
     assert Framework(connect()).load("far/away/1") == 1
 
 
+def test_an_older_folder_that_goes_to_another_disk_outlasts_any_limit(connect):
+    if os.statvfs(".").f_flag & os.ST_NOATIME:
+        pytest.skip("this file system keeps no access times")
+    job = Framework(connect(keep_last=2)).run("out/1", "out/2")
+    shutil.copytree("out/1", "far/away/1")
+    shutil.rmtree("out/1")
+    assert next(one.tags for one in job.run("out/3", "out/4").ckpt.checkpoints()) == ("shipped-1",)
+    assert job.load("far/away/1") == 1
+
+
+def test_a_first_checkpoint_whose_files_were_not_stored_is_loaded_only_by_its_id(connect, monkeypatch):
+    monkeypatch.setattr(Added, "put", lambda *_: int("no part"))
+    job = Framework(connect())
+    id = job.save("last").wait().id
+    Path("last/ema").write_text("1")
+    with pytest.raises(ckptd.CkptdError, match="was not stored"):
+        job.ckpt.flush()
+    wipe(job)
+    job = Framework(connect())
+    for path in ("last", "ckptd:latest"):
+        with pytest.raises(FileNotFoundError, match="lacks the files"):
+            job.load(path)
+    assert job.load(f"ckptd:{id}") == 0
+
+
 def test_a_load_or_a_copy_that_is_followed_ships_nothing(connect, caplog):
     job = Framework(connect())
     for step in (1, 2, 3):
