@@ -109,6 +109,11 @@ def export(
     history = open_run(store, run)
     id = resolve_to_read(history, ref)
     choosing.check_health(history, names.ref_name(ref), id)
+    if format is Format.files and names.ref_name(ref) != id and names.AWAITS_FILES in history.named(id).paths:
+        raise ValueError(
+            f"step {names.step_of(id)} lacks the files that were written after its save. Export an earlier one, "
+            f"or this one by its id, {id}."
+        )
     url = history.catalog.store.url
     with _client(history.name, url, allow_pickle) as ckpt, output.progress("exporting") as on_progress:
         from ckptd._convert.export import export

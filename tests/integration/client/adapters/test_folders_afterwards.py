@@ -226,7 +226,9 @@ def test_an_older_folder_that_goes_to_another_disk_outlasts_any_limit(connect):
     assert job.load("far/away/1") == 1
 
 
-def test_a_first_checkpoint_whose_files_were_not_stored_is_loaded_only_by_its_id(connect, monkeypatch):
+def test_a_first_checkpoint_whose_files_were_not_stored_is_loaded_only_by_its_id(
+    connect, shared_sidecar, embedded, run, monkeypatch
+):
     monkeypatch.setattr(Added, "put", lambda *_: int("no part"))
     job = Framework(connect())
     id = job.save("last").wait().id
@@ -239,6 +241,9 @@ def test_a_first_checkpoint_whose_files_were_not_stored_is_loaded_only_by_its_id
         with pytest.raises(FileNotFoundError, match="lacks the files"):
             job.load(path)
     assert job.load(f"ckptd:{id}") == 0
+    store = embedded()
+    assert cli("cp", run, "--to", store, "--store", shared_sidecar.store).returncode == 0
+    assert "lacks the files" in cli("export", run, "latest", "out", "--format", "files", "--store", store).stderr
 
 
 def test_a_load_or_a_copy_that_is_followed_ships_nothing(connect, caplog):
