@@ -6,6 +6,7 @@ FROM ${BASE_IMAGE} AS build
 COPY pyproject.toml constraints.txt README.md /src/
 COPY client /src/client
 COPY proto /src/proto
+COPY common /src/common
 COPY service /src/service
 RUN python3 -m venv /opt/ckptd \
     && /opt/ckptd/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[gcs,azure]' \

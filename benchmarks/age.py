@@ -12,7 +12,7 @@ import psutil
 import torch
 
 import ckptd
-from ckptd_proto.names import CheckpointId
+from ckptd_common.names import CheckpointId
 from ckptd_service.core.jobs import JobStart, end_name
 from ckptd_service.core.records import AttemptRecord, JobEndRecord, JobStartRecord
 from ckptd_service.repository import prune

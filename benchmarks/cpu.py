@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 import ckptd
 from ckptd._transports.area import Area
-from ckptd_proto import memory_file
+from ckptd_common import memory_file
 
 from . import harness, serving
 

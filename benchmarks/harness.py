@@ -170,8 +170,8 @@ def say(text: str) -> None:
 
 
 def table(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    lines = ("| " + " | ".join(map(str, row)) + " |" for row in (headings, ["---"] * len(headings), *rows))
-    say(f"{title}:\n\n" + "\n".join(lines))
+    first, *rest = ("| " + " | ".join(map(str, row)) + " |" for row in (headings, *rows))
+    say("\n".join([f"{title}:", "", first, "|---" * len(headings) + "|", *rest]))
 
 
 def milliseconds(seconds: float) -> str:

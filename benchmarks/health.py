@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import ckptd
-from ckptd._capture.samples import Sampler
+from ckptd._capture import samples
 from ckptd._saving.checks import Checks
 
 from . import harness, serving
@@ -28,7 +28,7 @@ def _checking(is_on: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not is_on:
             stack.enter_context(mock.patch.object(Checks, "ask", lambda *_: None))
-            stack.enter_context(mock.patch.object(Sampler, "rota", lambda *_: None))
+            stack.enter_context(mock.patch.object(samples, "rota_of", lambda *_: None))
         yield
 
 

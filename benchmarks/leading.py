@@ -15,8 +15,8 @@ from pathlib import Path
 
 import grpc
 
+from ckptd_common.names import CheckpointId
 from ckptd_proto import wire
-from ckptd_proto.names import CheckpointId
 from ckptd_service import config, host
 from ckptd_service.buffer.recovery import recover
 from ckptd_service.core import records
@@ -24,11 +24,13 @@ from ckptd_service.core.messages import Announcement, Holding, Inventory, Report
 from ckptd_service.core.models import RankStatus
 from ckptd_service.core.records import AttemptRecord, Baseline, Checked, Contact, Member
 from ckptd_service.node.node import Node
+from ckptd_service.node.peers import protocol as protocol
+from ckptd_service.node.peers.protocol import Appointment, PieceLists
 from ckptd_service.node.runs import status
-from ckptd_service.node.runtime import peer_protocol as protocol
-from ckptd_service.node.runtime.peer_protocol import Appointment, PieceLists, dump, parse
 from ckptd_service.node.services import Services
+from ckptd_service.repository import refs
 from ckptd_service.stores import open_store
+from ckptd_service.typed_json import dump, parse
 
 from . import harness, serving
 
@@ -43,7 +45,7 @@ _CHECKED = Checked(
 )
 
 
-class _Follower:
+class _Member:
     """Its ranks save as soon as their last checkpoint is durable. The last one is never uploaded."""
 
     def __init__(self, first: int, attempt: AttemptRecord, store: Path) -> None:
@@ -104,7 +106,7 @@ class _Follower:
                 reports.append(self._report())
         return reports
 
-    async def follow(self, requests: AsyncIterator[bytes], context: object) -> AsyncIterator[bytes]:
+    async def answer_leader(self, requests: AsyncIterator[bytes], context: object) -> AsyncIterator[bytes]:
         requests, lists = aiter(requests), PieceLists()
         parse(Appointment, await anext(requests))
         for report in self._save():
@@ -118,13 +120,13 @@ class _Follower:
         return dump(Inventory((Holding(self._attempt, report.shards, report.piece_lists),), (), ()))
 
 
-async def _be_followers(attempt: AttemptRecord, store: Path, pipe: Connection) -> None:
+async def _be_members(attempt: AttemptRecord, store: Path, pipe: Connection) -> None:
     servers, members = [], []
     for first in range(0, attempt.world_size, RANKS_PER_NODE):
-        follower = _Follower(first, attempt, store)
+        member = _Member(first, attempt, store)
         methods = {
-            protocol.LEAD.name: grpc.stream_stream_rpc_method_handler(follower.follow),
-            protocol.INVENTORY.name: grpc.unary_unary_rpc_method_handler(follower.inventory),
+            protocol.LEAD.name: grpc.stream_stream_rpc_method_handler(member.answer_leader),
+            protocol.INVENTORY.name: grpc.unary_unary_rpc_method_handler(member.inventory),
         }
         handler = grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
         servers.append(server := grpc.aio.server(handlers=[handler], options=wire.SERVER_OPTIONS))
@@ -136,8 +138,8 @@ async def _be_followers(attempt: AttemptRecord, store: Path, pipe: Connection) -
     await asyncio.Event().wait()
 
 
-def _followers(attempt: AttemptRecord, store: Path, pipe: Connection) -> None:
-    asyncio.run(_be_followers(attempt, store, pipe))
+def _members(attempt: AttemptRecord, store: Path, pipe: Connection) -> None:
+    asyncio.run(_be_members(attempt, store, pipe))
 
 
 async def _watched(work: Callable[[], Awaitable[object]]) -> list[str]:
@@ -165,7 +167,6 @@ async def _lead(
     async def until(condition: Callable[[], object]) -> None:
         while not condition():
             await asyncio.sleep(settings.waits.tick)
-            attempt.ranks.last_seen = time.monotonic()
             services.tick()
 
     def id_of(step: int) -> str:
@@ -173,7 +174,8 @@ async def _lead(
 
     async def first_save() -> None:
         node.start(attempt)
-        attempt.lead(members)
+        attempt.connect(0)
+        attempt.lead(node.peers.own, members)
         await until(lambda: attempt.leading.leader.newest_durable)
 
     async def later_saves() -> None:
@@ -181,11 +183,12 @@ async def _lead(
         assert attempt.leading.leader.newest_durable == id_of(SAVES)
 
     async def show_job() -> None:
-        assert sum(rank.connected for rank in (await status.job(node, "run")).ranks) == record.world_size
+        job = await status.job(node, services.outlooks, "run")
+        assert sum(rank.connected for rank in job.ranks) == record.world_size
 
     async def restore() -> None:
         history, _ = await services.locator.survey("run", [member.contact for member in members])
-        assert await services.locator.outline("run", history.resolve("latest"))
+        assert await services.locator.header("run", refs.resolve(history, "latest"))
 
     async def lose_all() -> None:
         end()
@@ -199,7 +202,7 @@ async def _lead(
         "all other nodes vanish": lose_all,
     }
     rows = [[name, *await _watched(work)] for name, work in phases.items()]
-    assert not node.context.tasks.warnings, node.context.tasks.warnings
+    assert not node.tasks.warnings, node.tasks.warnings
     attempt.stop()
     return rows
 
@@ -207,16 +210,16 @@ async def _lead(
 def _measure(folder: Path, ranks: int) -> list:
     record = AttemptRecord(id="000001-00000000", parent=None, world_size=ranks)
     (ours, theirs), store = multiprocessing.Pipe(), folder / str(ranks)
-    followers = multiprocessing.get_context("fork").Process(target=_followers, args=(record, store, theirs))
-    followers.start()
+    others = multiprocessing.get_context("fork").Process(target=_members, args=(record, store, theirs))
+    others.start()
     try:
         with serving.in_memory() as buffer:
             given = {"--store": str(store), "--buffer-dir": buffer}
             settings = config.from_environment("embedded", given)
-            return asyncio.run(_lead(settings, record, ours.recv(), followers.kill))
+            return asyncio.run(_lead(settings, record, ours.recv(), others.kill))
     finally:
-        followers.kill()
-        followers.join()
+        others.kill()
+        others.join()
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:

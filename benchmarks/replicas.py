@@ -15,7 +15,7 @@ import torch.distributed as dist
 import xxhash
 
 import ckptd
-from ckptd_proto import memory_file
+from ckptd_common import memory_file
 
 from . import harness, serving
 

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import ckptd
-from ckptd_proto.names import CheckpointId
+from ckptd_common.names import CheckpointId
 from ckptd_service.core import records
 
 from . import harness, serving

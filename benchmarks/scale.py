@@ -7,19 +7,20 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptd_proto.names import CheckpointId
+from ckptd_common.names import CheckpointId
 from ckptd_service.core import records
-from ckptd_service.core.events import Announce, Began, Begin, Event, Merge, Settled, Team, Tick
+from ckptd_service.core.events import Began, Event, Settled, Team, Tick
 from ckptd_service.core.leader import Leader
-from ckptd_service.core.messages import Announcement, Commit, Holding, Inventory, Report, Summary
+from ckptd_service.core.messages import Announcement, Holding, Inventory, Report, Summary
 from ckptd_service.core.records import AttemptRecord, Chunk, Contact, Retention, Shard
 from ckptd_service.errors import NotFound
+from ckptd_service.node.peers.protocol import PieceLists
 from ckptd_service.node.restore import locator
-from ckptd_service.node.runtime.peer_protocol import PieceLists, dump, parse
-from ckptd_service.repository import commits, download, holds, prune, salvage, upload
+from ckptd_service.repository import commits, download, holds, prune, refs, upload
 from ckptd_service.repository.catalog import Catalog, describe
 from ckptd_service.repository.history import History
 from ckptd_service.stores import Body, Store
+from ckptd_service.typed_json import dump, parse
 
 from . import harness
 
@@ -98,19 +99,18 @@ class Job:
             self.inbox.append((node, view))
 
     def tell(self, event: Event) -> None:
-        for action in self.leader.handle(event, 0.0):
-            if isinstance(action, Announce):
-                for node in self.nodes:
-                    self.answer(node)
-            elif isinstance(action, Merge):
-                self.tell(action.work_out())
-            elif isinstance(action, Begin):
-                self.commits.found(action.checkpoint)
-                self.tell(Began(action.checkpoint, self.commits.begin(action.checkpoint, action.base, action.layout)))
-            elif isinstance(action, Commit):
-                record = self.commits.commit(action)
-                self.commits.confirm(record.id, is_latest=True)
-                self.tell(Settled(describe(record)))
+        leader = self.leader
+        for node in self.nodes if leader.handle(event, 0.0) else ():
+            self.answer(node)
+        if leader.merge:
+            self.tell(leader.merge.work_out())
+        elif begin := next(iter(leader.preparations), None):
+            self.commits.found(begin.checkpoint)
+            self.tell(Began(begin.checkpoint, self.commits.begin(begin.checkpoint, begin.base, begin.layout)))
+        elif commit := leader.next_commit:
+            record = self.commits.commit(commit)
+            self.commits.confirm(record.id, is_latest=True)
+            self.tell(Settled(describe(record)))
 
     def lead(self, event: Event) -> None:
         began = time.process_time()
@@ -137,7 +137,7 @@ class Job:
         id = str(CheckpointId(self.attempt.id, step, 0))
         for turn in range(RANKS_PER_NODE):
             for node, ranks in self.nodes.items():
-                self.held[node][ranks[turn]] = salvage.summarize(
+                self.held[node][ranks[turn]] = Summary.of(
                     self.shard(id, ranks[turn]), len(self.lists[ranks[turn]]), self.lists[ranks[turn]]
                 )
                 self.report(node)
@@ -170,7 +170,7 @@ class Job:
         inventories = {node: parse(Inventory, data) for node, data in replies.items()}
         contacts = {node: Contact(node=node, host=node, address=node) for node in self.nodes}
         history, survey = locator.assemble(History.stored(Catalog(self.store), "run"), begun, inventories, contacts)
-        id = history.resolve("latest")
+        id = refs.resolve(history, "latest")
         for rank in range(self.attempt.world_size):
             self.send(survey.place(id, rank))
         self.cost.update(seconds=time.process_time() - began, messages=self.attempt.world_size + len(self.nodes))

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd_common import store_names
 from ckptd_proto import places
 
 _MEMORY = Path("/dev/shm")
@@ -51,7 +52,7 @@ def sidecar(
 ) -> Iterator[Sidecar]:
     """`at_home` puts it where the store's clients look for an embedded one."""
     with in_memory(within) as folder:
-        address = places.home_address(places.store_url(store)) if at_home else f"unix:{folder}/grpc.sock"
+        address = places.home_address(store_names.store_url(store)) if at_home else f"unix:{folder}/grpc.sock"
         command = [
             *launcher,
             sys.executable,

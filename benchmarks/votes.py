@@ -18,6 +18,7 @@ import psutil
 import torch.distributed as dist
 
 from ckptd._loading import restore
+from ckptd._ranks import discovery as discovering
 from ckptd._ranks import rendezvous, stop
 from ckptd._ranks.discovery import PeerDiscovery
 from ckptd._ranks.group import Group
@@ -35,7 +36,7 @@ def _sidecar(rank: int) -> SimpleNamespace:
     node = f"{rank // RANKS_PER_NODE:032x}"
     contact = pb.Contact(node=node, host=f"worker-{node[-4:]}", address="127.0.0.1:1")
     hello = SimpleNamespace(node=node, network=node, store="s3://bucket")
-    return SimpleNamespace(hello=hello, keep_running=lambda: None, call=lambda work: contact)
+    return SimpleNamespace(hello=hello, timeout=TIMEOUT, call=lambda work: contact)
 
 
 def _restore(group: Group, meeting: rendezvous.Rendezvous, await_start: Callable[[], None]) -> None:
@@ -46,12 +47,12 @@ def _restore(group: Group, meeting: rendezvous.Rendezvous, await_start: Callable
     await_start()
     with contextlib.closing(PeerDiscovery(_sidecar(group.rank), meeting)) as discovery:
         meeting.vote(lambda: "latest", lambda refs: len(set(refs)))
-        meeting.vote(lambda: discovery.assemble(TIMEOUT) if group.rank else None, lambda _: discovery.assemble(TIMEOUT))
+        meeting.vote(lambda: discovery.assemble() if group.rank else None, lambda _: discovery.assemble())
         assert group.rank or len(discovery.peers) == group.size // RANKS_PER_NODE - 1
         assert len(meeting.vote(lambda: others, restore._union)) == len(keys)
-        meeting.vote(lambda: (own, others), lambda claims: restore._Filling.check_claims(None, claims))
+        meeting.vote(lambda: (own, others), restore._check_claims)
         for _ in ("read", "apply"):
-            meeting.vote(lambda: None, restore._nothing)
+            meeting.vote(lambda: None, lambda _: None)
 
 
 def _stop(group: Group, meeting: rendezvous.Rendezvous, await_start: Callable[[], None]) -> None:
@@ -69,6 +70,7 @@ def _be_ranks(ranks: range, size: int, port: int, pipe: Connection) -> None:
     os.environ["RES_OPTIONS"] = "attempts:0"
     stderr = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    discovering.HeldCall = lambda *_: SimpleNamespace(end=lambda: None)
     stop.StopSignals = lambda: SimpleNamespace(caught=False)
     members, timeout = tuple(range(size)), timedelta(seconds=TIMEOUT)
     groups = [Group(rank, members, dist.TCPStore("127.0.0.1", port, timeout=timeout)) for rank in ranks]

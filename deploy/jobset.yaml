@@ -1,4 +1,4 @@
-# A training job on two nodes that uses each node's ckptd, from the Helm chart. docs/kubernetes.md has the steps.
+# A training job on two nodes that uses each node's ckptd, from the Helm chart. docs/deploy.md has the steps.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:

@@ -59,6 +59,8 @@ run_sidecar() {
         status=$?
         [ "$status" -gt 128 ] || exit "$status"
     done
+    # A job that was still running is noted there for the next sidecar, and none will come.
+    rm -f "$CKPTD_BUFFER_DIR"/*.job
     rmdir --ignore-fail-on-non-empty "$CKPTD_BUFFER_DIR"
 }
 

@@ -12,9 +12,13 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-import ckptd  # noqa: E402
+# Before torch, which reads the number of threads as it is imported.
 import support.environment  # noqa: E402, F401
+
+# isort: split
+import ckptd  # noqa: E402
 from ckptd import _exit  # noqa: E402
+from ckptd_common import store_names  # noqa: E402
 from ckptd_proto import places  # noqa: E402
 from support.clouds import Azurite, Gcs  # noqa: E402
 from support.processes import Job, Sidecar, embedded_sidecars, eventually, is_running, need  # noqa: E402
@@ -49,10 +53,9 @@ def _own_environment():
 def _no_checkpointer_stays_open():
     """It would keep its share of the shared sidecar's buffer, or call one that has ended again and again."""
     yield
-    for _, closer in list(_exit._open):
-        if isinstance(ckpt := getattr(closer, "__self__", None), ckptd.Checkpointer):
-            with contextlib.suppress(ckptd.CkptdError):
-                ckpt.close(timeout=0)
+    for end_session in list(_exit._open.get(os.getpid(), ())):
+        with contextlib.suppress(ckptd.CkptdError):
+            end_session(None, timeout=0)
 
 
 @pytest.fixture
@@ -78,10 +81,24 @@ def run():
 
 
 @pytest.fixture(scope="session")
-def shared_sidecar(tmp_path_factory):
-    """For tests that do it no harm."""
-    with contextlib.closing(Sidecar(tmp_path_factory.mktemp("store"))) as sidecar:
+def shared_sidecar():
+    """For tests that do it no harm. Its store and its address last, but its buffer may be emptied between tests."""
+    # It idles through most tests, so its housekeeping goes at the usual pace.
+    waits = os.environ["CKPTD_WAITS"].replace("tick=50ms,", "")
+    with (
+        tempfile.TemporaryDirectory(prefix="ckptd-test-", dir="/dev/shm") as store,
+        contextlib.closing(Sidecar(store, "--waits", waits)) as sidecar,
+    ):
         yield sidecar.start()
+
+
+@pytest.fixture(autouse=True)
+def _shared_sidecar_stays_small(request):
+    """Its housekeeping goes through all slots and attempts, and hundreds of runs would make that most of its work."""
+    if "shared_sidecar" in request.fixturenames:
+        sidecar = request.getfixturevalue("shared_sidecar")
+        if len(sidecar.slots()) > 20:
+            sidecar.restart(wipe=True)
 
 
 @pytest.fixture
@@ -91,8 +108,9 @@ def connect(shared_sidecar, run, cleanup):
 
 
 @pytest.fixture
-def ckpt(connect, transport):
-    return connect(transport=transport)
+def ckpt(request, connect):
+    """It takes each transport in turn only if the test also uses the fixture `transport`."""
+    return connect(transport=request.getfixturevalue("transport") if "transport" in request.fixturenames else "auto")
 
 
 @pytest.fixture
@@ -158,7 +176,7 @@ def cloud(request):
 
 @pytest.fixture(params=["folder", "moto", "minio", "gcs", "azurite", pytest.param("seaweedfs", marks=pytest.mark.slow)])
 def any_store(request, tmp_path):
-    """A store's URL, and the variables that reach it."""
+    """A store's URL, and the variables that reach it. A test may name fewer kinds, with `indirect=True`."""
     if request.param == "folder":
         return str(tmp_path / "store"), {}
     server = request.getfixturevalue(request.param)
@@ -187,7 +205,7 @@ def embedded(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
     def watch(store=tmp_path / "store"):
-        homes.append(places.home(places.store_url(store)))
+        homes.append(places.home(store_names.store_url(store)))
         return str(store)
 
     yield watch

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ckptd_proto import text
+from ckptd_common import text
 from ckptd_service import config
 
 from .. import serving

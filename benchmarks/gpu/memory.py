@@ -8,6 +8,7 @@ import torch
 
 import ckptd
 from ckptd._capture import cuda
+from ckptd._checkpointer import session_of
 
 from .trial import Trial, expect, holds, snapshot, stepped, tensors_of
 
@@ -15,7 +16,10 @@ _BAD_FLAGS = 1 << 30
 
 
 def _slots(ckpt: ckptd.Checkpointer) -> list[torch.Tensor]:
-    return [torch.from_numpy(area.bytes) for area in list(ckpt._live.saver.attempt.transport._areas.values())]
+    return [
+        torch.from_numpy(area.bytes)
+        for area in list(session_of(ckpt).writer().attempts.current.transport._areas.values())
+    ]
 
 
 def _huge_page_bytes() -> int:

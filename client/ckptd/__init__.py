@@ -33,8 +33,8 @@ from ._exceptions import (
 from ._models import Checkpoint, Replicated
 from ._saving.handle import Save
 from ._settings import Best
-from ._state.rng import RNG
-from ._state.sharded import Sharded
+from ._state.objects.rng import RNG
+from ._state.tree.sharded import Sharded
 
 __all__ = [
     "RNG",

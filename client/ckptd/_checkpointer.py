@@ -1,48 +1,34 @@
-"""The client's facade."""
+"""The client's facade. It checks the arguments, and leaves the work to its `Session`."""
 
 import datetime
-import functools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import TracebackType
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from ckptd_proto import names, places, spelling, text
+from ckptd_common import names, spelling, store_names, text
+from ckptd_proto import places
 
-from . import _exit, _interrupts
-from ._exceptions import CkptdError, from_wire
+from . import _interrupts
+from ._exceptions import from_wire
 from ._interrupts import deferring
-from ._loading.follow import Follower, Following
-from ._loading.load import Wanted, load
-from ._loading.run_client import Ref, RunClient, ref_text
-from ._loading.tensors import check_selection, tensors
+from ._loading.restore import Request
+from ._loading.run_client import Ref, ref_text
+from ._loading.tensors import tensors
 from ._log import log
 from ._models import Checkpoint, from_message
-from ._ranks.group import Group, GroupChoice, check_choice
-from ._ranks.rendezvous import Rendezvous
-from ._ranks.stop import Stopper
-from ._rpc.connection import Sidecar, check_not_forked
 from ._saving.arguments import check_metrics, check_step
-from ._saving.handle import Save, check_timeout
+from ._saving.handle import Save
 from ._session import Session
-from ._settings import Best, Policy, as_seconds, flag, whole_number
-from ._starts import start_over_word
-from ._state.flatten import check_state
-from ._state.paths import Prefixes
+from ._settings import Best, Settings, as_seconds, flag, patience, policy, start_over_word, whole_number
+from ._state.flatten.walk import check_state
 
 # How long a save that waits for room keeps a signal handler, which may itself save, from running.
 _SAVE_FIRST = 10.0
-_LONGEST_TIMEOUT = 365 * 86400.0
-
-
-def check_fillable(state: object) -> None:
-    check_state(state)
-    if not isinstance(state, MutableMapping):
-        raise TypeError(f"restore assigns into the state, so it must be a dict, not a {type(state).__name__}.")
 
 
 class Checkpointer:
@@ -91,79 +77,46 @@ class Checkpointer:
     ) -> None:
         if transport not in ("auto", "shm", "stream"):
             raise ValueError(f"transport must be 'auto', 'shm' or 'stream', not {transport!r}.")
-        timeout = as_seconds("timeout", timeout)
-        check_timeout(timeout)
-        if timeout == 0:
+        if not (timeout := patience(as_seconds("timeout", timeout), 0)):
             raise ValueError("timeout must be more than 0 seconds.")
+        if process_group not in (None, "local") and not isinstance(process_group, dist.ProcessGroup):
+            raise ValueError(
+                f"process_group must be a group that this rank is in, 'local' or None, not {process_group!r}."
+            )
         address = address or spelling.unquoted(os.environ.get("CKPTD_ADDRESS", ""))
-        self._run = names.run_name(run)
-        self._address = places.address(address) if address else None
-        self._store = None if address and store is None else places.chosen_store(store)
-        self._transport = transport
-        self._policy = Policy.of(keep_last, keep_every, keep_best, compress, persist_every, replicas)
-        self._overlap = flag("overlap", overlap)
-        self._start_over = start_over_word(start_over)
-        self._skip_unhealthy = flag("skip_unhealthy", skip_unhealthy)
-        self._allow_pickle = flag("allow_pickle", allow_pickle)
-        self._timeout: float = min(cast(float, timeout), _LONGEST_TIMEOUT)
-        self._process_group = check_choice(process_group)
-        self._reset()
-
-    def _reset(self) -> None:
-        self._live: Session | None = None
-        self._stopper: Stopper | None = None
-        self._closed = False
-        self._pid = os.getpid()
+        settings = Settings(
+            run=names.run_name(run),
+            address=places.address(address) if address else None,
+            store=None if address and store is None else store_names.chosen_store(store),
+            transport=transport,
+            policy=policy(keep_last, keep_every, keep_best, compress, persist_every, replicas),
+            overlap=flag("overlap", overlap),
+            start_over=start_over_word(start_over),
+            skip_unhealthy=flag("skip_unhealthy", skip_unhealthy),
+            allow_pickle=flag("allow_pickle", allow_pickle),
+            timeout=timeout,
+            group=process_group,
+        )
+        self._session = Session(settings)
 
     def __getstate__(self) -> dict[str, Any]:
-        if isinstance(self._process_group, dist.ProcessGroup):
+        if isinstance(self._session.settings.group, dist.ProcessGroup):
             raise TypeError("a Checkpointer with its own process_group can't be pickled. Make one in each process.")
-        return {name: value for name, value in vars(self).items() if name not in ("_live", "_stopper")}
+        return vars(self) | {"_session": self._session.settings}
 
-    def __setstate__(self, settings: dict[str, Any]) -> None:
-        vars(self).update(settings)
-        self._reset()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _session=Session(state["_session"]))
 
     def __repr__(self) -> str:
-        where = f"address={self._address!r}" if self._address else f"store={self._store!r}"
-        return f"Checkpointer({self._run!r}, {where})"
+        settings = self._session.settings
+        where = f"address={settings.address!r}" if settings.address else f"store={settings.store!r}"
+        return f"Checkpointer({settings.run!r}, {where})"
 
     def __enter__(self) -> "Checkpointer":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._finish(error)
-
-    def _session(self) -> Session:
-        check_not_forked()
-        if self._closed:
-            raise CkptdError("this Checkpointer is closed. Make a new one.")
-        if self._live is None:
-            self._pid = os.getpid()
-            sidecar = Sidecar(self._address, self._store, self._timeout)
-            run = RunClient(
-                sidecar, self._run, self._transport, self._allow_pickle, self._policy.keep_best, self._skip_unhealthy
-            )
-            self._live = Session(run, self._policy, self._start_over, self._overlap, self._process_group)
-        return self._live
-
-    def _reading(self) -> Session:
-        """Wait until pending saves reach the sidecar, so that reads see them."""
-        session = self._session()
-        session.hand_over()
-        session.look_at_folders()
-        return session
-
-    def _change_settings(self, policy: Policy, group: GroupChoice) -> None:
-        self._policy, self._process_group = policy, group
-        if self._live:
-            self._live.change_settings(policy, group)
-
-    def _writing(self) -> Session:
-        """Have the script's end close this Checkpointer, if nothing else does."""
-        session = self._session()
-        _exit.remember(self._finish)
-        return session
+        self._session.end(error)
 
     @deferring
     def prepare(self, state: Mapping[Any, Any]) -> None:
@@ -172,7 +125,7 @@ class Checkpointer:
         Optional. Every rank calls it, best after `restore`; none waits for another.
         """
         check_state(state)
-        self._writing().current_saver().prepare(state)
+        self._session.writer().current_saver().prepare(state)
 
     def save(
         self,
@@ -194,16 +147,8 @@ class Checkpointer:
         If an earlier save has failed meanwhile, this one is taken and then that error raised.
         """
         step = check_step(step)
-
-        def take() -> Save:
-            session = self._writing()
-            saver = session.ready_to_save()
-            save = saver.save(saver.next_id(step), state, metrics, tags, persist, aliases, metadata)
-            session.note_save(save, metrics or ())
-            session.raise_earlier_failure(save)
-            return save
-
-        return _interrupts.run(take, _SAVE_FIRST)
+        labels = {"metrics": metrics, "tags": tags, "aliases": aliases, "persist": persist, "metadata": metadata}
+        return _interrupts.run(lambda: self._session.writer().save(step, state, **labels), _SAVE_FIRST)
 
     @deferring
     def restore(
@@ -227,16 +172,8 @@ class Checkpointer:
         A suspect checkpoint raises `Unhealthy`, here and in `read`, `load` and `tensors`, unless `ref` is a step or id.
         To take only plain values from an earlier checkpoint, and leave its other keys, does not move the run.
         """
-        check_fillable(state)
-        asked, other, skipped = ref_text(ref), None if run is None else names.run_name(run), Prefixes("skip", skip)
-        session = self._writing()
-        agreed = session.read_together(state, asked, other, skipped, flag("rest", rest), cast=flag("cast", cast))
-        if other in (None, self._run):
-            if agreed.is_glance and agreed.start.deliberate:
-                log.info("run %r stays where it is, as no tensor was restored from %r.", self._run, asked)
-            else:
-                session.resume(agreed)
-        return agreed.checkpoint
+        request = Request.of(state, ref, run, skip, rest=rest, cast=cast)
+        return self._session.writer().restore(request)
 
     @deferring
     def read(
@@ -253,9 +190,8 @@ class Checkpointer:
         It is for evaluators, and for a look at an older checkpoint in the middle of training: the next save
         abandons nothing. Raises `NotFound` if the run has no checkpoints.
         """
-        check_fillable(state)
-        asked, other, skipped = ref_text(ref), None if run is None else names.run_name(run), Prefixes("skip", skip)
-        return self._session().read_alone(state, asked, other, skipped, cast=flag("cast", cast))
+        request = Request.of(state, ref, run, skip, cast=cast, alone=True)
+        return self._session.reader().read_alone(request)
 
     @deferring
     def tensors(
@@ -266,9 +202,8 @@ class Checkpointer:
         It holds 128 MiB of them at a time, or one that is larger. Floats of 16 bits or more are cast to `dtype`.
         `rank` says whose to take where the ranks' differ. The checkpoint is open until the iterator ends or is dropped.
         """
-        check_selection(key, dtype)
         rank = None if rank is None else whole_number("rank", rank, 0)
-        return tensors(self._reading().run, ref_text(ref), key, dtype, rank)
+        return tensors(self._session.reader().run, ref_text(ref), key, dtype, rank)
 
     @deferring
     def follow(
@@ -288,29 +223,18 @@ class Checkpointer:
         """
         if stage not in ("durable", "buffered"):
             raise ValueError(f"stage must be 'durable' or 'buffered', not {stage!r}.")
-        if (seconds := as_seconds("timeout", timeout)) is not None:
-            check_timeout(seconds)
-        start = "" if after is None else ref_text(after)
-        how = Following(start, flag("newest_only", newest_only), stage == "buffered", seconds)
-        session = self._writing()
-        session.hand_over()
-        follower = Follower(session.run, how)
-        session.followers = [*(one for one in session.followers if not one.has_ended), follower.presence]
-        return follower
+        start, seconds = "" if after is None else ref_text(after), patience(as_seconds("timeout", timeout), math.inf)
+        newest_only = flag("newest_only", newest_only)
+        return self._session.writer().follow(start, seconds, newest_only=newest_only, buffered=stage == "buffered")
 
     def should_stop(self, step: int) -> bool:
         """Whether to save and exit. After SIGTERM or SIGUSR1 to any rank, it turns true at one step on all.
 
         Every rank calls it at each step, from the main thread. The first call installs the signal handlers.
         """
-        if self._stopper is None or self._stopper.group.is_outdated:
-            _interrupts.run(self._writing)
-            rendezvous = Rendezvous(Group.of(self._process_group), f"{self._run}/stop", self._timeout)
-            self._stopper = Stopper(rendezvous, self._timeout, before=self._stopper)
-        if (stops := self._stopper.should_stop(check_step(step))) and self._live:
-            self._live.job.was_stopped = True
-        return stops
+        return self._session.should_stop(check_step(step))
 
+    @deferring
     def load(self, ref: Ref = "latest", *, keys: Iterable[str] | None = None, rank: int = 0) -> dict[Any, Any]:
         """Return a checkpoint as a new tree of whole CPU tensors. Any process may call it, alone.
 
@@ -318,21 +242,12 @@ class Checkpointer:
         `rank` says whose per-rank values to return.
         If no restore comes before the first save, that continues from the newest checkpoint that was loaded whole.
         """
-        return self._load(ref, keys, rank, keeps_forms=False)
-
-    @deferring
-    def _load(self, ref: Ref, keys: Iterable[str] | None, rank: int, *, keeps_forms: bool) -> dict[Any, Any]:
-        session, asked = self._reading(), ref_text(ref)
-        found, (tree, unread) = load(session.run, asked, Wanted.of(keys, rank, keeps_forms), session.restored)
-        if found and found.checkpoint:
-            session.note_loaded(found.checkpoint.id, found, deliberate=found.is_deliberate(asked), unread=unread)
-        result: dict[Any, Any] = tree
-        return result
+        return self._session.reader().load(ref_text(ref), keys, rank, keeps_forms=False)
 
     @deferring
     def get(self, ref: Ref = "latest") -> Checkpoint:
         """Describe one checkpoint. Any process may call it, alone. Raises `NotFound`."""
-        found = self._reading().run.require(ref_text(ref)).checkpoint
+        found = self._session.reader().run.require(ref_text(ref)).checkpoint
         if found.HasField("error") and not found.world_size:
             raise from_wire(found.error.kind, found.error.message)
         return from_message(found)
@@ -340,27 +255,23 @@ class Checkpointer:
     @deferring
     def checkpoints(self) -> list[Checkpoint]:
         """Describe all of the run's checkpoints, oldest first. Any process may call it, alone."""
-        return self._reading().run.checkpoints()
+        return self._session.reader().run.checkpoints()
 
-    def _target(self, ref: Ref) -> tuple[RunClient, str]:
+    def _id_of(self, ref: Ref) -> str:
         """Resolve the ref of a checkpoint to change, counting a save that this process has just made."""
-        session, asked = self._session(), ref_text(ref)
-        session.catch_up(asked)
-        return session.run, session.run.require(asked).checkpoint.id
+        self._session.catch_up(asked := ref_text(ref))
+        return self._session.run.require(asked).checkpoint.id
 
     @deferring
     def tag(self, name: str, ref: Ref = "latest") -> Checkpoint:
         """Set or move a tag. Retention keeps a tagged checkpoint. Any process may call it, alone."""
-        name = names.tag_name(name)
-        run, id = self._target(ref)
-        return run.tag(name, id)
+        return self._session.run.tag(names.tag_name(name), self._id_of(ref))
 
     @deferring
     def untag(self, name: str) -> Checkpoint:
         """Remove a tag, and return the checkpoint that had it. Any process may call it, alone."""
-        name, session = names.stored_tag_name(name), self._session()
-        session.catch_up(name)
-        return session.run.untag(name)
+        self._session.catch_up(name := names.stored_tag_name(name))
+        return self._session.run.untag(name)
 
     @deferring
     def record(self, ref: Ref, metrics: Mapping[str, Any]) -> Checkpoint:
@@ -368,20 +279,18 @@ class Checkpointer:
 
         A NaN is left out, with a warning: it says nothing, and must not hide a value or end the training.
         """
-        numbers = check_metrics(metrics)
-        run, id = self._target(ref)
-        self._session().unscored.note(numbers, of_save=False)
+        numbers, id = check_metrics(metrics), self._id_of(ref)
+        self._session.writer().unscored.note(numbers, of_save=False)
         if nans := [name for name, value in numbers.items() if math.isnan(value)]:
             log.warning("%s of step %d is NaN, so it was not recorded.", text.listing(nans), names.step_of(id))
         numbers = {name: value for name, value in numbers.items() if name not in nans}
-        return run.record(id, numbers) if numbers else self.get(id)
+        return self._session.run.record(id, numbers) if numbers else self.get(id)
 
     @deferring
     def mark(self, ref: Ref, health: Literal["ok", "suspect"], reason: str = "") -> Checkpoint:
         """Say that a checkpoint is "ok" or "suspect", whatever the checks found. Any process may call it, alone."""
         verdict = names.verdict(health, reason)
-        run, id = self._target(ref)
-        return run.mark(id, *verdict)
+        return self._session.run.mark(self._id_of(ref), *verdict)
 
     @deferring
     def delete(self, ref: Ref) -> None:
@@ -389,9 +298,9 @@ class Checkpointer:
 
         If it or its successor is only buffered, this waits until that is durable.
         """
-        run, id = self._target(ref)
-        self._session().catch_up("latest")
-        run.delete(id)
+        id = self._id_of(ref)
+        self._session.catch_up("latest")
+        self._session.run.delete(id)
 
     @deferring
     def rollback(self, ref: Ref) -> Checkpoint:
@@ -399,49 +308,17 @@ class Checkpointer:
 
         Any process may call it, alone. Later checkpoints stay readable by id until `ckptd prune --abandoned`.
         """
-        run, id = self._target(ref)
-        done = run.rollback(id)
-        self._session().note_rollback()
-        return done
+        return self._session.writer().rollback(self._id_of(ref))
 
-    def _patience(self, timeout: float | None) -> float:
-        if timeout is None:
-            return self._timeout
-        check_timeout(timeout)
-        return min(timeout, _LONGEST_TIMEOUT)
-
-    @deferring
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the newest save, and every other that is to be flushed, is durable. Raises if one failed."""
-        patience = self._patience(timeout)
-        if self._live:
-            self._live.flush(patience)
+        self._session.flush(patience(timeout, self._session.settings.timeout))
 
     def close(self, timeout: float | None = None) -> None:
         """`flush`, wait for retention, and let go of everything. A script that just ends does this too."""
-        patience = self._patience(timeout)
-        if self._closed or self._pid != os.getpid():
-            return
-        try:
-            if self._live:
-                _interrupts.run(functools.partial(self._live.finish, patience))
-        finally:
-            self._disconnect()
+        self._session.end(None, timeout)
 
-    def _finish(self, error: BaseException | None) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
-        elif not self._closed and self._pid == os.getpid():
-            try:
-                if self._live:
-                    _interrupts.run(functools.partial(self._live.salvage, error))
-            finally:
-                self._disconnect()
 
-    def _disconnect(self) -> None:
-        self._closed = True
-        _exit.forget(self._finish)
-        if self._stopper:
-            self._stopper.close()
-        if self._live:
-            _interrupts.run(self._live.close)
+def session_of(ckpt: Checkpointer) -> Session:
+    """Return what lies beneath a Checkpointer, for the other facade and for the rest of this package."""
+    return ckpt._session  # noqa: SLF001

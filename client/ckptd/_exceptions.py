@@ -1,7 +1,6 @@
 """The client's errors, and their names in the protocol."""
 
-from ckptd_proto.hiding import scrub
-from ckptd_proto.v1 import sidecar_pb2 as pb
+from ckptd_common.hiding import scrub
 
 
 class CkptdError(Exception):
@@ -36,12 +35,12 @@ class StateMismatch(CkptdError):
     """The state does not fit the checkpoint, or the ranks' states don't fit each other."""
 
     # If the cause is another number of ranks: the key path that a restore must skip.
-    _to_skip = ""
+    to_skip = ""
 
 
 def of_other_ranks(where: str, message: str) -> StateMismatch:
     error = StateMismatch(message)
-    error._to_skip = where
+    error.to_skip = where
     return error
 
 
@@ -81,37 +80,33 @@ class SlotGone(CkptdError):
     """The sidecar no longer has the slot. The transports deal with this."""
 
 
-_BY_KIND: dict[int, type[Exception]] = {
-    pb.ERROR_KIND_INVALID: ValueError,
-    pb.ERROR_KIND_NOT_FOUND: NotFound,
-    pb.ERROR_KIND_DELETED: Deleted,
-    pb.ERROR_KIND_SUPERSEDED: Superseded,
-    pb.ERROR_KIND_PROTECTED: Protected,
-    pb.ERROR_KIND_CORRUPT: Corrupt,
-    pb.ERROR_KIND_UNHEALTHY: Unhealthy,
-    pb.ERROR_KIND_UNAVAILABLE: Unavailable,
-    pb.ERROR_KIND_NO_ROOM: NoRoom,
-    pb.ERROR_KIND_BUFFER_FULL: BufferFull,
-    pb.ERROR_KIND_TIMEOUT: Timeout,
-    pb.ERROR_KIND_STATE_MISMATCH: StateMismatch,
-    pb.ERROR_KIND_FENCED: Fenced,
-    pb.ERROR_KIND_SLOT_GONE: SlotGone,
-    pb.ERROR_KIND_UNAUTHORIZED: Unavailable,
-}
-_BETWEEN_RANKS: dict[str, type[Exception]] = {
-    kind.__name__: kind for kind in (*_BY_KIND.values(), UnsupportedValue, RunExists, CkptdError)
+_BY_KIND: dict[str, type[Exception]] = {
+    "invalid": ValueError,
+    "not_found": NotFound,
+    "deleted": Deleted,
+    "superseded": Superseded,
+    "protected": Protected,
+    "corrupt": Corrupt,
+    "unhealthy": Unhealthy,
+    "unavailable": Unavailable,
+    "no_room": NoRoom,
+    "buffer_full": BufferFull,
+    "timeout": Timeout,
+    "state_mismatch": StateMismatch,
+    "fenced": Fenced,
+    "slot_gone": SlotGone,
+    "unauthorized": Unavailable,
+    # These pass only between ranks.
+    "unsupported_value": UnsupportedValue,
+    "": CkptdError,
 }
 
 
-def from_wire(kind: int, message: str) -> Exception:
+def from_wire(kind: str, message: str) -> Exception:
     return _BY_KIND.get(kind, CkptdError)(message)
 
 
-def to_text(error: BaseException) -> tuple[str, str]:
-    """An error as a name and a message, for another rank. That may lack the variables to mask secrets by."""
-    name, message = type(error).__name__, scrub(str(error))
-    return (name, message) if name in _BETWEEN_RANKS else ("CkptdError", f"{name}: {message}")
-
-
-def from_text(name: str, message: str) -> Exception:
-    return _BETWEEN_RANKS.get(name, CkptdError)(message)
+def to_wire(error: BaseException) -> tuple[str, str]:
+    """Return an error's kind and message, for another rank. That may lack the variables to mask secrets by."""
+    kind, message = next((kind for kind, its in _BY_KIND.items() if its is type(error)), None), scrub(str(error))
+    return ("", f"{type(error).__name__}: {message}") if kind is None else (kind, message)

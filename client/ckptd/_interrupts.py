@@ -52,7 +52,7 @@ class _Deferral:
         self.pid = os.getpid()
         self.is_over = False
         self._patience = patience
-        self._handlers: dict[int, Any] = {}
+        self.handlers: dict[int, Any] = {}
         # When each signal came.
         self._pending: dict[int, float] = {}
         self._place: tuple[FrameType, int] | None = None
@@ -64,14 +64,14 @@ class _Deferral:
             # `_signal` is `signal` without its enums, which would add to each save's stall.
             handler = _signal.getsignal(number)
             # One is left over if an interruption came in the middle of `end`.
-            handler = handler._handlers[number] if isinstance(handler, _Deferral) else handler
+            handler = handler.handlers[number] if isinstance(handler, _Deferral) else handler
             if callable(handler):
-                self._handlers[number] = handler
+                self.handlers[number] = handler
                 _set_handler(number, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.is_over or self.pid != os.getpid():
-            self._handlers[number](number, frame)
+            self.handlers[number](number, frame)
             return
         self._pending.setdefault(number, time.monotonic())
         if not self._ticks:
@@ -101,16 +101,16 @@ class _Deferral:
             if waited >= 0 and (before == self._place or (waited > _LONGEST and is_careless)):
                 self._place = None
                 if self._pending.pop(number, None):
-                    self._handlers[number](number, frame)
+                    self.handlers[number](number, frame)
 
     def end(self, frame: FrameType | None) -> None:
         self.is_over, self._place = True, None
         with contextlib.ExitStack() as due:
             # In the order of their coming, and each even if one before it raises.
             for number in reversed(self._pending):
-                due.callback(self._handlers[number], number, frame)
+                due.callback(self.handlers[number], number, frame)
             # Ctrl-C's last, as it may strike at once.
-            for number, handler in reversed(self._handlers.items()):
+            for number, handler in reversed(self.handlers.items()):
                 if _signal.getsignal(number) is self:
                     _set_handler(number, handler)
 

@@ -15,6 +15,19 @@ class _UntilConfigured(logging.Handler):
             sys.stderr.write(f"{label}: {record.getMessage()}\n")
 
 
+class Once:
+    """Logs each message only the first time."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, *messages: str, level: int = logging.WARNING) -> None:
+        for message in messages:
+            if message and message not in self._said:
+                self._said.add(message)
+                log.log(level, "%s", message)
+
+
 log.addHandler(_UntilConfigured())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)

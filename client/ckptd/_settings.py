@@ -4,15 +4,24 @@ import contextlib
 import datetime
 import math
 import operator
-import os
 import re
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
-from ckptd_proto import names, processes, spelling
+import torch.distributed as dist
+
+from ckptd_common import names, spelling
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+# A Checkpointer's `process_group`.
+GroupChoice: TypeAlias = "dist.ProcessGroup | Literal['local'] | None"
+
 _LARGEST = 2**31 - 1
+_LONGEST_TIMEOUT = 365 * 86400.0
+# A flag from a command line that was left as text must not begin a run again.
+_NOT_WORDS = "", "true", "false", "yes", "no", "y", "n", "t", "f", "on", "off", "1", "0", "none", "null"
+_LONGEST_WORD = 200
+_ALMOST_A_RULE = re.compile(r"(?i)[:,=]\s*((min|max)\w*|(high|low)(est|er)?)\s*([:,]|$)|.:\s*[0-9]+$")
 _LOWER_IS_BETTER = re.compile(r"(loss(es)?|errors?|perplexity|(?<![a-z])ppl)(?![a-z])")
 _TURNS_IT_ROUND = re.compile(
     r"^\s*-|(?<![a-z])(neg|minus|inverse|acc|auc|f1|reward|score|scale|free|gain|drop(?![a-z])|reduc|improv|decreas)"
@@ -43,6 +52,26 @@ def as_seconds(name: str, value: Any) -> Any:
         return spelling.parse_seconds(value) if isinstance(value, str) else value
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value >= 0
+
+
+def patience(timeout: float | None, default: float) -> float:
+    """Return an argument `timeout` as a number that every wait can take."""
+    if not (timeout is None or _is_seconds(timeout)):
+        raise ValueError(f"timeout must be a number of seconds, not {timeout!r}.")
+    return default if timeout is None else min(timeout, _LONGEST_TIMEOUT)
+
+
+def start_over_word(value: object) -> str:
+    """Return the argument `start_over` as an attempt records it. It is empty for False."""
+    if not isinstance(value, str):
+        return "True" if flag("start_over", value) else ""
+    if value.strip().lower() in _NOT_WORDS or len(value) > _LONGEST_WORD or not value.isprintable():
+        raise ValueError(f"start_over must be True or False, or a short word such as 'second-try', not {value!r}.")
+    return value
 
 
 def _evident_mode(metric: str) -> str:
@@ -80,92 +109,57 @@ class Best:
         object.__setattr__(self, "pending", whole_number("pending", self.pending, 0))
 
 
-def _best_of(text: str) -> Best:
-    """A metric's name, or a rule as `ckptd prune --keep-best` takes it."""
-    if rule := spelling.best_rule(text):
-        return Best(rule[0], mode=rule[1], count=rule[2])
-    if re.search(r"(?i)[:,=](\s*(min|max)\w*|\s*(high|low)(est|er)?)\s*([:,]|$)", text):
+def _best_rule(given: object) -> pb.Best:
+    """Text is a metric's name, or a rule as `ckptd prune --keep-best` takes it."""
+    if isinstance(given, str) and (rule := spelling.best_rule(given)):
+        given = Best(rule[0], mode=rule[1], count=rule[2])
+    elif isinstance(given, str) and not _ALMOST_A_RULE.search(given):
+        given = Best(given)
+    if not isinstance(given, Best):
         raise ValueError(
-            f"keep_best={text!r} is not a rule. Write it like 'loss:min' or 'accuracy:max:3', "
-            f"or if that is a metric's name, as ckptd.Best({text!r}, mode='max')."
+            f"keep_best must be a rule, not {given!r}. Write it like 'loss:min' or 'accuracy:max:3', "
+            "or as ckptd.Best(metric, mode='max')."
         )
-    if counted := re.fullmatch(r"(.+?)\s*:\s*([0-9]+)", text):
-        raise ValueError(
-            f"keep_best={text!r} lacks a mode. Write it like '{counted[1]}:max:{counted[2]}', or with min."
-        )
-    return Best(text)
+    return pb.Best(metric=given.metric, maximize=given.mode == "max", count=given.count, pending=given.pending)
 
 
-def best_message(best: Best | None) -> pb.Best | None:
-    if best is None:
-        return None
-    return pb.Best(metric=best.metric, maximize=best.mode == "max", count=best.count, pending=best.pending)
+def policy(
+    keep_last: Any, keep_every: Any, keep_best: Any, compress: Any, persist_every: Any, replicas: Any
+) -> pb.Writer:
+    """Return the part of a Writer that says what the sidecar is to do with an attempt's saves."""
+    unset, persist_every = " None leaves the rule out.", as_seconds("persist_every", persist_every)
+    if not (persist_every is None or _is_seconds(persist_every)):
+        raise ValueError(f"persist_every must be a number of seconds, or None for every save, not {persist_every!r}.")
+    return pb.Writer(
+        retention=pb.Retention(
+            keep_last=0 if keep_last is None else whole_number("keep_last", keep_last, 1, unset),
+            keep_every=0 if keep_every is None else whole_number("keep_every", keep_every, 1, unset),
+            keep_best=None if keep_best is None else _best_rule(keep_best),
+        ),
+        compress=flag("compress", compress),
+        persist_every=_LARGEST if persist_every == math.inf else persist_every,
+        replicas=whole_number("replicas", replicas, 0),
+    )
 
 
 @dataclass(frozen=True)
-class KeepNewest:
-    """A framework's limit. `Connector.keep_newest` says what it means."""
+class Settings:
+    """A Checkpointer's arguments, checked. An adapter may replace `group` and `limit`."""
 
-    count: int
-    prefix: str
-    counting: str
+    run: str
+    address: str | None
+    store: str | None
+    transport: str
+    policy: pb.Writer
+    overlap: bool
+    start_over: str
+    skip_unhealthy: bool
+    allow_pickle: bool
+    timeout: float
+    group: GroupChoice
+    # A framework's own rule, which adds to those of `policy`.
+    limit: pb.Retention | None = None
 
-
-@dataclass(frozen=True)
-class KeepNamed:
-    """A framework's limit. `Connector.keep_named` says what it means."""
-
-    marker: str
-
-
-@dataclass(frozen=True)
-class Policy:
-    """What the sidecar is to do with an attempt's saves."""
-
-    keep_last: int | None
-    keep_every: int | None
-    keep_best: Best | None
-    compress: bool
-    persist_every: float | None
-    replicas: int
-    limit: KeepNewest | KeepNamed | None = None
-
-    @classmethod
-    def of(
-        cls, keep_last: Any, keep_every: Any, keep_best: Any, compress: Any, persist_every: Any, replicas: Any
-    ) -> "Policy":
-        unset = " None leaves the rule out."
-        if not isinstance(keep_best, Best | str | None):
-            raise ValueError(f"keep_best must be a rule such as ckptd.Best('loss', count=3), not {keep_best!r}.")
-        persist_every = as_seconds("persist_every", persist_every)
-        is_seconds = isinstance(persist_every, int | float) and not isinstance(persist_every, bool)
-        if persist_every is not None and not (is_seconds and persist_every >= 0):
-            raise ValueError(
-                f"persist_every must be a number of seconds, or None for every save, not {persist_every!r}."
-            )
-        return cls(
-            None if keep_last is None else whole_number("keep_last", keep_last, 1, unset),
-            None if keep_every is None else whole_number("keep_every", keep_every, 1, unset),
-            _best_of(keep_best) if isinstance(keep_best, str) else keep_best,
-            flag("compress", compress),
-            _LARGEST if persist_every == math.inf else persist_every,
-            whole_number("replicas", replicas, 0),
-        )
-
-    def writer(self, **identity: Any) -> pb.Writer:
-        local, limit = os.environ.get("LOCAL_WORLD_SIZE", "").strip(), self.limit
-        return pb.Writer(
-            retention=pb.Retention(
-                keep_last=self.keep_last or 0,
-                keep_every=self.keep_every or 0,
-                keep_best=best_message(self.keep_best),
-                keep_newest=pb.KeepNewest(**vars(limit)) if isinstance(limit, KeepNewest) else None,
-                keep_named=pb.KeepNamed(**vars(limit)) if isinstance(limit, KeepNamed) else None,
-            ),
-            compress=self.compress,
-            persist_every=self.persist_every,
-            replicas=self.replicas,
-            local_ranks=int(local) if local.isdecimal() else 1,
-            process=processes.own_name(),
-            **identity,
-        )
+    @property
+    def best(self) -> pb.Best | None:
+        return self.policy.retention.keep_best if self.policy.retention.HasField("keep_best") else None

@@ -1,6 +1,7 @@
 """The client's background threads. None ends in silence: an unexpected error is logged, and reaches the user."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,38 +24,53 @@ def start_daemon(name: str, work: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-class Worker:
-    """A thread for work that a checkpoint depends on, so Python waits for that at exit.
+class QueueThread:
+    """Does work in order, on a thread that Python waits for at exit, as a checkpoint depends on it. Thread-safe.
 
-    It stays for the next save, as starting one would add to the stall.
+    The thread stays for the next save, as starting one would add to the stall.
     """
 
     def __init__(self, name: str) -> None:
         self._name = f"ckptd-{name}"
         self._pool = ThreadPoolExecutor(1, self._name)
+        self._changed = threading.Condition()
+        # The first is under way.
+        self._queue: deque[Callable[[], object]] = deque()
 
-    def start(self, work: Callable[[], None]) -> None:
+    def start(self, work: Callable[[], object]) -> None:
+        with self._changed:
+            self._queue.append(work)
+            if len(self._queue) > 1:
+                return
+        # A pool that could not start its thread still has this in its own queue.
         unclaimed = threading.Lock()
-
-        def run() -> None:
-            # A pool that could not start its thread still has the work in its queue.
-            if unclaimed.acquire(blocking=False):
-                try:
-                    work()
-                except Exception as error:
-                    log.error("the thread %s failed with %r.", self._name, error, exc_info=error)
-
         try:
-            self._pool.submit(run)
+            self._pool.submit(self._work, unclaimed)
         except RuntimeError:
             # Pools close once the main thread has ended, and from Python 3.12 on no thread may start at exit.
             try:
-                threading.Thread(target=run, name=self._name, daemon=False).start()
+                threading.Thread(target=self._work, args=(unclaimed,), name=self._name, daemon=False).start()
             except RuntimeError:
-                run()
+                self._work(unclaimed)
+
+    def _work(self, unclaimed: threading.Lock) -> None:
+        has_more = unclaimed.acquire(blocking=False)
+        while has_more:
+            try:
+                self._queue[0]()
+            except Exception as error:
+                log.error("the thread %s failed with %r.", self._name, error, exc_info=error)
+            with self._changed:
+                self._queue.popleft()
+                self._changed.notify_all()
+                has_more = bool(self._queue)
+
+    def await_idle(self, timeout: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._queue, timeout)
 
     def close(self) -> None:
-        """Its thread ends once the work that it has been given is done."""
+        """Have the thread end once it has done the work that it has been given."""
         self._pool.shutdown(wait=False)
 
 

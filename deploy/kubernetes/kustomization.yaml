@@ -1,4 +1,4 @@
-# Set the store and the two images here, or in an overlay. docs/kubernetes.md has the steps.
+# Set the store and the two images here, or in an overlay. docs/deploy.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -6,30 +6,46 @@ import ipaddress
 import os
 import re
 import stat
+import string
 import tempfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from . import PROTOCOL, schemes
-from .cloud_urls import is_same_store as is_same_store
-from .spelling import unquoted
-from .stores import DEFAULT_STORE as DEFAULT_STORE
-from .stores import chosen_store as chosen_store
-from .stores import is_missing_folder as is_missing_folder
-from .stores import store_to_read as store_to_read
-from .stores import store_url as store_url
+from ckptd_common import schemes
+from ckptd_common.spelling import unquoted
+from ckptd_proto import PROTOCOL
 
 SHARED_MEMORY = Path("/dev/shm")
 TLS_SCHEME = "grpcs://"
 _MAX_SOCKET_BYTES = 107
+_PLAIN_SCHEMES = ("grpc", "tcp", "http")
+_SECURE_SCHEMES = ("grpcs", "tls", "https")
+_HOST_CHARACTERS = set(string.ascii_lowercase + string.digits + "._-:")
+
+
+def is_secure(text: str) -> bool:
+    """Whether an address as typed asks for TLS."""
+    return text.strip().lower().startswith(tuple(f"{scheme}://" for scheme in _SECURE_SCHEMES))
+
+
+def split_address(text: str) -> tuple[str, int | None]:
+    """Parse a host, a port or both, with or without a scheme. A host that is left out is empty."""
+    # A template puts either kind of IP address in brackets, and urlsplit allows them only for IPv6.
+    typed = re.sub(r"\[([0-9.]+)\]", r"\1", text.strip())
+    with contextlib.suppress(ValueError):
+        url = urlsplit(typed if "://" in typed else f"//:{typed}" if typed.isdecimal() else f"//{typed}")
+        host, has_more = url.hostname or "", url.path.strip("/") or url.query or url.fragment or "@" in url.netloc
+        if url.scheme in ("", *_PLAIN_SCHEMES, *_SECURE_SCHEMES) and set(host) <= _HOST_CHARACTERS and not has_more:
+            return host, url.port
+    raise ValueError(f"{text!r} is not an address. Write HOST:PORT, or unix:PATH for gRPC.")
 
 
 def host_port(text: str) -> tuple[str, int]:
     """Parse `HOST:PORT`. A port alone means loopback."""
-    bare = re.sub(r"^(grpc|tcp|http)://", "", text.strip(), flags=re.IGNORECASE).rstrip("/")
-    match = re.fullmatch(r"(?:(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]*):)?([0-9]{1,5})", bare)
-    if match is None or int(match[2]) > 65535:
-        raise ValueError(f"{text!r} is not an address. Write HOST:PORT, or unix:PATH for gRPC.")
-    return (match[1] or "127.0.0.1").strip("[]"), int(match[2])
+    host, port = split_address(text)
+    if port is None:
+        raise ValueError(f"{text!r} is not an address, as it has no port. Write HOST:PORT, or unix:PATH for gRPC.")
+    return host or "127.0.0.1", port
 
 
 def join_host_port(host: str, port: int) -> str:
@@ -39,11 +55,9 @@ def join_host_port(host: str, port: int) -> str:
 def address(text: str | os.PathLike[str]) -> str:
     """Return a gRPC address in its one spelling: `unix:/absolute/path`, `HOST:PORT` or `grpcs://HOST:PORT`."""
     text = unquoted(os.fspath(text))
-    if secure := re.fullmatch(r"(?:grpcs|tls|https)://(.*)", text, re.IGNORECASE):
-        return TLS_SCHEME + join_host_port(*host_port(secure[1]))
     if not text.startswith(("unix:", "/", ".", "~")) and not text.endswith(".sock"):
-        return join_host_port(*host_port(text))
-    path = re.sub(r"^unix:(//)?", "", text)
+        return (TLS_SCHEME if is_secure(text) else "") + join_host_port(*host_port(text))
+    path = text.removeprefix("unix://").removeprefix("unix:")
     if not path:
         raise ValueError(f"{text!r} names no socket. Write unix:PATH.")
     path = os.path.abspath(os.path.expanduser(path))
@@ -90,6 +104,11 @@ def own_variant(store: str) -> str:
 
 def home_address(store: str, variant: str = "") -> str:
     return address(home(store, variant) / "grpc.sock")
+
+
+def sidecar_address(given: str | None, store: str) -> str:
+    """Where a command finds its sidecar: at the address that is given, or else at the store's own socket."""
+    return address(given) if given else home_address(store, own_variant(store))
 
 
 def shared_buffer(address: str, buffer_dir: str, probe_file: str, probe: str) -> Path | None:

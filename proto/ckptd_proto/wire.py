@@ -2,16 +2,17 @@
 
 import grpc
 
-from . import places, tls
+from ckptd_common import tls
+from ckptd_proto import PROTOCOL, places
 
 ERROR_KEY = "ckptd-error"
 # On each call to an embedded sidecar: the digest of the client's settings for the store.
 ENVIRONMENT_KEY = "ckptd-environment"
-OTHER_RELEASE = "the client and the sidecar are of different releases of ckptd. Install the same one for both."
+# On each call between sidecars, and on each refusal: the sender's `PROTOCOL`.
+PROTOCOL_KEY = "ckptd-protocol"
 # Larger messages are slower in Python: each is copied several times, and these fit the CPU's cache.
 MESSAGE_BYTES = 1 << 20
-# A request to the store costs milliseconds of CPU, whatever its size.
-# The first release's sidecars stage the first at once, and later ones the second.
+# What one call of Stage takes, in a small buffer and in a large one. Each call costs milliseconds of CPU.
 STAGE_BYTES, MAX_STAGE_BYTES = 16 << 20, 64 << 20
 MAX_REQUEST_BYTES = 32 << 20
 
@@ -82,6 +83,12 @@ def obstacle(address: str, details: str) -> str | None:
     if not address.startswith("unix:") and ("socket closed" in said or "reset by peer" in said or "end of" in said):
         return "It hangs up at once. If it has --tls-cert, set CKPTD_TLS_CA; if not, unset that."
     return None
+
+
+def other_release(own: str, other: str, protocol: int) -> str:
+    """Says what to upgrade. `own` names this process, and `other` one with that `protocol`, which is 0 in ckptd 0.1."""
+    older, newer = (other, own) if protocol < PROTOCOL else (own, other)
+    return f"{older} is of an older release of ckptd than {newer}. Upgrade {older}, so that both are of one release."
 
 
 def credentials(token: str | None) -> tuple[tuple[str, str], ...]:

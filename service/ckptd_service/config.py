@@ -14,8 +14,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from ckptd_proto import places, text, tls
-from ckptd_proto.spelling import parse_seconds, unquoted
+from ckptd_common import store_names, text, tls
+from ckptd_common.spelling import parse_seconds, unquoted
+from ckptd_proto import places
 
 from . import flags, host, logs
 from .waits import Waits
@@ -90,19 +91,20 @@ class Settings:
 
 def parse_size(value: str) -> int:
     """As in Kubernetes: `64G` and `64GB` are powers of 1000, `64Gi` and `64 GiB` powers of 1024."""
-    plain = re.sub(r"(?<=[0-9])[_,](?=[0-9]{3}(?![0-9]))", "", value.strip())
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?)\s*(?:([kmgt])(i)?)?(?:b|bytes)?", plain.lower())
+    # A comma is refused, as 1,250 is a thousand times more in some countries than in others.
+    plain = value.strip().lower()
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?)\s*(?:([kmgt])(i)?)?(?:b|bytes)?", plain)
     if match is None:
-        raise ValueError(f"{value!r} is not a size. Write it like 64GiB, 64Gi, 1.5G or 512MB.")
+        raise ValueError(f"{value!r} is not a size. Write it like 64GiB, 64Gi, 1.5G or 512MB, without separators.")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
 def _whole(value: str, least: int, most: int) -> int:
-    digits = re.sub(r"(?<=[0-9])[_,](?=[0-9]{3}$)", "", value.strip()).removesuffix(".0")
+    digits = value.strip().removesuffix(".0")
     if not (re.fullmatch(r"[0-9]{1,9}", digits) and least <= int(digits) <= most):
-        raise ValueError(f"{value!r} is not a whole number from {least} to {most}.")
+        raise ValueError(f"{value!r} is not a whole number from {least} to {most}, in plain digits.")
     return int(digits)
 
 
@@ -116,7 +118,7 @@ def parse_bandwidth(value: str) -> float | None:
         return None
     pattern = r"(.*?[0-9]\s*(?:[kmgt]i?)?)(bits?|bytes?|b|)\s*(/\s*s|/\s*sec|ps|)"
     match = re.fullmatch(pattern, value.strip(), re.IGNORECASE)
-    example = "Write it like 2GB/s, 500MiB/s or 10Gbit/s."
+    example = "Write it like 2GB/s, 500MiB/s or 10Gbit/s, without separators."
     try:
         amount, unit, per = match.groups() if match else ("", "", "")
         count = parse_size(amount)
@@ -146,18 +148,16 @@ def parse_waits(value: str) -> Waits:
 
 
 def parse_advertise(value: str) -> tuple[str | None, int]:
-    value = re.sub(r"^(grpc|tcp|http)://", "", value.strip(), flags=re.IGNORECASE).rstrip("/")
-    if value.count(":") > 1 and not value.startswith("["):
-        value = f"[{value}]"
+    is_bare_ipv6 = value.count(":") > 1 and "[" not in value and "/" not in value
     try:
-        name, port = places.host_port(value if re.search(r"(^|:)[0-9]+$", value) else f"{value}:0")
+        name, port = places.split_address(f"[{value.strip()}]" if is_bare_ipv6 else value)
     except ValueError:
         raise ValueError(f"{value!r} is not an address. Write HOST, HOST:PORT or :PORT.") from None
-    unnamed = re.fullmatch(r":?[0-9]*", value) or name in ("0.0.0.0", "::")
-    return None if unnamed else name, port
+    return None if name in ("", "0.0.0.0", "::") else name, port or 0
 
 
-def _parsed(flag: str, parse: Callable[[V], T], value: V) -> T:
+def parsed(flag: str, parse: Callable[[V], T], value: V) -> T:
+    """An error names the flag."""
     try:
         return parse(value)
     except ValueError as error:
@@ -196,7 +196,7 @@ def _buffer_size(folder: Path, given: str | None) -> int:
     volume, memory = host.volume(folder).total, host.memory_limit()
     if not given:
         return min(volume, memory) // 2
-    size = _parsed("--buffer-size", parse_size, given)
+    size = parsed("--buffer-size", parse_size, given)
     if size < MIN_BUFFER:
         raise ValueError(
             f"--buffer-size: {given!r} is only {text.size(size)}. Give 1MiB or more, with a unit, as in 64GiB."
@@ -245,9 +245,10 @@ def _group(value: str) -> int:
 
 def _choice(flag: str, value: str | None, choices: Sequence[str], default: str) -> str:
     chosen = (value or default).strip().lower()
-    if not (found := [choice for choice in choices if len(chosen) > 3 and choice.startswith(chosen)]):
+    chosen = "warning" if chosen == "warn" else chosen
+    if chosen not in choices:
         raise ValueError(f"{flag}: {value!r} is not one of {', '.join(choices)}.")
-    return found[0]
+    return chosen
 
 
 def _token(variable: str) -> str | None:
@@ -264,7 +265,7 @@ def _node_name(value: str) -> str:
 
 
 def _cautions(folder: Path, group: int | None, store: str, role: str) -> Iterator[str]:
-    if role == "dashboard" and places.is_missing_folder(store):
+    if role == "dashboard" and store_names.is_missing_folder(store):
         yield f"there is no store at {store} yet. Check --store."
     elif group is not None and folder.is_dir():
         status = folder.stat()
@@ -274,7 +275,7 @@ def _cautions(folder: Path, group: int | None, store: str, role: str) -> Iterato
 
 def _listeners(listen: str, secure: bool) -> tuple[str, ...]:
     typed = [part for part in listen.split(",") if part.strip()]
-    addresses = [_parsed("--listen", places.address, value) for value in typed]
+    addresses = [parsed("--listen", places.address, value) for value in typed]
     if not secure and any(address.startswith(places.TLS_SCHEME) for address in addresses):
         raise ValueError("--listen: TLS needs --tls-cert and --tls-key.")
     return tuple(dict.fromkeys(address.removeprefix(places.TLS_SCHEME) for address in addresses))
@@ -283,9 +284,9 @@ def _listeners(listen: str, secure: bool) -> tuple[str, ...]:
 def _http(value: str | None, secure: bool) -> tuple[str, int] | None:
     if not value or value.strip().lower() == "off":
         return None
-    if value.strip().lower().startswith("https://") and not secure:
+    if places.is_secure(value) and not secure:
         raise ValueError("--http: TLS needs --tls-cert and --tls-key.")
-    return _parsed("--http", places.host_port, re.sub(r"(?i)^\s*https://", "", value))
+    return parsed("--http", places.host_port, value)
 
 
 def _misspelt() -> Iterator[str]:
@@ -302,10 +303,10 @@ def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Setting
     given = {flag: value if flag == "--store" or value is None else unquoted(value) for flag, value in given.items()}
 
     def optional(flag: str, parse: Callable[[str], T], default: T) -> T:
-        return _parsed(flag, parse, given[flag]) if given.get(flag) else default
+        return parsed(flag, parse, given[flag]) if given.get(flag) else default
 
-    choose = places.store_to_read if role == "dashboard" else places.chosen_store
-    url, embedded = _parsed("--store", choose, given.get("--store")), role == "embedded"
+    choose = store_names.store_to_read if role == "dashboard" else store_names.chosen_store
+    url, embedded = parsed("--store", choose, given.get("--store")), role == "embedded"
     token, read_token = _token("CKPTD_TOKEN"), _token("CKPTD_READ_TOKEN")
     if token and token == read_token:
         raise ValueError("CKPTD_READ_TOKEN: it is the same as CKPTD_TOKEN, so it would allow everything. Make another.")
@@ -328,7 +329,7 @@ def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Setting
         buffer_size=_buffer_size(folder, given.get("--buffer-size")) if has_buffer else 0,
         listen=addresses or (places.home_address(url, variant),) if has_buffer else (),
         http=rest,
-        advertise=_parsed("--advertise", parse_advertise, given.get("--advertise", "")),
+        advertise=parsed("--advertise", parse_advertise, given.get("--advertise", "")),
         node_name=optional("--node-name", _node_name, "") or socket.gethostname(),
         bulk_port=optional("--bulk-port", lambda value: _whole(value, 0, 65535), 0),
         max_connections=optional("--max-connections", parse_connections, None),
@@ -342,7 +343,7 @@ def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Setting
         drain_grace=optional("--drain-grace", parse_seconds, flags.DRAIN_GRACE),
         drain_timeout=optional("--drain-timeout", parse_seconds, flags.DRAIN_TIMEOUT),
         waits=optional("--waits", parse_waits, Waits()),
-        idle_exit=_parsed("CKPTD_IDLE_EXIT", parse_seconds, idle_exit) if embedded else None,
+        idle_exit=parsed("CKPTD_IDLE_EXIT", parse_seconds, idle_exit) if embedded else None,
         warnings=(*warnings, *_cautions(folder, gid, url, role), *_misspelt()),
     )
 

@@ -29,5 +29,4 @@ for _operation in ("put", "get", "list", "delete"):
     store_duration.labels(_operation)
     for _outcome in ("ok", "error"):
         store_requests.labels(_operation, _outcome)
-for _direction in ("written", "read"):
-    store_bytes.labels(_direction)
+bytes_written, bytes_read = store_bytes.labels("written"), store_bytes.labels("read")

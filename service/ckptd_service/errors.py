@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from ckptd_proto.hiding import scrub
+from ckptd_common.hiding import scrub
 
 
 class ServiceError(Exception):
-    # The suffix of the protocol's ErrorKind, and the `error` of a REST reply.
+    # The protocol's Error.kind, and the `error` of a REST reply.
     kind = "unspecified"
 
 
@@ -64,10 +64,6 @@ class PeerError(ServiceError):
     kind = "unavailable"
 
 
-class NoBulk(PeerError):
-    """Its bulk port can't be used, though gRPC may work."""
-
-
 class Timeout(ServiceError):
     kind = "timeout"
 
@@ -79,19 +75,31 @@ class Protected(ServiceError):
 
 
 class BufferFull(ServiceError):
+    """The shard can never fit."""
+
     kind = "buffer_full"
 
 
 class NoRoom(ServiceError):
+    """The shard would fit, but no room came free in time."""
+
     kind = "no_room"
 
 
 class SlotGone(ServiceError):
+    """The slot is no longer this writer's, who reserves another and fills it again."""
+
     kind = "slot_gone"
 
 
 class Fenced(ServiceError):
     kind = "fenced"
+
+
+class Changed(ServiceError):
+    """The run has moved, so a change would no longer do what its caller has agreed to."""
+
+    kind = "changed"
 
 
 class Unauthorized(ServiceError):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ckptd_proto import places, schemes
+from ckptd_common import schemes, store_names
 
 DEFAULT_HTTP = "127.0.0.1:8477"
 DRAIN_GRACE = 25.0
@@ -23,7 +23,7 @@ class Flag:
 
 # `config.settings` says what each value means.
 FLAGS = {
-    "--store": Flag("URL", places.DEFAULT_STORE, f"A folder, {schemes.FORMS}.", for_dashboard=True),
+    "--store": Flag("URL", store_names.DEFAULT_STORE, f"A folder, {schemes.FORMS}.", for_dashboard=True),
     "--buffer-dir": Flag("DIR", "in /dev/shm", "Where shards wait. Best in memory."),
     "--buffer-size": Flag("SIZE", "half of the memory or the volume", "The buffer's budget, such as 64GiB."),
     "--listen": Flag("ADDRESS", "the store's own socket", "unix:PATH or HOST:PORT for gRPC. May repeat.", repeats=True),

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd_common import containers
+
 # What the sidecar needs beside its buffer.
 OWN_MEMORY = 300 * 10**6
 
@@ -70,12 +72,7 @@ def volume(folder: Path) -> Volume:
 
 
 def _file_system(folder: Path) -> str:
-    device = nearest(folder).stat().st_dev
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
-            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return line.partition(" - ")[2].partition(" ")[0]
-    return ""
+    return containers.mount_of(os.path.realpath(folder), containers.mounts()).kind
 
 
 def is_memory(folder: Path) -> bool:
@@ -83,5 +80,5 @@ def is_memory(folder: Path) -> bool:
 
 
 def is_local(folder: Path) -> bool:
-    """Whether it is in memory or on a disk of this host. Btrfs hides its kind from this look, so no kind counts too."""
+    """Whether it is in memory or on a disk of this host. Without a table of mounts, it counts as local."""
     return _file_system(folder) in (*_IN_MEMORY, *_ON_DISK, "")

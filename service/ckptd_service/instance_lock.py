@@ -78,7 +78,7 @@ class InstanceLock:
             if self.is_held:
                 for path in (*filter(Path.is_socket, self._sockets), settings.buffer_dir / PROBE_FILE):
                     path.unlink(missing_ok=True)
-                if self._has_link and not any(settings.buffer_dir.glob("*.slot")):
+                if self._has_link and not any(p.suffix in (".slot", ".job") for p in settings.buffer_dir.glob("*")):
                     (settings.home / BUFFER_LINK).unlink(missing_ok=True)
         for *_, lock in self._locks:
             lock.release()

@@ -9,7 +9,7 @@ import threading
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from ckptd_proto.hiding import scrub
+from ckptd_common.hiding import scrub
 
 FORMATS = ("text", "json")
 LEVELS = ("debug", "info", "warning", "error")

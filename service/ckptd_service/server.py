@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 
 import grpc
 
-from ckptd_proto import places, text, wire
+from ckptd_common import text
+from ckptd_proto import places, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from . import host, logs
@@ -24,10 +25,10 @@ from .api.peer import PeerPort
 from .buffer import files
 from .buffer.recovery import Recovered, recover
 from .config import Settings
-from .errors import InUse, Stopping, StoreError
+from .errors import InUse, Stopping
 from .instance_lock import PROBE_FILE, InstanceLock
 from .node.node import Node
-from .node.runtime.tasks import Worker
+from .node.runtime.tasks import RestartingTask
 from .node.services import Services
 from .stores import Store, open_store
 
@@ -39,8 +40,6 @@ class _Server:
         self._settings = settings
         self._node = Node(settings, store, recovered)
         self._services = Services(self._node)
-        self._runs = self._services.runs
-        self._reads = self._services.reads
         self._lock = lock
         # Only an embedded sidecar takes its settings for the store from a client.
         self._environment = os.environ.get("CKPTD_STARTED_WITH") if settings.idle_exit is not None else None
@@ -51,32 +50,27 @@ class _Server:
         self._trainers_until = self._deadline = float("inf")
         self._stopping = False
 
-    def _make_way(self) -> "pb.HelloReply.Occupied.ValueType":
-        """Stop for a client with other settings for the store, or return why not."""
-        node = self._node
-        if node.has_trainers or node.open_stays or self._reads.active:
+    def _make_way(self, *, is_leaving: bool) -> "pb.HelloReply.Occupied.ValueType":
+        """Stop for a client that has other settings for the store, or whose job's end will kill it. Or say why not."""
+        node, services = self._node, self._services
+        if self._settings.idle_exit is None or services.has_clients or (is_leaving and node.awaits_ranks):
             return pb.HelloReply.OCCUPIED_BY_CLIENTS
-        if node.has_work and not any(attempt.trouble for attempt in node.attempts.values()):
+        # Other settings may mend a flush that fails.
+        is_flushing = node.has_work and not any(attempt.trouble for attempt in node.attempts.values())
+        if services.has_work if is_leaving else is_flushing:
             return pb.HelloReply.OCCUPIED_BY_FLUSHES
-        log.info("making way for a sidecar with the new client's settings for the store")
-        self._stopping = True
-        raise Stopping("the sidecar is restarting")
-
-    def _leave(self) -> "pb.HelloReply.Occupied.ValueType":
-        """Skip the idle time for a client whose job is about to take this sidecar with it, or return why not."""
-        node = self._node
-        is_in_use = node.has_trainers or node.open_stays or node.awaits_ranks or self._reads.active
-        if self._settings.idle_exit is None or is_in_use:
-            return pb.HelloReply.OCCUPIED_BY_CLIENTS
-        if self._services.has_work:
-            return pb.HelloReply.OCCUPIED_BY_FLUSHES
+        log.info("its last job is ending" if is_leaving else "making way for a client's other settings for the store")
         self._stopping = True
         raise Stopping("the sidecar is stopping")
 
     def _hello(self, request: pb.HelloRequest) -> pb.HelloReply:
         if request.leaving:
-            return pb.HelloReply(occupied=self._leave())
+            return pb.HelloReply(occupied=self._make_way(is_leaving=True))
         settings = self._settings
+        if settings.idle_exit is not None:
+            # Whoever removes the folder between two jobs does not know that this sidecar has stayed.
+            self._services.job_notes.tick()
+            self._services.store_health.forget_folder()
         differs = self._environment is not None and request.environment not in ("", self._environment)
         return pb.HelloReply(
             store=settings.store,
@@ -86,7 +80,7 @@ class _Server:
             probe_file=PROBE_FILE,
             probe=self._lock.probe,
             warnings=self._node.warnings,
-            occupied=self._make_way() if differs else pb.HelloReply.OCCUPIED_UNSPECIFIED,
+            occupied=self._make_way(is_leaving=False) if differs else pb.HelloReply.OCCUPIED_UNSPECIFIED,
         )
 
     def _admit(self, name: str, metadata: Mapping[str, Any]) -> None:
@@ -112,7 +106,7 @@ class _Server:
             return
         self._deadline = now + self._settings.drain_timeout
         self._trainers_until = now + (self._settings.drain_grace if number == signal.SIGTERM else 0)
-        with self._node.context.tasks.guarding("draining"):
+        with self._node.tasks.guarding("draining"):
             self._node.drain()
         log.info(
             "draining on %s, newest first. Not yet durable: %s", signal.Signals(number).name, self._owed() or "nothing"
@@ -125,31 +119,15 @@ class _Server:
         node, now = self._node, time.monotonic()
         if self._stopping or now >= self._deadline:
             return True
-        attended = node.has_trainers or self._reads.active
-        if attended or node.open_stays or node.awaits_ranks:
+        if self._services.has_clients or node.awaits_ranks:
             self._last_call = now
         if self._services.has_work:
             return False
         if node.draining:
             saving = any(slot.claim for slot in node.buffer.slots.values())
+            attended = node.has_trainers or self._services.reads.active
             return not saving and (not attended or now >= self._trainers_until)
-        return (
-            self._settings.idle_exit is not None
-            and not attended
-            and now - self._last_call > max(self._settings.idle_exit, 1)
-        )
-
-    async def _probe_store(self) -> None:
-        """Learn early of a store that is misconfigured, and later of its recovery."""
-        try:
-            await self._runs.probe()
-        except StoreError as error:
-            log.error("%s", error)
-        while True:
-            await asyncio.sleep(self._settings.waits.probe)
-            if self._runs.read_trouble:
-                with contextlib.suppress(StoreError):
-                    await self._runs.probe()
+        return self._settings.idle_exit is not None and now - self._last_call > max(self._settings.idle_exit, 1)
 
     def _listen(self, server: grpc.aio.Server, address: str) -> str:
         settings = self._settings
@@ -174,7 +152,7 @@ class _Server:
 
     async def _keep_its_place(self) -> bool:
         """Put back what has been removed of its folders. Returns false if another sidecar has moved in."""
-        with self._node.context.tasks.guarding("putting its folder back"):
+        with self._node.tasks.guarding("putting its folder back"):
             if self._settings.store_only or self._lock.is_held:
                 return True
             try:
@@ -202,15 +180,15 @@ class _Server:
         node.addresses = tuple(addresses)
         await peer_port.resume()
         await node.finish_recovery()
-        tasks = node.context.tasks
-        Worker(tasks, "probing the store", None, self._probe_store).start()
+        tasks = node.tasks
+        RestartingTask(tasks, "probing the store", None, self._services.store_health.watch).start()
         if settings.http:
             # Imported late, as an embedded sidecar starts faster without them.
             from .api.http import HttpServer
             from .api.rest import create_app
 
             http = HttpServer(create_app(self._services), *settings.http, settings.tls)
-            Worker(tasks, "serving REST", None, lambda: http.serve([http.socket])).start()
+            RestartingTask(tasks, "serving REST", None, lambda: http.serve([http.socket])).start()
             addresses.append(http.url)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)

@@ -1,4 +1,4 @@
-"""How long a sidecar waits for what, in seconds. `--waits` changes any of them, and docs/sidecar.md lists them."""
+"""How long a sidecar waits for what, in seconds. `--waits` changes any of them."""
 
 from dataclasses import dataclass
 
@@ -23,6 +23,8 @@ class Waits:
     listing: float = 10.0
     # Between looks at where a running job would resume, while its metrics are being scraped.
     outlook: float = 60.0
+    # Between the signs of life that a job's sidecar writes to the store. After three are missed, the job is silent.
+    heartbeat: float = 30.0
     # For the store to take a reader's hold, or a commit that a restore has found owing.
     hold: float = 5.0
     # For the store to say that an attempt's first save comes too late.
@@ -53,7 +55,8 @@ class Waits:
     unpin: float = 30.0
     # For an error of the buffer's volume to pass, before it fails a save.
     buffer_error: float = 30.0
-    # After an attempt's trainers have gone: before its nodes part, and before its incomplete saves are given up.
+    # After an attempt's trainers have gone: before its nodes part and a job whose process can't be seen has vanished,
+    # and before its incomplete saves are given up.
     hang_up: float = 10.0
     deserted: float = 60.0
     # Before a follower that has gone silent, and may only be suspended, loses its hold.

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 
-@pytest.fixture(autouse=True)
+# Of the session, so that it comes before any server is started.
+@pytest.fixture(scope="session", autouse=True)
 def _need_a_gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")

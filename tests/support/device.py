@@ -10,8 +10,9 @@ import torch
 from ckptd._capture import copy, cuda, device
 from ckptd._capture.capture import CopyPlan
 from ckptd._loading import reader
-from ckptd._state import build, devices
-from ckptd._state.build import Builder
+from ckptd._state.objects import devices
+from ckptd._state.restore import build
+from ckptd._state.restore.build import Builder
 
 _COPY = torch.Tensor.copy_
 
@@ -105,7 +106,8 @@ class Device:
         self._on_device_0 = Stream(self, number=0)
         # As after set_device. Any other thread starts on device 0.
         self.local.device = 1
-        self.pinned_allocations = 0
+        # The threads that have allocated pinned memory.
+        self.pinners = set()
         # While it is set, a background copy never sees its end.
         self.held = threading.Event()
         self.capturing = self.hangs = False
@@ -169,7 +171,7 @@ class Device:
     def _empty(self, *args, pin_memory=False, **options):
         if pin_memory:
             self.visit()
-            self.pinned_allocations += 1
+            self.pinners.add(threading.current_thread())
         return torch.empty(*args, **options)
 
     def risk_capture(self):

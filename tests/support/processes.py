@@ -30,7 +30,8 @@ BIN = Path(sys.executable).parent
 
 # What the fork servers import. A sidecar's has no torch.
 SERVICE = ("ckptd_service.cli", "ckptd_service.server", "ckptd_service.api.http", "ckptd_service.api.rest")
-SERVICE += ("support.warm_s3", "rich.progress", "rich.table", "pydantic.v1", "uvicorn.protocols.http.auto")
+SERVICE += ("support.warm_service", "rich.progress", "rich.table", "pydantic.v1", "uvicorn.protocols.http.auto")
+SERVICE += ("ckptd_service.stores.gcs", "ckptd_service.stores.azure_blobs")
 TRAINER = ("ckptd", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.run", "hypothesis.strategies")
 TRAINER += ("ckptd_service.cli", "ckptd._convert.export", "support.cluster", "support.entry", "support.parallel")
 # One list for all their tests, as each other list costs a server of its own.
@@ -38,6 +39,9 @@ FRAMEWORKS = ("ckptd.accelerate", "ckptd.deepspeed", "ckptd.huggingface", "ckptd
 FRAMEWORKS += ("peft", "transformers.models.gpt2.modeling_gpt2", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
 FRAMEWORKS += ("peft.tuners.lora.bnb", "deepspeed.runtime.zero.muon.muon_optimizer")
 TITAN, MEGATRON = ("support.cpu_titan", "ckptd.torchtitan"), ("support.cpu_megatron", "ckptd.megatron")
+
+# For tests of what it says of a store. It would otherwise time 64 MiB each way.
+DOCTOR = "doctor", "--checkpoint-size", "1Mi"
 
 # For what must happen. Only a test that fails waits so long, however busy the machine is.
 PATIENCE = 280

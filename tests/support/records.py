@@ -1,6 +1,6 @@
 """Small records and messages, for the direct tests of the pure parts."""
 
-from ckptd_proto.names import CheckpointId
+from ckptd_common.names import CheckpointId
 from ckptd_service.core.messages import Summary, Upload
 from ckptd_service.core.records import AttemptRecord
 

@@ -12,8 +12,8 @@ import typer.main
 import ckptd
 from ckptd_service.cli import app
 from fixtures import format_1, format_2
-from support import forge
-from support.processes import FRAMEWORKS, TESTS, cli, cli_json
+from support import forge, surface
+from support.processes import FRAMEWORKS, ROOT, TESTS, cli, cli_json
 from support.states import assert_same
 
 SURFACE = TESTS / "fixtures" / "surface.txt"
@@ -124,7 +124,8 @@ def library():
             yield from (f"{label}.{f.name}" for f in (dataclasses.fields(value) if value is ckptd.Checkpoint else ()))
         else:
             yield from _callable(label, value)
-        for member, attribute in vars(value).items():
+        inherited = vars(value.__base__) if value is ckptd.adapter.Folders else {}
+        for member, attribute in (inherited | vars(value)).items():
             if inspect.isfunction(attribute) and not member.startswith("_"):
                 yield from _callable(f"{label}.{member}", attribute)
             elif isinstance(attribute, property) and not member.startswith("_"):
@@ -172,7 +173,11 @@ def rest(sidecar):
 def check_surface(found, is_ours):
     listed = set(filter(is_ours, SURFACE.read_text().splitlines()))
     assert not listed - found, "programs that use these would break"
-    assert not found - listed, f"add these to {SURFACE.name}, which makes them a promise"
+    pages = [
+        page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if page.name not in surface.FOR_CONTRIBUTORS
+    ]
+    unlisted = surface.shown(found - listed, map(Path.read_text, pages))
+    assert not unlisted, f"the docs show these, so add them to {SURFACE.name}"
 
 
 def is_adapter(line):

@@ -17,7 +17,7 @@ import ckptd
 from ckptd_service import config, host
 from support.cluster import Namespace, Network, Remote, as_user
 from support.kubernetes import is_valid, of_kind, probe
-from support.processes import BIN, ROOT, cli, eventually, need, output_of
+from support.processes import BIN, DOCTOR, ROOT, cli, eventually, need, output_of
 from support.s3 import S3Server
 from support.states import assert_same, weights
 
@@ -30,6 +30,7 @@ def manifests():
     return output_of(need("kustomize"), "build", DEPLOY / "kubernetes")
 
 
+@pytest.mark.slow
 def test_the_manifests_pass_their_schema(manifests, tmp_path):
     assert is_valid(manifests, tmp_path)
     assert not is_valid(manifests.replace("startupProbe", "startProbe"), tmp_path)
@@ -95,6 +96,7 @@ def save_and_restore_remotely(me, variables):
     save_and_restore(variables, "stream")
 
 
+@pytest.mark.slow
 def test_the_jobs_sidecar_serves_its_trainer(manifests, pod, cleanup, tmp_path):
     need("minio")
     (tmp_path / "minio" / "my-bucket").mkdir(parents=True)
@@ -154,6 +156,7 @@ def test_the_scripts_pass_shellcheck():
     assert output_of(need("shellcheck"), DEPLOY / "slurm.sbatch", *(ROOT / ".ci").iterdir()) == ""
 
 
+@pytest.mark.slow
 def test_the_policy_is_enough_and_has_nothing_to_spare(minio, serve):
     bucket = minio.bucket()
     store, policy = f"s3://{bucket}/runs", (DEPLOY / "s3-policy.json").read_text().replace("my-bucket", bucket)
@@ -164,10 +167,10 @@ def test_the_policy_is_enough_and_has_nothing_to_spare(minio, serve):
             ckpt.save(step, weights(step))
     assert [c.step for c in sidecar.client().checkpoints()] == [2]
     assert_same(sidecar.restart(wipe=True).client().load(), weights(2))
-    assert cli("doctor", "--store", store, env=sidecar.env).returncode == 0
+    assert cli(*DOCTOR, "--store", store, env=sidecar.env).returncode == 0
     for action in re.findall(r"s3:\w+(?=\")", policy):
         lacking = policy.replace(action, "s3:GetBucketTagging" if "Bucket" in action else "s3:GetObjectTagging")
-        assert f"Allow {action} " in cli("doctor", "--store", store, env=minio.under(lacking)).stdout
+        assert f"Allow {action} " in cli(*DOCTOR, "--store", store, env=minio.under(lacking)).stdout
 
 
 def test_the_alerts_and_the_grafana_queries_parse_and_name_real_metrics(shared_sidecar, tmp_path):

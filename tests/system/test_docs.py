@@ -8,7 +8,9 @@ import runpy
 import shlex
 import subprocess
 import types
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -25,20 +27,19 @@ from support.states import train, training
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def samples(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def samples(place, language):
+    """The samples at `place`, which is a page's file name, or `NAME#HEADING` for one of its sections."""
+    name, _, heading = place.partition("#")
+    (text,) = (page.read_text() for page in PAGES if page.name == name)
+    if heading:
+        text = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def plain():
     state = training()
     names = {"state": state, "train_step": lambda: train(state) or 0.5, "steps": 3, "step": 1, "batch_tokens": 8}
     return names | state | {"loss": 0.5, "val_loss": 0.5, "dcp": dcp, "ckpt": ckptd.Checkpointer("other")}
-
-
-def with_a_run():
-    names = plain() | {"ckpt": ckptd.Checkpointer("gpt2")}
-    names["ckpt"].save(1, names["state"]).wait()
-    return names
 
 
 def with_dcp():
@@ -109,29 +110,39 @@ def with_megatron():
     return {"step": 1, "sharded_state_dict": functools.partial(example["sharded_state_dict"], *example["build"]())}
 
 
-# Their samples have tests of their own.
-APART = ("format.md", "tutorial.md")
-# What each other page's samples take for granted.
-GIVEN = {
-    **dict.fromkeys(["README.md", "adapters.md", "client.md", "clusters.md", "history.md", "overlap.md"], plain),
-    **dict.fromkeys(["health.md", "inspecting.md"], plain),
-    **dict.fromkeys(["following.md", "recipes.md"], with_a_run),
-    "distributed.md": with_dcp,
-    "deepspeed.md": with_deepspeed,
-    "lightning.md": with_lightning,
-    "huggingface.md": with_huggingface,
-    "accelerate.md": with_accelerate,
-    "torchtitan.md": with_torchtitan,
-    "megatron.md": with_megatron,
+class Setting(NamedTuple):
+    """What some samples take for granted, and the process that runs them."""
+
+    names: Callable
+    preload: tuple | None = None
+    ranks: int | None = None
+
+
+# The samples of a page, or of one of its sections, run in order in one process.
+SETTINGS = {
+    **dict.fromkeys(["README.md", "adapters.md", "client.md", "clusters.md"], Setting(plain)),
+    **dict.fromkeys(["health.md", "history.md", "overlap.md"], Setting(plain)),
+    "distributed.md": Setting(with_dcp),
+    "trainers.md#Hugging Face Trainer": Setting(with_huggingface, FRAMEWORKS),
+    "trainers.md#Accelerate": Setting(with_accelerate, FRAMEWORKS),
+    "trainers.md#Lightning": Setting(with_lightning, FRAMEWORKS),
+    "trainers.md#DeepSpeed": Setting(with_deepspeed, FRAMEWORKS, ranks=1),
+    "trainers.md#TorchTitan": Setting(with_torchtitan, TITAN, ranks=1),
+    "trainers.md#Megatron-Core": Setting(with_megatron, MEGATRON, ranks=1),
 }
-PRELOADS = dict.fromkeys(["accelerate.md", "deepspeed.md", "huggingface.md", "lightning.md"], FRAMEWORKS)
-PRELOADS |= {"torchtitan.md": TITAN, "megatron.md": MEGATRON}
 
 
-def run_page(page, folder):
+def test_every_python_sample_is_run():
+    # The samples of these two pages have tests of their own.
+    places = [*SETTINGS, "format.md", "tutorial.md"]
+    run = [sample for place in places for sample in samples(place, "python")]
+    assert sorted(run) == sorted(sample for page in PAGES for sample in samples(page.name, "python"))
+
+
+def run_samples(place, folder):
     os.chdir(folder)
-    names = GIVEN[Path(page).name]() | {"ckptd": ckptd, "torch": torch}
-    for sample in samples(Path(page), "python"):
+    names = SETTINGS[place].names() | {"ckptd": ckptd, "torch": torch}
+    for sample in samples(place, "python"):
         exec(sample, names)
     names["ckpt"].close()
 
@@ -139,18 +150,15 @@ def run_page(page, folder):
 @pytest.mark.slow
 # They share the bucket's name, and so one embedded sidecar.
 @pytest.mark.xdist_group("bucket")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if samples(page, "python") and page.name not in APART], ids=lambda page: page.name
-)
-def test_the_python_samples(page, s3, launch, embedded, tmp_path, cleanup):
+@pytest.mark.parametrize("place", SETTINGS)
+def test_the_python_samples(place, s3, launch, embedded, tmp_path, cleanup):
     # Here too, as the endpoint decides which folder the sidecar leaves behind.
     os.environ.update(s3.env)
     s3.client.create_bucket(Bucket="bucket")
     cleanup.callback(s3.remove_bucket, "bucket")
-    in_bucket = "s3://bucket/runs" in samples(page, "python")[0]
+    in_bucket = "s3://bucket/runs" in samples(place, "python")[0]
     store = embedded("s3://bucket/runs") if in_bucket else embedded(tmp_path / "checkpoints")
-    ranks = 1 if page.name in ("deepspeed.md", "torchtitan.md", "megatron.md") else None
-    launch(run_page, page, tmp_path, ranks=ranks, preload=PRELOADS.get(page.name)).results()
+    launch(run_samples, place, tmp_path, ranks=SETTINGS[place].ranks, preload=SETTINGS[place].preload).results()
     assert cli_json("ls", "--store", store)[0]["latest"]["status"] == "durable"
 
 
@@ -160,7 +168,7 @@ def test_the_samples_of_export_and_import(embedded, tmp_path):
     with ckptd.Checkpointer("gpt2", store=embedded(tmp_path / "checkpoints")) as ckpt:
         ckpt.save(1000, state, tags=["final"])
     dcp.save({"model": state["model"].state_dict()}, checkpoint_id=tmp_path / "dcp-folder", no_dist=True)
-    exports, imports = samples(ROOT / "docs" / "convert.md", "sh")
+    (exports,), (imports,) = samples("commands.md#Export", "sh"), samples("commands.md#Import", "sh")
     env = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     output_of("bash", "-ec", exports, cwd=tmp_path, env=env)
     for number, line in enumerate(imports.splitlines()):
@@ -172,7 +180,7 @@ def test_the_samples_of_export_and_import(embedded, tmp_path):
 def test_every_command_in_the_docs_has_its_flags():
     commands, checked = typer.main.get_command(app).commands, 0
     for page in PAGES:
-        lines = [line for sample in samples(page, "sh") for line in sample.splitlines()]
+        lines = [line for sample in samples(page.name, "sh") for line in sample.splitlines()]
         assert subprocess.run(["bash", "-nc", "\n".join(lines)], check=False).returncode == 0
         for line in [*lines, *re.findall(r"`(ckptd [a-z][^`]*)`", page.read_text())]:
             if line.startswith("ckptd "):
@@ -184,13 +192,13 @@ def test_every_command_in_the_docs_has_its_flags():
 
 
 def test_the_scrape_config(tmp_path):
-    (sample,) = samples(ROOT / "docs" / "monitoring.md", "yaml")
+    (sample,) = samples("monitoring.md", "yaml")
     (tmp_path / "config").write_text(yaml.dump(yaml.safe_load(sample)))
     assert "SUCCESS" in output_of(need("promtool"), "check", "config", "--syntax-only", tmp_path / "config")
 
 
 def test_the_charts_sample_values():
-    (sample,) = samples(ROOT / "docs" / "kubernetes.md", "yaml")
+    (sample,) = samples("deploy.md", "yaml")
     rendered = output_of(need("helm"), "template", ROOT / "deploy" / "helm" / "ckptd", "--values", "-", input=sample)
     assert "my-registry/ckptd:" in rendered
 
@@ -200,7 +208,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_and_named_tests_exist(page):
     text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
@@ -212,6 +220,16 @@ def test_links_and_named_tests_exist(page):
         assert f"def {name}(" in tests
 
 
+def test_the_pages_that_other_files_name_exist():
+    folders = ("benchmarks", "client", "common", "deploy", "examples", "proto", "service")
+    files = [
+        path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file() and path.suffix != ".pyc"
+    ]
+    named = {name for path in files for name in re.findall(rb"docs/(\w+\.md)", path.read_bytes())}
+    assert named
+    assert {name.decode() for name in named} <= {page.name for page in PAGES}
+
+
 def test_the_metrics_page_lists_every_metric():
     page = (ROOT / "docs" / "monitoring.md").read_text()
     for name in re.findall(r"^metric ckptd_(\w+)", (TESTS / "fixtures" / "surface.txt").read_text(), re.MULTILINE):
@@ -219,17 +237,17 @@ def test_the_metrics_page_lists_every_metric():
 
 
 def test_the_architecture_page_names_real_files_classes_and_methods():
-    files = [path for folder in ("client", "service") for path in (ROOT / folder).rglob("*.py")]
+    files = [path for folder in ("client", "service", "common") for path in (ROOT / folder).rglob("*.py")]
     page = (ROOT / "docs" / "architecture.md").read_text()
     for name in re.findall(r"`([\w/]+(?:\.py|/))`", page):
         assert name == "proto/" or any(f"/{name}" in str(file) for file in files), name
-    classes = [
-        node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ClassDef)
-    ]
+    named = set(re.findall(r"`(_?[A-Z]\w+(?:\.\w+)?)`", page))
+    wanted = re.compile(rf"^class ({'|'.join(name.partition('.')[0] for name in named)})\b", re.MULTILINE)
+    sources = filter(wanted.search, (file.read_text() for file in files))
+    classes = [node for source in sources for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
     known = {c.name for c in classes} | {
         f"{c.name}.{getattr(member, 'name', '')}" for c in classes for member in c.body
     }
-    named = set(re.findall(r"`(_?[A-Z]\w+(?:\.\w+)?)`", page))
     assert len(named) > 40
     assert named <= known
 

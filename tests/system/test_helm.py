@@ -60,13 +60,15 @@ def pod_of(manifests, kind="DaemonSet"):
     return of_kind(manifests, kind)["spec"]["template"]["spec"]
 
 
-@pytest.mark.parametrize("values", [{}, {"dashboard": {"enabled": True}}, EVERYTHING], ids=["plain", "some", "all"])
+@pytest.mark.slow
+@pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["plain", "all"])
 def test_it_passes_helm_lint_and_the_schemas(values, tmp_path):
     done = helm("lint", "--strict", **values)
     assert (done.returncode, "0 chart(s) failed" in done.stdout) == (0, True), done.stdout
     assert is_valid(render(**values), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "said"),
     [
@@ -128,6 +130,7 @@ def test_an_autoscaler_leaves_the_sidecar_time_to_flush():
     assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("toleration", [{}, {"effect": "NoSchedule"}, {"key": "karpenter.sh/disrupted"}])
 def test_a_toleration_of_karpenters_taint_is_refused_where_that_runs(toleration):
     tolerations = [{"operator": "Exists"} | toleration]

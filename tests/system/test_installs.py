@@ -1,4 +1,4 @@
-"""The wheel with each extra alone, at the pinned versions and at the lowest that it allows."""
+"""The wheel with each extra alone, at the lowest versions that it allows, and some at the pinned ones."""
 
 import os
 import re
@@ -20,17 +20,23 @@ STORES = {"": "s3", "gcs": "gcs", "azure": "azurite"}
 ADAPTERS = sorted(EXTRAS.keys() - {"dev", *STORES})
 
 
+def cases(extras):
+    """Every other test runs at the pinned versions, so few extras are tried alone at those too."""
+    pinned = [(extra, "pinned") for extra in extras if extra in ("", "torch", "huggingface")]
+    return [(extra, "lowest") for extra in extras] + pinned
+
+
 @pytest.fixture(scope="session")
 def installer(tmp_path_factory):
     return installs.Installer(tmp_path_factory.mktemp("packages"))
 
 
-@pytest.fixture(params=["pinned", "lowest"])
-def install(request, installer, tmp_path):
-    return lambda extra: installer.install(extra, tmp_path / "venv", lowest=request.param == "lowest")
+@pytest.fixture
+def install(installer, tmp_path, versions):
+    return lambda extra: installer.install(extra, tmp_path / "venv", lowest=versions == "lowest")
 
 
-@pytest.mark.parametrize("extra", ADAPTERS)
+@pytest.mark.parametrize(("extra", "versions"), cases(ADAPTERS))
 def test_an_adapter_saves_and_resumes(install, embedded, tmp_path, extra):
     programs, store = install(extra), embedded(tmp_path / "checkpoints")
     assert subprocess.run([programs / "python", "-c", "import pytest"], capture_output=True, check=False).returncode
@@ -47,7 +53,7 @@ def test_an_adapter_saves_and_resumes(install, embedded, tmp_path, extra):
         assert (tmp_path / "out" / "model.safetensors").is_file()
 
 
-@pytest.mark.parametrize("extra", STORES, ids=lambda extra: extra or "none")
+@pytest.mark.parametrize(("extra", "versions"), cases(STORES), ids=lambda extra: extra or "none")
 def test_a_sidecar_saves_to_its_store_and_resumes(install, serve, request, monkeypatch, extra):
     server = request.getfixturevalue(STORES[extra])
     monkeypatch.setattr(processes, "BIN", programs := install(extra))

@@ -69,7 +69,7 @@ def test_messages_and_world_sizes(shared_sidecar, run):
         with pytest.raises(grpc.RpcError, match=str(32 * 2**20)):
             SidecarStub(channel).Begin(pb.BeginRequest(run="x" * 32 * 2**20))
         with pytest.raises(grpc.RpcError, match=str(2**20)):
-            SidecarStub(channel).Leave(pb.LeaveRequest(writer=writer))
+            SidecarStub(channel).Leave(writer)
     assert shared_sidecar.request("POST", "/v1/flush", content=bytes(2**16 + 1)).status_code == 413
 
 
@@ -84,8 +84,8 @@ def test_connections(serve):
                 call = SidecarStub(channel).Open(pb.OpenRequest(run="run", checkpoint=saved.id))
                 stack.callback(call.cancel)
                 next(call)
-        # The client that saved is watching.
-        assert opened == 4095
+        # The client that saved has two open: for its job, and for the news of its saves.
+        assert opened == 4094
     with contextlib.ExitStack() as stack:
         for _ in range(1000):
             stack.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(sidecar.url).port)))
@@ -116,12 +116,14 @@ def swell(address, run, kind):
         return "limit" in str(error) and str(error).startswith("value")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "escapes", "keys", "list", "dict", "set", "bytes"])
 def test_a_small_value_that_unfolds_into_a_huge_one_costs_no_memory(shared_sidecar, run, launch, kind):
     """It is refused, except that bytes are stored once."""
     assert launch(swell, shared_sidecar.address, run, kind).results() == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [lambda: [0.5] * 200_000, lambda: ["a" * 2**20] * 12, lambda: [{"a": 1}] * 60_000])
 def test_plain_values_that_slow_a_save_down_are_named_once(connect, caplog, value):
     ckpt, state = connect(), {"log": {"step": 1, "history": value()}, "w": weights(1, 10)}

@@ -10,6 +10,7 @@ import pytest
 
 import ckptd
 from fixtures import format_2
+from support import surface
 from support.processes import BIN, ROOT, TESTS, Sidecar, cli, cli_json, die, error_of, eventually
 from support.states import assert_same, snapshot, train, training, weights
 
@@ -32,10 +33,26 @@ def released(request, tmp_path_factory):
 def serve_released(released, cleanup):
     def start(store, env):
         sidecar = cleanup.enter_context(contextlib.closing(Sidecar(store, env=env | released))).start(fresh=True)
-        assert "different releases" in error_of(sidecar.client().get)
+        assert "Upgrade the sidecar at" in error_of(sidecar.client().get)
         return sidecar
 
     return start
+
+
+def test_what_the_last_releases_docs_showed_is_still_promised_or_in_the_changelog():
+    def git(*arguments):
+        done = subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
+        return done.stdout if not done.returncode else pytest.skip(f"needs a git checkout that has {LAST}")
+
+    paths = git("ls-tree", "-r", "--name-only", LAST, "docs", "README.md").split()
+    paths = [path for path in paths if path.endswith(".md") and not path.endswith(surface.FOR_CONTRIBUTORS)]
+    # That release also listed its gRPC messages.
+    lines = git("show", f"{LAST}:tests/fixtures/surface.txt").splitlines()
+    lines = [line for line in lines if not line.startswith(("enum ", "message ", "rpc "))]
+    promised = surface.shown(lines, [git("show", f"{LAST}:{path}") for path in paths])
+    assert len(promised) > 400
+    gone = promised - set((TESTS / "fixtures" / "surface.txt").read_text().splitlines())
+    assert gone == surface.named(gone, [(ROOT / "CHANGELOG.md").read_text()])
 
 
 def trained(steps):
@@ -80,7 +97,7 @@ def use_and_tag(address, todays_address):
 def test_what_a_release_stored_goes_on_today(released, serve_released, serve, launch):
     old = serve_released((today := serve()).store, {})
     (refusal,) = launch(use_and_tag, old.address, today.address, env=released, fresh=True).results()
-    assert refusal.startswith("Unavailable: the client and the sidecar are of different releases")
+    assert refusal.startswith("Unavailable: the client is of an older release of ckptd than the sidecar. Upgrade")
     state = training(1)
     with today.client() as ckpt:
         assert ckpt.restore(state).step == 5
@@ -96,6 +113,7 @@ def test_what_a_release_stored_goes_on_today(released, serve_released, serve, la
     assert ckpt.get("healthy").step == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("released", [FIRST], indirect=True)
 def test_the_first_release_refuses_a_compacted_run(released, tmp_path):
     store = shutil.copytree(format_2.FOLDER, tmp_path / "store")
@@ -122,7 +140,8 @@ def buffer_and_die(address):
     die()
 
 
-@pytest.mark.parametrize("released", [pytest.param(FIRST, marks=pytest.mark.slow), LAST], indirect=True)
+@pytest.mark.slow
+@pytest.mark.parametrize("released", [FIRST, LAST], indirect=True)
 def test_todays_sidecar_takes_over_a_released_ones_buffer(serve_released, released, launch, s3, proxy):
     sidecar = serve_released(f"s3://{s3.bucket()}/runs", proxy.env)
     hold = proxy.hold(r"^PUT .*-00000000000[23]-0000/")

@@ -20,6 +20,7 @@ from support.processes import BIN, FRAMEWORKS, MEGATRON, ROOT, TITAN, cli_json, 
 from support.s3 import S3Server
 from support.states import assert_same, weights
 
+PACKAGES = {"ckptd", "ckptd_common", "ckptd_proto", "ckptd_service"}
 USE = """
     import sys, ckptd, torch
     assert ckptd.__file__.startswith(sys.prefix), ckptd.__file__
@@ -47,7 +48,12 @@ def test_a_copy_that_pip_has_installed_from_git_saves_and_restores(tmp_path, emb
     assert "restored step 3 of run 'run'" in restored
     assert re.search(r"^run +1 +3 ", output_of(python.with_name("ckptd"), "ls", cwd=tmp_path), re.MULTILINE)
     assert (packages / "ckptd_service/api/dashboard/index.html").exists()
-    assert {path.parent.name for path in packages.glob("*/py.typed")} == {"ckptd", "ckptd_proto", "ckptd_service"}
+    assert {path.parent.name for path in packages.glob("*/py.typed")} == {
+        "ckptd",
+        "ckptd_common",
+        "ckptd_proto",
+        "ckptd_service",
+    }
 
 
 @pytest.mark.slow

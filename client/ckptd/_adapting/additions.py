@@ -5,20 +5,19 @@ import contextlib
 import os
 import shutil
 import tempfile
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ckptd_proto.limits import MAX_CHUNK
-from ckptd_proto.names import AWAITS_FILES
+from ckptd_common.limits import MAX_CHUNK
+from ckptd_common.names import AWAITS_FILES
 
-from .._checkpointer import Checkpointer
+from .._checkpointer import Checkpointer, session_of
 from .._exceptions import CkptdError, NotFound, Timeout, Unavailable
 from .._log import log
 from .._rpc.added import Added
-from .._threads import Worker, as_failure
+from .._threads import QueueThread, as_failure
 
 _PAUSE = 0.5
 
@@ -50,72 +49,56 @@ class _Queue:
     """Its work is done in order. During an outage it waits, and is tried again at each `resume`."""
 
     def __init__(self, name: str) -> None:
-        self.pending = collections.deque[tuple[Added, Callable[[Added], None]]]()
-        self._worker = Worker(name)
-        # One thread sends at a time, also at exit, where each start makes another.
-        self._sending = threading.Lock()
-        self._idle = threading.Event()
-        self._idle.set()
+        self._pending = collections.deque[tuple[Added, Callable[[Added], None]]]()
+        self._thread = QueueThread(name)
         self._failure: Exception | None = None
         # The ids for which something was given up.
         self.failed: set[str] = set()
 
     def put(self, added: Added, send: Callable[[Added], None]) -> None:
-        self.pending.append((added, send))
-        self._start()
+        self._pending.append((added, send))
+        self._thread.start(self._send_all)
 
     def resume(self) -> None:
-        if self.pending and self._idle.is_set():
-            self._start()
+        if self._pending and self._thread.await_idle(0):
+            self._thread.start(self._send_all)
 
     def wait(self, timeout: float | None) -> None:
         deadline = time.monotonic() + (timeout or 0)
-        while self._idle.wait() and self.pending and time.monotonic() < deadline:
+        while self._thread.await_idle(None) and self._pending and time.monotonic() < deadline:
             time.sleep(_PAUSE)
             self.resume()
         if self._failure and timeout is not None:
             failure, self._failure = self._failure, None
             raise failure
 
-    def _start(self) -> None:
-        self._idle = idle = threading.Event()
-
-        def send_all() -> None:
-            with self._sending:
-                while self.pending and self._send(*self.pending[0]):
-                    self.pending.popleft()
-            idle.set()
-
-        self._worker.start(send_all)
-
-    def _send(self, added: Added, send: Callable[[Added], None]) -> bool:
-        """Returns whether it is done with."""
-        try:
-            send(added)
-        except NotFound:
-            pass
-        except (Unavailable, Timeout) as error:
-            self._failure = type(error)(f"what the script did to the folder of {added.id} is not stored yet: {error}")
-            return False
-        except Exception as error:
-            self.failed.add(added.id)
-            cause = as_failure("a thread", error)
-            self._failure = CkptdError(f"what the script did to the folder of {added.id} was not stored: {cause}")
-            log.error("%s", self._failure)
-        else:
-            self._failure = None if isinstance(self._failure, Unavailable | Timeout) else self._failure
-        return True
+    def _send_all(self) -> None:
+        while self._pending:
+            added, send = self._pending[0]
+            what = f"what the script did to the folder of {added.id}"
+            try:
+                with contextlib.suppress(NotFound):
+                    send(added)
+                self._failure = None if isinstance(self._failure, Unavailable | Timeout) else self._failure
+            except (Unavailable, Timeout) as error:
+                self._failure = type(error)(f"{what} is not stored yet: {error}")
+                return
+            except Exception as error:
+                self.failed.add(added.id)
+                self._failure = CkptdError(f"{what} was not stored: {as_failure('a thread', error)}")
+                log.error("%s", self._failure)
+            self._pending.popleft()
 
 
 class Additions:
     def __init__(self, ckpt: Checkpointer) -> None:
-        self._ckpt = ckpt
+        self._session = session_of(ckpt)
         # A path must not wait behind a large file.
         self._paths, self._files = _Queue("paths"), _Queue("files")
 
     def paths(self, id: str, paths: Sequence[str] = (), gone: Sequence[str] = (), *, keeps: bool = True) -> None:
         """If `paths` are what `keeps` the checkpoint, retention and `persist_every` spare it from now on."""
-        added = self._ckpt._writing().run.added(id)
+        added = self._session.run.added(id)
         if paths and keeps:
             # The next save may be durable before this is.
             added.give_notice(paths)
@@ -123,7 +106,7 @@ class Additions:
 
     def tag(self, id: str, name: str, paths: Sequence[str]) -> None:
         """`paths` are some that it has. Retention spares it until they are stored again, which follows the tag."""
-        added, run = self._ckpt._writing().run.added(id), self._ckpt._writing().run
+        added, run = self._session.run.added(id), self._session.run
 
         def send(added: Added) -> None:
             run.tag(name, id)
@@ -135,7 +118,7 @@ class Additions:
     def files(self, id: str, folder: Path, changed: Mapping[str, Path], removed: Iterable[str], *, marks: bool) -> None:
         """If it `marks`, the checkpoint awaits its files until `note_whole`."""
         # A job that dies during the upload then leaves no older file to pass for the new one.
-        added, gone = self._ckpt._writing().run.added(id), dict.fromkeys([*removed, *changed])
+        added, gone = self._session.run.added(id), dict.fromkeys([*removed, *changed])
         self._files.put(added, lambda added: added.add([AWAITS_FILES] * marks, files=gone))
         if changed:
             try:
@@ -149,7 +132,7 @@ class Additions:
             if id not in self._files.failed:
                 added.add(gone=[AWAITS_FILES])
 
-        self._files.put(self._ckpt._writing().run.added(id), send)
+        self._files.put(self._session.run.added(id), send)
 
     def resume(self) -> None:
         self._paths.resume()

@@ -1,29 +1,26 @@
 """An adapter's way to a run."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
-from ckptd_proto import names
+from ckptd_common import names
+from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from .._checkpointer import Checkpointer, check_fillable
+from .._checkpointer import Checkpointer, session_of
 from .._exceptions import CkptdError, NotFound, RunExists, StateMismatch, UnsupportedValue
 from .._interrupts import deferring
-from .._loading.choice import Choice
+from .._loading.restore import Request, Restored
 from .._loading.run_client import Ref, ref_text
 from .._log import log
 from .._models import Checkpoint
-from .._ranks.gather import gather
 from .._ranks.group import Group
 from .._saving.arguments import check_step
-from .._saving.handle import Progress
 from .._saving.subprocess_saver import SubprocessSaver
-from .._settings import KeepNamed, KeepNewest, flag, whole_number
-from .._starts import Agreement
-from .._state.paths import Prefixes
+from .._session import Session
+from .._settings import whole_number
 from .parts import PartReader
 
 T = TypeVar("T")
@@ -32,17 +29,17 @@ T = TypeVar("T")
 class Found:
     """What `Connector.find` or `Connector.read` has found. `checkpoint` is `None` only for `latest` of a new run."""
 
-    def __init__(self, ckpt: Checkpointer, agreed: Agreement, *, may_resume: bool, is_latest: bool) -> None:
+    def __init__(self, session: Session, request: Request, restored: Restored) -> None:
         # Whether "latest" was asked for. It may still be an earlier one, in place of a damaged one.
-        self.is_latest = is_latest
-        self._ckpt = ckpt
-        self._agreed = agreed
+        self.is_latest = request.ref == "latest"
+        self._session = session
+        self._restored = restored
         self._resumed = False
-        self._may_resume = may_resume
+        self._may_resume = request.run in (None, session.settings.run)
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        return self._agreed.checkpoint
+        return self._restored.checkpoint
 
     @deferring
     def resume(self) -> int:
@@ -55,7 +52,7 @@ class Found:
         if self._resumed:
             raise CkptdError("the run has been resumed from this already. Call find() or read() again.")
         self._resumed = True
-        return self._ckpt._writing().resume(self._agreed)
+        return self._session.writer().resume(self._restored)
 
 
 class Connector:
@@ -67,36 +64,38 @@ class Connector:
         self._ckpt = checkpointer
 
     @property
+    def _session(self) -> Session:
+        return session_of(self._ckpt)
+
+    @property
     def run(self) -> str:
-        return self._ckpt._run
+        return self._session.settings.run
 
     @property
     def timeout(self) -> float:
-        return self._ckpt._timeout
+        return self._session.settings.timeout
 
     @property
     def allow_pickle(self) -> bool:
-        return self._ckpt._allow_pickle
+        return self._session.settings.allow_pickle
 
     @property
     def has_retention(self) -> bool:
         """Whether the user has set `keep_last`, `keep_every` or `keep_best`."""
-        policy = self._ckpt._policy
-        return bool(policy.keep_last or policy.keep_every or policy.keep_best)
+        return bool(self._session.settings.policy.retention.ListFields())
 
     @property
     def rank(self) -> int:
         """Among the ranks that the Checkpointer acts for."""
-        return Group.of(self._ckpt._process_group).rank
+        return Group.of(self._session.settings.group).rank
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value, by rank. It is a collective of the ranks that the Checkpointer acts for."""
-        group = Group.of(self._ckpt._process_group)
-        return gather(value, group.source()) if group.size > 1 and group.source else [value] * group.size
+        return Group.of(self._session.settings.group).gather(value)
 
     def from_rank_0(self, work: Callable[[], T]) -> T:
         """What `work` returns on rank 0, where alone it is called. It is a collective too."""
-        group = Group.of(self._ckpt._process_group)
+        group = Group.of(self._session.settings.group)
         values = [work() if group.rank == 0 else None]
         if group.size > 1 and group.source:
             dist.broadcast_object_list(values, group.members[0], group.source())
@@ -104,12 +103,12 @@ class Connector:
 
     def act_alone(self) -> None:
         """Have the Checkpointer act for this process alone from now on, for a framework that saves on one rank."""
-        self._ckpt._change_settings(self._ckpt._policy, "local")
+        self._session.change_settings(group="local")
 
     def act_together(self) -> None:
         """Undo `act_alone`. If a rank has saved alone, all must resume before they save together."""
-        if self._ckpt._process_group == "local":
-            self._ckpt._change_settings(self._ckpt._policy, None)
+        if self._session.settings.group == "local":
+            self._session.change_settings(group=None)
 
     @contextlib.contextmanager
     def together(self, from_rank_0: Callable[[Any], Any]) -> Iterator[None]:
@@ -118,16 +117,15 @@ class Connector:
         `from_rank_0` is the framework's broadcast of an object. If rank 0 has saved or resumed alone meanwhile, all
         go on from there.
         """
-        ckpt, before = self._ckpt, self._ckpt._process_group
-        if before != "local":
+        if self._session.settings.group != "local":
             yield
             return
-        ckpt._change_settings(ckpt._policy, None)
+        self.act_together()
         try:
-            deferring(ckpt._writing().rejoin)(from_rank_0)
+            deferring(self._session.writer().rejoin)(from_rank_0)
             yield
         finally:
-            ckpt._change_settings(ckpt._policy, before)
+            self.act_alone()
 
     @deferring
     def check_can_save(self, remedy: str) -> None:
@@ -136,7 +134,7 @@ class Connector:
         Every rank that saves calls it. `remedy` is how the framework's users resume, such as "Pass resume=True".
         """
         try:
-            self._ckpt._writing().ready_to_save()
+            self._session.writer().ready_to_save()
         except RunExists:
             raise RunExists(
                 f"run {self.run!r} already has checkpoints. {remedy} to continue it, choose another run name, "
@@ -186,14 +184,14 @@ class Connector:
         What was read from another `run` is nothing to resume from. A `quiet` read is only a look: it logs no line,
         and does not raise `Unhealthy`.
         """
-        check_fillable(state)
-        asked, skipped, session = ref_text(ref), Prefixes("skip", skip), self._ckpt._writing()
-        other = None if run is None else names.run_name(run)
-        session.await_leader()
-        agreed = session.read_together(state, asked, other, skipped, flag("rest", rest), quiet=quiet, cast=cast)
-        return Found(self._ckpt, agreed, may_resume=other in (None, self.run), is_latest=asked == "latest")
+        request = Request.of(state, ref, run, skip, rest=rest, quiet=quiet, cast=cast)
+        return Found(self._session, request, self._read(request))
 
-    @deferring
+    def _read(self, request: Request) -> Restored:
+        writer = self._session.writer()
+        writer.attempts.await_leader()
+        return writer.read_together(request)
+
     def peek(self, ref: Ref, key: str) -> Any:
         """One small top-level value of a checkpoint, or `None` if it lacks that key. Every rank calls it."""
         state = {key: None}
@@ -201,9 +199,10 @@ class Connector:
             self.read(state, ref, quiet=True)
         return state[key]
 
+    @deferring
     def load(self, ref: Ref, *, keys: Iterable[str] | None = None, rank: int = 0) -> dict[Any, Any]:
         """As `Checkpointer.load`, but tensors get back their strides and views, as from `torch.load`."""
-        return self._ckpt._load(ref, keys, rank, keeps_forms=True)
+        return self._session.reader().load(ref_text(ref), keys, rank, keeps_forms=True)
 
     @deferring
     def go_back(self, checkpoint: Checkpoint | None) -> None:
@@ -211,14 +210,16 @@ class Connector:
 
         For a framework that tries again from where it began. Every rank calls it. The next save abandons the others.
         """
-        agreed = self.find()._agreed
-        start = dataclasses.replace(agreed.start, parent=checkpoint.id if checkpoint else None, deliberate=True)
-        self._ckpt._writing().resume(dataclasses.replace(agreed, choice=Choice(checkpoint, start.attempt), start=start))
+        latest = self._read(Request.of({}, "latest", None, (), cast=False, quiet=True))
+        reply = pb.ResolveReply(
+            attempt=latest.reply.attempt, checkpoint=pb.Checkpoint(id=checkpoint.id if checkpoint else "")
+        )
+        self._session.writer().resume(Restored(reply, None, latest.discovery, is_chosen=True))
 
     @deferring
     def open(self, ref: Ref = "latest") -> PartReader:
         """Resolve `ref`, for a framework that plans by itself which parts to read. Any process may call it, alone."""
-        return PartReader(self._ckpt._writing(), Group.of(self._ckpt._process_group), ref_text(ref))
+        return PartReader(self._session, ref_text(ref))
 
     def keep_newest(self, count: int | None, prefix: str, *, counting: str | None = None) -> None:
         """Add the framework's limit to retention: keep the newest `count` of the saves with an alias of this prefix.
@@ -230,8 +231,9 @@ class Connector:
             if not prefix:
                 raise ValueError("prefix is empty. Give what the framework's aliases begin with, such as 'epoch-'.")
             tag = names.tag_name(counting) if counting else ""
-            limit = KeepNewest(whole_number("count", count, 1), names.tag_name(prefix), tag)
-        self._set_limit(limit)
+            rule = pb.KeepNewest(count=whole_number("count", count, 1), prefix=names.tag_name(prefix), counting=tag)
+            limit = pb.Retention(keep_newest=rule)
+        self._session.change_settings(limit=limit)
 
     def keep_named(self, marker: str | None = None) -> None:
         """Have retention treat aliases as files: a checkpoint goes once each of its own is released or used again.
@@ -239,10 +241,8 @@ class Connector:
         If the user has set rules too, those decide, and this only adds the saves that have the alias `marker`.
         Every rank that saves calls it.
         """
-        self._set_limit(KeepNamed(names.tag_name(marker) if marker else ""))
-
-    def _set_limit(self, limit: KeepNewest | KeepNamed | None) -> None:
-        self._ckpt._change_settings(dataclasses.replace(self._ckpt._policy, limit=limit), self._ckpt._process_group)
+        rule = pb.KeepNamed(marker=names.tag_name(marker) if marker else "")
+        self._session.change_settings(limit=pb.Retention(keep_named=rule))
 
     @deferring
     def release(self, alias: str) -> None:
@@ -250,22 +250,13 @@ class Connector:
 
         It counts once this process has made a save, and its newest so far is durable.
         """
-        self._ckpt._writing().release_alias(names.alias_name(alias))
+        self._session.writer().release_alias(names.alias_name(alias))
 
-    @deferring
     def finish(self) -> None:
         """`flush`, and wait for retention. For the end of training, where the Checkpointer stays open."""
-        if self._ckpt._live:
-            self._ckpt._live.flush_and_prune(self.timeout)
+        self._session.flush(self.timeout, with_retention=True)
 
     @deferring
     def in_subprocess(self, step: int) -> SubprocessSaver:
         """Count a save of `step` as this rank's, and return what another process of this host needs to make it."""
-        ckpt, saver = self._ckpt, self._ckpt._writing().ready_to_save()
-        attempt, id = saver.attempt, saver.next_id(step := check_step(step))
-        attempt.follow(Progress(Checkpoint(id, step, "incomplete", (), {}, attempt.group.size, 0, 0)))
-        settings = ckpt._address, ckpt._store, ckpt._timeout, ckpt._transport, ckpt._allow_pickle
-        session = ckpt._session()
-        session.job.note_save(attempt.writer, step)
-        baseline = None if session.checks.parent is None else session.checks.parent.SerializeToString()
-        return SubprocessSaver(*settings, attempt.writer.SerializeToString(), attempt.group.members, id, baseline)
+        return self._session.writer().save_in_subprocess(check_step(step))

@@ -7,16 +7,17 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._checkpointer import Checkpointer
+from .._checkpointer import Checkpointer, session_of
 from .._exceptions import NotFound
 from .._models import Checkpoint
+from .._patching import replacing
 from .._saving.handle import Save
 from . import notes
 from .connector import Connector
@@ -26,6 +27,8 @@ from .places import AnyPath, Places, Writing, whole_path
 _FOR_URLS = ".ckptd-notes"
 # In a save's metadata: the paths that were removed lately. A sidecar may forget those before it has acted on them.
 _REMOVED, _MOST_REMOVED = "ckptd_removed", 32
+# A folder with one of these is a checkpoint: a sharded strategy's, DeepSpeed's, or one that has only a note.
+_SIGNS = "meta.pt", "latest", notes.NAME
 # For each run, the Checkpointer that `Files` was last made with.
 _by_run: dict[str, Checkpointer] = {}
 
@@ -34,20 +37,17 @@ def _is_url(path: AnyPath) -> bool:
     return "://" in os.fspath(path).removeprefix("file://")
 
 
-def _from_rank_0(value: Any) -> Any:
-    dist.broadcast_object_list(values := [value], src=0)
-    return values[0]
-
-
 class Files(Places):
-    """`Places` for files. Some strategies write a folder in place of one: it has a file among `signs`.
+    """`Places` for files. Some strategies write a folder in place of one.
 
     A URL always gets the real file, as that is where the framework and everyone else will look.
     """
 
-    def __init__(self, ckpt: Checkpointer, signs: Sequence[str] = (), *, write_files: bool | None = None) -> None:
+    # The adapter goes on from a checkpoint only where training does.
+    _loads_to_look = False
+
+    def __init__(self, ckpt: Checkpointer, write_files: bool | None) -> None:
         super().__init__(ckpt, write_files=write_files)
-        self._signs = (*signs, notes.NAME)
         self._removed: list[str] = []
         # The adapter sets it when processes that the framework has started have moved the run on.
         self.is_behind = False
@@ -62,7 +62,7 @@ class Files(Places):
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """A file is saved by one rank. In this block, which every rank enters, the Checkpointer acts for all."""
-        return self.connector.together(_from_rank_0) if self.is_distributed else contextlib.nullcontext()
+        return self._together() if self.is_distributed else contextlib.nullcontext()
 
     def is_another_runs(self, path: AnyPath) -> bool:
         """Whether another run's note stands there."""
@@ -81,7 +81,7 @@ class Files(Places):
         self._removed = [path for path in map(str, self.watch.seen) if isinstance(removed, list) and path in removed]
         # They are released as any path that has gone. A later save may have taken the name again.
         for path in map(Path, self._removed):
-            if self._note(path) == (self.watch.seen[path][0], self.connector.run):
+            if self._stands_for(path, self.watch.seen[path][0]):
                 path.unlink(missing_ok=True)
         self.connector.gather(None)
         return latest
@@ -106,33 +106,27 @@ class Files(Places):
                 self.remove(path)
                 self.remove(writing.path / notes.NAME)
             self.connector.gather(None)
-        elif writing.is_keeper and not writing.path.is_symlink() and self._is_checkpoint_folder(writing.path):
+        elif writing.is_keeper and not writing.path.is_symlink() and any((writing.path / n).exists() for n in _SIGNS):
             shutil.rmtree(writing.path)
         return writing
-
-    def _is_redone(self, later: Checkpoint, paths: Sequence[str]) -> bool:
-        """The adapter goes on from a checkpoint only where training does."""
-        return True
-
-    def _is_checkpoint_folder(self, path: Path) -> bool:
-        return any((path / sign).exists() for sign in self._signs)
 
     def save(
         self,
         writing: Writing,
         step: int | None,
         state: Mapping[Any, Any],
-        *,
-        also: Iterable[AnyPath] = (),
-        going: Iterable[AnyPath] = (),
+        also: Iterable[AnyPath],
+        going: Iterable[AnyPath],
         **labels: Any,
     ) -> Save:
-        """`going` are the paths that the framework will remove once this save has been made."""
-        also = list(map(self.place_of, also))
+        """`also` are further paths for it, and `going` those that the framework will remove after this save."""
+        paths = [writing.path, *map(self.place_of, also)]
         removed = [*self._removed, *sorted(str(self.place_of(path)) for path in going)]
-        self._removed = [path for path in removed if Path(path) not in (writing.path, *also)][-_MOST_REMOVED:]
+        self._removed = [path for path in removed if Path(path) not in paths][-_MOST_REMOVED:]
         metadata = {_REMOVED: self._removed} if self._removed else None
-        self._copying = save = super().save(writing, step, state, also=also, metadata=metadata, **labels)
+        # A real file needs no note, unless it is at a URL.
+        noted = {path: _FOR_URLS in path.parts or not (writing.writes_files and path == writing.path) for path in paths}
+        self._copying = save = self._save(writing, step, state, noted, metadata=metadata, **labels)
         if not self._is_in_batches:
             self._await_copy()
         return save
@@ -141,11 +135,8 @@ class Files(Places):
     def in_batches(self, is_so: bool) -> Iterator[None]:
         """Around an epoch, and around a validation in it. At either's edge, callbacks swap averaged weights in."""
         self._await_copy()
-        before, self._is_in_batches = self._is_in_batches, is_so
-        try:
+        with replacing(self, "_is_in_batches", is_so):
             yield
-        finally:
-            self._is_in_batches = before
         self._await_copy()
 
     def _await_copy(self) -> None:
@@ -157,12 +148,6 @@ class Files(Places):
         """At the end of training. While an error is on its way up, that comes first, and the exit hook does this."""
         if sys.exc_info()[0] is None and self._saved_here:
             self.connector.finish()
-
-    def _note_save(self, writing: Writing, path: Path, id: str) -> None:
-        if _FOR_URLS in path.parts:
-            self._mark(path, id)
-        else:
-            super()._note_save(writing, path, id)
 
     def fill_in(
         self, paths: Iterable[AnyPath], reader: str, as_file: Callable[[dict[Any, Any]], object] | None
@@ -197,9 +182,9 @@ def load_noted(path: AnyPath) -> dict[Any, Any] | None:
             f"{path} is only a note, for a checkpoint of run {note.run!r}. Make ckptd's plug-in for that run first, or "
             f"get the file with `ckptd export {shlex.quote(note.run)} {note.id} model{Path(path).suffix}`."
         )
-    if not ckpt._closed:
+    if session_of(ckpt).is_open:
         # It may have only just been saved, and still lack another rank's shard.
-        ckpt._session().catch_up(note.id)
+        session_of(ckpt).catch_up(note.id)
         return Connector(ckpt).load(note.id)
     # A copy has the settings alone, and is open.
     with copy.copy(ckpt) as reopened:

@@ -6,7 +6,7 @@ import fnmatch
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -50,13 +50,9 @@ def survey(folder: Path, store: Path | None = None) -> Survey:
         if (here := Path(parent)) != folder and not (folders or files):
             found[f"{here.relative_to(folder)}/"] = 0, 0
         folders[:] = [n for n in folders if not (n == _ASIDE or here / n == store or (here / n / notes.NAME).exists())]
-        for name in files:
+        for name in (name for name in files if name != notes.NAME and not fnmatch.fnmatchcase(name, ".*.partial")):
             with contextlib.suppress(FileNotFoundError):
-                if (
-                    name != notes.NAME
-                    and not fnmatch.fnmatchcase(name, ".*.partial")
-                    and (path := here / name).is_file()
-                ):
+                if (path := here / name).is_file():
                     found[str(path.relative_to(folder))] = (stat := path.stat()).st_size, stat.st_mtime_ns
     return found
 
@@ -95,10 +91,6 @@ class Layer:
             # A mapping on a full disk would end the process with a signal.
             os.posix_fallocate(file.fileno(), 0, size)
         return torch.from_file(str(partial), shared=True, size=size, dtype=torch.uint8)
-
-    def write(self, files: Mapping[str, bytes | memoryview]) -> None:
-        for name, data in files.items():
-            self.partial(name).write_bytes(data)
 
     def _move_aside(self, name: str) -> None:
         (aside := self._folder / _ASIDE / self._token / name).parent.mkdir(parents=True, exist_ok=True)

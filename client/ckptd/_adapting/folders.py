@@ -12,20 +12,20 @@ from typing import Any, TypeVar
 import safetensors.torch
 import torch
 
-from ckptd_proto import names
-from ckptd_proto.limits import MAX_CHUNK
+from ckptd_common import names
+from ckptd_common.limits import MAX_CHUNK
 
-from .._checkpointer import Checkpointer
+from .._checkpointer import Checkpointer, session_of
 from .._exceptions import CkptdError, Corrupt, NotFound
 from .._log import log
 from .._models import Checkpoint, Replicated
+from .._patching import replacing
 from .._rpc.added import AddedFiles
 from .._saving.handle import Save
-from .._state.sharded import Agreed, IfSaved
+from .._state.tree.sharded import Agreed, IfSaved
 from . import folder_files, notes
 from .connector import Found
 from .folder_files import KEY, LARGE, SIZES_KEY, Layer, Survey, holds_the_job, is_among, is_folder
-from .frameworks import replacing
 from .places import AnyPath, NoSuchPlace, Places, Writing, whole_path
 from .watching import is_numbered
 
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Saved:
+class _SavedFolder:
     """The last save's folder, while what lands there is that checkpoint's."""
 
     id: str
@@ -93,7 +93,7 @@ class Folders(Places):
     ) -> None:
         super().__init__(ckpt, root=root, write_files=write_files)
         self.bulk, self.watch.on_look = bulk, self._look_inside
-        self._last: _Saved | None = None
+        self._last: _SavedFolder | None = None
         # Whether the script writes files after its save calls, as it has done for the last save or load.
         self._writes_late = False
         # Of the save under way: the files that this rank is known to have written, and those that are not its own.
@@ -113,12 +113,7 @@ class Folders(Places):
     def is_noted(self, path: Path) -> bool:
         return self.note_file(path).exists()
 
-    def has_new(self, path: Path, files: Sequence[str]) -> bool:
-        """Whether any of these was written there after the last save to it."""
-        since = self.note_file(path).stat().st_mtime_ns if self.is_noted(path) else -1
-        return any((path / name).exists() and (path / name).stat().st_mtime_ns > since for name in files)
-
-    def set_aside(self, path: Path, parent: Path) -> Path:
+    def _set_aside(self, path: Path, parent: Path) -> Path:
         """Move a folder that no run can go on from into `parent`, under a hidden name. Returns that."""
         aside = parent / (path.name if path.name.startswith(".lost-") else f".lost-{path.name}-{os.urandom(2).hex()}")
         # Another node may be doing the same.
@@ -138,7 +133,7 @@ class Folders(Places):
         """Where one of `_to_save` is."""
         return folder / name
 
-    def _notes_in(self, parent: Path, but: Container[Path]) -> dict[Path, notes.Note]:
+    def _notes_in(self, parent: Path, but: Container[Path] = ()) -> dict[Path, notes.Note]:
         # A link to a folder is the script's own, and no copy.
         return {path: note for path, note in super()._notes_in(parent, but).items() if not path.is_symlink()}
 
@@ -148,7 +143,7 @@ class Folders(Places):
             if all(is_among(name, [notes.NAME, *self.routine]) for name in os.listdir(path)):
                 folder_files.remove(path)
             elif is_lost and not holds_the_job(path):
-                aside = self.set_aside(path, path.parent)
+                aside = self._set_aside(path, path.parent)
                 log.info("run %r can't go on from %s, so that is now %s", self.connector.run, path, aside.name)
 
     # Saving.
@@ -186,7 +181,7 @@ class Folders(Places):
         return everyone[0][1]
 
     @contextlib.contextmanager
-    def holding_back(self, writing: Writing, patterns: Sequence[str] | None = None) -> Iterator[None]:
+    def holding_back(self, writing: Writing) -> Iterator[None]:
         """In this block, `torch.save` and `safetensors.torch.save_file` skip the folder's bulk, unless it is wanted."""
 
         def unless_bulk(write: Any) -> Any:
@@ -194,7 +189,7 @@ class Folders(Places):
                 target = args[1] if args[1:] else kwargs.get("f", kwargs.get("filename"))
                 if isinstance(target, str | os.PathLike) and (file := whole_path(target)).is_relative_to(writing.path):
                     name = str(file.relative_to(writing.path))
-                    if not writing.writes_files and is_among(name, self.bulk if patterns is None else patterns):
+                    if not writing.writes_files and is_among(name, self.bulk):
                         return None
                     self._own.add(name)
                 return write(*args, **kwargs)
@@ -235,26 +230,19 @@ class Folders(Places):
         for name, writer in claimed.items():
             everyone[writer] |= {} if is_among(name, leave_out) else {name: claims[writer][name]}
         owners = _share_out(everyone)
-        own = {
-            name: size for name, size in sorted(everyone[rank].items()) if owners[name] == rank and not is_folder(name)
-        }
-        files = {name: folder_files.contents(self._file(writing.path, name), size) for name, size in own.items()}
+        own = ((name, size) for name, size in sorted(everyone[rank].items()) if owners[name] == rank)
+        files = {n: folder_files.contents(self._file(writing.path, n), size) for n, size in own if not is_folder(n)}
         added: dict[str, Any] = {KEY: Agreed({name: Agreed(data) for name, data in files.items()})}
         if rank == 0:
             added[SIZES_KEY] = json.dumps({name: everyone[rank][name] for name, rank in sorted(owners.items())})
         awaits, self._writes_late = self._writes_late and rank == 0, False
         labels["aliases"] = [*labels.get("aliases", ()), *[names.AWAITS_FILES] * awaits]
-        save = super().save(writing, step, {**state, **added}, **labels)
-        self._last = (
-            _Saved(save.checkpoint.id, writing.path, leave_out, there, self._foreign, awaits) if is_own_disk else None
-        )
+        save = self._save(writing, step, {**state, **added}, {writing.path: True}, **labels)
+        saved = _SavedFolder(save.checkpoint.id, writing.path, leave_out, there, self._foreign, awaits)
+        self._last = saved if is_own_disk else None
         return save
 
-    def _note_save(self, writing: Writing, path: Path, id: str) -> None:
-        if path == writing.path:
-            self._mark(path, id)
-
-    def _changes(self, last: _Saved) -> tuple[Survey, list[str]]:
+    def _changes(self, last: _SavedFolder) -> tuple[Survey, list[str]]:
         """The folder as it is now, and the files that have changed."""
         now = self._to_save(last.path)
         return now, [name for name, mark in now.items() if last.files.get(name) != mark]
@@ -286,13 +274,13 @@ class Folders(Places):
         if saving or (self.watch.has_trained_on and (last.foreign or not is_numbered(last.path))):
             self._last = None
 
-    def _place_now(self, last: _Saved) -> Path | None:
+    def _place_now(self, last: _SavedFolder) -> Path | None:
         """A script may fill a folder, and then rename it."""
-        if (note := self._note(last.path)) and note.id == last.id:
+        if self._stands_for(last.path, last.id):
             return last.path
         return next((path for path, (note, _) in self.watch.moved().items() if note.id == last.id), None)
 
-    def _add_changes(self, last: _Saved, saving: Path | None) -> None:
+    def _add_changes(self, last: _SavedFolder, saving: Path | None) -> None:
         now, changed = self._changes(last)
         removed, last.files = last.files.keys() - now.keys() if self.watch.is_first_rank else (), now
         files = {name: self._file(last.path, name) for name in changed if not is_among(name, self.unpickled)}
@@ -315,10 +303,10 @@ class Folders(Places):
             return place
         return root / (place.name if place else f"ckptd-{checkpoint.step}")
 
-    def load(self, ref: Any, path: AnyPath | None, work: Callable[[LaidOut], T], *, back: bool = False) -> T:
+    def load(self, ref: Any, path: AnyPath | None, work: Callable[[LaidOut], T]) -> T:
         """Lay a checkpoint out, have `work` load it, and `go_on_from` it. After a fall back, `work` is called again."""
         try:
-            result = work(laid_out := self.lay_out(ref, path))
+            result, back = work(laid_out := self.lay_out(ref, path)), False
         except FellBack as earlier:
             result, back = work(laid_out := self.lay_out(earlier.ref)), True
         self.go_on_from(laid_out.found or self.connector.find(laid_out.ref), back=back)
@@ -338,11 +326,9 @@ class Folders(Places):
         self._writes_late |= bool(late) or names.AWAITS_FILES in found.paths
         present = [name for name in {**sizes, **late} if late.get(name, ()) is not None]
         if forged := [name for name in present if is_among(os.path.normpath(name), self.unpickled)]:
-            raise Corrupt(
-                f"step {found.step} has the file {forged[0]!r}, which no save stores, and which may run code."
-            )
+            raise Corrupt(f"step {found.step} has the file {forged[0]!r}, which no save stores and may run code.")
         with contextlib.closing(Layer(folder := laid_out.folder)) as layer:
-            is_keeper, is_its_own = self._keeps(folder), self._note(folder) == (found.id, self.connector.run)
+            is_keeper, is_its_own = self._keeps(folder), self._stands_for(folder, found.id)
             there = self._survey(folder) if is_keeper else {}
             staying = self._staying(folder, there, sizes) if is_its_own else set()
             needed = [name for name in present if is_keeper and name not in staying and not is_folder(name)]
@@ -356,7 +342,8 @@ class Folders(Places):
             small = {name: one.value.numpy().data for name, one in places.items() if sizes[name] <= LARGE}
             edited = [name for name in compared if name in small and (folder / name).read_bytes() != small[name]]
             if is_keeper:
-                layer.write({name: data for name, data in small.items() if name not in staying})
+                for name in small.keys() - staying:
+                    layer.partial(name).write_bytes(small[name])
                 # Another save's bulk must not pass for this one's.
                 layer.commit(n for n in there if not is_its_own and is_among(n, self.bulk) and n not in present)
                 for name in filter(is_folder, present):
@@ -369,7 +356,7 @@ class Folders(Places):
     def _stand_in(self, found: Checkpoint, ref: Any, path: AnyPath | None) -> Checkpoint | None:
         """What to load in place of a checkpoint whose last files are not stored, unless this disk has them."""
         folder = self.folder_for(found) if path is None else whole_path(path)
-        if self.connector.from_rank_0(lambda: self._note(folder) == (found.id, self.connector.run)):
+        if self.connector.from_rank_0(lambda: self._stands_for(folder, found.id)):
             return None
         listed, problem = self.listed(), f"step {found.step} lacks the files that were written after its save"
         other = next((one for one in listed if ref == "latest" or ref in one.paths), None)
@@ -381,7 +368,7 @@ class Folders(Places):
 
     def _fetch_added(self, laid_out: LaidOut, files: Mapping[Path, Sequence[str]]) -> None:
         """All ranks raise together. After damage, `latest` falls back as it does in a restore."""
-        added, failure = self.ckpt._writing().run.added(id := laid_out.checkpoint.id), None
+        added, failure = session_of(self.ckpt).run.added(id := laid_out.checkpoint.id), None
         try:
             for path, parts in files.items():
                 added.write(parts, path)
@@ -394,27 +381,6 @@ class Folders(Places):
                 raise FellBack(before)
             raise failure
 
-    def lay_out_newest(self) -> None:
-        """Lay out the newest checkpoint of each family, for a script that reads files there before it loads."""
-        listed = self.listed()
-        newest = {family: one for one in reversed(listed) for family in names.families(one.paths)}
-        # The latest comes last, as scripts tell the newest folder by its time.
-        for one in sorted({one.id: one for one in (*newest.values(), *listed[:1])}.values(), key=lambda one: one.id):
-            note = self._note(folder := self.folder_for(one))
-            is_anothers = self.has_files(folder) and not (note and note.run == self.connector.run)
-            # Damage is for a load to report, or to fall back from.
-            with contextlib.suppress(Corrupt, NotFound):
-                if not any(self.connector.gather(is_anothers)):
-                    self.lay_out(one.id, folder)
-
-    def add_files(self, folder: Path, files: Mapping[str, bytes | memoryview]) -> None:
-        """Put further files in a folder on every node, as `lay_out` does."""
-        with contextlib.closing(Layer(folder)) as layer:
-            if self._keeps(folder):
-                layer.write({n: data for n, data in files.items() if not is_among(os.path.normpath(n), self.unpickled)})
-                layer.commit(())
-        self.connector.gather(None)
-
     def _staying(self, folder: Path, there: Survey, sizes: Mapping[str, int]) -> set[str]:
         """The script may have changed a file since the save, and a large one is not worth reading to compare it."""
         since = self.note_file(folder).stat().st_mtime_ns
@@ -422,7 +388,7 @@ class Folders(Places):
 
     def _added(self, checkpoint: Checkpoint) -> AddedFiles:
         self.watch.look()
-        return self.ckpt._writing().run.added(checkpoint.id).files() if checkpoint.paths else {}
+        return session_of(self.ckpt).run.added(checkpoint.id).files() if checkpoint.paths else {}
 
 
 def _share_out(everyone: Sequence[Mapping[str, int]]) -> dict[str, int]:

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from ckptd_proto import limits, names
+from ckptd_common import limits, names
 
 from .._exceptions import CkptdError
-from .._state.modules import ModuleNames
 from .._versions import check_version
 
 _LONGEST_NAME = 150
@@ -49,19 +48,6 @@ def check_hooks(package: str, tested: str, owner: object, *hooks: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def replacing(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give an object or a module another attribute for the length of a block."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
-
-
 def as_name(text: str) -> str:
     """Any text as a tag or alias. Those that are fit to be one stay as they are."""
     name = re.sub(r"[/\\]", "|", text)
@@ -69,9 +55,8 @@ def as_name(text: str) -> str:
         return names.tag_name(name)
     name = "_" + re.sub(r"[^\w.=|+-]", "_", name)
     if len(name.encode()) > _LONGEST_NAME:
-        name = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12] + name.encode()[-_LONGEST_NAME:].decode(
-            errors="ignore"
-        )
+        end = name.encode()[-_LONGEST_NAME:].decode(errors="ignore")
+        name = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12] + end
     return name
 
 
@@ -86,19 +71,9 @@ def numbers_in(values: Mapping[Any, Any]) -> dict[str, Any]:
     """Those of a framework's logged values that can be metrics."""
     found: dict[str, Any] = {}
     for name, value in values.items():
-        is_number = (
-            value.numel() == 1 and value.is_floating_point()
-            if type(value) is torch.Tensor
-            else isinstance(value, int | float)
-        )
+        is_scalar = type(value) is torch.Tensor and value.numel() == 1 and value.is_floating_point()
         with contextlib.suppress(ValueError):
-            if is_number and len(found) < limits.MAX_METRICS:
+            if (is_scalar or isinstance(value, int | float)) and len(found) < limits.MAX_METRICS:
                 names.check_metric_names({name: value})
                 found[name] = value
     return found
-
-
-def local_state_dict(module: torch.nn.Module) -> dict[str, Any]:
-    """Its state dict under canonical names, with nothing gathered. Under FSDP1 each parameter is a `Sharded`."""
-    names = ModuleNames(module, ())
-    return {names.member(key).name: value for key, value in names.state_dict().items()}

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
-from ckptd_proto.names import LINK
+from ckptd_common.names import LINK
 
 from .._models import Checkpoint
 from .additions import Additions

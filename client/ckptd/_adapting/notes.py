@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd_proto import names
+from ckptd_common import names
 
 # Its name in a folder.
 NAME = "saved-by-ckptd.txt"
@@ -21,13 +21,14 @@ _FOR_A_FILE = "ckptd has this checkpoint, and the file only notes its id and run
 class Note(NamedTuple):
     id: str
     run: str
+    store: str
 
 
-def write(file: Path, note: Note, store: str = "") -> None:
+def write(file: Path, note: Note) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     # Another node may be writing it too, and the name may be a link to a file that must stay.
     partial = file.with_name(f".{file.name}.{os.urandom(4).hex()}.partial")
-    text = f"{note.id}\n{note.run}\n{store}\n\nThat ckptd run has this checkpoint. See `ckptd export --help`.\n"
+    text = f"{note.id}\n{note.run}\n{note.store}\n\nThat ckptd run has this checkpoint. See `ckptd export --help`.\n"
     partial.write_text(text if file.name == NAME else _FOR_A_FILE + text, encoding="utf-8")
     # Its first reader moves this time on.
     written = partial.stat().st_mtime_ns
@@ -42,22 +43,13 @@ def is_unread(file: Path | int) -> bool:
     return False
 
 
-def _lines(file: Path) -> list[str]:
+def read(file: Path) -> Note | None:
+    """`None` if there is no such file, or if it is something else."""
     with contextlib.suppress(OSError, ValueError):
         if stat.S_ISREG((found := file.stat()).st_mode) and found.st_size <= _MOST_BYTES:
             # Only its owner may read it unseen.
             flags = os.O_RDONLY | os.O_NOATIME * (found.st_uid == os.geteuid())
             with open(os.open(file, flags), encoding="utf-8") as opened:
-                return opened.read().removeprefix(_FOR_A_FILE).splitlines()
-    return []
-
-
-def read(file: Path) -> Note | None:
-    """`None` if there is no such file, or if it is something else."""
-    id, run, *_ = *_lines(file), "", ""
-    return Note(id, run) if run and (id == UNFINISHED or names.is_checkpoint_id(id)) else None
-
-
-def store_of(file: Path) -> str:
-    """The store that a note names, or ""."""
-    return "".join(_lines(file)[2:3])
+                id, run, store, *_ = *opened.read().removeprefix(_FOR_A_FILE).splitlines(), "", "", ""
+            return Note(id, run, store) if run and (id == UNFINISHED or names.is_checkpoint_id(id)) else None
+    return None

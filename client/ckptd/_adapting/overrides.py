@@ -1,6 +1,7 @@
 """Finding a user's own code in a framework's classes, and stepping in beneath it."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,9 +13,8 @@ def is_known_code(function: Any, packages: Collection[str]) -> bool:
     """Whether it was written in one of these packages or modules, in torch or in ckptd. So must its decorator be."""
     # Unlike __module__, a decorator does not copy the globals.
     modules = (getattr(one, "__globals__", {}).get("__name__", "") for one in (function, inspect.unwrap(function)))
-    return all(
-        f"{module}.".startswith(tuple(f"{name}." for name in (*packages, "torch", "ckptd"))) for module in modules
-    )
+    known = tuple(f"{name}." for name in (*packages, "torch", "ckptd"))
+    return all(f"{module}.".startswith(known) for module in modules)
 
 
 def own_code(value: Any, methods: Iterable[str], packages: Collection[str]) -> str:
@@ -26,19 +26,25 @@ def own_code(value: Any, methods: Iterable[str], packages: Collection[str]) -> s
     return ""
 
 
+def stand_in_for(owner: Any, name: str, stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    """From now on, calls of a class's or a module's function go to `stand_in`. That is given the stock one first."""
+    stock: Callable[..., Any] = getattr(owner, name)
+    setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: stand_in(stock, *args, **kwargs)))
+    return stock
+
+
 @contextlib.contextmanager
 def beneath(owner: Any, name: str, subject: Any, stand_in: Callable[..., Any]) -> Iterator[None]:
     """In this block, calls of a class's or a module's function about `subject` go to `stand_in`, after all overrides.
 
     It is given the stock function first. `subject` is an object or a path among the positional arguments.
     """
-    stock = getattr(owner, name)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_ours = any(one is subject or (isinstance(one, str | os.PathLike) and Path(one) == subject) for one in args)
         return stand_in(stock, *args, **kwargs) if is_ours else stock(*args, **kwargs)
 
-    setattr(owner, name, call)
+    stock = stand_in_for(owner, name, call)
     try:
         yield
     finally:

@@ -8,30 +8,29 @@ from typing import Any
 
 import torch
 
-from ckptd_proto import names
+from ckptd_common import names
 
 from .._exceptions import NotFound, StateMismatch
 from .._interrupts import deferring
-from .._loading.choice import Choice
 from .._loading.reader import Reader
 from .._loading.restore import log_restore
 from .._pieces import Box
 from .._ranks.group import Group
 from .._session import Session
-from .._state import containers, ownership
-from .._state.build_subclass import SubclassBuilder
-from .._state.merged import MergedTreeBuilder
-from .._state.paths import show
-from .._state.saved import Cursor, StoredTree
-from .._state.sharded import Sharded
-from .._state.subclasses import copy_exactly
-from .._state.values import torch_dtype
+from .._state.objects.subclasses import copy_exactly, is_subclass
+from .._state.restore import ownership
+from .._state.restore.merged import MergedTreeBuilder
+from .._state.tree import containers
+from .._state.tree.paths import show
+from .._state.tree.saved import Cursor, StoredTree
+from .._state.tree.sharded import Sharded
+from .._state.tree.values import torch_dtype
 
 # Each key of a dict as a string, and each position in a list as a number.
 KeyPath = tuple[str | int, ...]
 
 
-class _Outline:
+class _KeyTree:
     def __init__(self, builder: MergedTreeBuilder) -> None:
         self.builder = builder
         self.has_subclasses = False
@@ -41,8 +40,8 @@ class _Outline:
     def _walk(self, cursor: Cursor, path: KeyPath) -> Any:
         self._cursors[path] = cursor
         node = cursor.sample
-        if node.kind in ("tensor", "parameter") and node.stored:
-            return torch.empty(node.stored.shape, dtype=node.stored.dtype, device="meta")
+        if node.tensor:
+            return torch.empty(node.tensor.shape, dtype=node.tensor.dtype, device="meta")
         if node.is_made_of_parts:
             self.has_subclasses = True
             return torch.empty(node.shape or (), dtype=torch_dtype(node.json["dtype"]), device="meta")
@@ -64,24 +63,27 @@ class PartReader:
     `checkpoint_id` is what the ref was resolved to. Ranks that each resolve alone may set it to one that they agree on.
     """
 
-    def __init__(self, session: Session, group: Group, ref: str) -> None:
-        self._session = session
-        self._group = group
-        reply = session.run.require(ref, to_read=True, job=session.job.id if group.rank == 0 else None)
-        session.run.warn(reply.warnings if group.rank == 0 else ())
-        self._choice = Choice.of(reply)
-        self._deliberate = self._choice.is_deliberate(ref)
+    def __init__(self, session: Session, ref: str) -> None:
+        self._session, self._writer, self._ref = session, session.writer(), ref
+        self._group = group = Group.of(session.settings.group)
+        self._writer.job.expect(group)
+        reply = session.run.require(ref, to_read=True, job=self._writer.job.id if group.rank == 0 else None)
+        self._reply = reply
         self.checkpoint_id: str = reply.checkpoint.id
+        # Each rank has been given an attempt of its own, so only rank 0's can name the job.
+        if group.rank == 0:
+            session.run.once.say(*reply.warnings)
+            self._writer.job.note_choice(group, reply.attempt, self.checkpoint_id)
         # Known after `outline`.
         self.has_subclasses = False
         self._has_read_tensors = False
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[tuple[Reader, _Outline]]:
+    def _open(self) -> Iterator[tuple[Reader, _KeyTree]]:
         run = self._session.run
         with run.open(self.checkpoint_id) as reader:
             rank = self._group.rank if self._group.size == reader.world_size else None
-            yield reader, _Outline(MergedTreeBuilder(StoredTree(reader, rank, allow_pickle=run.allow_pickle)))
+            yield reader, _KeyTree(MergedTreeBuilder(StoredTree(reader, rank, allow_pickle=run.allow_pickle)))
 
     @deferring
     def outline(self) -> dict[str, Any]:
@@ -99,9 +101,8 @@ class PartReader:
                 done.append((cursor := outline.cursor(path)).sample.is_made_of_parts)
                 if done[-1]:
                     with outline.builder.reading_apart([]):
-                        made = SubclassBuilder(outline.builder).part(
-                            cursor, Box(tuple(offset), tuple(target.shape)), target
-                        )
+                        box = Box(tuple(offset), tuple(target.shape))
+                        made = outline.builder.shard(cursor, target, may_be_plain=not is_subclass(target), box=box)
                         reader.read(outline.builder.reads)
                     if not copy_exactly(target, made):
                         target.copy_(made)
@@ -131,7 +132,7 @@ class PartReader:
             log_restore(level, "restored", run, step, reader.source, nbytes, began)
         if not (self._has_read_tensors or {path[0] for path in values} >= outline.tree.keys()):
             return found
-        self._session.note_loaded(self.checkpoint_id, self._choice, deliberate=self._deliberate)
-        if self._group.rank == 0 and not self._session.job.id:
-            self._session.job.note_resume(self._choice.attempt, self.checkpoint_id, 0, self._group.size)
+        self._writer.note_load(self.checkpoint_id, self._ref, self._reply)
+        if self._group.rank == 0 and not self._writer.job.id:
+            self._writer.job.note_resume(self._group, self._reply.attempt, self.checkpoint_id)
         return found

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptd_proto import names
+from ckptd_common import names
 
-from .._checkpointer import Checkpointer
+from .._checkpointer import Checkpointer, session_of
 from .._exceptions import NotFound
 from .._log import log
 from .._models import Checkpoint
@@ -66,7 +66,9 @@ def _storable(name: str) -> str:
 
 
 class Places:
-    """A run's checkpoints, each known by the whole path of a file. `Folders` does the same for folders.
+    """A run's checkpoints, each known by a whole path. It is the base of `Files` and `Folders`.
+
+    It owns the step from which the next save goes on, and its `watch` owns what has been seen on the disk.
 
     Where the file would be, a note stands, so that the framework's own code finds, counts and removes checkpoints.
     `root` is the job's own folder, by default the working one. It may be another at the next launch.
@@ -74,10 +76,13 @@ class Places:
     Every rank that the Checkpointer acts for makes each call, in the thread that trains.
     """
 
+    # Whether a load may be only a look at some weights. Then it takes a save of the same family to redo steps.
+    _loads_to_look = True
+
     def __init__(self, ckpt: Checkpointer, *, root: AnyPath | None = None, write_files: bool | None = None) -> None:
         self.ckpt, self.connector, self.root = ckpt, Connector(ckpt), root
         self.write_files = None if write_files is None else flag("write_files", write_files)
-        if ckpt._policy.limit is None:
+        if session_of(ckpt).settings.limit is None:
             self.connector.keep_named()
         self.watch = Watch(ckpt, self.names_of, self._own_note, self._notes_in)
         self._saved_here = _saved_by.setdefault(ckpt, set())
@@ -107,10 +112,13 @@ class Places:
 
     @property
     def _store(self) -> str:
-        return self.ckpt._writing().run.sidecar.hello.store
+        return session_of(self.ckpt).run.sidecar.hello.store
+
+    def _stands_for(self, path: Path, id: str) -> bool:
+        return (note := self._own_note(path)) is not None and note.id == id
 
     def _mark(self, path: Path, id: str) -> None:
-        notes.write(self.note_file(path), Note(id, self.connector.run), self._store)
+        notes.write(self.note_file(path), Note(id, self.connector.run, self._store))
 
     def _disk(self, path: Path) -> tuple[object, ...]:
         """It is equal on the ranks that mean the same file by this path."""
@@ -161,7 +169,7 @@ class Places:
 
     def _lacks_files(self, checkpoint: Checkpoint) -> bool:
         """Whether its job died before its last files were stored, and this disk lacks them too."""
-        here = (note for path in self.places_of(checkpoint) for note in self._notes_in(path.parent, ()).values())
+        here = (note for path in self.places_of(checkpoint) for note in self._notes_in(path.parent).values())
         return names.AWAITS_FILES in checkpoint.paths and all(note.id != checkpoint.id for note in here)
 
     def find(self, path: AnyPath, *, earlier: Iterable[str] = ()) -> str | None:
@@ -238,26 +246,21 @@ class Places:
         places = dict(sorted(found, key=lambda item: bool(item[1][1])))
         checkpoints = {path: one for path, (one, _) in places.items()}
         known = self.connector.from_rank_0(self.ckpt.checkpoints) if listed else []
-        parents = {*(Path(parent).resolve() for parent in parents), *(path.parent for path in places)}
+        folders = {*(Path(parent).resolve() for parent in parents), *(path.parent for path in places)}
         if not listed:
-            self._check_store(map(Path, parents))
+            self._check_store(folders)
         if self._keeps(Path(self.root or "").resolve()):
             # First, as it goes by the notes that this disk has had.
             stale = links.stale(checkpoints, self._own_note, self._notes_in)
             living, abandoned = {one.id for one in listed}, {one.id for one in known if one.abandoned}
-            for parent in map(Path, parents):
+            for parent in folders:
                 for path, note in self._notes_in(parent, places).items():
                     if not (only_adds or note.id in living or self.has_files(path)):
                         self._take_away(path, is_lost=not listed or note.id > listed[0].id or note.id in abandoned)
             self._mark_missing(checkpoints)
             links.mend(stale)
         self.connector.gather(None)
-        self.watch.seen |= {path: (one.id, kept) for path, (one, kept) in places.items() if os.path.lexists(path)}
-        self.watch.links.resume(checkpoints)
-        if self.connector.rank == 0:
-            # Such as a backup that was made between two launches.
-            self.watch.note_copies()
-            self.watch.additions.wait(None)
+        self.watch.resume(places)
         return listed[0] if listed else None
 
     def _mark_missing(self, places: Mapping[Path, Checkpoint]) -> None:
@@ -285,9 +288,8 @@ class Places:
         """For a run that has no checkpoints. A wrong store must not pass for a new run."""
 
         def look() -> list[tuple[Path, str]]:
-            noted = (path for parent in parents for path in self._notes_in(parent, ()) if not self.has_files(path))
-            stores = ((path, notes.store_of(self.note_file(path))) for path in noted)
-            return [(path, store) for path, store in stores if store not in ("", self._store)][:1]
+            noted = ((path, note.store) for parent in parents for path, note in self._notes_in(parent).items())
+            return [(at, store) for at, store in noted if store not in ("", self._store) and not self.has_files(at)][:1]
 
         for path, store in self.connector.from_rank_0(look):
             raise NoSuchPlace(
@@ -295,7 +297,7 @@ class Places:
                 f"{self._store}, which has none. Correct the store. To start from nothing, rename {path.parent}."
             )
 
-    def _notes_in(self, parent: Path, but: Container[Path]) -> dict[Path, Note]:
+    def _notes_in(self, parent: Path, but: Container[Path] = ()) -> dict[Path, Note]:
         try:
             paths = [parent / name for name in os.listdir(parent) if not name.startswith(".")]
         except OSError:
@@ -333,24 +335,23 @@ class Places:
             self._earlier, parents = None, {os.path.dirname(path) for path in earlier.paths}
             later = [one for one in self.listed() if one.id > earlier.id and one.paths and parents]
             is_beside = all(parents.intersection(map(os.path.dirname, one.paths)) for one in later)
-            if is_beside and all(self._is_redone(one, paths) for one in later):
+            is_kin = all(names.families(one.paths) & names.families(paths) for one in later)
+            if is_beside and (is_kin or not self._loads_to_look):
                 self.connector.go_back(earlier)
                 return step
         return self._floor + 1 if step is None else max(step, self._floor)
 
-    def _is_redone(self, later: Checkpoint, paths: Sequence[str]) -> bool:
-        """After a load that may have been only a look, nothing but a save of the same family says so."""
-        return bool(names.families(later.paths) & names.families(paths))
+    def _together(self) -> contextlib.AbstractContextManager[None]:
+        return self.connector.together(lambda value: self.connector.from_rank_0(lambda: value))
 
     def rejoin(self) -> None:
         """Have all ranks go on together from whatever rank 0 has saved after `act_alone`. Every rank calls it."""
-        connector = self.connector
-        connector.act_alone()
-        with connector.together(lambda value: connector.from_rank_0(lambda: value)):
+        self.connector.act_alone()
+        with self._together():
             own = self._floor, self._earlier, self._saved_here
-            self._floor, self._earlier, saved = connector.from_rank_0(lambda: own)
+            self._floor, self._earlier, saved = self.connector.from_rank_0(lambda: own)
             self._saved_here.update(saved)
-        connector.act_together()
+        self.connector.act_together()
 
     # Saving.
 
@@ -365,13 +366,13 @@ class Places:
             reader = f"whatever has read or taken {self.watch.shipped}"
         if not reader and self._is_among_real_files(local):
             reader = "a restart, until the run has a durable checkpoint in place of the files from before,"
-        everyone = self.connector.gather((own := self._disk(local), reader))
-        reader = next((reader for _, reader in everyone if reader), "")
+        disks, readers = zip(*self.connector.gather((own := self._disk(local), reader)), strict=True)
+        reader = next(filter(None, readers), "")
         if self.write_files is None and reader and self.connector.rank == 0 and reader not in self._said:
             self._said.add(reader)
             log.info("real files are written too, which is slower, as %s may read them. See write_files.", reader)
-        disks, writes_files = ([disk for disk, _ in everyone], self.wants_files(reader))
-        return Writing(local, writes_files, disks.index(own) == self.connector.rank, bool(reader), len(set(disks)))
+        is_keeper = disks.index(own) == self.connector.rank
+        return Writing(local, self.wants_files(reader), is_keeper, bool(reader), len(set(disks)))
 
     def _is_among_real_files(self, path: Path) -> bool:
         """The framework or the script is about to overwrite or remove those."""
@@ -380,34 +381,20 @@ class Places:
         kin = (one for one in path.parent.iterdir() if names.family(one.name) == names.family(path.name))
         return any(map(self.has_files, kin))
 
-    def save(
-        self,
-        writing: Writing,
-        step: int | None,
-        state: Mapping[Any, Any],
-        *,
-        also: Iterable[AnyPath] = (),
-        aliases: Iterable[str] = (),
-        **labels: Any,
+    def _save(
+        self, writing: Writing, step: int | None, state: Mapping[Any, Any], noted: Mapping[Path, bool], **labels: Any
     ) -> Save:
-        """Once the framework has saved. `also` are further paths for it, and `labels` are `Checkpointer.save`'s.
-
-        With no `step`, it counts on by one.
-        """
-        paths = {path: self.names_of(path) for path in (writing.path, *map(whole_path, also))}
+        """Save under the paths of `noted`, which says whether each gets a note. With no `step`, it counts on by one."""
+        paths = {path: self.names_of(path) for path in noted}
         all_names = [name for some in paths.values() for name in some]
         self._floor = self._step_for(step, all_names)
-        save = self.ckpt.save(self._floor, state, aliases=[*aliases, *all_names], **labels)
+        save = self.ckpt.save(self._floor, state, aliases=[*labels.pop("aliases", ()), *all_names], **labels)
         if writing.writes_files and writing.has_reader:
             # Its code comes next, and may change the weights, as when it swaps averaged ones in.
             save.wait("copied")
         self._saved_here.add(id := save.checkpoint.id)
-        for path in paths if writing.is_keeper else ():
-            self._note_save(writing, path, id)
+        for path in filter(noted.get, paths) if writing.is_keeper else ():
+            self._mark(path, id)
         may_need_files = self.write_files is None and not writing.writes_files
         self.watch.note_save(save, paths, self.note_file(writing.path) if may_need_files else None)
         return save
-
-    def _note_save(self, writing: Writing, path: Path, id: str) -> None:
-        if not (writing.writes_files and path == writing.path):
-            self._mark(path, id)

@@ -1,15 +1,15 @@
 """What a model's and a tokenizer's own `save_pretrained` write, less the weights."""
 
 import contextlib
-import os
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
+from .._patching import replacing
 from .._state.pretrained.recording import record_model, record_tokenizer
-from .frameworks import replacing
 
 
 class Serving:
@@ -26,7 +26,8 @@ class Serving:
 
     def state(self) -> dict[str, Any]:
         """To add to each save. Every rank calls it, and it is empty except on rank 0."""
-        return {self.KEY: archives} if _is_first() and (archives := self.state_dict()) else {}
+        is_first = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+        return {self.KEY: archives} if is_first and (archives := self.state_dict()) else {}
 
     def state_dict(self) -> dict[str, Any]:
         found = {"model": record_model(self._model), "tokenizer": record_tokenizer(self._tokenizer)}
@@ -39,22 +40,15 @@ class Serving:
     def without_weights(self) -> Iterator[None]:
         """In this block, the model's and the tokenizer's `save_pretrained` write only their small files."""
         with contextlib.ExitStack() as stack:
-            for owner, write in (self._model, self._write_model), (self._tokenizer, self._write_tokenizer):
+            for owner, record in (self._model, record_model), (self._tokenizer, record_tokenizer):
                 if hasattr(owner, "save_pretrained"):
-                    stack.enter_context(replacing(owner, "save_pretrained", write))
+                    stack.enter_context(replacing(owner, "save_pretrained", functools.partial(_write, record, owner)))
             yield
 
-    def _write_model(self, folder: str | os.PathLike[str], *_: Any, is_main_process: bool = True, **__: Any) -> None:
-        if is_main_process and (recording := record_model(self._model)):
-            recording.write(folder)
 
-    def _write_tokenizer(self, folder: str | os.PathLike[str]) -> None:
-        if recording := record_tokenizer(self._tokenizer):
-            recording.write(folder)
-
-
-def _is_first() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+def _write(record: Any, owner: Any, /, folder: Any, *_: Any, is_main_process: bool = True, **__: Any) -> None:
+    if is_main_process and (recording := record(owner)):
+        recording.write(folder)
 
 
 def serving_files(model: Any = None, tokenizer: Any = None) -> dict[str, Any]:

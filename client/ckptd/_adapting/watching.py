@@ -1,6 +1,7 @@
 """Tells a run what a script does to its checkpoints' paths: removing, moving, copying and linking to them."""
 
 import contextlib
+import functools
 import os
 import shlex
 import time
@@ -11,10 +12,11 @@ from typing import NamedTuple
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ckptd_proto import names
+from ckptd_common import names
 
-from .._checkpointer import Checkpointer
+from .._checkpointer import Checkpointer, session_of
 from .._log import log
+from .._models import Checkpoint
 from .._saving.handle import Save
 from . import notes
 from .additions import Additions
@@ -24,10 +26,10 @@ from .notes import Note
 
 # Those whose last save no optimizer's step has followed yet.
 _just_saved: "weakref.WeakSet[Watch]" = weakref.WeakSet()
-_step_hooks: list[object] = []
 # So many of the newest paths are held open, which shows where one has been moved to.
 _HELD = 32
 _stepped_at = [time.time()]
+_hook_once = functools.cache(register_optimizer_step_pre_hook)
 
 
 def is_numbered(path: Path) -> bool:
@@ -41,7 +43,7 @@ def last_step() -> float:
 
 def _on_step(*_: object) -> None:
     while _just_saved:
-        if not (watch := _just_saved.pop()).ckpt._closed and watch.ckpt._pid == os.getpid():
+        if session_of((watch := _just_saved.pop()).ckpt).is_open:
             watch.look(waits=False)
     _stepped_at[0] = time.time()
 
@@ -89,7 +91,7 @@ class Watch:
         # The saves that may yet be lost.
         self._unsettled: list[Save] = []
         self._note_at, self.additions = note_at, Additions(ckpt)
-        self.links = Links(self.additions)
+        self._links = Links(self.additions)
         self._held: dict[Path, int] = {}
         self._unread: dict[Path, _Unread] = {}
         weakref.finalize(self, _close_all, self._held, self._unread)
@@ -97,12 +99,20 @@ class Watch:
         self._fresh: Path | None = None
         # The first path that was read or taken away while it had only a note.
         self.shipped: Path | None = None
-        if not _step_hooks:
-            _step_hooks.append(register_optimizer_step_pre_hook(_on_step))
+        _hook_once(_on_step)
 
     @property
     def has_trained_on(self) -> bool:
         return self not in _just_saved
+
+    def resume(self, places: Mapping[Path, tuple[Checkpoint, Sequence[str]]]) -> None:
+        """Begin with the run's checkpoints: each at its path, with the names that keep it there."""
+        self.seen |= {path: (one.id, kept) for path, (one, kept) in places.items() if os.path.lexists(path)}
+        self._links.resume({path: one for path, (one, _) in places.items()})
+        if self._connector.rank == 0:
+            # Such as a backup that was made between two launches.
+            self._note_copies()
+            self.additions.wait(None)
 
     def note_save(self, save: Save, paths: Mapping[Path, Sequence[str]], note: Path | None) -> None:
         """`paths` has the names of each, the whole one first. `note` is given if a reader would need real files."""
@@ -119,8 +129,7 @@ class Watch:
         if note and self._fresh and self.is_first_rank and notes.is_unread(note):
             self._unread[self._fresh] = _Unread(save.checkpoint.id, note, os.open(note, os.O_PATH))
         _just_saved.add(self)
-        if self.look not in (looks := self.ckpt._writing().looks):
-            looks.append(self.look)
+        session_of(self.ckpt).add_look(self.look)
 
     def _hold(self, path: Path) -> None:
         for old in {path, *list(self._held)[:-_HELD]} & self._held.keys():
@@ -160,7 +169,7 @@ class Watch:
         if self.is_first_rank and not is_quiet:
             self._note_removals(waits)
         if self.is_first_rank and not saving:
-            self.links.look({path: id for path, (id, _) in self.seen.items()})
+            self._links.look({path: id for path, (id, _) in self.seen.items()})
         self._fresh = None
         if waits:
             self.additions.wait(timeout)
@@ -189,11 +198,9 @@ class Watch:
         # Another job that starts on this disk, such as an evaluator, takes the newest saves for lost.
         left = max((id for path, (id, _) in self.seen.items() if path not in gone), default="")
         young = {save.checkpoint.id for save in self._unsettled if save.checkpoint.id > left}
-        read, ids = (
-            self._read() | (set() if waits else gone & {self._fresh}),
-            {p: one[0] for p, one in self.seen.items()},
-        )
-        copied = self.note_copies()
+        read = self._read() | (set() if waits else gone & {self._fresh})
+        ids = {path: id for path, (id, _) in self.seen.items()}
+        copied = self._note_copies()
         for path in read & ids.keys():
             self._stop_asking(path)
             if ids[path] not in copied and self.seen[path][0] == ids[path]:
@@ -208,7 +215,7 @@ class Watch:
             self._release(() if is_wiped or id in young else kept)
             self._let_go(path)
 
-    def note_copies(self) -> set[str]:
+    def _note_copies(self) -> set[str]:
         """A script may rename a path that it has saved to, or copy it to one such as `best`. Returns whose it found."""
         living, copied = {id for id, _ in self.seen.values()}, set()
         found: dict[Path, tuple[Note, list[str]]] = {}

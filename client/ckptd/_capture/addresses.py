@@ -2,8 +2,8 @@
 
 import torch
 
-from .._state import layout
-from .._state.flat import PLAIN_TENSORS
+from .._state.tree import layout
+from .._state.tree.flat import PLAIN_TENSORS
 
 
 def local_tensors(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

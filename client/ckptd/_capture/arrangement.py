@@ -8,29 +8,20 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ckptd_proto.limits import MAX_CHUNK
+from ckptd_common.limits import MAX_CHUNK
 
-from .._pieces import Box
+from .._state.tree.flat import Shared
+from .._state.tree.values import dtype_name
 
 # A tensor this large gets chunks of its own, which stay the same for as long as it does.
 LARGE = 256 << 10
 _ALIGNMENT = 64
 
-
 Blob = tuple[torch.dtype, tuple[int, ...]]
-
-
-class SharedOutline(NamedTuple):
-    key: str
-    dtype: str
-    shape: tuple[int, ...]
-    boxes: tuple[Box, ...]
-    prevails: bool = False
 
 
 def aligned(offset: int) -> int:
@@ -38,25 +29,22 @@ def aligned(offset: int) -> int:
     return offset + -offset % _ALIGNMENT
 
 
-def _nbytes(blob: Blob) -> int:
-    dtype, shape = blob
-    return math.prod(shape) * dtype.itemsize
-
-
 class Arrangement:
     """`blobs` are the boxes of `shared`, in order, and then the rank's own tensors."""
 
-    def __init__(self, blobs: Sequence[Blob], shared: Sequence[SharedOutline]) -> None:
+    def __init__(self, blobs: Sequence[Blob], shared: Sequence[Shared]) -> None:
         self.blobs = blobs
+        self.sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in blobs]
         self.offsets = [0] * len(blobs)
         self._gaps: list[range] = []
         self._extents: list[tuple[int, int]] = []
         self.end = 0
-        self.first_own = sum(len(outline.boxes) for outline in shared)
+        self.first_own = sum(len(one.parts) for one in shared)
         self._place(range(self.first_own))
         offsets = iter(self.offsets)
         entries = [
-            [s.key, s.dtype, s.shape, [[next(offsets), *box] for box in s.boxes], *[True] * s.prevails] for s in shared
+            [s.key, dtype_name(s.dtype), s.shape, [[next(offsets), *p.box] for p in s.parts], *[True] * s.prevails]
+            for s in shared
         ]
         self.piece_list = json.dumps(entries, separators=(",", ":")).encode() if shared else b""
         self.piece_list_at = self.end
@@ -73,20 +61,14 @@ class Arrangement:
             self.end += gap
 
     def _place(self, numbers: range) -> None:
-        sizes = {number: _nbytes(self.blobs[number]) for number in numbers}
-        for number, size in sizes.items():
-            if size >= LARGE:
-                self.offsets[number] = self.end
-                self._advance(size)
-                dtype = self.blobs[number][0]
-                self._extents.append(
-                    (self.end - self.offsets[number], dtype.itemsize if dtype.is_floating_point else 0)
-                )
+        for number in (number for number in numbers if self.sizes[number] >= LARGE):
+            self.offsets[number], dtype = self.end, self.blobs[number][0]
+            self._advance(self.sizes[number])
+            self._extents.append((self.end - self.offsets[number], dtype.itemsize if dtype.is_floating_point else 0))
         start = self.end
-        for number, size in sizes.items():
-            if size < LARGE:
-                self.offsets[number] = self.end
-                self._advance(size)
+        for number in (number for number in numbers if self.sizes[number] < LARGE):
+            self.offsets[number] = self.end
+            self._advance(self.sizes[number])
         self._extents.append((self.end - start, 0))
 
     def chunks(self, tree_size: int) -> Iterator[tuple[int, int]]:

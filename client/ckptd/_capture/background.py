@@ -4,16 +4,16 @@ import contextlib
 import operator
 import os
 import threading
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _interrupts, _threads
+from .. import _interrupts
 from .._exceptions import CkptdError, Timeout
-from .._state.optimizer import parameters_of
-from .._state.paths import show
+from .._state.objects.optimizer import parameters_of
+from .._state.tree.paths import show
+from .._threads import QueueThread
 from .._transports.destination import Destination
 from . import copy, device
 from .addresses import address_of, local_tensors
@@ -23,41 +23,69 @@ from .samples import Samples
 _VERSION = operator.attrgetter("_version")
 
 
+class Split(NamedTuple):
+    """Which parts of a shard may be copied late."""
+
+    # Blobs to copy before `save` returns, and after.
+    now: list[int]
+    later: list[int]
+    # For each of `Flat.tensors`: whether it keeps its values until the copy has ended.
+    waits: list[bool]
+    # The sources of `now`, if they are small enough to clone.
+    aside: list[int] | None
+    # Which of the optimizers' tensors are not among `later`.
+    unwatched: list[int]
+
+
 class Background:
     """One save's background copy. `watched` are the live tensors whose version counters must stand still."""
 
-    def __init__(self, capture: Capture, samples: Samples, watched: list[torch.Tensor], timeout: float) -> None:
+    def __init__(
+        self, capture: Capture, destination: Destination, samples: Samples, watched: list[torch.Tensor], timeout: float
+    ) -> None:
+        self.plan = capture.plan
+        self._destination = destination
         self._samples = samples
         self._pid = os.getpid()
         self._timeout = timeout
         self._watched, self._versions = watched, list(map(_VERSION, watched))
         self._owners = watched
-        self._names = capture.plan, list(capture.flat.tensors)
+        self._tensors = list(capture.flat.tensors)
         self._ends: copy.Events = {}
         self._error: Exception | None = None
         self._lock, self._claimed = threading.Lock(), threading.Lock()
         self._placed, self._queued, self._done = threading.Event(), threading.Event(), threading.Event()
 
-    def start(
-        self,
-        worker: _threads.Worker,
-        capture: Capture,
-        destination: Destination,
-        blobs: Sequence[int],
-        after: copy.Events,
-        begun: copy.Events,
-    ) -> None:
-        """`after` marks the moment of the save, and `begun` the end of any copies that were queued at once."""
-        gate.pending.append(self)
-        worker.start(lambda: self._run(capture, destination, blobs, after, begun))
+    def start(self, thread: QueueThread, capture: Capture, split: Split, clone: list[int] | None) -> None:
+        """Secure the tensors that may change at any moment, and leave the rest to `thread`.
 
-    def _run(
-        self, capture: Capture, destination: Destination, blobs: Sequence[int], after: copy.Events, begun: copy.Events
-    ) -> None:
+        If there is a list of them to `clone`, that thread also waits for the slot in the trainer's place.
+        """
+        tensors, destination = capture.flat.tensors, self._destination
+        self._samples.readable = split.waits
+        try:
+            with torch.inference_mode():
+                for source in clone or ():
+                    tensors[source] = tensors[source].clone()
+            area = destination.area() if clone is None else None
+            after = copy.mark(capture.lanes, self._timeout)
+            begun = copy.start(area, *capture.pairs(area, split.now), after) if area else {}
+            # Not even these hold the host up: the device's next work is put behind them.
+            for lane, event in begun.items():
+                lane.hold_back(event)
+            gate.pending.append(self)
+            thread.start(lambda: self._run(capture, split.later if clone is None else None, after, begun))
+        except BaseException as error:
+            self._abort()
+            copy.drain(capture.lanes, destination, error, self._timeout)
+            raise
+
+    def _run(self, capture: Capture, blobs: list[int] | None, after: copy.Events, begun: copy.Events) -> None:
+        """`after` marks the moment of the save, and `begun` the end of any copies that were queued at once."""
         if not self._claimed.acquire(blocking=False):
             return
         try:
-            area = destination.area()
+            area = self._destination.area()
             self._placed.set()
             sampled = self._samples.copy(capture, after, in_background=True)
             self._ends = {**sampled, **copy.start(area, *capture.pairs(area, blobs), after, in_background=True)}
@@ -68,19 +96,19 @@ class Background:
             self._check()
         except Exception as error:
             self._error = error
-            copy.drain(capture.lanes, destination, error, self._timeout)
+            copy.drain(capture.lanes, self._destination, error, self._timeout)
         finally:
             self._end()
 
     def _end(self) -> None:
         with self._lock:
-            self._watched, self._owners, self._names = [], [], (self._names[0], [])
+            self._watched, self._owners, self._tensors = [], [], []
         if self in gate.pending:
             gate.pending.remove(self)
         for event in (self._placed, self._queued, self._done):
             event.set()
 
-    def abort(self) -> None:
+    def _abort(self) -> None:
         """For a save that was interrupted: return once the copy has ended, or can no longer begin."""
         if self._claimed.acquire(blocking=False):
             self._end()
@@ -102,12 +130,9 @@ class Background:
             watched, self._watched = self._watched, []
             moved = [tensor for tensor, was in zip(watched, self._versions, strict=False) if tensor._version != was]
             if moved:
-                (plan, tensors), address = self._names, address_of(local_tensors(moved)[0])
-                paths = (
-                    path
-                    for path, at in zip(plan.paths, plan.sources, strict=True)
-                    if address_of(tensors[at]) == address
-                )
+                plan, address = self.plan, address_of(local_tensors(moved)[0])
+                addresses = (address_of(self._tensors[source]) for source in plan.sources)
+                paths = (path for path, its in zip(plan.paths, addresses, strict=True) if its == address)
                 self._error = CkptdError(
                     f"{show(next(paths, ())) or 'a parameter'} changed while it was being copied in the background. "
                     'With overlap=True, call wait("copied") on the save before writing to parameters or to an '

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ckptd_proto import text
-from ckptd_proto.limits import MAX_TREE_BYTES
+from ckptd_common import text
+from ckptd_common.limits import MAX_TREE_BYTES
 
 from .._exceptions import UnsupportedValue
-from .._state import values
-from .._state.flat import Flat
-from .._state.memo import to_json
-from .._state.paths import Path, show
+from .._state.objects.memo import to_json
+from .._state.tree.flat import Flat
+from .._state.tree.paths import Path, show
 from .._transports.area import Area
 from . import copy
-from .arrangement import Arrangement, Blob, SharedOutline
+from .arrangement import Arrangement, Blob
 from .roles import roles_of
 
 _LARGE_TENSOR = 1 << 20
@@ -32,11 +31,7 @@ class CopyPlan:
         self.cuts = {blob: part.cut for blob, (_, part) in enumerate(parts) if part.cut}
         self.paths: list[Path] = [shared.path for shared, _ in parts] + [own.path for own in flat.own]
         blobs: list[Blob] = [(s.dtype, part.box.size) for s, part in parts] + [(o.dtype, o.shape) for o in flat.own]
-        outlines = [
-            SharedOutline(s.key, values.dtype_name(s.dtype), s.shape, tuple(part.box for part in s.parts), s.prevails)
-            for s in flat.shared
-        ]
-        self.arrangement = Arrangement(blobs, outlines)
+        self.arrangement = Arrangement(blobs, flat.shared)
         self.own_offsets = self.arrangement.offsets[self.arrangement.first_own :]
         # By source, unlike the other lists.
         self.roles = roles_of(flat)
@@ -57,8 +52,8 @@ class CopyPlan:
     @functools.cached_property
     def large(self) -> dict[int, str]:
         """The key path of each large tensor of this rank's own, by offset."""
-        sized = ((own, at, torch.Size(own.shape).numel()) for own, at in zip(self.own, self.own_offsets, strict=True))
-        return {at: show(own.path) for own, at, count in sized if count * own.dtype.itemsize >= _LARGE_TENSOR}
+        sized = zip(self.own, self.own_offsets, self.arrangement.sizes[self.arrangement.first_own :], strict=True)
+        return {at: show(own.path) for own, at, size in sized if size >= _LARGE_TENSOR}
 
     def views(self, area: Area) -> list[torch.Tensor]:
         """A place in `area` for each blob. They are kept with it, so a steady save makes none.

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from .._exceptions import Stuck
-from .._state.flat import INTEGERS
+from .._state.tree.flat import INTEGERS
 from .._transports.area import Area
-from .._transports.base import Filler
 from .._transports.destination import Destination
 from . import cuda
 from . import device as devices
@@ -71,15 +70,6 @@ def mark(used: Lanes, patience: float) -> Events:
     return {lane: lane.mark(patience) for lane in used.values()}
 
 
-def filler(used: Lanes) -> Filler:
-    return Filler(any(map(cuda.can_pin, used)), cuda.nearest_numa_node(next(iter(used), None)))
-
-
-def pin(area: Area, used: Lanes) -> None:
-    for device in used:
-        cuda.pin(area, device)
-
-
 def start(area: Area, targets: Tensors, sources: Tensors, after: Events, *, in_background: bool = False) -> Events:
     """Copies on the host are done when it returns, and those from devices when the events that it returns are."""
     ends, groups = {}, defaultdict(list)
@@ -113,10 +103,9 @@ def finish(ends: Events) -> None:
 
 def drain(used: Lanes, destination: Destination, error: BaseException, patience: float) -> None:
     """After a failure: a copy that is still queued would land in whatever the slot holds next."""
+    is_safe = False
     try:
         is_safe = all(lane.drain(0 if isinstance(error, Stuck) else patience) for lane in used.values())
-    except BaseException:
-        destination.spoil()
-        raise
-    if not is_safe:
-        destination.spoil()
+    finally:
+        if not is_safe:
+            destination.spoil()

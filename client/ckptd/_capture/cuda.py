@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ckptd_proto import pages
+from ckptd_common import pages
 
 from .._log import log
 from .._threads import in_main_thread, in_own_thread

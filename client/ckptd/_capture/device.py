@@ -117,15 +117,11 @@ def graphs_exist() -> bool:
     return any(issubclass(kind, kinds) for kind in set(map(type, gc.get_objects())))
 
 
-def is_accelerator(device: torch.device) -> bool:
-    accelerator = torch.accelerator.current_accelerator() if device.type != "cpu" else None
-    # Other devices, such as XLA's, have no streams, and are copied from like the CPU.
-    return accelerator is not None and accelerator.type == device.type and device.type != "mps"
-
-
 @functools.cache
 def lane_of(device: torch.device) -> Lane | None:
-    return Lane(device) if is_accelerator(device) else None
+    accelerator = torch.accelerator.current_accelerator() if device.type != "cpu" else None
+    # Other devices, such as XLA's, have no streams, and are copied from like the CPU.
+    return Lane(device) if accelerator and accelerator.type == device.type and device.type != "mps" else None
 
 
 @functools.cache

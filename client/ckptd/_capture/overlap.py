@@ -1,78 +1,44 @@
 """Decides which tensors only an optimizer's step changes, and so may be left to a background copy."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
-from .._log import log
-from .._state import members
-from .._state.flat import PLAIN_TENSORS, Flat
-from .._state.optimizer import innermost, parameters_of
-from .._threads import Worker
+from .._log import Once
+from .._state.objects import members
+from .._state.objects.optimizer import innermost, parameters_of
+from .._state.tree.flat import PLAIN_TENSORS, Flat
+from .._threads import QueueThread
+from .._transports.destination import Destination
 from . import copy
 from .addresses import address_of, addresses_of, local_tensors
-from .background import Background, gate
+from .background import Background, Split, gate
 from .capture import Capture, CopyPlan
+from .samples import Samples
 
 # What must be copied at once is set aside in clones, if it is no more than this.
 _ASIDE_BYTES = 8 << 20
 
 
-@dataclass(frozen=True)
-class CopySchedule:
-    """When each part of one shard is copied. `execute.overlapped` carries it out."""
-
-    # Whether `save` itself waits for a slot. Otherwise the background copy does.
-    reserves_now: bool
-    # Tensors to clone before `save` returns, by their place in `Flat.tensors`.
-    clone: Sequence[int]
-    # Blobs to copy before it returns, and after.
-    now: Sequence[int]
-    later: Sequence[int]
-    # For each of `Flat.tensors`: whether it keeps its values until the copy has ended.
-    waits: Sequence[bool]
-    # The live tensors that may not change until the copy has ended, and how long a step may wait for that.
-    watched: list[torch.Tensor]
-    timeout: float
-    worker: Worker
-
-
-@dataclass(frozen=True)
-class _Split:
-    now: list[int]
-    later: list[int]
-    waits: list[bool]
-    # The sources of `now`, if they are small enough to clone.
-    aside: list[int] | None
-    # Which of the optimizers' tensors are not among `later`.
-    unwatched: list[int]
-
-
 class Overlap:
-    """Decides for each save of one attempt what may wait."""
+    """Decides for each save what may wait, and owns the thread that copies it."""
 
     def __init__(self, timeout: float, *, speaks: bool) -> None:
         self._timeout = timeout
         self._speaks = speaks
-        self._said: set[str] = set()
-        self._last: tuple[object, _Split] | None = None
-        self._previous: tuple[CopyPlan, Background] | None = None
-        self._open = True
-        self._worker = Worker("copy")
+        self._once = Once()
+        self._last: tuple[object, Split] | None = None
+        self._previous: Background | None = None
+        self._thread = QueueThread("copy")
         gate.open()
 
     def close(self) -> None:
-        if self._open:
-            self._open = False
-            self._worker.close()
-            gate.close()
+        self._thread.close()
+        gate.close()
 
     def _say(self, reason: str) -> None:
-        if self._speaks and reason not in self._said:
-            self._said.add(reason)
-            log.warning("overlap=True, but %s", reason)
+        if self._speaks:
+            self._once.say(f"overlap=True, but {reason}")
 
     def _is_gated(self, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> bool:
         """Whether its steps are sure to pass the hook that makes them wait for a copy."""
@@ -119,7 +85,7 @@ class Overlap:
             self._say("embeddings with max_norm are copied at once, as a forward pass rescales them.")
         return set(addresses_of(local_tensors(list(found))))
 
-    def _split(self, plan: CopyPlan, flat: Flat, live: list[torch.Tensor]) -> _Split:
+    def _split(self, plan: CopyPlan, flat: Flat, live: list[torch.Tensor]) -> Split:
         addresses = addresses_of(live)
         # An inference tensor has no version counter.
         excluded = {
@@ -130,7 +96,7 @@ class Overlap:
         sizes = {address: t.nbytes for address, t in zip(addresses, live, strict=True) if address not in excluded}
         waits = [sizes.get(address_of(tensor)) == tensor.nbytes for tensor in flat.tensors]
         aside = sorted({source for source in plan.sources if not waits[source]})
-        return _Split(
+        return Split(
             now=[blob for blob, source in enumerate(plan.sources) if not waits[source]],
             later=[blob for blob, source in enumerate(plan.sources) if waits[source]],
             waits=waits,
@@ -138,7 +104,7 @@ class Overlap:
             unwatched=[at for at, address in enumerate(addresses) if address in excluded],
         )
 
-    def _divide(self, capture: Capture) -> tuple[_Split, list[torch.Tensor]]:
+    def _divide(self, capture: Capture) -> tuple[Split, list[torch.Tensor]]:
         """What may wait, and the live tensors behind that."""
         flat, watched = capture.flat, self._watched(capture.flat)
         live = local_tensors(watched)
@@ -157,18 +123,14 @@ class Overlap:
         finally:
             self._speaks = speaks
 
-    def decide(self, capture: Capture) -> CopySchedule | None:
-        """`None` means that everything must be copied at once."""
+    def start(self, capture: Capture, destination: Destination, samples: Samples) -> Background | None:
+        """Begin a background copy, unless everything must be copied at once."""
         previous, self._previous = self._previous, None
         # If the last save was like this one and found room, this one is unlikely to be refused a slot.
-        is_steady = previous is not None and previous[1].got_its_slot() and previous[0] is capture.plan
+        is_steady = previous is not None and previous.got_its_slot() and previous.plan is capture.plan
         split, watched = self._divide(capture)
-        if not split.later:
-            return None
-        if is_steady and split.aside is not None:
-            everything = range(len(capture.plan.sources))
-            return CopySchedule(False, split.aside, (), everything, split.waits, watched, self._timeout, self._worker)
-        return CopySchedule(True, (), split.now, split.later, split.waits, watched, self._timeout, self._worker)
-
-    def note_copy(self, plan: CopyPlan, background: Background | None) -> None:
-        self._previous = (plan, background) if background else None
+        if split.later:
+            background = Background(capture, destination, samples, watched, self._timeout)
+            background.start(self._thread, capture, split, split.aside if is_steady else None)
+            self._previous = background
+        return self._previous

@@ -5,10 +5,10 @@ import re
 
 import torch
 
-from .._state import members
-from .._state.flat import Flat
-from .._state.optimizer import parameters_of
-from .._state.paths import Path, show
+from .._state.objects import members
+from .._state.objects.optimizer import parameters_of
+from .._state.tree.flat import Flat
+from .._state.tree.paths import Path, show
 from .addresses import address_of, addresses_of, local_tensors
 
 # Frameworks save state dicts, where only its name tells what a tensor is.

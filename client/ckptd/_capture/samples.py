@@ -4,20 +4,20 @@ Each rank saves only a part of a large one, so drift would be stored as a model 
 """
 
 import itertools
-import zlib
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import xxhash
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from .._pieces import Box
-from .._state.paths import show
+from .._state.tree.paths import show
 from .._transports.area import Area
 from . import copy
-from .capture import Capture
+from .capture import Capture, CopyPlan
 
 _SAMPLE_BYTES = 16 << 10
 # A larger model has more tensors to get through, and a longer copy in which to hide the cost.
@@ -43,7 +43,9 @@ class _Rota:
     """Whose turn it is. Ranks with the same tensors work out the same turns, each alone."""
 
     def __init__(self, capture: Capture) -> None:
-        self.plan = plan = capture.plan
+        plan = capture.plan
+        # The memory of earlier samples.
+        self.spare: list[Area] = []
         self.by_name: dict[str, _Copy] = {}
         # Drift in an optimizer's state soon shows in the weights, so the weights that are split get most of the turns.
         self._weights: list[_Copy] = []
@@ -76,38 +78,27 @@ def _stretch(tensor: torch.Tensor, start: int) -> torch.Tensor:
     return tensor.detach()[max(whole.cover(range(start, start + count)), key=lambda box: box.volume).slices_in(whole)]
 
 
-class Sampler:
-    """Makes the `Samples` of one attempt's saves."""
+_rotas: weakref.WeakKeyDictionary[CopyPlan, _Rota] = weakref.WeakKeyDictionary()
 
-    def __init__(self, attempt: str) -> None:
-        # A job that is restarted often must not always begin with the same tensors.
-        self._first_turn = zlib.crc32(attempt.encode())
-        self._rota: _Rota | None = None
-        self._spare: list[Area] = []
 
-    def rota(self, capture: Capture) -> _Rota | None:
-        if not capture.plan.has_copies:
-            return None
-        if self._rota is None or self._rota.plan is not capture.plan:
-            self._rota = _Rota(capture)
-        return self._rota
-
-    def for_save(self, number: int, capture: Capture, differing: Collection[str]) -> "Samples":
-        """`differing` has the places that have differed before. A later save must not pass for sound by chance."""
-        return Samples(self.rota(capture), self._first_turn + number, differing, self._spare)
+def rota_of(capture: Capture) -> _Rota | None:
+    if capture.plan.has_copies and capture.plan not in _rotas:
+        _rotas[capture.plan] = _Rota(capture)
+    return _rotas.get(capture.plan)
 
 
 class Samples:
-    """Those of one save. They are copied with its tensors, and one thread at a time uses this."""
+    """Those of one save. They are copied with its tensors, and one thread at a time uses this.
 
-    def __init__(self, rota: _Rota | None, turn: int, differing: Collection[str], spare: list[Area]) -> None:
-        self.label_bytes = rota.count * _LABEL_BYTES if rota else 0
+    `differing` has the places that have differed before. A later save must not pass for sound by chance.
+    """
+
+    def __init__(self, capture: Capture, turn: int, differing: Collection[str]) -> None:
+        self._rota, self._turn = rota_of(capture), turn
+        self.label_bytes = self._rota.count * _LABEL_BYTES if self._rota else 0
         # By source: whether it may still be read, if that is not so for all.
         self.readable: Sequence[bool] | None = None
-        self._rota = rota
-        self._turn = turn
         self._differing = differing
-        self._spare = spare
         self._area: Area | None = None
         # Each with its place and its size. The nth lies at n times `_SAMPLE_BYTES`.
         self._taken: list[tuple[_Copy, str, int]] = []
@@ -128,7 +119,7 @@ class Samples:
         if not (self._rota and (chosen := self._choose(self._rota, capture.flat.tensors))):
             return {}
         size = (self._rota.count + _REPEATED) * _SAMPLE_BYTES
-        area = self._spare.pop() if self._spare else None
+        area = self._rota.spare.pop() if self._rota.spare else None
         self._area = area = area if area and len(area.bytes) >= size else Area(size)
         with torch.inference_mode():
             sources = [_stretch(capture.flat.tensors[one.source], start) for one, start in chosen]
@@ -145,13 +136,13 @@ class Samples:
     def digests(self) -> list[str]:
         """As the protocol has them. Call it once the copy has ended."""
         area, self._area = self._area, None
-        if area is None:
+        if area is None or self._rota is None:
             return []
         data, found = area.bytes.data, []
         for number, (one, place, size) in enumerate(self._taken):
             digest = xxhash.xxh3_64_hexdigest(data[number * _SAMPLE_BYTES :][:size])
             found.append(f"{'=' * one.is_whole}{digest} {place} {one.path}")
-        self._spare.append(area)
+        self._rota.spare.append(area)
         return found
 
     def release(self) -> None:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from .._adapting.serving import Serving
 from .._exceptions import Corrupt
-from .._state import values
 from .._state.pretrained.recording import OWN, RECIPE
-from .._state.saved import Cursor, Stored
-from .._state.values import Json
+from .._state.tree import values
+from .._state.tree.saved import Cursor, Stored
+from .._state.tree.values import Json
 from .source import Source
 
 

@@ -16,14 +16,14 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 
 from .._exceptions import UnsupportedValue
 from .._pieces import Box
-from .._state.build import ABSENT, Allocate
-from .._state.merged import MergedTreeBuilder
-from .._state.paths import show
-from .._state.saved import Cursor, Read, Stored
+from .._state.restore.build import ABSENT, StateAllocator
+from .._state.restore.merged import MergedTreeBuilder
+from .._state.tree.paths import show
+from .._state.tree.saved import Cursor, Read, Stored
 from .source import Source
 
 
-class Outline(MergedTreeBuilder):
+class Skeleton(MergedTreeBuilder):
     """Makes trees with a meta tensor in the place of each saved one."""
 
     def __init__(self, source: Source) -> None:
@@ -31,7 +31,7 @@ class Outline(MergedTreeBuilder):
         self._source = source
         self.stored: dict[int, tuple[torch.Tensor, Stored]] = {}
 
-    def bare_value(self, cursor: Cursor, like: Any = ABSENT, allocate: Allocate | None = None) -> Any:
+    def bare_value(self, cursor: Cursor, like: Any = ABSENT, allocate: StateAllocator | None = None) -> Any:
         if cursor.sample.is_made_of_parts:
             raise UnsupportedValue(
                 f"{show(cursor.path)} is of a tensor subclass, such as a quantized one. Use --format torch."
@@ -52,26 +52,26 @@ class Outline(MergedTreeBuilder):
             warnings.filterwarnings("ignore", "torch.distributed is")
             writer = dcp.FileSystemWriter(scratch, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
             try:
-                dcp.save(tree, storage_writer=writer, planner=_Planner(source, self, is_flat), no_dist=True)  # type: ignore[attr-defined]
+                dcp.save(tree, storage_writer=writer, planner=_PiecewisePlanner(source, self, is_flat), no_dist=True)  # type: ignore[attr-defined]
             except CheckpointException as error:
                 raise next(iter(error.failures.values()))[0] from None
             for file in sorted(Path(scratch).iterdir()):
                 file.replace(source.outputs.add(folder / file.name))
 
 
-class _Planner(dcp.DefaultSavePlanner):  # type: ignore[name-defined, misc]
-    def __init__(self, source: Source, outline: Outline, is_flat: bool) -> None:
+class _PiecewisePlanner(dcp.DefaultSavePlanner):  # type: ignore[name-defined, misc]
+    def __init__(self, source: Source, skeleton: Skeleton, is_flat: bool) -> None:
         super().__init__(flatten_state_dict=not is_flat)
-        self._source, self._outline, self._is_flat = source, outline, is_flat
-        for _, stored in outline.stored.values():
+        self._source, self._skeleton, self._is_flat = source, skeleton, is_flat
+        for _, stored in skeleton.stored.values():
             source.saved.vouch_for(stored)
-        sizes = (p.box.volume * stored.dtype.itemsize for _, stored in outline.stored.values() for p in stored.pieces)
+        sizes = (p.box.volume * stored.dtype.itemsize for _, stored in skeleton.stored.values() for p in stored.pieces)
         # The writer holds on to every tensor until its file is closed, so all are made of this memory.
         self._buffer = np.empty(max(sizes, default=0), np.uint8)
         self._done = self._total = 0
 
     def _stored(self, name: str) -> Stored | None:
-        found = self._outline.stored.get(id(self.state_dict[name]))
+        found = self._skeleton.stored.get(id(self.state_dict[name]))
         return found and found[1]
 
     def _pieces(self, item: WriteItem) -> list[WriteItem]:

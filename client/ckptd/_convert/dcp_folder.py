@@ -12,12 +12,12 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.state_dict_loader import load
 
-from ckptd_proto import text
+from ckptd_common import text
 
-from .._state import dcp_keys
-from .._state.paths import show
+from .._state.restore import dcp_keys
+from .._state.tree.paths import show
 from . import safe_globals, torch_files
-from .torch_files import Unreadable
+from .torch_files import UnfitFile
 from .weight_files import WeightFiles
 
 
@@ -25,14 +25,13 @@ class _MetadataUnpickler(torch_files.Unpickler):
     """DCP's .metadata is a pickle. This admits only the records that DCP itself puts there."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in safe_globals.DCP_METADATA or (
-            module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        ):
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or (module, name) in safe_globals.DCP_METADATA:
             return super().find_class(module, name)
         raise torch_files.needs_code(f"{module}.{name}")
 
 
-class _Planner(DefaultLoadPlanner):
+class _SafeLoadPlanner(DefaultLoadPlanner):
     def __init__(self, allow_pickle: bool) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._allow_pickle = allow_pickle
@@ -48,16 +47,16 @@ def is_one(folder: Path) -> bool:
 def _read_metadata(folder: Path, allow_pickle: bool) -> Metadata:
     if not (folder / ".metadata").exists():
         if any(folder.glob("__*.metadata")):
-            raise Unreadable(
+            raise UnfitFile(
                 f"{folder} was saved with use_collectives=False, so each rank has a checkpoint of its own in it. "
                 "Load it with dcp.load on as many ranks, and save that state with a Checkpointer."
             )
-        raise Unreadable(f"{folder} is a DCP folder with no .metadata. Its save did not finish, or a copy left it out.")
+        raise UnfitFile(f"{folder} is a DCP folder with no .metadata. Its save did not finish, or a copy left it out.")
     with open(folder / ".metadata", "rb") as file:
         metadata: Metadata = (torch_files.Unpickler if allow_pickle else _MetadataUnpickler)(file).load()
     for name, entry in metadata.state_dict_metadata.items():
         if isinstance(entry, TensorStorageMetadata) and sum(c.sizes.numel() for c in entry.chunks) < entry.size.numel():
-            raise Unreadable(
+            raise UnfitFile(
                 f"{folder} has only a part of {name}. Not all of the ranks that have it took part in the save."
             )
     return metadata
@@ -66,20 +65,18 @@ def _read_metadata(folder: Path, allow_pickle: bool) -> Metadata:
 def read(folder: Path, files: WeightFiles) -> Any:
     metadata = _read_metadata(folder, files.allow_pickle)
 
-    class Reader(FileSystemReader):
+    class WithCheckedMetadata(FileSystemReader):
         def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
             return metadata
 
-    flat: dict[str, Any] = {
-        name: torch.empty(entry.size, dtype=entry.properties.dtype)
-        if isinstance(entry, TensorStorageMetadata)
-        else None
-        for name, entry in metadata.state_dict_metadata.items()
-    }
-    planner = _Planner(files.allow_pickle)
+    flat: dict[str, Any] = dict.fromkeys(metadata.state_dict_metadata)
+    for name, entry in metadata.state_dict_metadata.items():
+        if isinstance(entry, TensorStorageMetadata):
+            flat[name] = torch.empty(entry.size, dtype=entry.properties.dtype)
+    planner = _SafeLoadPlanner(files.allow_pickle)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        load(flat, storage_reader=Reader(folder), planner=planner, no_dist=True)
+        load(flat, storage_reader=WithCheckedMetadata(folder), planner=planner, no_dist=True)
     files.taken.update([folder / ".metadata", *folder.glob("*.distcp")])
     paths = metadata.planner_data or {}
     # The paths have the order of the state that was saved, while the entries have that of the ranks.

@@ -3,22 +3,22 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ckptd_proto import names, text
+from ckptd_common import names, text
 
-from .._checkpointer import Checkpointer
+from .._checkpointer import Checkpointer, session_of
 from .._exceptions import NotFound
 from .._loading.reader import Reader
 from .._models import Checkpoint
 from .._pieces import Box
-from .._state import containers, values
-from .._state.flat import INTEGERS
-from .._state.merged import MergedTreeBuilder
-from .._state.paths import show
-from .._state.saved import Cursor, Node, Read, Stored, StoredTree
+from .._state.restore.merged import MergedTreeBuilder
+from .._state.tree import containers, values
+from .._state.tree.flat import INTEGERS
+from .._state.tree.paths import show
+from .._state.tree.saved import Cursor, Read, Stored, StoredTree, TreeNode
 from .source import OnProgress
 
 # Read at once from each side, and then compared in parts that stay small as float64.
@@ -70,7 +70,7 @@ class _Side:
         leaves = self._leaves(self._builder.saved.root())
         self.nodes = {path: node for path, node in leaves if names.is_at_or_below(path, key)}
 
-    def _leaves(self, cursor: Cursor) -> Iterator[tuple[str, Node]]:
+    def _leaves(self, cursor: Cursor) -> Iterator[tuple[str, TreeNode]]:
         """A sequence of plain values counts as one. A tensor subclass is compared by its inner tensors."""
         node = cursor.sample
         if node.is_made_of_parts:
@@ -81,23 +81,24 @@ class _Side:
         elif cursor.path:
             yield show(cursor.path), node
 
-    def describe(self, node: Node) -> str:
+    def describe(self, node: TreeNode) -> str:
         """Nothing is unpickled for it."""
         if node.shape is not None or node.kind == "ndarray":
             return str(node)
         return f"{text.size(node.stored.nbytes)} of {node.kind}" if node.stored else repr(self._plain(node))
 
-    def _plain(self, node: Node) -> Any:
+    def _plain(self, node: TreeNode) -> Any:
         if node.is_container:
             items = {key: self._plain(child) for key, child in node.children.items()}
             return list(items.values()) if containers.is_sequence(node.kind) else items
         return values.decode(node.json, allow_pickle=self._builder.saved.allow_pickle)
 
 
-class _Sums:
-    """Adds up one tensor's change."""
+class _Pair:
+    """One tensor of both checkpoints. It adds up the change."""
 
     def __init__(self, path: str, first: Stored, second: Stored) -> None:
+        self.first, self.second = first, second
         self.change = TensorChange(path, str(first), str(second), math.prod(first.shape))
         self._moved = self._was = 0.0
 
@@ -131,12 +132,6 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.view(INTEGERS[tensor.element_size()]).double()
 
 
-class _Pair(NamedTuple):
-    sums: _Sums
-    first: Stored
-    second: Stored
-
-
 def _batches(pairs: list[_Pair]) -> Iterator[list[tuple[_Pair, Box]]]:
     batch: list[tuple[_Pair, Box]] = []
     room = _BATCH_BYTES
@@ -155,14 +150,12 @@ def _batches(pairs: list[_Pair]) -> Iterator[list[tuple[_Pair, Box]]]:
 def _measure(pairs: list[_Pair], sides: tuple[_Side, _Side], on_progress: OnProgress) -> None:
     total, done = sum(pair.first.nbytes + pair.second.nbytes for pair in pairs), 0
     for batch in _batches(pairs):
-        old, new = (
-            [Read(stored, box, torch.empty(box.size, dtype=stored.dtype)) for stored, box in wanted]
-            for wanted in ([(pair.first, box) for pair, box in batch], [(pair.second, box) for pair, box in batch])
-        )
+        old = [Read(pair.first, box, torch.empty(box.size, dtype=pair.first.dtype)) for pair, box in batch]
+        new = [Read(pair.second, box, torch.empty(box.size, dtype=pair.second.dtype)) for pair, box in batch]
         sides[0].reader.read(old)
         sides[1].reader.read(new)
         for (pair, _), was, now in zip(batch, old, new, strict=True):
-            pair.sums.add(was.tensor, now.tensor)
+            pair.add(was.tensor, now.tensor)
             done += was.tensor.nbytes + now.tensor.nbytes
         on_progress(done, total)
 
@@ -177,7 +170,7 @@ def _compare_states(first: _Side, second: _Side, found: Difference, on_progress:
         elif before == after and first.reader.fingerprint(old.stored) == second.reader.fingerprint(new.stored):
             is_same = True
         elif old.shape is not None and new.shape is not None and old.stored.nbytes:
-            pairs.append(_Pair(_Sums(path, old.stored, new.stored), old.stored, new.stored))
+            pairs.append(_Pair(path, old.stored, new.stored))
             continue
         else:
             is_same = before == after and first.reader.read_bytes(old.stored) == second.reader.read_bytes(new.stored)
@@ -186,7 +179,7 @@ def _compare_states(first: _Side, second: _Side, found: Difference, on_progress:
             found.values.append(ValueChange(path, before, f"{after}, with other values" if before == after else after))
     _measure(pairs, (first, second), on_progress)
     # Equal values that were cut differently, or are -0.0 and 0.0, have been read for nothing.
-    found.tensors = [one for pair in pairs if (one := pair.sums.change).changed or one.before != one.after]
+    found.tensors = [one for pair in pairs if (one := pair.change).changed or one.before != one.after]
     found.unchanged += len(pairs) - len(found.tensors)
 
 
@@ -201,7 +194,7 @@ def _about(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def compare(ckpt: Checkpointer, first: str, second: str, *, key: str, rank: int, on_progress: OnProgress) -> Difference:
-    old, new, run = ckpt.get(first), ckpt.get(second), ckpt._session().run
+    old, new, run = ckpt.get(first), ckpt.get(second), session_of(ckpt).run
     metadata = _changes(text.flat(old.metadata), text.flat(new.metadata))
     found = Difference(_about(old), _about(new), _changes(old.metrics, new.metrics), metadata)
     with run.open(old.id) as old_reader, run.open(new.id) as new_reader:

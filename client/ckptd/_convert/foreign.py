@@ -12,13 +12,13 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.utils._pytree import tree_leaves
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from .._adapting import notes
 from .._exceptions import CkptdError, UnsupportedValue
-from .._state import layout
+from .._state.tree import layout
 from . import dcp_folder, pretrained
-from .torch_files import Unreadable
+from .torch_files import UnfitFile
 from .weight_files import WeightFiles, is_index, is_shard
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
@@ -35,14 +35,14 @@ def read(path: Path, *, allow_pickle: bool, notes: list[str] | None = None) -> A
     files = WeightFiles(allow_pickle)
     try:
         found = _read_folder(path, files) if path.is_dir() else files.read(path)
-    except (CkptdError, Unreadable):
+    except (CkptdError, UnfitFile):
         raise
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
         raise ValueError(f"{path} {'lacks a part' if missing else 'cannot be read'}: {error}") from None
     except (Exception, CheckpointException) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
-        if isinstance(cause, UnsupportedValue | Unreadable):
+        if isinstance(cause, UnsupportedValue | UnfitFile):
             raise cause from None
         said = str(cause).partition("\n")[0][:200] or type(cause).__name__
         raise ValueError(f"{path} is damaged or incomplete: {said}") from error
@@ -59,12 +59,12 @@ def _read_folder(folder: Path, files: WeightFiles) -> Any:
     if (found := pretrained.read(folder, files)) is not None:
         return found
     if any(folder.glob("*_model_states.pt")) or any(folder.glob("*/*_model_states.pt")):
-        raise Unreadable(
+        raise UnfitFile(
             f"{folder} is DeepSpeed's. Load it with engine.load_checkpoint after ckptd.deepspeed.attach, "
             "or import what its zero_to_fp32.py writes."
         )
     if note := notes.read(folder / notes.NAME):
-        raise Unreadable(
+        raise UnfitFile(
             f"{folder} lacks its weights, which run {note.run!r} has. To start another run from them, use "
             f"`ckptd cp {note.run} {note.id} --as NAME`."
         )
@@ -75,7 +75,7 @@ def _read_folder(folder: Path, files: WeightFiles) -> Any:
     if len(choices) == 1 and choices[0].is_file():
         return files.read(choices[0])
     some = f" It has {text.listing([path.name for path in choices])}." if choices else ""
-    raise Unreadable(f"{folder} holds neither one model nor a DCP checkpoint. Name a file or folder in it.{some}")
+    raise UnfitFile(f"{folder} holds neither one model nor a DCP checkpoint. Name a file or folder in it.{some}")
 
 
 def _left_out(folder: Path, taken: set[Path]) -> list[str]:

@@ -1,5 +1,6 @@
 """`--format files`: the folder that the framework which saved a checkpoint would have written by itself."""
 
+import functools
 import importlib.util
 import io
 import json
@@ -14,14 +15,15 @@ import numpy as np
 import torch
 
 from .._adapting import beside, folder_files
-from .._state import rng
-from .._state.saved import Cursor
+from .._state.objects import rng
+from .._state.tree.saved import Cursor
 from . import dcp_files
 from .model_folder import ModelFolder
 from .outputs import plain_name, plain_path
 from .source import Source, number_parameters
 
 _NO_FRAMEWORK = "--format files is for checkpoints that a framework's adapter saved. Use safetensors or torch."
+_ONE_FILE = "Lightning's own format for this checkpoint is one file. Export to NAME.ckpt, with no --format."
 
 
 def _numbered(source: Source, name: str) -> dict[str, Cursor]:
@@ -71,8 +73,17 @@ def _optimizer(source: Source, cursor: Cursor, path: Path) -> None:
     source.write_torch(path, tree)
 
 
-def _fsdp(source: Source, out: Path, kind: str, name: str, cursor: Cursor, rename: Callable[[Any], Any]) -> None:
-    """A model or an optimizer, as Accelerate saves it for that state_dict_type."""
+def _fsdp(source: Source, out: Path, kind: str, name: str, cursor: Cursor, keys: Any = None) -> None:
+    """A model or an optimizer, as Accelerate saves it for that state_dict_type. `keys` renames its parameters."""
+
+    def rename(saved: Any) -> Any:
+        if not keys:
+            return saved
+        if name == "model":
+            return {keys[key]: value for key, value in saved.items()}
+        groups = [group | {"params": [keys[n] for n in group["params"]]} for group in saved["param_groups"]]
+        return {"state": {keys[n]: entry for n, entry in saved["state"].items()}, "param_groups": groups}
+
     number = str(cursor.path[0]).removeprefix(name)
     file = "pytorch_model_fsdp" if name == "model" else name
     if kind == "FULL_STATE_DICT":
@@ -80,17 +91,13 @@ def _fsdp(source: Source, out: Path, kind: str, name: str, cursor: Cursor, renam
         return
     if kind != "SHARDED_STATE_DICT" and name == "model":
         source.notes.append("to load it, set FSDP's state_dict_type to SHARDED_STATE_DICT.")
-    outline = dcp_files.Outline(source)
-    outline.write(out / f"{file}{number or '_0'}", {name: rename(outline.value(cursor))})
-
-
-def _as_it_is(tree: Any) -> Any:
-    return tree
+    skeleton = dcp_files.Skeleton(source)
+    skeleton.write(out / f"{file}{number or '_0'}", {name: rename(skeleton.value(cursor))})
 
 
 def _folder(source: Source, out: Path, place: Callable[[str], str] = str) -> None:
     """The files that were in the framework's own folder. Write them last, as they take the place of any others."""
-    added, files = source.reader.added(), source.root.child(folder_files.KEY)
+    added, files = source.reader.added, source.root.child(folder_files.KEY)
     saved = dict.fromkeys(json.loads(source.get(folder_files.SIZES_KEY) or "{}"), ())
     for name, parts in {**saved, **(late := added.files())}.items():
         if parts is None:
@@ -115,24 +122,9 @@ def _trainer(source: Source, out: Path, shard_size: int) -> None:
         _deepspeed(source, out)
     elif optimizer.exists and (kind := layout.get("fsdp")):
         # Of a PEFT model, the optimizer was saved by position, and the weights under PEFT's keys.
-        weights, names = (
-            layout.get("weight_names") if kind == "FULL_STATE_DICT" else None,
-            layout.get("optimizer_names"),
-        )
-
-        def named(saved: Any) -> Any:
-            groups = [group | {"params": [names[n] for n in group["params"]]} for group in saved["param_groups"]]
-            return {"state": {names[n]: entry for n, entry in saved["state"].items()}, "param_groups": groups}
-
-        _fsdp(
-            source,
-            out,
-            kind,
-            "model",
-            root.child("model"),
-            lambda saved: {weights[k]: v for k, v in saved.items()} if weights else saved,
-        )
-        _fsdp(source, out, kind, "optimizer", optimizer, named if names else _as_it_is)
+        weight_names = layout.get("weight_names") if kind == "FULL_STATE_DICT" else None
+        _fsdp(source, out, kind, "model", root.child("model"), weight_names)
+        _fsdp(source, out, kind, "optimizer", optimizer, layout.get("optimizer_names"))
     elif optimizer.exists:
         _optimizer(source, optimizer, out / "optimizer.pt")
     _folder(source, out)
@@ -156,22 +148,18 @@ def _accelerate(source: Source, out: Path, shard_size: int) -> None:
         _deepspeed(source, out)
     for suffix, model in () if about["deepspeed"] else _numbered(source, "model").items():
         if about["fsdp"]:
-            _fsdp(source, out, about["fsdp"], "model", model, _as_it_is)
+            _fsdp(source, out, about["fsdp"], "model", model)
         elif all(leaf.sample.kind in ("tensor", "parameter") for leaf in source.builder.leaves(model)):
             ModelFolder(source, shard_size).write_weights(model, out / f"model{suffix}.safetensors")
         else:
             source.write_torch(out / f"pytorch_model{suffix}.bin", source.value(model))
     for suffix, optimizer in _numbered(source, "optimizer").items():
         if about["fsdp"]:
-            _fsdp(source, out, about["fsdp"], "optimizer", optimizer, _as_it_is)
+            _fsdp(source, out, about["fsdp"], "optimizer", optimizer)
         else:
             _optimizer(source, optimizer, out / f"optimizer{suffix}.bin")
-    for name, ending in (
-        ("scheduler", "bin"),
-        ("dl_state_dict", "bin"),
-        ("scaler", "pt"),
-        ("custom_checkpoint", "pkl"),
-    ):
+    endings = {"scheduler": "bin", "dl_state_dict": "bin", "scaler": "pt", "custom_checkpoint": "pkl"}
+    for name, ending in endings.items():
         for suffix, cursor in _numbered(source, name).items():
             source.write_torch(out / f"{name}{suffix}.{ending}", source.value(cursor))
     for rank, (python, numpy, cpu, devices) in _generators(source, about.get("devices", 0)).items():
@@ -185,64 +173,56 @@ def _accelerate(source: Source, out: Path, shard_size: int) -> None:
     _folder(source, out)
 
 
-def _lightning(source: Source, out: Path, shard_size: int) -> None:
-    outline, optimizers = dcp_files.Outline(source), source.root.child("optimizer_states")
-    weights, left_out = outline.value(source.root.child("state_dict")), source.get("ckptd_left_out") or ()
+def _lightning(source: Source, out: Path) -> None:
+    skeleton, optimizers = dcp_files.Skeleton(source), source.root.child("optimizer_states")
+    weights, left_out = skeleton.value(source.root.child("state_dict")), source.get("ckptd_left_out") or ()
     tree = {source.get("ckptd_sharded"): {name: one for name, one in weights.items() if name not in left_out}}
-    tree |= {f"optimizer_{n}": one for n, one in enumerate(outline.value(optimizers) if optimizers.exists else ())}
-    outline.write(out, tree)
+    tree |= {f"optimizer_{n}": one for n, one in enumerate(skeleton.value(optimizers) if optimizers.exists else ())}
+    skeleton.write(out, tree)
     keys = (key for key in source.root.child_keys() if key not in ("state_dict", "optimizer_states"))
     rest = [key for key in keys if not str(key).startswith("ckptd_")]
     source.write_torch(out / "meta.pt", {key: source.get(key) for key in rest})
 
 
-def _torchtitan(source: Source, out: Path, shard_size: int) -> None:
-    outline = dcp_files.Outline(source)
-    tree = {str(key): outline.value(source.root.child(key)) for key in source.builder.keys(source.root)}
+def _torchtitan(source: Source, out: Path) -> None:
+    skeleton = dcp_files.Skeleton(source)
+    tree = {str(key): skeleton.value(source.root.child(key)) for key in source.builder.keys(source.root)}
     del tree["torchtitan"]
     weights = tree.pop("model")
-    outline.write(out, tree | weights)
+    skeleton.write(out, tree | weights)
 
 
-def _megatron(source: Source, out: Path, shard_size: int) -> None:
+def _megatron(source: Source, out: Path) -> None:
     """In its torch_dist format."""
     if importlib.util.find_spec("megatron"):
         # It tells torch which of its own classes are safe to load.
         importlib.import_module("megatron.core")
-    outline, tree = dcp_files.Outline(source), {}
+    skeleton, tree = dcp_files.Skeleton(source), {}
     for key in map(str, dict.fromkeys(key for node in source.root.everyone for key in node.children)):
         if "/shard_" in key:
             tree[key] = io.BytesIO()
             torch.save([source.get(key)], tree[key])
         elif key != "megatron" and not key.endswith(" shape"):
-            tree[key] = outline.value(source.root.child(key))
-    outline.write(out, tree, is_flat=True)
+            tree[key] = skeleton.value(source.root.child(key))
+    skeleton.write(out, tree, is_flat=True)
     source.write_torch(out / "common.pt", source.get("megatron"))
     versions = {"sharded_backend_version": 1, "common_backend": "torch", "common_backend_version": 1}
     source.outputs.add(out / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"} | versions))
 
 
-# By a key of that framework's checkpoints. The first that is there counts.
-_WRITERS: dict[str, Callable[[Source, Path, int], None]] = {
-    "accelerate": _accelerate,
-    "trainer": _trainer,
-    "deepspeed": lambda source, out, _: _deepspeed(source, out),
-    "ckptd_sharded": _lightning,
-    "torchtitan": _torchtitan,
-    "megatron": _megatron,
-}
-
-
 def write(source: Source, out: Path, shard_size: int) -> None:
+    """Each framework is known by a key of its checkpoints. A trainer's may have DeepSpeed's too."""
     # Where each rank has a buffer of its own, a framework saves rank 0's.
     source.rank = 0
     keys = set(source.root.child_keys())
-    for key, writer in _WRITERS.items():
-        if key in keys:
-            writer(source, out, shard_size)
-            return
-    if "pytorch-lightning_version" in keys:
-        raise ValueError(
-            "Lightning's own format for this checkpoint is one file. Export to NAME.ckpt, with no --format."
-        )
-    raise ValueError(_NO_FRAMEWORK)
+    writers: dict[str, Callable[[Source, Path], None]] = {
+        "accelerate": functools.partial(_accelerate, shard_size=shard_size),
+        "trainer": functools.partial(_trainer, shard_size=shard_size),
+        "deepspeed": _deepspeed,
+        "ckptd_sharded": _lightning,
+        "torchtitan": _torchtitan,
+        "megatron": _megatron,
+    }
+    if not (writer := next((one for key, one in writers.items() if key in keys), None)):
+        raise ValueError(_ONE_FILE if "pytorch-lightning_version" in keys else _NO_FRAMEWORK)
+    writer(source, out)

@@ -1,24 +1,23 @@
 """Weights as safetensors, and in a folder all that the model's own `save_pretrained` would write."""
 
-import io
 import json
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from .._exceptions import UnsupportedValue
-from .._state import casting, values
-from .._state.merged import name_below
-from .._state.paths import show
-from .._state.saved import Cursor, Stored
+from .._state.restore.merged import name_below
+from .._state.tree import casting, values
+from .._state.tree.paths import show
+from .._state.tree.saved import Cursor, Stored
 from . import archives, earlier_files, safetensors_files
 from .archives import Archive
 from .outputs import plain_name, plain_path
 from .replaying import Misfit, Replaying
-from .safetensors_files import Entry
+from .safetensors_files import FileTensor
 from .source import Source
 
 _MODEL, _ADAPTER = "model.safetensors", "adapter_model.safetensors"
@@ -56,9 +55,8 @@ def _as_json(config: dict[str, Any]) -> bytes:
 def _unrecorded_kind(names: list[str], *, has_config: bool, has_tokenizer: bool) -> str | None:
     """ckptd 0.2 recorded too little of these models. Only their weights' names tell them from others."""
     is_peft_model = not has_config and any(name.startswith(("base_model.model.", "prompt_encoder.")) for name in names)
-    if (is_peft_model and names[0].startswith("base_model.")) or (
-        has_config and any(".base_layer." in n for n in names)
-    ):
+    has_added_adapter = has_config and any(".base_layer." in name for name in names)
+    if has_added_adapter or (is_peft_model and names[0].startswith("base_model.")):
         return "a model with PEFT adapters in it"
     if has_tokenizer and names[0].startswith(("0.model.", "0.auto_model.")):
         return "a SentenceTransformer"
@@ -73,7 +71,7 @@ class ModelFolder:
         # What is to be written, by path in the folder.
         self._files: dict[str, bytes] = {}
         self._weights: dict[str, safetensors_files.Contents] = {}
-        self._torch_files: dict[str, dict[str, Entry]] = {}
+        self._torch_files: dict[str, dict[str, FileTensor]] = {}
         # The weights' files whose readers know of shards.
         self._can_be_sharded = {_MODEL}
         # Models of transformers and PEFT do, and those of diffusers don't.
@@ -100,7 +98,7 @@ class ModelFolder:
                 contents.ties[name] = first
             else:
                 dtype = casting.target(stored.dtype, None if name in kept else self._dtype)
-                contents.tensors[name] = Entry(stored, stored.shape, dtype)
+                contents.tensors[name] = FileTensor(stored, stored.shape, dtype)
         if not contents.tensors:
             raise ValueError(
                 f"{show(top.path) or 'the checkpoint'} has no tensors. Choose another --key, or --format torch."
@@ -226,7 +224,7 @@ class ModelFolder:
             if name.endswith("/"):
                 self._source.outputs.add_folder(out / plain_path(name))
             else:
-                self._source.outputs.copy(io.BytesIO(content), out / plain_path(name))
+                self._source.outputs.copy(content, out / plain_path(name))
 
     def _replace_earlier_files(self, out: Path, is_recorded: bool) -> bool:
         """Returns whether the folder will have a tokenizer."""

@@ -3,10 +3,8 @@
 import contextlib
 import filecmp
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 
 class Outputs:
@@ -43,10 +41,9 @@ class Outputs:
         """The files that are there now, and that nothing takes the place of."""
         return sorted(path for path in set(self._replaced).difference(self.paths) if path.exists())
 
-    def copy(self, content: IO[bytes], path: Path) -> None:
+    def copy(self, content: bytes, path: Path) -> None:
         """A file that is there already with these very bytes is no conflict."""
-        with open(partial := self._partial(path), "wb") as file:
-            shutil.copyfileobj(content, file)
+        (partial := self._partial(path)).write_bytes(content)
         if not (path.is_file() and filecmp.cmp(partial, path, shallow=False)):
             self.replace(path)
 

@@ -8,10 +8,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from . import transformers_names
-from .torch_files import Unreadable
+from .torch_files import UnfitFile
 from .weight_files import WeightFiles, check_not_one_ranks, inside, is_shard
 
 # Each library's names, in the order in which it looks for them.
@@ -66,14 +66,14 @@ def _read_pipeline(folder: Path, files: WeightFiles) -> dict[str, Any]:
         if name.startswith("_") or not isinstance(entry, list) or None in entry[:2]:
             continue
         if not (part := inside(folder, name)).is_dir():
-            raise Unreadable(
+            raise UnfitFile(
                 f"{folder} lacks {name}, which its model_index.json lists. Copy that in, or name one model's folder."
             )
         # A tokenizer or a scheduler has none.
         if (weights := _read_model(part, files)) is not None:
             models[name] = weights
     if not models:
-        raise Unreadable(f"{folder} has the model_index.json of a pipeline, but no weights. Copy or download it again.")
+        raise UnfitFile(f"{folder} has the model_index.json of a pipeline, but no weights. Copy or download it again.")
     return models
 
 
@@ -89,7 +89,7 @@ def _read_module(folder: Path, name: str, kind: str, files: WeightFiles) -> dict
         return weights
     if (found := _read_model(folder, files)) is None:
         if (kind := kind.rpartition(".")[2]) in _WITH_WEIGHTS or kind.endswith("Transformer"):
-            raise Unreadable(f"{folder} lacks the weights of a {kind} module. Copy or download the model again.")
+            raise UnfitFile(f"{folder} lacks the weights of a {kind} module. Copy or download the model again.")
         return {}
     is_wrapped = "model_type" in config or (folder / "adapter_config.json").is_file()
     return {f"{name}.{'model.' * is_wrapped}{key}": value for key, value in found.items()}
@@ -105,7 +105,7 @@ def _read_model(folder: Path, files: WeightFiles) -> Any:
     model = inside(folder, named) if named else _find(folder, names if config else _TRANSFORMERS + _DIFFUSERS, files)
     adapter = _find(folder, _PEFT, files)
     if model and adapter and (folder / "adapter_config.json").is_file():
-        raise Unreadable(
+        raise UnfitFile(
             f"{folder} has both a model and an adapter for it. Name {model.name} or {adapter.name}, or load the "
             "folder with from_pretrained and save that model with a Checkpointer."
         )
@@ -120,7 +120,7 @@ def _read_model(folder: Path, files: WeightFiles) -> Any:
         return files.read(found)
     if "model_type" in config or "_class_name" in config or (folder / "adapter_config.json").is_file():
         others = sorted(path.name for path in folder.iterdir() if path.suffix not in (".json", ".md", ".txt"))
-        raise Unreadable(
+        raise UnfitFile(
             f"{folder} has a model's config, but lacks its weights, such as {names[0]} or {names[1]}. "
             + (f"To import something else, name it: there is {text.listing(others)}." if others else "Copy them in.")
         )
@@ -142,7 +142,7 @@ def _find(folder: Path, names: tuple[str, ...], files: WeightFiles) -> Path | No
                     variants.setdefault(match[1], path)
     if len(variants) > 1:
         choices = text.listing([path.name for path in variants.values()])
-        raise Unreadable(f"{folder} has several variants of a model, and no {names[0]}: {choices}. Name one file.")
+        raise UnfitFile(f"{folder} has several variants of a model, and no {names[0]}: {choices}. Name one file.")
     for variant, path in variants.items():
         files.notes.append(f"{folder.name} has only the variant {variant}, so that is taken.")
         return path

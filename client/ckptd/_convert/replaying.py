@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import torch
 
 from .._exceptions import Corrupt, UnsupportedValue
-from .._state import casting, values
 from .._state.pretrained import recipe
-from .._state.saved import Cursor, Stored
-from .._state.values import Json
+from .._state.tree import casting, values
+from .._state.tree.saved import Cursor, Stored
+from .._state.tree.values import Json
 from .archives import Archive
-from .safetensors_files import Entry
+from .safetensors_files import FileTensor
 from .source import Source
 
 
@@ -45,9 +45,8 @@ class Replaying:
             if node.kind != "subclass":
                 raise Misfit(f"{name} is not quantized")
             node = node.inner.children["tensors"].children[part]
-        is_cast = (
-            node.stored and casting.target(values.torch_dtype(step["dtype"]), node.stored.dtype) == node.stored.dtype
-        )
+        recorded = values.torch_dtype(step["dtype"])
+        is_cast = node.stored and casting.target(recorded, node.stored.dtype) == node.stored.dtype
         if not (node.stored and is_cast and node.shape == tuple(step["shape"])):
             raise Misfit(f"{name} is {node}, and not a {step['dtype']} {step['shape']} tensor")
         return node.stored
@@ -76,7 +75,7 @@ class Replaying:
             raise Corrupt(f"the recipe for {key} is malformed: it gives another shape or dtype than it says.")
         return made
 
-    def entries(self, references: dict[str, Json]) -> dict[str, Entry]:
+    def entries(self, references: dict[str, Json]) -> dict[str, FileTensor]:
         """For one file. Those that are made from the same tensor come one after another."""
         found = []
         for key, reference in references.items():
@@ -88,6 +87,6 @@ class Replaying:
             dtype = casting.target(values.torch_dtype(reference["dtype"]), None if is_kept else self.dtype)
             stored = None if "stride" in reference else self._stored.get(reference["step"])
             shape = stored.shape if stored else tuple(map(int, reference["shape"]))
-            entry = Entry(stored or functools.partial(self._make, key, reference), shape, dtype)
+            entry = FileTensor(stored or functools.partial(self._make, key, reference), shape, dtype)
             found.append((needed[0], key, entry))
         return {key: entry for _, key, entry in sorted(found, key=lambda one: one[0])}

@@ -14,9 +14,9 @@ import torch
 
 from .._exceptions import UnsupportedValue
 from .._pieces import Box
-from .._state import casting
-from .._state.saved import Read, Stored
-from .._state.values import dtype_name
+from .._state.tree import casting
+from .._state.tree.saved import Read, Stored
+from .._state.tree.values import dtype_name
 from .source import Source
 
 SUFFIX = ".safetensors"
@@ -38,7 +38,7 @@ _DTYPES = {
 }
 
 
-class Entry(NamedTuple):
+class FileTensor(NamedTuple):
     """A tensor that is to be written."""
 
     # A saved tensor is streamed. Any other is made whole, when its turn comes.
@@ -57,14 +57,14 @@ class Entry(NamedTuple):
 
 
 class Contents(NamedTuple):
-    tensors: dict[str, Entry]
+    tensors: dict[str, FileTensor]
     metadata: dict[str, str]
     # The names that are left out, each with the name under which its tensor is written.
     ties: dict[str, str]
 
 
-def _shards(tensors: Mapping[str, Entry], limit: int | None) -> list[dict[str, Entry]]:
-    shards: list[dict[str, Entry]] = [{}]
+def _shards(tensors: Mapping[str, FileTensor], limit: int | None) -> list[dict[str, FileTensor]]:
+    shards: list[dict[str, FileTensor]] = [{}]
     size = 0
     for name, entry in tensors.items():
         if size and limit is not None and size + entry.nbytes > limit:
@@ -76,7 +76,7 @@ def _shards(tensors: Mapping[str, Entry], limit: int | None) -> list[dict[str, E
     return [dict(sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize)) for shard in shards]
 
 
-def _header(shard: Mapping[str, Entry], contents: Contents) -> bytes:
+def _header(shard: Mapping[str, FileTensor], contents: Contents) -> bytes:
     # The library's save_model notes tied names in the same way.
     metadata = {alias: name for alias, name in contents.ties.items() if name in shard} | contents.metadata
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
@@ -91,7 +91,7 @@ def _header(shard: Mapping[str, Entry], contents: Contents) -> bytes:
     return len(data).to_bytes(8, "little") + data
 
 
-def _parts(source: Source, shard: Mapping[str, Entry], buffer: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+def _parts(source: Source, shard: Mapping[str, FileTensor], buffer: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     """The values in order. Saved ones come through the buffer, time after time, however large a tensor is."""
     batch: list[tuple[str, Read]] = []
     used = 0

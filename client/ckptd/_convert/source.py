@@ -9,10 +9,10 @@ import torch
 from .._exceptions import StateMismatch
 from .._loading.reader import Reader
 from .._pieces import Box
-from .._state.build import Builder
-from .._state.merged import MergedTreeBuilder
-from .._state.paths import Prefixes, show
-from .._state.saved import Cursor, Node, Read, Stored, StoredTree
+from .._state.restore.build import Builder
+from .._state.restore.merged import MergedTreeBuilder
+from .._state.tree.paths import Prefixes, show
+from .._state.tree.saved import Cursor, Read, Stored, StoredTree, TreeNode
 from . import safe_globals
 from .outputs import Outputs
 
@@ -36,7 +36,7 @@ class Source:
         self.root = self.saved.root()
         self.notes: list[str] = []
 
-    def one_value(self, cursor: Cursor) -> Node:
+    def one_value(self, cursor: Cursor) -> TreeNode:
         """Without a rank, never one pipeline stage's layer in place of another's of the same name."""
         try:
             return cursor.agreed(trust_own=self.rank is not None)

@@ -33,7 +33,7 @@ _OTHER_FILES = {
 }
 
 
-class Unreadable(ValueError):
+class UnfitFile(ValueError):
     """Its message names the cause and the remedy."""
 
 
@@ -61,11 +61,11 @@ def read(path: Path, *, allow_pickle: bool) -> Any:
         return _read_archive(path, allow_pickle)
     for pattern, verdict in _OTHER_FILES.items():
         if re.match(pattern, start):
-            raise Unreadable(f"{path} {verdict}")
+            raise UnfitFile(f"{path} {verdict}")
     if start[257:262] == b"ustar":
-        raise Unreadable(f"{path} is a tar archive. {_UNPACK}")
+        raise UnfitFile(f"{path} is a tar archive. {_UNPACK}")
     if not start.startswith(b"\x80"):
-        raise Unreadable(f"{path} is not a torch file, safetensors or a DCP folder.")
+        raise UnfitFile(f"{path} is not a torch file, safetensors or a DCP folder.")
     if _OLD_FORMAT not in start[:32]:
         if not allow_pickle:
             raise UnsupportedValue(f"{path} is a plain pickle, and not a file of torch.save's. {_TRUST}")
@@ -76,14 +76,14 @@ def read(path: Path, *, allow_pickle: bool) -> Any:
 
 def _read_archive(path: Path, allow_pickle: bool) -> Any:
     if not zipfile.is_zipfile(path):
-        raise Unreadable(f"{path} is damaged: its end is missing. Was it still being written or copied?")
+        raise UnfitFile(f"{path} is damaged: its end is missing. Was it still being written or copied?")
     with zipfile.ZipFile(path) as archive:
         members = {name.partition("/")[2]: name for name in archive.namelist()}
         if "data.pkl" not in members:
             is_numpy = all(name.endswith(".npy") for name in archive.namelist())
             what = f"a NumPy file. {_CONVERT}" if is_numpy else f"a zip archive, and not a torch file. {_UNPACK}"
             what = f"a torch.export program. {_CONVERT}" if "archive_format" in members else what
-            raise Unreadable(f"{path} is {what}")
+            raise UnfitFile(f"{path} is {what}")
         with archive.open(members["data.pkl"]) as data:
             protocol = data.read(2)[-1]
     if "constants.pkl" not in members:
@@ -126,7 +126,7 @@ def _naming_missing_code() -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError) as error:
-        raise Unreadable(
+        raise UnfitFile(
             f"this checkpoint holds an object whose class is not here: {str(error).partition(' from ')[0]:.200}. "
             "Install its package or add it to PYTHONPATH, or save the state_dict() from the script that has it."
         ) from None

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ckptd_proto import text
+from ckptd_common import text
 
-from .torch_files import Unreadable
+from .torch_files import UnfitFile
 from .weight_files import WeightFiles
 
 # The config may name kernels on the Hub, which are code.
@@ -41,7 +41,7 @@ def as_in_memory(weights: dict[str, Any], folder: Path, config: dict[str, Any], 
         with _quietly_offline():
             return _converted(cls, config, weights, files.notes)
     except Exception as error:
-        raise Unreadable(
+        raise UnfitFile(
             f"transformers could not tell what {name} makes of the weights in {folder}: {error!s:.300} Load it with "
             "from_pretrained and save that model with a Checkpointer, or name the weights' file to take it as it is."
         ) from error

@@ -8,10 +8,10 @@ from typing import Any
 
 import safetensors
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from . import safetensors_files, torch_files
-from .torch_files import Unreadable
+from .torch_files import UnfitFile
 
 
 def is_index(path: Path) -> bool:
@@ -28,7 +28,7 @@ def is_shard(path: Path) -> bool:
 def check_not_one_ranks(path: Path) -> None:
     """DCP's writer of safetensors gives each rank's pieces the names of the whole tensors."""
     if re.fullmatch(r"shard-\d+-model-\d+-of-\d+\.safetensors", path.name):
-        raise Unreadable(
+        raise UnfitFile(
             f"{path} has one rank's pieces of the tensors. Join the ranks' files with torch's "
             "consolidate_safetensors_files, and import the folder that it writes."
         )
@@ -45,7 +45,7 @@ class WeightFiles:
         """One whole file, or an index with all of its shards."""
         check_not_one_ranks(path)
         if is_shard(path):
-            raise Unreadable(f"{path} is one of several shards. Name their index, or a folder that has it.")
+            raise UnfitFile(f"{path} is one of several shards. Name their index, or a folder that has it.")
         # The metadata of the safetensors files.
         described: dict[str, str] = {}
         found = self._read_shards(path, described) if is_index(path) else self._read_file(path, described)
@@ -58,7 +58,7 @@ class WeightFiles:
         for name in dict.fromkeys(places.values()):
             found |= self._read_file(inside(index.parent, name), described)
         if missing := [key for key in places if key not in found]:
-            raise Unreadable(
+            raise UnfitFile(
                 f"{index} lists {text.listing(missing)}, which its shards lack. They may be of different saves: "
                 "copy or download the folder again."
             )
@@ -80,7 +80,7 @@ def _with_torchaos_tensors(path: Path, tensors: dict[str, Any], described: dict[
     try:
         support = importlib.import_module("torchao.prototype.safetensors.safetensors_support")
     except ImportError:
-        raise Unreadable(f"{path} has torchao's quantized tensors. Install torchao.") from None
+        raise UnfitFile(f"{path} has torchao's quantized tensors. Install torchao.") from None
     whole, rest = support.unflatten_tensor_state_dict(tensors, described)
     return {**whole, **rest}
 
@@ -88,5 +88,5 @@ def _with_torchaos_tensors(path: Path, tensors: dict[str, Any], described: dict[
 def inside(folder: Path, name: str) -> Path:
     """A path that one of the folder's own files names. It may be a link, as in the Hub's cache."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise Unreadable(f"a file in {folder} names {name!r}, which lies outside it. Move that in, and mend the name.")
+        raise UnfitFile(f"a file in {folder} names {name!r}, which lies outside it. Move that in, and mend the name.")
     return folder / name

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ckptd_proto import names
+from ckptd_common import names
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import Corrupt, Deleted
 from .._log import log
-from .choice import Choice
 from .run_client import RunClient
 
 T = TypeVar("T")
@@ -52,14 +51,13 @@ class Fallback:
             )
         return reply
 
-    def first_to_work(self, work: Callable[[str], T]) -> tuple[Choice, T]:
+    def first_to_work(self, work: Callable[[str], T]) -> tuple[pb.ResolveReply, T]:
         """For a process that reads alone. `work` is given a checkpoint's id."""
         while True:
-            choice = Choice.of(self.resolve())
-            if choice.checkpoint is None:
+            if not (reply := self.resolve()).HasField("checkpoint"):
                 raise self._run.nothing_saved()
-            self._run.warn(choice.warnings)
+            self._run.once.say(*reply.warnings)
             try:
-                return choice, work(choice.checkpoint.id)
+                return reply, work(reply.checkpoint.id)
             except (Corrupt, Deleted) as error:
-                self.note(choice.checkpoint.id, error)
+                self.note(reply.checkpoint.id, error)

@@ -1,58 +1,41 @@
 """Follows a run: gives its checkpoints in turn, while the sidecar keeps retention off those that are yet to come."""
 
-import contextlib
-import math
+import copy
 import queue
 import secrets
 import time
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from ckptd_proto import processes
+from ckptd_common import processes
 from ckptd_proto.v1 import sidecar_pb2 as pb
-from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
 from .. import _threads
-from .._exceptions import CkptdError, Timeout, Unavailable
+from .._exceptions import Timeout, Unavailable
 from .._interrupts import deferring
 from .._log import log
 from .._models import Checkpoint, from_message
-from .._rpc.connection import BRIEF_SECONDS, Options, Sidecar
+from .._rpc.connection import BRIEF_SECONDS, Sidecar
+from .._rpc.held import ENDLESS, HeldCall
 from .run_client import RunClient
 
 # A checkpoint that becomes durable after so many newer ones is missed.
 _GIVEN_REMEMBERED = 64
 _LONGEST_CALL, _LAST_TRY = 30.0, 10.0
-_RECONNECT_AFTER, _ASK_AGAIN_AFTER = 0.2, 1.0
-
-
-@dataclass(frozen=True)
-class Following:
-    """`Checkpointer.follow`'s arguments, checked."""
-
-    after: str
-    newest_only: bool
-    buffered: bool
-    timeout: float | None
+_ASK_AGAIN_AFTER = 1.0
 
 
 class Presence:
-    """Keeps a Follow call open on a thread of its own, however long the follower spends on one checkpoint."""
+    """Keeps a Follow call open, however long the follower spends on one checkpoint, and takes its leave."""
 
     def __init__(self, sidecar: Sidecar, request: pb.FollowRequest) -> None:
-        # It is replaced and never changed, as the thread reads it.
+        # It is replaced and never changed, as other threads read it.
         self.request = request
         self.is_ending = False
         self._sidecar = sidecar
-        self._is_away = False
         # The one kind of queue that is safe to use while garbage is collected.
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._thread = _threads.start_daemon("follower", self._work)
-
-    @property
-    def has_ended(self) -> bool:
-        return not self._thread.is_alive()
+        self.thread = _threads.start_daemon("follower", self._work)
 
     def end_soon(self) -> None:
         self.is_ending = True
@@ -61,58 +44,47 @@ class Presence:
     def end(self) -> None:
         """Return once retention has caught up."""
         self.end_soon()
-        self._thread.join(self._sidecar.timeout)
+        self.thread.join(self._sidecar.timeout)
 
     def _work(self) -> None:
-        while not self.is_ending:
-            # The follower's own next call reports a sidecar that stays away.
-            with contextlib.suppress(CkptdError, ValueError):
-                self._sidecar.call(self._stay, BRIEF_SECONDS)
-            with contextlib.suppress(queue.Empty):
-                self._wake.get(timeout=0 if self.is_ending else _RECONNECT_AFTER)
-        patience = BRIEF_SECONDS if self._is_away else self._sidecar.timeout
-        self._sidecar.notify(lambda stub, options: stub.Unfollow(self.request, **options), patience)
-
-    def _stay(self, stub: SidecarStub, options: Options) -> None:
-        call = stub.Follow.future(self.request, **options | {"timeout": None})
-        call.add_done_callback(lambda _: self._wake.put(None))
-        while not (call.done() or self.is_ending):
-            self._wake.get()
-        self._is_away = not call.cancel()
-        if self._is_away:
-            call.result()
+        sidecar = self._sidecar
+        # The follower's own next call reports a sidecar that stays away.
+        call = HeldCall(sidecar, "following", lambda stub, o: stub.Follow.future(self.request, **o | ENDLESS))
+        self._wake.get()
+        patience = BRIEF_SECONDS if call.is_broken else sidecar.timeout
+        call.end()
+        sidecar.notify(lambda stub, options: stub.Unfollow(self.request, **options), patience)
 
 
 class Follower(Iterator[Checkpoint]):
     """It holds from the moment that it is made until it ends, is closed, or is no longer referred to."""
 
-    def __init__(self, run: RunClient, how: Following) -> None:
-        self._run = run
-        self._how = how
+    def __init__(self, run: RunClient, after: str, timeout: float, newest_only: bool, buffered: bool) -> None:
+        self._run, self._after, self._timeout, self._buffered = run, after, timeout, buffered
         request = pb.FollowRequest(
-            run=run.name, follower=secrets.token_hex(4), process=processes.own_name(), newest_only=how.newest_only
+            run=run.name, follower=secrets.token_hex(4), process=processes.own_name(), newest_only=newest_only
         )
         self.presence = Presence(run.sidecar, request)
         weakref.finalize(self, self.presence.end_soon).atexit = False
         try:
-            self._move(self._ask(0).after, [], "")
+            self._move("", self._ask(0).after)
         except BaseException:
             self.presence.end_soon()
             raise
 
-    def _move(self, after: str, given: list[str], in_hand: str) -> None:
-        moved, given = pb.FollowRequest(), sorted(given)
-        moved.CopyFrom(self.presence.request)
-        moved.after, moved.in_hand = max([after, *given[:-_GIVEN_REMEMBERED]]), in_hand
+    def _move(self, in_hand: str, after: str = "") -> None:
+        moved = copy.copy(self.presence.request)
+        given = sorted(filter(None, [*moved.given, in_hand]))
+        moved.after, moved.in_hand = max([after, moved.after, *given[:-_GIVEN_REMEMBERED]]), in_hand
         moved.given[:] = given[-_GIVEN_REMEMBERED:]
         self.presence.request = moved
 
     def _ask(self, seconds: float, timeout: float | None = None) -> pb.NextReply:
         request = pb.NextRequest(
-            follower=self.presence.request, start=self._how.after, buffered=self._how.buffered, wait_seconds=seconds
+            follower=self.presence.request, start=self._after, buffered=self._buffered, wait_seconds=seconds
         )
         reply = self._run.sidecar.call(lambda stub, options: stub.Next(request, **options), timeout, slack=seconds)
-        self._run.warn([reply.warning])
+        self._run.once.say(reply.warning)
         return reply
 
     def _await_one(self, deadline: float) -> pb.Checkpoint | None:
@@ -144,12 +116,10 @@ class Follower(Iterator[Checkpoint]):
     @deferring
     def __next__(self) -> Checkpoint:
         while not self.presence.is_ending:
-            after, given = self.presence.request.after, list(self.presence.request.given)
-            self._move(after, given, "")
-            patience = math.inf if self._how.timeout is None else self._how.timeout
-            if (found := self._await_one(time.monotonic() + patience)) is None:
+            self._move("")
+            if (found := self._await_one(time.monotonic() + self._timeout)) is None:
                 break
-            self._move(after, [*given, found.id], found.id)
+            self._move(found.id)
             if found.status == "failed":
                 log.error("step %d is left out, as it can't be read: %s", found.step, found.error.message)
             elif found.health == "suspect":

@@ -1,6 +1,5 @@
 """Reads boxes of saved tensors into live ones, fetching only the chunks that they touch."""
 
-import bisect
 import functools
 import json
 import threading
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 import xxhash
 
-from ckptd_proto.v1 import sidecar_pb2 as pb
+from ckptd_common.chunks import touched
 
 from .. import _collector
 from .._capture import copy, device
@@ -21,9 +20,9 @@ from .._capture.copy import as_integers
 from .._exceptions import Corrupt
 from .._models import Source
 from .._pieces import Box
-from .._state.saved import Piece, Read, Stored
+from .._state.tree.saved import Read, Stored, StoredPiece
 from .._transports.area import prefer_huge_pages
-from .._transports.fetch import Fetcher, Job
+from .._transports.fetch import ChunkRead, Fetcher
 
 
 class _Span(NamedTuple):
@@ -100,8 +99,8 @@ class Reader:
 
     @property
     def source(self) -> Source:
-        names: dict[int, Source] = {pb.SOURCE_MEMORY: "memory", pb.SOURCE_PEER: "peer", pb.SOURCE_STORE: "store"}
-        return names[max(self._fetcher.sources)]
+        farthest_first: tuple[Source, ...] = "store", "peer", "memory"
+        return next(source for source in farthest_first if source in self._fetcher.sources)
 
     def size(self, rank: int) -> int:
         return self._fetcher.index(rank).offsets[-1]
@@ -111,12 +110,12 @@ class Reader:
         offsets = self._fetcher.index(rank).offsets
         if not 0 <= start <= stop <= offsets[-1]:
             raise Corrupt(f"a tensor lies outside rank {rank}'s shard.")
-        for position in range(bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop)):
+        for position in touched(offsets, start, stop - start):
             yield position, range(offsets[position], offsets[position + 1])
 
     def _chunk(self, rank: int, position: int) -> memoryview:
         data = np.empty(self._fetcher.index(rank).reply.chunks[position].size, np.uint8).data
-        self._fetcher.fetch([Job(rank, position, into=data)])
+        self._fetcher.fetch([ChunkRead(rank, position, into=data)])
         return data
 
     def _range(self, rank: int, offset: int, size: int) -> Iterator[memoryview]:
@@ -134,13 +133,13 @@ class Reader:
         self.read([Read(stored, Box.whole(stored.shape), tensor)])
         return (_host_bytes(tensor) if stored.nbytes else None) or memoryview(b"")
 
-    def _fingerprint(self, piece: Piece, width: int) -> object:
+    def _fingerprint(self, piece: StoredPiece, width: int) -> object:
         """Equal only for pieces with equal bytes. One that has chunks of its own need not be read."""
         size = piece.box.volume * width
-        touched = list(self._chunks(piece.rank, piece.offset, piece.offset + size)) if size else []
-        if touched and touched[0][1].start == piece.offset and size >= LARGE:
+        parts = list(self._chunks(piece.rank, piece.offset, piece.offset + size)) if size else []
+        if parts and parts[0][1].start == piece.offset and size >= LARGE:
             chunks = self._fetcher.index(piece.rank).reply.chunks
-            return piece.box, [chunks[position].digest for position, _ in touched]
+            return piece.box, [chunks[position].digest for position, _ in parts]
         return piece.box, xxhash.xxh3_128_digest(b"".join(self._range(piece.rank, piece.offset, size)))
 
     def fingerprint(self, stored: Stored) -> list[object]:
@@ -158,7 +157,7 @@ class Reader:
                 self._digests[stored] = xxhash.xxh3_128_digest(self.read_bytes(stored))
         return self._digests[first] == self._digests[second]
 
-    def _targets(self, read: Read, piece: Piece, wanted: Box) -> Iterator[tuple[int, _Span | _Block]]:
+    def _targets(self, read: Read, piece: StoredPiece, wanted: Box) -> Iterator[tuple[int, _Span | _Block]]:
         width, span = read.stored.dtype.itemsize, wanted.span_in(piece.box)
         into = read.tensor if wanted == read.box else read.tensor[wanted.slices_in(read.box)]
         host = _host_bytes(into) if len(span) == wanted.volume and into.dtype == read.stored.dtype else None
@@ -179,11 +178,11 @@ class Reader:
     def read(self, reads: Sequence[Read]) -> None:
         scatter = _Scatter([read.tensor for read in reads], self._fetcher.timeout)
         with _collector.paused():
-            jobs = self._jobs(reads, scatter)
+            chunk_reads = self._chunk_reads(reads, scatter)
         staging = functools.partial(device.staging, next(iter(scatter.after))) if scatter.after else None
-        self._fetcher.fetch(jobs, staging)
+        self._fetcher.fetch(chunk_reads, staging)
 
-    def _jobs(self, reads: Sequence[Read], scatter: _Scatter) -> list[Job]:
+    def _chunk_reads(self, reads: Sequence[Read], scatter: _Scatter) -> list[ChunkRead]:
         targets: dict[tuple[int, int], list[_Span | _Block]] = defaultdict(list)
         for read in reads:
             found = 0
@@ -196,11 +195,11 @@ class Reader:
                         targets[piece.rank, position].append(target)
             if found != read.box.volume:
                 raise Corrupt(f"the pieces of a {read.stored} tensor do not cover it.")
-        jobs = []
+        chunk_reads = []
         for (rank, position), (first, *rest) in targets.items():
             size = self._fetcher.index(rank).reply.chunks[position].size
             if not rest and isinstance(first, _Span) and len(first.into) == size:
-                jobs.append(Job(rank, position, into=first.into))
+                chunk_reads.append(ChunkRead(rank, position, into=first.into))
             else:
-                jobs.append(Job(rank, position, then=functools.partial(scatter, [first, *rest])))
-        return jobs
+                chunk_reads.append(ChunkRead(rank, position, then=functools.partial(scatter, [first, *rest])))
+        return chunk_reads

@@ -15,122 +15,143 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any
 
-from google.protobuf import json_format
-
-from ckptd_proto import text
+from ckptd_common import names, text
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .. import _collector
 from .._exceptions import Corrupt, Deleted, StateMismatch
 from .._log import log
-from .._models import Checkpoint
+from .._models import Checkpoint, from_message
 from .._ranks.discovery import PeerDiscovery
+from .._ranks.group import Group
 from .._ranks.rendezvous import Rendezvous
-from .._saving.attempt import Attempt
-from .._state.build import Builder
-from .._state.layout import Ranks
-from .._state.paths import Prefixes
-from .._state.plan import RestorePlan
-from .._state.saved import Read, StoredTree
-from .._state.state_dicts import check_reaches_owners
-from .choice import Choice
+from .._settings import flag
+from .._state.flatten.walk import check_state
+from .._state.restore.build import Builder
+from .._state.restore.plan import RestorePlan
+from .._state.restore.state_dicts import check_reaches_owners
+from .._state.tree.layout import Ranks
+from .._state.tree.paths import Prefixes
+from .._state.tree.saved import Read, StoredTree
 from .fallback import Fallback
 from .reader import Reader
-from .run_client import RunClient
+from .run_client import Ref, RunClient, is_chosen, ref_text
 
 State = MutableMapping[Any, Any]
 
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of a restore or a read, checked."""
+
+    state: State
     ref: str
+    # The run to read from, if the caller has named one.
+    run: str | None
     skip: Prefixes
+    # Whether to fill floating tensors from those of another dtype.
+    cast: bool
     # Whether to add the top-level keys that the state lacks.
     rest: bool = False
-    # Only a run's own `latest` falls back from damage, and only for a restore may it be missing.
-    falls_back: bool = False
-    may_be_new: bool = False
-    # Unless it is empty, the run counts as new if its latest checkpoint was not saved with this very value.
-    start_over: str = ""
     # For `Checkpointer.read`, which asks only its own sidecar, and leaves a dead job's flushes as they are.
     alone: bool = False
     # Whether it is only a look, which is not worth a line in the log, and is not refused a suspect checkpoint.
     quiet: bool = False
-    # Whether to fill floating tensors from those of another dtype.
-    cast: bool = False
     # If the run may be resumed from it: the id of the caller's job, or "" if there is none yet.
     job: str | None = None
 
+    @classmethod
+    def of(cls, state: State, ref: Ref, run: str | None, skip: Iterable[str], **flags: bool) -> "Request":
+        check_state(state)
+        if not isinstance(state, MutableMapping):
+            raise TypeError(f"restore assigns into the state, so it must be a dict, not a {type(state).__name__}.")
+        checked: dict[str, Any] = {name: flag(name, value) for name, value in flags.items()}
+        run = None if run is None else names.run_name(run)
+        return cls(state, ref_text(ref), run, Prefixes("skip", skip), **checked)
 
-class _SentChoice(TypedDict):
-    """What makes a `Choice`, as JSON."""
+    @property
+    def may_be_new(self) -> bool:
+        return self.ref == "latest" and self.run is None and not self.alone
 
-    reply: dict[str, Any]
-    guide: dict[str, Any] | None
+
+@dataclass(frozen=True)
+class Restored:
+    """What the ranks have read together, with all that it takes to begin an attempt there."""
+
+    reply: pb.ResolveReply
+    # The sidecar that resolved the ref, which knows on which nodes the shards are.
+    guide: pb.Contact | None
+    discovery: PeerDiscovery
+    # Whether it is anything but the plain latest.
+    is_chosen: bool
+    # `None` in a new run.
+    checkpoint: Checkpoint | None = None
+    # Whether the ranks took some of the checkpoint's keys, left others, and read no tensor.
+    is_glance: bool = False
 
 
 class Restore:
-    """One rank's part. `attempts` are its own, whose saves must count."""
+    """One rank's part in one restore."""
 
-    def __init__(
-        self,
-        run: RunClient,
-        request: Request,
-        rendezvous: Rendezvous,
-        discovery: PeerDiscovery,
-        attempts: Sequence[Attempt],
-    ) -> None:
-        # After `fill`: whether the ranks took some of the checkpoint's keys, left others, and read no tensor.
-        self.is_glance = False
+    def __init__(self, run: RunClient, request: Request, rendezvous: Rendezvous, discovery: PeerDiscovery) -> None:
         self._run = run
         self._request = request
         self._rendezvous = rendezvous
         self._discovery = discovery
-        self._attempts = attempts
         self._group = rendezvous.group
-        self._timeout = run.sidecar.timeout
-        self._fallback = Fallback(run, request.ref, allowed=request.falls_back, only_looks=request.quiet)
+        self._fallback = Fallback(run, request.ref, allowed=request.run is None, only_looks=request.quiet)
 
-    def fill(self, state: State) -> Choice:
-        began = time.monotonic()
-        self._rendezvous.vote(lambda: self._arrive(state), self._check_refs)
+    def fill(self, on_arrival: Callable[[], None], on_choice: Callable[[pb.ResolveReply], None]) -> Restored:
+        """`on_arrival` waits for this rank's earlier saves. `on_choice` hears of each choice before it is read."""
+        began, request, vote = time.monotonic(), self._request, self._rendezvous.vote
+
+        def arrive() -> str:
+            on_arrival()
+            check_reaches_owners(request.state, request.skip)
+            return request.ref
+
+        vote(arrive, self._check_refs)
         while True:
-            choice = _received(self._rendezvous.vote(self._check_in, self._choose))
-            if choice.checkpoint is None:
-                self._warn_if_started_before(choice)
-                return choice
-            if (state or self._request.rest) and (self._group.rank == 0 or self._request.alone):
+            # Rank 0 waits for the others' entries only once it knows that all have made theirs.
+            sent = vote(lambda: self._discovery.assemble() if self._group.rank else None, self._choose)
+            reply = pb.ResolveReply.FromString(bytes.fromhex(sent[0]))
+            guide = pb.Contact.FromString(bytes.fromhex(sent[1])) if sent[1] else None
+            on_choice(reply)
+            chosen = Restored(reply, guide, self._discovery, is_chosen(request.ref, reply))
+            is_new = not reply.HasField("checkpoint")
+            if (request.state or request.rest or is_new) and (self._group.rank == 0 or request.alone):
                 # First, as the restore itself may be what keeps crashing.
-                self._run.warn(choice.warnings)
+                self._run.once.say(*reply.warnings)
+                if is_new and int(reply.attempt[:6]) > 1 and not (self._run.settings.start_over or reply.warnings):
+                    log.warning("run %r has been started before, but has no checkpoint to go on from.", self._run.name)
+            if is_new:
+                return chosen
             try:
-                checkpoint = self._fill_from(choice.checkpoint, choice.guide, state)
+                return self._fill_from(chosen, began)
             except (Corrupt, Deleted) as error:
-                self._fallback.note(choice.checkpoint.id, error)
-            else:
-                self._log(checkpoint, state, began)
-                return dataclasses.replace(choice, checkpoint=checkpoint)
+                self._fallback.note(reply.checkpoint.id, error)
 
-    def _fill_from(self, checkpoint: Checkpoint, guide: pb.Contact | None, state: State) -> Checkpoint:
-        vote = self._rendezvous.vote
-        with contextlib.closing(
-            _Filling(self._run, self._rendezvous, self._request, state, checkpoint.id, guide)
-        ) as filling:
-            filling.unclaimed = vote(filling.check, _union)
-            if filling.unclaimed:
-                filling.elsewhere = vote(filling.claim, filling.check_claims)
-            self.is_glance = vote(filling.read, all)
-            vote(filling.apply, _nothing)
-            return dataclasses.replace(checkpoint, source=filling.reader.source, world_size=filling.reader.world_size)
+    def _fill_from(self, chosen: Restored, began: float) -> Restored:
+        vote, checkpoint = self._rendezvous.vote, from_message(chosen.reply.checkpoint)
+        with contextlib.ExitStack() as stack:
+            filling = _Filling(self._request)
 
-    def _arrive(self, state: State) -> str:
-        check_reaches_owners(state, self._request.skip)
-        for attempt in self._attempts:
-            attempt.await_handover(self._timeout)
-        return self._request.ref
+            def check() -> list[str]:
+                opened = self._run.open(checkpoint.id, chosen.guide, self._rendezvous.note_progress)
+                return filling.check(stack.enter_context(opened), self._group, self._run.allow_pickle)
+
+            unclaimed = vote(check, _union)
+            elsewhere = vote(lambda: filling.claim(unclaimed), _check_claims) if unclaimed else []
+            is_glance = vote(lambda: filling.read(elsewhere), all)
+            vote(filling.apply, lambda _: None)
+            reader = filling.reader
+            checkpoint = dataclasses.replace(checkpoint, source=reader.source, world_size=reader.world_size)
+        self._log(checkpoint, began)
+        return dataclasses.replace(chosen, checkpoint=checkpoint, is_glance=is_glance)
 
     def _check_refs(self, refs: Sequence[str]) -> None:
         for rank, asked in enumerate(refs):
@@ -139,107 +160,66 @@ class Restore:
                     f"rank 0 asked for {refs[0]!r} and rank {rank} for {asked!r}. All must restore the same ref."
                 )
 
-    def _check_in(self) -> None:
-        # Rank 0 waits for the others' entries only once it knows that all have made theirs.
-        if self._group.rank != 0:
-            self._discovery.assemble(self._timeout)
-            self._discovery.reopen_port()
-
-    def _choose(self, _: object) -> _SentChoice:
-        run, request = self._run, self._request
-        self._discovery.assemble(self._timeout)
-        self._discovery.reopen_port()
-        if request.start_over and (attempt := self._attempt_from_nothing()):
-            return {"reply": {"attempt": attempt}, "guide": None}
-        reply = self._fallback.resolve(None if request.alone else self._discovery.peers, request.job)
+    def _choose(self, _: object) -> list[str]:
+        """Return the sidecar's reply and its contact, as text for the other ranks."""
+        request, discovery = self._request, self._discovery
+        discovery.assemble()
+        if self._run.settings.start_over and request.may_be_new and (attempt := self._attempt_from_nothing()):
+            reply = pb.ResolveReply(attempt=attempt)
+        else:
+            reply = self._fallback.resolve(None if request.alone else discovery.peers, request.job)
         if not (reply.HasField("checkpoint") or request.may_be_new):
-            raise run.nothing_saved()
-        guide = self._discovery.own
-        return {"reply": json_format.MessageToDict(reply), "guide": json_format.MessageToDict(guide) if guide else None}
+            raise self._run.nothing_saved()
+        return [message.SerializeToString().hex() for message in (reply, discovery.own or pb.Contact())]
 
     def _attempt_from_nothing(self) -> str | None:
         """An id for the attempt, unless the run has already been started over with this value."""
-        run, value = self._run, self._request.start_over
-        request = pb.BeginRequest(run=run.name, fresh=True, peers=self._discovery.peers)
-        begun = run.sidecar.call(lambda stub, options: stub.Begin(request, **options))
+        run, value = self._run, self._run.settings.start_over
+        begun = run.begin(self._discovery.peers)
         argument = f"start_over={value if value == 'True' else repr(value)}"
         if begun.start_over == value:
             said = "run %r was saved with %s, so it goes on. To begin it once more, give start_over a new word."
             log.log(logging.DEBUG if self._request.quiet else logging.INFO, said, run.name, argument)
             return None
         if begun.has_checkpoints:
-            run.warn([f"run {run.name!r} has checkpoints, but {argument}, so nothing is restored."])
+            run.once.say(f"run {run.name!r} has checkpoints, but {argument}, so nothing is restored.")
         return begun.attempt
 
-    def _warn_if_started_before(self, choice: Choice) -> None:
-        if self._group.rank != 0:
-            return
-        self._run.warn(choice.warnings)
-        if int(choice.attempt[:6]) > 1 and not (self._request.start_over or choice.warnings):
-            log.warning("run %r has been started before, but has no checkpoint to go on from.", self._run.name)
-
-    def _log(self, checkpoint: Checkpoint, state: State, began: float) -> None:
+    def _log(self, checkpoint: Checkpoint, began: float) -> None:
         if self._request.skip.unused and self._group.size == 1:
             log.warning("skip=%r matched nothing in the state or the checkpoint", sorted(self._request.skip.unused))
-        level = logging.INFO if self._group.rank == 0 and state and not self._request.quiet else logging.DEBUG
+        speaks = self._group.rank == 0 and self._request.state and not self._request.quiet
+        level = logging.INFO if speaks else logging.DEBUG
         verb = "read" if self._request.alone else "restored"
         log_restore(level, verb, self._run.name, checkpoint.step, checkpoint.source, checkpoint.nbytes, began)
 
 
 class _Filling:
-    """Phases 3 to 6 on one rank, for one checkpoint. It is open from `check` until `close`."""
+    """Phases 3 to 6 on one rank, for one checkpoint."""
 
-    reader: Reader
-    _builder: Builder
-    _plan: RestorePlan
-
-    def __init__(
-        self, run: RunClient, rendezvous: Rendezvous, request: Request, state: State, id: str, guide: pb.Contact | None
-    ) -> None:
-        # The saved keys that any rank has no place for.
-        self.unclaimed: list[str] = []
-        # Those of them that another rank has a place for.
-        self.elsewhere: list[str] = []
-        self._run = run
-        self._group = rendezvous.group
-        self._on_progress = rendezvous.note_progress
+    def __init__(self, request: Request) -> None:
         self._request = request
-        self._state = state
-        self._id = id
-        self._guide = guide
-        self._rest: dict[Any, Any] = {}
-        self._open = contextlib.ExitStack()
+        self._state = request.state
 
-    def check(self) -> list[str]:
+    def check(self, reader: Reader, group: Group, allow_pickle: bool) -> list[str]:
         """Returns the saved keys that this rank has no place for."""
-        group = self._group
-        self.reader = self._open.enter_context(self._run.open(self._id, self._guide, self._on_progress))
-        resized = self.reader.world_size != group.size
-        saved = StoredTree(self.reader, None if resized else group.rank, allow_pickle=self._run.allow_pickle)
+        self.reader = reader
+        resized = reader.world_size != group.size
+        saved = StoredTree(reader, None if resized else group.rank, allow_pickle=allow_pickle)
         # Even a state that asks for nothing learns whether the checkpoint can be read, and from where.
         saved.tree(saved.rank or 0)
         self._builder = Builder(saved, self._request.skip, Ranks(group.rank, group.members))
         self._builder.casts = self._request.cast
         with _collector.paused():
             self._plan = RestorePlan(self._builder, self._state, resized)
-        if self._request.rest:
-            self._rest = self._builder.rest(self._state)
+        self._rest = self._builder.rest(self._state) if self._request.rest else {}
         return sorted(self._plan.unclaimed | self._plan.offered)
 
-    def claim(self) -> tuple[list[str], list[str]]:
-        """Returns those that this rank has a place for, and those that somebody else must."""
-        return [key for key in self.unclaimed if key in self._plan.claimed], sorted(self._plan.unclaimed)
+    def claim(self, unclaimed: list[str]) -> tuple[list[str], list[str]]:
+        """Given the keys that any rank has no place for, returns those that it has, and those that another must."""
+        return [key for key in unclaimed if key in self._plan.claimed], sorted(self._plan.unclaimed)
 
-    def check_claims(self, claims: Sequence[tuple[list[str], list[str]]]) -> list[str]:
-        claimed = _union([keys for keys, _ in claims])
-        if left := sorted(set(_union([keys for _, keys in claims])).difference(claimed)):
-            raise StateMismatch(
-                f"the checkpoint has {text.listing(left)}, which the state lacks. "
-                f"Pass skip=[{left[0]!r}{', ...' if left[1:] else ''}] to do without."
-            )
-        return claimed
-
-    def read(self) -> bool:
+    def read(self, elsewhere: list[str]) -> bool:
         """Returns whether this rank has only glanced at the checkpoint."""
         tensors = 0
 
@@ -248,7 +228,7 @@ class _Filling:
             tensors += len(reads)
             self.reader.read(reads)
 
-        self._plan.convert(read, set(self.elsewhere))
+        self._plan.convert(read, set(elsewhere))
         read(self._builder.reads)
         taken = {*self._state, *self._rest}
         return bool(taken) and not tensors and not taken.issuperset(self._builder.saved.root().child_keys())
@@ -257,21 +237,19 @@ class _Filling:
         self._plan.apply()
         self._state.update(self._rest)
 
-    def close(self) -> None:
-        self._open.close()
 
-
-def _received(sent: _SentChoice) -> Choice:
-    guide = json_format.ParseDict(sent["guide"], pb.Contact()) if sent["guide"] else None
-    return Choice.of(json_format.ParseDict(sent["reply"], pb.ResolveReply()), guide)
+def _check_claims(claims: Sequence[tuple[list[str], list[str]]]) -> list[str]:
+    claimed = _union([keys for keys, _ in claims])
+    if left := sorted(set(_union([keys for _, keys in claims])).difference(claimed)):
+        raise StateMismatch(
+            f"the checkpoint has {text.listing(left)}, which the state lacks. "
+            f"Pass skip=[{left[0]!r}{', ...' if left[1:] else ''}] to do without."
+        )
+    return claimed
 
 
 def _union(lists: Sequence[list[str]]) -> list[str]:
     return sorted(set(itertools.chain(*lists)))
-
-
-def _nothing(_: Sequence[None]) -> None:
-    """For a vote that only asks whether any rank has failed."""
 
 
 def log_restore(level: int, verb: str, run: str, step: int, source: str | None, nbytes: int, began: float) -> None:

@@ -1,20 +1,20 @@
 """A run as its sidecar has it: resolving refs, opening checkpoints, and changing the history."""
 
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from ckptd_proto import names, schemes
+from ckptd_common import names, schemes
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import Corrupt, NotFound
-from .._log import log
+from .._log import Once
 from .._models import Checkpoint, from_message
 from .._rpc.added import Added
-from .._rpc.connection import BRIEF_SECONDS, Sidecar
-from .._settings import Best, best_message
+from .._rpc.connection import Sidecar
+from .._settings import Settings
 from .._transports import shares_memory
 from .._transports.fetch import Fetcher
 from .reader import Reader
@@ -33,37 +33,33 @@ def ref_text(ref: Any) -> str:
     raise TypeError(f"a ref is 'latest', 'best', a step, a tag, an id or a Checkpoint, not a {type(ref).__name__}.")
 
 
-@dataclass(frozen=True)
+def is_chosen(ref: str, reply: pb.ResolveReply) -> bool:
+    """Say whether `ref` has been resolved to anything but the plain latest."""
+    return ref != "latest" or bool(reply.passed_over)
+
+
 class RunClient:
-    sidecar: Sidecar
-    name: str
-    transport: str
-    allow_pickle: bool
-    best: Best | None = None
-    skip_unhealthy: bool = False
-    _said: set[str] = field(default_factory=set)
+    """Makes the calls about one run. Thread-safe."""
+
+    def __init__(self, sidecar: Sidecar, settings: Settings) -> None:
+        self.sidecar, self.name, self.allow_pickle = sidecar, settings.run, settings.allow_pickle
+        # An adapter reads a checkpoint in several parts, and each would bring the same news.
+        self.once = Once()
+        self.settings = settings
+
+    def other(self, run: str | None) -> "RunClient":
+        """Return the client of another run in the same store, or this one if `run` names no other."""
+        if run is None or run == self.name:
+            return self
+        client = RunClient(self.sidecar, dataclasses.replace(self.settings, run=run, policy=pb.Writer()))
+        client.once = self.once
+        return client
 
     @property
-    def place(self) -> tuple[str, str]:
-        """Its name and where its checkpoints go, for the log."""
+    def place(self) -> str:
+        """Where its checkpoints go, for the log."""
         store = self.sidecar.hello.store
-        return self.name, store if schemes.of(store) else f"the folder {store}"
-
-    def warn(self, warnings: Iterable[str]) -> None:
-        """Each once, as an adapter reads a checkpoint in several parts."""
-        for warning in warnings:
-            if warning and warning not in self._said:
-                self._said.add(warning)
-                log.warning("%s", warning)
-
-    def find_best(self) -> bool:
-        """Whether a checkpoint has the rule's metric. If none has, and no follower is at work, it raises `NotFound`.
-
-        It does not wait long, as training does too.
-        """
-        request = pb.ResolveRequest(run=self.name, ref="best", best=best_message(self.best), unless_followed=True)
-        reply = self.sidecar.call(lambda stub, options: stub.Resolve(request, **options), BRIEF_SECONDS)
-        return reply.HasField("checkpoint")
+        return store if schemes.of(store) else f"the folder {store}"
 
     def resolve(
         self,
@@ -85,9 +81,9 @@ class RunClient:
             skip=damaged,
             to_read=damaged is not None,
             fresh=peers is not None,
-            best=best_message(self.best),
+            best=self.settings.best,
             peers=peers,
-            skip_unhealthy=self.skip_unhealthy and damaged is not None,
+            skip_unhealthy=self.settings.skip_unhealthy and damaged is not None,
             to_resume=job is not None,
             job=job or "",
             only_looks=only_looks,
@@ -107,13 +103,15 @@ class RunClient:
         pages = self.sidecar.call(lambda stub, options: list(stub.List(pb.ListRequest(run=self.name), **options)))
         return [from_message(message) for page in pages for message in page.checkpoints]
 
-    def begin(self) -> pb.BeginReply:
-        return self.sidecar.call(lambda stub, options: stub.Begin(pb.BeginRequest(run=self.name), **options))
+    def begin(self, peers: Sequence[pb.Contact] | None = None) -> pb.BeginReply:
+        """Ask for the id of a next attempt. A restore passes the job's other sidecars."""
+        request = pb.BeginRequest(run=self.name, fresh=peers is not None, peers=peers)
+        return self.sidecar.call(lambda stub, options: stub.Begin(request, **options))
 
     def open(
         self, id: str, guide: pb.Contact | None = None, on_progress: Callable[[], None] = lambda: None
     ) -> contextlib.closing[Reader]:
-        direct = shares_memory(self.sidecar, self.transport)
+        direct = shares_memory(self.sidecar, self.settings.transport)
         return contextlib.closing(Reader(Fetcher(self.sidecar, self.name, id, direct, guide, on_progress)))
 
     def tag(self, name: str, id: str) -> Checkpoint:
@@ -121,7 +119,7 @@ class RunClient:
         return from_message(self.sidecar.call(lambda stub, options: stub.Tag(request, **options)))
 
     def untag(self, name: str) -> Checkpoint:
-        request = pb.UntagRequest(run=self.name, name=name)
+        request = pb.TagRequest(run=self.name, name=name)
         return from_message(self.sidecar.call(lambda stub, options: stub.Untag(request, **options)))
 
     def record(self, id: str, metrics: dict[str, float]) -> Checkpoint:
@@ -136,11 +134,11 @@ class RunClient:
         return from_message(self.sidecar.call(lambda stub, options: stub.Mark(request, **options)))
 
     def rollback(self, id: str) -> Checkpoint:
-        request = pb.RollbackRequest(run=self.name, ref=id)
+        request = pb.CheckpointRequest(run=self.name, checkpoint=id)
         return from_message(self.sidecar.call(lambda stub, options: stub.Rollback(request, **options)))
 
     def delete(self, id: str) -> None:
-        request = pb.DeleteRequest(run=self.name, checkpoint=id)
+        request = pb.CheckpointRequest(run=self.name, checkpoint=id)
         self.sidecar.call(lambda stub, options: stub.Delete(request, **options))
 
     def nothing_saved(self) -> NotFound:

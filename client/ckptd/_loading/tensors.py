@@ -1,17 +1,20 @@
-"""Reads a checkpoint's tensors whole, a few at a time, for a process that can't hold them all."""
+"""Reads a checkpoint's tensors whole, in one process: all into a new tree, or a few at a time."""
 
 import contextlib
 from collections.abc import Container, Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 
+from ckptd_proto.v1 import sidecar_pb2 as pb
+
 from .. import _interrupts
 from .._exceptions import NotFound, StateMismatch
-from .._state import casting, subclasses
-from .._state.merged import MergedTreeBuilder, name_below
-from .._state.paths import show
-from .._state.saved import Cursor, StoredTree
+from .._state.objects import subclasses
+from .._state.restore.merged import MergedTreeBuilder, name_below
+from .._state.tree import casting
+from .._state.tree.paths import Prefixes, show
+from .._state.tree.saved import Cursor, StoredTree
 from .fallback import Fallback
 from .run_client import RunClient
 
@@ -19,6 +22,19 @@ from .run_client import RunClient
 _BATCH_BYTES = 128 << 20
 
 Named = tuple[str, torch.Tensor]
+
+
+def load_tree(
+    run: RunClient, id: str, guide: pb.Contact | None = None, *, keys: list[str] | None, rank: int, keeps_forms: bool
+) -> tuple[dict[Any, Any], frozenset[str]]:
+    """Return the tree, and the top-level keys that it lacks or has only a part of."""
+    with run.open(id, guide) as reader:
+        builder = MergedTreeBuilder(StoredTree(reader, rank, allow_pickle=run.allow_pickle))
+        builder.keeps_forms = keeps_forms
+        tree = builder.value(builder.saved.root()) if keys is None else builder.select(Prefixes("keys", keys))
+        reader.read(builder.reads)
+        saved = () if keys is None else map(str, builder.keys(builder.saved.root()))
+        return tree, frozenset(saved).difference(key.strip("/") for key in keys or ())
 
 
 def _leaves_at(builder: MergedTreeBuilder, key: str) -> list[tuple[str, Cursor]]:
@@ -97,15 +113,12 @@ def _stream(run: RunClient, ref: str, key: str, dtype: torch.dtype | None, rank:
                 yield _cast(*made.pop(), dtype, kept)
 
 
-def check_selection(key: object, dtype: object) -> None:
+def tensors(run: RunClient, ref: str, key: str, dtype: torch.dtype | None, rank: int | None) -> Iterator[Named]:
+    """The checkpoint is open when this returns, so a wrong ref or key raises here, and `ref` can't move any more."""
     if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1)):
         raise ValueError(f"dtype must be a float of 16 bits or more, such as torch.bfloat16, not {dtype!r}.")
     if not isinstance(key, str):
         raise ValueError(f"key must be one key path, such as 'model', not {key!r}.")
-
-
-def tensors(run: RunClient, ref: str, key: str, dtype: torch.dtype | None, rank: int | None) -> Iterator[Named]:
-    """The checkpoint is open when this returns, so a wrong ref or key raises here, and `ref` can't move any more."""
     stream = _stream(run, ref, key, dtype, rank)
     next(stream)
     return cast(Iterator[Named], stream)

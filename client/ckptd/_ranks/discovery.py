@@ -1,18 +1,16 @@
 """Tells rank 0's sidecar which other sidecars the ranks use. It works in the background, as `save` must not wait."""
 
-import contextlib
-import functools
 import json
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from google.protobuf import json_format
 
-from ckptd_proto import PROTOCOL, places
+from ckptd_proto import PROTOCOL, places, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
@@ -20,16 +18,13 @@ from .. import _threads
 from .._exceptions import CkptdError, Timeout, Unavailable
 from .._log import log
 from .._rpc.connection import Options, Sidecar
+from .._rpc.held import ENDLESS, HeldCall
 from .exchange import Roll, peek, poll
-from .group import store_errors
+from .group import Store, store_errors
 from .rendezvous import Rendezvous
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
 
 _PAUSE = 0.1
 _TRIES = 5
-_REMIND_EVERY = 1.0
 
 
 class PeerDiscovery:
@@ -50,17 +45,16 @@ class PeerDiscovery:
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
         if store := rendezvous.group.store:
-            work = self._gather if self.group.rank == 0 else self._check_in
-            run = functools.partial(self._run, work, store, rendezvous.prefix + "team/")
-            self._thread = _threads.start_daemon("discovery", run)
+            key = rendezvous.prefix + "team/"
+            # Other ranks may be minutes late. The sidecar must not exit as idle, nor lose its port in a restart.
+            self._staying = HeldCall(sidecar, "keeping the sidecar", self._stay)
+            self._thread = _threads.start_daemon("discovery", lambda: self._run(store, key))
 
-    def _run(self, work: Callable[["Store", str], None], store: "Store", key: str) -> None:
+    def _run(self, store: Store, key: str) -> None:
         for tries_left in reversed(range(_TRIES)):
             try:
-                # Other ranks may be minutes late, and a new sidecar would not be at the address that they are given.
-                self._sidecar.keep_running()
                 with store_errors():
-                    work(store, key)
+                    (self._check_in if self.group.rank else self._gather)(store, key)
                 return
             except Exception as error:
                 if self._closed.is_set():
@@ -85,7 +79,7 @@ class PeerDiscovery:
         request = pb.IntroduceRequest(toward=toward, remote=remote)
         return self._sidecar.call(lambda stub, options: stub.Introduce(request, **options))
 
-    def _check_in(self, store: "Store", key: str) -> None:
+    def _check_in(self, store: Store, key: str) -> None:
         hello = self._sidecar.hello
         self._await(lambda: store.check([key + "leader"]), self.group.size)
         node, network, url = json.loads(peek(store, key + "leader"))
@@ -98,7 +92,7 @@ class PeerDiscovery:
             entry["contact"] = json_format.MessageToDict(self.own)
         Roll(store, key + "entries", self.group.size).sign(self.group.rank, entry)
 
-    def _gather(self, store: "Store", key: str) -> None:
+    def _gather(self, store: Store, key: str) -> None:
         hello = self._sidecar.hello
         store.set(key + "leader", json.dumps([hello.node, hello.network, hello.store]))
         members = {hello.node: pb.Member(contact=pb.Contact(node=hello.node), ranks=[0])}
@@ -119,9 +113,8 @@ class PeerDiscovery:
         self._await(has_all, roll.lookers)
 
     def _admit(self, members: dict[str, pb.Member], rank: int, entry: dict[str, Any]) -> None:
-        if entry.get("protocol") != PROTOCOL:
-            differ = f"ranks 0 and {rank} are of different releases"
-            self._refuse(Unavailable(f"{differ}. Run one release of ckptd on all nodes."))
+        if (protocol := entry.get("protocol", 0)) != PROTOCOL:
+            self._refuse(Unavailable(wire.other_release("rank 0", f"rank {rank}", protocol)))
         own_node = next(iter(members))
         node = entry["contact"]["node"] if "contact" in entry else own_node
         if node not in members:
@@ -145,43 +138,31 @@ class PeerDiscovery:
         """From now on, send Join for this attempt whenever more nodes are known."""
         self._writer, self._on_refusal = writer, on_refusal
 
-    def remind(self, stub: SidecarStub, options: Options) -> None:
-        """Tell the sidecar again where it listens and whom it leads, in case it was restarted without its buffer."""
+    def _reopen_port(self, stub: SidecarStub, options: Options) -> None:
+        """Have the sidecar listen where the others were told that it does, in case it has been restarted since."""
         if self.own:
             stub.Introduce(pb.IntroduceRequest(previous=self.own), **options)
+
+    def _stay(self, stub: SidecarStub, options: Options) -> object:
+        self._reopen_port(stub, options)
+        return stub.Stay.future(pb.Empty(), **options | ENDLESS)
+
+    def remind(self, stub: SidecarStub, options: Options) -> None:
+        """Tell the sidecar again where it listens and whom it leads, in case it was restarted without its buffer."""
+        self._reopen_port(stub, options)
         with self._lock:
             self._join(stub, options)
 
-    def reopen_port(self) -> None:
-        """Have the sidecar listen where the others were told that it does, in case it has been restarted since."""
-        if own := self.own:
-            self._sidecar.call(lambda stub, options: stub.Introduce(pb.IntroduceRequest(previous=own), **options))
-
-    @contextlib.contextmanager
-    def reminding(self) -> Iterator[None]:
-        """For a restore, in which a rank may wait long for others, and would not notice a restart of its sidecar."""
-        ended = threading.Event()
-
-        def remind() -> None:
-            while not ended.wait(_REMIND_EVERY):
-                with contextlib.suppress(CkptdError, ValueError):
-                    self.reopen_port()
-
+    def assemble(self) -> None:
+        """Wait until this rank has checked in, or on rank 0 until all have, and until its sidecar can be reached."""
         if self._thread:
-            _threads.start_daemon("reminder", remind)
-        try:
-            yield
-        finally:
-            ended.set()
-
-    def assemble(self, timeout: float) -> None:
-        """Wait until this rank has checked in, or on rank 0 until all have."""
-        if self._thread:
-            self._thread.join(timeout)
+            self._thread.join(timeout := self._sidecar.timeout)
             if self._thread.is_alive():
                 raise Timeout(f"the ranks did not find each other's sidecars within {timeout:g} s.")
         if self.error:
             raise self.error
+        if self.own:
+            self._sidecar.call(self._reopen_port)
 
     @property
     def peers(self) -> list[pb.Contact]:
@@ -193,3 +174,4 @@ class PeerDiscovery:
         # A thread that is inside torch's store when Python exits aborts the process.
         if self._thread:
             self._thread.join(1.0)
+            self._staying.end()

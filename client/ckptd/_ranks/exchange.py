@@ -5,10 +5,9 @@ import json
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
+from .group import Store
 
 # For all ranks together: as a wait begins, and once it has been long. A look costs the store some 20 µs.
 _MOST_LOOKS_PER_SECOND, _FEWEST_LOOKS_PER_SECOND = 12_000, 2000
@@ -36,7 +35,7 @@ def poll(done: Callable[[], bool], seconds: float, lookers: int, closed: threadi
     return True
 
 
-def peek(store: "Store", key: str) -> bytes:
+def peek(store: Store, key: str) -> bytes:
     """The key's value, or nothing if it is not set. It takes one request, where `check` and `get` take three."""
     found = store.compare_set(key, _NOTHING, "")
     return b"" if found == _NOTHING.encode() else found
@@ -45,7 +44,7 @@ def peek(store: "Store", key: str) -> bytes:
 class Roll:
     """One value from each rank, as JSON. All are appended to one key, so that one request reads them."""
 
-    def __init__(self, store: "Store", key: str, size: int) -> None:
+    def __init__(self, store: Store, key: str, size: int) -> None:
         self._store, self._key, self._size = store, key, size
         # By rank, as far as they have been read. Equal values are one object.
         self.values: dict[int, Any] = {}

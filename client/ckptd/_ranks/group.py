@@ -1,28 +1,24 @@
-"""The ranks that save together, and their key-value store."""
+"""The ranks that save together, their key-value store, and a cheap collective."""
 
 import contextlib
 import dataclasses
 import os
+import pickle
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TypeAlias, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from .._exceptions import CkptdError, Unavailable
+from .._settings import GroupChoice
 
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
-
-# A Checkpointer's `process_group`.
-GroupChoice: TypeAlias = "dist.ProcessGroup | Literal['local'] | None"
-
-
-def check_choice(choice: "GroupChoice") -> "GroupChoice":
-    if choice not in (None, "local") and not isinstance(choice, dist.ProcessGroup):
-        raise ValueError(f"process_group must be a group that this rank is in, 'local' or None, not {choice!r}.")
-    return choice
+# As text, since some builds of torch lack it.
+Store: TypeAlias = "torch._C._distributed_c10d.Store"
+T = TypeVar("T")
+# The bytes that `gather` has for each rank's value.
+_ROOM = 1024
 
 
 def _is_running() -> bool:
@@ -33,7 +29,7 @@ def _exists(group: "dist.ProcessGroup | None") -> bool:
     return group in dist.distributed_c10d._world.pg_map
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Group:
     rank: int
     # The members' ranks in the default group, which is how DDP and device meshes name them.
@@ -55,8 +51,24 @@ class Group:
         """For whatever outlasts a call. While its store is kept, a new process group can't listen on the same port."""
         return dataclasses.replace(self, store=None)
 
+    def gather(self, value: T) -> list[T]:
+        """Return each rank's value. A small one takes one collective, where `all_gather_object` takes two."""
+        if self.size == 1 or not self.source:
+            return [value] * self.size
+        data, group = pickle.dumps(value), self.source()
+        # A pickle never begins with a zero, and has its own end.
+        own = bytearray(data.ljust(_ROOM, b"\0") if len(data) <= _ROOM else _ROOM)
+        device = dist.distributed_c10d._get_object_coll_device(group)
+        everyone = torch.empty(self.size, _ROOM, dtype=torch.uint8, device=device)
+        dist.all_gather(list(everyone), torch.frombuffer(own, dtype=torch.uint8).to(device), group)
+        if (rows := everyone.cpu().numpy())[:, 0].all():
+            return [pickle.loads(row.tobytes()) for row in rows]
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group)
+        return values
+
     @classmethod
-    def of(cls, process_group: "GroupChoice") -> "Group":
+    def of(cls, process_group: GroupChoice) -> "Group":
         if not _is_running():
             size = os.environ.get("WORLD_SIZE", "").strip()
             if size.isdigit() and int(size) > 1 and process_group != "local":
@@ -75,7 +87,7 @@ class Group:
         return cls(dist.get_rank(group), members, store, weakref.ref(group))
 
     @classmethod
-    def alone(cls, process_group: "GroupChoice") -> "Group":
+    def alone(cls, process_group: GroupChoice) -> "Group":
         """This rank in its place in the group, if there is one, but with no way to the others."""
         return cls.of(process_group).without_store() if _is_running() else cls(0, (0,))
 

@@ -17,8 +17,8 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from ckptd_proto import stop_notice
-from ckptd_proto.stop_notice import STOP_SIGNALS
+from ckptd_common import stop_notice
+from ckptd_common.stop_notice import STOP_SIGNALS
 
 from .._log import log
 
@@ -122,7 +122,7 @@ def prepare() -> None:
         _prepare_child()
     preloaded = getattr(vars(multiprocessing.forkserver).get("_forkserver"), "_preload_modules", None)
     if preloaded is not None:
-        multiprocessing.set_forkserver_preload([*preloaded, "ckptd_proto.in_fork_server"])
+        multiprocessing.set_forkserver_preload([*preloaded, "ckptd_common.in_fork_server"])
 
 
 def alert() -> None:

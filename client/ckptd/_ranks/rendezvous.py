@@ -10,18 +10,15 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
-from ckptd_proto import text
+from ckptd_common import text
 
-from .._exceptions import CkptdError, Corrupt, Deleted, Timeout, from_text, to_text
+from .._exceptions import CkptdError, Timeout, from_wire, to_wire
 from .exchange import Roll, peek, poll
-from .group import Group, store_errors
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
+from .group import Group, Store, store_errors
 
 _PARTING_SECONDS = 10.0
 _CLOCK_SLACK = 1.0
@@ -44,7 +41,7 @@ def _started_at() -> float:
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
 
 
-def _launch(store: "Store", key: str, rank: int, *, by_clock: bool) -> str:
+def _launch(store: Store, key: str, rank: int, *, by_clock: bool) -> str:
     """A name that the ranks of this launch agree on, without waiting for each other.
 
     torchrun's store outlives the workers that it restarts, and its nodes count restarts differently. So a
@@ -90,7 +87,7 @@ class Rendezvous:
                 self._launch = _launch(store, self._place + "launch", self.group.rank, by_clock=not self._votes)
         return f"{self._place}{self._launch}/"
 
-    def _await(self, store: "Store", roll: Roll, is_there: Callable[[], bool], lookers: int) -> None:
+    def _await(self, store: Store, roll: Roll, is_there: Callable[[], bool], lookers: int) -> None:
         looks = itertools.count(1)
 
         def is_done() -> bool:
@@ -104,7 +101,7 @@ class Rendezvous:
 
         while not poll(is_done, self._timeout, lookers):
             # The deadline is on progress: a rank that reads from a slow store has not stayed away.
-            before, self._progress_seen = self._progress_seen, store.add(self._progress_key, 0)
+            before, self._progress_seen = self._progress_seen, store.add(self.prefix + "progress", 0)
             if self._progress_seen == before:
                 # Each rank finds out by itself. A verdict would still be there for the next launch.
                 raise Timeout(
@@ -113,16 +110,12 @@ class Rendezvous:
                     'process_group="local".'
                 )
 
-    @property
-    def _progress_key(self) -> str:
-        return f"{self.prefix}progress"
-
     def note_progress(self) -> None:
         """Have the ranks that wait for this one go on waiting. Any thread may call it, as often as it likes."""
         if (store := self.group.store) and time.monotonic() - self._progress_told > self._timeout / 4:
             self._progress_told = time.monotonic()
             with contextlib.suppress(dist.DistError):
-                store.add(self._progress_key, 1)
+                store.add(self.prefix + "progress", 1)
 
     def propose(self, value: Any) -> Any:
         """The first proposal of any rank wins. Nobody waits."""
@@ -146,35 +139,35 @@ class Rendezvous:
         try:
             ballot: dict[str, Any] = {"result": work()}
         except Exception as error:
-            own, ballot = error, {"error": to_text(error)}
+            own, ballot = error, {"error": to_wire(error)}
         with store_errors():
             roll = Roll(store, key + "ballots", self.group.size)
             roll.sign(self.group.rank, ballot)
             verdict = self._count(store, key, roll, decide) if self.group.rank == 0 else self._hear(store, key, roll)
         if "error" not in verdict:
             return cast(Verdict, verdict["result"])
-        name, message = verdict["error"]
-        if own and to_text(own)[0] == name:
+        kind, message = verdict["error"]
+        if own and to_wire(own)[0] == kind:
             raise own
-        raise from_text(name, message) from own
+        raise from_wire(kind, message) from own
 
-    def _count(self, store: "Store", key: str, roll: Roll, decide: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
+    def _count(self, store: Store, key: str, roll: Roll, decide: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
         self._await(store, roll, roll.is_full, roll.lookers)
         verdict: dict[str, Any]
         try:
             ballots = [roll.values[rank] for rank in range(self.group.size)]
             errors = [(b["error"][0], f"on rank {r}: {b['error'][1]}") for r, b in enumerate(ballots) if "error" in b]
             # Damage can be got round by falling back, and other errors can't, so they come first.
-            errors.sort(key=lambda error: (error[0] != Deleted.__name__, error[0] == Corrupt.__name__))
+            errors.sort(key=lambda error: (error[0] != "deleted", error[0] == "corrupt"))
             verdict = {"error": errors[0]} if errors else {"result": decide([b["result"] for b in ballots])}
         except (CkptdError, ValueError) as error:
-            verdict = {"error": to_text(error)}
+            verdict = {"error": to_wire(error)}
         store.set(key + "verdict", json.dumps(verdict))
         # This process may host the store, and may exit as soon as it returns.
         poll(lambda: store.add(key + "heard", 0) == self.group.size - 1, _PARTING_SECONDS, roll.lookers)
         return verdict
 
-    def _hear(self, store: "Store", key: str, roll: Roll) -> dict[str, Any]:
+    def _hear(self, store: Store, key: str, roll: Roll) -> dict[str, Any]:
         verdict: dict[str, Any] = {}
 
         def is_there() -> bool:

@@ -1,29 +1,25 @@
 """Turns a signal to any one rank into a step at which all ranks stop. It runs no collective."""
 
-import functools
 import json
 import os
 import signal
 import threading
 import weakref
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
-from ckptd_proto import stop_notice, text
-from ckptd_proto.stop_notice import STOP_SIGNALS
+from ckptd_common import stop_notice, text
+from ckptd_common.stop_notice import STOP_SIGNALS
 
 from .. import _threads
 from .._exceptions import CkptdError, Timeout
 from .._log import log
 from . import loader_workers
 from .exchange import Roll, poll
-from .group import store_errors
+from .group import Store, store_errors
 from .rendezvous import Rendezvous
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
 
 _LOOK_EVERY = 0.05
 # The limit for all ranks together, so that a large job does not flood torch's store.
@@ -85,11 +81,8 @@ class Stopper:
     behind a held one has already been answered for, so nobody deadlocks.
     """
 
-    def __init__(self, rendezvous: Rendezvous, timeout: float, before: "Stopper | None" = None) -> None:
-        """`before` served a process group that has been destroyed. Its handlers stay, so that no signal is missed."""
-        if before:
-            before._end_thread()
-        self._signals: StopSignals = before._signals if before else StopSignals()
+    def __init__(self, rendezvous: Rendezvous, timeout: float, signals: StopSignals | None = None) -> None:
+        self._signals = signals or StopSignals()
         self.group = rendezvous.group.without_store()
         self._timeout = timeout
         self._lock = threading.Lock()
@@ -100,8 +93,8 @@ class Stopper:
         self._thread: threading.Thread | None = None
         if store := rendezvous.group.store:
             # While the store is kept alive, a new process group can't listen on its port.
-            run = functools.partial(self._run, weakref.ref(store), rendezvous.prefix)
-            self._thread = _threads.start_daemon("stop", run)
+            weak_store, key = weakref.ref(store), rendezvous.prefix
+            self._thread = _threads.start_daemon("stop", lambda: self._run(weak_store, key))
 
     def should_stop(self, step: int) -> bool:
         if self._thread is None:
@@ -141,7 +134,7 @@ class Stopper:
             if self._closed.wait(pause):
                 return False
 
-    def _agree(self, store: "Store", key: str) -> int:
+    def _agree(self, store: Store, key: str) -> int:
         rank, size = self.group.rank, self.group.size
         if self._signals.caught:
             log.info("rank %d was asked to stop", rank)
@@ -157,11 +150,9 @@ class Stopper:
         step: int = json.loads(store.get(key + "verdict"))
         return step
 
-    def _end_thread(self) -> None:
+    def stop_agreeing(self) -> StopSignals:
+        """End the thread, and return the handlers: to close them, or for a new group's stopper to miss no signal."""
         self._closed.set()
         if self._thread:
             self._thread.join(1.0)
-
-    def close(self) -> None:
-        self._signals.close()
-        self._end_thread()
+        return self._signals

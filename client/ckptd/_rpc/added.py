@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from ckptd_proto.limits import MAX_CHUNK
+from ckptd_common.limits import MAX_CHUNK
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import Corrupt
@@ -36,18 +36,18 @@ class Added:
 
     def put(self, data: bytes) -> str:
         """Store one part, and return its digest."""
-        request = pb.PutPartRequest(run=self.run, checkpoint=self.id, data=data, digest=xxhash.xxh3_128_hexdigest(data))
+        request = pb.Part(run=self.run, checkpoint=self.id, data=data, digest=xxhash.xxh3_128_hexdigest(data))
         self.sidecar.call(lambda stub, options: stub.PutPart(request, **options))
         return request.digest
 
     def files(self) -> AddedFiles:
-        request = pb.AddedRequest(run=self.run, checkpoint=self.id)
+        request = pb.CheckpointRequest(run=self.run, checkpoint=self.id)
         reply = self.sidecar.call(lambda stub, options: stub.Added(request, **options))
         return {file.name: None if file.is_removed else list(file.parts) for file in reply.files}
 
     def write(self, parts: Sequence[str], path: Path) -> None:
         def fetch(position: int) -> None:
-            request = pb.GetPartRequest(run=self.run, checkpoint=self.id, digest=parts[position])
+            request = pb.Part(run=self.run, checkpoint=self.id, digest=parts[position])
             data = self.sidecar.call(lambda stub, options: stub.GetPart(request, **options)).data
             if xxhash.xxh3_128_hexdigest(data) != request.digest:
                 raise Corrupt(f"a file of checkpoint {self.id} was damaged on its way from the sidecar. Try again.")

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import grpc
 
+from ckptd_common import cloud_urls
 from ckptd_proto import PROTOCOL, places, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
 from .._exceptions import CkptdError, Timeout, Unavailable, from_wire
-from .._log import log
+from .._log import Once, log
 from .embedded import Embedded
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ def check_not_forked() -> None:
 def _refusal(error: grpc.RpcError) -> Exception | None:
     for entry in error.trailing_metadata() or ():
         if entry.key == wire.ERROR_KEY:
-            return from_wire(dict(pb.ErrorKind.items()).get(str(entry.value), 0), error.details() or "")
+            return from_wire(str(entry.value).removeprefix("ERROR_KIND_").lower(), error.details() or "")
     return None
 
 
@@ -67,11 +68,9 @@ class Sidecar:
         self._lock = threading.Lock()
         self._hello: pb.HelloReply | None = None
         self._greeted = False
-        self._warned: set[str] = set()
-        self._closed = False
+        self._once = Once()
+        self.is_closed = False
         self._buffer_dir: Path | None = None
-        self._keeps_running = False
-        self._stay: grpc.Future[pb.StayReply] | None = None
 
     def _connect(self, address: str) -> None:
         self.address = address
@@ -83,7 +82,7 @@ class Sidecar:
         self.read: Callable[..., Iterator[bytes]] = channel.unary_stream("/ckptd.v1.Sidecar/Read")
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         for channel in self._channels:
             channel.close()
 
@@ -95,13 +94,6 @@ class Sidecar:
     def buffer_dir(self) -> Path | None:
         """The sidecar's buffer, if this process can map its slots."""
         return self._buffer_dir if self.hello else None
-
-    def keep_running(self) -> None:
-        """Keep an embedded sidecar from its idle exit, until this is closed."""
-        if self._embedded and not self._keeps_running:
-            with self._lock:
-                self._keeps_running, self._greeted = True, False
-            self.call(lambda stub, options: None)
 
     def _greet(self, timeout: float) -> None:
         """Say Hello. It is done again after every broken call, as whatever answers now may be another sidecar."""
@@ -117,20 +109,13 @@ class Sidecar:
                 raise ConnectionError
             self._kept_out_since = None
             if hello.protocol != PROTOCOL:
-                raise Unavailable(f"{self.address}: {wire.OTHER_RELEASE}")
-            if self._store and not places.is_same_store(self._store, hello.store):
+                raise Unavailable(wire.other_release("the client", f"the sidecar at {self.address}", hello.protocol))
+            if self._store and not cloud_urls.is_same_store(self._store, hello.store):
                 raise ValueError(
                     f"the sidecar at {self.address} serves {hello.store}, not {self._store}. "
                     "Leave `store` out, or give the address of a sidecar for that store."
                 )
-            if self._keeps_running:
-                if self._stay:
-                    self._stay.cancel()
-                self._stay = self._stub.Stay.future(pb.StayRequest(), metadata=self._metadata)
-            for warning in hello.warnings:
-                if warning not in self._warned:
-                    self._warned.add(warning)
-                    log.warning("%s", warning)
+            self._once.say(*hello.warnings)
             self._buffer_dir = places.shared_buffer(self.address, hello.buffer_dir, hello.probe_file, hello.probe)
             self._store, self._hello, self._greeted = hello.store, hello, True
 
@@ -142,7 +127,7 @@ class Sidecar:
             if has_ours:
                 log.info("waiting for the embedded sidecar, which has other credentials, to finish its work")
         if not has_ours or time.monotonic() - self._kept_out_since > self.timeout / 2:
-            embedded.is_second = True
+            embedded.choose(second=True)
             self._connect(embedded.address)
 
     def call(self, work: Callable[[SidecarStub, Options], T], timeout: float | None = None, *, slack: float = 0) -> T:
@@ -160,12 +145,12 @@ class Sidecar:
                 # However short the timeout, a new process needs time to start.
                 limit = max(limit, 30.0)
             try:
-                if self._closed:
+                if self.is_closed:
                     raise CkptdError("this Checkpointer is closed. Make a new one.")
                 if not self._greeted:
                     first = self._hello is None
                     self._greet(max(_PAUSE, began + limit - time.monotonic()))
-                    began = time.monotonic() if first else began
+                    began, limit = (time.monotonic(), timeout) if first else (began, limit)
                 left = max(_PAUSE, began + timeout - time.monotonic())
                 return work(self._stub, {"timeout": left + slack, "metadata": self._metadata})
             except grpc.RpcError as error:

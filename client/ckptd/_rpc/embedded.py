@@ -6,12 +6,12 @@ import select
 import socket
 import subprocess
 import time
-from pathlib import Path
 
 import grpc
 
-from ckptd_proto import PROTOCOL, places, python, schemes, wire
-from ckptd_proto.spelling import unquoted
+from ckptd_common import python, schemes
+from ckptd_common.spelling import unquoted
+from ckptd_proto import PROTOCOL, places, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
@@ -82,11 +82,8 @@ class Embedded:
     def __init__(self, store: str) -> None:
         self.store = store
         self.digest = places.environment_digest(store)
-        # Whether it is the second one, for while the usual one has other credentials.
-        self.is_second = bool(places.own_variant(store))
-        self._places = {
-            variant: (places.home(store, variant), places.log_file(store, variant)) for variant in ("", self.digest)
-        }
+        self._places = [(one, places.home(store, one), places.log_file(store, one)) for one in ("", self.digest)]
+        self.choose(second=bool(places.own_variant(store)))
         self._environment = environment = dict(os.environ, CKPTD_STARTED_WITH=self.digest)
         # The sidecar runs in "/", so that it keeps no folder busy and imports nothing from the user's.
         for name in _PATH_VARIABLES:
@@ -95,22 +92,15 @@ class Embedded:
         if paths := environment.get("PYTHONPATH"):
             environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
 
-    @property
-    def _variant(self) -> str:
-        return self.digest if self.is_second else ""
-
-    @property
-    def address(self) -> str:
-        return places.address(self._places[self._variant][0] / "grpc.sock")
-
-    @property
-    def log_file(self) -> Path:
-        return self._places[self._variant][1]
+    def choose(self, *, second: bool) -> None:
+        """The second sidecar is for while the usual one has other credentials."""
+        self._variant, self._home, self.log_file = self._places[second]
+        self.address = places.address(self._home / "grpc.sock")
 
     def ensure(self) -> bool:
         """Returns whether a sidecar listens now. If not, another process is starting or stopping one."""
         try:
-            places.check_private(self._places[self._variant][0])
+            places.check_private(self._home)
         except ValueError as error:
             raise Unavailable(str(error)) from None
         if _would_leak():

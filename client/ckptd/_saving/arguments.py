@@ -1,30 +1,27 @@
 """Checks the arguments of a save, and keeps them as they were at the call."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ckptd_proto import limits, names
+from ckptd_common import limits, names
 
 from .._capture import copy
 from .._settings import flag
-from .._state import layout
+from .._state.tree import layout
 from .metadata import check_metadata
 
 
 def check_step(step: Any) -> int:
-    try:
-        number = None if isinstance(step, bool) else operator.index(step)
-    except TypeError:
-        number = None
-    if number is None:
-        raise TypeError(f"step must be an integer, not a {type(step).__name__}. The call is save(step, state).")
-    if not 0 <= number <= limits.MAX_STEP:
-        raise ValueError(f"step must be from 0 to {limits.MAX_STEP}, not {number}.")
-    return number
+    with contextlib.suppress(TypeError):
+        if not isinstance(step, bool):
+            if not 0 <= (number := operator.index(step)) <= limits.MAX_STEP:
+                raise ValueError(f"step must be from 0 to {limits.MAX_STEP}, not {number}.")
+            return number
+    raise TypeError(f"step must be an integer, not a {type(step).__name__}. The call is save(step, state).")
 
 
 def _metric(name: str, value: Any) -> float | torch.Tensor:
@@ -33,15 +30,13 @@ def _metric(name: str, value: Any) -> float | torch.Tensor:
             raise ValueError(
                 f"the metric {name!r} is a DTensor that takes a collective to read. Pass its full_tensor()."
             )
-        value = layout.local_tensor(value)
+        value = layout.local_of(value)
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex() and copy.lanes([value]):
         # Reading it now would wait for all that is queued on its device.
         return value.detach().clone()
-    try:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
         if not isinstance(value, str | bytes):
             return float(value.detach() if isinstance(value, torch.Tensor) else value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        pass
     raise ValueError(
         f"the metric {name!r} must be one number, not {value!r:.60}. "
         "Give text, lists and configs to save(metadata=...), and put large values in the state."
@@ -63,24 +58,13 @@ def _tags(tags: Iterable[str], check: Callable[[object], str] = names.tag_name) 
     return names.tag_names([tags] if isinstance(tags, str) else tags or (), check)
 
 
-@dataclass(frozen=True)
 class Labels:
     """What a save is called and how it scored. A metric on a device stays a tensor until the save is sealed."""
 
-    metrics: Mapping[str, float | torch.Tensor]
-    tags: tuple[str, ...]
-    aliases: tuple[str, ...]
-    persist: bool
-    metadata: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, metrics: Any, tags: Iterable[str], aliases: Iterable[str], persist: bool, metadata: Any) -> "Labels":
-        tags, aliases, persist = _tags(tags), _tags(aliases, names.alias_name), flag("persist", persist)
-        return cls(_take_metrics(metrics), tags, aliases, persist, check_metadata(metadata))
-
-    @property
-    def on_devices(self) -> list[torch.Tensor]:
-        return [value for value in self.metrics.values() if isinstance(value, torch.Tensor)]
+    def __init__(self, metrics: Any, tags: Iterable[str], aliases: Iterable[str], persist: bool, metadata: Any) -> None:
+        self.tags, self.aliases, self.persist = _tags(tags), _tags(aliases, names.alias_name), flag("persist", persist)
+        self.metrics, self.metadata = _take_metrics(metrics), check_metadata(metadata)
+        self.on_devices = [value for value in self.metrics.values() if isinstance(value, torch.Tensor)]
 
 
 class SaveArguments:

@@ -3,59 +3,50 @@
 import math
 import time
 
-from ckptd_proto import text
+from ckptd_common import text
 from ckptd_proto.v1 import sidecar_pb2 as pb
+from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
 from .. import _threads
-from .._exceptions import CkptdError, Timeout
+from .._exceptions import CkptdError, Timeout, Unavailable
 from .._log import log
+from .._models import Checkpoint
 from .._ranks.discovery import PeerDiscovery
-from .._ranks.group import Group
-from .._rpc.connection import Sidecar
+from .._rpc.connection import Options, Sidecar, check_not_forked
+from .._rpc.held import ENDLESS, HeldCall
+from .._settings import patience
 from .._transports import open_transport
-from .handle import Progress
-from .released import ReleasedAliases
 from .sender import Sender
-from .tracker import Tracker
-from .waiting import Waiter
-from .watcher import Watcher
+from .tracker import Progress, Stage, Tracker
 
 _ABSENT_AFTER = 15.0
 _AWAIT_RETURN = 10.0
+_SAY_WHY_AFTER = 30.0
 
 
 class Attempt:
-    """Opens and closes the four parts that serve an attempt's saves.
+    """Owns the parts that serve one attempt's saves, and waits for those saves. Any thread may wait.
 
-    The sender takes shards to the sidecar, and the watcher brings its news back. Both tell the tracker, and the
-    waiter blocks the user's thread until the tracker has what that is waiting for.
+    The sender takes shards to the sidecar, and a Watch call brings its news back. Both tell the tracker.
+    `released` has the aliases that a framework has removed, which a restarted sidecar must be told again.
     """
 
     def __init__(
-        self,
-        sidecar: Sidecar,
-        writer: pb.Writer,
-        group: Group,
-        transport: str,
-        discovery: PeerDiscovery | None = None,
-        released: ReleasedAliases | None = None,
+        self, sidecar: Sidecar, writer: pb.Writer, transport: str, discovery: PeerDiscovery, released: dict[str, str]
     ) -> None:
-        self.id = writer.attempt
         self.writer = writer
-        self.group = group
+        self.group = discovery.group
         self.discovery = discovery
         self.transport = open_transport(sidecar, writer, transport)
-        self.tracker = tracker = Tracker(group.rank, group.size)
+        self.tracker = tracker = Tracker(writer.rank, writer.world_size)
         self.sender = Sender(sidecar, writer, tracker)
-        self.waiter = Waiter(sidecar, writer, tracker, self.sender, discovery)
         self._sidecar = sidecar
         sidecar.has_attempt = True
-        self._released = released or ReleasedAliases()
+        self._released = released
         # The removals that retention has dealt with. A job that has finished must not need the sidecar to exit.
         self._acted_on: dict[str, str] = {}
-        if discovery:
-            discovery.serve(writer, tracker.wake)
-        self._watcher = Watcher(sidecar, writer, tracker, discovery, self._released)
+        discovery.serve(writer, tracker.wake)
+        self._watching = HeldCall(sidecar, "watching the saves", self._watch, tracker.hear, tracker.note_silence)
         # Until the sidecar has seen this rank it might exit as idle, or give its share away.
         tracker.wait_for(lambda: tracker.has_heard or tracker.silence, sidecar.timeout)
         if not tracker.has_heard:
@@ -64,36 +55,104 @@ class Attempt:
                 f"the sidecar at {sidecar.address} did not answer in {sidecar.timeout:g} s."
             )
 
-    @property
-    def store_is_failing(self) -> bool:
-        """Or anything else that keeps flushes from ending."""
-        return bool(self.tracker.store.error or self.tracker.silence or self.tracker.news.notice)
+    def _watch(self, stub: SidecarStub, options: Options) -> object:
+        # The sidecar may have been restarted, and have lost what it kept in memory.
+        self.discovery.remind(stub, options)
+        if recent := self._released.copy():
+            stub.Release(pb.ReleaseRequest(writer=self.writer, aliases=recent), **options)
+        return stub.Watch(self.tracker.watch_request(self.writer), **options | ENDLESS)
 
-    def follow(self, progress: Progress) -> None:
-        """Follow a save from now on."""
+    def track(self, progress: Progress) -> None:
+        """Track a save from now on."""
         is_first = self.tracker.newest is None
         self.tracker.add(progress)
         if is_first and self.group.size > 1:
-            _threads.start_daemon("absentees", self._warn_of_absentees)
+            _threads.start_daemon("absentees", lambda: self._warn_of_absentees(progress))
 
-    def _warn_of_absentees(self) -> None:
+    def _warn_of_absentees(self, first: Progress) -> None:
         """Scripts written for files save on rank 0 alone, and would hear nothing of it until they end."""
         tracker, rank = self.tracker, self.group.rank
 
         def is_moot() -> bool:
-            return tracker.has_been_whole or tracker.closed
-
-        def waiting_for_others() -> list[Progress]:
-            return [one for one in tracker.unsettled[:1] if one.missing_ranks and rank not in one.missing_ranks]
+            return first.checkpoint.status != "incomplete" or tracker.closed
 
         # The time counts from the sidecar's word that it has this rank's shard, which may itself take longer.
-        tracker.wait_for(lambda: is_moot() or waiting_for_others(), math.inf)
-        if tracker.wait_for(is_moot, _ABSENT_AFTER):
-            return
-        for progress in waiting_for_others():
-            # Of the ranks that have saved, the first speaks.
-            if (missing := set(progress.missing_ranks)).issuperset(range(rank)):
-                log.warning("step %d is no checkpoint so far: %s", progress.checkpoint.step, text.silent(missing))
+        tracker.wait_for(lambda: is_moot() or (first.missing_ranks and rank not in first.missing_ranks), math.inf)
+        # Of the ranks that have saved, the first speaks.
+        if not tracker.wait_for(is_moot, _ABSENT_AFTER) and set(first.missing_ranks).issuperset(range(rank)):
+            log.warning("step %d is no checkpoint so far: %s", first.checkpoint.step, text.silent(first.missing_ranks))
+
+    def wait(self, progress: Progress, until: Stage, timeout: float | None) -> Checkpoint:
+        """Do what `Save.wait` says."""
+        began, timeout = time.monotonic(), patience(timeout, self._sidecar.timeout)
+        if until == "copied" and progress.copying:
+            try:
+                progress.copying.wait(timeout)
+            except CkptdError as error:
+                progress.raised = not isinstance(error, Timeout)
+                raise
+        if until == "durable":
+            self.persist(progress)
+        self.pause(progress, until, began, timeout)
+        return self.check(progress, until, timeout)
+
+    def persist(self, progress: Progress) -> None:
+        """See that `persist_every` does not pass a save over."""
+        if self.writer.HasField("persist_every") and not progress.persists and self.tracker.is_unsettled(progress):
+            # Each new Watch call says so again.
+            progress.persists = True
+            self.sender.persist(progress.checkpoint.id)
+
+    def pause(self, progress: Progress, until: Stage, began: float, timeout: float) -> None:
+        """Wait as `wait` does, but raise nothing. `timeout` counts from `began`."""
+        check_not_forked()
+        tracker, left = self.tracker, began + timeout - time.monotonic()
+
+        def is_over() -> bool:
+            refused = progress.checkpoint.status == "buffered" and tracker.has_refused_since(began)
+            return bool(
+                progress.reached(until) or progress.error or refused or self.discovery.refusal or tracker.closed
+            )
+
+        if not tracker.wait_for(is_over, min(left, _SAY_WHY_AFTER)) and left > _SAY_WHY_AFTER:
+            if not progress.buffered or tracker.silence or tracker.news.notice:
+                log.warning("still waiting for step %d: %s", progress.checkpoint.step, self._why_not(progress))
+            tracker.wait_for(is_over, left - _SAY_WHY_AFTER)
+
+    def check(self, progress: Progress, until: Stage, waited: float) -> Checkpoint:
+        """Raise the reason why a save has not reached `until`, unless it has."""
+        tracker, step = self.tracker, progress.checkpoint.step
+        with tracker.changed:
+            if progress.reached(until):
+                return progress.checkpoint
+            if progress.error:
+                progress.raised = True
+                raise type(progress.error)(str(progress.error))
+            if refusal := self.discovery.refusal:
+                raise type(refusal)(str(refusal))
+            if tracker.closed:
+                raise CkptdError(
+                    f"step {step} was not {until} when its Checkpointer was closed. Ask a new one with get()."
+                )
+            if progress.checkpoint.status == "buffered" and tracker.store_refuses:
+                raise Unavailable(f"step {step} is buffered, but not durable: {tracker.news.store_error}")
+            raise Timeout(f"step {step} is not {until} after {waited:g} s: {self._why_not(progress)}")
+
+    def _why_not(self, progress: Progress) -> str:
+        tracker, missing = self.tracker, progress.missing_ranks
+        if tracker.silence:
+            return str(tracker.silence)
+        if self.discovery.error:
+            return str(self.discovery.error)
+        if tracker.news.notice:
+            return tracker.news.notice + (f" It lacks {text.ranks(missing)}." if missing else "")
+        if progress.checkpoint.status == "buffered" and not progress.buffered and not tracker.news.store_error:
+            return tracker.news.replica_error or "its copies are still on their way to the other nodes."
+        if progress.checkpoint.status == "buffered":
+            return tracker.news.store_error or f"it is still being flushed to {self._sidecar.hello.store}."
+        if others := [rank for rank in missing if rank != self.writer.rank]:
+            return text.silent(others)
+        return f"it is still on its way to the sidecar at {self._sidecar.address}."
 
     def await_handover(self, timeout: float) -> None:
         """Return once the sidecar has every shard that this rank has copied."""
@@ -106,7 +165,7 @@ class Attempt:
         timeout = min(timeout, _AWAIT_RETURN) if self.tracker.silence else timeout
         tracker, deadline = self.tracker, time.monotonic() + timeout
         try:
-            if tracker.newest and (recent := self._released.recent()) != self._acted_on:
+            if tracker.newest and (recent := self._released.copy()) != self._acted_on:
                 # The tracker may not have heard yet of the pass that the last removal called for.
                 request = pb.ReleaseRequest(writer=self.writer, aliases=recent, wait=True)
                 self._sidecar.call(lambda stub, options: stub.Release(request, **options), max(0.0, timeout))
@@ -119,14 +178,13 @@ class Attempt:
 
     def leave(self) -> None:
         """Say that there will be no more saves from this rank, which others may be waiting for."""
-        if (self.group.size > 1 or self.tracker.newest) and self.sender.is_idle:
-            request = pb.LeaveRequest(writer=self.writer)
+        if (self.group.size > 1 or self.tracker.newest) and self.sender.await_idle(0):
+            request = self.writer
             self._sidecar.notify(lambda stub, options: stub.Leave(request, **options))
 
     def close(self) -> None:
         self.tracker.close()
-        self._watcher.stop()
+        self._watching.end()
         self.sender.close()
-        if self.discovery:
-            self.discovery.close()
+        self.discovery.close()
         self.transport.close()

@@ -2,17 +2,15 @@
 
 from typing import NamedTuple
 
-import torch
 import xxhash
 
-from ckptd_proto import limits
+from ckptd_common import limits
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._capture.arrangement import LARGE, aligned
 from .._capture.capture import CopyPlan
-from .._capture.roles import Role
-from .._state.paths import show
-from .._state.values import dtype_name
+from .._state.tree.paths import show
+from .._state.tree.values import dtype_name
 
 # Beyond it the request would be too large, so the shard goes unchecked.
 _MOST_STRETCHES = 400_000
@@ -20,30 +18,10 @@ _MOST_STRETCHES = 400_000
 _FINGERPRINT_BYTES = 11
 
 
-class _Tensor(NamedTuple):
-    offset: int
-    size: int
-    dtype: torch.dtype
-    path: str
-    role: Role
-
-
 class _Asked(NamedTuple):
     plan: CopyPlan
     paths: frozenset[str]
     message: pb.Checks
-
-
-def _tensors(plan: CopyPlan) -> list[_Tensor]:
-    """Those to check, by offset."""
-    found, arrangement = [], plan.arrangement
-    for (dtype, shape), offset, path, source in zip(
-        arrangement.blobs, arrangement.offsets, map(show, plan.paths), plan.sources, strict=True
-    ):
-        role, size = plan.roles[source], torch.Size(shape).numel() * dtype.itemsize
-        if (dtype.is_floating_point or dtype.is_complex) and size and role:
-            found.append(_Tensor(offset, size, dtype, path, role))
-    return sorted(found, key=lambda tensor: tensor.offset)
 
 
 class Checks:
@@ -69,25 +47,29 @@ class Checks:
             self.have_drifted = parent.drifted
 
     def _work_out(self, plan: CopyPlan) -> _Asked:
-        tensors = _tensors(plan)
-        paths = frozenset(tensor.path for tensor in tensors)
+        blobs = plan.arrangement
+        tensors = [
+            (offset, size, dtype_name(dtype), show(path), role.value)
+            for (dtype, _), offset, size, path, source in zip(
+                blobs.blobs, blobs.offsets, blobs.sizes, plan.paths, plan.sources, strict=True
+            )
+            if (dtype.is_floating_point or dtype.is_complex) and size and (role := plan.roles[source])
+        ]
+        paths = frozenset(path for _, _, _, path, _ in tensors)
         outline = xxhash.xxh3_64_hexdigest("\n".join(sorted(paths)).encode(errors="replace"))
         # With other tensors than the parent's, there is no telling which of them are new.
         is_as_parent = self.parent is not None and outline in self.parent.outlines
         stretches: list[pb.Floats] = []
         small: pb.Floats | None = None
-        for tensor in tensors:
-            kind = dtype_name(tensor.dtype), tensor.role.value, not (is_as_parent or tensor.path in self._seen)
+        for offset, size, name, path, used_as in sorted(tensors):
+            is_first = not (is_as_parent or path in self._seen)
             # Small neighbours are looked at together, as each look costs a call.
-            follows = small is not None and tensor.size < LARGE and aligned(small.offset + small.size) == tensor.offset
-            if small and follows and (small.dtype, small.role, small.is_first) == kind:
-                small.size = tensor.offset + tensor.size - small.offset
+            follows = small is not None and size < LARGE and aligned(small.offset + small.size) == offset
+            if small and follows and (small.dtype, small.role, small.is_first) == (name, used_as, is_first):
+                small.size = offset + size - small.offset
             else:
-                dtype, role, is_first = kind
-                stretches.append(
-                    pb.Floats(offset=tensor.offset, size=tensor.size, dtype=dtype, role=role, is_first=is_first)
-                )
-                small = stretches[-1] if tensor.size < LARGE else None
+                stretches.append(pb.Floats(offset=offset, size=size, dtype=name, role=used_as, is_first=is_first))
+                small = stretches[-1] if size < LARGE else None
         return _Asked(plan, paths, pb.Checks(floats=stretches, outline=outline))
 
     def ask(self, plan: CopyPlan, seal: pb.SealRequest, samples: list[str]) -> None:

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckptd_proto import hiding, text
-from ckptd_proto.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH
+from ckptd_common import hiding, text
+from ckptd_common.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH
 
 from .._models import Checkpoint
-from .._state.values import Json
+from .._state.tree.values import Json
 
 OWN_KEY = "ckptd"
 # Under it: how many ranks the job had, if not all of them saved.

@@ -2,13 +2,12 @@
 
 import torch
 
-from ckptd_proto import names
+from ckptd_common import names
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from .._capture import copy, device, execute
-from .._capture.background import Background
+from .._capture import copy, device
 from .._capture.capture import Capture
-from .._capture.overlap import CopySchedule
+from .._capture.overlap import Overlap
 from .._capture.samples import Samples
 from .._models import Checkpoint
 from .._transports.base import Transport
@@ -16,7 +15,7 @@ from .._transports.destination import Destination
 from . import metadata, provenance
 from .arguments import Labels
 from .checks import Checks
-from .handle import Progress
+from .tracker import Progress
 
 
 def _number(metric: float | torch.Tensor) -> float:
@@ -41,7 +40,6 @@ class PendingSave:
         samples: Samples,
     ) -> None:
         self.id = id
-        self.background: Background | None = None
         self._writer = writer
         self._labels = labels
         # Only rank 0's are kept.
@@ -52,7 +50,7 @@ class PendingSave:
         label_bytes = names.label_bytes(self._metrics, labels.tags, labels.aliases)
         label_bytes += checks.label_bytes + samples.label_bytes
         label_bytes += provenance.LABEL_BYTES + metadata.size_of(labels.metadata) if writer.rank == 0 else 0
-        self._destination = Destination(transport, id, capture.size, label_bytes)
+        self.destination = Destination(transport, id, capture.size, label_bytes)
         known = {name: value for name, value in labels.metrics.items() if isinstance(value, float)}
         step, ranks = names.step_of(id), writer.world_size
         self.progress = Progress(
@@ -73,32 +71,34 @@ class PendingSave:
             large=capture.plan.large if writer.rank == 0 and ranks > 1 else {},
         )
 
-    @property
-    def has_slot(self) -> bool:
-        return self._destination.is_reserved
-
-    def copy(self, capture: Capture, schedule: CopySchedule | None) -> None:
-        """Copy the tensors into a slot: all at once, or as `schedule` says."""
-        if schedule:
-            self.background = self.progress.copying = execute.overlapped(
-                capture, self._destination, self._samples, schedule
-            )
-        else:
-            execute.at_once(capture, self._destination, self._samples, self._writer.timeout)
+    def copy(self, capture: Capture, overlap: Overlap | None) -> None:
+        """Copy the tensors into a slot. Then they may change, on whatever device and stream, unless `overlap` says."""
+        self.progress.copying = overlap.start(capture, self.destination, self._samples) if overlap else None
+        if self.progress.copying:
+            return
+        area, timeout = self.destination.area(), self._writer.timeout
+        try:
+            after = copy.mark(capture.lanes, timeout)
+            ends = {**self._samples.copy(capture, after), **copy.start(area, *capture.pairs(area), after)}
+            capture.write_rest(area)
+            copy.finish(ends)
+        except BaseException as error:
+            copy.drain(capture.lanes, self.destination, error, timeout)
+            raise
 
     def deliver(self) -> None:
         """Return once the sidecar has sealed the shard."""
-        if self.background:
-            self.background.wait()
+        if self.progress.copying:
+            self.progress.copying.wait()
         copy.finish(self._metrics_ready)
         request = self._seal_request()
         self._checks.ask(self._plan, request, self._samples.digests())
-        self._checks.hear(self._destination.deliver(request))
+        self._checks.hear(self.destination.deliver(request))
         self.progress.sealed = True
 
     def release(self) -> None:
         self._samples.release()
-        self._destination.release()
+        self.destination.release()
 
     def _seal_request(self) -> pb.SealRequest:
         arrangement, labels = self._plan.arrangement, self._labels

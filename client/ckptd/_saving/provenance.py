@@ -13,10 +13,10 @@ import threading
 from pathlib import Path
 from typing import BinaryIO
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from .. import _threads
-from .._state.values import Json
+from .._state.tree.values import Json
 
 # About the most that it takes in a record.
 LABEL_BYTES = 768
@@ -48,19 +48,6 @@ def _start_git(output: BinaryIO) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(command, cwd=folder, stdin=quiet, stdout=output, stderr=quiet)
 
 
-def _git_state(git: "subprocess.Popen[bytes]", output: BinaryIO) -> Json:
-    try:
-        if git.wait(_GIT_SECONDS):
-            return None
-    except subprocess.TimeoutExpired:
-        git.kill()
-        git.wait()
-        return None
-    lines = os.pread(output.fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
-    commit = lines[0].removeprefix("# branch.oid ") if lines else ""
-    return {"commit": commit, "dirty": any(not line.startswith("#") for line in lines)} if commit.isalnum() else None
-
-
 class _AtStart:
     """What is found out once, before anybody has had time to edit the code.
 
@@ -71,7 +58,7 @@ class _AtStart:
     def __init__(self) -> None:
         self.version = "unknown"
         self.git: Json = None
-        self.has_waited = False
+        self.patience = _WAIT_FOR_GIT
         self.is_known = threading.Event()
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             self.version = importlib.metadata.version("ckptd")
@@ -87,9 +74,15 @@ class _AtStart:
 
     def _await_git(self, git: "subprocess.Popen[bytes]", output: BinaryIO) -> None:
         try:
-            with output:
-                self.git = _git_state(git, output)
+            failed = git.wait(_GIT_SECONDS)
+            lines = os.pread(output.fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
+            if lines and not failed and (commit := lines[0].removeprefix("# branch.oid ")).isalnum():
+                self.git = {"commit": commit, "dirty": any(not line.startswith("#") for line in lines)}
+        except subprocess.TimeoutExpired:
+            git.kill()
+            git.wait()
         finally:
+            output.close()
             self.is_known.set()
 
 
@@ -100,9 +93,8 @@ def find_out() -> _AtStart:
 
 def provenance() -> dict[str, Json]:
     at_start = find_out()
-    if not at_start.has_waited:
-        at_start.has_waited = True
-        at_start.is_known.wait(_WAIT_FOR_GIT)
+    at_start.is_known.wait(at_start.patience)
+    at_start.patience = 0
     modules = {name: vars(module) for name in _PACKAGES.split() if (module := sys.modules.get(name))}
     versions = {name: str(known["__version__"])[:40] for name, known in modules.items() if "__version__" in known}
     job = next(filter(None, map(os.environ.get, _JOB_IDS.split())), "")

@@ -6,32 +6,30 @@ from typing import Any
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from .._ranks.discovery import PeerDiscovery
 from .._ranks.group import Group
+from .._ranks.rendezvous import Rendezvous
 from .._rpc.connection import Sidecar
+from .._settings import Settings
 from .attempt import Attempt
 from .checks import Checks
 from .handle import Save
 from .saver import Saver
 
-# The other process lives on between saves, and so do its mappings.
-_savers: dict[bytes, Saver] = {}
+# The other process lives on between saves, and so do its mappings. The key is `Writer.client`.
+_savers: dict[str, Saver] = {}
 
 
 @dataclass(frozen=True)
 class SubprocessSaver:
-    """Made by `Connector.in_subprocess`, to be pickled. The rank has counted the save, and follows it as its own."""
+    """Made by `Connector.in_subprocess`, to be pickled. The rank has counted the save, and tracks it as its own."""
 
-    _address: str | None
-    _store: str | None
-    _timeout: float
-    _transport: str
-    _allow_pickle: bool
-    # A serialized Writer.
-    _writer: bytes
+    _settings: Settings
+    _writer: pb.Writer
     _members: tuple[int, ...]
     _checkpoint: str
-    # Of the checkpoint that the run goes on from, serialized.
-    _baseline: bytes | None = None
+    # Of the checkpoint that the run goes on from.
+    _baseline: pb.Baseline | None
 
     def save(
         self,
@@ -43,16 +41,19 @@ class SubprocessSaver:
         metadata: Mapping[str, Any] | None = None,
     ) -> Save:
         """As `Checkpointer.save`, but it returns only once the sidecar has the shard."""
-        if self._writer not in _savers:
+        settings, writer = self._settings, self._writer
+        if writer.client not in _savers:
             while _savers:
                 _savers.popitem()[1].attempt.close()
-            writer = pb.Writer.FromString(self._writer)
-            sidecar = Sidecar(self._address, self._store, self._timeout)
-            attempt = Attempt(sidecar, writer, Group(writer.rank, self._members), self._transport)
+            sidecar = Sidecar(settings.address, settings.store, settings.timeout)
+            alone = PeerDiscovery(sidecar, Rendezvous(Group(writer.rank, self._members), "", 0))
+            attempt = Attempt(sidecar, writer, settings.transport, alone, {})
             checks = Checks()
-            checks.go_on_from(None if self._baseline is None else pb.Baseline.FromString(self._baseline))
-            _savers[self._writer] = Saver(attempt, 0, self._allow_pickle, checks)
-        saver = _savers[self._writer]
-        save = saver.save(self._checkpoint, state, metrics, tags, persist, metadata=metadata)
-        saver.attempt.await_handover(self._timeout)
+            checks.go_on_from(self._baseline)
+            _savers[writer.client] = Saver(attempt, settings.allow_pickle, checks)
+        saver = _savers[writer.client]
+        save = saver.save(
+            self._checkpoint, state, metrics=metrics, tags=tags, aliases=(), persist=persist, metadata=metadata
+        )
+        saver.attempt.await_handover(settings.timeout)
         return save

@@ -3,29 +3,53 @@
 import bisect
 import dataclasses
 import threading
+import time
 from collections.abc import Callable
+from typing import Literal
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from .._capture.background import Background
 from .._exceptions import Superseded, Unavailable, from_wire
 from .._log import log
-from .._models import from_message
-from .handle import Progress
-from .store_health import StoreHealth
+from .._models import Checkpoint, from_message
 from .suspects import Suspects
+
+Stage = Literal["copied", "buffered", "durable"]
+# With the sidecar's pauses, about four seconds: long enough for credentials to be renewed.
+_REFUSALS_BEFORE_RAISING = 5
+
+
+@dataclasses.dataclass(eq=False)
+class Progress:
+    """What is known of one save. The tracker's lock guards it."""
+
+    checkpoint: Checkpoint
+    missing_ranks: tuple[int, ...] = ()
+    copying: Background | None = None
+    sealed: bool = False
+    error: Exception | None = None
+    # Whether the user has been shown the error.
+    raised: bool = False
+    # The key path of each large tensor of this rank's own, by offset.
+    large: dict[int, str] = dataclasses.field(default_factory=dict)
+    # Whether it has been buffered, with its copies on other nodes if it is to have any.
+    buffered: bool = False
+    # Whether it will be flushed whatever `persist_every` says.
+    persists: bool = False
+
+    def reached(self, stage: Stage) -> bool:
+        return stage == "copied" or self.checkpoint.status == "durable" or (stage == "buffered" and self.buffered)
 
 
 class Tracker:
-    """Thread-safe. The watcher and the sender bring it news, and the user's threads wait for that."""
+    """Thread-safe. The Watch call and the sender bring it news, and the user's threads wait for that."""
 
     def __init__(self, rank: int, world_size: int) -> None:
         self.newest: Progress | None = None
-        self.store = StoreHealth()
         # The sidecar's last message, once there has been one.
         self.news = pb.Progress()
         self.has_heard = False
-        # Whether any of its checkpoints has had a shard from every rank.
-        self.has_been_whole = False
         # Why no news is coming.
         self.silence: Exception | None = None
         self.closed = False
@@ -40,6 +64,9 @@ class Tracker:
         self._newest_durable = ""
         self._warned_of_duplicate = False
         self._suspects = Suspects()
+        # When the store began to fail, until the user has been told of that, and when it last refused.
+        self._failing_since: float | None = None
+        self._last_refused = 0.0
 
     @property
     def unsettled(self) -> list[Progress]:
@@ -52,6 +79,15 @@ class Tracker:
         with self.changed:
             return not (self._unsettled or self.news.pruning) and all(progress.raised for progress in self._failed)
 
+    @property
+    def store_refuses(self) -> bool:
+        """Whether the store keeps refusing, which waiting is unlikely to mend."""
+        return self.news.store_refusals >= _REFUSALS_BEFORE_RAISING
+
+    def has_refused_since(self, moment: float) -> bool:
+        # A refusal that was already on its way says nothing of what the user may have just put right.
+        return self.store_refuses and self._last_refused > moment + 1
+
     def is_unsettled(self, progress: Progress) -> bool:
         return progress.checkpoint.id in self._unsettled
 
@@ -60,7 +96,7 @@ class Tracker:
             return bool(self.changed.wait_for(condition, min(timeout, threading.TIMEOUT_MAX / 2)))
 
     def add(self, progress: Progress) -> None:
-        """Follow a save from now on."""
+        """Track a save from now on."""
         id = progress.checkpoint.id
         with self.changed:
             self._unsettled[id] = self.newest = progress
@@ -89,17 +125,22 @@ class Tracker:
                     self._advance(progress, message, news.replicating)
                 elif message.HasField("error") and (self.newest is None or message.id > self.newest.checkpoint.id):
                     self._early_failures[message.id] = message
-            if self.store.hear(news.store_error, news.store_refusals) and self._rank == 0:
-                log.warning("%s Checkpoints stay in the buffer, and the sidecar keeps trying.", news.store_error)
+            if news.replica_error and not self.news.replica_error:
+                log.warning("%s", news.replica_error)
+            if news.store_refusals > self.news.store_refusals:
+                self._last_refused = time.monotonic()
+            if news.store_error and not self.news.store_error:
+                self._failing_since = time.monotonic()
+                if self._rank == 0:
+                    log.warning("%s Checkpoints stay in the buffer, and the sidecar keeps trying.", news.store_error)
             if news.prune_error and not self.news.prune_error and self._rank == 0:
                 log.warning("%s", news.prune_error)
             self.news = news
             self.changed.notify_all()
 
     def note_silence(self, cause: Exception) -> None:
-        with self.changed:
-            self.silence = cause
-            self.changed.notify_all()
+        self.silence = cause
+        self.wake()
 
     def fail(self, progress: Progress, error: Exception) -> None:
         """Fail a save that did not reach the sidecar, unless it has a verdict already."""
@@ -115,13 +156,11 @@ class Tracker:
             self.changed.notify_all()
 
     def close(self) -> None:
-        with self.changed:
-            self.closed = True
-            self.changed.notify_all()
+        self.closed = True
+        self.wake()
 
     def _advance(self, progress: Progress, message: pb.Checkpoint, replicating: bool) -> None:
-        self.has_been_whole |= message.status in ("buffered", "durable")
-        if message.error.kind == pb.ERROR_KIND_SUPERSEDED:
+        if message.error.kind == "superseded":
             # It is no failure, and only whoever waits for it to be durable needs to know.
             progress.buffered, progress.error = True, Superseded(message.error.message)
             progress.checkpoint = dataclasses.replace(from_message(message), status="buffered")
@@ -168,6 +207,10 @@ class Tracker:
         return type(errors[0])(str(errors[0])) if errors else None
 
     def take_store_failure(self, patience: float) -> Exception | None:
+        """Return the store's error, once for each spell of failures, if it is a refusal or has lasted `patience`."""
         with self.changed:
-            error = self.store.take_lasting_error(patience)
-        return Unavailable(f"checkpoints are buffered, but not reaching the store: {error}") if error else None
+            since, error = self._failing_since, self.news.store_error
+            if not error or since is None or not (self.store_refuses or time.monotonic() - since > patience):
+                return None
+            self._failing_since = None
+        return Unavailable(f"checkpoints are buffered, but not reaching the store: {error}")

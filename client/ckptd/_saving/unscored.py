@@ -1,18 +1,19 @@
 """Says why retention deletes nothing, if the metric of `keep_best` never comes."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
+
+from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import CkptdError, NotFound
 from .._log import log
-from .._settings import Best
+from .._rpc.connection import BRIEF_SECONDS, Sidecar
 
 
 class Unscored:
-    """`find_best` is `RunClient.find_best`."""
+    """Counts the saves that lack the metric, until one has it. Only the user's thread may touch it."""
 
-    def __init__(self, best: Best | None, find_best: Callable[[], bool]) -> None:
-        self._best = best
-        self._find_best = find_best
+    def __init__(self, sidecar: Sidecar, run: str, best: pb.Best | None) -> None:
+        self._sidecar, self._run, self._best = sidecar, run, best
         self._saves = 0
 
     def note(self, names: Container[str], *, of_save: bool) -> None:
@@ -25,10 +26,12 @@ class Unscored:
             self._saves = 0
             self._ask(best)
 
-    def _ask(self, best: Best) -> None:
+    def _ask(self, best: pb.Best) -> None:
         """An evaluator in another process may be recording it."""
+        request = pb.ResolveRequest(run=self._run, ref="best", best=best, unless_followed=True)
         try:
-            if not self._find_best():
+            reply = self._sidecar.call(lambda stub, options: stub.Resolve(request, **options), BRIEF_SECONDS)
+            if not reply.HasField("checkpoint"):
                 return
         except NotFound:
             log.warning(

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 import numpy.typing as npt
 
-from ckptd_proto import pages
-from ckptd_proto.pages import HUGE_PAGE, libc
+from ckptd_common import pages
+from ckptd_common.pages import HUGE_PAGE, libc
 
 _MADV_POPULATE_WRITE = 23
 

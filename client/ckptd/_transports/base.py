@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
+from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
 from .._exceptions import SlotGone, Unavailable
-from .._rpc.connection import Sidecar
+from .._rpc.connection import Options, Sidecar
 from .area import Area
 
 # Each loss of a slot takes a restart of the sidecar or of its buffer, so several in a row mean worse.
@@ -28,9 +29,7 @@ class Filler(NamedTuple):
 class Reservation:
     """A slot, and the memory to copy its shard into."""
 
-    checkpoint: str
-    size: int
-    label_bytes: int
+    request: pb.ReserveRequest
     slot: str
     area: Area
     # With shared memory, the slot's file, locked.
@@ -48,7 +47,7 @@ class Transport(abc.ABC):
         """Allocate and touch all the memory that the first saves will need."""
 
     @abc.abstractmethod
-    def reserve(self, checkpoint: str, size: int, label_bytes: int) -> Reservation:
+    def reserve(self, request: pb.ReserveRequest) -> Reservation:
         """Wait for room for a shard. `release` must follow."""
 
     @abc.abstractmethod
@@ -84,20 +83,13 @@ class Transport(abc.ABC):
         request = pb.PrepareRequest(writer=self._writer, size=size, growth=growth, numa_node=self.filler.numa_node)
         return self._sidecar.call(lambda stub, options: stub.Prepare(request, **options), slack=_ANSWER_SECONDS)
 
-    def _ask_for_slot(self, checkpoint: str, size: int, label_bytes: int) -> pb.ReserveReply:
+    def _ask_for_slot(self, request: pb.ReserveRequest) -> pb.ReserveReply:
         deadline = time.monotonic() + self._sidecar.timeout
+        request.MergeFrom(pb.ReserveRequest(writer=self._writer, numa_node=self.filler.numa_node))
 
-        def request() -> pb.ReserveRequest:
-            left = deadline - time.monotonic()
-            return pb.ReserveRequest(
-                writer=self._writer,
-                checkpoint=checkpoint,
-                size=size,
-                wait_seconds=left,
-                label_bytes=label_bytes,
-                numa_node=self.filler.numa_node,
-            )
+        def ask(stub: SidecarStub, options: Options) -> pb.ReserveReply:
+            request.wait_seconds = deadline - time.monotonic()
+            return stub.Reserve(request, **options)
 
         # The sidecar keeps the deadline, as it knows who is holding things up. Allocating takes time too.
-        slack = min(_ANSWER_SECONDS, 2 + size / 1e8)
-        return self._sidecar.call(lambda stub, options: stub.Reserve(request(), **options), slack=slack)
+        return self._sidecar.call(ask, slack=min(_ANSWER_SECONDS, 2 + request.size / 1e8))

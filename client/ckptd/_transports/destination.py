@@ -11,7 +11,7 @@ class Destination:
 
     def __init__(self, transport: Transport, checkpoint: str, size: int, label_bytes: int) -> None:
         self._transport = transport
-        self._request = checkpoint, size, label_bytes
+        self._request = pb.ReserveRequest(checkpoint=checkpoint, size=size, label_bytes=label_bytes)
         self._reservation: Reservation | None = None
 
     @property
@@ -20,7 +20,7 @@ class Destination:
 
     def reserve(self) -> Reservation:
         """The first call waits for room in the buffer."""
-        self._reservation = self._reservation or self._transport.reserve(*self._request)
+        self._reservation = self._reservation or self._transport.reserve(self._request)
         return self._reservation
 
     def area(self) -> Area:

@@ -1,11 +1,11 @@
 """Fetches chunks of one checkpoint, and verifies each where it has landed."""
 
+import contextlib
 import itertools
 import os
-import secrets
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -14,8 +14,9 @@ import grpc
 import numpy as np
 import xxhash
 
+from ckptd_common import chunks
+from ckptd_common.limits import MAX_CHUNK
 from ckptd_proto import wire
-from ckptd_proto.limits import MAX_CHUNK
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 
@@ -41,7 +42,7 @@ class Index:
 
 
 @dataclass(frozen=True)
-class Job:
+class ChunkRead:
     """A chunk is read straight `into` its place, or else into scratch memory that `then` is shown."""
 
     rank: int
@@ -64,15 +65,18 @@ class Fetcher:
     ) -> None:
         self._sidecar = sidecar
         self.timeout = sidecar.timeout
+        self.added = Added(sidecar, run, checkpoint)
         self._names: dict[str, Any] = {"run": run, "checkpoint": checkpoint}
         # Whether to read files that the sidecar names, instead of having it send their bytes.
         self._direct = direct
         self._indexes: dict[int, Index] = {}
-        self.sources: set[int] = set()
+        self.sources: set[str] = set()
         self._taken = 0
         self._guide = guide
         self._on_progress = on_progress
-        self._token = secrets.token_hex(8)
+        # The calls of Stage that are open.
+        self._staging: set[grpc.RpcContext] = set()
+        self._is_closed = False
         self._pin, self.opened = sidecar.call(self._open)
 
     def _open(self, stub: SidecarStub, options: Options) -> tuple[grpc.RpcContext, pb.OpenReply]:
@@ -95,167 +99,147 @@ class Fetcher:
             deadline.cancel()
 
     def close(self) -> None:
-        self._pin.cancel()
-
-    def added(self) -> Added:
-        return Added(self._sidecar, self._names["run"], self._names["checkpoint"])
+        self._is_closed = True
+        for call in (self._pin, *self._staging):
+            call.cancel()
 
     def index(self, rank: int) -> Index:
         if rank not in self._indexes:
             request = pb.IndexRequest(rank=rank, **self._names)
             reply = self._sidecar.call(lambda stub, options: stub.Index(request, **options))
-            self._indexes[rank] = Index(reply, [0, *itertools.accumulate(chunk.size for chunk in reply.chunks)])
+            self._indexes[rank] = Index(reply, chunks.offsets(chunk.size for chunk in reply.chunks))
         return self._indexes[rank]
 
-    def _chunk(self, job: Job) -> pb.Chunk:
-        return self.index(job.rank).reply.chunks[job.position]
+    def _chunk(self, read: ChunkRead) -> pb.Chunk:
+        return self.index(read.rank).reply.chunks[read.position]
 
-    def _batches(self, jobs: Sequence[Job], most: int) -> Iterator[list[Job]]:
-        batch: list[Job] = []
-        size = 0
-        for job in sorted(jobs, key=lambda job: (job.rank, job.position)):
-            if batch and (batch[0].rank != job.rank or size + self._chunk(job).size > most):
-                yield batch
-                batch, size = [], 0
-            batch.append(job)
-            size += self._chunk(job).size
-        if batch:
-            yield batch
+    def _request(self, reads: Sequence[ChunkRead]) -> pb.ReadRequest:
+        return pb.ReadRequest(rank=reads[0].rank, chunks=[read.position for read in reads], **self._names)
 
-    def fetch(self, jobs: Sequence[Job], allocate: Callable[[int], memoryview] | None = None) -> None:
+    def _batches(self, reads: Sequence[ChunkRead], most: int) -> list[list[ChunkRead]]:
+        ordered = sorted(reads, key=lambda read: (read.rank, read.position))
+        shards = [list(some) for _, some in itertools.groupby(ordered, lambda read: read.rank)]
+        return [some[group] for some in shards for group in chunks.groups([self._chunk(r).size for r in some], most)]
+
+    def fetch(self, reads: Sequence[ChunkRead], allocate: Callable[[int], memoryview] | None = None) -> None:
         """`allocate` gives each thread its scratch memory."""
-        size = MAX_CHUNK if any(job.into is None for job in jobs) else 0
+        size, local = MAX_CHUNK if any(read.into is None for read in reads) else 0, threading.local()
 
-        def new_scratch() -> memoryview:
-            return allocate(size) if allocate and size else np.empty(size, np.uint8).data
+        def take(batch: list[ChunkRead], staged: Mapping[int, pb.StagedChunk]) -> None:
+            if not hasattr(local, "scratch"):
+                local.scratch = allocate(size) if allocate and size else np.empty(size, np.uint8).data
+            # The sidecar has the other copies of a chunk that fails here, and can name the damage.
+            self._stream(deque(r for r in batch if not self._read_file(r, staged, local.scratch)), local.scratch)
 
-        afar = [job for job in jobs if not self._chunk(job).file]
-        if sum(self._chunk(job).size for job in afar) >= _WORTH_STAGING and (self._direct or self.opened.stage_bytes):
-            jobs = [job for job in jobs if self._chunk(job).file]
-            batches = list(self._batches(afar, self.opened.stage_bytes or wire.STAGE_BYTES))
-            askers = _ASKERS if self.opened.stage_bytes else _THREADS
-            pipeline.run(batches, self._take_staged, self._threads(True), new_scratch, self._stage, askers)
-        is_local = all(self._chunk(job).file for job in jobs)
-        pipeline.run(list(self._batches(jobs, wire.STAGE_BYTES)), self._take, self._threads(is_local), new_scratch)
-
-    def _threads(self, from_files: bool) -> int:
+        afar = [read for read in reads if not self._chunk(read).file]
         # Files keep a core busy, while streams mostly wait.
-        return min(_THREADS, len(os.sched_getaffinity(0))) if from_files and self._direct else _THREADS
+        threads = min(_THREADS, len(os.sched_getaffinity(0))) if self._direct else _THREADS
+        if sum(self._chunk(read).size for read in afar) >= _WORTH_STAGING:
+            pipeline.run(self._batches(afar, self.opened.stage_bytes), self._staged, _ASKERS, take, threads)
+            reads = [read for read in reads if self._chunk(read).file]
+        elif afar:
+            threads = _THREADS
+        batches = self._batches(reads, wire.STAGE_BYTES)
+        pipeline.run(batches, lambda _: contextlib.nullcontext({}), threads + 1, take, threads)
 
-    def _take(self, batch: list[Job], _: None, scratch: memoryview) -> None:
-        self._stream(deque(job for job in batch if not self._read_in_place(job, scratch)), scratch)
-
-    def _accept(self, job: Job, data: memoryview, digest: bytes, source: int) -> bool:
-        if digest != self._chunk(job).digest:
+    def _accept(self, read: ChunkRead, data: memoryview, digest: bytes, source: str) -> bool:
+        if digest != self._chunk(read).digest:
             return False
         self.sources.add(source)
         self._taken += 1
         self._on_progress()
-        if job.then:
-            job.then(data)
+        if read.then:
+            read.then(data)
         return True
 
-    def _read_in_place(self, job: Job, scratch: memoryview) -> bool:
-        """On any failure the sidecar is asked instead. It has the other copies, and can name the damage."""
-        chunk = self._chunk(job)
-        if not (self._direct and chunk.file):
+    @contextlib.contextmanager
+    def _staged(self, reads: list[ChunkRead]) -> Iterator[Mapping[int, pb.StagedChunk]]:
+        """Have the sidecar keep these chunks in its buffer until the block ends, as far as it has room."""
+
+        def stage(stub: SidecarStub, options: Options) -> Mapping[int, pb.StagedChunk]:
+            replies = stub.Stage(self._request(reads), **options)
+            self._staging.add(call := cast(grpc.RpcContext, replies))
+            calls.callback(self._staging.discard, call)
+            calls.callback(call.cancel)
+            return {} if self._is_closed else next(replies).chunks
+
+        with contextlib.ExitStack() as calls:
+            staged = None
+            while staged is None:
+                taken = self._taken
+                try:
+                    staged = self._sidecar.call(stage)
+                except Timeout:
+                    # The calls wait for each other. If none has got anywhere, a stream shows whether the store is dead.
+                    staged = {} if self._taken == taken else None
+            yield staged
+
+    def _read_file(self, read: ChunkRead, staged: Mapping[int, pb.StagedChunk], scratch: memoryview) -> bool:
+        """Read a chunk from a window, a slot or a local store's pack. Returns whether that gave sound bytes."""
+        chunk, folder = self._chunk(read), self._sidecar.buffer_dir
+        if not (self._direct and folder and (chunk.file or read.position in staged)):
             return False
-        file = self.index(job.rank).reply.files[chunk.file - 1]
-        path = Path(file.path)
-        if file.source == pb.SOURCE_MEMORY and (folder := self._sidecar.buffer_dir):
-            path = folder / path.name
-        return self._read_file(job, path, chunk.file_offset, file.source, scratch)
-
-    def _stage(self, jobs: list[Job] | None, asker: int) -> pb.StageReply | None:
-        """Have the sidecar put these chunks in its buffer. That gives back the room of this asker's last ones."""
-        read = pb.ReadRequest(rank=jobs[0].rank if jobs else 0, chunks=[j.position for j in jobs or ()], **self._names)
-        request = pb.StageRequest(read=read, reader=f"{self._token}-{asker}", anywhere=True)
-        if jobs is None:
-            if self.opened.stage_bytes and self._pin.is_active():
-                self._sidecar.notify(lambda stub, options: stub.Stage(request, **options))
-            return None
-        while True:
-            taken = self._taken
-            try:
-                return self._sidecar.call(lambda stub, options: stub.Stage(request, **options))
-            except Timeout:
-                # The calls wait for each other. If none has got anywhere, a stream shows whether the store is dead.
-                if self._taken == taken:
-                    return None
-
-    def _take_staged(self, jobs: list[Job], reply: pb.StageReply | None, scratch: memoryview) -> None:
-        folder = self._sidecar.buffer_dir if self._direct else None
-        if folder and reply and (reply.file or reply.chunks):
-            offsets = itertools.accumulate((self._chunk(job).size for job in jobs), initial=0)
-            places = [(chunk.file, chunk.offset) for chunk in reply.chunks] or [(reply.file, at) for at in offsets]
-            jobs = [
-                job
-                for job, (file, offset) in zip(jobs, places, strict=False)
-                if not self._read_file(job, folder / file, offset, reply.source, scratch)
-            ]
-        self._stream(deque(jobs), scratch)
-
-    def _read_file(self, job: Job, path: Path, offset: int, source: int, scratch: memoryview) -> bool:
-        chunk = self._chunk(job)
-        target = scratch[: chunk.size] if job.into is None else job.into
+        if chunk.file:
+            index = self.index(read.rank).reply
+            path, offset, source = Path(index.files[chunk.file - 1]), chunk.file_offset, index.source
+            path = folder / path.name if source == "memory" else path
+        else:
+            place = staged[read.position]
+            path, offset, source = folder / place.file, place.offset, place.source
+        target = scratch[: chunk.size] if read.into is None else read.into
         try:
             digest = _read_and_sum(path, offset, target)
         except OSError:
             return False
-        return self._accept(job, target, digest, source)
+        return self._accept(read, target, digest, source)
 
-    def _stream(self, jobs: deque[Job], scratch: memoryview) -> None:
+    def _stream(self, reads: deque[ChunkRead], scratch: memoryview) -> None:
         def receive(stub: SidecarStub, options: Options) -> None:
-            if not jobs:
+            if not reads:
                 return
-            request = pb.ReadRequest(rank=jobs[0].rank, chunks=[job.position for job in jobs], **self._names)
-            call = self._sidecar.read(request.SerializeToString(), **options)
+            call = self._sidecar.read(self._request(reads).SerializeToString(), **options)
             try:
-                while jobs:
-                    job = jobs[0]
-                    target = scratch[: self._chunk(job).size] if job.into is None else job.into
+                while reads:
+                    read = reads[0]
+                    target = scratch[: self._chunk(read).size] if read.into is None else read.into
                     source = _receive_into(call, target)
-                    if not self._accept(job, target, xxhash.xxh3_128_digest(target), source):
-                        raise Corrupt(f"chunk {job.position} of rank {job.rank} changed on its way from the sidecar.")
-                    jobs.popleft()
+                    if not self._accept(read, target, xxhash.xxh3_128_digest(target), source):
+                        raise Corrupt(f"chunk {read.position} of rank {read.rank} changed on its way from the sidecar.")
+                    reads.popleft()
                 # Reading to the end lets the call finish in good order.
                 next(call, None)
             finally:
                 cast(grpc.RpcContext, call).cancel()
 
-        while left := len(jobs):
+        while left := len(reads):
             # The deadline is on progress: a slow store is not a dead one.
             try:
                 self._sidecar.call(receive)
             except Timeout:
-                if len(jobs) == left:
+                if len(reads) == left:
                     raise
 
 
 def _read_and_sum(path: Path, offset: int, target: memoryview) -> bytes:
-    fd, digest = os.open(path, os.O_RDONLY), xxhash.xxh3_128()
-    try:
+    digest = xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
         for start in range(0, len(target), _BLOCK_BYTES):
             block = target[start : start + _BLOCK_BYTES]
-            if os.preadv(fd, [block], offset + start) < len(block):
+            if os.preadv(file.fileno(), [block], offset + start) < len(block):
                 raise OSError("the file is too short")
             digest.update(block)
-    finally:
-        os.close(fd)
     return digest.digest()
 
 
-def _receive_into(messages: Iterator[bytes], target: memoryview) -> int:
+def _receive_into(messages: Iterator[bytes], target: memoryview) -> str:
     """Returns the source."""
     done = 0
     for message in messages:
-        data, rest = wire.unframe(pb.ReadReply.DATA_FIELD_NUMBER, message) or (None, message)
-        reply = pb.ReadReply.FromString(rest)
-        data = data or memoryview(reply.data)
-        if done + len(data) > len(target):
+        data, rest = wire.unframe(pb.ReadReply.DATA_FIELD_NUMBER, message) or (b"", b"")
+        if not 0 < len(data) <= len(target) - done:
             break
         target[done : done + len(data)] = data
         done += len(data)
         if done == len(target):
-            return reply.source
+            return pb.ReadReply.FromString(rest).source
     raise Corrupt("the sidecar sent a chunk of the wrong size.")

@@ -82,13 +82,13 @@ class SharedMemory(Transport):
                 areas.append(opened[1])
         return areas
 
-    def reserve(self, checkpoint: str, size: int, label_bytes: int) -> Reservation:
+    def reserve(self, request: pb.ReserveRequest) -> Reservation:
         for _ in range(SLOT_TRIES):
-            reply = self._ask_for_slot(checkpoint, size, label_bytes)
+            reply = self._ask_for_slot(request)
             for gone in set(self._areas).difference(reply.kept):
                 self._drop(gone)
             if opened := self._open(reply.slot):
-                return Reservation(checkpoint, size, label_bytes, reply.slot.id, opened[1], opened[0])
+                return Reservation(request, reply.slot.id, opened[1], opened[0])
         raise self._slots_keep_vanishing()
 
     def release(self, reservation: Reservation) -> None:
@@ -112,10 +112,11 @@ class SharedMemory(Transport):
         """The area is the slot."""
 
     def _renew(self, reservation: Reservation) -> None:
-        if reservation.fd is None or os.fstat(reservation.fd).st_size < reservation.size:
+        size = reservation.request.size
+        if reservation.fd is None or os.fstat(reservation.fd).st_size < size:
             raise Corrupt("its slot in the buffer was cut short before it was sealed.")
         # The old file is unlinked, but the mapping still has its pages.
-        new = self.reserve(reservation.checkpoint, reservation.size, reservation.label_bytes)
-        np.copyto(new.area.bytes[: reservation.size], reservation.area.bytes[: reservation.size])
+        new = self.reserve(reservation.request)
+        np.copyto(new.area.bytes[:size], reservation.area.bytes[:size])
         self.release(reservation)
         reservation.slot, reservation.area, reservation.fd = new.slot, new.area, new.fd

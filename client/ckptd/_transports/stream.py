@@ -62,10 +62,10 @@ class Stream(Transport):
         self._free()
         return [area]
 
-    def reserve(self, checkpoint: str, size: int, label_bytes: int) -> Reservation:
+    def reserve(self, request: pb.ReserveRequest) -> Reservation:
         with self._taking_area():
-            slot = self._ask_for_slot(checkpoint, size, label_bytes).slot
-            return Reservation(checkpoint, size, label_bytes, slot.id, self._fit(size))
+            slot = self._ask_for_slot(request).slot
+            return Reservation(request, slot.id, self._fit(request.size))
 
     def release(self, reservation: Reservation) -> None:
         self._free()
@@ -81,8 +81,7 @@ class Stream(Transport):
         return super().deliver(reservation, seal)
 
     def _fill(self, reservation: Reservation, seal: pb.SealRequest) -> None:
-        data = reservation.area.bytes.data[: reservation.size]
-
+        data = reservation.area.bytes.data[: reservation.request.size]
         sizes = [chunk.size for chunk in seal.chunks]
 
         def requests() -> Iterator[bytes]:
@@ -101,4 +100,4 @@ class Stream(Transport):
         self._sidecar.call(lambda stub, options: self._sidecar.write(requests(), **options))
 
     def _renew(self, reservation: Reservation) -> None:
-        reservation.slot = self._ask_for_slot(reservation.checkpoint, reservation.size, reservation.label_bytes).slot.id
+        reservation.slot = self._ask_for_slot(reservation.request).slot.id

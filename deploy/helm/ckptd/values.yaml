@@ -1,4 +1,4 @@
-# docs/kubernetes.md has the steps.
+# docs/deploy.md has the steps.
 
 image:
   # Build it from the project's Dockerfile, and push it.

@@ -4,8 +4,8 @@ isort:skip_file
 The calls between a trainer and its sidecar.
 
 Every call names all that it needs, and may be repeated, so a client outlives a restart of the
-sidecar by trying again. A refusal carries the name of its ErrorKind in the trailing metadata
-"ckptd-error". A failed call without that entry is the transport's failure.
+sidecar by trying again. A refusal carries its Error.kind, spelt as in "ERROR_KIND_NOT_FOUND", in the
+trailing metadata "ckptd-error". A failed call without that entry is the transport's failure.
 """
 
 import builtins
@@ -24,85 +24,15 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-class _ErrorKind:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
+@typing.final
+class Empty(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-class _ErrorKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ErrorKind.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
-    ERROR_KIND_UNSPECIFIED: _ErrorKind.ValueType  # 0
-    ERROR_KIND_INVALID: _ErrorKind.ValueType  # 1
-    ERROR_KIND_NOT_FOUND: _ErrorKind.ValueType  # 2
-    ERROR_KIND_CORRUPT: _ErrorKind.ValueType  # 3
-    ERROR_KIND_UNAVAILABLE: _ErrorKind.ValueType  # 4
-    ERROR_KIND_BUFFER_FULL: _ErrorKind.ValueType  # 5
-    """The shard can never fit."""
-    ERROR_KIND_NO_ROOM: _ErrorKind.ValueType  # 6
-    """The shard would fit, but no room came free in time."""
-    ERROR_KIND_TIMEOUT: _ErrorKind.ValueType  # 7
-    ERROR_KIND_STATE_MISMATCH: _ErrorKind.ValueType  # 8
-    ERROR_KIND_FENCED: _ErrorKind.ValueType  # 9
-    ERROR_KIND_SLOT_GONE: _ErrorKind.ValueType  # 10
-    """The slot is no longer this writer's. Reserve another and fill it again."""
-    ERROR_KIND_UNAUTHORIZED: _ErrorKind.ValueType  # 11
-    ERROR_KIND_NEWER_FORMAT: _ErrorKind.ValueType  # 12
-    """A newer release wrote the record."""
-    ERROR_KIND_DELETED: _ErrorKind.ValueType  # 13
-    """The checkpoint has gone since it was resolved. Resolving the ref again may find another."""
-    ERROR_KIND_PROTECTED: _ErrorKind.ValueType  # 14
-    """The checkpoint is the latest, is tagged or is in use, so it was not deleted."""
-    ERROR_KIND_SUPERSEDED: _ErrorKind.ValueType  # 15
-    """Under persist_every, a newer checkpoint took this one's place before it was flushed."""
-    ERROR_KIND_UNHEALTHY: _ErrorKind.ValueType  # 16
-    """The ref names a suspect checkpoint."""
+    def __init__(
+        self,
+    ) -> None: ...
 
-class ErrorKind(_ErrorKind, metaclass=_ErrorKindEnumTypeWrapper): ...
-
-ERROR_KIND_UNSPECIFIED: ErrorKind.ValueType  # 0
-ERROR_KIND_INVALID: ErrorKind.ValueType  # 1
-ERROR_KIND_NOT_FOUND: ErrorKind.ValueType  # 2
-ERROR_KIND_CORRUPT: ErrorKind.ValueType  # 3
-ERROR_KIND_UNAVAILABLE: ErrorKind.ValueType  # 4
-ERROR_KIND_BUFFER_FULL: ErrorKind.ValueType  # 5
-"""The shard can never fit."""
-ERROR_KIND_NO_ROOM: ErrorKind.ValueType  # 6
-"""The shard would fit, but no room came free in time."""
-ERROR_KIND_TIMEOUT: ErrorKind.ValueType  # 7
-ERROR_KIND_STATE_MISMATCH: ErrorKind.ValueType  # 8
-ERROR_KIND_FENCED: ErrorKind.ValueType  # 9
-ERROR_KIND_SLOT_GONE: ErrorKind.ValueType  # 10
-"""The slot is no longer this writer's. Reserve another and fill it again."""
-ERROR_KIND_UNAUTHORIZED: ErrorKind.ValueType  # 11
-ERROR_KIND_NEWER_FORMAT: ErrorKind.ValueType  # 12
-"""A newer release wrote the record."""
-ERROR_KIND_DELETED: ErrorKind.ValueType  # 13
-"""The checkpoint has gone since it was resolved. Resolving the ref again may find another."""
-ERROR_KIND_PROTECTED: ErrorKind.ValueType  # 14
-"""The checkpoint is the latest, is tagged or is in use, so it was not deleted."""
-ERROR_KIND_SUPERSEDED: ErrorKind.ValueType  # 15
-"""Under persist_every, a newer checkpoint took this one's place before it was flushed."""
-ERROR_KIND_UNHEALTHY: ErrorKind.ValueType  # 16
-"""The ref names a suspect checkpoint."""
-global___ErrorKind = ErrorKind
-
-class _Source:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
-
-class _SourceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Source.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
-    SOURCE_UNSPECIFIED: _Source.ValueType  # 0
-    SOURCE_MEMORY: _Source.ValueType  # 1
-    SOURCE_PEER: _Source.ValueType  # 2
-    SOURCE_STORE: _Source.ValueType  # 3
-
-class Source(_Source, metaclass=_SourceEnumTypeWrapper): ...
-
-SOURCE_UNSPECIFIED: Source.ValueType  # 0
-SOURCE_MEMORY: Source.ValueType  # 1
-SOURCE_PEER: Source.ValueType  # 2
-SOURCE_STORE: Source.ValueType  # 3
-global___Source = Source
+global___Empty = Empty
 
 @typing.final
 class Error(google.protobuf.message.Message):
@@ -110,12 +40,13 @@ class Error(google.protobuf.message.Message):
 
     KIND_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
-    kind: global___ErrorKind.ValueType
+    kind: builtins.str
+    """The `kind` of one of the sidecar's errors, or "invalid" or "superseded"."""
     message: builtins.str
     def __init__(
         self,
         *,
-        kind: global___ErrorKind.ValueType = ...,
+        kind: builtins.str = ...,
         message: builtins.str = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["kind", b"kind", "message", b"message"]) -> None: ...
@@ -559,26 +490,6 @@ class Slot(google.protobuf.message.Message):
 global___Slot = Slot
 
 @typing.final
-class StayRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___StayRequest = StayRequest
-
-@typing.final
-class StayReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___StayReply = StayReply
-
-@typing.final
 class HelloRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -693,14 +604,18 @@ class StatusReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JSON_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
     json: builtins.str
     """The body of GET /v1/status."""
+    protocol: builtins.int
+    """As in HelloReply."""
     def __init__(
         self,
         *,
         json: builtins.str = ...,
+        protocol: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["json", b"json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["json", b"json", "protocol", b"protocol"]) -> None: ...
 
 global___StatusReply = StatusReply
 
@@ -791,6 +706,7 @@ class Progress(google.protobuf.message.Message):
     PRUNING_FIELD_NUMBER: builtins.int
     PRUNE_ERROR_FIELD_NUMBER: builtins.int
     DIFFERING_FIELD_NUMBER: builtins.int
+    REPLICA_ERROR_FIELD_NUMBER: builtins.int
     store_error: builtins.str
     """Why flushes fail just now. The sidecar keeps trying."""
     store_refusals: builtins.int
@@ -802,6 +718,8 @@ class Progress(google.protobuf.message.Message):
     pruning: builtins.bool
     """Retention has yet to be applied after the newest commit."""
     prune_error: builtins.str
+    replica_error: builtins.str
+    """Why this rank's shard has not reached a node that keeps its copies."""
     @property
     def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Checkpoint]:
         """Those that changed since the last message. The first message has all that the sidecar knows."""
@@ -826,9 +744,10 @@ class Progress(google.protobuf.message.Message):
         pruning: builtins.bool = ...,
         prune_error: builtins.str = ...,
         differing: collections.abc.Iterable[builtins.str] | None = ...,
+        replica_error: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["duplicate", b"duplicate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "differing", b"differing", "duplicate", b"duplicate", "notice", b"notice", "prune_error", b"prune_error", "pruning", b"pruning", "replicating", b"replicating", "store_error", b"store_error", "store_refusals", b"store_refusals"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "differing", b"differing", "duplicate", b"duplicate", "notice", b"notice", "prune_error", b"prune_error", "pruning", b"pruning", "replica_error", b"replica_error", "replicating", b"replicating", "store_error", b"store_error", "store_refusals", b"store_refusals"]) -> None: ...
 
 global___Progress = Progress
 
@@ -997,16 +916,6 @@ class WriteRequest(google.protobuf.message.Message):
 global___WriteRequest = WriteRequest
 
 @typing.final
-class WriteReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___WriteReply = WriteReply
-
-@typing.final
 class Chunk(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1142,95 +1051,30 @@ class SealReply(google.protobuf.message.Message):
 global___SealReply = SealReply
 
 @typing.final
-class AbandonRequest(google.protobuf.message.Message):
+class SaveRequest(google.protobuf.message.Message):
+    """One rank's part in a checkpoint."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WRITER_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     checkpoint: builtins.str
+    error: builtins.str
+    """For Abandon: why."""
     @property
     def writer(self) -> global___Writer: ...
-    @property
-    def error(self) -> global___Error: ...
     def __init__(
         self,
         *,
         writer: global___Writer | None = ...,
         checkpoint: builtins.str = ...,
-        error: global___Error | None = ...,
+        error: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "writer", b"writer"]) -> builtins.bool: ...
+    def HasField(self, field_name: typing.Literal["writer", b"writer"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "error", b"error", "writer", b"writer"]) -> None: ...
 
-global___AbandonRequest = AbandonRequest
-
-@typing.final
-class AbandonReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___AbandonReply = AbandonReply
-
-@typing.final
-class LeaveRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    WRITER_FIELD_NUMBER: builtins.int
-    @property
-    def writer(self) -> global___Writer: ...
-    def __init__(
-        self,
-        *,
-        writer: global___Writer | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["writer", b"writer"]) -> None: ...
-
-global___LeaveRequest = LeaveRequest
-
-@typing.final
-class LeaveReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___LeaveReply = LeaveReply
-
-@typing.final
-class PersistRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    WRITER_FIELD_NUMBER: builtins.int
-    CHECKPOINT_FIELD_NUMBER: builtins.int
-    checkpoint: builtins.str
-    @property
-    def writer(self) -> global___Writer: ...
-    def __init__(
-        self,
-        *,
-        writer: global___Writer | None = ...,
-        checkpoint: builtins.str = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "writer", b"writer"]) -> None: ...
-
-global___PersistRequest = PersistRequest
-
-@typing.final
-class PersistReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___PersistReply = PersistReply
+global___SaveRequest = SaveRequest
 
 @typing.final
 class ReleaseRequest(google.protobuf.message.Message):
@@ -1276,16 +1120,6 @@ class ReleaseRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "wait", b"wait", "writer", b"writer"]) -> None: ...
 
 global___ReleaseRequest = ReleaseRequest
-
-@typing.final
-class ReleaseReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___ReleaseReply = ReleaseReply
 
 @typing.final
 class IntroduceRequest(google.protobuf.message.Message):
@@ -1357,16 +1191,6 @@ class JoinRequest(google.protobuf.message.Message):
 global___JoinRequest = JoinRequest
 
 @typing.final
-class JoinReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___JoinReply = JoinReply
-
-@typing.final
 class TagRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1376,6 +1200,7 @@ class TagRequest(google.protobuf.message.Message):
     run: builtins.str
     name: builtins.str
     ref: builtins.str
+    """Untag takes none."""
     def __init__(
         self,
         *,
@@ -1386,24 +1211,6 @@ class TagRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["name", b"name", "ref", b"ref", "run", b"run"]) -> None: ...
 
 global___TagRequest = TagRequest
-
-@typing.final
-class UntagRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    RUN_FIELD_NUMBER: builtins.int
-    NAME_FIELD_NUMBER: builtins.int
-    run: builtins.str
-    name: builtins.str
-    def __init__(
-        self,
-        *,
-        run: builtins.str = ...,
-        name: builtins.str = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "run", b"run"]) -> None: ...
-
-global___UntagRequest = UntagRequest
 
 @typing.final
 class RecordRequest(google.protobuf.message.Message):
@@ -1482,34 +1289,6 @@ class AddRequest(google.protobuf.message.Message):
 global___AddRequest = AddRequest
 
 @typing.final
-class AddReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___AddReply = AddReply
-
-@typing.final
-class AddedRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    RUN_FIELD_NUMBER: builtins.int
-    CHECKPOINT_FIELD_NUMBER: builtins.int
-    run: builtins.str
-    checkpoint: builtins.str
-    def __init__(
-        self,
-        *,
-        run: builtins.str = ...,
-        checkpoint: builtins.str = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "run", b"run"]) -> None: ...
-
-global___AddedRequest = AddedRequest
-
-@typing.final
 class AddedReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1550,7 +1329,7 @@ class AddedFile(google.protobuf.message.Message):
 global___AddedFile = AddedFile
 
 @typing.final
-class PutPartRequest(google.protobuf.message.Message):
+class Part(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUN_FIELD_NUMBER: builtins.int
@@ -1560,6 +1339,7 @@ class PutPartRequest(google.protobuf.message.Message):
     run: builtins.str
     checkpoint: builtins.str
     data: builtins.bytes
+    """Empty in a call of GetPart."""
     digest: builtins.str
     def __init__(
         self,
@@ -1571,53 +1351,7 @@ class PutPartRequest(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "data", b"data", "digest", b"digest", "run", b"run"]) -> None: ...
 
-global___PutPartRequest = PutPartRequest
-
-@typing.final
-class PutPartReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___PutPartReply = PutPartReply
-
-@typing.final
-class GetPartRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    RUN_FIELD_NUMBER: builtins.int
-    CHECKPOINT_FIELD_NUMBER: builtins.int
-    DIGEST_FIELD_NUMBER: builtins.int
-    run: builtins.str
-    checkpoint: builtins.str
-    digest: builtins.str
-    def __init__(
-        self,
-        *,
-        run: builtins.str = ...,
-        checkpoint: builtins.str = ...,
-        digest: builtins.str = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "digest", b"digest", "run", b"run"]) -> None: ...
-
-global___GetPartRequest = GetPartRequest
-
-@typing.final
-class GetPartReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    DATA_FIELD_NUMBER: builtins.int
-    data: builtins.bytes
-    def __init__(
-        self,
-        *,
-        data: builtins.bytes = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
-
-global___GetPartReply = GetPartReply
+global___Part = Part
 
 @typing.final
 class MarkRequest(google.protobuf.message.Message):
@@ -1645,88 +1379,86 @@ class MarkRequest(google.protobuf.message.Message):
 global___MarkRequest = MarkRequest
 
 @typing.final
-class JobStartedRequest(google.protobuf.message.Message):
+class Job(google.protobuf.message.Message):
+    """One rank's account of its job."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUN_FIELD_NUMBER: builtins.int
-    JOB_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     PROCESS_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     INSTEAD_OF_FIELD_NUMBER: builtins.int
+    TENTATIVE_FIELD_NUMBER: builtins.int
     run: builtins.str
-    job: builtins.str
-    """The id of the attempt in which it begins."""
+    id: builtins.str
+    """The id of the attempt in which it began. Its number is 000000 if the job failed before it had an attempt."""
     parent: builtins.str
-    """These three are as in Writer."""
+    """The checkpoint that it resumed from, if any."""
     world_size: builtins.int
+    """These four are as in Writer. `attempt` is the one in which it saves now."""
+    rank: builtins.int
     process: builtins.str
+    attempt: builtins.str
     time: builtins.float
-    """By rank 0's clock, in seconds since 1970."""
+    """When it began, in seconds since 1970. It is the same in every call."""
     host: builtins.str
     instead_of: builtins.str
     """If it has gone back because of a crash loop: the id of the checkpoint that it has passed over."""
+    tentative: builtins.bool
+    """It has neither resumed nor saved yet. The store then hears of it only if it crashes or vanishes."""
     def __init__(
         self,
         *,
         run: builtins.str = ...,
-        job: builtins.str = ...,
+        id: builtins.str = ...,
         parent: builtins.str = ...,
         world_size: builtins.int = ...,
+        rank: builtins.int = ...,
         process: builtins.str = ...,
+        attempt: builtins.str = ...,
         time: builtins.float = ...,
         host: builtins.str = ...,
         instead_of: builtins.str = ...,
+        tentative: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "instead_of", b"instead_of", "job", b"job", "parent", b"parent", "process", b"process", "run", b"run", "time", b"time", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "host", b"host", "id", b"id", "instead_of", b"instead_of", "parent", b"parent", "process", b"process", "rank", b"rank", "run", b"run", "tentative", b"tentative", "time", b"time", "world_size", b"world_size"]) -> None: ...
 
-global___JobStartedRequest = JobStartedRequest
+global___Job = Job
 
 @typing.final
 class JobEndedRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    RUN_FIELD_NUMBER: builtins.int
-    JOB_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
-    RANK_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
-    run: builtins.str
-    job: builtins.str
     ending: builtins.str
     """"closed", "stopped" or "crashed"."""
     error: builtins.str
-    rank: builtins.int
     step: builtins.int
     """The step of its last save, if it made any."""
+    @property
+    def start(self) -> global___Job: ...
     def __init__(
         self,
         *,
-        run: builtins.str = ...,
-        job: builtins.str = ...,
+        start: global___Job | None = ...,
         ending: builtins.str = ...,
         error: builtins.str = ...,
-        rank: builtins.int = ...,
         step: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "ending", b"ending", "error", b"error", "job", b"job", "rank", b"rank", "run", b"run", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "start", b"start", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "ending", b"ending", "error", b"error", "start", b"start", "step", b"step"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___JobEndedRequest = JobEndedRequest
-
-@typing.final
-class JobReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___JobReply = JobReply
 
 @typing.final
 class FollowRequest(google.protobuf.message.Message):
@@ -1769,16 +1501,6 @@ class FollowRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["after", b"after", "follower", b"follower", "given", b"given", "in_hand", b"in_hand", "newest_only", b"newest_only", "process", b"process", "run", b"run"]) -> None: ...
 
 global___FollowRequest = FollowRequest
-
-@typing.final
-class FollowReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___FollowReply = FollowReply
 
 @typing.final
 class NextRequest(google.protobuf.message.Message):
@@ -1836,32 +1558,14 @@ class NextReply(google.protobuf.message.Message):
 global___NextReply = NextReply
 
 @typing.final
-class RollbackRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    RUN_FIELD_NUMBER: builtins.int
-    REF_FIELD_NUMBER: builtins.int
-    run: builtins.str
-    ref: builtins.str
-    def __init__(
-        self,
-        *,
-        run: builtins.str = ...,
-        ref: builtins.str = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ref", b"ref", "run", b"run"]) -> None: ...
-
-global___RollbackRequest = RollbackRequest
-
-@typing.final
-class DeleteRequest(google.protobuf.message.Message):
+class CheckpointRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUN_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
     run: builtins.str
     checkpoint: builtins.str
-    """An id, so that repeating the call can't delete another."""
+    """An id, so that repeating the call can't hit another."""
     def __init__(
         self,
         *,
@@ -1870,17 +1574,7 @@ class DeleteRequest(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "run", b"run"]) -> None: ...
 
-global___DeleteRequest = DeleteRequest
-
-@typing.final
-class DeleteReply(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___DeleteReply = DeleteReply
+global___CheckpointRequest = CheckpointRequest
 
 @typing.final
 class ListRequest(google.protobuf.message.Message):
@@ -2069,7 +1763,7 @@ class OpenReply(google.protobuf.message.Message):
     """The body of the checkpoint's layout record, as JSON. Empty if no tensor spans ranks."""
     world_size: builtins.int
     stage_bytes: builtins.int
-    """The most that one call of Stage takes. If it is 0, that is 16 MiB, and `anywhere` is not understood."""
+    """The most that one call of Stage takes."""
     def __init__(
         self,
         *,
@@ -2103,45 +1797,33 @@ class IndexRequest(google.protobuf.message.Message):
 global___IndexRequest = IndexRequest
 
 @typing.final
-class File(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    PATH_FIELD_NUMBER: builtins.int
-    SOURCE_FIELD_NUMBER: builtins.int
-    path: builtins.str
-    source: global___Source.ValueType
-    def __init__(
-        self,
-        *,
-        path: builtins.str = ...,
-        source: global___Source.ValueType = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["path", b"path", "source", b"source"]) -> None: ...
-
-global___File = File
-
-@typing.final
 class IndexReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CHUNKS_FIELD_NUMBER: builtins.int
     TREE_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    """"memory", "peer" or "store", here and below."""
     @property
     def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chunk]: ...
     @property
     def tree(self) -> global___Range: ...
     @property
-    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___File]: ...
+    def files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Paths on the sidecar's host: a slot, or the packs of a store."""
+
     def __init__(
         self,
         *,
         chunks: collections.abc.Iterable[global___Chunk] | None = ...,
         tree: global___Range | None = ...,
-        files: collections.abc.Iterable[global___File] | None = ...,
+        files: collections.abc.Iterable[builtins.str] | None = ...,
+        source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["tree", b"tree"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "files", b"files", "tree", b"tree"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "files", b"files", "source", b"source", "tree", b"tree"]) -> None: ...
 
 global___IndexReply = IndexReply
 
@@ -2180,67 +1862,50 @@ class ReadReply(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The next bytes of the chunks asked for. A message never spans two chunks."""
-    source: global___Source.ValueType
+    source: builtins.str
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
-        source: global___Source.ValueType = ...,
+        source: builtins.str = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["data", b"data", "source", b"source"]) -> None: ...
 
 global___ReadReply = ReadReply
 
 @typing.final
-class StageRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    READ_FIELD_NUMBER: builtins.int
-    READER_FIELD_NUMBER: builtins.int
-    ANYWHERE_FIELD_NUMBER: builtins.int
-    reader: builtins.str
-    """Any name for the calling thread. Its next call, which may ask for no chunks, gives the files back."""
-    anywhere: builtins.bool
-    """The chunks need not lie end to end, so those that another rank has asked for are not fetched again."""
-    @property
-    def read(self) -> global___ReadRequest:
-        """At most `stage_bytes` of chunks, of a checkpoint that the client has open."""
-
-    def __init__(
-        self,
-        *,
-        read: global___ReadRequest | None = ...,
-        reader: builtins.str = ...,
-        anywhere: builtins.bool = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["read", b"read"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anywhere", b"anywhere", "read", b"read", "reader", b"reader"]) -> None: ...
-
-global___StageRequest = StageRequest
-
-@typing.final
 class StageReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    FILE_FIELD_NUMBER: builtins.int
-    SOURCE_FIELD_NUMBER: builtins.int
+    @typing.final
+    class ChunksEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___StagedChunk: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___StagedChunk | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     CHUNKS_FIELD_NUMBER: builtins.int
-    file: builtins.str
-    """Relative to the buffer's folder. It has the chunks end to end. Empty if there is no room, or with `anywhere`."""
-    source: global___Source.ValueType
-    """The farthest place that any of them came from."""
     @property
-    def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StagedChunk]:
-        """Where each one is. Empty if there is no room."""
+    def chunks(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___StagedChunk]:
+        """By position. It lacks those that found no room, or are damaged."""
 
     def __init__(
         self,
         *,
-        file: builtins.str = ...,
-        source: global___Source.ValueType = ...,
-        chunks: collections.abc.Iterable[global___StagedChunk] | None = ...,
+        chunks: collections.abc.Mapping[builtins.int, global___StagedChunk] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "file", b"file", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks"]) -> None: ...
 
 global___StageReply = StageReply
 
@@ -2250,15 +1915,18 @@ class StagedChunk(google.protobuf.message.Message):
 
     FILE_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     file: builtins.str
     """Relative to the buffer's folder."""
     offset: builtins.int
+    source: builtins.str
     def __init__(
         self,
         *,
         file: builtins.str = ...,
         offset: builtins.int = ...,
+        source: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "offset", b"offset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "offset", b"offset", "source", b"source"]) -> None: ...
 
 global___StagedChunk = StagedChunk

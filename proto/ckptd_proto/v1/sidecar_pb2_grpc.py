@@ -26,8 +26,8 @@ class SidecarStub(object):
                 )
         self.Stay = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Stay',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StayRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StayReply.FromString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Begin = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Begin',
@@ -52,7 +52,7 @@ class SidecarStub(object):
         self.Write = channel.stream_unary(
                 '/ckptd.v1.Sidecar/Write',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.WriteRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.WriteReply.FromString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Seal = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Seal',
@@ -61,23 +61,23 @@ class SidecarStub(object):
                 )
         self.Abandon = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Abandon',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AbandonRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AbandonReply.FromString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.SaveRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Leave = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Leave',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.LeaveRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.LeaveReply.FromString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Writer.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Persist = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Persist',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PersistRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PersistReply.FromString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.SaveRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Release = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Release',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseReply.FromString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Introduce = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Introduce',
@@ -87,7 +87,7 @@ class SidecarStub(object):
         self.Join = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Join',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JoinRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JoinReply.FromString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Tag = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Tag',
@@ -96,7 +96,7 @@ class SidecarStub(object):
                 )
         self.Untag = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Untag',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.UntagRequest.SerializeToString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.TagRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.FromString,
                 )
         self.Record = channel.unary_unary(
@@ -112,47 +112,47 @@ class SidecarStub(object):
         self.Add = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Add',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddReply.FromString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Added = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Added',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedRequest.SerializeToString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedReply.FromString,
                 )
         self.PutPart = channel.unary_unary(
                 '/ckptd.v1.Sidecar/PutPart',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartReply.FromString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Part.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.GetPart = channel.unary_unary(
                 '/ckptd.v1.Sidecar/GetPart',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartReply.FromString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Part.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Part.FromString,
                 )
         self.Rollback = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Rollback',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RollbackRequest.SerializeToString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.FromString,
                 )
         self.Delete = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Delete',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteReply.FromString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
-        self.JobStarted = channel.unary_unary(
-                '/ckptd.v1.Sidecar/JobStarted',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobStartedRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.FromString,
+        self.Attend = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Attend',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Job.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.JobEnded = channel.unary_unary(
                 '/ckptd.v1.Sidecar/JobEnded',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobEndedRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.FromString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Follow = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Follow',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.FromString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.Next = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Next',
@@ -162,7 +162,7 @@ class SidecarStub(object):
         self.Unfollow = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Unfollow',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.FromString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
         self.List = channel.unary_stream(
                 '/ckptd.v1.Sidecar/List',
@@ -189,9 +189,9 @@ class SidecarStub(object):
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadReply.FromString,
                 )
-        self.Stage = channel.unary_unary(
+        self.Stage = channel.unary_stream(
                 '/ckptd.v1.Sidecar/Stage',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StageRequest.SerializeToString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StageReply.FromString,
                 )
 
@@ -367,15 +367,15 @@ class SidecarServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def JobStarted(self, request, context):
-        """From rank 0: a job has resumed the run, or has made its first save. The sidecar notes that in the store.
+    def Attend(self, request, context):
+        """Never answers. Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def JobEnded(self, request, context):
-        """From rank 0, or from any rank that has crashed.
+        """From every rank. The sidecar keeps the end in its buffer until the store has it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -436,8 +436,9 @@ class SidecarServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Stage(self, request, context):
-        """Puts chunks in files of the buffer. A client that shares it verifies them, and asks Read for any that fail;
-        any other asks Read for all. Many calls may be open, and the sidecar answers as fast as its link allows.
+        """Puts at most `stage_bytes` of chunks in files of the buffer, sends one reply, and keeps them until the call is
+        cancelled. A client that shares the buffer verifies them, and asks Read for any that fail; any other asks Read
+        for all. Many calls may be open, and the sidecar answers as fast as its link allows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -458,8 +459,8 @@ def add_SidecarServicer_to_server(servicer, server):
             ),
             'Stay': grpc.unary_unary_rpc_method_handler(
                     servicer.Stay,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StayRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StayReply.SerializeToString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Begin': grpc.unary_unary_rpc_method_handler(
                     servicer.Begin,
@@ -484,7 +485,7 @@ def add_SidecarServicer_to_server(servicer, server):
             'Write': grpc.stream_unary_rpc_method_handler(
                     servicer.Write,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.WriteRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.WriteReply.SerializeToString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Seal': grpc.unary_unary_rpc_method_handler(
                     servicer.Seal,
@@ -493,23 +494,23 @@ def add_SidecarServicer_to_server(servicer, server):
             ),
             'Abandon': grpc.unary_unary_rpc_method_handler(
                     servicer.Abandon,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AbandonRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AbandonReply.SerializeToString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.SaveRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Leave': grpc.unary_unary_rpc_method_handler(
                     servicer.Leave,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.LeaveRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.LeaveReply.SerializeToString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Writer.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Persist': grpc.unary_unary_rpc_method_handler(
                     servicer.Persist,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PersistRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PersistReply.SerializeToString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.SaveRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Release': grpc.unary_unary_rpc_method_handler(
                     servicer.Release,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseReply.SerializeToString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Introduce': grpc.unary_unary_rpc_method_handler(
                     servicer.Introduce,
@@ -519,7 +520,7 @@ def add_SidecarServicer_to_server(servicer, server):
             'Join': grpc.unary_unary_rpc_method_handler(
                     servicer.Join,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JoinRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JoinReply.SerializeToString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Tag': grpc.unary_unary_rpc_method_handler(
                     servicer.Tag,
@@ -528,7 +529,7 @@ def add_SidecarServicer_to_server(servicer, server):
             ),
             'Untag': grpc.unary_unary_rpc_method_handler(
                     servicer.Untag,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.UntagRequest.FromString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.TagRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.SerializeToString,
             ),
             'Record': grpc.unary_unary_rpc_method_handler(
@@ -544,47 +545,47 @@ def add_SidecarServicer_to_server(servicer, server):
             'Add': grpc.unary_unary_rpc_method_handler(
                     servicer.Add,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddReply.SerializeToString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Added': grpc.unary_unary_rpc_method_handler(
                     servicer.Added,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedRequest.FromString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AddedReply.SerializeToString,
             ),
             'PutPart': grpc.unary_unary_rpc_method_handler(
                     servicer.PutPart,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartReply.SerializeToString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Part.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'GetPart': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPart,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartReply.SerializeToString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Part.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Part.SerializeToString,
             ),
             'Rollback': grpc.unary_unary_rpc_method_handler(
                     servicer.Rollback,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RollbackRequest.FromString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.SerializeToString,
             ),
             'Delete': grpc.unary_unary_rpc_method_handler(
                     servicer.Delete,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteReply.SerializeToString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
-            'JobStarted': grpc.unary_unary_rpc_method_handler(
-                    servicer.JobStarted,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobStartedRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.SerializeToString,
+            'Attend': grpc.unary_unary_rpc_method_handler(
+                    servicer.Attend,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Job.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'JobEnded': grpc.unary_unary_rpc_method_handler(
                     servicer.JobEnded,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobEndedRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.SerializeToString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Follow': grpc.unary_unary_rpc_method_handler(
                     servicer.Follow,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.SerializeToString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'Next': grpc.unary_unary_rpc_method_handler(
                     servicer.Next,
@@ -594,7 +595,7 @@ def add_SidecarServicer_to_server(servicer, server):
             'Unfollow': grpc.unary_unary_rpc_method_handler(
                     servicer.Unfollow,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.SerializeToString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
             'List': grpc.unary_stream_rpc_method_handler(
                     servicer.List,
@@ -621,9 +622,9 @@ def add_SidecarServicer_to_server(servicer, server):
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadReply.SerializeToString,
             ),
-            'Stage': grpc.unary_unary_rpc_method_handler(
+            'Stage': grpc.unary_stream_rpc_method_handler(
                     servicer.Stage,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StageRequest.FromString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StageReply.SerializeToString,
             ),
     }
@@ -682,8 +683,8 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Stay',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.StayRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.StayReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -768,7 +769,7 @@ class Sidecar(object):
             metadata=None):
         return grpc.experimental.stream_unary(request_iterator, target, '/ckptd.v1.Sidecar/Write',
             ckptd__proto_dot_v1_dot_sidecar__pb2.WriteRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.WriteReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -801,8 +802,8 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Abandon',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.AbandonRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.AbandonReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.SaveRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -818,8 +819,8 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Leave',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.LeaveRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.LeaveReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Writer.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -835,8 +836,8 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Persist',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.PersistRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.PersistReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.SaveRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -853,7 +854,7 @@ class Sidecar(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Release',
             ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.ReleaseReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -887,7 +888,7 @@ class Sidecar(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Join',
             ckptd__proto_dot_v1_dot_sidecar__pb2.JoinRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.JoinReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -920,7 +921,7 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Untag',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.UntagRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.TagRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
@@ -972,7 +973,7 @@ class Sidecar(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Add',
             ckptd__proto_dot_v1_dot_sidecar__pb2.AddRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.AddReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -988,7 +989,7 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Added',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.AddedRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.AddedReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
@@ -1005,8 +1006,8 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/PutPart',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.PutPartReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Part.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -1022,8 +1023,8 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/GetPart',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.GetPartReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Part.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Part.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -1039,7 +1040,7 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Rollback',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.RollbackRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.Checkpoint.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
@@ -1056,13 +1057,13 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Delete',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.DeleteReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def JobStarted(request,
+    def Attend(request,
             target,
             options=(),
             channel_credentials=None,
@@ -1072,9 +1073,9 @@ class Sidecar(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/JobStarted',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.JobStartedRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.FromString,
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Attend',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Job.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -1091,7 +1092,7 @@ class Sidecar(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/JobEnded',
             ckptd__proto_dot_v1_dot_sidecar__pb2.JobEndedRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.JobReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -1108,7 +1109,7 @@ class Sidecar(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Follow',
             ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -1142,7 +1143,7 @@ class Sidecar(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Unfollow',
             ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.FollowReply.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -1242,8 +1243,8 @@ class Sidecar(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Stage',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.StageRequest.SerializeToString,
+        return grpc.experimental.unary_stream(request, target, '/ckptd.v1.Sidecar/Stage',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.StageReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

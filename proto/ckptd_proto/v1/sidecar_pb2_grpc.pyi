@@ -4,8 +4,8 @@ isort:skip_file
 The calls between a trainer and its sidecar.
 
 Every call names all that it needs, and may be repeated, so a client outlives a restart of the
-sidecar by trying again. A refusal carries the name of its ErrorKind in the trailing metadata
-"ckptd-error". A failed call without that entry is the transport's failure.
+sidecar by trying again. A refusal carries its Error.kind, spelt as in "ERROR_KIND_NOT_FOUND", in the
+trailing metadata "ckptd-error". A failed call without that entry is the transport's failure.
 """
 
 import abc
@@ -35,8 +35,8 @@ class SidecarStub:
     ]
 
     Stay: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.StayRequest,
-        ckptd_proto.v1.sidecar_pb2.StayReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Never answers. Until it is cancelled, an embedded sidecar does not count as idle."""
 
@@ -66,7 +66,7 @@ class SidecarStub:
 
     Write: grpc.StreamUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.WriteRequest,
-        ckptd_proto.v1.sidecar_pb2.WriteReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Fills a slot, for a client that cannot map it."""
 
@@ -77,26 +77,26 @@ class SidecarStub:
     """Checksums a filled slot and records it. From then on the shard survives both processes."""
 
     Abandon: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.AbandonRequest,
-        ckptd_proto.v1.sidecar_pb2.AbandonReply,
+        ckptd_proto.v1.sidecar_pb2.SaveRequest,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Says that this rank's shard of a checkpoint will never come."""
 
     Leave: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.LeaveRequest,
-        ckptd_proto.v1.sidecar_pb2.LeaveReply,
+        ckptd_proto.v1.sidecar_pb2.Writer,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Says that this rank will save no more in this attempt."""
 
     Persist: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.PersistRequest,
-        ckptd_proto.v1.sidecar_pb2.PersistReply,
+        ckptd_proto.v1.sidecar_pb2.SaveRequest,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Has a save flushed although persist_every would pass it over."""
 
     Release: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.ReleaseRequest,
-        ckptd_proto.v1.sidecar_pb2.ReleaseReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """From rank 0: aliases that a framework has removed, for the rule KeepNamed."""
 
@@ -108,7 +108,7 @@ class SidecarStub:
 
     Join: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.JoinRequest,
-        ckptd_proto.v1.sidecar_pb2.JoinReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """From rank 0: the sidecars that this one leads. It is sent again, whole, as more become known."""
 
@@ -119,7 +119,7 @@ class SidecarStub:
     """These answer with the checkpoint that they changed."""
 
     Untag: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.UntagRequest,
+        ckptd_proto.v1.sidecar_pb2.TagRequest,
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
     ]
 
@@ -136,52 +136,52 @@ class SidecarStub:
 
     Add: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.AddRequest,
-        ckptd_proto.v1.sidecar_pb2.AddReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Adds what has become of a framework's folder since its save, which need not be buffered yet."""
 
     Added: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.AddedRequest,
+        ckptd_proto.v1.sidecar_pb2.CheckpointRequest,
         ckptd_proto.v1.sidecar_pb2.AddedReply,
     ]
 
     PutPart: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.PutPartRequest,
-        ckptd_proto.v1.sidecar_pb2.PutPartReply,
+        ckptd_proto.v1.sidecar_pb2.Part,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """The bytes of an added file, a chunk at a time. They go straight to the store."""
 
     GetPart: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.GetPartRequest,
-        ckptd_proto.v1.sidecar_pb2.GetPartReply,
+        ckptd_proto.v1.sidecar_pb2.Part,
+        ckptd_proto.v1.sidecar_pb2.Part,
     ]
 
     Rollback: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.RollbackRequest,
+        ckptd_proto.v1.sidecar_pb2.CheckpointRequest,
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
     ]
     """Writes an attempt that continues the checkpoint, which fences the running one."""
 
     Delete: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.DeleteRequest,
-        ckptd_proto.v1.sidecar_pb2.DeleteReply,
+        ckptd_proto.v1.sidecar_pb2.CheckpointRequest,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
 
-    JobStarted: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.JobStartedRequest,
-        ckptd_proto.v1.sidecar_pb2.JobReply,
+    Attend: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.Job,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
-    """From rank 0: a job has resumed the run, or has made its first save. The sidecar notes that in the store."""
+    """Never answers. Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes."""
 
     JobEnded: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.JobEndedRequest,
-        ckptd_proto.v1.sidecar_pb2.JobReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
-    """From rank 0, or from any rank that has crashed."""
+    """From every rank. The sidecar keeps the end in its buffer until the store has it."""
 
     Follow: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.FollowRequest,
-        ckptd_proto.v1.sidecar_pb2.FollowReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Never answers. While it is open, retention spares what the follower has not finished with."""
 
@@ -193,7 +193,7 @@ class SidecarStub:
 
     Unfollow: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.FollowRequest,
-        ckptd_proto.v1.sidecar_pb2.FollowReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Lets go of all that a follower holds, and answers once retention has caught up."""
 
@@ -225,12 +225,13 @@ class SidecarStub:
     ]
     """Sends verified chunks from the nearest sound copy, in the order asked."""
 
-    Stage: grpc.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.StageRequest,
+    Stage: grpc.UnaryStreamMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.ReadRequest,
         ckptd_proto.v1.sidecar_pb2.StageReply,
     ]
-    """Puts chunks in files of the buffer. A client that shares it verifies them, and asks Read for any that fail;
-    any other asks Read for all. Many calls may be open, and the sidecar answers as fast as its link allows.
+    """Puts at most `stage_bytes` of chunks in files of the buffer, sends one reply, and keeps them until the call is
+    cancelled. A client that shares the buffer verifies them, and asks Read for any that fail; any other asks Read
+    for all. Many calls may be open, and the sidecar answers as fast as its link allows.
     """
 
 class SidecarAsyncStub:
@@ -245,8 +246,8 @@ class SidecarAsyncStub:
     ]
 
     Stay: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.StayRequest,
-        ckptd_proto.v1.sidecar_pb2.StayReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Never answers. Until it is cancelled, an embedded sidecar does not count as idle."""
 
@@ -276,7 +277,7 @@ class SidecarAsyncStub:
 
     Write: grpc.aio.StreamUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.WriteRequest,
-        ckptd_proto.v1.sidecar_pb2.WriteReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Fills a slot, for a client that cannot map it."""
 
@@ -287,26 +288,26 @@ class SidecarAsyncStub:
     """Checksums a filled slot and records it. From then on the shard survives both processes."""
 
     Abandon: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.AbandonRequest,
-        ckptd_proto.v1.sidecar_pb2.AbandonReply,
+        ckptd_proto.v1.sidecar_pb2.SaveRequest,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Says that this rank's shard of a checkpoint will never come."""
 
     Leave: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.LeaveRequest,
-        ckptd_proto.v1.sidecar_pb2.LeaveReply,
+        ckptd_proto.v1.sidecar_pb2.Writer,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Says that this rank will save no more in this attempt."""
 
     Persist: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.PersistRequest,
-        ckptd_proto.v1.sidecar_pb2.PersistReply,
+        ckptd_proto.v1.sidecar_pb2.SaveRequest,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Has a save flushed although persist_every would pass it over."""
 
     Release: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.ReleaseRequest,
-        ckptd_proto.v1.sidecar_pb2.ReleaseReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """From rank 0: aliases that a framework has removed, for the rule KeepNamed."""
 
@@ -318,7 +319,7 @@ class SidecarAsyncStub:
 
     Join: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.JoinRequest,
-        ckptd_proto.v1.sidecar_pb2.JoinReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """From rank 0: the sidecars that this one leads. It is sent again, whole, as more become known."""
 
@@ -329,7 +330,7 @@ class SidecarAsyncStub:
     """These answer with the checkpoint that they changed."""
 
     Untag: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.UntagRequest,
+        ckptd_proto.v1.sidecar_pb2.TagRequest,
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
     ]
 
@@ -346,52 +347,52 @@ class SidecarAsyncStub:
 
     Add: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.AddRequest,
-        ckptd_proto.v1.sidecar_pb2.AddReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Adds what has become of a framework's folder since its save, which need not be buffered yet."""
 
     Added: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.AddedRequest,
+        ckptd_proto.v1.sidecar_pb2.CheckpointRequest,
         ckptd_proto.v1.sidecar_pb2.AddedReply,
     ]
 
     PutPart: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.PutPartRequest,
-        ckptd_proto.v1.sidecar_pb2.PutPartReply,
+        ckptd_proto.v1.sidecar_pb2.Part,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """The bytes of an added file, a chunk at a time. They go straight to the store."""
 
     GetPart: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.GetPartRequest,
-        ckptd_proto.v1.sidecar_pb2.GetPartReply,
+        ckptd_proto.v1.sidecar_pb2.Part,
+        ckptd_proto.v1.sidecar_pb2.Part,
     ]
 
     Rollback: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.RollbackRequest,
+        ckptd_proto.v1.sidecar_pb2.CheckpointRequest,
         ckptd_proto.v1.sidecar_pb2.Checkpoint,
     ]
     """Writes an attempt that continues the checkpoint, which fences the running one."""
 
     Delete: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.DeleteRequest,
-        ckptd_proto.v1.sidecar_pb2.DeleteReply,
+        ckptd_proto.v1.sidecar_pb2.CheckpointRequest,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
 
-    JobStarted: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.JobStartedRequest,
-        ckptd_proto.v1.sidecar_pb2.JobReply,
+    Attend: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.Job,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
-    """From rank 0: a job has resumed the run, or has made its first save. The sidecar notes that in the store."""
+    """Never answers. Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes."""
 
     JobEnded: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.JobEndedRequest,
-        ckptd_proto.v1.sidecar_pb2.JobReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
-    """From rank 0, or from any rank that has crashed."""
+    """From every rank. The sidecar keeps the end in its buffer until the store has it."""
 
     Follow: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.FollowRequest,
-        ckptd_proto.v1.sidecar_pb2.FollowReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Never answers. While it is open, retention spares what the follower has not finished with."""
 
@@ -403,7 +404,7 @@ class SidecarAsyncStub:
 
     Unfollow: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.FollowRequest,
-        ckptd_proto.v1.sidecar_pb2.FollowReply,
+        ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Lets go of all that a follower holds, and answers once retention has caught up."""
 
@@ -435,12 +436,13 @@ class SidecarAsyncStub:
     ]
     """Sends verified chunks from the nearest sound copy, in the order asked."""
 
-    Stage: grpc.aio.UnaryUnaryMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.StageRequest,
+    Stage: grpc.aio.UnaryStreamMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.ReadRequest,
         ckptd_proto.v1.sidecar_pb2.StageReply,
     ]
-    """Puts chunks in files of the buffer. A client that shares it verifies them, and asks Read for any that fail;
-    any other asks Read for all. Many calls may be open, and the sidecar answers as fast as its link allows.
+    """Puts at most `stage_bytes` of chunks in files of the buffer, sends one reply, and keeps them until the call is
+    cancelled. A client that shares the buffer verifies them, and asks Read for any that fail; any other asks Read
+    for all. Many calls may be open, and the sidecar answers as fast as its link allows.
     """
 
 class SidecarServicer(metaclass=abc.ABCMeta):
@@ -461,9 +463,9 @@ class SidecarServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Stay(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.StayRequest,
+        request: ckptd_proto.v1.sidecar_pb2.Empty,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.StayReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.StayReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """Never answers. Until it is cancelled, an embedded sidecar does not count as idle."""
 
     @abc.abstractmethod
@@ -503,7 +505,7 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[ckptd_proto.v1.sidecar_pb2.WriteRequest],
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.WriteReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.WriteReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """Fills a slot, for a client that cannot map it."""
 
     @abc.abstractmethod
@@ -517,25 +519,25 @@ class SidecarServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Abandon(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.AbandonRequest,
+        request: ckptd_proto.v1.sidecar_pb2.SaveRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.AbandonReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.AbandonReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """Says that this rank's shard of a checkpoint will never come."""
 
     @abc.abstractmethod
     def Leave(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.LeaveRequest,
+        request: ckptd_proto.v1.sidecar_pb2.Writer,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.LeaveReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.LeaveReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """Says that this rank will save no more in this attempt."""
 
     @abc.abstractmethod
     def Persist(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.PersistRequest,
+        request: ckptd_proto.v1.sidecar_pb2.SaveRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.PersistReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.PersistReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """Has a save flushed although persist_every would pass it over."""
 
     @abc.abstractmethod
@@ -543,7 +545,7 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         self,
         request: ckptd_proto.v1.sidecar_pb2.ReleaseRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.ReleaseReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.ReleaseReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """From rank 0: aliases that a framework has removed, for the rule KeepNamed."""
 
     @abc.abstractmethod
@@ -559,7 +561,7 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         self,
         request: ckptd_proto.v1.sidecar_pb2.JoinRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.JoinReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.JoinReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """From rank 0: the sidecars that this one leads. It is sent again, whole, as more become known."""
 
     @abc.abstractmethod
@@ -573,7 +575,7 @@ class SidecarServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Untag(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.UntagRequest,
+        request: ckptd_proto.v1.sidecar_pb2.TagRequest,
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Checkpoint, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Checkpoint]]: ...
 
@@ -597,35 +599,35 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         self,
         request: ckptd_proto.v1.sidecar_pb2.AddRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.AddReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.AddReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """Adds what has become of a framework's folder since its save, which need not be buffered yet."""
 
     @abc.abstractmethod
     def Added(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.AddedRequest,
+        request: ckptd_proto.v1.sidecar_pb2.CheckpointRequest,
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.AddedReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.AddedReply]]: ...
 
     @abc.abstractmethod
     def PutPart(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.PutPartRequest,
+        request: ckptd_proto.v1.sidecar_pb2.Part,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.PutPartReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.PutPartReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """The bytes of an added file, a chunk at a time. They go straight to the store."""
 
     @abc.abstractmethod
     def GetPart(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.GetPartRequest,
+        request: ckptd_proto.v1.sidecar_pb2.Part,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.GetPartReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.GetPartReply]]: ...
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Part, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Part]]: ...
 
     @abc.abstractmethod
     def Rollback(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.RollbackRequest,
+        request: ckptd_proto.v1.sidecar_pb2.CheckpointRequest,
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Checkpoint, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Checkpoint]]:
         """Writes an attempt that continues the checkpoint, which fences the running one."""
@@ -633,32 +635,32 @@ class SidecarServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Delete(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.DeleteRequest,
+        request: ckptd_proto.v1.sidecar_pb2.CheckpointRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.DeleteReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.DeleteReply]]: ...
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]: ...
 
     @abc.abstractmethod
-    def JobStarted(
+    def Attend(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.JobStartedRequest,
+        request: ckptd_proto.v1.sidecar_pb2.Job,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.JobReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.JobReply]]:
-        """From rank 0: a job has resumed the run, or has made its first save. The sidecar notes that in the store."""
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
+        """Never answers. Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes."""
 
     @abc.abstractmethod
     def JobEnded(
         self,
         request: ckptd_proto.v1.sidecar_pb2.JobEndedRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.JobReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.JobReply]]:
-        """From rank 0, or from any rank that has crashed."""
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
+        """From every rank. The sidecar keeps the end in its buffer until the store has it."""
 
     @abc.abstractmethod
     def Follow(
         self,
         request: ckptd_proto.v1.sidecar_pb2.FollowRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.FollowReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.FollowReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """Never answers. While it is open, retention spares what the follower has not finished with."""
 
     @abc.abstractmethod
@@ -674,7 +676,7 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         self,
         request: ckptd_proto.v1.sidecar_pb2.FollowRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.FollowReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.FollowReply]]:
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """Lets go of all that a follower holds, and answers once retention has caught up."""
 
     @abc.abstractmethod
@@ -718,11 +720,12 @@ class SidecarServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Stage(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.StageRequest,
+        request: ckptd_proto.v1.sidecar_pb2.ReadRequest,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.StageReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.StageReply]]:
-        """Puts chunks in files of the buffer. A client that shares it verifies them, and asks Read for any that fail;
-        any other asks Read for all. Many calls may be open, and the sidecar answers as fast as its link allows.
+    ) -> typing.Union[collections.abc.Iterator[ckptd_proto.v1.sidecar_pb2.StageReply], collections.abc.AsyncIterator[ckptd_proto.v1.sidecar_pb2.StageReply]]:
+        """Puts at most `stage_bytes` of chunks in files of the buffer, sends one reply, and keeps them until the call is
+        cancelled. A client that shares the buffer verifies them, and asks Read for any that fail; any other asks Read
+        for all. Many calls may be open, and the sidecar answers as fast as its link allows.
         """
 
 def add_SidecarServicer_to_server(servicer: SidecarServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

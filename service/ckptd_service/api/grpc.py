@@ -12,14 +12,15 @@ import grpc
 from google.protobuf import descriptor_pb2
 from google.protobuf.message import Message
 
-from ckptd_proto import PROTOCOL, names, wire
+from ckptd_common import names
+from ckptd_proto import PROTOCOL, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..buffer.slot import Slot
 from ..core.records import Contact, Mark, MetricsRecord
 from ..errors import OtherRelease
-from ..node.restore.staging import farthest, stage_bytes
-from ..node.save import watch
+from ..node.restore.windows import stage_bytes
+from ..node.save import receive
 from ..node.save.writer import Writer
 from ..node.services import Services
 from ..repository import beginning, choosing
@@ -28,10 +29,6 @@ from . import handlers, health_messages, messages
 
 _PAGE = 500
 _LONGEST_WAIT = 3600.0
-
-
-def _checkpoint(request: Any) -> tuple[str, str]:
-    return names.run_name(request.run), str(names.CheckpointId.parse(request.checkpoint))
 
 
 def _digest(text: str) -> str:
@@ -61,7 +58,6 @@ class Calls:
         self._runs = services.runs
         self._reads = services.reads
         self._reservations = services.reservations
-        self._receiver = services.receiver
         self._sealer = services.sealer
         self._edits = services.edits
         self._recovery = services.recovery
@@ -77,19 +73,19 @@ class Calls:
         reply = self._hello(request)
         # A client that is turned away from an embedded sidecar starts one of its own release.
         if request.protocol != PROTOCOL and not reply.occupied:
-            raise OtherRelease(wire.OTHER_RELEASE)
+            raise OtherRelease(wire.other_release("the sidecar", "the client", request.protocol))
         reply.protocol = PROTOCOL
         return reply
 
     async def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
         if request.check_store and (looks := self._outlooks.refresh(only_if_due=False)):
             await asyncio.wait(looks, timeout=self._node.settings.waits.dashboard + 1)
-        return pb.StatusReply(json=self._status().model_dump_json())
+        return pb.StatusReply(json=self._status().model_dump_json(), protocol=PROTOCOL)
 
-    async def Stay(self, request: pb.StayRequest) -> pb.StayReply:
+    async def Stay(self, request: pb.Empty) -> pb.Empty:
         self._node.open_stays += 1
         try:
-            return await asyncio.Future[pb.StayReply]()
+            return await asyncio.Future[pb.Empty]()
         finally:
             self._node.open_stays -= 1
 
@@ -109,9 +105,17 @@ class Calls:
         writer = messages.writer(self._node, request.writer)
         sealed = [messages.own_checkpoint(writer, id) for id in request.sealed]
         persisting = [messages.own_checkpoint(writer, id) for id in request.persisting]
-        async with contextlib.aclosing(watch.watch(self._node, writer, sealed, persisting)) as updates:
-            async for progress in updates:
-                yield messages.progress(progress)
+        attempt, said = writer.attempt, None
+        with attempt.watching(writer.rank, sealed, persisting) as unsent:
+            if attempt.shards.lost:
+                self._node.start(attempt)
+            while True:
+                if messages.progress(writer) == said and not unsent:
+                    await attempt.changed.wait()
+                else:
+                    said, news = messages.progress(writer), messages.progress(writer, unsent.values())
+                    unsent.clear()
+                    yield news
 
     def _filler(self, request: pb.PrepareRequest | pb.ReserveRequest) -> Writer:
         numa_node = request.numa_node if request.HasField("numa_node") else None
@@ -129,7 +133,7 @@ class Calls:
         slot = await self._reservations.reserve(writer, id, messages.size(request.size), request.label_bytes, patience)
         return pb.ReserveReply(slot=_slot(slot), kept=[kept.id for kept in self._node.buffer.owned_by(writer.owner)])
 
-    async def Write(self, requests: AsyncIterator[bytes]) -> pb.WriteReply:
+    async def Write(self, requests: AsyncIterator[bytes]) -> pb.Empty:
         first = pb.WriteRequest.FromString(await anext(requests, b""))
 
         async def parts() -> AsyncIterator[bytes | memoryview]:
@@ -139,8 +143,9 @@ class Calls:
                 yield framed[0] if framed and not framed[1] else pb.WriteRequest.FromString(message).data
 
         writer, floats = messages.writer(self._node, first.writer), health_messages.floats(first.floats)
-        await self._receiver.write(writer, first.slot, parts(), list(first.chunk_sizes), floats)
-        return pb.WriteReply()
+        slot, claim = self._reservations.claimed_slot(writer, first.slot)
+        await receive.fill(self._node, slot, claim.size, parts(), list(first.chunk_sizes), floats)
+        return pb.Empty()
 
     async def Seal(self, request: pb.SealRequest) -> pb.SealReply:
         writer = messages.writer(self._node, request.writer)
@@ -148,45 +153,43 @@ class Calls:
         checked = await self._sealer.seal(writer, request.slot, shard, chunks, health_messages.checks(request))
         return pb.SealReply(baseline=health_messages.baseline(checked.baseline if checked else None))
 
-    async def Abandon(self, request: pb.AbandonRequest) -> pb.AbandonReply:
+    async def Abandon(self, request: pb.SaveRequest) -> pb.Empty:
         writer = messages.writer(self._node, request.writer)
         id = messages.own_checkpoint(writer, request.checkpoint)
-        self._sealer.abandon(
-            writer, id, messages.error_name(request.error.kind), request.error.message[: handlers.DETAIL_BYTES]
-        )
-        return pb.AbandonReply()
+        self._sealer.abandon(writer, id, request.error[: handlers.DETAIL_BYTES])
+        return pb.Empty()
 
-    async def Leave(self, request: pb.LeaveRequest) -> pb.LeaveReply:
-        self._sealer.leave(messages.writer(self._node, request.writer))
-        return pb.LeaveReply()
+    async def Leave(self, request: pb.Writer) -> pb.Empty:
+        self._sealer.leave(messages.writer(self._node, request))
+        return pb.Empty()
 
-    async def Persist(self, request: pb.PersistRequest) -> pb.PersistReply:
+    async def Persist(self, request: pb.SaveRequest) -> pb.Empty:
         writer = messages.writer(self._node, request.writer)
         writer.attempt.want(messages.own_checkpoint(writer, request.checkpoint))
-        return pb.PersistReply()
+        return pb.Empty()
 
-    async def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseReply:
+    async def Release(self, request: pb.ReleaseRequest) -> pb.Empty:
         writer = messages.writer(self._node, request.writer)
-        if leading := writer.attempt.leading:
-            leading.pruner.release(messages.released(request))
+        if pruner := writer.attempt.pruner:
+            pruner.release(messages.released(request))
             if request.wait:
-                await leading.pruner.finish()
-        return pb.ReleaseReply()
+                await pruner.finish()
+        return pb.Empty()
 
     async def Introduce(self, request: pb.IntroduceRequest) -> pb.Contact:
         previous = messages.contact(request.previous) if request.HasField("previous") else None
         return pb.Contact(**(await self._introduce(request.toward, request.remote, previous)).model_dump())
 
-    async def Join(self, request: pb.JoinRequest) -> pb.JoinReply:
+    async def Join(self, request: pb.JoinRequest) -> pb.Empty:
         writer = messages.writer(self._node, request.writer)
-        writer.attempt.lead(messages.members(writer, request))
-        return pb.JoinReply()
+        writer.attempt.lead(self._node.peers.own, messages.members(writer, request))
+        return pb.Empty()
 
     async def Tag(self, request: pb.TagRequest) -> pb.Checkpoint:
         run, name = names.run_name(request.run), names.tag_name(request.name)
         return messages.checkpoint(await self._edits.tag(run, name, request.ref, _patience.get()))
 
-    async def Untag(self, request: pb.UntagRequest) -> pb.Checkpoint:
+    async def Untag(self, request: pb.TagRequest) -> pb.Checkpoint:
         run, name = names.run_name(request.run), names.stored_tag_name(request.name)
         return messages.checkpoint(await self._edits.untag(run, name))
 
@@ -199,42 +202,42 @@ class Calls:
         run, verdict = names.run_name(request.run), Mark.of(request.health, request.reason)
         return messages.checkpoint(await self._edits.mark(run, request.ref, verdict, _patience.get()))
 
-    async def Add(self, request: pb.AddRequest) -> pb.AddReply:
+    async def Add(self, request: pb.AddRequest) -> pb.Empty:
         paths, gone = (names.tag_names(some, names.alias_name) for some in (request.paths, request.gone))
         files = {file.name: None if file.is_removed else tuple(map(_digest, file.parts)) for file in request.files}
-        run, id = _checkpoint(request)
+        run, id = messages.checkpoint_of(request)
         if request.is_notice:
             self._edits.expect_paths(run, id, paths)
         else:
             await self._edits.add(run, id, MetricsRecord(metrics={}, paths=paths, gone=gone, files=files))
-        return pb.AddReply()
+        return pb.Empty()
 
-    async def Added(self, request: pb.AddedRequest) -> pb.AddedReply:
-        run, id = _checkpoint(request)
+    async def Added(self, request: pb.CheckpointRequest) -> pb.AddedReply:
+        run, id = messages.checkpoint_of(request)
         found = await self._runs.read(run, lambda history: history.added_files(id))
         return pb.AddedReply(
             files=[pb.AddedFile(name=name, parts=parts, is_removed=parts is None) for name, parts in found.items()]
         )
 
-    async def PutPart(self, request: pb.PutPartRequest) -> pb.PutPartReply:
-        await self._edits.put_part(*_checkpoint(request), request.digest, request.data)
-        return pb.PutPartReply()
+    async def PutPart(self, request: pb.Part) -> pb.Empty:
+        await self._edits.put_part(*messages.checkpoint_of(request), request.digest, request.data)
+        return pb.Empty()
 
-    async def GetPart(self, request: pb.GetPartRequest) -> pb.GetPartReply:
-        return pb.GetPartReply(data=await self._edits.part(*_checkpoint(request), _digest(request.digest)))
+    async def GetPart(self, request: pb.Part) -> pb.Part:
+        return pb.Part(data=await self._edits.part(*messages.checkpoint_of(request), _digest(request.digest)))
 
-    async def JobStarted(self, request: pb.JobStartedRequest) -> pb.JobReply:
-        self._job_notes.started(names.run_name(request.run), *health_messages.job_start(request), request.process[:200])
-        return pb.JobReply()
+    async def Attend(self, request: pb.Job) -> pb.Empty:
+        with self._job_notes.attending(health_messages.job(request, self._node.settings.store)):
+            return await asyncio.Future[pb.Empty]()
 
-    async def JobEnded(self, request: pb.JobEndedRequest) -> pb.JobReply:
-        self._job_notes.ended(names.run_name(request.run), *health_messages.job_end(request))
-        await self._job_notes.written()
-        return pb.JobReply()
+    async def JobEnded(self, request: pb.JobEndedRequest) -> pb.Empty:
+        job = health_messages.job(request.start, self._node.settings.store)
+        await self._job_notes.end(job, *health_messages.job_end(request))
+        return pb.Empty()
 
-    async def Follow(self, request: pb.FollowRequest) -> pb.FollowReply:
+    async def Follow(self, request: pb.FollowRequest) -> pb.Empty:
         with self._followers.calling(*health_messages.follower(request)):
-            return await asyncio.Future[pb.FollowReply]()
+            return await asyncio.Future[pb.Empty]()
 
     async def Next(self, request: pb.NextRequest) -> pb.NextReply:
         run, id, process, position = health_messages.follower(request.follower)
@@ -247,22 +250,20 @@ class Calls:
             found = await self._followers.next(follower, position, patience, buffered=request.buffered)
             return pb.NextReply(checkpoint=messages.checkpoint(found) if found else None, warning=follower.warning)
 
-    async def Unfollow(self, request: pb.FollowRequest) -> pb.FollowReply:
+    async def Unfollow(self, request: pb.FollowRequest) -> pb.Empty:
         with self._followers.calling(*health_messages.follower(request)) as follower:
             # Its last read must not keep that checkpoint from the pass.
             await self._reads.released(self._store_wait)
             await self._followers.leave(follower)
-        return pb.FollowReply()
+        return pb.Empty()
 
-    async def Rollback(self, request: pb.RollbackRequest) -> pb.Checkpoint:
-        return messages.checkpoint(
-            await self._edits.rollback(names.run_name(request.run), request.ref, _patience.get())
-        )
+    async def Rollback(self, request: pb.CheckpointRequest) -> pb.Checkpoint:
+        return messages.checkpoint(await self._edits.rollback(*messages.checkpoint_of(request), _patience.get()))
 
-    async def Delete(self, request: pb.DeleteRequest) -> pb.DeleteReply:
+    async def Delete(self, request: pb.CheckpointRequest) -> pb.Empty:
         await self._reads.released(self._store_wait)
         await self._edits.delete(*messages.checkpoint_of(request), _patience.get())
-        return pb.DeleteReply()
+        return pb.Empty()
 
     async def List(self, request: pb.ListRequest) -> AsyncIterator[pb.ListReply]:
         found = await self._runs.read(names.run_name(request.run), History.checkpoints, patience=self._store_wait)
@@ -300,7 +301,7 @@ class Calls:
             )
 
         if request.to_resume:
-            await self._job_notes.written()
+            await self._job_notes.written(run)
         if request.fresh:
             history, warnings = await self._gather(run, request.peers)
             reply = await self._node.pools.records.run(lambda: question(history))
@@ -317,33 +318,36 @@ class Calls:
 
     async def Open(self, request: pb.OpenRequest) -> AsyncIterator[pb.OpenReply]:
         guide = messages.contact(request.guide) if request.HasField("guide") else None
-        async with self._reads.open(*messages.checkpoint_of(request), guide) as outline:
-            size = stage_bytes(self._node.buffer.size)
-            yield pb.OpenReply(layout=outline.layout, world_size=outline.world_size, stage_bytes=size)
-            await asyncio.Event().wait()
+        async with self._reads.open(*messages.checkpoint_of(request), guide) as reader:
+            header, size = await reader.header(), stage_bytes(self._node.buffer.size)
+            yield pb.OpenReply(layout=header.layout, world_size=header.world_size, stage_bytes=size)
+            await reader.windows.serve_client()
 
     async def Index(self, request: pb.IndexRequest) -> pb.IndexReply:
-        return messages.index(await self._reads.index(*messages.checkpoint_of(request), request.rank))
+        async with self._reads.open(*messages.checkpoint_of(request)) as reader:
+            return messages.index(await reader.sources.index(request.rank))
 
     async def Read(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
-        run, id = messages.checkpoint_of(request)
-        async with contextlib.aclosing(self._reads.read(run, id, request.rank, list(request.chunks))) as chunks:
+        async with (
+            self._reads.open(*messages.checkpoint_of(request)) as reader,
+            contextlib.aclosing(reader.read(request.rank, request.chunks)) as chunks,
+        ):
             async for data, source in chunks:
-                view, rest = memoryview(data), pb.ReadReply(source=messages.SOURCES[source]).SerializeToString()
+                view, rest = memoryview(data), pb.ReadReply(source=source).SerializeToString()
                 for start in range(0, len(view), wire.MESSAGE_BYTES):
                     yield wire.frame(pb.ReadReply.DATA_FIELD_NUMBER, view[start : start + wire.MESSAGE_BYTES], rest)
 
-    async def Stage(self, request: pb.StageRequest) -> pb.StageReply:
-        read = request.read
-        run, id = messages.checkpoint_of(read)
-        staged = await self._reads.stage(
-            run, id, read.rank, list(read.chunks), request.reader, together=not request.anywhere
-        )
-        if not staged:
-            return pb.StageReply()
-        places = [pb.StagedChunk(file=chunk.file, offset=chunk.offset) for chunk in staged]
-        source = messages.SOURCES[farthest(chunk.source for chunk in staged)]
-        return pb.StageReply(file="" if request.anywhere else staged[0].file, source=source, chunks=places)
+    async def Stage(self, request: pb.ReadRequest) -> AsyncIterator[pb.StageReply]:
+        async with (
+            self._reads.open(*messages.checkpoint_of(request)) as reader,
+            reader.stage(request.rank, request.chunks) as staged,
+        ):
+            places = {
+                position: pb.StagedChunk(file=place.file, offset=place.offset, source=place.source)
+                for position, place in staged.items()
+            }
+            yield pb.StageReply(chunks=places)
+            await asyncio.Event().wait()
 
 
 def _serialized(reply: Message | bytes) -> bytes:

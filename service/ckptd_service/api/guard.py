@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ckptd_proto import places
 
 from ..config import Settings
-from ..errors import Forbidden, ServiceError
+from ..errors import Forbidden, ReadOnly, ServiceError
 from . import auth, callers, problems
 
 MAX_BODY_BYTES = 64 << 10
@@ -76,6 +76,8 @@ class Guard:
             return problems.response(411, "invalid", "a body needs a Content-Length.")
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return problems.response(413, "invalid", f"a body has at most {MAX_BODY_BYTES} bytes.")
+        if scope["method"] != "GET" and not scope[MAY_WRITE]:
+            return problems.refusal(ReadOnly(why_read_only(self._settings)))
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -9,20 +9,18 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from ckptd_proto import wire
-from ckptd_proto.hiding import scrub
-from ckptd_proto.v1 import sidecar_pb2 as pb
+from ckptd_common.hiding import scrub
+from ckptd_proto import PROTOCOL, wire
 
 from .. import counters
 from ..config import Tls
 from ..errors import Overloaded, ServiceError, Stopping, Unauthorized
-from . import messages
 
 log = logging.getLogger(__name__)
 
 # gRPC drops the whole answer if its details pass about 8 KB, and each byte may be escaped as three.
 DETAIL_BYTES = 2000
-# A rank keeps one open, and up to forty while it reads.
+# A rank keeps two open, and up to forty while it reads.
 MAX_CALLS = 4096
 # The key of a call's metadata under which `admit` finds the caller's address, such as "ipv4:127.0.0.1:40000".
 PEER = ":peer"
@@ -60,7 +58,7 @@ async def _refuse(context: Context, call: str, error: Exception) -> None:
     await context.abort(
         _CODES.get(kind, grpc.StatusCode.FAILED_PRECONDITION),
         message.encode(errors="replace")[:DETAIL_BYTES].decode(errors="ignore"),
-        ((wire.ERROR_KEY, pb.ErrorKind.Name(messages.error_kind(kind))),),
+        ((wire.ERROR_KEY, f"ERROR_KIND_{kind.upper()}"), (wire.PROTOCOL_KEY, str(PROTOCOL))),
     )
 
 

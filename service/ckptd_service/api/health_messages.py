@@ -8,14 +8,15 @@ from typing import Any, NoReturn
 
 import pydantic
 
-from ckptd_proto import limits, names, text
-from ckptd_proto.hiding import scrub
+from ckptd_common import limits, names, text
+from ckptd_common.hiding import scrub
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..core.floats import Floats, width_of
+from ..core.job_ledger import JobAccount
 from ..core.jobs import JobStart
 from ..core.records import Baseline, Ending, JobEndRecord, JobStartRecord
-from ..node.save.examine import Checks
+from ..node.save.examine import AskedChecks
 from ..repository.following import Position
 
 _OBJECT = pydantic.TypeAdapter(dict[str, Any])
@@ -24,7 +25,7 @@ _MAX_GIVEN = 1024
 
 
 def floats(stretches: Iterable[pb.Floats]) -> list[Floats]:
-    """A dtype that this release does not know is left unchecked."""
+    """A dtype that the checks do not know is left unchecked."""
     found, end = [], 0
     for one in stretches:
         if width := width_of(one.dtype):
@@ -35,7 +36,7 @@ def floats(stretches: Iterable[pb.Floats]) -> list[Floats]:
     return found
 
 
-def checks(request: pb.SealRequest) -> Checks | None:
+def checks(request: pb.SealRequest) -> AskedChecks | None:
     if not request.HasField("checks"):
         return None
     asked = request.checks
@@ -43,7 +44,7 @@ def checks(request: pb.SealRequest) -> Checks | None:
     if len(asked.samples) > limits.MAX_SAMPLES or longest > limits.MAX_SAMPLE_LENGTH:
         raise ValueError(f"a shard has at most {limits.MAX_SAMPLES} samples of {limits.MAX_SAMPLE_LENGTH} characters.")
     samples = tuple(map(text.printable, asked.samples))
-    return Checks(floats(asked.floats), frozenset(asked.tolerated), asked.outline, samples)
+    return AskedChecks(floats(asked.floats), frozenset(asked.tolerated), asked.outline, samples)
 
 
 def baseline(value: Baseline | None) -> pb.Baseline | None:
@@ -81,30 +82,29 @@ def _id_or_none(id: str) -> str:
     return id and str(names.CheckpointId.parse(id))
 
 
-def _job(id: str) -> str:
-    if not names.is_attempt_id(id):
-        raise ValueError(f"{id[:40]!r} is not a job's id, which is that of an attempt.")
-    return id
-
-
-def job_start(request: pb.JobStartedRequest) -> tuple[JobStart, JobStartRecord]:
-    if not 0 <= request.time < 1e10:
-        raise ValueError(f"{request.time} is not a time in seconds since 1970.")
+def job(message: pb.Job, store: str) -> JobAccount:
+    if not (names.is_attempt_id(message.id) and 0 <= message.time < 1e10):
+        raise ValueError("a job has the id of an attempt, and begins at a time in seconds since 1970.")
     record = JobStartRecord(
-        host=text.printable(request.host, 255),
-        world_size=request.world_size,
-        instead_of=_id_or_none(request.instead_of) or None,
+        host=text.printable(message.host, 255),
+        world_size=message.world_size,
+        instead_of=message.instead_of or None,
+        process=message.process[:200],
+        attempt=message.attempt,
     )
-    return JobStart(_job(request.job), int(request.time * 1000), _id_or_none(request.parent) or None), record
+    start = JobStart(message.id, int(message.time * 1000), _id_or_none(message.parent) or None)
+    run = names.run_name(message.run)
+    return JobAccount(
+        store=store, run=run, rank=message.rank, start=start, record=record, is_tentative=message.tentative
+    )
 
 
-def job_end(request: pb.JobEndedRequest) -> tuple[str, Ending, JobEndRecord]:
+def job_end(request: pb.JobEndedRequest) -> tuple[Ending, JobEndRecord]:
     if request.ending not in _ENDINGS or request.step > limits.MAX_STEP:
         raise ValueError("a job ends as closed, stopped or crashed, and at a step that a save may have.")
     error = text.printable(scrub(request.error), limits.MAX_NOTE_LENGTH)
     step = request.step if request.HasField("step") else None
-    record = JobEndRecord(time=time.time(), error=error, rank=request.rank, step=step)
-    return _job(request.job), _ENDINGS[request.ending], record
+    return _ENDINGS[request.ending], JobEndRecord(time=time.time(), error=error, rank=request.start.rank, step=step)
 
 
 def follower(request: pb.FollowRequest) -> tuple[str, str, str, Position]:

@@ -3,20 +3,24 @@
 import json
 import math
 import time
+from collections.abc import Iterable
+from typing import Any
 
-from ckptd_proto import limits, names, places
+from google.protobuf.message import Message
+
+from ckptd_common import limits, names
+from ckptd_proto import places
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from ..core.attempt.ranks import RankCall
 from ..core.models import Checkpoint
 from ..core.records import AttemptRecord, Best, Chunk, Contact, KeepNamed, KeepNewest, Member, Retention, Shard
 from ..node.node import Node
-from ..node.restore.reader import Index
-from ..node.save.watch import News
+from ..node.restore.sources import Index
 from ..node.save.writer import Writer
 from . import health_messages
 
 _MAX_BYTES = 1 << 50
-SOURCES = {"memory": pb.SOURCE_MEMORY, "peer": pb.SOURCE_PEER, "store": pb.SOURCE_STORE}
 
 
 def best(message: pb.Best) -> Best:
@@ -96,10 +100,8 @@ def writer(node: Node, message: pb.Writer) -> Writer:
     if not 0 < len(message.client) <= 64:
         raise ValueError("the writer needs a client id of 1 to 64 characters.")
     attempt = node.attempt(run, _attempt(message))
-    attempt.ranks.admit(message.rank, message.client)
-    rank = attempt.ranks.known[message.rank]
-    rank.timeout, rank.process = message.timeout, message.process[:200]
-    attempt.ranks.expected = message.local_ranks or message.world_size
+    call = RankCall(message.client, time.time(), message.timeout, message.process[:200], message.local_ranks)
+    attempt.admit(message.rank, call)
     return Writer(attempt, message.rank, message.client)
 
 
@@ -109,7 +111,7 @@ def own_checkpoint(writer: Writer, id: str) -> str:
     return id
 
 
-def checkpoint_of(request: pb.OpenRequest | pb.IndexRequest | pb.ReadRequest | pb.DeleteRequest) -> tuple[str, str]:
+def checkpoint_of(request: Any) -> tuple[str, str]:
     return names.run_name(request.run), str(names.CheckpointId.parse(request.checkpoint))
 
 
@@ -149,50 +151,33 @@ def chunks(request: pb.SealRequest) -> list[Chunk]:
     return [Chunk(chunk.size, chunk.digest.hex(), chunk.float_size) for chunk in request.chunks]
 
 
-def error_kind(kind: str) -> "pb.ErrorKind.ValueType":
-    return pb.ErrorKind.Value(f"ERROR_KIND_{kind.upper()}")
-
-
-def error_name(kind: "pb.ErrorKind.ValueType") -> str:
-    known = kind in pb.ErrorKind.values()
-    return pb.ErrorKind.Name(kind).removeprefix("ERROR_KIND_").lower() if known else "unspecified"
+def _other_fields(kind: type[Message], value: object, *converted: str) -> dict[str, Any]:
+    """The message's fields that are simply `value`'s attributes of the same names."""
+    return {field.name: getattr(value, field.name) for field in kind.DESCRIPTOR.fields if field.name not in converted}
 
 
 def checkpoint(value: Checkpoint) -> pb.Checkpoint:
-    problem = value.problem
     return pb.Checkpoint(
-        id=value.id,
-        step=value.step,
-        status=value.status,
-        tags=value.tags,
-        metrics=value.metrics,
-        world_size=value.world_size,
-        nbytes=value.nbytes,
-        stored_bytes=value.stored_bytes,
-        missing_ranks=value.missing_ranks,
-        replicated=value.replicated,
-        aliases=value.aliases,
-        paths=value.paths,
-        abandoned=value.abandoned,
-        health=value.health,
-        findings=value.findings,
-        notes=value.notes,
         metadata=json.dumps(value.metadata) if value.metadata else "",
-        error=pb.Error(kind=error_kind(problem.error), message=problem.message) if problem else None,
+        error=pb.Error(kind=value.problem.error, message=value.problem.message) if value.problem else None,
+        **_other_fields(pb.Checkpoint, value, "metadata", "error"),
     )
 
 
-def progress(value: News) -> pb.Progress:
-    duplicate = value.duplicate
+def progress(writer: Writer, changed: Iterable[Checkpoint] = ()) -> pb.Progress:
+    attempt = writer.attempt
+    trouble, news, duplicate = attempt.trouble, attempt.announcement, attempt.announcement.duplicate
     return pb.Progress(
-        checkpoints=map(checkpoint, value.checkpoints),
-        store_error=value.store_error,
-        store_refusals=value.store_refusals,
-        notice=value.notice,
-        replicating=value.replicating,
-        pruning=value.pruning,
-        prune_error=value.prune_error,
-        differing=value.differing,
+        checkpoints=map(checkpoint, changed),
+        store_error=trouble.message if trouble else "",
+        store_refusals=trouble.refusals if trouble else 0,
+        notice=attempt.silent_nodes,
+        replicating=bool(news.replicate_to),
+        replica_error=attempt.shards.replica_errors.get(writer.rank, ""),
+        # A checkpoint whose shard is lost may turn out to be durable, and then call for a pass.
+        pruning=not attempt.is_leaderless and (news.pruning or bool(attempt.shards.lost)),
+        prune_error=news.prune_error,
+        differing=news.differing,
         duplicate=pb.Duplicate(checkpoint=duplicate[0], offset=duplicate[1]) if duplicate else None,
     )
 
@@ -202,7 +187,8 @@ def index(value: Index) -> pb.IndexReply:
     files = {file: number for number, file in enumerate(dict.fromkeys(c.file for c in located if c.file), 1)}
     return pb.IndexReply(
         tree=pb.Range(offset=tree[0], size=tree[1]),
-        files=[pb.File(path=path, source=SOURCES[source]) for path, source in files],
+        files=files,
+        source=value.source,
         chunks=[
             pb.Chunk(
                 size=c.size, digest=bytes.fromhex(c.digest), file=files[c.file] if c.file else 0, file_offset=c.offset

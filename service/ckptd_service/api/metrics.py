@@ -32,18 +32,18 @@ class _Gauges(Collector):
             ("at_risk_checkpoints", "Checkpoints that are buffered and not yet durable.", risk.checkpoints),
             ("at_risk_bytes", "Their size, on all nodes.", risk.nbytes),
             ("at_risk_oldest_seconds", "The age of the oldest of them, or 0.", risk.oldest_seconds or 0),
+            ("transfer_workers", "The processes that move shards.", status.transfers.workers),
         ):
             yield GaugeMetricFamily(f"ckptd_{name}", help, value)
-        if transfers := status.transfers:
-            yield GaugeMetricFamily("ckptd_transfer_workers", "The processes that move shards.", transfers.workers)
-            limits = GaugeMetricFamily("ckptd_transfer_connections", "How many it would run at once.", labels=["way"])
-            limits.add_metric(["upload"], transfers.upload_connections)
-            limits.add_metric(["download"], transfers.download_connections)
-            yield limits
+        limits = GaugeMetricFamily("ckptd_transfer_connections", "How many it would run at once.", labels=["way"])
+        limits.add_metric(["upload"], status.transfers.upload_connections)
+        limits.add_metric(["download"], status.transfers.download_connections)
+        yield limits
         yield from self._of_runs()
 
     def _of_runs(self) -> Iterator[GaugeMetricFamily]:
-        jobs = {a.run: (a, a.outlook) for a in self._status.attempts if a.outlook and (a.connected_ranks or a.deserted)}
+        attempts = {attempt.run: attempt for attempt in self._status.attempts if attempt.outlook}
+        state = GaugeMetricFamily("ckptd_run_state", "1 for the state that the run is in.", labels=["run", "state"])
         ranks, step, unsaved, missing, failing, suspect, followed = families = [
             GaugeMetricFamily(f"ckptd_run_{name}", help, labels=["run"])
             for name, help in (
@@ -56,16 +56,21 @@ class _Gauges(Collector):
                 ("followed_checkpoints", "Checkpoints that retention last spared only for followers."),
             )
         ]
-        for run, (attempt, outlook) in sorted(jobs.items())[:MAX_RUNS]:
-            ranks.add_metric([run], len(attempt.connected_ranks))
-            if attempt.durable_step is not None:
-                step.add_metric([run], attempt.durable_step)
-            unsaved.add_metric([run], attempt.unsaved_seconds)
-            missing.add_metric([run], next((len(c.missing_ranks) for c in attempt.unfinished if not c.problem), 0))
-            failing.add_metric([run], bool(attempt.error or outlook.problem))
-            suspect.add_metric([run], outlook.resume is not None and outlook.resume.health == "suspect")
-            followed.add_metric([run], len(attempt.followed_steps))
-        yield from families
+        for outlook in self._status.runs[:MAX_RUNS]:
+            run, attempt = outlook.run, attempts.get(outlook.run)
+            state.add_metric([run, outlook.state], 1)
+            ranks.add_metric([run], len(attempt.connected_ranks) if attempt else 0)
+            failing.add_metric([run], bool(outlook.problem or (attempt and attempt.error)))
+            if outlook.durable:
+                step.add_metric([run], outlook.durable.step)
+            if outlook.is_known and outlook.state != "unknown":
+                unsaved.add_metric([run], outlook.unsaved_seconds or 0)
+            if outlook.is_known:
+                suspect.add_metric([run], outlook.resume is not None and outlook.resume.health == "suspect")
+            if attempt:
+                missing.add_metric([run], next((len(c.missing_ranks) for c in attempt.unfinished if not c.problem), 0))
+                followed.add_metric([run], len(attempt.followed_steps))
+        yield from (state, *families)
 
 
 def render(status: SidecarStatus) -> bytes:

@@ -5,10 +5,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ckptd_proto import limits, names
+from ckptd_common import limits, names
 
 from ..core import trees
-from ..core.jobs import starts
 from ..core.models import Attempt, Checkpoint, Key, PastJob, Status
 from ..errors import Corrupt
 from ..repository import jobs
@@ -66,22 +65,24 @@ class KeyQuery(_Query):
     limit: int = Field(default=MAX_PAGE, ge=1, le=100 * MAX_PAGE)
     after: int = Field(default=0, ge=0, description="Leave out so many of the first.")
     key: str = Field(default="", description="Only what is at or below this path, such as `optimizer/state`.")
+    q: str = Field(default="", description="Only paths that contain this, in any case.")
     rank: int | None = Field(default=None, ge=0, description="Only what this rank has, which is quicker to find.")
 
     def cut(self, keys: list[Key]) -> tuple[list[Key], Page]:
-        keys, end = trees.below(keys, self.key), self.after + self.limit
+        keys = [key for key in trees.below(keys, self.key) if self.q.casefold() in key.path.casefold()]
+        end = self.after + self.limit
         return keys[self.after : end], Page(str(end) if end < len(keys) else None, len(keys))
 
 
 def past_jobs(history: History, query: IdQuery) -> tuple[list[PastJob], Page]:
     """In the order of their starts, which is not always that of their ids."""
-    ordered = starts(history.require().listing.jobs)[:: -1 if query.order == "desc" else 1]
-    ids = ["", *(start.id for start in ordered)]
+    ordered = jobs.of(history.require()).all[:: -1 if query.order == "desc" else 1]
+    ids = ["", *(job.id for job in ordered)]
     if query.after not in ids:
         raise ValueError(f"after: {query.after[:40]!r} is not the id of one of the run's jobs.")
     rest = ordered[ids.index(query.after) :]
     chosen = rest[: query.limit]
-    return jobs.describe(history, chosen), Page(chosen[-1].id if rest[query.limit :] else None, len(ordered))
+    return list(chosen), Page(chosen[-1].id if rest[query.limit :] else None, len(ordered))
 
 
 def checkpoints(history: History, query: CheckpointQuery) -> tuple[list[Checkpoint], Page]:

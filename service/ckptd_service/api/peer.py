@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import ipaddress
 import logging
 import secrets
@@ -14,16 +13,15 @@ import grpc
 
 from ckptd_proto import PROTOCOL, places, wire
 
-from ..core import records
-from ..core.messages import Inventory
 from ..core.models import Job
-from ..core.records import Contact, SealRecord
+from ..core.records import Contact
 from ..errors import NotFound, OtherRelease, PeerError, Unauthorized
+from ..node.peers import calls as peers
+from ..node.peers import protocol as protocol
+from ..node.peers.protocol import Appointment, Query, Question, Stream
 from ..node.runs import status
-from ..node.runtime import peer_protocol as protocol
-from ..node.runtime import peers
-from ..node.runtime.peer_protocol import Appointment, Query, Question, Stream, dump, parse
 from ..node.services import Services
+from ..typed_json import dump, parse
 from . import auth, handlers
 
 log = logging.getLogger(__name__)
@@ -32,71 +30,47 @@ log = logging.getLogger(__name__)
 _ANYWHERE = ("203.0.113.1", "2001:db8::1")
 
 T = TypeVar("T")
-Keep = Callable[[SealRecord, AsyncIterator[bytes]], AsyncGenerator[bytes]]
 
 
-class _Calls:
-    """Answers the calls of `peer_protocol`."""
+def _answers(services: Services) -> dict[Query[Any] | Stream, Callable[[Any], Any]]:
+    """What answers each call of `peers/protocol.py`."""
+    node, locator, reads = services.node, services.locator, services.reads
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._node = services.node
-
-    def table(self) -> dict[Query[Any] | Stream, Callable[[Any], Any]]:
-        return {
-            protocol.LEAD: self._lead,
-            protocol.REPLICATE: functools.partial(self._keep_copy, self._services.replicas.from_stream),
-            protocol.COPY: functools.partial(self._keep_copy, self._services.replicas.from_bulk_port),
-            protocol.LEND: lambda request: self._services.reads.lend_to_peer(parse(Question, request)),
-            protocol.READ: lambda request: self._services.reads.read_for_peer(parse(Question, request)),
-            **self._answered(protocol.INVENTORY, self._inventory),
-            **self._answered(protocol.OUTLINE, self._outline),
-            **self._answered(protocol.PLACE, self._place),
-            **self._answered(protocol.INDEX, self._index),
-            **self._answered(protocol.PROBE, lambda asked: self._services.recovery.probe.look(asked.token)),
-            **self._answered(protocol.JOB, self._job),
-        }
-
-    async def _lead(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    async def lead(requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
         appointment = parse(Appointment, await anext(requests, b""))
-        attempt = self._node.attempt(appointment.run, appointment.attempt)
-        async with contextlib.aclosing(attempt.follow(appointment, requests)) as reports:
+        attempt = node.attempt(appointment.run, appointment.attempt)
+        async with contextlib.aclosing(attempt.answer_leader(appointment, requests)) as reports:
             async for report in reports:
                 yield report
 
-    async def _keep_copy(self, keep: Keep, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-        seal = records.decode(SealRecord, await anext(requests, b""), "the replica's record")
-        async with contextlib.aclosing(keep(seal, requests)) as answers:
-            async for answer in answers:
-                yield answer
-
-    async def _inventory(self, asked: Question) -> Inventory:
-        return self._services.locator.inventory(asked.run)
-
-    async def _outline(self, asked: Question) -> protocol.Outline | None:
-        return await self._services.locator.outline(asked.run, asked.checkpoint)
-
-    async def _place(self, asked: Question) -> protocol.Place:
-        return (await self._services.locator.of(asked.run, asked.checkpoint)).place(asked.checkpoint, asked.rank)
-
-    async def _index(self, asked: Question) -> protocol.ShardIndex:
-        return self._services.reads.index_for_peer(asked)
-
-    async def _job(self, asked: Question) -> Job:
-        attempt = self._node.attempts.get((asked.run, asked.attempt))
+    async def job(asked: Question) -> Job:
+        attempt = node.attempts.get((asked.run, asked.attempt))
         if attempt is None or attempt.leading is None:
             raise NotFound(f"it no longer leads attempt {asked.attempt}.")
-        return status.job_as_known_here(self._node, attempt)
+        return status.job_as_known_here(node, attempt)
 
-    def _answered(self, query: Query[T], answer: Callable[[Question], Awaitable[T]]) -> dict[Query[Any] | Stream, Any]:
+    def answered(query: Query[T], answer: Callable[[Question], Awaitable[T]]) -> dict[Query[Any] | Stream, Any]:
         """An entry of the table, so that mypy holds the answer to the type that the caller parses."""
 
         async def call(request: bytes) -> bytes:
             found = await answer(parse(Question, request))
-            await self._node.peers.turns.take()
+            await node.peers.take_turn()
             return dump(found)
 
         return {query: call}
+
+    return {
+        protocol.LEAD: lead,
+        protocol.COPY: services.replicas.keep,
+        protocol.LEND: lambda request: reads.lend_to_peer(parse(Question, request)),
+        **answered(protocol.INVENTORY, lambda asked: locator.inventory(asked.run)),
+        **answered(protocol.HEADER, lambda asked: locator.header(asked.run, asked.checkpoint)),
+        **answered(protocol.PLACE, lambda asked: locator.place(asked.run, asked.checkpoint, asked.rank)),
+        **answered(protocol.INDEX, reads.index_for_peer),
+        **answered(protocol.VERIFY, reads.verify_for_peer),
+        **answered(protocol.PROBE, lambda asked: services.recovery.probe.look(asked.token)),
+        **answered(protocol.JOB, job),
+    }
 
 
 def _routes(*hosts: str) -> Iterator[str]:
@@ -132,7 +106,7 @@ class PeerPort:
     def __init__(self, services: Services, on_call: Callable[[str], None]) -> None:
         self._node = services.node
         self._settings = services.node.settings
-        self._calls = _Calls(services)
+        self._answers = _answers(services)
         self._on_call = on_call
         self._servers: dict[str, grpc.aio.Server] = {}
         self._keys = set(filter(None, [self._settings.token]))
@@ -141,8 +115,8 @@ class PeerPort:
     def _admit(self, name: str, metadata: Mapping[str, Any]) -> None:
         if not any(auth.matches(key, metadata.get("authorization")) for key in self._keys):
             raise Unauthorized("this port is for the sidecars of a job, and needs their token.")
-        if metadata.get(protocol.PROTOCOL_KEY) != str(PROTOCOL):
-            raise OtherRelease("it is of another release than the caller. Run one release of ckptd on all nodes.")
+        if (theirs := int(metadata.get(wire.PROTOCOL_KEY, 0))) != PROTOCOL:
+            raise OtherRelease(wire.other_release("the sidecar that was called", "the calling sidecar", theirs))
         if metadata.get(protocol.ADDRESSEE_KEY) != peers.addressee(self._node.peers.node, self._settings.store):
             raise PeerError(
                 f"it is another sidecar than the one meant, or serves another store ({self._settings.store})."
@@ -153,17 +127,17 @@ class PeerPort:
         def wrap(method: Query[Any] | Stream, call: Callable[[Any], Any]) -> "grpc.RpcMethodHandler[Any, Any]":
             return handlers.method(method.name, method.kind, self._admit, lambda request, _: call(request), bytes)
 
-        methods = {method.name: wrap(method, call) for method, call in self._calls.table().items()}
+        methods = {method.name: wrap(method, call) for method, call in self._answers.items()}
         handler = grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
         server = grpc.aio.server(handlers=[handler], options=wire.SERVER_OPTIONS)
         bound = await self._node.pools.cpu.run(lambda: _bindable(host))
+        self._node.bulk.listen(bound)
         try:
             port = handlers.listen(server, places.join_host_port(bound, port), self._settings.tls)
         except RuntimeError:
             address = places.join_host_port(host, port)
             raise PeerError(f"--advertise: can't listen on {address} for other nodes. Is it in use?") from None
         await server.start()
-        self._node.context.bulk.listen(bound)
         address = places.join_host_port(host, port)
         self._servers[address] = server
         log.info("listening for other nodes' sidecars on %s", address)

@@ -2,7 +2,7 @@
 
 import asyncio
 import importlib.resources
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
@@ -10,16 +10,16 @@ from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from pydantic import Field, StrictInt
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from ckptd_proto import names
+from ckptd_common import names
 
 from ..core.models import Attempt, Checkpoint, Job, Key, Outlook, PastJob, Run, SidecarStatus
 from ..core.records import Mark, Model
-from ..errors import ReadOnly
 from ..node.runs import status
 from ..node.services import Services
-from ..repository.history import History
+from ..repository import refs, resuming
 from . import guard, metrics, pages, problems, views
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -31,8 +31,6 @@ _PAGED: dict[int | str, dict[str, Any]] = {
         }
     }
 }
-
-
 Wait = Annotated[float, Query(ge=0, le=3600, description="How many seconds to wait for the store.")]
 
 
@@ -44,13 +42,20 @@ class Probe(Model):
     status: str
 
 
-def _announce(page: pages.Page, request: Request, response: Response) -> None:
-    if page.total is not None:
-        response.headers["X-Total-Count"] = str(page.total)
-    if page.next is not None:
-        query = [item for item in request.query_params.multi_items() if item[0] != "after"]
-        # Relative, so that it holds behind any proxy.
-        response.headers["Link"] = f'<?{urlencode([*query, ("after", page.next)])}>; rel="next"'
+def _pager(request: Request, response: Response) -> Callable[[list[Any], pages.Page], list[Any]]:
+    def send(found: list[Any], page: pages.Page) -> list[Any]:
+        if page.total is not None:
+            response.headers["X-Total-Count"] = str(page.total)
+        if page.next is not None:
+            query = [item for item in request.query_params.multi_items() if item[0] != "after"]
+            # Relative, so that it holds behind any proxy.
+            response.headers["Link"] = f'<?{urlencode([*query, ("after", page.next)])}>; rel="next"'
+        return found
+
+    return send
+
+
+Pager = Annotated[Callable[[list[Any], pages.Page], list[Any]], Depends(_pager)]
 
 
 def _probes(services: Services) -> APIRouter:
@@ -62,10 +67,9 @@ def _probes(services: Services) -> APIRouter:
         return Probe(status="ok")
 
     @router.get("/readyz", response_model=Probe, responses={503: {"model": Probe, "description": "It is draining."}})
-    async def readyz() -> JSONResponse:
+    async def readyz() -> JSONResponse | Probe:
         """The sidecar takes new jobs. A store that is down does not change this, as saves are still buffered."""
-        draining = services.node.draining
-        return JSONResponse({"status": "draining"}, 503) if draining else JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "draining"}, 503) if services.node.draining else Probe(status="ready")
 
     return router
 
@@ -86,15 +90,15 @@ def _reads(services: Services) -> APIRouter:
         return services.status()
 
     @router.get("/v1/runs", responses=_PAGED)
-    async def list_runs(query: Annotated[pages.RunQuery, Query()], request: Request, response: Response) -> list[Run]:
+    async def list_runs(query: Annotated[pages.RunQuery, Query()], send: Pager) -> list[Run]:
         """By name."""
         found = await runs.names(query.wants, query.limit + 1)
-        _announce(pages.Page(found[-2] if len(found) > query.limit else None), request, response)
-        return await asyncio.gather(*(runs.look(name, History.overview) for name in found[: query.limit]))
+        shown = await asyncio.gather(*(runs.look(name, resuming.summary_or_problem) for name in found[: query.limit]))
+        return send(shown, pages.Page(found[-2] if len(found) > query.limit else None))
 
     @router.get("/v1/runs/{run}")
     async def get_run(run: str) -> Run:
-        return await runs.look(names.run_name(run), lambda history: history.require().summary())
+        return await runs.look(names.run_name(run), lambda history: resuming.summary(history.require()))
 
     @router.get("/v1/runs/{run}/outlook")
     async def get_outlook(run: str) -> Outlook:
@@ -104,60 +108,42 @@ def _reads(services: Services) -> APIRouter:
 
     @router.get("/v1/runs/{run}/checkpoints", responses=_PAGED)
     async def list_checkpoints(
-        run: str, query: Annotated[pages.CheckpointQuery, Query()], request: Request, response: Response
+        run: str, query: Annotated[pages.CheckpointQuery, Query()], send: Pager
     ) -> list[Checkpoint]:
-        found, page = await runs.look(names.run_name(run), lambda h: pages.checkpoints(h, query))
-        _announce(page, request, response)
-        return found
+        return send(*await runs.look(names.run_name(run), lambda h: pages.checkpoints(h, query)))
 
     @router.get("/v1/runs/{run}/checkpoints/{ref}")
     async def get_checkpoint(run: str, ref: str) -> Checkpoint:
         """`ref` is `latest`, `best`, `healthy`, a step, a tag, an id, or `REF~N`."""
-        return await runs.look(names.run_name(run), lambda h: h.checkpoint(h.resolve(ref)))
+        return await runs.look(names.run_name(run), lambda h: h.checkpoint(refs.resolve(h, ref)))
 
     @router.get("/v1/runs/{run}/checkpoints/{ref}/keys", responses=_PAGED)
-    async def list_keys(
-        run: str, ref: str, query: Annotated[pages.KeyQuery, Query()], request: Request, response: Response
-    ) -> list[Key]:
+    async def list_keys(run: str, ref: str, query: Annotated[pages.KeyQuery, Query()], send: Pager) -> list[Key]:
         """The paths, shapes, dtypes and sizes of what a checkpoint holds. No tensor is read."""
         name = names.run_name(run)
-        id = await runs.look(name, lambda history: history.resolve_complete(ref))
-        found, page = query.cut(await services.key_lister.keys(name, id, query.rank))
-        _announce(page, request, response)
-        return found
+        id = await runs.look(name, lambda history: refs.resolve_complete(history, ref))
+        return send(*query.cut(await services.key_lister.keys(name, id, query.rank)))
 
     @router.get("/v1/runs/{run}/jobs", responses=_PAGED)
-    async def list_jobs(
-        run: str, query: Annotated[pages.IdQuery, Query()], request: Request, response: Response
-    ) -> list[PastJob]:
+    async def list_jobs(run: str, query: Annotated[pages.IdQuery, Query()], send: Pager) -> list[PastJob]:
         """The jobs that have begun or resumed the run, and how each ended."""
-        found, page = await runs.look(names.run_name(run), lambda h: pages.past_jobs(h, query))
-        _announce(page, request, response)
-        return found
+        return send(*await runs.look(names.run_name(run), lambda h: pages.past_jobs(h, query)))
 
     @router.get("/v1/runs/{run}/attempts", responses=_PAGED)
-    async def list_attempts(
-        run: str, query: Annotated[pages.IdQuery, Query()], request: Request, response: Response
-    ) -> list[Attempt]:
+    async def list_attempts(run: str, query: Annotated[pages.IdQuery, Query()], send: Pager) -> list[Attempt]:
         """The run's lineage. A checkpoint's id starts with that of its attempt."""
-        found, page = await runs.look(names.run_name(run), lambda h: pages.attempts(h, query))
-        _announce(page, request, response)
-        return found
+        return send(*await runs.look(names.run_name(run), lambda h: pages.attempts(h, query)))
 
     @router.get("/v1/runs/{run}/ranks")
     async def list_ranks(run: str) -> Job:
         """Every rank of the run's job, on whichever node."""
-        return await status.job(node, names.run_name(run))
+        return await status.job(node, services.outlooks, names.run_name(run))
 
     return router
 
 
 def _writes(services: Services) -> APIRouter:
-    async def may_write(request: Request) -> None:
-        if not request.scope[guard.MAY_WRITE]:
-            raise ReadOnly(guard.why_read_only(services.node.settings))
-
-    router = APIRouter(dependencies=[Depends(may_write)], responses=problems.OF_WRITES)
+    router = APIRouter(responses=problems.OF_WRITES)
 
     @router.put("/v1/runs/{run}/tags/{name}")
     async def put_tag(run: str, name: str, target: Target, timeout: Wait = 600) -> Checkpoint:
@@ -188,13 +174,6 @@ def _writes(services: Services) -> APIRouter:
     return router
 
 
-def _file(content: bytes, media_type: str) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
-        return Response(content, media_type=media_type)
-
-    return endpoint
-
-
 def create_app(services: Services) -> ASGIApp:
     # No documentation pages: they would load scripts from other hosts.
     app = FastAPI(title="ckptd", version=status.version(), docs_url=None, redoc_url=None)
@@ -210,6 +189,6 @@ def create_app(services: Services) -> ASGIApp:
     for file in (importlib.resources.files(__package__) / "dashboard").iterdir():
         if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
             path = "/" if file.name == "index.html" else f"/static/{file.name}"
-            app.add_route(path, _file(file.read_bytes(), media_type), include_in_schema=False)
+            app.router.routes.append(Route(path, Response(file.read_bytes(), media_type=media_type), methods=["GET"]))
             public.add(path)
     return guard.Guard(app, services.node.settings, public)

@@ -27,18 +27,14 @@ class Span(NamedTuple):
     digest: str
 
 
-def _as_damage(path: object, error: OSError) -> Corrupt:
-    """It is `Unreadable` if the error may pass."""
-    kind = Corrupt if error.errno in _GONE else Unreadable
-    return kind(f"the buffer's file {path} can't be read: {error.strerror}.")
-
-
 @contextlib.contextmanager
 def reading(path: object) -> Iterator[None]:
+    """Turn an error of the volume into `Corrupt`, or into `Unreadable` if it may pass."""
     try:
         yield
     except OSError as error:
-        raise _as_damage(path, error) from None
+        kind = Corrupt if error.errno in _GONE else Unreadable
+        raise kind(f"the buffer's file {path} can't be read: {error.strerror}.") from None
 
 
 def _scratch(sizes: Iterable[int], most: int) -> memoryview:
@@ -51,20 +47,27 @@ class ChunkFile(NamedTuple):
     fd: int
     path: str
 
-    def _read(self, offset: int, into: memoryview) -> None:
-        try:
-            if os.preadv(self.fd, [into], offset) < len(into):
-                raise Corrupt(f"the buffer's file {self.path} is damaged: it is too short.")
-        except OSError as error:
-            raise _as_damage(self.path, error) from None
+    def _read(self, offset: int, into: memoryview) -> memoryview:
+        with reading(self.path):
+            self._check_length(os.preadv(self.fd, [into], offset), len(into))
+        return into
 
-    def _blocks(self, offset: int, size: int, scratch: memoryview) -> Iterator[tuple[memoryview, bool]]:
-        """Each block of a range, and whether it is the last."""
-        end = offset + size
-        while offset < end:
-            self._read(offset, block := scratch[: end - offset])
-            offset += len(block)
-            yield block, offset == end
+    def _check_length(self, read: int, wanted: int) -> None:
+        if read < wanted:
+            raise Corrupt(f"the buffer's file {self.path} is damaged: it is too short.")
+
+    def _check_digest(self, span: Span, digest: str) -> None:
+        if digest != span.digest:
+            problem = f"the chunk at byte {span.offset} does not match its checksum"
+            raise Corrupt(f"the buffer's file {self.path} is damaged: {problem}.")
+
+    def copy(self, span: Span) -> bytes:
+        """A verified chunk."""
+        with reading(self.path):
+            data = os.pread(self.fd, span.size, span.offset)
+        self._check_length(len(data), span.size)
+        self._check_digest(span, xxhash.xxh3_128_hexdigest(data))
+        return data
 
     def sums(self, ranges: list[tuple[int, int]], scanner: Scanner, *, with_crc: bool) -> list[tuple[str, int]]:
         """Each range's digest, and its CRC32 or 0, from one pass over its bytes. `scanner` is shown them too."""
@@ -74,8 +77,7 @@ class ChunkFile(NamedTuple):
             for start in range(offset, offset + size, _SCAN_BYTES):
                 window = scratch[: offset + size - start]
                 for at in range(0, len(window), BLOCK_BYTES):
-                    self._read(start + at, block := window[at : at + BLOCK_BYTES])
-                    digest.update(block)
+                    digest.update(block := self._read(start + at, window[at : at + BLOCK_BYTES]))
                     crc = zlib_ng.crc32(block, crc) if with_crc else 0
                 scanner.feed(start, window)
             found.append((digest.hexdigest(), crc))
@@ -83,20 +85,19 @@ class ChunkFile(NamedTuple):
 
     def unverified(self, offset: int, size: int) -> Iterator[memoryview]:
         """Yield a range in blocks, each of which lasts until the next."""
-        return (block for block, _ in self._blocks(offset, size, _scratch([size], BLOCK_BYTES)))
+        scratch = _scratch([size], BLOCK_BYTES)
+        for start in range(0, size, BLOCK_BYTES):
+            yield self._read(offset + start, scratch[: size - start])
 
     def verified(self, spans: list[Span], block_bytes: int = BLOCK_BYTES) -> Iterator[memoryview]:
         """Yield the chunks in blocks, each of which lasts until the next. A damaged chunk's last one never comes."""
         scratch = _scratch((span.size for span in spans), block_bytes)
         for span in spans:
             digest = xxhash.xxh3_128()
-            for block, is_last in self._blocks(span.offset, span.size, scratch):
-                digest.update(block)
-                if is_last and digest.hexdigest() != span.digest:
-                    raise Corrupt(
-                        f"the buffer's file {self.path} is damaged: the chunk at byte {span.offset} "
-                        "does not match its checksum."
-                    )
+            for start in range(0, span.size, block_bytes):
+                digest.update(block := self._read(span.offset + start, scratch[: span.size - start]))
+                if start + block_bytes >= span.size:
+                    self._check_digest(span, digest.hexdigest())
                 yield block
 
     def write(self, offset: int, data: bytes | memoryview) -> None:

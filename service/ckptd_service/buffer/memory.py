@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from ckptd_proto import pages
-from ckptd_proto.pages import HUGE_PAGE
+from ckptd_common import pages
+from ckptd_common.pages import HUGE_PAGE
 
 _MADV_COLLAPSE = 25
 _MADV_DONTNEED = 4

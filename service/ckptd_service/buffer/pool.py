@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import errno
+import fcntl
+import io
 import logging
 import math
 import secrets
@@ -11,14 +13,16 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from .. import host
+from ..core.records import TeamRecord
 from ..errors import BufferFull
 from ..waits import Waits
 from . import budget, files
 from .budget import Allocate, Candidate, Reuse, Use
-from .slot import DATA, Remains, Slot
+from .kept import KeptRecords
+from .slot import BEING_WRITTEN, DATA, Slot
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +30,7 @@ _LOOK_AGAIN = 0.02
 
 # A run and a rank.
 Owner = tuple[str, int]
-InThread = Callable[[Callable[[], None]], Awaitable[None]]
+InThread = Callable[[Callable[[], object]], Awaitable[object]]
 
 
 class Buffer:
@@ -36,6 +40,8 @@ class Buffer:
         self.folder = folder
         self.size = size
         self.slots = {slot.id: slot for slot in slots}
+        # Who else takes part in each attempt that spans nodes, for as long as that has work left.
+        self.teams = KeptRecords(folder, ".team", TeamRecord, lambda team: (team.run, team.attempt.id))
         self.in_memory = host.is_memory(folder)
         self._group = group
         self._volume_free, self._measured_at = 0, -math.inf
@@ -166,19 +172,25 @@ class Buffer:
 
     def remove(self, slot: Slot) -> bool:
         """Returns false, and keeps the slot, while a client is writing to it."""
-        if (remains := slot.begin_removal()) is None:
+        try:
+            file = slot.begin_removal()
+        except BEING_WRITTEN:
             return False
         del self.slots[slot.id]
-        freeing = asyncio.ensure_future(self._free(remains))
-        self._freeing.add(freeing)
-        freeing.add_done_callback(self._freeing.discard)
+        if file:
+            self._freeing.add(freeing := asyncio.ensure_future(self._free(file)))
+            freeing.add_done_callback(self._freeing.discard)
         return True
 
-    async def _free(self, remains: Remains) -> None:
-        await self._in_thread(remains.free)
-        with contextlib.closing(remains):
+    async def _free(self, file: io.FileIO) -> None:
+        with file:
+            await self._in_thread(lambda: file.truncate(0))
             deadline = time.monotonic() + self._unpin_wait
-            while remains.is_pinned_by_device():
+            # Pages that a device has pinned stay even now. The client has a BSD lock on the file until it lets them go.
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    return
                 if time.monotonic() > deadline:
                     log.warning(
                         "a trainer has kept a removed slot pinned for %g s, and may be frozen. "

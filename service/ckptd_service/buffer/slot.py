@@ -1,17 +1,16 @@
 """A slot's files. The sidecar never touches them through a mapping, so a damaged buffer can't kill it with SIGBUS."""
 
-import bisect
 import contextlib
 import errno
 import fcntl
-import itertools
+import io
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckptd_proto.limits import MAX_CHUNK
+from ckptd_common.chunks import offsets, touched
 
 from ..core import records
 from ..core.floats import Scanner
@@ -22,6 +21,8 @@ from .chunk_file import ChunkFile, Span
 DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
 # Until a shard is durable, its seal record is the only sign that it exists, so there are two.
 COPY = ".copy"
+# What taking the lock of a slot raises while a client is writing to it.
+BEING_WRITTEN = BlockingIOError, PermissionError
 
 
 @dataclass(frozen=True)
@@ -41,28 +42,6 @@ class _OpenFile:
     def __init__(self, path: Path) -> None:
         self.fd = files.opener(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.fd)
-
-
-@dataclass(frozen=True)
-class Remains:
-    """A removed slot's open file, if it had one."""
-
-    fd: int | None
-    close: Callable[[], None]
-
-    def free(self) -> None:
-        """It is slow. Without it a client's kept mapping would hold the pages, outside the budget."""
-        if self.fd is not None:
-            os.ftruncate(self.fd, 0)
-
-    def is_pinned_by_device(self) -> bool:
-        """Such pages stay in memory even after `free`. The client has a BSD lock on the file until it lets them go."""
-        try:
-            if self.fd is not None:
-                fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        return False
 
 
 @dataclass(eq=False)
@@ -122,45 +101,38 @@ class Slot:
         except FileNotFoundError:
             return False
 
-    @contextlib.contextmanager
-    def _exclusive(self) -> Iterator[int | None]:
-        """Raises `BlockingIOError` while a client holds the writer's lock."""
+    def _lock(self) -> io.FileIO | None:
+        """Its open file, unless that is gone. No client can write to it until it is closed. Raises `BEING_WRITTEN`."""
         try:
-            fd = files.opener(self.path, os.O_RDWR)
+            with contextlib.ExitStack() as stack:
+                file = stack.enter_context(io.FileIO(self.path, "r+", opener=files.opener))
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.pop_all()
+                return file
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ELOOP):
                 raise
-            yield None
-            return
-        try:
-            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield fd
-        finally:
-            os.close(fd)
+            return None
 
     def has_writer(self) -> bool:
-        try:
-            with self._exclusive():
-                return False
-        except (BlockingIOError, PermissionError):
-            return True
+        with contextlib.suppress(*BEING_WRITTEN), self._lock() or contextlib.nullcontext():
+            return False
+        return True
 
-    def begin_removal(self) -> "Remains | None":
-        """Unlink the files, and return what still has the memory. `None` while a client is writing."""
-        try:
-            with contextlib.ExitStack() as stack:
-                fd = stack.enter_context(self._exclusive())
-                self.unlink()
-                return Remains(fd, stack.pop_all().close)
-        except (BlockingIOError, PermissionError):
-            return None
+    def begin_removal(self) -> io.FileIO | None:
+        """As `_lock`, and unlink the files. The caller empties the result, or a client's mapping keeps the pages."""
+        file = self._lock()
+        self.unlink()
+        return file
 
     def remove(self) -> bool:
         """Free the memory, unless a client is writing. Returns whether it did."""
-        if remains := self.begin_removal():
-            with contextlib.closing(remains):
-                remains.free()
-        return remains is not None
+        with contextlib.suppress(*BEING_WRITTEN):
+            if file := self.begin_removal():
+                with file:
+                    file.truncate(0)
+            return True
+        return False
 
     def unlink(self) -> None:
         self._kept = None
@@ -194,7 +166,7 @@ class Slot:
 
     def set_seal(self, seal: SealRecord | None) -> None:
         self.seal, self.durable, self.arrived, self.scanned = seal, False, [], None
-        self.offsets = [0, *itertools.accumulate(chunk.size for chunk in seal.chunks)] if seal else []
+        self.offsets = offsets(chunk.size for chunk in seal.chunks) if seal else []
         self._kept = None
 
     def keep_open(self) -> None:
@@ -219,31 +191,18 @@ class Slot:
 
     def read(self, offset: int, size: int) -> bytes:
         """Verified bytes of a sealed slot."""
-        if size == 0:
-            return b""
-        first = bisect.bisect_right(self.offsets, offset) - 1
-        positions = range(first, bisect.bisect_left(self.offsets, offset + size))
-        data = b"".join(bytes(view) for view in self.read_chunks(positions))
-        return data[offset - self.offsets[first] :][:size]
+        positions = touched(self.offsets, offset, size)
+        return b"".join(map(self.copy_chunk, positions))[offset - self.offsets[positions.start] :][:size]
 
     @property
     def chunks(self) -> Sequence[Chunk]:
         return self.seal.chunks if self.seal else ()
 
-    def copy_span(self, span: Span) -> bytes:
+    def copy_chunk(self, position: int) -> bytes:
         """A verified chunk."""
         with self.reading() as file:
-            (data,) = map(bytes, file.verified([span], MAX_CHUNK))
-        return data
-
-    def copy_chunk(self, position: int) -> bytes:
-        return self.copy_span(*self.spans([position]))
+            return file.copy(*self.spans([position]))
 
     def spans(self, positions: Iterable[int]) -> list[Span]:
         chunks = self.chunks
         return [Span(self.offsets[at], chunks[at].size, chunks[at].digest) for at in positions]
-
-    def read_chunks(self, positions: Sequence[int]) -> Iterator[memoryview]:
-        """Yield verified chunks. Each lasts until the next is asked for."""
-        with self.reading() as file:
-            yield from file.verified(self.spans(positions), MAX_CHUNK)

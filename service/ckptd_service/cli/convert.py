@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckptd_proto import names, places, spelling, text
+from ckptd_common import names, spelling, store_names, text
 
 from .. import config
 from ..errors import ServiceError
@@ -32,6 +32,7 @@ class Format(str, enum.Enum):
     safetensors = "safetensors"
     torch = "torch"
     files = "files"
+    auto = "auto"
 
 
 def _dtype(typed: str) -> str:
@@ -54,7 +55,7 @@ def _client(run: str, store: str | None, allow_pickle: bool) -> Iterator["Checkp
         raise ServiceError(str(error)) from None
     try:
         with ckptd.Checkpointer(
-            run, store=places.chosen_store(store), allow_pickle=allow_pickle, process_group="local"
+            run, store=store_names.chosen_store(store), allow_pickle=allow_pickle, process_group="local"
         ) as ckpt:
             yield ckpt
     except ckptd.RunExists:
@@ -81,7 +82,7 @@ def export(
             metavar="FORMAT",
             case_sensitive=False,
             show_default="by OUT's suffix",
-            help="safetensors, torch, or files for the trainer's own.",
+            help="safetensors, torch, files for the trainer's own, or auto for whichever fits, in a new folder.",
         ),
     ] = None,
     rank: Annotated[
@@ -102,8 +103,10 @@ def export(
     implied = Format.torch if out.suffix.lower() in _TORCH_SUFFIXES else Format.safetensors
     if format and format != implied and out.suffix.lower() in (*_TORCH_SUFFIXES, ".safetensors"):
         raise ValueError(f"{out.name} is a name for {implied.value}, but --format is {format.value}. Change one.")
-    if format is Format.files and (key or rank is not None or dtype):
-        raise ValueError("--format files writes every rank's files whole. Leave --key, --rank and --dtype out.")
+    if format in (Format.files, Format.auto) and (key or rank is not None or dtype):
+        raise ValueError(f"--format {format.value} chooses what to write. Leave --key, --rank and --dtype out.")
+    if format is Format.auto and any(path.is_file() for path in out.rglob("*")):
+        raise ValueError(f"{out} already has files. --format auto needs a new folder.")
     wanted = None if dtype is None else _dtype(dtype)
     limit = config.parse_size(shard_size)
     history = open_run(store, run)
@@ -116,20 +119,10 @@ def export(
         )
     url = history.catalog.store.url
     with _client(history.name, url, allow_pickle) as ckpt, output.progress("exporting") as on_progress:
-        from ckptd._convert.export import export
+        from ckptd._convert.export import Part, export
 
-        done = export(
-            ckpt,
-            id,
-            out,
-            format=(format or implied).value,
-            key=key,
-            rank=rank,
-            shard_size=limit,
-            overwrite=force,
-            on_progress=on_progress,
-            dtype=wanted,
-        )
+        asked = Part(out, (format or implied).value, key, rank)
+        done = export(ckpt, id, asked, shard_size=limit, overwrite=force, on_progress=on_progress, dtype=wanted)
     if json:
         print(jsonlib.dumps(dataclasses.asdict(done), indent=2))
         return

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from . import output
 

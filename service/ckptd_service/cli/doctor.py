@@ -1,25 +1,15 @@
 """`ckptd doctor`."""
 
 import signal
-from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
-from ckptd_proto import spelling, text
+from ckptd_common import spelling, text
 
 from .. import config
 from ..errors import ServiceError
 from . import options, output
-
-T = TypeVar("T")
-
-
-def _parsed(flag: str, parse: Callable[[str], T], typed: str | None) -> T | None:
-    try:
-        return parse(spelling.unquoted(typed)) if typed else None
-    except ValueError as error:
-        raise ValueError(f"{flag}: {error}") from None
 
 
 def _stop_in_good_order() -> None:
@@ -49,21 +39,23 @@ def doctor(
     """Check the store, the buffer and the way to the sidecar before a job needs them, and say how to fix them."""
     from ..doctor import examine
 
-    size = _parsed("--checkpoint-size", config.parse_size, checkpoint_size)
-    grace = _parsed("--grace-period", spelling.parse_seconds, grace_period)
+    size, grace, *_ = (
+        config.parsed(flag, parse, spelling.unquoted(typed)) if typed else None
+        for flag, parse, typed in (
+            ("--checkpoint-size", config.parse_size, checkpoint_size),
+            ("--grace-period", spelling.parse_seconds, grace_period),
+            ("--max-connections", config.parse_connections, max_connections),
+            ("--max-bandwidth", config.parse_bandwidth, max_bandwidth),
+            ("--drain-timeout", spelling.parse_seconds, drain_timeout),
+        )
+    )
     if grace is not None and not size:
         raise ValueError("--grace-period needs --checkpoint-size, to tell whether a flush of that size fits.")
     given = {"--store": store, "--buffer-dir": buffer_dir, "--buffer-size": buffer_size}
-    for flag, parse, typed in (
-        ("--max-connections", config.parse_connections, max_connections),
-        ("--max-bandwidth", config.parse_bandwidth, max_bandwidth),
-        ("--drain-timeout", spelling.parse_seconds, drain_timeout),
-    ):
-        _parsed(flag, parse, typed)
-        given[flag] = typed
+    given |= {"--max-connections": max_connections, "--max-bandwidth": max_bandwidth, "--drain-timeout": drain_timeout}
     _stop_in_good_order()
     findings = []
-    for finding in examine(address, given, size, grace):
+    for finding in examine(address, given, int(size or 0), grace):
         findings.append(finding)
         if not json:
             print(f"{finding.verdict:<8} {finding.check:<12} {finding.message}", flush=True)

@@ -1,17 +1,16 @@
 """`ckptd tag`, `mark`, `rollback` and `verify`."""
 
-import contextlib
 from collections import defaultdict
 from typing import Annotated
 
 import typer
 
-from ckptd_proto import names, text
+from ckptd_common import names, text
 
 from ..core.models import Verification
 from ..core.records import Mark
 from ..errors import Corrupt
-from ..repository import edits
+from ..repository import edits, effects, refs
 from ..repository.history import History
 from ..repository.verify import verify as check
 from . import options, output
@@ -40,7 +39,7 @@ def tag(
     if delete and ref:
         raise ValueError("--delete takes no REF. Leave one of them out.")
     history = open_run(store, run)
-    id = history.tagged(name) if delete else history.resolve(ref or "latest")
+    id = refs.tagged(history, name) if delete else refs.resolve(history, ref or "latest")
     if delete:
         edits.untag(history, name)
         _report(history, id, json, f"Removed the tag {name!r} from step {names.step_of(id)}.")
@@ -62,7 +61,7 @@ def mark(
 ) -> None:
     """Say that a checkpoint is ok or suspect, whatever the checks have found."""
     verdict, history = Mark.of(health, reason), open_run(store, run)
-    id = history.resolve(ref)
+    id = refs.resolve(history, ref)
     edits.mark(history, id, verdict)
     _report(history, id, json, f"Marked step {names.step_of(id)} as {verdict.health}.")
 
@@ -76,15 +75,16 @@ def rollback(
 ) -> None:
     """Make a checkpoint the latest, and fence the running job. Later checkpoints stay until `prune --abandoned`."""
     history = open_run(store, run)
-    id = history.resolve(ref)
+    id = refs.resolve(history, ref)
     step = names.step_of(id)
     if not yes:
-        output.confirm(f"Roll run {history.name!r} back to step {step}? A job that is saving to it will stop.")
+        change = effects.Change(kind="rollback", id=id)
+        agreed = effects.of(history, change, None)
+        output.confirm("\n".join([*agreed, f"Roll run {history.name!r} back to step {step}?"]))
+        effects.confirm(history := open_run(store, run), change, None, agreed)
     said = f"Rolled run {history.name!r} back. Its next restore gets step {step}."
     if history.checkpoint(id).health == "suspect":
         said = f"Rolled run {history.name!r} back to step {step}. It is suspect, so to resume from it, mark it as ok."
-    with contextlib.suppress(Corrupt):
-        said += " That was its latest already." * (id == next(history.line(history.complete), None))
     edits.rollback(history, id)
     _report(history, id, json, said)
 
@@ -103,8 +103,8 @@ def verify(
 ) -> None:
     """Read every stored byte of a run's checkpoints, and name what is damaged or suspect."""
     history = open_run(store, run)
-    only = history.resolve(ref) if ref else None
-    with output.progress("verifying") as on_progress:
+    only = refs.resolve(history, ref) if ref else None
+    with output.progress("verifying", adds_up=True) as on_progress:
         found = check(history, only, on_progress)
     if json:
         output.as_json(found)

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from rich.table import Table
 from rich.text import Text
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from ..core.records import Model
 from ..errors import ServiceError
@@ -54,8 +54,8 @@ def fields(values: Iterable[tuple[str, object]]) -> None:
 
 
 @contextlib.contextmanager
-def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on standard error, if that is a terminal. Tell it the bytes done and the bytes in all."""
+def progress(verb: str, *, adds_up: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """A bar on standard error, if that is a terminal. Tell it the bytes done, or to add, and the bytes in all."""
     columns = verb, BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn()
     console = Console(stderr=True)
     if not console.is_terminal:
@@ -63,7 +63,7 @@ def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
         return
     with Progress(*columns, console=console) as bar:
         task = bar.add_task(verb, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield lambda size, total: bar.update(task, total=total, advance=size, completed=None if adds_up else size)
 
 
 def confirm(question: str) -> None:

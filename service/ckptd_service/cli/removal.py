@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from ckptd_proto import names, spelling, text
+from ckptd_common import names, spelling, text
 
 from ..core import retention
 from ..core.models import Removal
 from ..core.records import Best, Retention
-from ..repository import copies, erase
+from ..repository import copies, erase, refs
 from ..repository import prune as pruning
 from . import options, output
 from .runs import open_run
@@ -75,7 +75,7 @@ def prune(
     history = open_run(store, run)
     if given.keep_best:
         # A mistyped metric would keep nothing.
-        history.resolve("best", given.keep_best)
+        refs.resolve(history, "best", given.keep_best)
     is_copy = copies.is_copy(history)
     if given.keeps_all and (is_copy or history.retention().keeps_all) and not (json or abandoned):
         what = "is a copy, and so has" if is_copy else "has"
@@ -114,5 +114,5 @@ def rm(
             lambda shown: erase.erase(catalog, name, dry_run=not shown, force=force), dry_run, yes, json, whole=True
         )
     else:
-        id = history.resolve(ref)
+        id = refs.resolve(history, ref)
         _carry_out(lambda shown: pruning.delete(catalog, name, id, dry_run=not shown), dry_run, yes, json)

@@ -8,25 +8,26 @@ from typing import Annotated
 
 import typer
 
-from ckptd_proto import names, places, text
+from ckptd_common import names, store_names, text
 
 from ..core import lineage
 from ..core.jobs import LOOP, times
 from ..core.models import Checkpoint, PastJob, Run
 from ..errors import Corrupt, NotFound
-from ..repository import jobs
+from ..repository import jobs, refs, resuming
 from ..repository.catalog import Catalog
 from ..repository.history import History
 from ..stores import open_store
 from . import graph, options, output
+from .status import sidecars_view
 
 _JOBS_SHOWN = 5
 
 
 def open_catalog(store: str | None) -> Catalog:
-    url = places.store_to_read(store)
-    if places.is_missing_folder(url):
-        raise NotFound(f"there is no store at {url}. Name one with --store or CKPTD_STORE.")
+    url = store_names.store_to_read(store)
+    if store_names.is_missing_folder(url):
+        raise NotFound(f"there is no store at {url}. Check --store or CKPTD_STORE.")
     return Catalog(open_store(url))
 
 
@@ -37,7 +38,7 @@ def open_run(store: str | None, run: str) -> History:
 
 def resolve_to_read(history: History, ref: str) -> str:
     """Raises if `ref` is `latest`, and damage has taken that out of the listing."""
-    id = history.resolve(ref)
+    id = refs.resolve(history, ref)
     if names.ref_name(ref) == "latest" and (lost := history.lost()) and lost.problem:
         raise Corrupt(f"{lost.problem.message} Name an earlier checkpoint.")
     return id
@@ -69,7 +70,9 @@ def _run_row(run: Run) -> list[object]:
 
 
 def _list_runs(catalog: Catalog, json: bool) -> None:
-    runs = [History.stored(catalog, name).overview() for name in catalog.run_names()]
+    runs = [resuming.summary_or_problem(History.stored(catalog, name)) for name in catalog.run_names()]
+    seen = {name: {"state": one.state, "last_job": one.job} for name, one in sidecars_view(catalog.store.url).items()}
+    runs = [run.model_copy(update=seen.get(run.name)) for run in runs]
     if json:
         output.as_json(runs)
     elif not runs:
@@ -111,10 +114,13 @@ def _remarks(history: History) -> Iterator[str]:
     if followed := history.run.holds().followed(reversed(line), time.time()):
         yield f"A follower has yet to finish with step {text.listing([names.step_of(id) for id in followed])}."
     # A run that has gone well gets only its table.
-    recent = jobs.newest(history, _JOBS_SHOWN)
-    if any(job.ending not in ("closed", None) for job in recent):
+    recent = jobs.of(history, _JOBS_SHOWN)
+    shown = [job for job in recent.all if job == recent.current or job in recent.all[-_JOBS_SHOWN:]]
+    if (seen := sidecars_view(history.catalog.store.url).get(history.name)) and seen.job:
+        shown = list(({job.id: job for job in shown} | {seen.job.id: seen.job}).values())
+    if any(job.state not in ("closed", "training") for job in shown):
         yield "The last jobs:"
-        yield from (f"  {describe_job(job)}" for job in reversed(recent))
+        yield from (f"  {describe_job(job)}" for job in reversed(shown))
 
 
 def _rows(history: History, checkpoints: Sequence[Checkpoint]) -> Iterator[Sequence[object]]:
@@ -132,7 +138,7 @@ def _rows(history: History, checkpoints: Sequence[Checkpoint]) -> Iterator[Seque
         labels |= {id: ["(abandoned)"] for id in by_id.keys() - set(line)} | {id: ["latest"] for id in line[:1]}
         before = lineage.predecessors(by_id, parent)
         with contextlib.suppress(NotFound):
-            labels.get(history.resolve("best"), []).append("best")
+            labels.get(refs.resolve(history, "best"), []).append("best")
     for lanes, id in graph.draw(before, line[0] if line else None):
         if id is None:
             yield [lanes]
@@ -140,14 +146,5 @@ def _rows(history: History, checkpoints: Sequence[Checkpoint]) -> Iterator[Seque
         c = by_id[id]
         saved = "damaged" if c.problem else output.moment(c.saved_at)
         sizes = text.size(c.nbytes), text.size(c.stored_bytes)
-        yield [
-            lanes,
-            c.step,
-            saved,
-            *sizes,
-            ", ".join(
-                [*labels[id], *["(suspect)"] * (c.health == "suspect"), *c.tags, *(f"[{alias}]" for alias in c.aliases)]
-            ),
-            output.metrics(c.metrics),
-            id,
-        ]
+        tags = [*labels[id], *["(suspect)"] * (c.health == "suspect"), *c.tags, *(f"[{name}]" for name in c.aliases)]
+        yield [lanes, c.step, saved, *sizes, ", ".join(tags), output.metrics(c.metrics), id]

@@ -5,15 +5,14 @@ from typing import Annotated
 
 import typer
 
-from ckptd_proto import text
-from ckptd_proto.names import AWAITS_FILES, LINK, attempt_of
+from ckptd_common import text
+from ckptd_common.names import AWAITS_FILES, LINK, attempt_of
 
 from ..core import trees
-from ..core.jobs import starts
 from ..core.lineage import are_one_job
 from ..core.models import Checkpoint, Key
 from ..errors import Corrupt, NotFound
-from ..repository import jobs
+from ..repository import jobs, refs
 from ..repository.history import History
 from ..repository.keys import keys as read_keys
 from . import options, output
@@ -38,7 +37,7 @@ def show(
     """Describe one durable checkpoint: its health, metrics and metadata, or its keys."""
     history = open_run(store, run)
     try:
-        checkpoint = history.checkpoint(history.resolve(ref))
+        checkpoint = history.checkpoint(refs.resolve(history, ref))
     except NotFound as error:
         if keys and key is None and not (ref.isdigit() or ref == "latest"):
             raise NotFound(f"{error} If that is a key path, write `--key {ref}`.") from None
@@ -93,9 +92,9 @@ def _fields(history: History, checkpoint: Checkpoint) -> Iterator[tuple[str, obj
     for label, values in (("metadata", users), ("saved by", checkpoint.metadata.get("ckptd"))):
         lines = output.settings(values) if isinstance(values, dict) else []
         yield from ((label * (number == 0), line) for number, line in enumerate(lines))
-    known = starts(history.listing.jobs)
-    own = [start for start in known if are_one_job(start.id, attempt_of(checkpoint.id))]
-    yield from (("job", describe_job(job)) for job in jobs.describe(history, own[-1:]))
-    if resumes := [start for start in known if start.parent == checkpoint.id]:
+    past = jobs.of(history).all
+    own = [job for job in past if are_one_job(job.id, attempt_of(checkpoint.id))]
+    yield from (("job", describe_job(job)) for job in own[-1:])
+    if resumes := [job for job in past if job.resumed_from == checkpoint.id]:
         yield "resumed", text.count(len(resumes), "time")
-        yield from (("", describe_job(job)) for job in reversed(jobs.describe(history, resumes[-_RESUMES_SHOWN:])))
+        yield from (("", describe_job(job)) for job in reversed(resumes[-_RESUMES_SHOWN:]))

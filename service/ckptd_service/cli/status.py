@@ -1,10 +1,14 @@
 """`ckptd status`."""
 
+import contextlib
+import os
 from collections.abc import Iterator
 
-from ckptd_proto import places, text
+from ckptd_common import cloud_urls, store_names, text
+from ckptd_proto import places
 
-from ..core.models import Outlook, SidecarStatus
+from ..core.models import Outlook, SidecarStatus, StoreStatus
+from ..errors import ServiceError
 from ..repository import jobs
 from . import options, output
 
@@ -14,70 +18,79 @@ def status(address: options.Address = None, store: options.Store = None, json: o
     # The commands on runs start faster without gRPC.
     from ..doctor.sidecar import ask
 
-    if address:
-        where, hint = places.address(address), "Is `ckptd serve` running there?"
-    else:
-        url = places.store_to_read(store)
-        where = places.home_address(url, places.own_variant(url))
-        hint = f"That is the default for {url}; name any other with --address."
-    found = ask(where, hint, check_store=True).status
+    url = "" if address else store_names.store_to_read(store)
+    hint = f"That is the default for {url}; name any other with --address." if url else "Is `ckptd serve` running?"
+    found = ask(places.sidecar_address(address, url), hint, check_store=True)
     if json:
         output.as_json(found)
     else:
         output.fields(_lines(found))
 
 
-def _outlook(outlook: Outlook, store_is_healthy: bool) -> Iterator[str | None]:
+def sidecars_view(url: str) -> dict[str, Outlook]:
+    """By run, what this host's sidecar knows of its jobs, if there is one. The store may have refused those records."""
+    with contextlib.suppress(ServiceError, ValueError):
+        where = places.sidecar_address(os.environ.get("CKPTD_ADDRESS"), url)
+        if not where.startswith("unix:") or os.path.exists(where.removeprefix("unix:")):
+            from ..doctor.sidecar import ask
+
+            if cloud_urls.is_same_store(url, (found := ask(where, "", check_store=True)).store.url):
+                return {outlook.run: outlook for outlook in found.runs}
+    return {}
+
+
+def _outlook(outlook: Outlook, store: StoreStatus) -> Iterator[str | None]:
+    yield f"state: {jobs.outcome(outlook.job) if outlook.job else outlook.state}"
     resume, durable = (f"step {at.step}" if at else "nothing" for at in (outlook.resume, outlook.durable))
-    if outlook.resume and outlook.resume.health == "suspect":
+    if not outlook.is_known:
+        yield "where a restart would resume is unknown until the store answers"
+    elif outlook.resume and outlook.resume.health == "suspect":
         way_back = f"; the newest healthy one is step {outlook.healthy.step}" if outlook.healthy else ""
         yield f"a restart would refuse {resume}, which is suspect{way_back}"
     else:
-        yield f"a restart would resume from {resume}{'' if store_is_healthy else ', once the store is back'}"
+        when = "" if store.healthy or store.fault == "unwritable" else ", once the store is back"
+        yield f"a restart would resume from {resume}{when}"
     if outlook.unsaved_seconds is not None:
         yield f"losing its nodes would cost {outlook.unsaved_seconds:.0f} s of work, and it would resume from {durable}"
     if outlook.replicated:
         yield f"with one node lost, it would resume from step {outlook.replicated.step}"
     yield outlook.problem
     yield from outlook.warnings
-    if outlook.state == "crashed" and outlook.job:
-        yield f"it has {jobs.outcome(outlook.job)}"
 
 
 def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
-    buffer, risk = found.buffer, found.at_risk
-    yield (
-        "sidecar",
-        f"{found.state}, {'embedded, ' if found.embedded else ''}pid {found.pid}, version {found.version}",
-    )
-    yield "store", f"{found.store.url} ({'healthy' if found.store.healthy else 'failing'})"
-    yield "error", found.store.error
+    buffer, store, risk = found.buffer, found.store, found.at_risk
+    yield "sidecar", f"{found.state}, {'embedded, ' * found.embedded}pid {found.pid}, version {found.version}"
+    yield "store", f"{store.url} ({'failing' if store.error else 'healthy' if store.has_answered else 'unknown'})"
+    yield "error", store.error
+    yield "", store.consequence
     used = f"{text.size(buffer.used_bytes)} of {text.size(buffer.budget_bytes)}"
     yield "buffer", f"{used} in {buffer.folder}, {text.size(buffer.busy_bytes)} of it busy"
-    if (moving := found.transfers) and (moving.workers or moving.max_bandwidth):
+    if (moving := found.transfers).workers or moving.max_bandwidth:
         ways = f"up to {moving.upload_connections} uploads and {moving.download_connections} downloads at once"
         cap = f", capped at {text.size(moving.max_bandwidth)}/s" if moving.max_bandwidth else ""
         yield "transfers", f"{text.count(moving.workers, 'worker')}, {ways}{cap}"
     if found.queue:
-        steps = text.listing(
-            [f"{owed.run} step {owed.step}{' (replicated)' * owed.replicated}" for owed in found.queue]
-        )
+        steps = text.listing([f"{one.run} step {one.step}{' (replicated)' * one.replicated}" for one in found.queue])
         yield ("at risk", f"{text.size(risk.nbytes)} not yet durable, for up to {risk.oldest_seconds:.0f} s: {steps}")
     else:
         yield "at risk", "nothing"
     for attempt in found.attempts:
         yield "run", f"{attempt.run}: {len(attempt.connected_ranks)} of {attempt.world_size} ranks connected"
         if attempt.outlook:
-            yield from (("", line) for line in _outlook(attempt.outlook, found.store.healthy))
-        yield "", "its trainers have died, or are frozen" if attempt.deserted else ""
-        yield "", "this sidecar follows another node's" if attempt.role == "follower" else ""
-        yield "", attempt.error if attempt.error != found.store.error else ""
+            yield from (("", line) for line in _outlook(attempt.outlook, store))
+        yield "", "another node's sidecar leads this job" if attempt.role == "follower" else ""
+        yield "", attempt.error if attempt.error != store.error else ""
         if attempt.findings:
             yield "", f"its newest checkpoint is suspect: {'; '.join(attempt.findings)}"
         if attempt.followed_steps:
             yield "", f"retention spares step {text.listing(attempt.followed_steps)} for a follower"
         for c in attempt.unfinished[-5:]:
             yield ("", c.problem.message if c.problem else f"step {c.step} waits for {text.ranks(c.missing_ranks)}")
+    for outlook in found.runs:
+        if not any(attempt.outlook and attempt.run == outlook.run for attempt in found.attempts):
+            yield "run", outlook.run
+            yield from (("", line) for line in _outlook(outlook, store))
     for follower in found.followers:
         holds = f"holds step {text.listing(follower.held_steps)}" if follower.held_steps else "holds nothing"
         yield "follower", f"{follower.run}: pid {follower.pid} {holds}"

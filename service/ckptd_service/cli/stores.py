@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ckptd_proto import names, places, text
+from ckptd_common import names, store_names, text
 
 from ..core.models import Copied, Usage
 from ..errors import Corrupt, Deleted, NewerFormat
@@ -86,7 +86,7 @@ def cp(
         raise ValueError(f"{ref!r} is in the place of a REF. Name the store to copy to with --to, or a name with --as.")
     source = open_run(store, run)
     try:
-        url = source.catalog.store.url if to is None else places.store_url(to)
+        url = source.catalog.store.url if to is None else store_names.store_url(to)
     except ValueError as error:
         raise ValueError(f"--to: {error}") from None
     copy_name = source.name if name is None else names.run_name(name)
@@ -103,7 +103,7 @@ def cp(
 def _copy(source: History, ref: str | None, target: History, tries: int = _TRIES) -> Copied:
     only = resolve_to_read(source, ref) if ref else None
     try:
-        with output.progress("copying") as on_progress:
+        with output.progress("copying", adds_up=True) as on_progress:
             return copying.copy(source, target, only, on_progress)
     except Deleted:
         if tries == 1:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptd_proto.names import CHECKPOINT_PATTERN, attempt_of
+from ckptd_common.names import CHECKPOINT_PATTERN, attempt_of
 
 from .records import AttemptRecord, CompactionRecord
 
@@ -98,7 +98,7 @@ class Compacted:
 
 
 @dataclass(frozen=True)
-class Deleted:
+class DeletedIds:
     """A run's deleted checkpoints. Compacted ranges also have ids that were never saved."""
 
     tombstones: frozenset[str] = frozenset()
@@ -120,7 +120,7 @@ class Deleted:
 
 
 def plan(
-    deleted: Deleted, present: Set[str], attempts: Mapping[str, AttemptRecord], horizon: str, line: Iterable[str]
+    deleted: DeletedIds, present: Set[str], attempts: Mapping[str, AttemptRecord], horizon: str, line: Iterable[str]
 ) -> CompactionRecord:
     """The record that replaces all of `deleted`.
 

@@ -1,11 +1,13 @@
-"""What a leader is told, and what it asks for in return."""
+"""What a leader is told, and the work that it orders."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ckptd_common.names import step_of
+
 from . import layout
-from .messages import Commit, Layout, Report
-from .models import Checkpoint
+from .messages import Layout, Report
+from .models import Checkpoint, Problem
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Settled:
     """What the store has made of a checkpoint: it is durable, or has a problem."""
 
     checkpoint: Checkpoint
+
+    @classmethod
+    def as_failed(cls, id: str, error: str, message: str) -> "Settled":
+        return cls(Checkpoint(id=id, step=step_of(id), status="failed", problem=Problem(error=error, message=message)))
 
 
 @dataclass(frozen=True)
@@ -90,10 +96,4 @@ class Merge:
             return Merged(self.digests, error=str(error))
 
 
-@dataclass(frozen=True)
-class Announce:
-    """Send each node its `view`."""
-
-
 Event = Report | Team | Gone | Merged | Began | Settled | NotStored | Tick
-Action = Announce | Merge | Begin | LookUp | Commit

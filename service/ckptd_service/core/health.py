@@ -3,9 +3,9 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ckptd_proto import limits, text
+from ckptd_common import limits, text
 
 from .floats import Oddity
 from .models import Checkpoint
@@ -56,14 +56,14 @@ class Verdict(NamedTuple):
     # Whether a tensor was put together from the parts of ranks that differ.
     mixed: bool = False
 
+    @property
+    def shown(self) -> dict[str, Any]:
+        """The fields that a checkpoint and its commit have too."""
+        return {name: value for name, value in self._asdict().items() if name != "differing"}
 
-def fingerprint(path: str, oddity: Oddity) -> int:
-    return zlib.crc32(f"{oddity.word} {path}".encode(errors="backslashreplace"))
 
-
-def _never_sound(path: str) -> int:
-    """A fingerprint that excuses nothing. It only records that the tensor had NaN when it was first saved."""
-    return zlib.crc32(f"first {path}".encode(errors="backslashreplace"))
+def _fingerprint(word: str, path: str) -> int:
+    return zlib.crc32(f"{word} {path}".encode(errors="backslashreplace"))
 
 
 def of_shard(odd: Iterable[Odd], tolerated: Container[int], outline: str, samples: Sequence[str]) -> Checked:
@@ -71,20 +71,22 @@ def of_shard(odd: Iterable[Odd], tolerated: Container[int], outline: str, sample
     found, noted, designed, flagged = [], [], [], []
     for path, worst, role, is_first in odd:
         rule, described = _RULES.get(role, _RULES["optimizer"]), (text.printable(path, _LONGEST_PATH), worst.word)
+        # The second excuses nothing. It only records that the tensor had NaN when it was first saved.
+        own, never_sound = _fingerprint(worst.word, path), _fingerprint("first", path)
         # A tensor that has NaN by design may have Inf too.
-        known = [number for kind in Oddity if kind >= worst and (number := fingerprint(path, kind)) in tolerated]
+        known = [number for kind in Oddity if kind >= worst and (number := _fingerprint(kind.word, path)) in tolerated]
         if known or (is_first and worst <= rule.designed):
-            designed += known or [fingerprint(path, worst)]
+            designed += known or [own]
         elif worst <= rule.harmless:
             noted.append(described)
         else:
             found.append(described)
             # No mark excuses NaN in a trained tensor that was sound once, or a diverged run would pass for healthy.
             if worst < Oddity.NAN or rule.harmless > Oddity.NONE:
-                flagged.append(fingerprint(path, worst))
-            elif is_first or _never_sound(path) in tolerated:
-                flagged.append(fingerprint(path, worst))
-                designed.append(_never_sound(path))
+                flagged.append(own)
+            elif is_first or never_sound in tolerated:
+                flagged.append(own)
+                designed.append(never_sound)
     return Checked(
         found=tuple(found[:_NAMED]),
         count=len(found),
@@ -141,15 +143,12 @@ def _drifted(shards: Mapping[int, Checked]) -> list[_Drift]:
     drifted = []
     for (place, path), by_digest in places.items():
         if len(by_digest) > 1:
-            *few, most = sorted(([r for some in groups for r in some] for groups in by_digest.values()), key=_support)
+            sides = ([rank for some in groups for rank in some] for groups in by_digest.values())
+            *few, most = sorted(sides, key=lambda ranks: (len(ranks), -min(ranks)))
             others = text.ranks(rank for some in few for rank in some)
             sentence = f"{path} has drifted: it differs between {text.ranks(most)} and {others}"
             drifted.append(_Drift(place, sentence, place in whole))
     return drifted
-
-
-def _support(ranks: list[int]) -> tuple[int, int]:
-    return len(ranks), -min(ranks)
 
 
 def of_checkpoint(by_rank: Sequence[Checked | None]) -> Verdict:

@@ -3,13 +3,11 @@
 import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
-from ckptd_proto.names import CHECKPOINT_PATTERN
+from ckptd_common.names import CHECKPOINT_PATTERN
 
-_EXPIRING = re.compile(rf"({CHECKPOINT_PATTERN})\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
 _FOLLOW = re.compile(rf"({CHECKPOINT_PATTERN})\.(after|only)\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
-_COMPACTION = re.compile(rf"({CHECKPOINT_PATTERN})\.compaction\.([0-9]{{1,12}})\.([0-9a-f]{{8}})")
 _FLUSH = re.compile(rf"({CHECKPOINT_PATTERN})\.flush\.({CHECKPOINT_PATTERN})")
 
 E = TypeVar("E", bound="_Expiring")
@@ -19,6 +17,7 @@ E = TypeVar("E", bound="_Expiring")
 class _Expiring:
     """A key that stops counting after a while, as whoever wrote it may crash."""
 
+    _KIND: ClassVar[str] = ""
     checkpoint: str
     # In seconds since 1970.
     expiry: int
@@ -26,11 +25,11 @@ class _Expiring:
 
     @classmethod
     def parse(cls: type[E], key: str) -> E | None:
-        match = _EXPIRING.fullmatch(key)
+        match = re.fullmatch(rf"({CHECKPOINT_PATTERN}){re.escape(cls._KIND)}\.([0-9]{{1,12}})\.([0-9a-f]{{8}})", key)
         return cls(match[1], int(match[2]), match[3]) if match else None
 
     def __str__(self) -> str:
-        return f"{self.checkpoint}.{self.expiry}.{self.token}"
+        return f"{self.checkpoint}{self._KIND}.{self.expiry}.{self.token}"
 
 
 class ReadHold(_Expiring):
@@ -41,20 +40,10 @@ class DeleteIntent(_Expiring):
     """Says that a deleter is about to decide on a checkpoint."""
 
 
-class CompactionIntent(NamedTuple):
-    """Says that a compactor is about to write the record that this object holds. That covers no id above `reach`."""
+class CompactionIntent(_Expiring):
+    """Says that a compactor is about to write the record in this object, which covers no id above `checkpoint`."""
 
-    reach: str
-    expiry: int
-    token: str
-
-    @classmethod
-    def parse(cls, key: str) -> "CompactionIntent | None":
-        match = _COMPACTION.fullmatch(key)
-        return cls(match[1], int(match[2]), match[3]) if match else None
-
-    def __str__(self) -> str:
-        return f"{self.reach}.compaction.{self.expiry}.{self.token}"
+    _KIND = ".compaction"
 
 
 Intent = DeleteIntent | CompactionIntent

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, get_args
 
-from ckptd_proto.names import ATTEMPT_PATTERN, CHECKPOINT_PATTERN, step_of
+from ckptd_common.names import ATTEMPT_PATTERN, CHECKPOINT_PATTERN, step_of
 
 from .records import Ending
 
@@ -13,6 +13,8 @@ LOOP = 3
 # So many of the newest jobs keep their records.
 KEPT = 20
 _NOTHING = "none"
+# The number of a job that failed before it had an attempt.
+_UNNUMBERED = "000000"
 _START = re.compile(rf"({ATTEMPT_PATTERN})\.([0-9]{{13}})\.({CHECKPOINT_PATTERN}|{_NOTHING})")
 # The first that a job has counts: rank 0 may close in good order after another rank has crashed.
 _BY_WEIGHT: Sequence[Ending] = ("crashed", "stopped", "closed", "vanished")
@@ -29,6 +31,10 @@ class JobStart(NamedTuple):
         match = _START.fullmatch(key)
         return cls(match[1], int(match[2]), None if match[3] == _NOTHING else match[3]) if match else None
 
+    @property
+    def time(self) -> float:
+        return self.milliseconds / 1000
+
     def __str__(self) -> str:
         return f"{self.id}.{self.milliseconds:013d}.{self.parent or _NOTHING}"
 
@@ -42,13 +48,26 @@ def is_job_key(name: str) -> bool:
     return bool(JobStart.parse(name) or (re.fullmatch(ATTEMPT_PATTERN, job) and ending in get_args(Ending)))
 
 
+def in_order(begun: Iterable[JobStart]) -> list[JobStart]:
+    """Oldest first, each job once. The clock decides only among jobs of one number, and for those that have none."""
+    numbers: dict[str, tuple[str, JobStart]] = {}
+    highest = _UNNUMBERED
+    for start in sorted(begun, key=lambda start: start.milliseconds):
+        highest = max(highest, number := start.id[:6])
+        numbers.setdefault(start.id, (highest if number == _UNNUMBERED else number, start))
+    return [start for _, start in sorted(numbers.values(), key=lambda pair: pair[0])]
+
+
 def starts(keys: Iterable[str]) -> list[JobStart]:
-    """Oldest first. Jobs that never saved share an attempt's number, and only among those does the clock decide."""
-    return sorted(filter(None, map(JobStart.parse, keys)), key=lambda start: (start.id[:6], start.milliseconds))
+    return in_order(filter(None, map(JobStart.parse, keys)))
+
+
+def heaviest(endings: Collection[Ending | None]) -> Ending | None:
+    return next((ending for ending in _BY_WEIGHT if ending in endings), None)
 
 
 def ending_of(job: str, keys: Collection[str]) -> Ending | None:
-    return next((ending for ending in _BY_WEIGHT if end_name(job, ending) in keys), None)
+    return heaviest([ending for ending in _BY_WEIGHT if end_name(job, ending) in keys])
 
 
 def outdated(keys: Collection[str], kept: Collection[JobStart]) -> list[str]:

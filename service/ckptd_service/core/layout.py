@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pydantic
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from .records import Count, LayoutRecord, Piece, SharedTensor, encode
 

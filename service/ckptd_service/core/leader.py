@@ -7,12 +7,12 @@ it time in proportion to that report, and only a change of stage costs time in p
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ckptd_proto import text
-from ckptd_proto.names import families, step_of
+from ckptd_common import text
+from ckptd_common.names import families, step_of
 
 from . import retention
-from .events import Action, Announce, Began, Begin, Event, Gone, LookUp, Merge, Merged, Settled, Team, Tick
-from .messages import Announcement, Flush, Layout, Report, Trouble
+from .events import Began, Begin, Event, Gone, LookUp, Merge, Merged, Settled, Team, Tick
+from .messages import Announcement, Commit, Flush, Layout, Report, Trouble
 from .models import Checkpoint, Problem, Status
 from .records import AttemptRecord, CommitRecord
 from .tally import Tally
@@ -37,8 +37,8 @@ class _Pending:
     began: Began | None = None
     # The commit, written or not, of the flush that it builds on.
     base: CommitRecord | None = None
-    is_uploaded: bool = False
     not_stored: bool = False
+    # The kinds of preparation that have been ordered for it.
     asked: set[type] = field(default_factory=set)
 
     @property
@@ -47,11 +47,17 @@ class _Pending:
 
 
 class Leader:
+    """Owns the verdicts on one attempt's checkpoints. `attempt/leading.py` feeds it, on the event loop."""
+
     def __init__(self, attempt: AttemptRecord) -> None:
         self.reports: dict[str, Report] = {}
         # Members of the team that have not reported.
         self.away: set[str] = set()
         self.newest_durable = ""
+        # The work that it has ordered, until an event answers it. The kinds go on side by side, so flushes overlap.
+        self.merge: Merge | None = None
+        self.preparations: list[Begin | LookUp] = []
+        self._commits: dict[str, Commit] = {}
         self._attempt = attempt
         self._team = Team(frozenset(), 0)
         # Until rank 0 has said who takes part, other nodes may have copies of what this one has lost.
@@ -64,7 +70,6 @@ class Leader:
         self._troubles: dict[str, Trouble] = {}
         # Layouts rarely change within an attempt, so the last one is kept.
         self._last_merge = Merged(())
-        self._merging = False
         self._duplicate: tuple[str, int] | None = None
         self._differing: tuple[str, ...] = ()
         # The checkpoint that is being uploaded, and the commit of the newest that has been.
@@ -83,16 +88,17 @@ class Leader:
         return set(self._pending)
 
     @property
-    def is_draining(self) -> bool:
-        return bool(self._draining)
+    def next_commit(self) -> Commit | None:
+        """In the order of saving, except that a drain has time for the newest above all."""
+        return self._commits[(max if self._draining else min)(self._commits)] if self._commits else None
 
     def is_checking(self, id: str) -> bool:
         """Whether the checkpoint has all its shards, and only waits for a `Merge` to be buffered."""
         pending = self._pending.get(id)
         return pending is not None and pending.tally.whole and not pending.buffered
 
-    def handle(self, event: Event, now: float) -> list[Action]:
-        """Take in an event, and return what is now to be done."""
+    def handle(self, event: Event, now: float) -> bool:
+        """Take in an event. Returns whether there is news for the nodes, or new work."""
         if isinstance(event, Report):
             self._take(event)
             self.reports[event.node] = event
@@ -110,7 +116,7 @@ class Leader:
             for pending in self._pending.values():
                 pending.tally.set_replicas(event.replicas)
         elif isinstance(event, Merged):
-            self._last_merge, self._merging = event, False
+            self._last_merge, self.merge, self._news = event, None, True
         elif isinstance(event, Settled):
             self._settle(event.checkpoint)
         elif not isinstance(event, Tick) and (known := self._pending.get(event.checkpoint)):
@@ -118,7 +124,15 @@ class Leader:
                 known.began, self._news = event, True
             else:
                 known.not_stored = True
-        return self._decide(now, refresh=isinstance(event, Tick) or not self._team.nodes)
+            answered = (Begin if isinstance(event, Began) else LookUp), event.checkpoint
+            self.preparations = [one for one in self.preparations if (type(one), one.checkpoint) != answered]
+        self._decide(now, refresh=isinstance(event, Tick) or not self._team.nodes)
+        news, self._news = self._news, False
+        return news
+
+    def postpone(self) -> None:
+        """Put the first preparation last, as one that keeps failing must not starve the others."""
+        self.preparations = self.preparations[1:] + self.preparations[:1]
 
     def _open(self, id: str) -> _Pending | None:
         if id not in self._pending and id not in self._verdicts:
@@ -166,56 +180,52 @@ class Leader:
     def _trouble(self) -> Trouble | None:
         return next(iter(self._troubles.values()), None)
 
-    def _decide(self, now: float, *, refresh: bool) -> list[Action]:
-        actions: list[Action] = []
+    def _decide(self, now: float, *, refresh: bool) -> None:
         # The whole ones first, as one of them may supersede an older one that is not.
         for id in sorted(self._pending, key=lambda id: (not self._pending[id].tally.whole, id)):
-            actions += self._judge(self._pending[id], refresh)
+            self._judge(self._pending[id], refresh)
         self._choose(now)
         while (pending := self._pending.get(self._flush or "")) and pending.began and pending.tally.is_uploaded:
-            actions.append(commit := pending.tally.commit(pending.layout))
-            pending.is_uploaded = True
+            commit = self._commits[pending.tally.id] = pending.tally.commit(pending.layout)
             if self._uploaded is None or self._uploaded.id < commit.checkpoint:
                 self._uploaded = commit.record
             self._choose(now)
-        self._supersede()
+        for id in self._owed():
+            if id != self._flush and self._is_outdone(self._pending[id]):
+                self._pass_over(self._pending[id])
         if self._flush:
-            actions += self._prepare_flushes(self._pending[self._flush])
-        if self._news:
-            self._news = False
-            actions.append(Announce())
-        return actions
+            self._prepare_flushes(self._pending[self._flush])
 
-    def _prepare_flushes(self, current: _Pending) -> list[Action]:
+    def _prepare_flushes(self, current: _Pending) -> None:
         """Begin the chosen flush, and then the next, so that its round trips pass while this one is uploaded."""
         uploaded = self._uploaded
         if current.began is None:
-            return self._begin(current, uploaded.id if uploaded else None)
+            self._begin(current, uploaded.id if uploaded else None)
+            return
         if current.base is None and uploaded and current.began.base == uploaded.id:
             current.base, self._news = uploaded, True
-        following = next((id for id in self._due() if id > current.tally.id), None)
-        return self._begin(self._pending[following], current.tally.id) if following and not self._draining else []
+        if (after := next((id for id in self._due() if id > current.tally.id), None)) and not self._draining:
+            self._begin(self._pending[after], current.tally.id)
 
-    def _begin(self, pending: _Pending, base: str | None) -> list[Action]:
-        if Begin in pending.asked:
-            return []
-        tally, layout = pending.tally, pending.layout
-        spared = tally.repeated + (len(layout.data) if layout else 0)
-        is_worth_it = base and base < tally.id and spared >= _WORTH_A_BASE
-        return self._once(pending, Begin(tally.id, base if is_worth_it else None, layout))
+    def _begin(self, pending: _Pending, base: str | None) -> None:
+        if Begin not in pending.asked:
+            tally, layout = pending.tally, pending.layout
+            spared = tally.repeated + (len(layout.data) if layout else 0)
+            is_worth_it = base and base < tally.id and spared >= _WORTH_A_BASE
+            self._order_once(pending, Begin(tally.id, base if is_worth_it else None, layout))
 
-    @staticmethod
-    def _once(pending: _Pending, action: Action) -> list[Action]:
-        asked = type(action) in pending.asked
-        pending.asked.add(type(action))
-        return [] if asked else [action]
+    def _order_once(self, pending: _Pending, order: Begin | LookUp) -> None:
+        if type(order) not in pending.asked:
+            pending.asked.add(type(order))
+            self.preparations.append(order)
+            self._news = True
 
     def _show(self, pending: _Pending, status: Status, problem: Problem | None = None) -> None:
         pending.shown, pending.outdated, self._news = pending.tally.describe(status, problem), False, True
         if problem:
             self._settle(pending.shown)
 
-    def _judge(self, pending: _Pending, refresh: bool) -> list[Action]:
+    def _judge(self, pending: _Pending, refresh: bool) -> None:
         tally = pending.tally
         if problem := pending.problem:
             # Ranks that never came leave it incomplete. Anything else went wrong.
@@ -224,23 +234,22 @@ class Leader:
             if pending.buffered or (pending.outdated and refresh):
                 self._show(pending, "incomplete")
             # A node that is away may have a copy.
-            if pending.passed and not (self.away or self._merging):
-                return self._give_up(pending)
+            if pending.passed and not (self.away or self.merge):
+                self._give_up(pending)
         elif not pending.buffered:
-            return self._check_layout(pending)
+            self._check_layout(pending)
         elif pending.shown and pending.shown.replicated != tally.replicated:
             self._show(pending, "buffered")
-        return []
 
-    def _give_up(self, pending: _Pending) -> list[Action]:
+    def _give_up(self, pending: _Pending) -> None:
         """Fail a checkpoint that lacks a shard for good, once it is certain that it was never committed."""
         id, lost = pending.tally.id, any(pending.passed.values())
         # Its shards may be missing only because their nodes have heard that it is durable.
         if (lost or self._team.nodes) and not pending.not_stored:
-            return self._once(pending, LookUp(id))
-        if lost and not self._knows_team:
-            return []
-        if self._is_outdone(pending):
+            self._order_once(pending, LookUp(id))
+        elif lost and not self._knows_team:
+            return
+        elif self._is_outdone(pending):
             self._pass_over(pending)
         elif lost:
             message = f"step {step_of(id)} was lost with the sidecar's buffer before it was flushed."
@@ -248,19 +257,18 @@ class Leader:
         else:
             message = f"step {step_of(id)} will never be buffered: {text.silent(pending.passed)}"
             self._show(pending, "incomplete", Problem(error="timeout", message=message))
-        return []
 
-    def _check_layout(self, pending: _Pending) -> list[Action]:
+    def _check_layout(self, pending: _Pending) -> None:
         """Call a whole checkpoint buffered once its pieces are known to leave no gap."""
         tally = pending.tally
-        if self._merging:
+        if self.merge:
             # Later ones wait too, so that checkpoints are buffered in the order of saving.
-            return []
+            return
         digests = tuple(shard.pieces for shard in tally.shards())
         if digests != self._last_merge.digests:
             if any(lists := tuple(tally.piece_lists[name] for name in digests)):
-                self._merging = True
-                return [Merge(digests, lists)]
+                self.merge, self._news = Merge(digests, lists), True
+                return
             self._last_merge = Merged(digests)
         if error := self._last_merge.error:
             message = f"step {step_of(tally.id)} was not saved: {error}"
@@ -274,7 +282,6 @@ class Leader:
                 self._keep_last_sound(before=tally.id)
             else:
                 self._rank(tally)
-        return []
 
     def _rank(self, tally: Tally) -> None:
         """It knows no scores from before its time, so a new leader flushes a few saves that are not the run's best."""
@@ -287,7 +294,7 @@ class Leader:
         return self._attempt.persist_every is None or self._pending[id].tally.must_flush or id in self._best
 
     def _keep_last_sound(self, before: str) -> None:
-        """Have the checkpoint that a suspect one follows flushed, whatever `persist_every` says."""
+        """Have the checkpoint before a suspect one flushed, whatever `persist_every` says."""
         whole = (p.tally for id, p in self._pending.items() if id < before and p.tally.whole)
         if sound := [tally for tally in whole if tally.verdict.health != "suspect"]:
             max(sound, key=lambda tally: tally.id).must_flush = True
@@ -301,7 +308,7 @@ class Leader:
             self._duplicate = tally.id, min(shards[0].sample[name] for name in common)
 
     def _owed(self) -> list[str]:
-        return sorted(id for id, pending in self._pending.items() if pending.buffered and not pending.is_uploaded)
+        return sorted(id for id, pending in self._pending.items() if pending.buffered and id not in self._commits)
 
     def _due(self) -> list[str]:
         """Those of them that `persist_every` does not hold back."""
@@ -325,7 +332,7 @@ class Leader:
         pace, chosen = self._attempt.persist_every, None
         if owed and self._draining:
             chosen = owed[-1]
-        elif sum(pending.is_uploaded for pending in self._pending.values()) >= _UPLOADED_AHEAD:
+        elif len(self._commits) >= _UPLOADED_AHEAD:
             chosen = None
         elif due := self._due():
             self._flush_families(before=due[-1])
@@ -361,13 +368,10 @@ class Leader:
         )
         self._show(pending, "failed", Problem(error="superseded", message=message))
 
-    def _supersede(self) -> None:
-        for id, pending in list(self._pending.items()):
-            if pending.buffered and not pending.is_uploaded and id != self._flush and self._is_outdone(pending):
-                self._pass_over(pending)
-
     def _settle(self, checkpoint: Checkpoint) -> None:
         self._pending.pop(checkpoint.id, None)
+        self._commits.pop(checkpoint.id, None)
+        self.preparations = [one for one in self.preparations if one.checkpoint != checkpoint.id]
         self._verdicts[checkpoint.id] = checkpoint
         if len(self._verdicts) > _VERDICTS_KEPT:
             del self._verdicts[next(iter(self._verdicts))]

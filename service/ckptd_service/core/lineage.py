@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from ckptd_proto.limits import MAX_ATTEMPT
-from ckptd_proto.names import attempt_of, is_rollback
+from ckptd_common.limits import MAX_ATTEMPT
+from ckptd_common.names import attempt_of, is_rollback
 
 from ..errors import Corrupt
 

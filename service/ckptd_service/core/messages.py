@@ -15,6 +15,7 @@ from .records import (
     Digest,
     Metric,
     PackName,
+    Shard,
     TagName,
     Time,
     digest,
@@ -53,6 +54,22 @@ class Summary:
     checked: Checked | None = None
     # How many of its bytes are in chunks that the rank's last shard had too, if that is known.
     repeated: int | None = None
+
+    @classmethod
+    def of(cls, shard: Shard, nbytes: int, piece_list: bytes) -> "Summary":
+        return cls(
+            checkpoint=shard.checkpoint,
+            rank=shard.rank,
+            nbytes=nbytes,
+            pieces=digest(piece_list),
+            tags=shard.tags,
+            metrics=shard.metrics,
+            saved_at=shard.saved_at,
+            persist=shard.persist,
+            aliases=shard.aliases,
+            metadata=shard.metadata,
+            checked=shard.checked,
+        )
 
 
 @dataclass(frozen=True)
@@ -147,6 +164,8 @@ class Commit:
     record: CommitRecord
     layout: Layout | None
     tags: tuple[str, ...]
+    # For each node that has uploaded shards, the rank of one.
+    uploaders: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def checkpoint(self) -> str:

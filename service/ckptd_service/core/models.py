@@ -8,7 +8,11 @@ from pydantic import Field
 from .records import Baseline, Ending, Health, Mark, Metric, Model
 
 Status = Literal["incomplete", "buffered", "durable", "failed"]
-RunState = Literal["training", "crashed", "vanished", "silent", "stopped", "closed", "idle"]
+JobState = Literal["training", "crashed", "vanished", "silent", "stopped", "closed", "unknown"]
+# A run is `idle` if the store has no job of it.
+RunState = JobState | Literal["idle"]
+Verdict = Literal["ok", "warning", "failed", "skipped"]
+StoreFault = Literal["missing", "unreadable", "unwritable"]
 Stage = Literal["unknown", "idle", "copying", "sealed", "uploaded", "durable", "failed", "unreachable"]
 
 
@@ -72,6 +76,7 @@ class PastJob(Model):
     started_at: datetime
     host: str = ""
     world_size: int = 0
+    state: JobState = Field(default="unknown", description="`silent` if its sidecar no longer vouches for it.")
     ending: Ending | None = Field(description="It is null if the job is running, or nobody has seen it go.")
     ended_at: datetime | None = None
     error: str | None = Field(default=None, description="What it crashed with.")
@@ -101,7 +106,8 @@ class Run(Model):
         default=None, description="Why this comes from an earlier listing of the store, if it does."
     )
     problem: Problem | None = Field(default=None, description="In a list of runs: why this one can't be read.")
-    last_job: PastJob | None = None
+    state: RunState = Field(default="unknown", description="As in its outlook.")
+    last_job: PastJob | None = Field(default=None, description="The job that `state` is about.")
 
 
 class ResumePoint(Model):
@@ -122,21 +128,21 @@ class Outlook(Model):
     """Where a job of the run would resume, and what a failure would cost."""
 
     run: str
-    state: RunState = Field(description="`silent` if its job has not ended, but has saved nothing for two hours.")
-    job: PastJob | None = Field(description="The one that is running, or else the last.")
-    resume: ResumePoint | None = Field(
-        description="What a restore of `latest` would give, with the buffers as they are."
-    )
-    healthy: ResumePoint | None = Field(description="If `resume` is suspect, the newest before it that is not.")
+    state: RunState = Field(default="unknown", description="That of `job`. Without one it is `idle`, or `unknown`.")
+    job: PastJob | None = Field(default=None, description="The one that is running, or else the last but for readers.")
+    is_known: bool = Field(default=True, description="If false, the store has yet to answer, and null means unknown.")
+    rolled_back_to: int | None = Field(default=None, description="The step, if nothing was saved since the rollback.")
+    resume: ResumePoint | None = Field(default=None, description="What `latest` gives, with the buffers as they are.")
+    healthy: ResumePoint | None = Field(default=None, description="If `resume` is suspect, the newest that is not.")
     replicated: ResumePoint | None = Field(default=None, description="With one node lost, if that is not `durable`.")
-    durable: ResumePoint | None = Field(description="What it would give from the store alone.")
+    durable: ResumePoint | None = Field(default=None, description="What it gives from the store alone.")
     unsaved_seconds: float | None = Field(
         default=None, description="The training time since `durable`. Only the job's own sidecars know it."
     )
     unsaved_steps: int | None = Field(default=None, description="From `durable` to the newest save.")
-    problem: str | None = Field(description="Why a restore would fail, or go further back than the last save.")
-    warnings: tuple[str, ...] = Field(description="A crash loop, or signs that the run was removed under its job.")
-    checked_at: datetime | None = Field(description="When the store was last asked about the run.")
+    problem: str | None = Field(default=None, description="Why a restore would fail, or go back beyond the last save.")
+    warnings: tuple[str, ...] = Field(default=(), description="A crash loop, or signs that the run was removed.")
+    checked_at: datetime | None = Field(default=None, description="When the store last answered about the run.")
 
 
 class Attempt(Model):
@@ -162,8 +168,11 @@ class BufferStatus(Model):
 
 class StoreStatus(Model):
     url: str
-    healthy: bool
+    healthy: bool = Field(description="Nothing is known to be wrong.")
+    has_answered: bool = Field(default=True, description="Whether any call has succeeded since the sidecar started.")
     error: str | None
+    fault: StoreFault | None = Field(default=None, description="Null while it is healthy, or the kind is not known.")
+    consequence: str | None = Field(default=None, description="What `error` means for saves and restarts.")
     failing_since: datetime | None
     last_error: str | None = Field(description="It stays after the store has recovered.")
     last_error_at: datetime | None
@@ -213,9 +222,13 @@ class Finding(Model):
     """The outcome of one of `ckptd doctor`'s checks."""
 
     check: str
-    verdict: Literal["ok", "warning", "failed", "skipped"]
+    verdict: Verdict
     message: str
     remedy: str | None = None
+
+    @classmethod
+    def of(cls, check: str, verdict: Verdict, message: str, remedy: str | None = None) -> "Finding":
+        return cls(check=check, verdict=verdict, message=message, remedy=remedy)
 
 
 class Removal(Model):
@@ -292,6 +305,7 @@ class AttemptStatus(Model):
     unsaved_seconds: float = Field(description="As in its outlook.")
     unfinished: tuple[Checkpoint, ...] = Field(description="Its incomplete and failed checkpoints.")
     error: str | None
+    fenced: Literal["rollback", "newer_job"] | None = Field(default=None, description="Why it may save no more.")
     findings: tuple[str, ...] = Field(default=(), description="Those of its newest checkpoint, if that is suspect.")
     followed_steps: tuple[int, ...] = Field(default=(), description="What retention last spared only for followers.")
     outlook: Outlook | None = Field(default=None, description="Of a run's attempts, only its current job's has one.")
@@ -317,12 +331,13 @@ class SidecarStatus(Model):
     store_only: bool = Field(description="It is `ckptd dashboard`, which takes no trainers and has no buffer.")
     buffer: BufferStatus
     store: StoreStatus
-    transfers: TransferStatus | None = Field(default=None, description="Sidecars of the first release lack it.")
+    transfers: TransferStatus
     queue: tuple[Owed, ...] = Field(
         description="What is buffered and not yet durable. Across nodes, also what is still incomplete."
     )
     at_risk: AtRisk
     attempts: tuple[AttemptStatus, ...]
+    runs: tuple[Outlook, ...] = Field(default=(), description="Those with a job here, or one that has lately failed.")
     warnings: tuple[str, ...]
     addresses: tuple[str, ...] = Field(default=(), description="Where it listens for trainers.")
     followers: tuple[FollowerStatus, ...] = Field(default=(), description="Those that use this sidecar.")

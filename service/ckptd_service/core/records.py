@@ -11,7 +11,7 @@ import xxhash
 from pydantic import Field, StringConstraints
 from zlib_ng import zlib_ng
 
-from ckptd_proto import limits, names, text
+from ckptd_common import limits, names, text
 
 from ..errors import Corrupt, NewerFormat
 
@@ -332,6 +332,12 @@ class JobStartRecord(Record):
     world_size: Count
     # The checkpoint that it has passed over to leave a crash loop.
     instead_of: CheckpointId | None = None
+    # Rank 0's process, and the attempt in which it saves.
+    process: str = ""
+    attempt: AttemptId | Literal[""] = ""
+    # Its last sign of life, and until when that holds. Its sidecar renews both while the job is connected.
+    seen_at: Time = 0.0
+    alive_until: Time = 0.0
 
 
 class JobEndRecord(Record):

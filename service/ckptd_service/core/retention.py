@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from ckptd_proto.names import AWAITS_FILES, LINK, families, is_path, step_of
+from ckptd_common.names import AWAITS_FILES, LINK, families, is_path, step_of
 
 from .records import Best, KeepNamed, KeepNewest, Retention
 
 
 @dataclass(frozen=True)
-class Labels:
+class LineLabels:
     """What the rules need to know of a run's checkpoints."""
 
     # By id: the policy's metric, for those that have it, and the aliases.
@@ -32,7 +32,7 @@ def ranked(best: Best, scores: Mapping[str, float]) -> list[str]:
     return sorted((id for id in scores if not math.isnan(scores[id])), key=lambda id: (sign * scores[id], id))
 
 
-def kept(policy: Retention, line: Sequence[str], labels: Labels) -> set[str]:
+def kept(policy: Retention, line: Sequence[str], labels: LineLabels) -> set[str]:
     """`line` has the durable checkpoints, newest first.
 
     The rules are applied to all of them, and again to the sound ones alone, so a suspect save pushes no sound one out.
@@ -49,7 +49,7 @@ def kept(policy: Retention, line: Sequence[str], labels: Labels) -> set[str]:
     return keep
 
 
-def _by_rules(policy: Retention, line: Sequence[str], labels: Labels) -> set[str]:
+def _by_rules(policy: Retention, line: Sequence[str], labels: LineLabels) -> set[str]:
     """Beside the user's rules, a framework's can only keep more. Alone, it keeps all but what it drops."""
     if not line:
         return set()
@@ -64,7 +64,7 @@ def _by_rules(policy: Retention, line: Sequence[str], labels: Labels) -> set[str
     return keep | _stand_ins(line, labels, keep)
 
 
-def _stand_ins(line: Sequence[str], labels: Labels, keep: Set[str]) -> set[str]:
+def _stand_ins(line: Sequence[str], labels: LineLabels, keep: Set[str]) -> set[str]:
     """For each that awaits files, the one before it in its family that has all of its own."""
     found, wanted = set(), set[str]()
     for id in line:
@@ -76,7 +76,7 @@ def _stand_ins(line: Sequence[str], labels: Labels, keep: Set[str]) -> set[str]:
     return found
 
 
-def _newest_of_families(line: Sequence[str], labels: Labels, dropped: Set[str]) -> set[str]:
+def _newest_of_families(line: Sequence[str], labels: LineLabels, dropped: Set[str]) -> set[str]:
     """So many saves to `step_N` never push out the one in `best`."""
     left = (id for id in reversed(line) if id not in dropped)
     return set({family: id for id in left for family in families(labels.aliases.get(id, ()))}.values())
@@ -95,7 +95,7 @@ def _by_users_rules(policy: Retention, line: Sequence[str], scores: Mapping[str,
     return keep
 
 
-def _by_count(rule: KeepNewest, line: Sequence[str], labels: Labels) -> tuple[set[str], set[str]]:
+def _by_count(rule: KeepNewest, line: Sequence[str], labels: LineLabels) -> tuple[set[str], set[str]]:
     """What the rule protects, and what it drops."""
     counted = [id for id in line if any(alias.startswith(rule.prefix) for alias in labels.aliases.get(id, ()))]
 
@@ -117,7 +117,7 @@ def _is_whole(alias: str) -> bool:
     return is_path(alias) and not alias.startswith(("./", LINK, AWAITS_FILES))
 
 
-def _by_name(rule: KeepNamed, line: Sequence[str], labels: Labels) -> tuple[set[str], set[str]]:
+def _by_name(rule: KeepNamed, line: Sequence[str], labels: LineLabels) -> tuple[set[str], set[str]]:
     """What the rule protects, and what it drops."""
     holders = {alias: id for id in reversed(line) for alias in labels.aliases.get(id, ()) if alias != rule.marker}
     # A checkpoint that has whole paths stays for those alone. Its other names are only ways to find it.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Container, Iterable
 from typing import NamedTuple
 
-from ckptd_proto.names import CHECKPOINT_PATTERN
+from ckptd_common.names import CHECKPOINT_PATTERN
 
 # The target of an entry that removes its tag.
 REMOVED = "none"

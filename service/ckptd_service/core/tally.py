@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Mapping
 from datetime import datetime, timezone
 
-from ckptd_proto.names import is_path, step_of
+from ckptd_common.names import is_path, step_of
 
 from . import health
 from .messages import Commit, Layout, Summary
@@ -23,7 +23,8 @@ class Tally:
         self.attempt = attempt
         # By rank, then by node.
         self.copies: dict[int, dict[str, Summary]] = {}
-        self.uploaded: set[int] = set()
+        # By rank, the node that has uploaded it.
+        self.uploaded: dict[int, str] = {}
         self.piece_lists: dict[str, bytes] = {}
         # Whether `persist_every` may not pass it over.
         every = attempt.retention.keep_every
@@ -44,7 +45,8 @@ class Tally:
             self._checked[shard.rank] = self._distinct.setdefault(shard.checked, shard.checked)
         if shard.upload:
             copies.setdefault(STORE, shard)
-            self.uploaded.add(shard.rank)
+            # A restore finds shards in the store, and not who put them there.
+            self.uploaded.setdefault(shard.rank, f"the node of rank {shard.rank}" if node == STORE else node)
         self.piece_lists[shard.pieces] = piece_lists[shard.pieces]
         self.must_flush |= shard.persist or bool(shard.tags)
         self._count(shard.rank)
@@ -122,12 +124,8 @@ class Tally:
             replicated=status == "buffered" and self.replicated,
             saved_at=None if saved_at is None else datetime.fromtimestamp(saved_at, timezone.utc),
             problem=problem,
-            health=self.verdict.health,
-            findings=self.verdict.findings,
-            notes=self.verdict.notes,
-            mixed=self.verdict.mixed,
-            baseline=self.verdict.baseline,
             metadata=dict(shards[0].metadata) if 0 in self.copies else {},
+            **self.verdict.shown,
         )
 
     def commit(self, layout: Layout | None) -> Commit:
@@ -147,13 +145,9 @@ class Tally:
             stored_bytes=sum(upload.stored_bytes for upload in uploads),
             saved_at=min(shard.saved_at for shard in shards),
             metadata=dict(shards[0].metadata),
-            health=self.verdict.health,
-            findings=self.verdict.findings,
-            notes=self.verdict.notes,
-            mixed=self.verdict.mixed,
-            baseline=self.verdict.baseline,
+            **self.verdict.shown,
         )
-        return Commit(record, layout, _tags(shards))
+        return Commit(record, layout, _tags(shards), {node: rank for rank, node in self.uploaded.items()})
 
 
 def _tags(shards: Collection[Summary]) -> tuple[str, ...]:

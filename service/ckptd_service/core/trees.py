@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ckptd_proto import names, text
+from ckptd_common import names, text
 
 from ..errors import Corrupt, NotFound
 from .models import Key
@@ -21,7 +21,7 @@ _BITS = re.compile(r"[0-9]+")
 Json = Any
 
 
-class Placed(NamedTuple):
+class TensorBytes(NamedTuple):
     """A tensor's bytes in a shard, or those of one piece of it."""
 
     offset: int
@@ -75,7 +75,7 @@ def _entries(node: Json) -> Iterator[int]:
             yield from _entries(part)
 
 
-def placed(tree: bytes, piece_list: bytes, rank: int) -> list[Placed]:
+def placed(tree: bytes, piece_list: bytes, rank: int) -> list[TensorBytes]:
     """In the state's order. A tied tensor goes by its first path."""
     with _parsing(rank):
         document, paths = json.loads(tree), dict[int, str]()
@@ -86,7 +86,7 @@ def placed(tree: bytes, piece_list: bytes, rank: int) -> list[Placed]:
         for number, path in paths.items():
             dtype, shape, place = document["tensors"][number][:3]
             boxes: Json = pieces[place] if isinstance(place, str) else [[place, None, shape]]
-            found += [Placed(int(offset), _nbytes(dtype, size), path) for offset, _, size in boxes]
+            found += [TensorBytes(int(offset), _nbytes(dtype, size), path) for offset, _, size in boxes]
         return found
 
 

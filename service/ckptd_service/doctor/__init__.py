@@ -3,20 +3,22 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+from ckptd_common import store_names
 from ckptd_proto import places
 
 from .. import config, flags, host
-from ..core.models import Finding
+from ..core.models import Finding, SidecarStatus
 from ..errors import ServiceError
 from ..transfer.allowance import Allowance
 from . import buffer, sidecar, speed, store
 
 
 def _goal(
-    running: sidecar.Running | None, settings: config.Settings | None, size: int | None, grace_period: float | None
+    running: SidecarStatus | None, settings: config.Settings | None, size: int | None, grace_period: float | None
 ) -> speed.Goal:
-    if running and (known := running.status.transfers):
-        spare = running.status.buffer.memory_limit_bytes - running.status.buffer.budget_bytes
+    if running:
+        known = running.transfers
+        spare = running.buffer.memory_limit_bytes - running.buffer.budget_bytes
         allowance = Allowance.within(host.cores(), spare, known.max_connections, known.max_bandwidth)
         allowance, drain = dataclasses.replace(allowance, workers=known.max_workers), known.drain_timeout
     elif settings:
@@ -26,44 +28,47 @@ def _goal(
     return speed.Goal(allowance, size, drain, grace_period)
 
 
+def _failed(check: str, error: Exception) -> Finding:
+    message, _, remedy = str(error).partition(". ")
+    return Finding.of(check, "failed", f"{message.rstrip('.')}.", remedy or None)
+
+
 def examine(
     address: str | None, given: Mapping[str, str | None], checkpoint_size: int | None, grace_period: float | None
 ) -> Iterator[Finding]:
     """A running sidecar is judged by its own settings, or else the one that the flags in `given` would make."""
     store_url, settings = given["--store"], None
-    url = places.store_to_read(store_url)
-    where = places.address(address) if address else places.home_address(url, places.own_variant(url))
+    url = store_names.store_to_read(store_url)
+    where = places.sidecar_address(address, url)
     try:
         running = sidecar.ask(where, "Start `ckptd serve` there, or unset CKPTD_ADDRESS to use an embedded one.")
     except ServiceError as error:
         running = None
         if address:
-            message, _, remedy = str(error).partition(". ")
-            yield Finding(check="sidecar", verdict="failed", message=f"{message}.", remedy=remedy or None)
+            yield _failed("sidecar", error)
 
     if running:
-        yield sidecar.health(running, url if store_url or not address else None)
-        yield sidecar.transport(running)
-        yield from buffer.judge(buffer.Capacity.of_running(running.status.buffer), checkpoint_size)
+        yield sidecar.health(where, running, url if store_url or not address else None)
+        yield sidecar.transport(where)
+        yield from buffer.judge(buffer.Capacity.of_running(running.buffer), checkpoint_size)
     else:
         if not address:
             message = f"shared memory, with an embedded sidecar: a client would start one, as none serves {url}."
-            yield Finding(check="transport", verdict="ok", message=message)
+            yield Finding.of("transport", "ok", message)
         try:
-            settings = config.from_environment("sidecar", {**given, "--store": places.chosen_store(store_url)})
+            settings = config.from_environment("sidecar", {**given, "--store": store_names.chosen_store(store_url)})
         except ValueError as error:
-            message, _, remedy = str(error).partition(". ")
-            yield Finding(check="settings", verdict="failed", message=f"{message.rstrip('.')}.", remedy=remedy or None)
+            yield _failed("settings", error)
         else:
-            yield from (Finding(check="settings", verdict="warning", message=text) for text in settings.warnings)
+            yield from (Finding.of("settings", "warning", text) for text in settings.warnings)
             yield from buffer.judge_planned(settings, checkpoint_size)
 
     if store_url or not address:
         yield from store.check(url, _goal(running, settings, checkpoint_size, grace_period))
     else:
-        yield Finding(
-            check="store",
-            verdict="skipped",
-            message="its permissions and speed were not tried, nor whether a flush fits, as no --store was given.",
-            remedy="Run `ckptd doctor --store URL` with the sidecar's credentials.",
+        yield Finding.of(
+            "store",
+            "skipped",
+            "its permissions and speed were not tried, nor whether a flush fits, as no --store was given.",
+            "Run `ckptd doctor --store URL` with the sidecar's credentials.",
         )

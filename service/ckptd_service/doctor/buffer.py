@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckptd_proto import text
+from ckptd_common import text
 
 from .. import host
 from ..buffer import budget
@@ -33,11 +33,11 @@ def judge_planned(settings: Settings, checkpoint_size: int | None) -> Iterator[F
         with tempfile.TemporaryFile(dir=host.nearest(folder)) as file:
             os.posix_fallocate(file.fileno(), 0, budget.PAGE)
     except OSError as error:
-        yield Finding(
-            check="buffer",
-            verdict="failed",
-            message=f"can't make a slot in {folder}: {error.strerror}.",
-            remedy="Mount a memory volume there that this user may write to, or change --buffer-dir.",
+        yield Finding.of(
+            "buffer",
+            "failed",
+            f"can't make a slot in {folder}: {error.strerror}.",
+            "Mount a memory volume there that this user may write to, or change --buffer-dir.",
         )
         return
     room = host.volume(folder).free + sum(slot.stat().st_size for slot in folder.glob("*.slot"))
@@ -59,13 +59,11 @@ def _volume(capacity: Capacity) -> Finding:
     said = f"{text.size(capacity.budget)} in {capacity.folder}, whose volume has room for {text.size(capacity.room)}"
     if capacity.room < capacity.budget:
         remedy = "Enlarge the volume (sizeLimit, --shm-size), clear it, or lower --buffer-size."
-        return Finding(check="buffer", verdict="failed", message=f"{said}.", remedy=remedy)
+        return Finding.of("buffer", "failed", f"{said}.", remedy)
     if not capacity.in_memory:
         remedy = "Put --buffer-dir on a memory volume: /dev/shm, or an emptyDir with `medium: Memory`."
-        return Finding(
-            check="buffer", verdict="warning", message=f"{said} and is a disk, which is slower.", remedy=remedy
-        )
-    return Finding(check="buffer", verdict="ok", message=f"{said}.")
+        return Finding.of("buffer", "warning", f"{said} and is a disk, which is slower.", remedy)
+    return Finding.of("buffer", "ok", f"{said}.")
 
 
 def _memory(capacity: Capacity) -> Finding:
@@ -73,8 +71,8 @@ def _memory(capacity: Capacity) -> Finding:
     said = f"the sidecar may use {text.size(capacity.memory_limit)}, and needs {text.size(needed)} with a full buffer."
     if needed > capacity.memory_limit:
         remedy = "Raise its memory limit, or lower --buffer-size. Otherwise the kernel will kill it."
-        return Finding(check="memory", verdict="failed", message=said, remedy=remedy)
-    return Finding(check="memory", verdict="ok", message=said)
+        return Finding.of("memory", "failed", said, remedy)
+    return Finding.of("memory", "ok", said)
 
 
 def _fit(real: int, size: int) -> Finding:
@@ -83,9 +81,7 @@ def _fit(real: int, size: int) -> Finding:
     one = budget.needed(size)
     remedy = f"Set --buffer-size to {text.size(2 * one)} for two, or {text.size(3 * one)} for three."
     if count == 0:
-        return Finding(check="fit", verdict="failed", message=f"{said}.", remedy=remedy)
+        return Finding.of("fit", "failed", f"{said}.", remedy)
     if count == 1:
-        return Finding(
-            check="fit", verdict="warning", message=f"{said}, so each save waits for the last flush.", remedy=remedy
-        )
-    return Finding(check="fit", verdict="ok", message=f"{said}.")
+        return Finding.of("fit", "warning", f"{said}, so each save waits for the last flush.", remedy)
+    return Finding.of("fit", "ok", f"{said}.")

@@ -1,10 +1,11 @@
 """Asks a running sidecar about itself, as a client on this host would."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 
+from ckptd_common import cloud_urls
 from ckptd_proto import PROTOCOL, places, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
@@ -13,11 +14,6 @@ from ..core.models import Finding, SidecarStatus
 from ..errors import ServiceError
 
 _SECONDS = 10
-
-
-class Running(NamedTuple):
-    address: str
-    status: SidecarStatus
 
 
 def _call(address: str, hint: str, method: str, request: object) -> Any:
@@ -33,33 +29,34 @@ def _call(address: str, hint: str, method: str, request: object) -> Any:
             raise ServiceError(f"no sidecar answers at {address}. {remedy}") from None
 
 
-def ask(address: str, hint: str, *, check_store: bool = False) -> Running:
+def ask(address: str, hint: str, *, check_store: bool = False) -> SidecarStatus:
     """`hint` is what to say if nothing is there."""
     reply = _call(address, hint, "Status", pb.StatusRequest(check_store=check_store))
-    return Running(address, SidecarStatus.model_validate_json(reply.json))
+    if reply.protocol != PROTOCOL:
+        raise ServiceError(wire.other_release("this command", f"the sidecar at {address}", reply.protocol))
+    return SidecarStatus.model_validate_json(reply.json)
 
 
-def health(running: Running, store: str | None) -> Finding:
-    status = running.status
-    who = f"{running.address} (version {status.version}) serves {status.store.url}"
-    if store and not places.is_same_store(store, status.store.url):
+def health(address: str, status: SidecarStatus, store: str | None) -> Finding:
+    who = f"{address} (version {status.version}) serves {status.store.url}"
+    if store and not cloud_urls.is_same_store(store, status.store.url):
         remedy = "Leave the client's store out, or make it the same as the sidecar's."
-        return Finding(check="sidecar", verdict="failed", message=f"{who}, not {store}.", remedy=remedy)
+        return Finding.of("sidecar", "failed", f"{who}, not {store}.", remedy)
     if status.store.error:
-        return Finding(check="sidecar", verdict="failed", message=f"{who}, but {status.store.error}")
+        return Finding.of("sidecar", "failed", f"{who}, but {status.store.error}")
     if status.state == "draining":
-        return Finding(check="sidecar", verdict="failed", message=f"{who}, but is stopping.", remedy="Restart it.")
-    return Finding(check="sidecar", verdict="ok", message=f"{who}.")
+        return Finding.of("sidecar", "failed", f"{who}, but is stopping.", "Restart it.")
+    return Finding.of("sidecar", "ok", f"{who}.")
 
 
-def transport(running: Running) -> Finding:
-    hello = _call(running.address, "It has just stopped.", "Hello", pb.HelloRequest(protocol=PROTOCOL))
-    if folder := places.shared_buffer(running.address, hello.buffer_dir, hello.probe_file, hello.probe):
-        return Finding(check="transport", verdict="ok", message=f"shared memory, through {folder}.")
-    return Finding(
-        check="transport",
-        verdict="warning",
-        message=f"the gRPC stream, as this process can't open {hello.buffer_dir}. Each rank then keeps a copy of "
+def transport(address: str) -> Finding:
+    hello = _call(address, "It has just stopped.", "Hello", pb.HelloRequest(protocol=PROTOCOL))
+    if folder := places.shared_buffer(address, hello.buffer_dir, hello.probe_file, hello.probe):
+        return Finding.of("transport", "ok", f"shared memory, through {folder}.")
+    return Finding.of(
+        "transport",
+        "warning",
+        f"the gRPC stream, as this process can't open {hello.buffer_dir}. Each rank then keeps a copy of "
         "its shard in its own memory, and restores are slower.",
-        remedy="Mount that folder here at the same path. For another user, start the sidecar with --group.",
+        "Mount that folder here at the same path. For another user, start the sidecar with --group.",
     )

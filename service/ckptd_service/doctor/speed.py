@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
-from ckptd_proto import memory_file, names, text
-from ckptd_proto.limits import MAX_CHUNK
+from ckptd_common import memory_file, names, text
+from ckptd_common.limits import MAX_CHUNK
 
 from .. import host
 from ..core import records
@@ -23,10 +23,10 @@ from ..repository.upload import PACK_BYTES, crc32_of
 from ..stores import Store
 from ..stores.metered import Meter
 from ..transfer.allowance import Allowance
+from ..transfer.bulk_socket import Contexts
 from ..transfer.engine import Engine
 from ..transfer.gate import Turn
-from ..transfer.jobs import GetRange, PutPack
-from ..transfer.lines import Contexts
+from ..transfer.kinds import GetRange, PutPack
 from ..transfer.together import cancel_all, wait_for_all
 
 # Without a checkpoint's size it only takes a quick look. With one, it goes on for this long each way at most.
@@ -98,8 +98,8 @@ class _Trial:
         os.write(fd, data := os.urandom(MAX_CHUNK))
         self._chunk, self._crc = Chunk(MAX_CHUNK, records.digest(data), 0), zlib_ng.crc32(data)
 
-    async def _put(self, job: PutPack, turn: Turn) -> None:
-        self._packs.append((await self._engine.upload(job, self._fd, turn))[self._chunk.digest].pack)
+    async def _put(self, transfer: PutPack, turn: Turn) -> None:
+        self._packs.append((await self._engine.upload(transfer, self._fd, turn))[self._chunk.digest].pack)
 
     async def upload(self, way: _Way, left: int) -> None:
         largest = max(MAX_CHUNK, min(PACK_BYTES, left // 16))
@@ -109,10 +109,10 @@ class _Trial:
             count = math.ceil(min(self._engine.pack_bytes(left), largest, left) / MAX_CHUNK)
             crc = crc32_of([(self._crc, MAX_CHUNK)] * count)
             id = str(names.CheckpointId(_ATTEMPT, number, 0))
-            job = PutPack(self._run, id, "test data", (self._chunk,) * count, (0,) * count, crc, False)
-            turn = await self._engine.upload_turn(job)
-            way.start(turn, job.size, self._put(job, turn))
-            left -= job.size
+            transfer = PutPack(self._run, id, "test data", (self._chunk,) * count, (0,) * count, crc, False)
+            turn = await self._engine.turn(transfer)
+            way.start(turn, transfer.size, self._put(transfer, turn))
+            left -= transfer.size
 
     def _ranges(self) -> Iterator[GetRange]:
         for pack in self._packs:
@@ -124,9 +124,9 @@ class _Trial:
 
     async def download(self, way: _Way) -> None:
         os.ftruncate(self._fd, PACK_BYTES)
-        for job in itertools.takewhile(lambda _: way.goes_on, self._ranges()):
-            turn = await self._engine.download_turn(job)
-            way.start(turn, job.size, self._engine.download(job, self._fd, turn))
+        for transfer in itertools.takewhile(lambda _: way.goes_on, self._ranges()):
+            turn = await self._engine.turn(transfer)
+            way.start(turn, transfer.size, self._engine.download(transfer, self._fd, turn))
 
 
 async def _measure(store: Store, run: str, allowance: Allowance, size: int) -> tuple[_Reached, _Reached, int]:
@@ -165,7 +165,7 @@ def check(store: Store, run: str, goal: Goal) -> Finding:
     said += f", under a cap of {text.size(cap)}/s." if (cap := goal.allowance.bandwidth) else "."
     if not goal.checkpoint_size:
         said += " To see whether a flush fits the grace period, give --checkpoint-size."
-        return Finding(check="store speed", verdict="ok", message=said)
+        return Finding.of("store speed", "ok", said)
     seconds, limit, name = goal.checkpoint_size / up.rate, goal.drain_timeout, "drain's timeout"
     if goal.grace_period is not None and goal.grace_period <= limit:
         limit, name = goal.grace_period, "grace period"
@@ -175,5 +175,5 @@ def check(store: Store, run: str, goal: Goal) -> Finding:
         f"which {'fits' if fits else 'does not fit'} the {name} of {limit:g} s."
     )
     if fits:
-        return Finding(check="store speed", verdict="ok", message=said)
-    return Finding(check="store speed", verdict="warning", message=said, remedy=_remedy(goal, up, seconds))
+        return Finding.of("store speed", "ok", said)
+    return Finding.of("store speed", "warning", said, _remedy(goal, up, seconds))

@@ -5,7 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator
 
-from ckptd_proto import places
+from ckptd_common import store_names
 
 from ..core.models import Finding
 from ..errors import NotFound, StoreError
@@ -47,30 +47,28 @@ def check(url: str, goal: speed.Goal) -> Iterator[Finding]:
     try:
         store, prefix = open_store(url), f".doctor/{secrets.token_hex(8)}/"
     except ValueError as error:
-        yield Finding(check="store", verdict="failed", message=str(error))
+        yield Finding.of("store", "failed", str(error))
         return
     tried: list[Operation] = []
     cautions: list[Caution] = []
-    has_measured, is_new = False, places.is_missing_folder(url)
+    has_measured, is_new = False, store_names.is_missing_folder(url)
     try:
         for action in _permissions(store, prefix, cautions):
             tried.append(action)
         note = " It did not exist yet, so check its spelling." if is_new else ""
-        yield Finding(
-            check="store", verdict="ok", message=f"{url} can be listed, written, read and deleted from.{note}"
-        )
+        yield Finding.of("store", "ok", f"{url} can be listed, written, read and deleted from.{note}")
         if any(caution.keeps_all for caution in cautions):
             message = "it was not measured, as the bucket would keep the test's data."
-            yield Finding(check="store speed", verdict="skipped", message=message)
+            yield Finding.of("store speed", "skipped", message)
         else:
             has_measured = True
             yield speed.check(store, prefix.rstrip("/"), goal)
     except (_Wrong, NotFound) as error:
-        yield Finding(check="store", verdict="failed", message=str(error), remedy=_INCONSISTENT)
+        yield Finding.of("store", "failed", str(error), _INCONSISTENT)
     except StoreError as error:
         remedy = None if has_measured else store.diagnose(tried[-1], f"{prefix}probe", error)
         remedy = remedy or error.remedy or "Try again, and see the store's own log."
-        yield Finding(check="store", verdict="failed", message=error.problem, remedy=remedy)
+        yield Finding.of("store", "failed", error.problem, remedy)
     finally:
         if "put" in tried:
             with contextlib.suppress(StoreError):
@@ -80,4 +78,4 @@ def check(url: str, goal: speed.Goal) -> Iterator[Finding]:
             with contextlib.suppress(OSError):
                 os.rmdir(url)
     for caution in cautions:
-        yield Finding(check="bucket", verdict="warning", message=caution.message, remedy=caution.remedy)
+        yield Finding.of("bucket", "warning", caution.message, caution.remedy)

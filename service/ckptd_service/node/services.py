@@ -13,7 +13,7 @@ from .runs.job_notes import JobNotes
 from .runs.outlook import Outlooks
 from .runs.overview import Overview
 from .runs.queries import Runs
-from .save.receive import Receiver
+from .runs.store_health import StoreHealth
 from .save.replicas import Replicas
 from .save.reserve import Reservations
 from .save.seal import Sealer
@@ -24,18 +24,23 @@ class Services:
         self.node = node
         self.reservations = Reservations(node)
         self.sealer = Sealer(node, self.reservations)
-        self.receiver = Receiver(node, self.reservations)
-        self.replicas = Replicas(node, self.reservations, self.sealer, self.receiver)
-        self.runs = Runs(node)
-        self.outlooks = Outlooks(node, self.runs)
+        self.replicas = Replicas(node, self.reservations, self.sealer)
+        self.job_notes = JobNotes(node)
+        self.runs = Runs(node, ledger := self.job_notes.ledger)
+        self.store_health = StoreHealth(node, self.runs, ledger)
+        self.outlooks = Outlooks(node, self.runs, ledger)
         self.overview = Overview(node, self.runs, self.outlooks)
         self.edits = Edits(node, self.runs)
         self.locator = ShardLocator(node, self.runs)
         self.recovery = Recovery(node, self.locator)
         self.reads = Reads(node, self.locator)
         self.key_lister = KeyLister(self.reads, node.pools)
-        self.job_notes = JobNotes(node)
         self.followers = Followers(node, self.runs)
+
+    @property
+    def has_clients(self) -> bool:
+        node = self.node
+        return bool(node.has_trainers or node.open_stays or self.reads.active or self.job_notes.ledger.has_connections)
 
     @property
     def has_work(self) -> bool:
@@ -43,10 +48,11 @@ class Services:
 
     def tick(self) -> None:
         self.node.tick()
-        with self.node.context.tasks.guarding("watching jobs and followers"):
+        with self.node.tasks.guarding("watching jobs and followers"):
             self.job_notes.tick()
             self.followers.tick()
 
     def status(self) -> SidecarStatus:
-        found = status.status(self.node, self.runs, self.outlooks)
-        return found.model_copy(update={"followers": self.followers.statuses()})
+        found = status.status(self.node, self.store_health.status(), self.outlooks)
+        warnings = (*found.warnings, *self.job_notes.warnings)
+        return found.model_copy(update={"followers": self.followers.statuses(), "warnings": warnings})

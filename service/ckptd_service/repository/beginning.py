@@ -3,7 +3,7 @@
 import contextlib
 from typing import NamedTuple
 
-from ckptd_proto.names import attempt_of, is_rollback
+from ckptd_common.names import attempt_of, is_rollback
 
 from ..errors import Corrupt, NotFound
 from .history import History

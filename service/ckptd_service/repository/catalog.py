@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
-from ckptd_proto import names
+from ckptd_common import names
 
-from ..core import health
-from ..core.compaction import CompactionName, Deleted
+from ..core import health, jobs
+from ..core.compaction import CompactionName, DeletedIds
 from ..core.models import Checkpoint, Problem
 from ..core.records import (
     AttemptRecord,
@@ -48,7 +48,7 @@ class Listing:
     commits: frozenset[str] = frozenset()
     tags: frozenset[TagEntry] = frozenset()
     metrics: frozenset[str] = frozenset()
-    deleted: Deleted = field(default_factory=Deleted)
+    deleted: DeletedIds = field(default_factory=DeletedIds)
     # Deleted checkpoints whose commit is still there.
     unswept: frozenset[str] = frozenset()
     jobs: frozenset[str] = frozenset()
@@ -87,23 +87,16 @@ def _could_name_run(name: str) -> bool:
 
 
 def describe(commit: CommitRecord) -> Checkpoint:
+    same = "id", "metrics", "nbytes", "stored_bytes", "health", "findings", "notes", "baseline", "metadata"
     return Checkpoint(
-        id=commit.id,
         step=names.step_of(commit.id),
         status="durable",
         aliases=tuple(alias for alias in commit.aliases if not names.is_path(alias)),
         paths=tuple(filter(names.is_path, commit.aliases)),
-        metrics=commit.metrics,
         world_size=len(commit.indexes),
-        nbytes=commit.nbytes,
-        stored_bytes=commit.stored_bytes,
         saved_at=datetime.fromtimestamp(commit.saved_at, timezone.utc),
-        health=commit.health,
-        findings=commit.findings,
-        notes=commit.notes,
         mixed=health.is_mixed(commit),
-        baseline=commit.baseline,
-        metadata=commit.metadata,
+        **{name: getattr(commit, name) for name in same},
     )
 
 
@@ -147,15 +140,17 @@ class Catalog:
         return found
 
     def is_run(self, name: str) -> bool:
+        """A job that crashed before its first save has made one too."""
+        run = self.run(name)
         try:
-            return bool(self.run(name).attempts() or self.run(name).commits())
+            return bool(run.attempts() or run.commits() or jobs.starts(run.jobs()))
         except StoreError as error:
             # A volume's root has folders such as lost+found that are nobody's run.
             if error.cause == "refused":
                 return False
             raise
 
-    def deleted(self, name: str) -> Deleted:
+    def deleted(self, name: str) -> DeletedIds:
         run = self.run(name)
 
         def read(which: CompactionName) -> CompactionRecord:
@@ -173,14 +168,14 @@ class Catalog:
         deleted, commits = self.deleted(name), run.commits()
         # Attempts and tags are written before the commits that need them, so they are listed after.
         (files, is_format_2), tags, metrics = run.attempts_and_format(), run.tag_entries(), run.metrics_entries()
-        jobs, unswept = run.jobs() if with_jobs else frozenset(), deleted.among(commits)
-        listing = Listing(files, commits - unswept, tags, metrics, deleted, unswept, jobs, is_format_2)
+        job_keys, unswept = run.jobs() if with_jobs else frozenset(), deleted.among(commits)
+        listing = Listing(files, commits - unswept, tags, metrics, deleted, unswept, job_keys, is_format_2)
         _keep_only(cache.described, listing.commits, described)
         _keep_only(cache.late, metrics, late)
         _keep_only(cache.attempts, files, attempts)
         _keep_only(cache.compactions, deleted.names, list(cache.compactions))
         if with_jobs:
-            _keep_only(cache.jobs, jobs, list(cache.jobs))
+            _keep_only(cache.jobs, job_keys, list(cache.jobs))
         return listing
 
     def remember(self, name: str, commit: CommitRecord) -> Checkpoint:
@@ -224,10 +219,10 @@ class Catalog:
             )
         return merged
 
-    def of_job(self, name: str, kind: type[J], entry: object) -> J | None:
-        """`None` if it is damaged or gone. Nothing depends on one, and its key says the most."""
+    def of_job(self, name: str, kind: type[J], entry: object, *, afresh: bool = False) -> J | None:
+        """`None` if it is damaged or gone. A job's start changes until the job has ended, so read that `afresh`."""
         run = self.run(name)
-        if (found := self._cache(name).jobs.get(str(entry))) is None:
+        if (found := self._cache(name).jobs.get(str(entry))) is None or afresh:
             with contextlib.suppress(NotFound, Corrupt):
                 found = self._cache(name, adding=1).jobs[str(entry)] = run.read(kind, run.job_key(entry))
         return found

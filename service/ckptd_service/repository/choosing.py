@@ -2,13 +2,13 @@
 
 import shlex
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from ckptd_proto.names import HOW_TO_START_OVER, is_step_or_id, step_of
+from ckptd_common.names import HOW_TO_START_OVER, is_step_or_id, step_of
 
-from ..core.jobs import LOOP, starts, times
-from ..core.models import Checkpoint
+from ..core.jobs import LOOP, times
+from ..core.models import Checkpoint, PastJob
 from ..core.records import Best
 from ..errors import NotFound, Unhealthy
 from . import jobs, refs
@@ -19,15 +19,15 @@ from .history import History
 class Wish:
     """See ResolveRequest in sidecar.proto."""
 
-    ref: str
-    best: Best | None
-    damaged: Collection[str]
-    skip_unhealthy: bool
-    to_resume: bool
-    job: str
+    ref: str = "latest"
+    best: Best | None = None
+    damaged: Collection[str] = ()
+    skip_unhealthy: bool = False
+    to_resume: bool = False
+    job: str = ""
     # Only if all ranks get this one answer may it be an earlier checkpoint than each would find alone.
-    is_for_all_ranks: bool
-    unless_followed: bool
+    is_for_all_ranks: bool = False
+    unless_followed: bool = False
     only_looks: bool = False
 
 
@@ -104,10 +104,11 @@ def _skip_suspects(history: History, latest: Checkpoint, among: Collection[str])
 def _look_for_loop(history: History, wish: Wish, id: str, chosen: Chosen) -> None:
     if len(failed := jobs.failed_resumes(history, id, but=wish.job)) < LOOP:
         return
-    step, (last,) = step_of(id), jobs.describe(history, failed[-1:])
+    step, past = step_of(id), [job for job in jobs.of(history).all if job.id != wish.job]
+    last = next(job for job in past if job.id == failed[-1].id)
     said = (
         f"run {history.name!r} has been resumed from step {step} {times(len(failed))}, and no later step was saved. "
-        f"The last job {jobs.outcome(last) if last.ending else 'vanished'}."
+        f"The last job {jobs.outcome(last) if last.ending else 'was not seen to end'}."
     )
     earlier = [other for other in history.complete.difference(wish.damaged) if step_of(other) < step]
     before = _not_suspect(history, earlier)
@@ -115,7 +116,7 @@ def _look_for_loop(history: History, wish: Wish, id: str, chosen: Chosen) -> Non
         if before:
             command = _command(history, "rollback", step_of(before))
             said += f" If the checkpoint is the cause, {command} goes back to the one before."
-    elif _has_gone_back(history, step, wish.job):
+    elif _has_gone_back(past, step):
         said += " Going back a checkpoint did not help, so the cause is likely to be the code or the data."
     elif before:
         said += f" As skip_unhealthy is set, this job tries step {step_of(before)}, once. Nothing is deleted for it."
@@ -125,12 +126,12 @@ def _look_for_loop(history: History, wish: Wish, id: str, chosen: Chosen) -> Non
     chosen.warnings.append(said)
 
 
-def _has_gone_back(history: History, step: int, but: str) -> bool:
+def _has_gone_back(past: Iterable[PastJob], step: int) -> bool:
     """A job that went back and was stopped before it could save has not tried anything."""
-    for job in jobs.describe(history, starts(history.listing.jobs)):
+    for job in past:
         has_tried = job.ending not in ("stopped", "closed") or job.last_step is not None
         is_here = job.instead_of and (job.resumed_step or 0) <= step <= step_of(job.instead_of)
-        if job.id != but and has_tried and is_here:
+        if has_tried and is_here:
             return True
     return False
 
@@ -148,10 +149,7 @@ def as_named(history: History, wish: Wish) -> Chosen:
 
 def loop_warnings(history: History, id: str) -> list[str]:
     """What a plain restore of `latest`, which is `id`, would say of a crash loop."""
-    wish = Wish(
-        "latest", None, (), skip_unhealthy=False, to_resume=True, job="", is_for_all_ranks=True, unless_followed=False
-    )
-    _look_for_loop(history, wish, id, chosen := Chosen(id))
+    _look_for_loop(history, Wish(), id, chosen := Chosen(id))
     return chosen.warnings
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ckptd_proto.names import attempt_after, attempt_of
+from ckptd_common.names import attempt_after, attempt_of
 
 from ..core.holds import FlushHold
 from ..core.lineage import earlier_twin
@@ -100,7 +100,7 @@ class Commits:
         try:
             stored, was_removed = both(self._run.attempts, lambda: self._run.was_removed(id))
         except StoreError as error:
-            raise StoreError(f"can't write to the run, as it {error}", error.cause, error.code) from error
+            raise StoreError(f"can't write to the run: {error}", error.cause, error.code) from error
         twin = attempt_after(id) if was_removed and id not in stored else earlier_twin(id, stored)
         # Its own record may be missing by damage.
         if twin and id not in map(attempt_of, self._run.commits()):

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Set
 
-from ckptd_proto.names import attempt_of
+from ckptd_common.names import attempt_of
 
 from ..core import compaction, tags
 from ..core.compaction import RECENT_ATTEMPTS, Compacted, CompactionName
@@ -15,13 +15,10 @@ from ..core.records import AttemptRecord, CompactionRecord, Record
 from ..errors import Corrupt, StoreError
 from ..stores.parallel import each
 from . import copies, edits, holds, jobs
-from .commits import find_commit
 from .history import History
 from .view import View
 
-# A run stays in format 1, which every release reads, until it has so many tombstones or attempts.
-FIRST_TOMBSTONES, FIRST_ATTEMPTS = 100, 32
-# From then on it is compacted at these.
+# A run is compacted once it has so many tombstones, or so many attempts.
 TOMBSTONES, ATTEMPTS = 32, 2 * RECENT_ATTEMPTS
 # A half-written file that is this old is a killed writer's.
 _PARTIAL_SECONDS = 3600
@@ -29,13 +26,7 @@ _PARTIAL_SECONDS = 3600
 
 def _is_due(history: History) -> bool:
     listing = history.listing
-    tombstones, attempts = len(listing.deleted.tombstones), len(listing.attempt_files)
-    if listing.deleted.names:
-        return tombstones >= TOMBSTONES or attempts >= ATTEMPTS
-    if tombstones < FIRST_TOMBSTONES and attempts < FIRST_ATTEMPTS:
-        return False
-    latest = next(history.line(history.durable), None)
-    return latest is not None and find_commit(history.run, latest) is not None
+    return len(listing.deleted.tombstones) >= TOMBSTONES or len(listing.attempt_files) >= ATTEMPTS
 
 
 def _plan(view: View, owed: Set[str]) -> CompactionRecord:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ckptd_proto.names import attempt_of
+from ckptd_common.names import attempt_of
 
 from ..core.records import AttemptId, CheckpointId, Record
 from ..errors import Corrupt, NotFound

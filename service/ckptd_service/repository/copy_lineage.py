@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Set
 
-from ckptd_proto.names import attempt_of
+from ckptd_common.names import attempt_of
 
 from ..core import lineage
 from ..core.records import AttemptRecord

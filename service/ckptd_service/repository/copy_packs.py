@@ -13,13 +13,7 @@ from .upload import PACK_BYTES
 
 
 def _damage(run: StoredRun, pack: str, chunks: Collection[StoredChunk]) -> Corrupt | None:
-    ordered = sorted(chunks, key=lambda chunk: chunk.offset)
-    scratch = memoryview(bytearray(min(download.RANGE_BYTES, sum(chunk.stored_size for chunk in ordered))))
-    for group in download.plan_ranges(ordered, range(len(ordered))):
-        for result in download.examine(run, pack, [ordered[position] for position in group], scratch):
-            if isinstance(result, Corrupt):
-                return result
-    return None
+    return next((damage for _, damage in download.check_pack(run, pack, chunks) if damage), None)
 
 
 class PackCopier:

@@ -5,11 +5,10 @@ Ids stay as they are, so a second copy finds what the first has done. A checkpoi
 
 import contextlib
 import functools
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
-from ckptd_proto.names import step_of
+from ckptd_common.names import step_of
 
 from ..core import jobs, records
 from ..core.models import Copied
@@ -26,7 +25,7 @@ from .copy_packs import PackCopier
 from .history import History
 from .run import owner_of
 
-# Is told the bytes done and the bytes in all.
+# Is told, from any thread, the bytes just copied and the bytes in all.
 OnProgress = Callable[[int, int], None]
 
 
@@ -38,9 +37,8 @@ class _Copy:
         self._target, self._to = target, target.run
         self._only = only
         self._on_progress = on_progress
-        self._packs = PackCopier(self._from, self._to, self._advance)
-        self._lock = threading.Lock()
-        self._done = self._total = 0
+        self._packs = PackCopier(self._from, self._to, lambda size: on_progress(size, self._total))
+        self._total = 0
         self.copied: list[str] = []
         self.left_out: dict[str, str] = {}
         self.damaged: dict[str, str] = {}
@@ -55,11 +53,6 @@ class _Copy:
     @property
     def written_bytes(self) -> int:
         return self._packs.written_bytes + self._labels.written_bytes
-
-    def _advance(self, size: int) -> None:
-        with self._lock:
-            self._done += size
-            self._on_progress(self._done, max(self._done, self._total))
 
     def _name(self, name: str, id: str) -> str:
         """A checkpoint that is copied alone owns all that it uses, so that deleting it there frees all of it."""

@@ -1,8 +1,9 @@
 """Reads chunks from packs and verifies them."""
 
-import bisect
 import itertools
 from collections.abc import Collection, Iterator, Sequence
+
+from ckptd_common.chunks import offsets, touched
 
 from ..core import records
 from ..core.records import IndexRecord, Pack, StoredChunk
@@ -61,15 +62,16 @@ def examine(
     return (decode(run.store.name(key), chunk, read[chunk.offset - start :][: chunk.stored_size]) for chunk in chunks)
 
 
-def fetch(run: StoredRun, index: IndexRecord, group: Sequence[int], scratch: memoryview) -> list[memoryview]:
-    """As `examine`, but it raises. `scratch` has `RANGE_BYTES`."""
-    chunks = [index.chunks[position] for position in group]
-    parts = []
-    for part in examine(run, index.packs[chunks[0].pack].name, chunks, scratch):
-        if isinstance(part, Corrupt):
-            raise part
-        parts.append(part)
-    return parts
+def check_pack(
+    run: StoredRun, pack: str, chunks: Collection[StoredChunk]
+) -> Iterator[tuple[StoredChunk, Corrupt | None]]:
+    """Read these chunks of a pack, and yield each with what is wrong with it."""
+    ordered = sorted(chunks, key=lambda chunk: chunk.offset)
+    scratch = memoryview(bytearray(min(RANGE_BYTES, sum(chunk.stored_size for chunk in ordered))))
+    for group in plan_ranges(ordered, range(len(ordered))):
+        some = [ordered[position] for position in group]
+        for chunk, result in zip(some, examine(run, pack, some, scratch), strict=True):
+            yield chunk, result if isinstance(result, Corrupt) else None
 
 
 def lacking(run: StoredRun, packs: Collection[Pack]) -> set[Pack]:
@@ -86,11 +88,12 @@ def lacking(run: StoredRun, packs: Collection[Pack]) -> set[Pack]:
 
 def read_range(run: StoredRun, index: IndexRecord, offset: int, size: int) -> bytes:
     """Verified bytes of a stored shard."""
-    starts = [0, *itertools.accumulate(chunk.size for chunk in index.chunks)]
-    if size == 0:
-        return b""
-    first = bisect.bisect_right(starts, offset) - 1
-    scratch = memoryview(bytearray(RANGE_BYTES))
-    groups = plan_ranges(index.chunks, range(first, bisect.bisect_left(starts, offset + size)))
-    data = b"".join(b"".join(fetch(run, index, group, scratch)) for group in groups)
-    return data[offset - starts[first] :][:size]
+    starts, scratch = offsets(chunk.size for chunk in index.chunks), memoryview(bytearray(RANGE_BYTES))
+    positions, data = touched(starts, offset, size), bytearray()
+    for group in plan_ranges(index.chunks, positions):
+        chunks = [index.chunks[position] for position in group]
+        for part in examine(run, index.packs[chunks[0].pack].name, chunks, scratch):
+            if isinstance(part, Corrupt):
+                raise part
+            data += part
+    return bytes(data[offset - starts[positions.start] :][:size])

@@ -5,15 +5,15 @@ import math
 import secrets
 from collections.abc import Mapping
 
-from ckptd_proto import names
-from ckptd_proto.limits import MAX_CHUNK
+from ckptd_common import names
+from ckptd_common.limits import MAX_CHUNK
 
 from ..core import lineage, records
 from ..core.records import AttemptRecord, Mark, MetricsRecord
 from ..core.tags import REMOVED, TagEntry
 from ..errors import Corrupt, Fenced, NotFound, StoreError
 from ..stores import Body
-from . import holds
+from . import holds, refs
 from .history import History
 from .run import StoredRun
 
@@ -36,7 +36,7 @@ def tag(history: History, name: str, id: str) -> None:
 
 
 def untag(history: History, name: str) -> None:
-    history.tagged(name)
+    refs.tagged(history, name)
     _set_tag(history, name, REMOVED)
 
 

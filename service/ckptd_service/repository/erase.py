@@ -2,7 +2,7 @@
 
 import time
 
-from ckptd_proto.names import attempt_of
+from ckptd_common.names import attempt_of
 
 from ..core import jobs
 from ..core.lineage import are_one_job
@@ -40,7 +40,7 @@ def _use(view: View) -> str | None:
 def _may_be_buffered(view: View) -> set[str]:
     """The attempts of which a sidecar that is down just now may have checkpoints."""
     start = _unended_job(view)
-    attempts = {attempt for attempt in view.history.attempts if start and are_one_job(start.id, attempt)}
+    attempts = {start.id, *(a for a in view.history.attempts if are_one_job(start.id, a))} if start else set()
     return attempts | {attempt_of(id) for id in view.unfinished}
 
 

@@ -4,11 +4,11 @@ import contextlib
 import time
 from dataclasses import dataclass
 
-from ckptd_proto import names
+from ckptd_common import names
 
 from ..core.holds import FollowHold
 from ..errors import NotFound, StoreError
-from . import holds
+from . import holds, refs
 from .history import History
 from .run import StoredRun
 from .view import View
@@ -46,7 +46,7 @@ def start_after(history: History, ref: str) -> str:
     # In a new run there is none yet.
     if ref == "latest":
         return next(history.line(history.complete), names.BEFORE_ALL)
-    return history.resolve(ref)
+    return refs.resolve(history, ref)
 
 
 def _check_is_same_run(history: History, position: Position) -> None:

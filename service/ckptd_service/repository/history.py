@@ -9,16 +9,16 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ckptd_proto import names
+from ckptd_common import names
 
-from ..core import health, lineage, tags
+from ..core import health, jobs, lineage, tags
 from ..core.compaction import Compacted
-from ..core.models import Checkpoint, Problem, Run, Status
-from ..core.records import AttemptRecord, Best, Retention
+from ..core.job_state import Evidence
+from ..core.models import Checkpoint, Problem, Status
+from ..core.records import AttemptRecord, Retention
 from ..core.tags import TagEntry
-from ..errors import Corrupt, NewerFormat, NotFound, StoreError
+from ..errors import Corrupt, NotFound, StoreError
 from ..stores.parallel import each
-from . import jobs, refs
 from .catalog import Catalog, Listing
 
 
@@ -30,6 +30,7 @@ class Unflushed:
     checkpoints: Mapping[str, Checkpoint] = field(default_factory=dict)
     # An attempt on some node of the job, which would fence any lower one there.
     rival: str = ""
+    jobs: Sequence[Evidence] = ()
 
 
 class History:
@@ -231,24 +232,6 @@ class History:
             yield from each(describe, some)
             count *= 4
 
-    def resolve(self, ref: str, best: Best | None = None) -> str:
-        """The id that `ref` names. It may be that of an incomplete checkpoint, unless `ref` is `latest`."""
-        return refs.resolve(self, ref, best)
-
-    def tagged(self, name: str) -> str:
-        """As `resolve`, for a tag alone."""
-        if name in self.tags:
-            return self.tags[name]
-        if name not in self.as_saved(id := self.resolve(name)).aliases:
-            raise NotFound(f"run {self.name!r} has no tag {name!r}.")
-        raise NotFound(f"{name!r} is an alias of step {names.step_of(id)}, not a tag. It goes with its checkpoint.")
-
-    def resolve_complete(self, ref: str) -> str:
-        id = self.resolve(ref)
-        if id not in self.complete:
-            raise NotFound(f"step {names.step_of(id)} of run {self.name!r} is {self.local[id].status}. Choose another.")
-        return id
-
     def is_abandoned(self, id: str) -> bool:
         """Whether the checkpoint is off the run's current line. False if that can't be told."""
         attempt = names.attempt_of(id)
@@ -314,29 +297,9 @@ class History:
         return [c for c in found if not (c.problem and c.problem.error == "not_found" and self.run.is_deleted(c.id))]
 
     def require(self) -> "History":
-        if not self.attempts:
+        is_unstored = any(job.rank == 0 and not job.stored_at for job in self.unflushed.jobs)
+        if not (self.attempts or is_unstored or jobs.starts(self.listing.jobs or self.run.jobs())):
             raise self.stale or NotFound(
                 f"there is no run {self.name!r} in {self.catalog.store.url}. `ckptd ls` lists the runs."
             )
         return self
-
-    def summary(self) -> Run:
-        latest, durable = (next(self.line(among), None) for among in (self.complete, self.durable))
-        return Run(
-            name=self.name,
-            latest=self.checkpoint(latest) if latest else None,
-            latest_durable=self.checkpoint(durable) if durable else None,
-            checkpoint_count=len(self.complete),
-            tags=self.tags,
-            stale=str(self.stale) if self.stale else None,
-            last_job=next(iter(jobs.newest(self, 1)), None),
-        )
-
-    def overview(self) -> Run:
-        """As `summary`, for a list of runs, where one that can't be read must not hide the others."""
-        try:
-            return self.summary()
-        except (Corrupt, NewerFormat) as error:
-            problem = Problem(error=error.kind, message=str(error))
-        count = len(self.complete)
-        return Run(name=self.name, latest=None, latest_durable=None, checkpoint_count=count, tags={}, problem=problem)

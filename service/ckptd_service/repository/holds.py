@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ckptd_proto.names import step_of
+from ckptd_common.names import step_of
 
 from ..core.compaction import Compacted
 from ..core.holds import DeleteIntent, ReadHold
@@ -58,7 +58,7 @@ def contested_until(run: StoredRun, id: str) -> float | None:
         if isinstance(intent, DeleteIntent):
             if intent.checkpoint == id:
                 return intent.expiry
-        elif intent.reach >= id:
+        elif intent.checkpoint >= id:
             try:
                 if Compacted([run.read(CompactionRecord, run.intent_key(intent))]).covers(id):
                     return intent.expiry

@@ -1,86 +1,90 @@
-"""Writes and reads the records of a run's jobs: where each resumed from, and how it ended."""
+"""Writes and reads the records of a run's jobs. `core/job_state.py` says what they mean."""
 
+import contextlib
+import time
 from collections.abc import Sequence
-from datetime import datetime, timezone
-from typing import TYPE_CHECKING
 
-from ckptd_proto.names import attempt_of, step_of
+from ckptd_common import processes
+from ckptd_common.names import attempt_of, is_rollback, step_of
 
-from ..core import jobs
+from ..core import job_state, jobs
+from ..core.job_ledger import JobAccount
+from ..core.job_state import Evidence, RunJobs
 from ..core.jobs import JobStart
-from ..core.lineage import are_one_job
-from ..core.models import PastJob
-from ..core.records import Ending, JobEndRecord, JobStartRecord
+from ..core.models import PastJob, ResumePoint
+from ..core.records import JobEndRecord, JobStartRecord
+from ..errors import StoreError
 from ..stores.parallel import each
 from .catalog import Catalog
-from .run import StoredRun
-
-if TYPE_CHECKING:
-    from .history import History
+from .history import History
 
 
-def write_end(run: StoredRun, job: str, ending: Ending, record: JobEndRecord) -> None:
-    key = run.job_key(jobs.end_name(job, ending))
-    # The first rank to crash has the cause. The others only lose touch with it.
-    if ending != "crashed" or not run.exists(key):
-        run.write(key, record)
+def write(catalog: Catalog, job: JobAccount) -> None:
+    """Bring the store's records of a job up to date. It may be repeated, and never brings a removed run back."""
+    run, id = catalog.run(job.run), job.start.id
+    keys = run.jobs()
+    stored = next((start for start in jobs.starts(keys) if start.id == id), None)
+    if not stored and (run.was_removed(id) or (job.was_stored and not run.attempts())):
+        return
+    if not (stored and job.ending):
+        run.write(run.job_key(stored or job.start), job.record)
+    # Another node's crash came first if it is there already, and so has the cause.
+    if job.ending and job.end and jobs.end_name(id, job.ending) not in keys:
+        run.write(run.job_key(jobs.end_name(id, job.ending)), job.end)
+    if not job.ending and (mistaken := jobs.end_name(id, "vanished")) in keys:
+        run.store.delete([run.job_key(mistaken)])
+    if not stored and len(jobs.starts(keys)) >= jobs.KEPT:
+        # Here and not only in retention, as a job that keeps crashing never gets that far.
+        with contextlib.suppress(StoreError):
+            run.store.delete(outdated(catalog, job.run))
 
 
 def outdated(catalog: Catalog, name: str) -> list[str]:
-    """The keys of all but the newest jobs. The last that went back from a crash loop stays, so that none does again."""
+    """The keys of all but the newest jobs.
+
+    The trainer stays however many evaluators have come since. So does the last job that went back from a crash loop,
+    so that none does again.
+    """
     run = catalog.run(name)
     starts = jobs.starts(keys := run.jobs())
-    older, kept = starts[: -jobs.KEPT], starts[-jobs.KEPT :]
-    records = each(lambda start: catalog.of_job(name, JobStartRecord, start), older)
-    kept += [start for start, record in zip(older, records, strict=True) if record and record.instead_of][-1:]
+    kept = starts[-jobs.KEPT :]
+    if older := each(lambda s: Evidence(s, catalog.of_job(name, JobStartRecord, s, afresh=True)), starts[: -jobs.KEPT]):
+        newest = max((id for id in run.attempts() if not is_rollback(id)), default=None)
+        kept += [job.start for job in older if newest and job.owns(newest)]
+        kept += [job.start for job in older if job.record and job.record.instead_of][-1:]
     return [run.job_key(key) for key in jobs.outdated(keys, kept)]
 
 
-def _moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(min(seconds, 2.5e11), timezone.utc)
+def _read(history: History, start: JobStart) -> Evidence:
+    ending, record, end = jobs.ending_of(start.id, history.listing.jobs), None, None
+    may_run = not (ending or history.stale)
+    with history.skipping_uncached():
+        record = history.catalog.of_job(history.name, JobStartRecord, start, afresh=may_run)
+        end = history.catalog.of_job(history.name, JobEndRecord, jobs.end_name(start.id, ending)) if ending else None
+    # On its own host, a job that has died with its sidecar shows at once.
+    has_died = may_run and record is not None and processes.has_ended(record.process)
+    return Evidence(start, record, "vanished" if has_died else ending, end)
 
 
-def _is_outlived(history: "History", start: JobStart, newest: JobStart) -> bool:
-    """Whether another job has come since, and this one has saved nothing after that. A sidecar may die with its job."""
-    if start == newest:
-        return False
-    latest = next(history.line(history.complete), None)
-    is_its_own = latest is not None and are_one_job(attempt_of(latest), start.id)
-    saved_at = history.as_saved(latest).saved_at if latest and is_its_own else None
-    return saved_at is None or saved_at < _moment(newest.milliseconds / 1000)
+def evidence(history: History, at_least: int = 1) -> Sequence[Evidence]:
+    """Of the newest jobs, back to the one that saved last. The earlier ones have no say in the run's state."""
+    starts, last = jobs.starts(history.listing.jobs), max(history.complete, default=None)
+    saver = max((at for at, start in enumerate(starts) if last and Evidence(start).owns(attempt_of(last))), default=0)
+    return each(lambda start: _read(history, start), starts[max(0, min(saver, len(starts) - at_least)) :])
 
 
-def describe(history: "History", starts: Sequence[JobStart]) -> list[PastJob]:
-    keys, catalog = history.listing.jobs, history.catalog
-    newest = jobs.starts(keys)[-1:]
-
-    def one(start: JobStart) -> PastJob:
-        ending, began, ended = jobs.ending_of(start.id, keys), None, None
-        with history.skipping_uncached():
-            began = catalog.of_job(history.name, JobStartRecord, start)
-            ended = catalog.of_job(history.name, JobEndRecord, jobs.end_name(start.id, ending)) if ending else None
-        return PastJob(
-            id=start.id,
-            resumed_from=start.parent,
-            resumed_step=step_of(start.parent) if start.parent else None,
-            started_at=_moment(start.milliseconds / 1000),
-            ending=ending or ("vanished" if _is_outlived(history, start, newest[0]) else None),
-            **(began.model_dump(include={"host", "world_size", "instead_of"}) if began else {}),
-            ended_at=_moment(ended.time) if ended else None,
-            error=ended.error if ended and ending == "crashed" else None,
-            rank=ended.rank if ended and ending == "crashed" else None,
-            last_step=ended.step if ended else None,
-        )
-
-    return each(one, starts)
+def last_saved(history: History) -> ResumePoint | None:
+    return ResumePoint.of(history.as_saved(max(history.complete))) if history.complete else None
 
 
-def newest(history: "History", count: int) -> list[PastJob]:
-    """Oldest first."""
-    return describe(history, jobs.starts(history.listing.jobs)[-count:])
+def of(history: History, at_least: int = 2 * jobs.KEPT) -> RunJobs:
+    """The run's state, and `at_least` so many of its newest jobs. By default that is all of them."""
+    stored, now = evidence(history, at_least), time.time()
+    asked_at = 0.0 if history.stale else now
+    return job_state.judge(stored, history.unflushed.jobs, last_saved(history), asked_at=asked_at, now=now)
 
 
-def failed_resumes(history: "History", id: str, but: str = "") -> list[JobStart]:
+def failed_resumes(history: History, id: str, but: str = "") -> list[JobStart]:
     """The jobs other than `but` that have resumed from this checkpoint's step, and failed before saving a later one."""
     found = jobs.failed_resumes(
         history.listing.jobs,
@@ -92,7 +96,7 @@ def failed_resumes(history: "History", id: str, but: str = "") -> list[JobStart]
 
 
 def outcome(job: PastJob) -> str:
-    """How it ended, in words."""
+    """Its state in words."""
     if job.error:
         return f"crashed{f' on rank {job.rank}' * (job.world_size > 1)} with {job.error}"
-    return job.ending or "running, or not seen to end"
+    return job.state

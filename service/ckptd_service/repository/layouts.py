@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ckptd_proto import python
+from ckptd_common import python
 
 from ..core import layout, records
 from ..core.records import LayoutRecord

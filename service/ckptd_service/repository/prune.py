@@ -4,10 +4,10 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 
-from ckptd_proto.names import attempt_of, step_of
+from ckptd_common.names import attempt_of, step_of
 
 from ..core import retention, tags
 from ..core.compaction import RECENT_ATTEMPTS
@@ -25,8 +25,13 @@ _BATCH = 1000
 _TRIES = 5
 # Once so many sound checkpoints have been found, the others count as sound unread. A pass then costs few requests.
 _SOUND_ENOUGH = 10
-_BEING_READ = "it is being read"
+_BEING_READ, _LATEST, _TAGGED = "it is being read", "it is the latest", "it has the tag"
 FOLLOWED = "a follower has yet to finish with it"
+_REMEDIES = {
+    _BEING_READ: f"Try again when that has ended, or in {holds.HOLD_SECONDS // 60} min if the reader was killed.",
+    _LATEST: "Roll back to an earlier one first, or remove the whole run.",
+    _TAGGED: "Move or remove the tag first.",
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Rules:
     # Set by a leader: its newest durable checkpoint, and the earlier ones that may yet be flushed.
     newest: str | None = None
     owed: Set[str] = field(default_factory=frozenset)
-    # Set by a leader: see `retention.Labels`.
+    # Set by a leader: see `retention.LineLabels`.
     released: Mapping[str, str] = field(default_factory=dict)
     # Set by a leader: those that are about to get a further path. It may change during a pass.
     awaiting_paths: Collection[str] = ()
@@ -45,7 +50,7 @@ class Rules:
     only: Set[str] | None = None
     # Set on a follower's behalf: delete what the policy does not keep, and leave all else as it is.
     policy_only: bool = False
-    # Set where the user has named a checkpoint to delete. A follower does not keep that one.
+    # Set where the user has named the checkpoints in `only`. Neither the policy nor a follower keeps those.
     by_name: bool = False
 
     @property
@@ -63,9 +68,9 @@ def _protected(view: View, rules: Rules) -> dict[str, str]:
     reasons |= dict.fromkeys(list(rules.awaiting_paths), "its folder has just been copied or moved")
     reasons |= dict.fromkeys(view.holds.being_read(time.time()), _BEING_READ)
     tagged = tags.protected(listing.tags, history.durable).items()
-    reasons |= {id: f"it has the tag {tag!r}" for id, tag in tagged if id in history.durable or not abandoned}
+    reasons |= {id: f"{_TAGGED} {tag!r}" for id, tag in tagged if id in history.durable or not abandoned}
     if latest := next(history.line(history.durable), None):
-        reasons[latest] = "it is the latest"
+        reasons[latest] = _LATEST
     return reasons
 
 
@@ -99,13 +104,14 @@ def _check_latest(history: History, rules: Rules, id: str) -> None:
         raise Corrupt(f"{error} As that is the latest checkpoint, nothing was deleted.") from None
 
 
-def _beyond_policy(history: History, rules: Rules, line: list[str]) -> set[str]:
+def beyond_policy(history: History, rules: Rules, line: list[str]) -> set[str]:
+    """Those of the line's durable checkpoints that no rule keeps. A tag or a hold may still spare them."""
     policy = rules.policy or history.retention()
     if policy.keeps_all or not line:
         return set()
     scores, unknown = history.scores(policy.keep_best.metric, line) if policy.keep_best else ({}, set())
     aliases, unread = history.aliases(line) if policy.has_limit else ({}, set())
-    labels = retention.Labels(scores, aliases, history.tags, rules.released)
+    labels = retention.LineLabels(scores, aliases, history.tags, rules.released)
     if not (beyond := set(line) - retention.kept(policy, line, labels) - unknown - unread):
         return beyond
     _check_latest(history, rules, line[0])
@@ -148,10 +154,12 @@ def _crash_leftovers(view: View, rules: Rules, latest: str | None) -> set[str]:
 
 def _choose(view: View, rules: Rules) -> set[str]:
     history = view.history
+    if rules.by_name:
+        return set(history.durable).intersection(rules.only or ())
     if rules.attempt and max(history.attempts, default="") != rules.attempt:
         return set()
     line = list(history.line(history.durable))
-    chosen = _beyond_policy(history, rules, line)
+    chosen = beyond_policy(history, rules, line)
     if rules.policy_only:
         return chosen
     chosen |= _crash_leftovers(view, rules, line[0] if line else None)
@@ -181,7 +189,7 @@ def _condemn(view: View, ids: Collection[str], rules: Rules) -> list[str]:
             # A new mark or score may have changed what the rules keep.
             line = list(now.line(now.durable))
             try:
-                spared.update(set(line) - _beyond_policy(now, rules, line))
+                spared.update(set(line) - beyond_policy(now, rules, line))
             except sweep.Vanished:
                 return []
         spared.update(id for id in ids if id not in before.commits and run.exists(run.commit_key(id)))
@@ -201,9 +209,7 @@ def _condemn(view: View, ids: Collection[str], rules: Rules) -> list[str]:
             run.store.delete([run.intent_key(intent) for intent in intents if intent.checkpoint not in doubtful])
 
 
-def _remove(
-    catalog: Catalog, name: str, choose: Callable[[View], set[str]], rules: Rules, *, thorough: bool
-) -> tuple[Removal, View]:
+def _remove(catalog: Catalog, name: str, rules: Rules, *, thorough: bool) -> tuple[Removal, View]:
     """Returns the run as it is left, too."""
     deleted: list[str] = []
     freed = setbacks = 0
@@ -221,7 +227,7 @@ def _remove(
                     strays -= ids
                 except Corrupt as error:
                     damage = error
-            protected, chosen = _protected(view, rules), {id for id in choose(view) if id <= newest}
+            protected, chosen = _protected(view, rules), {id for id in _choose(view, rules) if id <= newest}
         except sweep.Vanished:
             setbacks += 1
         else:
@@ -246,8 +252,8 @@ def _drop_void_holds(view: View) -> None:
     run.store.delete(keys)
 
 
-def _foresee(view: View, chosen: set[str], rules: Rules) -> Removal:
-    history, listing = view.history, view.history.listing
+def _foresee(view: View, rules: Rules) -> Removal:
+    history, listing, chosen = view.history, view.history.listing, _choose(view, rules)
     # A base is free once the unfinished flush that holds it is gone.
     doomed: set[str] = set()
     while True:
@@ -266,45 +272,34 @@ def _foresee(view: View, chosen: set[str], rules: Rules) -> Removal:
     )
 
 
-def preview(catalog: Catalog, name: str, choose: Callable[[View], set[str]], rules: Rules) -> Removal:
+def _preview(catalog: Catalog, name: str, rules: Rules) -> Removal:
     for _ in range(_TRIES):
         with contextlib.suppress(sweep.Vanished):
-            view = View.of(catalog, name, thorough=True)
-            return _foresee(view, choose(view), rules)
+            return _foresee(View.of(catalog, name, thorough=True), rules)
     raise StoreError(f"run {name!r} keeps changing. Try again.", "busy")
 
 
 def prune(catalog: Catalog, name: str, rules: Rules, *, dry_run: bool = False) -> Removal:
     """Apply retention and compact. Unless a leader asks, it also looks for what interrupted deleters left."""
     if dry_run:
-        return preview(catalog, name, lambda view: _choose(view, rules), rules)
+        return _preview(catalog, name, rules)
     thorough = rules.attempt is None and not rules.policy_only
-    done, view = _remove(catalog, name, lambda view: _choose(view, rules), rules, thorough=thorough)
+    done, view = _remove(catalog, name, rules, thorough=thorough)
     catalog.save_scores(name)
     return done.model_copy(update={"compacted": compact.compact(view, rules.owed, thorough=thorough)})
 
 
 def delete(catalog: Catalog, name: str, id: str, *, dry_run: bool = False) -> Removal:
     """Delete one durable checkpoint. Raises `Protected`."""
-
-    def choose(view: View) -> set[str]:
-        return {id} & view.history.durable
-
-    rules = Rules(by_name=True)
+    rules = Rules(only={id}, by_name=True)
     if dry_run:
-        done = preview(catalog, name, choose, rules)
+        done = _preview(catalog, name, rules)
     else:
-        done, view = _remove(catalog, name, choose, rules, thorough=False)
+        done, view = _remove(catalog, name, rules, thorough=False)
         # The deletion has worked, and the next one tries again.
         with contextlib.suppress(StoreError):
             compact.compact(view, rules.owed, thorough=False)
     if reason := done.spared.get(id):
-        remedy = "Try again when that has ended."
-        if reason == "it is the latest":
-            remedy = "Roll back to an earlier one first, or remove the whole run."
-        elif reason == _BEING_READ:
-            remedy = f"Try again when that has ended, or in {holds.HOLD_SECONDS // 60} min if the reader was killed."
-        elif "the tag" in reason:
-            remedy = "Move or remove the tag first."
+        remedy = next((_REMEDIES[why] for why in _REMEDIES if reason.startswith(why)), "Try again when that has ended.")
         raise Protected(f"step {step_of(id)} of run {name!r} was not deleted, as {reason}. {remedy}")
     return done

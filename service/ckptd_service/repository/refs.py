@@ -4,20 +4,20 @@ import difflib
 import itertools
 import re
 import shlex
-from typing import TYPE_CHECKING
 
-from ckptd_proto import names, text
+from ckptd_common import names, text
 
 from ..core import lineage, retention
 from ..core.records import Best
 from ..errors import Corrupt, NotFound
-
-if TYPE_CHECKING:
-    from .history import History
+from .history import History
 
 
-def resolve(history: "History", ref: str, best: Best | None, *, prefers_healthy: bool = False) -> str:
-    """With `prefers_healthy`, an alias passes over suspect checkpoints, if another will do. `best` always does."""
+def resolve(history: History, ref: str, best: Best | None = None, *, prefers_healthy: bool = False) -> str:
+    """The id that `ref` names. It may be that of an incomplete checkpoint, unless `ref` is `latest`.
+
+    With `prefers_healthy`, an alias passes over suspect checkpoints, if another will do. `best` always does.
+    """
     ref = names.ref_name(ref)
     back = names.steps_back(ref)
     if back or ref == names.HEALTHY:
@@ -41,7 +41,23 @@ def resolve(history: "History", ref: str, best: Best | None, *, prefers_healthy:
     return found
 
 
-def _check_is_no_tag(history: "History", ref: str) -> None:
+def resolve_complete(history: History, ref: str) -> str:
+    if (id := resolve(history, ref)) not in history.complete:
+        status = history.local[id].status
+        raise NotFound(f"step {names.step_of(id)} of run {history.name!r} is {status}. Choose another.")
+    return id
+
+
+def tagged(history: History, name: str) -> str:
+    """As `resolve`, for a tag alone."""
+    if name in history.tags:
+        return history.tags[name]
+    if name not in history.as_saved(id := resolve(history, name)).aliases:
+        raise NotFound(f"run {history.name!r} has no tag {name!r}.")
+    raise NotFound(f"{name!r} is an alias of step {names.step_of(id)}, not a tag. It goes with its checkpoint.")
+
+
+def _check_is_no_tag(history: History, ref: str) -> None:
     """Formats 1 and 2 may have a tag that reads as a ref, and nobody can tell which of the two is meant."""
     if tag := next((tag for tag in history.tags if tag == ref or tag.lower() == ref == names.HEALTHY), None):
         raise ValueError(
@@ -51,7 +67,7 @@ def _check_is_no_tag(history: "History", ref: str) -> None:
         )
 
 
-def _healthy(history: "History") -> str | None:
+def _healthy(history: History) -> str | None:
     if history.stale:
         raise history.stale
     if (found := history.healthy(history.complete)) is None and (latest := history.latest()):
@@ -62,7 +78,7 @@ def _healthy(history: "History") -> str | None:
     return found
 
 
-def _before(history: "History", id: str, count: int) -> str:
+def _before(history: History, id: str, count: int) -> str:
     """Along its own ancestors, even if it is off the line."""
     earlier = list(
         itertools.islice(lineage.on_line(lineage.ancestry(id, history.parent), history.complete - {id}), count)
@@ -75,7 +91,7 @@ def _before(history: "History", id: str, count: int) -> str:
     return earlier[-1] if earlier else id
 
 
-def _with_alias(history: "History", name: str, prefers_healthy: bool) -> str | None:
+def _with_alias(history: History, name: str, prefers_healthy: bool) -> str | None:
     """Only commits have the aliases."""
     newest = None
     for checkpoint in history.in_turn(history.named, history.line(history.complete)):
@@ -90,13 +106,13 @@ def _with_alias(history: "History", name: str, prefers_healthy: bool) -> str | N
     return newest
 
 
-def best_rule(history: "History") -> Best | None:
+def best_rule(history: History) -> Best | None:
     """The newest that an attempt on the line has had."""
     rules = (history.attempt(attempt).retention.keep_best for attempt, _ in history.stretches())
     return next(filter(None, rules), None)
 
 
-def _best(history: "History", rule: Best | None) -> str | None:
+def _best(history: History, rule: Best | None) -> str | None:
     if history.stale:
         raise history.stale
     line = list(history.line(history.complete))
@@ -109,7 +125,7 @@ def _best(history: "History", rule: Best | None) -> str | None:
     return best_of(history, line, rule) if line and rule else None
 
 
-def best_of(history: "History", line: list[str], rule: Best) -> str:
+def best_of(history: History, line: list[str], rule: Best) -> str:
     scores, unknown = history.scores(rule.metric, line)
     if unknown:
         raise Corrupt(
@@ -126,13 +142,13 @@ def best_of(history: "History", line: list[str], rule: Best) -> str:
     return history.first_healthy(ranked) or ranked[0]
 
 
-def at_step(history: "History", step: int) -> str | None:
+def at_step(history: History, step: int) -> str | None:
     on_line = next(history.line([id for id in history.complete if names.step_of(id) == step]), None)
     unfinished = (id for id in history.local if names.step_of(id) == step and id not in history.complete)
     return on_line or max(unfinished, default=None)
 
 
-def _not_found(history: "History", ref: str) -> str:
+def _not_found(history: History, ref: str) -> str:
     if not history.complete:
         return f"run {history.name!r} has no checkpoints in {history.catalog.store.url}. `ckptd ls` lists the runs."
     if ref.isascii() and ref.isdigit():

@@ -1,31 +1,13 @@
-"""Works out where a restore of `latest` would resume a run, without restoring it."""
+"""Describes a run as it stands: its state, and where a restore of `latest` would resume it."""
 
-from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container
 
-from ckptd_proto.names import step_of
+from ckptd_common.names import is_rollback, step_of
 
-from ..core.models import PastJob, ResumePoint
-from ..errors import Corrupt, NotFound
+from ..core.models import Outlook, Problem, ResumePoint, Run
+from ..errors import Corrupt, NewerFormat, NotFound
 from . import choosing, jobs
 from .history import History
-
-# An evaluator may have come and gone since the trainer began.
-_JOBS_WEIGHED = 3
-
-
-@dataclass(frozen=True)
-class Standing:
-    # With the buffers as they are, and from the store alone.
-    resume: ResumePoint | None = None
-    durable: ResumePoint | None = None
-    # Only if `resume` is suspect.
-    healthy: ResumePoint | None = None
-    # What is wrong with each checkpoint that the store can't give, of those after `durable`.
-    damaged: Mapping[str, str] = field(default_factory=dict)
-    problem: str | None = None
-    warnings: tuple[str, ...] = ()
-    job: PastJob | None = None
 
 
 def _damage(history: History, id: str) -> str | None:
@@ -41,7 +23,7 @@ def _positions(history: History, in_memory: Container[str], damaged: dict[str, s
     """The ids of `resume` and `durable`. What it passes over is added to `damaged`."""
     resume = None
     for id in history.line(history.complete):
-        if id in history.durable and not history.stale and (message := _damage(history, id)):
+        if id in history.durable and (message := _damage(history, id)):
             damaged[id] = message
         if resume is None and (id not in damaged or id in in_memory):
             resume = id
@@ -53,37 +35,66 @@ def _positions(history: History, in_memory: Container[str], damaged: dict[str, s
 def has_vanished(history: History, id: str) -> bool:
     """Whether a checkpoint that was durable before the listing has gone, and not by retention or `ckptd rm RUN REF`."""
     listing = history.listing
-    return not (history.stale or id in listing.commits or id in listing.deleted or history.run.is_deleted(id))
+    return not (id in listing.commits or id in listing.deleted or history.run.is_deleted(id))
 
 
-def assess(history: History, in_memory: Container[str], before: Standing) -> Standing:
-    """`in_memory` has the durable checkpoints that are also in the buffer. In an outage, `before` fills the gaps."""
-    recent = jobs.newest(history, _JOBS_WEIGHED)
-    job = next((job for job in reversed(recent) if job.ending is None), recent[-1] if recent else None)
-    job, damaged = (before.job or job, dict(before.damaged)) if history.stale else (job, {})
+def assess(history: History, in_memory: Container[str]) -> tuple[Outlook, dict[str, str]]:
+    """Where a job would resume, and what is wrong with each later checkpoint that the store can't give.
+
+    `in_memory` has the durable checkpoints that are also in the buffer.
+    """
+    damaged, problem = {}, None
     try:
         if (lost := history.lost()) and lost.problem:
             damaged[lost.id] = lost.problem.message
         resume, durable = _positions(history, in_memory, damaged)
-        if resume is None and not damaged and not history.stale:
+        if resume is None and not damaged:
             # It raises unless the run is surely new.
             history.latest()
     except (Corrupt, NotFound) as error:
-        return Standing(problem=f"A restore would fail: {error}", job=job)
-    problem = None
+        return Outlook(run=history.name, problem=f"A restore would fail: {error}"), {}
     if damaged:
         outcome = f"would give step {step_of(durable)}" if durable else "would fail"
         problem = f"Step {step_of(max(damaged))} is damaged, so a restore from the store {outcome}: "
         problem += damaged[max(damaged)]
     if resume is None:
-        return Standing(damaged=damaged, problem=problem, job=job)
+        return Outlook(run=history.name, problem=problem), damaged
+    is_suspect = history.checkpoint(resume).health == "suspect"
+    healthy = history.healthy(history.complete - damaged.keys()) if is_suspect else None
+    points = {id: ResumePoint.of(history.checkpoint(id)) for id in (resume, durable, healthy) if id}
+    outlook = Outlook(
+        run=history.name,
+        resume=points[resume],
+        durable=points.get(durable or ""),
+        healthy=points.get(healthy or ""),
+        problem=problem,
+        warnings=tuple(choosing.loop_warnings(history, resume)),
+        # A job that restores after a rollback has no attempt in the store until it saves.
+        rolled_back_to=step_of(resume) if is_rollback(max(history.attempts)) else None,
+    )
+    return outlook, damaged
 
-    def position(id: str | None) -> ResumePoint | None:
-        return ResumePoint.of(history.checkpoint(id)) if id else None
 
-    healthy, warnings = before.healthy, before.warnings
-    if not history.stale:
-        is_suspect = history.checkpoint(resume).health == "suspect"
-        healthy = position(history.healthy(history.complete - damaged.keys())) if is_suspect else None
-        warnings = tuple(choosing.loop_warnings(history, resume))
-    return Standing(position(resume), position(durable), healthy, damaged, problem, warnings, job)
+def summary(history: History) -> Run:
+    latest, durable = (next(history.line(among), None) for among in (history.complete, history.durable))
+    state, current, _ = jobs.of(history, 1)
+    return Run(
+        name=history.name,
+        latest=history.checkpoint(latest) if latest else None,
+        latest_durable=history.checkpoint(durable) if durable else None,
+        checkpoint_count=len(history.complete),
+        tags=history.tags,
+        stale=str(history.stale) if history.stale else None,
+        state=state,
+        last_job=current,
+    )
+
+
+def summary_or_problem(history: History) -> Run:
+    """For a list of runs, where one that can't be read must not hide the others."""
+    try:
+        return summary(history)
+    except (Corrupt, NewerFormat) as error:
+        problem = Problem(error=error.kind, message=str(error))
+    count = len(history.complete)
+    return Run(name=history.name, latest=None, latest_durable=None, checkpoint_count=count, tags={}, problem=problem)

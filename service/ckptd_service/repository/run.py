@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from ckptd_proto import names
+from ckptd_common import names
 
 from ..core import jobs, records
-from ..core.compaction import Compacted, CompactionName, Deleted
+from ..core.compaction import Compacted, CompactionName, DeletedIds
 from ..core.holds import CompactionIntent, DeleteIntent, FlushHold, FollowHold, Holds, Intent, ReadHold
 from ..core.records import (
     AttemptRecord,
@@ -161,9 +161,6 @@ class StoredRun:
             raise Corrupt(f"{self.store.name(key)} is damaged: it does not match its checksum.")
         return data
 
-    def _read_named(self, kind: type[R], key: str, digest: str) -> R:
-        return records.decode(kind, self._bytes_named(key, digest), self.store.name(key))
-
     def attempt_at(self, key: str, attempt: str) -> AttemptRecord:
         record = self.read(AttemptRecord, key)
         if record.id != attempt:
@@ -195,7 +192,8 @@ class StoredRun:
         return index
 
     def index_named(self, checkpoint: str, rank: int, digest: str) -> IndexRecord:
-        index = self._read_named(IndexRecord, key := self.index_key(checkpoint, rank, digest), digest)
+        key = self.index_key(checkpoint, rank, digest)
+        index = records.decode(IndexRecord, self._bytes_named(key, digest), self.store.name(key))
         if (index.shard.checkpoint, index.shard.rank) != (checkpoint, rank):
             raise Corrupt(f"{self.store.name(key)} holds the index of another shard.")
         return index
@@ -262,7 +260,7 @@ class StoredRun:
     def tag_entries(self) -> frozenset[TagEntry]:
         return frozenset(filter(None, map(TagEntry.parse, self.store.list(f"{self.name}/tags/"))))
 
-    def deleted(self, since: str = "", read: Callable[[CompactionName], CompactionRecord] | None = None) -> Deleted:
+    def deleted(self, since: str = "", read: Callable[[CompactionName], CompactionRecord] | None = None) -> DeletedIds:
         """It may lack what comes before the id `since`. `read` takes the place of `compaction`, as a cache."""
         for _ in range(_TRIES):
             keys = self.store.list(f"{self.name}/deleted/", since[:-1])
@@ -277,7 +275,7 @@ class StoredRun:
             except NotFound:
                 continue
             tombstones = frozenset(filter(names.is_checkpoint_id, keys))
-            return Deleted(tombstones, Compacted(list(found.values())), frozenset(found), wanted.difference(found))
+            return DeletedIds(tombstones, Compacted(list(found.values())), frozenset(found), wanted.difference(found))
         raise StoreError(f"run {self.name!r} keeps changing. Try again.", "busy")
 
     def metrics_entries(self) -> frozenset[str]:

@@ -3,10 +3,9 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from ..core import records
 from ..core.messages import Holding, Layout, Summary
 from ..core.models import Checkpoint
-from ..core.records import AttemptRecord, CommitRecord, Shard
+from ..core.records import AttemptRecord, CommitRecord
 from ..core.tally import STORE, Tally
 from ..errors import Corrupt
 from ..stores.parallel import each
@@ -23,22 +22,6 @@ class Salvaged:
     layout: bytes
 
 
-def summarize(shard: Shard, nbytes: int, piece_list: bytes) -> Summary:
-    return Summary(
-        checkpoint=shard.checkpoint,
-        rank=shard.rank,
-        nbytes=nbytes,
-        pieces=records.digest(piece_list),
-        tags=shard.tags,
-        metrics=shard.metrics,
-        saved_at=shard.saved_at,
-        persist=shard.persist,
-        aliases=shard.aliases,
-        metadata=shard.metadata,
-        checked=shard.checked,
-    )
-
-
 def indexes(run: StoredRun, id: str) -> dict[int, DataObject]:
     """An index for each rank that has one. Any will do, as an index is written after its packs."""
     return {item.rank: item for item in run.data(id) if item.rank is not None}
@@ -47,7 +30,7 @@ def indexes(run: StoredRun, id: str) -> dict[int, DataObject]:
 def stored_shard(run: StoredRun, id: str, rank: int, item: DataObject) -> Holding:
     index = run.index_named(id, rank, item.digest)
     piece_list = download.read_range(run, index, *index.shard.pieces)
-    summary = summarize(index.shard, sum(chunk.size for chunk in index.chunks), piece_list)
+    summary = Summary.of(index.shard, sum(chunk.size for chunk in index.chunks), piece_list)
     uploaded = replace(summary, upload=upload.upload_of(index, item.digest, item.size))
     return Holding(index.shard.attempt, (uploaded,), {summary.pieces: piece_list})
 

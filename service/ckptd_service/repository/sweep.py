@@ -4,9 +4,9 @@ import bisect
 import functools
 from collections.abc import Collection, Set
 
-from ckptd_proto.names import attempt_of
+from ckptd_common.names import attempt_of
 
-from ..core.compaction import Deleted
+from ..core.compaction import DeletedIds
 from ..core.holds import Holds
 from ..core.records import CommitRecord
 from ..errors import Corrupt, NotFound
@@ -51,7 +51,7 @@ class _Uses:
         return used
 
 
-def unused(run: StoredRun, ids: Collection[str], deleted: Deleted, survivors: Set[str]) -> list[DataObject]:
+def unused(run: StoredRun, ids: Collection[str], deleted: DeletedIds, survivors: Set[str]) -> list[DataObject]:
     """The objects that go with `ids`: their own, and those of `deleted` checkpoints that they were last to use."""
     owners = set(ids)
     for commit in each(functools.partial(find_commit, run), ids):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
 
-from ckptd_proto.limits import MAX_CHUNK
+from ckptd_common.limits import MAX_CHUNK
 
 from ..core import records
 from ..core.messages import Upload

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from ckptd_proto.names import step_of
+from ckptd_common.names import step_of
 
 from ..core.models import CheckpointUsage, Usage
 from ..stores.parallel import each

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
-from ckptd_proto.names import attempt_of
+from ckptd_common.names import attempt_of
 
 from ..core.models import Damage, Verification
 from ..core.records import CompactionRecord, IndexRecord, MetricsRecord, Record, StoredChunk
@@ -106,15 +106,11 @@ class _Check:
                 self.record(key, functools.partial(run.attempt_at, key, attempt), [])
 
     def pack(self, name: str, advance: Callable[[int], None]) -> None:
-        chunks = sorted(self.chunks[name], key=lambda chunk: chunk.offset)
-        scratch = memoryview(bytearray(min(download.RANGE_BYTES, sum(chunk.stored_size for chunk in chunks))))
         bad: dict[int, Corrupt] = {}
-        for group in download.plan_ranges(chunks, range(len(chunks))):
-            some = [chunks[position] for position in group]
-            for chunk, result in zip(some, download.examine(self._run, name, some, scratch), strict=True):
-                if isinstance(result, Corrupt):
-                    bad[chunk.offset] = result
-            advance(sum(chunk.stored_size for chunk in some))
+        for chunk, damage in download.check_pack(self._run, name, self.chunks[name]):
+            if damage:
+                bad[chunk.offset] = damage
+            advance(chunk.stored_size)
         self.objects.add(self._run.pack_key(name))
         if bad:
             affected = [user[0] for user in self._users[name] if self._uses(user, name, bad)]
@@ -128,7 +124,7 @@ class _Check:
 
 
 def verify(history: History, only: str | None, on_progress: Callable[[int, int], None]) -> Verification:
-    """Check one checkpoint, or all. `on_progress` is told the bytes done and the bytes in all."""
+    """Check one checkpoint, or all. `on_progress` is told the bytes just read and the bytes in all."""
     run, check = history.run, _Check(history)
     ids = {only} if only else set(history.durable)
     # The hint follows the commit, so it shows one that has gone missing.
@@ -146,15 +142,7 @@ def verify(history: History, only: str | None, on_progress: Callable[[int, int],
     if not (only or check.damage):
         check.record(f"{run.name}/attempts", lambda: list(history.line(history.durable)), [])
     total = sum(chunk.stored_size for chunks in check.chunks.values() for chunk in chunks)
-    done, lock = 0, threading.Lock()
-
-    def advance(size: int) -> None:
-        nonlocal done
-        with lock:
-            done += size
-            on_progress(done, total)
-
-    each(lambda name: check.pack(name, advance), list(check.chunks), TRANSFERS)
+    each(lambda name: check.pack(name, lambda size: on_progress(size, total)), list(check.chunks), TRANSFERS)
     # It takes no holds, so retention may have been at work meanwhile.
     deleted = run.deleted().among(ids) if check.damage else frozenset()
     damage = [

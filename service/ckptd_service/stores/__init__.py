@@ -4,46 +4,19 @@ import os
 import shlex
 import sys
 
-from ckptd_proto import schemes
-from ckptd_proto.spelling import unquoted
+from ckptd_common import schemes
+from ckptd_common.spelling import unquoted
 
-from .base import RECORD_CALLS, TRANSFERS, Body, Caution, FileRanges, Listener, News, Operation, Store
+from .base import RECORD_CALLS, TRANSFERS, Body, Caution, Listener, News, Operation, Store
 from .folder import FolderStore
-from .retrying import RetryingStore
 
-__all__ = [
-    "RECORD_CALLS",
-    "TRANSFERS",
-    "Body",
-    "Caution",
-    "FileRanges",
-    "Listener",
-    "News",
-    "Operation",
-    "Store",
-    "open_store",
-]
+__all__ = ["RECORD_CALLS", "TRANSFERS", "Body", "Caution", "Listener", "News", "Operation", "Store", "open_store"]
 
 # As in the extras of pyproject.toml.
 _PACKAGES = {
     schemes.GCS: ("gcs", "google-cloud-storage"),
     schemes.AZURE: ("azure", "azure-storage-blob azure-identity"),
 }
-
-
-def _open_remote(scheme: schemes.Scheme, url: str, listener: Listener | None) -> Store:
-    # Each SDK is slow to import, and no other store needs it.
-    if scheme is schemes.GCS:
-        from .gcs import GcsStore
-
-        return GcsStore(url, listener)
-    if scheme is schemes.AZURE:
-        from .azure_blobs import AzureStore
-
-        return AzureStore(url, listener)
-    from .s3 import S3Store
-
-    return S3Store(url, listener)
 
 
 def _tries(name: str) -> int | None:
@@ -54,7 +27,7 @@ def _tries(name: str) -> int | None:
 
 
 def open_store(url: str, listener: Listener | None = None) -> Store:
-    """`url` is as `places.store_url` returns it. Nothing is contacted yet.
+    """`url` is as `store_names.store_url` returns it. Nothing is contacted yet.
 
     Only a transfer worker has a `listener`. It has many connections, each maybe slow, to a store that is known to work.
     """
@@ -62,7 +35,18 @@ def open_store(url: str, listener: Listener | None = None) -> Store:
         return FolderStore(url, listener)
     tries = _tries("CKPTD_STORE_TRIES") or (_tries("AWS_MAX_ATTEMPTS") if scheme is schemes.S3 else None)
     try:
-        return RetryingStore(_open_remote(scheme, url, listener), tries, listener)
+        # Each SDK is slow to import, and no other store needs it.
+        if scheme is schemes.GCS:
+            from .gcs import GcsStore
+
+            return GcsStore(url, listener, tries)
+        if scheme is schemes.AZURE:
+            from .azure_blobs import AzureStore
+
+            return AzureStore(url, listener, tries)
+        from .s3 import S3Store
+
+        return S3Store(url, listener, tries)
     except ImportError as error:
         if scheme not in _PACKAGES:
             raise

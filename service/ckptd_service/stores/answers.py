@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from ..errors import StoreError
-
 T = TypeVar("T")
 
 REMEDY = "If that lasts, check the store's address and any proxy in front of it."
@@ -14,9 +12,6 @@ _RANGE = re.compile(r"bytes ([0-9]+)-(-?[0-9]+)/([0-9]+)")
 
 class WrongAnswer(Exception):
     """The answer is not whole, or not the store's own. The call is worth another try."""
-
-    def as_error(self, verb: str, name: str) -> StoreError:
-        return StoreError(f"can't {verb} {name}: {self}.", "busy", remedy=REMEDY)
 
 
 def require(condition: object, otherwise: str) -> None:

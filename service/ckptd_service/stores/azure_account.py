@@ -12,8 +12,8 @@ from azure.core.credentials import AccessToken, AzureNamedKeyCredential, AzureSa
 from azure.identity import DefaultAzureCredential
 from azure.storage.blob import BlobServiceClient
 
-from ckptd_proto.cloud_urls import Location, azure_host
-from ckptd_proto.spelling import unquoted
+from ckptd_common.cloud_urls import Location, azure_host
+from ckptd_common.spelling import unquoted
 
 from .signing_in import OneAtATime
 
@@ -38,11 +38,8 @@ class _Identity:
     def get_token(self, *scopes: str, **options: Any) -> AccessToken:
         def current() -> AccessToken:
             # Options come with a server's challenge to the token that it was sent.
-            if (
-                options.get("tenant_id")
-                or options.get("claims")
-                or self._token.expires_on < time.time() + _RENEW_SECONDS
-            ):
+            is_challenged = options.get("tenant_id") or options.get("claims")
+            if is_challenged or self._token.expires_on < time.time() + _RENEW_SECONDS:
                 self._token = self._chain.get_token(*scopes, **options)
             return self._token
 

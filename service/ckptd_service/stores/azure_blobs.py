@@ -1,9 +1,10 @@
 """A store in Azure Blob Storage, with or without a hierarchical namespace."""
 
 import contextlib
+import functools
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 from xml.etree import ElementTree
@@ -17,7 +18,8 @@ from ..errors import NotFound, StoreError
 from . import answers, cautions
 from .azure_account import account_of
 from .base import Body, Caution, Listener
-from .cloud import CloudStore, Failure, Upload, kind_of
+from .remote import Download, Entries, Failure, kind_of
+from .through_requests import RequestBody, RequestsStore
 
 # An SDK's newest version reaches some regions and emulators late.
 _API_VERSION = "2023-11-03"
@@ -67,8 +69,8 @@ def _name(element: ElementTree.Element | None) -> str:
     return unquote(element.text or "") if element.get("Encoded") == "true" else element.text or ""
 
 
-def _page(body: bytes, prefix: str) -> tuple[dict[str, int | None], str]:
-    """A page's entries as `_entries` has them, and the next marker. The SDK would take any XML, or none, for a page."""
+def _page(body: bytes, prefix: str) -> tuple[Entries, str]:
+    """A page's entries, and the next marker. The SDK would take any XML, or none, for a page."""
     try:
         root = ElementTree.fromstring(body)
     except ElementTree.ParseError:
@@ -77,7 +79,7 @@ def _page(body: bytes, prefix: str) -> tuple[dict[str, int | None], str]:
     if root.tag != "EnumerationResults" or root.find("Blobs") is None or marker is None:
         raise answers.WrongAnswer("the answer is not a whole listing")
     answers.require(_name(root.find("Prefix")) == prefix, "the listing is of another prefix")
-    entries: dict[str, int | None] = {}
+    entries: Entries = {}
     for entry in root.iterfind("Blobs/*"):
         name, size = _name(entry.find("Name")), entry.findtext("Properties/Content-Length", "")
         is_folder = entry.tag == "BlobPrefix" or entry.find(f"Metadata/{_FOLDER}") is not None
@@ -86,11 +88,20 @@ def _page(body: bytes, prefix: str) -> tuple[dict[str, int | None], str]:
     return entries, marker
 
 
-class AzureStore(CloudStore[ContainerClient]):
-    _object_header = "x-ms-blob-type"
+def _reason(body: bytes) -> str:
+    """The first line of an error's explanation, if the body is Azure's XML."""
+    try:
+        root = ElementTree.fromstring(body)
+    except ElementTree.ParseError:
+        return ""
+    return (root.findtext("AuthenticationErrorDetail") or root.findtext("Message") or "").partition("\n")[0]
 
-    def __init__(self, url: str, listener: Listener | None = None) -> None:
-        super().__init__(url, listener)
+
+class AzureStore(RequestsStore[ContainerClient]):
+    _object_headers = ("x-ms-blob-type",)
+
+    def __init__(self, url: str, listener: Listener | None, tries: int | None) -> None:
+        super().__init__(url, listener, tries)
         self._account = account_of(self._at)
         self._where = f"Check the network, and that the account's address is {self._account.endpoint}."
         self._prefix = _blob_name(self._at.prefix)
@@ -102,10 +113,9 @@ class AzureStore(CloudStore[ContainerClient]):
         options["transport"] = RequestsTransport(session=session, session_owner=False, **timeouts)
         return ContainerClient(self._account.endpoint, self._at.bucket, self._account.credential(), **options)
 
-    def _failure(self, status: int, headers: Mapping[str, str], text: str) -> Failure:
+    def _failure(self, status: int, headers: Mapping[str, str], body: bytes) -> Failure:
         code = headers.get("x-ms-error-code", "")
-        details = re.findall(r"<(?:Message|AuthenticationErrorDetail)>([^<\n]*)", text)
-        said = f"{status} {code}" + (f" ({details[-1]})" if details else "")
+        said = f"{status} {code}" + (f" ({reason})" if (reason := _reason(body)) else "")
         if status == 404 and code in ("BlobNotFound", "PathNotFound"):
             return Failure("missing", said, code=code)
         if status in (404, 416) and not code:
@@ -123,7 +133,7 @@ class AzureStore(CloudStore[ContainerClient]):
         response: Any = getattr(error, "response", None)
         is_about_identity = isinstance(error, azure_errors.ClientAuthenticationError)
         if response is not None and ("x-ms-error-code" in response.headers or not is_about_identity):
-            return self._failure(response.status_code, response.headers, response.text())
+            return self._failure(response.status_code, response.headers, response.body())
         if type(error).__name__ == "AzureSigningError":
             return Failure("refused", "the account's key is not in base64", "Copy all of it again.")
         if is_about_identity:
@@ -141,13 +151,18 @@ class AzureStore(CloudStore[ContainerClient]):
         return f"/{quote(self._prefix + _blob_name(key))}"
 
     def _send(
-        self, container: ContainerClient, method: str, path: str, headers: dict[str, str], data: Upload | None = None
+        self,
+        container: ContainerClient,
+        method: str,
+        path: str,
+        headers: dict[str, str],
+        data: RequestBody | None = None,
     ) -> requests.Response:
         """Through the SDK's pipeline, which signs it."""
         request = HttpRequest(method, container.url + path, headers | {"x-ms-version": _API_VERSION}, data=data)  # type: ignore[arg-type]
         response: requests.Response = container._pipeline.run(request, stream=True).http_response.internal_response
         if response.status_code >= 300:
-            raise self._failure(response.status_code, response.headers, response.text)
+            raise self._failure(response.status_code, response.headers, response.content)
         if method != "GET":
             # Reading to the end frees the connection for the next call.
             response.content  # noqa: B018
@@ -159,7 +174,7 @@ class AzureStore(CloudStore[ContainerClient]):
         with self._summing:
             checksum = body.md5()
         headers = {"x-ms-blob-type": "BlockBlob", "Content-Length": str(body.size), "Content-MD5": checksum}
-        data = Upload(body, self._listener) if body.size else None
+        data = RequestBody(body, self._listener) if body.size else None
 
         def send(container: ContainerClient) -> None:
             answer = self._send(container, "PUT", self._path(key), headers, data).headers
@@ -167,7 +182,7 @@ class AzureStore(CloudStore[ContainerClient]):
 
         self._call("write", key, send)
 
-    def _download(self, client: ContainerClient, key: str, offset: int, span: str) -> requests.Response | None:
+    def _download(self, client: ContainerClient, key: str, offset: int, span: str) -> Download | None:
         try:
             # The SDK signs only this name for a range.
             response = self._send(client, "GET", self._path(key), {"x-ms-range": span, "Accept-Encoding": "identity"})
@@ -179,7 +194,7 @@ class AzureStore(CloudStore[ContainerClient]):
                 return None
         else:
             if _IS_FOLDER not in response.headers:
-                return response
+                return response.headers, response.raw
             response.close()
         raise Failure("missing", "it is a folder")
 
@@ -195,36 +210,28 @@ class AzureStore(CloudStore[ContainerClient]):
                 raise
 
     def _about(self, key: str) -> Mapping[str, str]:
-        return self._call("read", key, lambda container: self._send(container, "HEAD", self._path(key), {})).headers
+        return self._call_once("read", key, lambda client: self._send(client, "HEAD", self._path(key), {})).headers
 
-    def _entries(self, prefix: str, **options: str) -> dict[str, int | None]:
-        """By the rest of their keys: the blobs' sizes, and `None` for each folder."""
-        whole = self._prefix + _blob_name(prefix)
-
-        def read(container: ContainerClient) -> dict[str, int | None]:
-            def fetch(marker: str) -> tuple[dict[str, int | None], str]:
-                query = {"restype": "container", "comp": "list", "prefix": whole, "marker": marker, **options}
-                path = "?" + urlencode({name: value for name, value in query.items() if value}, quote_via=quote)
-                return _page(self._send(container, "GET", path, {"Accept": "application/xml"}).content, whole)
-
-            return {key: size for page in answers.all_pages(fetch) for key, size in page.items()}
-
-        return self._call("list", prefix, read)
-
-    def list(self, prefix: str, after: str = "") -> dict[str, int]:
+    def _entries(self, client: ContainerClient, prefix: str, after: str, delimiter: str) -> Entries:
         # It does not start late: with a hierarchical namespace, that works only within one folder.
-        return {key: size for key, size in self._entries(prefix, include="metadata").items() if size is not None}
+        whole = self._prefix + _blob_name(prefix)
+        options = {"delimiter": delimiter} if delimiter else {"include": "metadata"}
 
-    def folders(self, prefix: str) -> Sequence[str]:
-        return sorted(key[:-1] for key, size in self._entries(prefix, delimiter="/").items() if size is None)
+        def fetch(marker: str) -> tuple[Entries, str]:
+            query = {"restype": "container", "comp": "list", "prefix": whole, "marker": marker, **options}
+            path = "?" + urlencode({name: value for name, value in query.items() if value}, quote_via=quote)
+            return _page(self._send(client, "GET", path, {"Accept": "application/xml"}).content, whole)
+
+        return {key: size for page in answers.all_pages(fetch) for key, size in page.items()}
 
     def discard_partial(self, prefix: str, older_than: float = 0) -> None:
         """Removes empty folders, of which each checkpoint would leave one. Azure keeps any that is not empty."""
         with contextlib.suppress(StoreError, NotFound):
             if not older_than and _IS_FOLDER in self._about(prefix.rstrip("/")):
-                entries = self._entries(prefix, include="metadata")
+                entries = self._call_once("list", prefix, lambda client: self._entries(client, prefix, "", ""))
                 inner = [prefix + key for key, size in entries.items() if size is None]
-                self.delete([*sorted(inner, reverse=True), prefix.rstrip("/")])
+                for key in (*sorted(inner, reverse=True), prefix.rstrip("/")):
+                    self._call_once("delete", key, functools.partial(self._remove, key=key))
 
     def cautions(self, key: str) -> Iterator[Caution]:
         if expiry := self._account.sas_expiry:
@@ -235,6 +242,6 @@ class AzureStore(CloudStore[ContainerClient]):
         with contextlib.suppress(StoreError, NotFound):
             if "x-ms-version-id" in self._about(key):
                 yield cautions.VERSIONED
-            about = self._call("read", "", lambda container: container.get_container_properties())
+            about = self._call_once("read", "", lambda container: container.get_container_properties())
             if about.has_immutability_policy or about.has_legal_hold:
                 yield cautions.locked("an immutability policy or a legal hold")

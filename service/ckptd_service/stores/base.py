@@ -3,20 +3,19 @@
 import abc
 import base64
 import hashlib
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ckptd_proto.hiding import scrub
-from ckptd_proto.limits import MAX_RECORD_BYTES
+from ckptd_common.limits import MAX_RECORD_BYTES
 
-from ..errors import Corrupt, NotFound, StoreError
+from ..errors import Corrupt, StoreError
 
 # At once, in one process. The transfer engine goes beyond that with workers.
 TRANSFERS = 8
 RECORD_CALLS = 16
 _FIRST_BYTES = 128 << 10
+WRITE_BYTES = 512 << 10
 
 Operation = Literal["list", "put", "get", "delete"]
 # Of a call under way: it has moved its first bytes, or the store has turned a try away.
@@ -34,12 +33,6 @@ class Caution(NamedTuple):
     keeps_all: bool = False
 
 
-class FileRanges(NamedTuple):
-    fd: int
-    # Each is an offset and a size.
-    ranges: Sequence[tuple[int, int]]
-
-
 @dataclass(frozen=True)
 class Body:
     """An object's bytes, which can be gone through more than once. A part lasts until the next is asked for."""
@@ -48,8 +41,6 @@ class Body:
     parts: Callable[[], Iterator[bytes | memoryview]]
     # If it is known already, which spares the store a pass over the bytes.
     crc32: int | None = None
-    # The same bytes, unverified. Only a store that is known to check `crc32` may send these in place of `parts`.
-    file: FileRanges | None = None
 
     @classmethod
     def of(cls, data: bytes) -> "Body":
@@ -62,12 +53,12 @@ class Body:
             md5.update(part)
         return base64.b64encode(md5.digest()).decode()
 
-    def sent(self, listener: Listener | None) -> Iterator[bytes | memoryview]:
-        """The parts, for the pass that sends them."""
+    def sent(self, listener: Listener | None) -> Iterator[memoryview]:
+        """The pass that sends it. A slow link must take each piece within the time that a write gets."""
         for number, part in enumerate(self.parts()):
             if listener and number == 1:
                 listener("flowing")
-            yield part
+            yield from (memoryview(part)[at : at + WRITE_BYTES] for at in range(0, len(part), WRITE_BYTES))
 
 
 def fill(into: memoryview, read_into: Callable[[memoryview], int], listener: Listener | None) -> int:
@@ -80,17 +71,6 @@ def fill(into: memoryview, read_into: Callable[[memoryview], int], listener: Lis
     return done
 
 
-def most_connections(listener: Listener | None) -> int:
-    """How many a remote store keeps open. The gates keep a worker below that."""
-    return 1024 if listener else 2 * TRANSFERS + RECORD_CALLS
-
-
-def check_endpoints(variables: Iterable[str]) -> None:
-    for name in variables:
-        if (endpoint := os.environ.get(name)) and not endpoint.lower().startswith(("http://", "https://")):
-            raise ValueError(f"{name}: {scrub(endpoint)!r} must start with http:// or https://.")
-
-
 class Store(abc.ABC):
     """Methods are thread-safe. They raise `StoreError` when the store fails.
 
@@ -101,8 +81,6 @@ class Store(abc.ABC):
     url: str
     # Whether `put` has a use for a body's CRC32.
     wants_crc32 = False
-    # Whether `delete` takes a request for each key.
-    deletes_one_by_one = False
     # The store may turn away a write that comes sooner than this after the last to its key.
     rewrite_seconds = 0.0
 
@@ -151,13 +129,6 @@ class Store(abc.ABC):
     def cautions(self, key: str) -> Iterator[Caution]:
         """Those that these credentials can see. `key` is an object that was just written."""
         return iter(())
-
-    def _missing(self, verb: str, key: str) -> NotFound | StoreError:
-        """What a server's "no such object" means. It can only be true of one that was to be read."""
-        if verb == "read":
-            return NotFound(f"{self.name(key)} is missing.")
-        remedy = "Check that the endpoint's variable has no bucket or container at its end."
-        return StoreError(f"can't {verb} {self.name(key)}: the server knows no such address.", "refused", "", remedy)
 
     def _check_size(self, key: str, size: int) -> None:
         if size > MAX_RECORD_BYTES:

@@ -8,13 +8,15 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ckptd_proto import containers
+from ckptd_common import containers
 
 from ..errors import NotFound, StoreError
 from .base import Body, Listener, Store, fill
 
 _PARTIAL = ".ckptd-partial-"
 _TRIES = 5
+# The `code` of the error for a store whose folder was there and is no longer.
+GONE = "FolderGone"
 _REFUSALS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENOENT}
 
 
@@ -58,10 +60,12 @@ class FolderStore(Store):
         self._root = Path(url)
         # Where its volume was mounted when the folder was first seen.
         self._volume: Path | None = None
+        # Once the folder has been seen, it is never made again. A worker's was there before the worker.
+        self.must_exist = listener is not None
 
     def _check_is_reachable(self, key: str) -> None:
-        """A volume that is not mounted must not pass for an empty store, nor the disk below it take a checkpoint."""
-        path = self._root / key
+        """A folder that is gone or not mounted must not pass for an empty store, nor its place take a checkpoint."""
+        path, must_exist = self._root / key, self.must_exist
         there = next(part for part in (path, *path.parents) if os.path.lexists(part))
         if os.path.islink(there) and not os.path.exists(there):
             problem = f"{there} is a link to {os.readlink(there)}, which is missing."
@@ -72,6 +76,11 @@ class FolderStore(Store):
             self._volume = point if os.path.ismount(point) else Path("/")
         if self._volume and not os.path.ismount(self._volume):
             raise StoreError(f"the store's volume at {self._volume} is gone.", "unreachable", remedy="Mount it again.")
+        if there.is_relative_to(self._root):
+            self.must_exist = True
+        elif must_exist:
+            remedy = "Put it back. To go on with an empty store instead, make the folder."
+            raise StoreError(f"the store's folder {self.url} is gone.", "unreachable", GONE, remedy)
 
     @contextlib.contextmanager
     def _errors(self, verb: str, key: str) -> Iterator[None]:
@@ -104,8 +113,8 @@ class FolderStore(Store):
     def put(self, key: str, body: Body) -> None:
         path = self._root / key
         with self._errors("write", key):
-            self._check_is_reachable(key)
             for tries_left in reversed(range(_TRIES)):
+                self._check_is_reachable(key)
                 try:
                     self._write(path, body)
                     self._check_is_reachable(key)
@@ -121,7 +130,9 @@ class FolderStore(Store):
         folders = [f for f in path.parents if f.is_relative_to(self._root) or not f.exists()]
         if not self._root.exists():
             folders.append(folders[-1].parent)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        for folder in reversed(folders):
+            if not self.must_exist or self._root in folder.parents:
+                folder.mkdir(exist_ok=True)
         try:
             with open(partial, "xb") as file:
                 for part in body.sent(self._listener):

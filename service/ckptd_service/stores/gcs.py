@@ -21,13 +21,14 @@ import pydantic
 import requests
 from google.cloud import storage
 
-from ckptd_proto import schemes
+from ckptd_common import schemes
 
 from ..errors import NotFound, StoreError
 from . import answers, cautions
-from .base import Body, Caution, Listener, check_endpoints
-from .cloud import CloudStore, Failure, Upload, kind_of
+from .base import Body, Caution
+from .remote import Download, Entries, Failure, kind_of
 from .signing_in import OneAtATime
+from .through_requests import RequestBody, RequestsStore
 
 _TOKEN_SECONDS = 30
 # Without `kind`, an empty listing would be `{}`, which anything might send.
@@ -104,14 +105,11 @@ def _failure(response: requests.Response) -> Failure:
     return Failure(kind_of(status), said, remedy, reason)
 
 
-class GcsStore(CloudStore[storage.Bucket]):
+class GcsStore(RequestsStore[storage.Bucket]):
     rewrite_seconds = 1.0
-    _object_header = "x-goog-generation"
+    _object_headers = ("x-goog-generation",)
+    _endpoint_variables = schemes.GCS.endpoint_variables
     _where = "Check the network, and STORAGE_EMULATOR_HOST if that is set."
-
-    def __init__(self, url: str, listener: Listener | None = None) -> None:
-        super().__init__(url, listener)
-        check_endpoints(schemes.GCS.endpoint_variables)
 
     def _connect(self) -> storage.Bucket:
         credentials: Any = google.auth.credentials.AnonymousCredentials()
@@ -152,7 +150,7 @@ class GcsStore(CloudStore[storage.Bucket]):
         boundary = secrets.token_hex(16)
         before = f"--{boundary}\r\nContent-Type: application/json\r\n\r\n{json.dumps(about)}\r\n"
         before += f"--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
-        data = Upload(body, self._listener, before.encode(), f"\r\n--{boundary}--".encode())
+        data = RequestBody(body, self._listener, before.encode(), f"\r\n--{boundary}--".encode())
         headers = {"Content-Type": f'multipart/related; boundary="{boundary}"'}
 
         def send(bucket: storage.Bucket) -> None:
@@ -169,14 +167,13 @@ class GcsStore(CloudStore[storage.Bucket]):
 
     def _listed_size(self, bucket: storage.Bucket, key: str) -> int | None:
         """Only its wording tells a missing object's 404 from a missing bucket's or a proxy's, so a listing decides."""
-        items = (item for page in self._pages(bucket, key, delimiter="/") for item in page.items)
-        return {item.name: item.size for item in items}.get(self._at.prefix + key)
+        return self._entries(bucket, key, "", "/").get("")
 
-    def _download(self, client: storage.Bucket, key: str, offset: int, span: str) -> requests.Response | None:
+    def _download(self, client: storage.Bucket, key: str, offset: int, span: str) -> Download | None:
         path, headers = f"{self._path(key)}?alt=media", {"Range": span, "Accept-Encoding": "identity"}
         response = self._send(client, "GET", "/download", path, also=(404, 416), headers=headers, stream=True)
         if response.ok:
-            return response
+            return response.headers, response.raw
         # Reading to the end frees the connection for the next call.
         response.content  # noqa: B018
         if (size := self._listed_size(client, key)) is None:
@@ -212,21 +209,16 @@ class GcsStore(CloudStore[storage.Bucket]):
         if len(page.names) >= _FULL_PAGE and (last := max(page.names)) != options.get("startOffset"):
             yield from self._pages(bucket, prefix, **options | {"startOffset": last})
 
-    def _listing(self, prefix: str, **options: str) -> Sequence[_Page]:
-        return self._call("list", prefix, lambda bucket: tuple(self._pages(bucket, prefix, **options)))
-
-    def list(self, prefix: str, after: str = "") -> dict[str, int]:
+    def _entries(self, client: storage.Bucket, prefix: str, after: str, delimiter: str) -> Entries:
         whole = self._at.prefix + prefix
-        pages = self._listing(prefix, startOffset=after and whole + after)
-        return {item.name[len(whole) :]: item.size for page in pages for item in page.items}
-
-    def folders(self, prefix: str) -> Sequence[str]:
-        skip = len(self._at.prefix + prefix)
-        return sorted({name[skip:-1] for page in self._listing(prefix, delimiter="/") for name in page.prefixes})
+        pages = tuple(self._pages(client, prefix, startOffset=after and whole + after, delimiter=delimiter))
+        sizes = {item.name: item.size for page in pages for item in page.items}
+        return {name[len(whole) :]: sizes.get(name) for page in pages for name in page.names}
 
     def cautions(self, key: str) -> Iterator[Caution]:
+        options = {"retry": None, "timeout": self._timeouts}
         try:
-            bucket = self._call("read", "", lambda b: b.client.get_bucket(b.name, retry=None, timeout=self._timeouts))
+            bucket = self._call_once("read", "", lambda ours: ours.client.get_bucket(ours.name, **options))
         except (StoreError, NotFound):
             return
         rules = [(rule["action"], rule["condition"]) for rule in bucket.lifecycle_rules]

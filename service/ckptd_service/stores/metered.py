@@ -20,11 +20,11 @@ class Meter:
         self.uploaded_bytes = 0
         # With its time. It stays after the store has recovered.
         self.last_error: tuple[str, float] | None = None
+        self.succeeded_at = 0.0
         self._lock = threading.Lock()
         self._uploading = 0
-        # When each call for records that is under way began, and when any call last succeeded.
+        # When each call for records that is under way began.
         self._open: list[float] = []
-        self._succeeded_at = 0.0
         self._accounted_until = 0.0
         # Each upload's size, and its part of the time in which any was under way.
         self._uploads: deque[tuple[int, float]] = deque(maxlen=_UPLOADS_AVERAGED)
@@ -40,7 +40,7 @@ class Meter:
     def silent_since(self) -> float | None:
         """Since when calls for records have waited, with no success. A shard's bytes may rightly take long."""
         with self._lock:
-            return max(self._open[0], self._succeeded_at) if self._open else None
+            return max(self._open[0], self.succeeded_at) if self._open else None
 
     @contextlib.contextmanager
     def awaiting_record(self) -> Iterator[None]:
@@ -57,7 +57,7 @@ class Meter:
         began, outcome = time.monotonic(), "ok"
         try:
             yield
-            self._succeeded_at = time.time()
+            self.succeeded_at = time.time()
         except StoreError as error:
             self.last_error, outcome = (str(error), time.time()), "error"
             raise
@@ -77,15 +77,12 @@ class Meter:
             with self.call("put"):
                 yield sizes.append
         finally:
-            counters.store_bytes.labels("written").inc(size := sum(sizes))
+            counters.bytes_written.inc(size := sum(sizes))
             with self._lock:
                 now = time.monotonic()
                 self._uploads.append((size, now - self._accounted_until))
                 self._uploading, self._accounted_until = self._uploading - 1, now
                 self.uploaded_bytes += size
-
-    def note_read(self, size: int) -> None:
-        counters.store_bytes.labels("read").inc(size)
 
 
 class MeteredStore(Store):
@@ -93,41 +90,41 @@ class MeteredStore(Store):
         self.url = inner.url
         self.wants_crc32 = inner.wants_crc32
         self.rewrite_seconds = inner.rewrite_seconds
-        self._inner = inner
+        self.inner = inner
         self._meter = meter
 
     def put(self, key: str, body: Body) -> None:
         with self._meter.awaiting_record(), self._meter.uploading() as note_size:
-            self._inner.put(key, body)
+            self.inner.put(key, body)
             note_size(body.size)
 
     def get(self, key: str) -> bytes:
         with self._meter.awaiting_record(), self._meter.call("get"):
-            data = self._inner.get(key)
-        self._meter.note_read(len(data))
+            data = self.inner.get(key)
+        counters.bytes_read.inc(len(data))
         return data
 
     def read_into(self, key: str, offset: int, into: memoryview) -> int:
         with self._meter.call("get"):
-            size = self._inner.read_into(key, offset, into)
-        self._meter.note_read(size)
+            size = self.inner.read_into(key, offset, into)
+        counters.bytes_read.inc(size)
         return size
 
     def list(self, prefix: str, after: str = "") -> dict[str, int]:
         with self._meter.awaiting_record(), self._meter.call("list"):
-            return self._inner.list(prefix, after)
+            return self.inner.list(prefix, after)
 
     def folders(self, prefix: str) -> Sequence[str]:
         with self._meter.awaiting_record(), self._meter.call("list"):
-            return self._inner.folders(prefix)
+            return self.inner.folders(prefix)
 
     def delete(self, keys: Sequence[str]) -> None:
         if keys:
             with self._meter.call("delete"):
-                self._inner.delete(keys)
+                self.inner.delete(keys)
 
     def discard_partial(self, prefix: str, older_than: float = 0) -> None:
-        self._inner.discard_partial(prefix, older_than)
+        self.inner.discard_partial(prefix, older_than)
 
     def local_path(self, key: str) -> str | None:
-        return self._inner.local_path(key)
+        return self.inner.local_path(key)

@@ -1,9 +1,9 @@
 """Stands in for a store that does not answer, so that a reader gets only what is cached, and never waits."""
 
-from collections.abc import Sequence
+from typing import NoReturn
 
 from ..errors import StoreError
-from .base import Body, Store
+from .base import Store
 
 
 class OfflineStore(Store):
@@ -11,23 +11,7 @@ class OfflineStore(Store):
         self.url = url
         self._error = error
 
-    def _failure(self) -> StoreError:
-        return StoreError(str(self._error), self._error.cause)
+    def _fail(self, *_: object, **__: object) -> NoReturn:
+        raise StoreError(str(self._error), self._error.cause)
 
-    def put(self, key: str, body: Body) -> None:
-        raise self._failure()
-
-    def get(self, key: str) -> bytes:
-        raise self._failure()
-
-    def read_into(self, key: str, offset: int, into: memoryview) -> int:
-        raise self._failure()
-
-    def list(self, prefix: str, after: str = "") -> dict[str, int]:
-        raise self._failure()
-
-    def folders(self, prefix: str) -> Sequence[str]:
-        raise self._failure()
-
-    def delete(self, keys: Sequence[str]) -> None:
-        raise self._failure()
+    put = get = read_into = list = folders = delete = _fail

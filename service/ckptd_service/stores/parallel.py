@@ -15,10 +15,7 @@ def each(work: Callable[[T], R], items: Collection[T], threads: int = RECORD_CAL
     if len(items) <= 1:
         return [work(item) for item in items]
     with ThreadPoolExecutor(threads, thread_name_prefix="store") as pool:
-        try:
-            return list(pool.map(work, items))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return list(pool.map(work, items))
 
 
 def both(first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:

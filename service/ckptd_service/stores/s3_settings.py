@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ckptd_proto.spelling import unquoted
+from ckptd_common.spelling import unquoted
 
 _ENCRYPTIONS = {
     **dict.fromkeys(("aes256", "aes-256", "sse-s3"), "AES256"),
@@ -81,6 +81,7 @@ class S3Settings:
 
     @property
     def for_writes(self) -> dict[str, Any]:
+        """Further arguments for an upload."""
         given = {"ServerSideEncryption": self.encryption, "SSEKMSKeyId": self.kms_key}
         given |= {"StorageClass": self.storage_class, "ACL": self.acl}
-        return self.for_all | {name: value for name, value in given.items() if value}
+        return {name: value for name, value in given.items() if value}

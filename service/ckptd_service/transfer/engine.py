@@ -4,23 +4,24 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ckptd_proto.limits import MAX_CHUNK
+from ckptd_common.limits import MAX_CHUNK
 
+from .. import counters
 from ..errors import PeerError
 from ..repository.upload import PACK_BYTES, Placed
 from ..stores import TRANSFERS, Store
 from ..stores.metered import Meter
-from . import lines
+from . import bulk_socket
 from .allowance import Allowance
 from .gate import Connections, Gate, Pace, Turn
-from .jobs import CheckRange, GetRange, Job, PutPack, Receive, Send, Tools
+from .kinds import CheckRange, GetRange, PutPack, Receive, Send, Tools, Transfer
 from .process import WorkerDied
 from .together import outlast
 from .workers import Workers
 
-# So that a job fits in one message to a worker.
+# So that a transfer fits in one message to a worker.
 MAX_CHUNKS = 256
 # A request should take about this long: long enough to be worth its cost, and short enough not to end a flush alone.
 _REQUEST_SECONDS = 1.0
@@ -29,7 +30,7 @@ _ROUND_SECONDS = 0.25
 # Under a cap on bandwidth, a transfer still runs at the link's speed, so each takes only this long a share of the cap.
 _BURST_SECONDS = 0.1
 _RANGE_BYTES = 32 << 20
-_LINE_BYTES = 64 << 20
+_BULK_BYTES = 64 << 20
 
 R = TypeVar("R")
 
@@ -37,13 +38,13 @@ R = TypeVar("R")
 class Engine:
     """Only the event loop may touch it. A transfer that is cancelled still ends before its caller goes on."""
 
-    def __init__(self, store: Store, meter: Meter, allowance: Allowance, tls: lines.Contexts) -> None:
+    def __init__(self, store: Store, meter: Meter, allowance: Allowance, tls: bulk_socket.Contexts) -> None:
         self.allowance = allowance
-        self.outward, self.inward = Pace(allowance.bandwidth), Pace(allowance.bandwidth)
+        self._outward, self._inward = Pace(allowance.bandwidth), Pace(allowance.bandwidth)
         to_store = Connections(allowance.connections)
         self.uploads = Gate(to_store, allowance.memory)
         self.downloads = Gate(to_store, allowance.memory)
-        # Two, as a line that this node has dialled waits for the other end to answer it.
+        # Two, as a connection that this node has dialled waits for the other end to answer it.
         self.dials = Gate(Connections(allowance.streams), allowance.memory)
         self._answers = Gate(Connections(2 * allowance.streams), allowance.memory)
         self.workers = Workers(Tools(store, tls), allowance.workers, self._fit_gates)
@@ -77,12 +78,12 @@ class Engine:
         return self._request_bytes(self.downloads, _RANGE_BYTES)
 
     @property
-    def line_bytes(self) -> int:
+    def bulk_bytes(self) -> int:
         """How much one connection to another node should carry."""
-        return self._within_burst(_LINE_BYTES)
+        return self._within_burst(_BULK_BYTES)
 
-    async def _run(self, job: Job[R], fds: Sequence[int], turn: Turn, on_cancel: Callable[[], None]) -> R:
-        running = asyncio.ensure_future(self.workers.run(job, fds, turn.hear))
+    async def _run(self, transfer: Transfer[R], fds: Sequence[int], turn: Turn, on_cancel: Callable[[], None]) -> R:
+        running = asyncio.ensure_future(self.workers.run(transfer, fds, turn.hear))
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
@@ -90,48 +91,46 @@ class Engine:
             await outlast([running])
             raise
 
-    async def _with_store(self, job: Job[R], fds: Sequence[int], turn: Turn) -> R:
+    async def _with_store(self, transfer: Transfer[R], fds: Sequence[int], turn: Turn) -> R:
         while True:
             with contextlib.suppress(WorkerDied):
-                result = await self._run(job, fds, turn, lambda: None)
+                result = await self._run(transfer, fds, turn, lambda: None)
                 turn.note_done()
                 return result
             # Workers that keep dying are not replaced, and the sidecar's own threads come last.
             await self.workers.await_any()
 
-    async def upload_turn(self, job: PutPack) -> Turn:
-        return await self.uploads.enter(job.size, job.memory, self.outward)
+    async def turn(self, transfer: Transfer[Any]) -> Turn:
+        """Wait until it may begin."""
+        is_outward = isinstance(transfer, PutPack | Send)
+        gate = self.uploads if is_outward else self.downloads
+        if isinstance(transfer, Send | Receive):
+            gate = self._answers if transfer.endpoint.server_name is None else self.dials
+        return await gate.enter(transfer.size, transfer.memory, self._outward if is_outward else self._inward)
 
-    async def upload(self, job: PutPack, fd: int, turn: Turn) -> dict[str, Placed]:
+    async def upload(self, transfer: PutPack, fd: int, turn: Turn) -> dict[str, Placed]:
         with self._meter.uploading() as note_size:
-            placed = await self._with_store(job, [fd], turn)
+            placed = await self._with_store(transfer, [fd], turn)
             note_size(next(iter(placed.values())).pack.size)
             return placed
 
-    async def download_turn(self, job: GetRange) -> Turn:
-        return await self.downloads.enter(job.size, job.memory, self.inward)
-
-    async def download(self, job: GetRange, fd: int, turn: Turn) -> None:
+    async def download(self, transfer: GetRange, fd: int, turn: Turn) -> None:
         with self._meter.call("get"):
-            await self._with_store(job, [fd], turn)
-        self._meter.note_read(job.size)
+            await self._with_store(transfer, [fd], turn)
+        counters.bytes_read.inc(transfer.size)
 
-    async def check(self, job: CheckRange) -> str:
-        with await self.downloads.enter(job.size, job.memory, self.inward) as turn, self._meter.call("get"):
-            damage = await self._with_store(job, [], turn)
-        self._meter.note_read(job.size)
+    async def check(self, transfer: CheckRange) -> str:
+        with await self.turn(transfer) as turn, self._meter.call("get"):
+            damage = await self._with_store(transfer, [], turn)
+        counters.bytes_read.inc(transfer.size)
         return damage
 
-    async def line_turn(self, job: Send | Receive) -> Turn:
-        gate = self._answers if job.line.server_name is None else self.dials
-        return await gate.enter(job.size, job.memory, self.outward if isinstance(job, Send) else self.inward)
-
-    async def carry(self, job: Send | Receive, fd: int, connection: socket.socket, turn: Turn) -> None:
+    async def carry(self, transfer: Send | Receive, fd: int, connection: socket.socket, turn: Turn) -> None:
         def hang_up() -> None:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
         try:
-            await self._run(job, [fd, connection.fileno()], turn, hang_up)
+            await self._run(transfer, [fd, connection.fileno()], turn, hang_up)
         except WorkerDied:
-            raise PeerError(f"the worker that had the bulk connection with {job.line.peer} has ended.") from None
+            raise PeerError(f"the worker that was connected to {transfer.endpoint.peer} has ended.") from None

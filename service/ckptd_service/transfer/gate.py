@@ -33,6 +33,7 @@ class Connections:
 
     most: int
     gates: list["Gate"] = field(default_factory=list)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def has_one_for(self, gate: "Gate") -> bool:
         wanting = sum(1 for other in self.gates if other.waiting)
@@ -50,8 +51,7 @@ class Gate:
         self.running = self.waiting = 0
         self._connections = connections
         self._free_memory = memory
-        self._line = asyncio.Lock()
-        self._changed = asyncio.Event()
+        self._queue = asyncio.Lock()
         connections.gates.append(self)
 
     @property
@@ -59,8 +59,7 @@ class Gate:
         return self.fixed or self.concurrency.limit
 
     def wake(self) -> None:
-        for gate in self._connections.gates:
-            gate._changed.set()
+        self._connections.changed.set()
 
     def _has_room(self, memory: int) -> bool:
         fits = memory <= self._free_memory or not self.running
@@ -68,18 +67,18 @@ class Gate:
 
     async def _await_room(self, memory: int) -> None:
         while not self._has_room(memory):
-            self._changed.clear()
+            self._connections.changed.clear()
             if self.concurrency.is_on_trial and self.running >= self.concurrency.limit:
                 await asyncio.sleep(_LOOK_AGAIN)
                 self.concurrency.hurry(time.monotonic())
             else:
-                await self._changed.wait()
+                await self._connections.changed.wait()
 
     async def enter(self, size: int, memory: int, pace: Pace) -> "Turn":
         """Wait until a transfer of `size` bytes, which needs `memory` while it runs, may begin."""
         self.waiting += 1
         try:
-            async with self._line:
+            async with self._queue:
                 if not (self.running or self.fixed):
                     self.concurrency.note_start(time.monotonic())
                 await self._await_room(memory)

@@ -1,18 +1,15 @@
 """What the sidecar and its worker processes say to each other: JSON, one message to a packet."""
 
-import functools
 import traceback
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import pydantic
+from typing import Literal
 
 from .. import errors
 from ..errors import ServiceError, StoreError
 from ..stores import News
-from .lines import Contexts
+from .bulk_socket import Contexts
 
-# Jobs have few enough chunks to stay well below this, and below the kernel's own limit on a packet.
+# Transfers have few enough chunks to stay well below this, and below the kernel's own limit on a packet.
 MAX_BYTES = 128 << 10
 
 Event = Literal["ready", "done", "failed"] | News
@@ -27,7 +24,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Failure:
+class Failed:
     kind: str
     message: str
     cause: Literal["refused", "unreachable", "busy"] = "busy"
@@ -35,7 +32,7 @@ class Failure:
     remedy: str = ""
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: Exception) -> "Failed":
         if isinstance(error, StoreError):
             return cls("StoreError", error.problem, error.cause, error.code, error.remedy)
         if isinstance(error, ServiceError):
@@ -49,21 +46,8 @@ class Failure:
         return kind(self.message)
 
 
-@functools.cache
-def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(kind)
-
-
-def dump(kind: Any, value: object) -> bytes:
-    return _adapter(kind).dump_json(value)
-
-
-def parse(kind: Any, data: bytes) -> Any:
-    return _adapter(kind).validate_json(data)
-
-
 def packet(number: int, word: str, body: bytes = b"") -> bytes:
-    """`word` is a kind of job on the way to a worker, and an `Event` on the way back."""
+    """`word` is a kind of transfer on the way to a worker, and an `Event` on the way back."""
     return b"%d %s %s" % (number, word.encode(), body)
 
 

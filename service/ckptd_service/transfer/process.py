@@ -10,22 +10,24 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast, get_args
 
-from ckptd_proto import memory_file, python
-from ckptd_proto.hiding import scrub
+from ckptd_common import memory_file, python
+from ckptd_common.hiding import scrub
 
 from ..stores import Listener, News
+from ..typed_json import dump, parse
 from . import messages
-from .jobs import Job
+from .kinds import Transfer
 
 # NumPy would start a thread for each core.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+_START_SECONDS = 60.0
 
 
 class WorkerDied(Exception):
-    """The job may have been done in part."""
+    """The transfer may have been done in part."""
 
 
-class _Pending(NamedTuple):
+class _Running(NamedTuple):
     result: Any
     future: asyncio.Future[Any]
     listener: Listener
@@ -41,7 +43,7 @@ class WorkerProcess:
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
-        self._pending: dict[int, _Pending] = {}
+        self._pending: dict[int, _Running] = {}
         self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
             self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -49,7 +51,7 @@ class WorkerProcess:
             stack.enter_context(theirs)
             self._output = on_failure.enter_context(open(memory_file.create("output"), "w+b"))
             given = stack.enter_context(open(memory_file.create("setup"), "w+b"))
-            given.write(messages.dump(messages.Setup, setup))
+            given.write(dump(setup))
             given.seek(0)
             self._process = subprocess.Popen(
                 python.command(f"{__package__}.worker", str(theirs.fileno())),
@@ -64,16 +66,17 @@ class WorkerProcess:
             on_failure.pop_all()
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket, self._hear)
+        self._stop_if_stuck = self._loop.call_later(_START_SECONDS, self.stop)
 
     @property
     def load(self) -> int:
         return len(self._pending)
 
-    def submit(self, job: Job[Any], fds: Sequence[int], listener: Listener) -> asyncio.Future[Any]:
+    def submit(self, transfer: Transfer[Any], fds: Sequence[int], listener: Listener) -> asyncio.Future[Any]:
         """`fds` must stay open until the future is done."""
         number, future = next(self._numbers), self._loop.create_future()
-        self._pending[number] = _Pending(job.result, future, listener)
-        self._unsent.append((messages.packet(number, type(job).__name__, messages.dump(type(job), job)), fds))
+        self._pending[number] = _Running(transfer.result, future, listener)
+        self._unsent.append((messages.packet(number, type(transfer).__name__, dump(transfer)), fds))
         if len(self._unsent) == 1:
             self._send()
         return future
@@ -102,20 +105,21 @@ class WorkerProcess:
         number, event, body = messages.unpack(data)
         if event == "ready":
             self.is_ready = True
+            self._stop_if_stuck.cancel()
             self._on_change(self)
         elif event in get_args(News):
             self._pending[number].listener(cast(News, event))
         elif not (pending := self._pending.pop(number)).future.cancelled():
-            # Whatever goes wrong here, the job's caller must hear of it.
+            # Whatever goes wrong here, the transfer's caller must hear of it.
             try:
                 if event != "done":
-                    raise messages.parse(messages.Failure, body).as_error()
-                pending.future.set_result(messages.parse(pending.result, body))
+                    raise parse(messages.Failed, body).as_error()
+                pending.future.set_result(parse(pending.result, body))
             except Exception as error:
                 pending.future.set_exception(error)
 
     def stop(self) -> None:
-        """Kill it if it still lives. Its jobs fail once it has gone, so that none writes to a slot afterwards."""
+        """Kill it if it still lives. Its transfers fail once it has gone, so that none writes to a slot afterwards."""
         if self._socket.fileno() < 0:
             return
         self.is_ready = False

@@ -1,4 +1,4 @@
-"""A worker process: `python -m ckptd_service.transfer.worker SOCKET`. It runs each job in a thread.
+"""A worker process: `python -m ckptd_service.transfer.worker SOCKET`. It runs each transfer in a thread.
 
 It keeps nothing that could be lost, and ends as soon as its sidecar has gone.
 """
@@ -35,25 +35,26 @@ def main(fd: int) -> None:
     # Only now, as they take a while and may start threads, which inherit the priority.
     from .. import host
     from ..stores import open_store
-    from . import jobs, messages
+    from ..typed_json import dump, parse
+    from . import kinds, messages
 
     host.keep_freed_memory()
     sidecar, current = socket.socket(fileno=fd), threading.local()
-    setup: messages.Setup = messages.parse(messages.Setup, sys.stdin.buffer.read())
+    setup: messages.Setup = parse(messages.Setup, sys.stdin.buffer.read())
 
     def tell(number: int, event: messages.Event, body: bytes = b"") -> None:
         with contextlib.suppress(ConnectionError):
             sidecar.send(messages.packet(number, event, body))
 
-    tools = jobs.Tools(open_store(setup.store, lambda news: tell(current.number, news)), setup.tls)
+    tools = kinds.Tools(open_store(setup.store, lambda news: tell(current.number, news)), setup.tls)
 
     def work(number: int, kind: str, body: bytes, fds: list[int]) -> None:
         current.number = number
         try:
-            job = messages.parse(jobs.KINDS[kind], body)
-            tell(number, "done", messages.dump(job.result, job.do(tools, fds)))
+            transfer = parse(kinds.KINDS[kind], body)
+            tell(number, "done", dump(transfer.do(tools, fds)))
         except Exception as error:
-            tell(number, "failed", messages.dump(messages.Failure, messages.Failure.of(error)))
+            tell(number, "failed", dump(messages.Failed.of(error)))
         finally:
             for fd in fds:
                 os.close(fd)

@@ -1,4 +1,4 @@
-"""Runs jobs in worker processes once there is enough to move, and until then in the sidecar's own threads.
+"""Runs transfers in worker processes once there is enough to move, and until then in the sidecar's own threads.
 
 One Python process can encrypt and send only 1 to 3 GB a second, however many threads it has.
 """
@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from ..stores import Listener
 from . import messages
-from .jobs import Job, Tools
+from .kinds import Tools, Transfer
 from .process import WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 # For less, starting a process takes longer than the transfer does.
 _WORTH_A_WORKER = 32 << 20
 _BYTES_FOR_EACH = 256 << 20
-_START_SECONDS = 60.0
 # The first worker to die is replaced. Each further one is not, for this long, in case memory is short.
 _CAUTIOUS_SECONDS = 600.0
 _MOST_THREADS = 128
@@ -53,9 +52,8 @@ class Workers:
         self._wanted = max(self._wanted, math.ceil(size / _BYTES_FOR_EACH) if size > _WORTH_A_WORKER else 0)
         try:
             while len(self._processes) < min(self._wanted, self._most - max(0, len(self._deaths) - 1)):
-                process = WorkerProcess(messages.Setup(self._tools.store.url, self._tools.tls), self._note_change)
-                self._processes.append(process)
-                asyncio.get_running_loop().call_later(_START_SECONDS, self._end_if_stuck, process)
+                setup = messages.Setup(self._tools.store.url, self._tools.tls)
+                self._processes.append(WorkerProcess(setup, self._note_change))
         except OSError as error:
             self._note_death(f"it could not be started: {error.strerror}")
 
@@ -71,11 +69,6 @@ class Workers:
             self._changed.clear()
             await self._changed.wait()
 
-    @staticmethod
-    def _end_if_stuck(process: WorkerProcess) -> None:
-        if not process.is_ready:
-            process.stop()
-
     def _note_death(self, ending: str) -> None:
         self._deaths.append(time.monotonic())
         log.warning("a transfer worker has ended (%s). Its transfers are done again, and nothing is lost.", ending)
@@ -89,12 +82,12 @@ class Workers:
         self._changed.set()
         self._on_change()
 
-    async def run(self, job: Job[R], fds: Sequence[int], listener: Listener) -> R:
-        """It must not be cancelled, as the job would go on with its files. Raises `WorkerDied`."""
+    async def run(self, transfer: Transfer[R], fds: Sequence[int], listener: Listener) -> R:
+        """It must not be cancelled, as the transfer would go on with its files. Raises `WorkerDied`."""
         if ready := self.ready:
-            result: R = await min(ready, key=lambda process: process.load).submit(job, fds, listener)
+            result: R = await min(ready, key=lambda process: process.load).submit(transfer, fds, listener)
             return result
-        return await asyncio.wrap_future(self._threads.submit(job.do, self._tools, fds))
+        return await asyncio.wrap_future(self._threads.submit(transfer.do, self._tools, fds))
 
     async def close(self) -> None:
         self._most = 0

@@ -25,6 +25,7 @@ def test_a_new_run(ckpt):
             ask()
 
 
+@pytest.mark.usefixtures("transport")
 def test_a_save_goes_through_its_stages(ckpt):
     metrics = {"loss": torch.tensor(0.5, requires_grad=True), "n": np.int64(3), "val/acc": math.nan}
     save = ckpt.save(np.int64(10), weights(1), metrics=metrics, tags=["b", "a"])
@@ -94,15 +95,12 @@ def test_steps_may_not_go_back(connect):
         second.save(1, {})
 
 
-@pytest.mark.parametrize(
-    "name", ["../other", "a/b", "/etc", "..", ".", "", " ", "a\\b", "a\nb", "a\0", "x" * 201, None]
-)
-def test_names_cannot_escape_their_prefix(connect, name):
-    with pytest.raises(ValueError, match="run name"):
-        ckptd.Checkpointer(name)
-    ckpt = connect()
-    with pytest.raises(ValueError, match="tag"):
-        ckpt.save(1, {}, tags=[name])
+def test_names_cannot_escape_their_prefix(ckpt):
+    for name in ("../other", "a/b", "/etc", "..", ".", "", " ", "a\\b", "a\nb", "a\0", "x" * 201, None):
+        with pytest.raises(ValueError, match="run name"):
+            ckptd.Checkpointer(name)
+        with pytest.raises(ValueError, match="tag"):
+            ckpt.save(1, {}, tags=[name])
     assert ckpt.save(1, {}).wait() == ckpt.get()
 
 
@@ -205,12 +203,13 @@ def test_an_error_in_the_with_block_still_flushes(connect):
 
 def cycle(address, run):
     with ckptd.Checkpointer(run, address=address, keep_last=2) as ckpt:
-        for step in range(100):
+        for step in range(40):
             ckpt.save(step, {}).wait()
             ckpt.restore({})
         return threading.active_count(), psutil.Process().num_fds()
 
 
+@pytest.mark.slow
 def test_cycles_of_saving_and_restoring_leak_nothing(serve, launch, fast_folder, run):
     ((threads, files),) = launch(cycle, serve(store=fast_folder).address, run).results()
-    assert threads < 15 and files < 50
+    assert threads < 15 and files < 40

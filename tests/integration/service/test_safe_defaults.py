@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import ckptd
-from ckptd_proto import containers, python
+from ckptd_common import containers, python
 from ckptd_service.api import callers
 from ckptd_service.errors import Forbidden
 from support.cluster import Remote, _call_as
@@ -60,6 +60,7 @@ def crash(address):
         raise RuntimeError(f"401 for {token}" * 100)
 
 
+@pytest.mark.slow
 def test_a_secret_in_a_crash_or_in_metadata_reaches_neither_the_store_nor_rest(serve, launch, tmp_path):
     sidecar = serve()
     assert launch(crash, sidecar.address, env={"HF_TOKEN": SECRET}, fresh=True).wait() == 1
@@ -126,6 +127,7 @@ def test_a_caller_that_has_hung_up_is_nobody(monkeypatch, can_ask_kernel):
             callers.check(*ends, None)
 
 
+@pytest.mark.slow
 def test_no_process_imports_from_the_working_folder(serve, tmp_path, monkeypatch):
     for module in ("secrets", "random", "json"):
         (tmp_path / f"{module}.py").write_text("raise SystemExit('the file of a user')")
@@ -134,6 +136,9 @@ def test_no_process_imports_from_the_working_folder(serve, tmp_path, monkeypatch
     sidecar.client().save(1, weights(1, 48)).wait()
     assert sidecar.get("/v1/status")["transfers"]["workers"] and "of a user" not in sidecar.log
     monkeypatch.setattr(sys, "version_info", (3, 10))
-    commands = python.command("ckptd_service.transfer.lines"), [sys.executable, "-m", "ckptd_service", "--version"]
+    commands = (
+        python.command("ckptd_service.transfer.bulk_socket"),
+        [sys.executable, "-m", "ckptd_service", "--version"],
+    )
     monkeypatch.undo()
     assert [subprocess.run(command, cwd=tmp_path, check=False).returncode for command in commands] == [0, 0]

@@ -8,11 +8,11 @@ from ckptd_service.waits import Waits
 
 def test_sizes_as_people_type_them():
     for size, spellings in {
-        64 * 2**30: ["64Gi", "64GiB", "64 GiB", " 64gib ", "65536Mi", "68719476736", "68_719_476_736", "65,536 MiB"],
+        64 * 2**30: ["64Gi", "64GiB", "64 GiB", " 64gib ", "65536Mi", "68719476736"],
         64 * 10**9: ["64G", "64GB", "64 gb", "64g", "64e9", "0.064T", "64\u00a0GB"],
     }.items():
         assert [config.parse_size(spelling) for spelling in spellings] == [size] * len(spellings)
-    for unclear in ("", "1,5G", "-1G", "64 Gx", "50%"):
+    for unclear in ("", "1,5G", "65,536 MiB", "64_000", "-1G", "64 Gx", "50%"):
         with pytest.raises(ValueError, match="not a size"):
             config.parse_size(unclear)
 
@@ -40,13 +40,13 @@ def test_waits_as_people_type_them():
 
 def test_rates_as_people_type_them():
     in_bits = ["10Gbit/s", "10 Gbit", "10Gbps", "10 gbps", "10Gb/s", "10000 Mbit/s", " 10 Gbits/sec "]
-    in_bytes = ["1.25GB/s", "1.25 GBps", "1250MB/s", "1,250 MB / s", "1.25GB", "1.25\u00a0GB/s"]
+    in_bytes = ["1.25GB/s", "1.25 GBps", "1250MB/s", "1250 MB / s", "1.25GB", "1.25\u00a0GB/s"]
     assert {config.parse_bandwidth(text) for text in in_bits + in_bytes} == {1.25e9}
     assert config.parse_bandwidth("500MiB/s") == 500 * 2**20
     assert {config.parse_bandwidth(text) for text in ("0", "off", "None", "unlimited")} == {None}
     for unclear, complaint in [
         *((text, "bits or bytes") for text in ("10G", "10gb/s", "10 GBPS", "1000000000")),
-        *((text, "not a rate") for text in ("fast", "50%", "-1GB/s", "1,5GB/s", "1GB/min")),
+        *((text, "not a rate") for text in ("fast", "50%", "-1GB/s", "1,250MB/s", "1GB/min")),
         ("10kB/s", "1MB/s or more"),
     ]:
         with pytest.raises(ValueError, match=complaint):
@@ -58,3 +58,18 @@ def test_counts_of_connections_as_people_type_them():
     for unclear in ("-1", "1.5", "many", "5000"):
         with pytest.raises(ValueError, match=unclear):
             config.parse_connections(unclear)
+
+
+def test_addresses_to_advertise_as_people_type_them():
+    for expected, spellings in {
+        (None, 0): ["", "0.0.0.0", "::", ":0"],
+        (None, 7000): ["7000", ":7000", "0.0.0.0:7000", "[::]:7000"],
+        ("node-a.svc", 0): ["node-a.svc", " Node-A.svc ", "grpc://node-a.svc/"],
+        ("10.0.0.1", 7000): ["10.0.0.1:7000", "tcp://10.0.0.1:7000"],
+        ("10.7.0.2", 8479): ["10.7.0.2:8479", "[10.7.0.2]:8479"],
+        ("fd00::1", 0): ["fd00::1", "[fd00::1]"],
+    }.items():
+        assert {config.parse_advertise(text) for text in spellings} == {expected}
+    for unclear in ("$(POD_IP):7000", "node a", "node:70000", "node:http", "me@node", "node/path", "s3://node", "[::1"):
+        with pytest.raises(ValueError, match="not an address"):
+            config.parse_advertise(unclear)

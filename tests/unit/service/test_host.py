@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -10,14 +9,14 @@ NETWORK = ["nfs4", "lustre", "gpfs", "cifs", "fuse.gcsfuse"]
 
 @pytest.mark.parametrize("kind", ["ext4", "xfs", "overlay", "tmpfs", *NETWORK])
 def test_a_network_folder_is_told_from_a_local_one(tmp_path, monkeypatch, kind):
-    device = tmp_path.stat().st_dev
     mounts = (
-        "21 1 4095:1 / /other rw,relatime - ext4 /dev/sda1 rw\n"
-        f"22 1 {os.major(device)}:{os.minor(device)} / /mnt/a\\040-\\040b rw shared:7 master:1 - {kind} source rw\n"
+        "21 1 4095:1 / / rw,relatime - ext4 /dev/sda1 rw\n"
+        f"22 1 0:50 / {tmp_path}/a\\040-\\040b rw shared:7 master:1 - {kind} source rw\n"
     )
+    (tmp_path / "link").symlink_to("a - b")
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "read_text", lambda *_, **__: mounts)
-        is_local = host.is_local(tmp_path / "not" / "made")
+        patch.setattr(Path, "read_bytes", lambda _: mounts.encode())
+        is_local = host.is_local(tmp_path / "link" / "not" / "made")
     assert is_local == (kind not in NETWORK)
 
 

@@ -10,21 +10,23 @@ from typing import Any
 import accelerate
 
 from ckptd import Checkpoint, Checkpointer, CkptdError
-from ckptd.adapter import Callers, LaidOut, NoSuchPlace, Serving, beneath, check_hooks, own_code, step_in
+from ckptd.adapter import LaidOut, NoSuchPlace, Serving, beneath, check_hooks, own_code
 
-from .calls import LOADERS, SAVERS, Loading, Saving, load_file, weight_files
+from ..._adapting.frameworks import step_in
+from .callers import Callers
+from .calls import LOADERS, SAVERS, LoadCall, SaveCall, load_file, weight_files
 from .folders import ABOUT, AUTOMATIC, StateFolders
-from .parts import Parts
+from .parts import AcceleratorParts
 
 _TESTED = "1.16"
 _STOCK = accelerate.Accelerator
 
 
-class _Attachment:
+class _AttachedAccelerator:
     def __init__(self, accelerator: Any, ckpt: Checkpointer, tokenizer: Any, write_files: bool | None) -> None:
         self._accelerator, self._config = accelerator, accelerator.project_configuration
         self._override = own_code(accelerator, ["save_state"], ["accelerate"])
-        self._parts = Parts(accelerator, ckpt, tokenizer)
+        self._parts = AcceleratorParts(accelerator, ckpt, tokenizer)
         self._folders = StateFolders(ckpt, self._config, write_files)
         self._connector = self._folders.connector
         self._folders.rejoin()
@@ -33,11 +35,17 @@ class _Attachment:
         if self.latest is None:
             self._folders.go_on_from(None)
             self._prepare()
-        self.callers = Callers(self._folders, accelerator) if accelerator.num_processes > 1 else None
+        self._callers = Callers(self._folders, accelerator) if accelerator.num_processes > 1 else None
         # Repeats the save of the call under way.
         self._save_again: Callable[[], object] | None = None
         # The automatic number that follows the checkpoint which was loaded, until the next save.
         self._goes_on_at: int | None = None
+
+    def end_training(self, stock: Callable[[], None]) -> None:
+        # To destroy the process group may wait for rank 0, while that waits to hear of this rank.
+        if self._callers:
+            self._callers.end()
+        stock()
 
     def _set_limit(self) -> None:
         if self._config.automatic_checkpoint_naming and self._config.total_limit is not None:
@@ -75,8 +83,8 @@ class _Attachment:
         aliases, self._save_again = folders.turn_to(path := Path(output_dir)), None
         are_sharded = parts.are_sharded
         # With shards, Accelerate itself needs every rank to call.
-        if self.callers and not are_sharded and not self.callers.takes_part(path.name):
-            return Saving(parts, path, bool(folders.write_files)).run(save_state)
+        if self._callers and not are_sharded and not self._callers.takes_part(path.name):
+            return SaveCall(parts, path, bool(folders.write_files)).run(save_state)
         self._set_limit()
         self._connector.check_can_save("Call load_state() first")
         if self._goes_on_at == config.iteration and accelerator.is_local_main_process:
@@ -88,7 +96,7 @@ class _Attachment:
             reader = reader or "whatever the weights that were already in the folder are for"
         # Accelerate would expand no ~ here.
         writing = folders.begin(os.path.abspath(path), reader=reader, replaces=())
-        result = (saving := Saving(parts, path, writing.writes_files)).run(save_state)
+        result = (saving := SaveCall(parts, path, writing.writes_files)).run(save_state)
 
         # As in Accelerate's files, what rank 0's hooks have done counts.
         sources, bulk = folders.all_written(writing, (saving.sources, saving.bulk))
@@ -131,11 +139,11 @@ class _Attachment:
             return stock(self._accelerator, folder, *args, **kwargs)
 
         def from_run(laid_out: LaidOut) -> Path:
-            Loading(self._parts, self._connector, laid_out, restart_loaders).run(load_state)
+            LoadCall(self._parts, self._connector, laid_out, restart_loaders).run(load_state)
             return laid_out.folder
 
         folders = self._folders
-        if self.callers and not self.callers.are_all_here("/load_state"):
+        if self._callers and not (self._callers.takes_part("/load_state") and len(self._connector.gather(None)) > 1):
             raise CkptdError("every rank must call load_state(). On one alone, use ckpt.read({'model': model}, ref).")
         self._set_limit()
         path = None if input_dir is None or str(input_dir).startswith("ckptd:") else Path(input_dir).expanduser()
@@ -200,14 +208,7 @@ def attach(
             f"ckptd can't save for Accelerate's {accelerator.distributed_type.value} mode. "
             "Use Accelerate's own files, or for Megatron ckptd.megatron."
         )
-    attachment, end_training = _Attachment(accelerator, ckpt, tokenizer, write_files), accelerator.end_training
+    attachment = _AttachedAccelerator(accelerator, ckpt, tokenizer, write_files)
     accelerator.save_state, accelerator.load_state = attachment.save_state, attachment.load_state
-    if callers := attachment.callers:
-
-        def end() -> None:
-            # To destroy the process group may wait for rank 0, while that waits to hear of this rank.
-            callers.end()
-            end_training()
-
-        accelerator.end_training = end
+    accelerator.end_training = functools.partial(attachment.end_training, accelerator.end_training)
     return attachment.latest

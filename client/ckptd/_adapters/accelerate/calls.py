@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 import pickle
 import re
@@ -19,10 +18,9 @@ from torch.utils._pytree import tree_leaves
 from ckptd import RNG, Replicated, StateMismatch, UnsupportedValue
 from ckptd.adapter import Agreed, Connector, Folders, LaidOut, Serving, Verbatim, beneath, replacing
 
+from ..._log import log
 from .folders import ABOUT, SHARDED
-from .parts import Parts, any_sharded, keyed
-
-log = logging.getLogger("ckptd")
+from .parts import AcceleratorParts, any_sharded, keyed
 
 SAVERS = "save_fsdp_model", "save_fsdp_optimizer", "save_accelerator_state", "save_custom_state"
 LOADERS = "load_fsdp_model", "load_fsdp_optimizer", "load_accelerator_state", "load_custom_state"
@@ -52,10 +50,10 @@ def _stateful(loaders: list[Any]) -> dict[str, Any]:
     return {key: loader for key, loader in named.items() if getattr(loader, "use_stateful_dataloader", False)}
 
 
-class Saving:
+class SaveCall:
     """Collects the state. Accelerate writes its small files all the same, and the bulk too if `writes_files`."""
 
-    def __init__(self, parts: Parts, folder: Path, writes_files: bool) -> None:
+    def __init__(self, parts: AcceleratorParts, folder: Path, writes_files: bool) -> None:
         self._parts, self._folder, self._writes_files = parts, folder, writes_files
         self.state: dict[str, Any] = {}
         # Patterns for the files that the state stands for.
@@ -127,10 +125,10 @@ class Saving:
             stock(types.SimpleNamespace(state_dict=lambda: saved), folder, number, **options)
 
 
-class Loading:
+class LoadCall:
     """Fills from the state all that Accelerate would read from its files, so none of those is unpickled."""
 
-    def __init__(self, parts: Parts, connector: Connector, laid_out: LaidOut, restart_loaders: bool) -> None:
+    def __init__(self, parts: AcceleratorParts, connector: Connector, laid_out: LaidOut, restart_loaders: bool) -> None:
         self._parts, self._connector, self._laid_out = parts, connector, laid_out
         self._restart_loaders, self._stack = restart_loaders, contextlib.ExitStack()
         self._step, self._about = laid_out.checkpoint.step, connector.peek(laid_out.ref, ABOUT)
@@ -161,9 +159,12 @@ class Loading:
                 leaving = [*keyed("model", engines), *parts.registered, *loaders, *_SHARED_KEYS]
                 found, state = parts.partitions.read(self._connector, ref, leaving=leaving, suffixes=list(engines))
                 self._laid_out.check(found)
+
+                def load(one: Any, folder: Any, tag: Any, **options: Any) -> Any:
+                    return one.apply(found.checkpoint, state, **options)
+
                 for one in engines.values():
-                    load = functools.partial(_apply, one, found.checkpoint, state)
-                    stack.enter_context(replacing(one.engine, "load_checkpoint", load))
+                    stack.enter_context(replacing(one.engine, "load_checkpoint", functools.partial(load, one)))
             return load_state(str(folder))
 
     def _read(self, state: dict[str, Any], own: dict[str, Any] | None = None, *, quiet: bool) -> dict[str, Any]:
@@ -224,10 +225,6 @@ class Loading:
                     f"on {ranks}, or pass restart_loaders=True to load_state() to start the epoch's data again."
                 ) from error
             log.info("the number of ranks has changed, so %s starts again", key)
-
-
-def _apply(partitions: Any, checkpoint: Any, state: Any, folder: Any, tag: Any, **options: Any) -> Any:
-    return partitions.apply(checkpoint, state, **options)
 
 
 def _load_hooks_file(model: Any, folder: Path, key: str, options: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptd import Checkpointer
 from ckptd.adapter import Serving, Verbatim, innermost
+
+from ..._state.objects.optimizer import parameters_of
 
 
 def keyed(name: str, values: Iterable[Any]) -> dict[str, Any]:
@@ -21,15 +23,11 @@ def any_sharded(values: Iterable[Any]) -> bool:
     return any(isinstance(value, DTensor) for value in values)
 
 
-def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
-
-
 def _is_sharded(optimizer: Any) -> bool:
-    return hasattr(optimizer, "consolidate_state_dict") or any_sharded(_parameters(optimizer))
+    return hasattr(optimizer, "consolidate_state_dict") or any_sharded(parameters_of(optimizer))
 
 
-class Parts:
+class AcceleratorParts:
     """What is sharded or under DDP is saved by all ranks. Anything else is rank 0's, as in Accelerate's files."""
 
     def __init__(self, accelerator: Any, ckpt: Checkpointer, tokenizer: Any) -> None:
@@ -98,6 +96,6 @@ class Parts:
                 state[key] = model
         for key, optimizer in self.optimizers.items():
             is_sharded = self.is_fsdp or _is_sharded(optimizer)
-            if is_first or is_sharded or not everyones.isdisjoint(map(id, _parameters(optimizer))):
+            if is_first or is_sharded or not everyones.isdisjoint(map(id, parameters_of(optimizer))):
                 state[key] = optimizer
         return state

@@ -17,16 +17,9 @@ from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from ckptd import Checkpointer, Save, Sharded, UnsupportedValue
-from ckptd.adapter import (
-    Agreed,
-    Connector,
-    SaveArguments,
-    SubprocessSaver,
-    Verbatim,
-    from_dcp,
-    has_subclass,
-    plain_weight,
-)
+from ckptd.adapter import Agreed, Connector, SaveArguments, SubprocessSaver, Verbatim, has_subclass, plain_weight
+
+from ..._state.restore.dcp_keys import from_dcp
 
 
 class WithoutCheckpointId:
@@ -142,9 +135,7 @@ class StorageWriter(WithoutCheckpointId, storage.StorageWriter):
             state, metrics=given.metrics, tags=given.tags, persist=self._persist, metadata=given.metadata or None
         )
         written: Future[list[storage.WriteResult]] = Future()
-        written.set_result(
-            [storage.WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items]
-        )
+        written.set_result([storage.WriteResult(one.index, one.tensor_storage_size() or 0, None) for one in plan.items])
         return written
 
     def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:

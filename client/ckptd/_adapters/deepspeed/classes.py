@@ -5,14 +5,9 @@ import importlib
 
 import torch
 
+_SCALERS = "LossScaler", "DynamicLossScaler", "LossScaleConfig", "LossScaleProfile", "LossScaleProfileDefaults"
 _CLASSES = {
-    "deepspeed.runtime.fp16.loss_scaler": (
-        "LossScaler",
-        "DynamicLossScaler",
-        "LossScaleConfig",
-        "LossScaleProfile",
-        "LossScaleProfileDefaults",
-    ),
+    "deepspeed.runtime.fp16.loss_scaler": _SCALERS,
     "deepspeed.runtime.zero.config": ("ZeroStageEnum",),
     "deepspeed.utils.tensor_fragment": ("fragment_address",),
     "deepspeed.checkpoint.universal_checkpoint": ("SubparamShape",),

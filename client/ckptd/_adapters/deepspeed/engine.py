@@ -1,6 +1,5 @@
 """Runs an engine's own `save_checkpoint` and `load_checkpoint`, a subclass's included, and steps in beneath them."""
 
-import logging
 import os
 import time
 import weakref
@@ -13,22 +12,22 @@ from deepspeed import DeepSpeedEngine
 from ckptd import Checkpointer, CkptdError, Corrupt, StateMismatch
 from ckptd.adapter import LaidOut, NoSuchPlace, beneath, own_code
 
+from ..._log import log
 from . import partitions
-from .places import Tags
+from .tags import TagFolders
 
-log = logging.getLogger("ckptd")
 Method = Callable[..., Any]
 # By the id of the Checkpointer, as several engines may share one.
-_tags: "weakref.WeakValueDictionary[int, Tags]" = weakref.WeakValueDictionary()
+_tags: "weakref.WeakValueDictionary[int, TagFolders]" = weakref.WeakValueDictionary()
 
 
-class _Attachment:
+class _AttachedEngine:
     def __init__(self, engine: Any, ckpt: Checkpointer, write_files: bool | None) -> None:
         self._engine, self._partitions = engine, partitions.Partitions(engine, ckpt)
         self._partitions.prepare_after_first_step(
             lambda: {"model": engine.module.state_dict()} if engine.save_non_zero_checkpoint else {}
         )
-        tags = Tags(ckpt, partitions.BULK, write_files=write_files)
+        tags = TagFolders(ckpt, partitions.BULK, write_files=write_files)
         self._tags, self._connector, self._write_files = _tags.setdefault(id(ckpt), tags), tags.connector, write_files
         if self._tags is tags:
             # The script may look at the disk before it loads.
@@ -80,8 +79,8 @@ class _Attachment:
         name, self._tags.write_files = f"global_step{step}" if tag is None else str(tag), self._write_files
         writing = self._tags.begin(folder / name, reader=self._override)
         # A subclass may change the weights again before the save ends, as when it has swapped an average in.
-        held = partitions.Files(folder / name, engine.checkpoint_engine)
-        held.writes, held.copies = writing.writes_files, bool(self._override)
+        copies = bool(self._override)
+        held = partitions.HeldFiles(folder / name, engine.checkpoint_engine, writes=writing.writes_files, copies=copies)
         with self._partitions.through(held):
             result = stock(engine, save_dir, tag, client_state or {}, save_latest, *args, **kwargs)
 
@@ -124,7 +123,7 @@ class _Attachment:
         weights_only = False
 
         def work(laid_out: LaidOut) -> Any:
-            found, state = partitions.read(self._connector, laid_out.ref, leaving=Tags.KEYS)
+            found, state = partitions.read(self._connector, laid_out.ref, leaving=TagFolders.KEYS)
             laid_out.check(found)
             checkpoint, folder, about = laid_out.checkpoint, laid_out.folder, state["deepspeed"]
             if "folder" not in about:
@@ -140,14 +139,14 @@ class _Attachment:
 
             def apply(stock: Method, engine: Any, /, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
                 nonlocal weights_only
-                if Path(load_dir, Tags.tag_for(Path(load_dir), tag) or "").resolve() != folder.resolve():
+                if Path(load_dir, TagFolders.tag_for(Path(load_dir), tag) or "").resolve() != folder.resolve():
                     return self._load_beneath(stock, engine, load_dir, tag, *args, **kwargs)
                 weights_only = bool(args[3] if args[3:] else kwargs.get("load_module_only"))
                 self._offset = about["offset"]
                 file, client_state = self._partitions.apply(checkpoint, state, *args, real=folder, load=stock, **kwargs)
                 return file and os.path.join(load_dir, folder.relative_to(parent), os.path.basename(file)), client_state
 
-            if folder == path and Tags.tag_for(parent, tag) == os.path.relpath(folder, parent):
+            if folder == path and TagFolders.tag_for(parent, tag) == os.path.relpath(folder, parent):
                 return call(apply, load_dir, *args, **kwargs)
             place = (load_dir if path and checkpoint.paths else str(parent)), os.path.relpath(folder, parent)
             return call(apply, *place, *args[1:], **{key: value for key, value in kwargs.items() if key != "tag"})
@@ -161,7 +160,7 @@ class _Attachment:
         self, stock: Method, engine: Any, /, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         folder, run = Path(load_dir), self._connector.run
-        named = Tags.tag_for(folder, tag)
+        named = TagFolders.tag_for(folder, tag)
         has_files = self._connector.gather(named is not None and any((folder / named).glob("*.pt")))
         if any(has_files) and not all(has_files):
             raise NoSuchPlace(
@@ -196,5 +195,5 @@ def attach(engine: Any, ckpt: Checkpointer, *, write_files: bool | None = None) 
         raise TypeError(f"attach needs the engine that deepspeed.initialize() returns, not a {type(engine).__name__}.")
     if "save_checkpoint" in vars(engine):
         raise CkptdError("this engine's save_checkpoint has already been replaced. Call attach() once.")
-    attachment = _Attachment(engine, ckpt, write_files)
+    attachment = _AttachedEngine(engine, ckpt, write_files)
     engine.save_checkpoint, engine.load_checkpoint = attachment.save_checkpoint, attachment.load_checkpoint

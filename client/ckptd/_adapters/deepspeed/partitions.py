@@ -37,7 +37,7 @@ def check_config(config: Mapping[str, Any]) -> None:
 
 
 @dataclass
-class Files(CheckpointEngine):
+class HeldFiles(CheckpointEngine):
     """Stands in for the files of one tag's folder. `fetch` gets one that another rank saved.
 
     If there is a `stock` engine, that gets all but the bulk, and that too if it `writes`. With `copies`, the bulk is
@@ -121,7 +121,7 @@ class Partitions:
         self._suffix = suffix
 
     @contextlib.contextmanager
-    def through(self, files: Files) -> Iterator[None]:
+    def through(self, files: HeldFiles) -> Iterator[None]:
         """Swap the checkpoint engine for one call only, so that `save_16bit_model` and the like still write files."""
         with (
             replacing(self.engine, "checkpoint_engine", files),
@@ -151,7 +151,7 @@ class Partitions:
         engine = self.engine
         # DeepSpeed makes folders and copies its scripts whatever the engine, so it is given a place that then goes.
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
-            files = Files(Path(scratch, "tag"))
+            files = HeldFiles(Path(scratch, "tag"))
             with self.through(files):
                 type(engine).save_checkpoint(engine, scratch, "tag", client_state or {}, False, **kwargs)
         return self.state(files.files, about)
@@ -226,7 +226,7 @@ class Partitions:
                 for name in set(os.listdir(source)).difference(os.listdir(place)):
                     (place / name).symlink_to(source / name)
             with (
-                self.through(Files(folder, real and engine.checkpoint_engine, state.get(key, {}), fetch)),
+                self.through(HeldFiles(folder, real and engine.checkpoint_engine, state.get(key, {}), fetch)),
                 self._blaming_stage(found, state["deepspeed" + self._suffix]["stage"]),
             ):
                 return load(engine, scratch, folder.name, *args, **kwargs)

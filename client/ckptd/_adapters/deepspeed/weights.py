@@ -16,18 +16,14 @@ from ckptd.adapter import Agreed, flat_pieces
 
 def are_whole(engine: Any) -> bool:
     """Whether all ranks mean the same tensor by a name, and have its values in memory."""
-    offload = engine.zero_offload_param()
-    is_split = (
-        engine.mp_world_size > 1 or engine.autotp_size() > 1 or engine.has_moe_layers or engine.pipeline_parallelism
-    )
+    offload, has_parts = engine.zero_offload_param(), engine.has_moe_layers or engine.pipeline_parallelism
+    is_split = has_parts or engine.mp_world_size > 1 or engine.autotp_size() > 1
     return not (is_split or engine.zero_quantized_nontrainable_weights() or (offload and offload.device == "nvme"))
 
 
 def _partition(parameter: Any) -> Sharded:
-    local, ranks = (
-        parameter.ds_tensor.detach(),
-        dist.get_process_group_ranks(parameter.ds_process_group or dist.group.WORLD),
-    )
+    local = parameter.ds_tensor.detach()
+    ranks = dist.get_process_group_ranks(parameter.ds_process_group or dist.group.WORLD)
     pieces = flat_pieces(parameter.ds_shape, ranks.index(dist.get_rank()) * local.numel(), local)
     return Sharded(parameter.ds_shape, pieces, dtype=local.dtype, replica=0 not in ranks)
 
@@ -50,7 +46,5 @@ def of(engine: Any, key: str, *, frozen: bool = True) -> dict[str, Agreed]:
     if not are_whole(engine):
         return {}
     live = getattr(engine.module, "_orig_mod", engine.module).state_dict(keep_vars=True)
-    is_frozen = {
-        name: isinstance(value, torch.nn.Parameter) and not value.requires_grad for name, value in live.items()
-    }
-    return {key: shared_out({name: value for name, value in live.items() if frozen or not is_frozen[name]})}
+    is_frozen = {name for name, one in live.items() if isinstance(one, torch.nn.Parameter) and not one.requires_grad}
+    return {key: shared_out({name: value for name, value in live.items() if frozen or name not in is_frozen})}

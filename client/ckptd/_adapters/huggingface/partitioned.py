@@ -7,10 +7,10 @@ from ckptd.adapter import Found, LaidOut
 
 from ..deepspeed import partitions, weights
 from . import peft_weights
-from .ways import NOT_OPTIMIZER, Whole
+from .ways import NOT_OPTIMIZER, WholeWay
 
 
-class Partitioned(Whole):
+class DeepSpeedWay(WholeWay):
     """DeepSpeed. Its own files are what a resume loads, and the weights beside them are for everyone else."""
 
     optimizer_files = "global_step[0-9]*", "latest"
@@ -23,7 +23,7 @@ class Partitioned(Whole):
     def _partitions(self) -> partitions.Partitions:
         return partitions.Partitions(self._engine, self._ckpt)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         plugin = self._trainer.accelerator.state.deepspeed_plugin
         partitions.check_config(plugin.deepspeed_config)
         if self._is_peft and plugin.zero_stage == 3:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckptd.adapter import is_known_code, own_code
+from ..._adapting.overrides import is_known_code, own_code
 
 # Their saving and loading touch only small files.
 KNOWN = "transformers", "trl"

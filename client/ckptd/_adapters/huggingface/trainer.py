@@ -9,19 +9,34 @@ from typing import Any
 
 import torch
 import transformers
+from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, RunExists
 from ckptd.adapter import FellBack, LaidOut, Writing, check_hooks, numbers_in, own_code, replacing
 
-from . import readers, resuming, ways
+from . import readers, resuming
 from .resuming import ABOUT, PREFIX, STATE_FILE, WEIGHT_FILES
+from .ways import FsdpWay, WholeWay
 
 _TESTED = "5.27"
 _BEST = "best-model"
 
 # What follows it in a subclass is some Trainer.
 _Base: Any = object
+
+
+def _choose_way(trainer: Any, ckpt: Checkpointer) -> WholeWay:
+    """How to save this Trainer's model and optimizer. Raises if its set-up can't be saved."""
+    if trainer.is_fsdp_xla_enabled:
+        raise CkptdError("ckptd can't save a model that XLA has sharded. Use the stock Trainer there.")
+    if trainer.is_deepspeed_enabled:
+        # DeepSpeed is optional, and slow to import.
+        from .partitioned import DeepSpeedWay
+
+        return DeepSpeedWay(trainer, ckpt)
+    is_sharded = trainer.is_fsdp_enabled or any(isinstance(p, DTensor) for p in trainer.model.parameters())
+    return (FsdpWay if is_sharded else WholeWay)(trainer, ckpt)
 
 
 class _Adapter:
@@ -41,9 +56,9 @@ class _Adapter:
         trainer._load_best_model = lambda: self.load_best_model(load_best)
 
     def begin_training(self) -> None:
-        self.way, self.folders.root = ways.choose(self.trainer, self.ckpt), self.trainer._get_output_dir(None)
+        self.way, self.folders.root = _choose_way(self.trainer, self.ckpt), self.trainer._get_output_dir(None)
         self.folders.bulk = WEIGHT_FILES + self.way.optimizer_files
-        self.is_sharded = type(self.way) is not ways.Whole
+        self.is_sharded = type(self.way) is not WholeWay
         self.folders.unpickled = self.way.optimizer_files * (self.is_sharded and not self.connector.allow_pickle)
         if (limit := self.trainer.args.save_total_limit or 0) > 0:
             # As the Trainer counts: the best and the newest always stay, and count towards the limit.

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers
-from torch.distributed.tensor import DTensor
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, Replicated
 from ckptd.adapter import Connector, Folders, Found, IfSaved, LaidOut, Serving, innermost, replacing
 
+from ..._state.objects.optimizer import parameters_of
 from . import peft_weights
 
 # The large values of a checkpoint other than the optimizer's state, and those that are a rank's own.
@@ -24,7 +24,7 @@ def _detached(weights: dict[str, Any]) -> dict[str, Any]:
     return {key: tensor.detach() for key, tensor in weights.items()}
 
 
-class Whole:
+class WholeWay:
     """One device, or DDP. It serves one call of `train`."""
 
     # Where the Trainer would write the optimizer's state. Sharded files are pickles, and have the weights too.
@@ -35,6 +35,7 @@ class Whole:
         self._ckpt, self._connector = ckpt, Connector(ckpt)
         # Each call takes milliseconds.
         self._unwrap = functools.lru_cache(1)(trainer.accelerator.unwrap_model)
+        self._check()
 
     @property
     def _model(self) -> Any:
@@ -49,7 +50,7 @@ class Whole:
     def _adapters(self) -> peft_weights.Adapters:
         return peft_weights.Adapters(self._model)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raise if this model can't be saved in this way."""
 
     def _weights(self) -> dict[str, Any]:
@@ -107,13 +108,13 @@ class Whole:
         """Finish what `read` began, now that the Trainer has prepared the model and made the optimizer."""
         if "optimizer" in state:
             # A further try needs it again, as it was saved.
-            retries = self._trainer.args.auto_find_batch_size
-            self._trainer.optimizer.load_state_dict(
-                copy.deepcopy(state["optimizer"]) if retries else state.pop("optimizer")
+            saved = (
+                copy.deepcopy(state["optimizer"]) if self._trainer.args.auto_find_batch_size else state.pop("optimizer")
             )
+            self._trainer.optimizer.load_state_dict(saved)
 
 
-class Shards(Whole):
+class FsdpWay(WholeWay):
     """FSDP, or any other model of DTensors. Each rank saves its own shards, and reads into them."""
 
     optimizer_files = "optimizer.pt", "optimizer.bin", "optimizer_0", "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
@@ -122,7 +123,7 @@ class Shards(Whole):
     def _plugin(self) -> Any:
         return getattr(self._trainer.accelerator.state, "fsdp_plugin", None)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if self._is_peft and self._plugin and self._plugin.fsdp_version == 1:
             raise CkptdError('ckptd saves a PEFT model under FSDP2, but not FSDP1. Set "version": 2 in fsdp_config.')
         if self._is_peft:
@@ -144,8 +145,9 @@ class Shards(Whole):
         layout = {"fsdp": self._plugin and self._plugin.state_dict_type.name}
         if self._is_peft:
             names = {id(value): name for name, value in self._model.state_dict(keep_vars=True).items()}
-            groups = innermost(self._trainer.optimizer).param_groups
-            layout["optimizer_names"] = [names.get(id(parameter)) for group in groups for parameter in group["params"]]
+            layout["optimizer_names"] = [
+                names.get(id(one)) for one in parameters_of(innermost(self._trainer.optimizer))
+            ]
             layout["weight_names"] = self._adapters.names[self._model.active_adapters[0]]
         return json.dumps(layout)
 
@@ -161,19 +163,3 @@ class Shards(Whole):
             state = self._adapters.state(_detached, self._connector.peek(laid_out.ref, "adapter_name"))
         state = state | self._optimizer() if optimizer else state if weights else {"trainer": None}
         return laid_out.check(self._connector.read(state, laid_out.ref)), {}
-
-
-def choose(trainer: Any, ckpt: Checkpointer) -> Whole:
-    """Raises if the Trainer is set up in a way that can't be saved."""
-    if trainer.is_fsdp_xla_enabled:
-        raise CkptdError("ckptd can't save a model that XLA has sharded. Use the stock Trainer there.")
-    is_sharded = trainer.is_fsdp_enabled or any(isinstance(p, DTensor) for p in trainer.model.parameters())
-    kind = Shards if is_sharded else Whole
-    if trainer.is_deepspeed_enabled:
-        # DeepSpeed is optional, and slow to import.
-        from .partitioned import Partitioned
-
-        kind = Partitioned
-    way = kind(trainer, ckpt)
-    way.check()
-    return way

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from ckptd import CkptdError
-from ckptd.adapter import Verbatim, is_loader
+from ckptd.adapter import Verbatim
+
+from ..._state.restore.state_dicts import is_loaders
 
 # The keys of the tensors.
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
@@ -63,7 +65,7 @@ def from_saved(saved: Mapping[str, Any], *, to_construct: bool = False) -> dict[
 
 def places_in_data(tree: Any) -> Iterator[Any]:
     """The stateful loaders' states in a checkpoint. An empty one has its loader start from the beginning."""
-    if isinstance(tree, dict) and is_loader(tree):
+    if isinstance(tree, dict) and is_loaders(tree):
         yield tree
     elif isinstance(tree, dict):
         for key, value in tree.items():

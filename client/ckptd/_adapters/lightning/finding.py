@@ -10,8 +10,9 @@ from typing import Any
 import torch.distributed as dist
 
 from ckptd import Checkpoint, Checkpointer, StateMismatch
-from ckptd.adapter import Files, Found, NoSuchPlace, as_name, job_size
+from ckptd.adapter import Found, NoSuchPlace, as_name, job_size
 
+from ..._adapting.files import Files
 from . import contents
 from .callback import ModelCheckpoint, callbacks_of
 
@@ -46,12 +47,11 @@ def is_in_folder(callback: Any, path: Any) -> bool:
     return Files.place_of(path).is_relative_to(Files.place_of(callback.dirpath).resolve())
 
 
-class Finding(Files):
+class TrainerFiles(Files):
     """`Files` that know the Trainer's callbacks. Under Fabric there is no `trainer`."""
 
     def __init__(self, ckpt: Checkpointer, restart_loaders: bool, write_files: bool | None) -> None:
-        # They are in the folder of a sharded checkpoint, and of DeepSpeed's.
-        super().__init__(ckpt, ("meta.pt", "latest"), write_files=write_files)
+        super().__init__(ckpt, write_files)
         self.connector.keep_named(LIMITED)
         self.restart_loaders = restart_loaders
         self._trainer: Callable[[], Any] = lambda: None

@@ -10,7 +10,7 @@ from .contents import OPTIMIZERS, WEIGHTS
 from .sharded import OnAllRanks
 
 
-class Partitioned(OnAllRanks):
+class PartitionSaver(OnAllRanks):
     """DeepSpeed's own files are what a resume loads, and the weights beside them are for everyone else."""
 
     # With the weights, they are what `load_from_checkpoint` needs of an export.

@@ -11,7 +11,7 @@ from ckptd import Checkpointer
 from . import packages, resuming
 from .callback import readers
 from .finding import is_scratch
-from .saving import Saving
+from .saving import SavingFiles
 
 _Stock: Any = packages.fabric_part("plugins.io").TorchCheckpointIO
 
@@ -26,7 +26,7 @@ class CheckpointIO(_Stock):
 
     def __init__(self, ckpt: Checkpointer, *, restart_loaders: bool = False, write_files: bool | None = None) -> None:
         super().__init__()
-        self.__setstate__({"files": Saving(ckpt, restart_loaders, write_files)})
+        self.__setstate__({"files": SavingFiles(ckpt, restart_loaders, write_files)})
         self.files.connector.act_alone()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import logging
 import math
 import os
 from collections.abc import Callable
@@ -13,13 +12,14 @@ from typing import Any
 import torch
 
 from ckptd import CkptdError
-from ckptd.adapter import check_hooks, load_noted
+from ckptd.adapter import check_hooks
 
+from ..._adapting.files import load_noted
+from ..._adapting.overrides import stand_in_for
+from ..._log import log
 from . import contents, packages, takeover
 from .callback import ModelCheckpoint, best_tag
-from .finding import KINDS, LAST, LATEST, PREFIX, RESUMABLE, Finding, is_requeue
-
-log = logging.getLogger("ckptd")
+from .finding import KINDS, LAST, LATEST, PREFIX, RESUMABLE, TrainerFiles, is_requeue
 
 _TESTED = "2.6"
 # Lightning's own way to look a `ckpt_path` up.
@@ -27,7 +27,7 @@ _LookUp = Callable[[Any], Any]
 _ELSEWHERE = f" It has some from other folders. If the job's folder changes at each launch, pass ckpt_path={LAST!r}."
 
 
-def _stay_in_folder(files: Finding, callback: Any, given: Any) -> None:
+def _stay_in_folder(files: TrainerFiles, callback: Any, given: Any) -> None:
     """Lightning names a new folder after the logger's version at each launch. Go on in the one that has been used."""
     logger, stock = files.trainer.logger, packages.package_of(files.trainer).loggers
     # These two count their launches, so a version that is a word was chosen by the script.
@@ -51,7 +51,7 @@ def _stay_in_folder(files: Finding, callback: Any, given: Any) -> None:
             callback.dirpath = os.path.join(os.path.dirname(os.path.dirname(callback.dirpath)), used[0], name)
 
 
-def _later_file(files: Finding, step: int) -> str | None:
+def _later_file(files: TrainerFiles, step: int) -> str | None:
     """A real `last.ckpt` that is further on than `step`, as the job has run without ckptd for a while."""
     found = (file for one in files.callbacks for file in Path(one.dirpath).glob(f"{one.CHECKPOINT_NAME_LAST}*"))
     # To open a note would pass for the script's own reading of it.
@@ -64,7 +64,7 @@ def _later_file(files: Finding, step: int) -> str | None:
     return None
 
 
-def _last(files: Finding, given: Any, as_stock: _LookUp) -> Any:
+def _last(files: TrainerFiles, given: Any, as_stock: _LookUp) -> Any:
     """Lightning's own callback gets Lightning's own answer. ckptd's needs no `save_last`."""
     trainer, is_ref = files.trainer, given in (LAST, LATEST)
     if files.known and (is_ref or files.is_from_format_2 or not (files.callbacks or files.on_exception)):
@@ -92,7 +92,7 @@ def _last(files: Finding, given: Any, as_stock: _LookUp) -> Any:
     return None
 
 
-def _best(files: Finding, given: Any, as_stock: _LookUp) -> Any:
+def _best(files: TrainerFiles, given: Any, as_stock: _LookUp) -> Any:
     """In a new process, the callback does not know its best yet."""
     callback = files.trainer.checkpoint_callback
     if not (isinstance(callback, ModelCheckpoint) and files.known and callback.save_top_k) or callback.best_model_path:
@@ -107,7 +107,7 @@ def _best(files: Finding, given: Any, as_stock: _LookUp) -> Any:
     return f"{PREFIX}{choose(reversed(own), key=lambda one: one.metrics[callback.monitor]).id}~0"
 
 
-def _choose(files: Finding, given: Any, as_stock: _LookUp) -> Any:
+def _choose(files: TrainerFiles, given: Any, as_stock: _LookUp) -> Any:
     trainer = files.trainer
     if given is None and not files.is_resuming:
         return as_stock(None)
@@ -125,70 +125,57 @@ def _choose(files: Finding, given: Any, as_stock: _LookUp) -> Any:
     return _last(files, given, as_stock) if is_last else found
 
 
-def _select_later(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def select(self: Any, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
-        def as_stock(path: Any) -> Any:
-            return stock(self, state_fn, path, model_provided, model_connected)
+def _select_later(
+    stock: Any, self: Any, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool
+) -> Any:
+    def as_stock(path: Any) -> Any:
+        return stock(self, state_fn, path, model_provided, model_connected)
 
-        if not isinstance(files := getattr(self.trainer.strategy.checkpoint_io, "files", None), Finding):
-            return as_stock(ckpt_path)
-        takeover.take_over(self.trainer)
-        is_best = model_connected and not (ckpt_path or model_provided or self.trainer.ckpt_path)
-        return functools.partial(_choose, files, "best" if is_best else ckpt_path, as_stock)
-
-    return select
+    if not isinstance(files := getattr(self.trainer.strategy.checkpoint_io, "files", None), TrainerFiles):
+        return as_stock(ckpt_path)
+    takeover.take_over(self.trainer)
+    is_best = model_connected and not (ckpt_path or model_provided or self.trainer.ckpt_path)
+    return functools.partial(_choose, files, "best" if is_best else ckpt_path, as_stock)
 
 
-def _resume_start(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def resume_start(self: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
-        if callable(checkpoint_path):
-            with self.trainer.strategy.checkpoint_io.files.together():
-                checkpoint_path = checkpoint_path()
-        stock(self, checkpoint_path, *args, **kwargs)
-
-    return resume_start
+def _resume_start(stock: Any, self: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+    if callable(checkpoint_path):
+        with self.trainer.strategy.checkpoint_io.files.together():
+            checkpoint_path = checkpoint_path()
+    stock(self, checkpoint_path, *args, **kwargs)
 
 
-def _load_file(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def load(path: Any, map_location: Any = None, **kwargs: Any) -> Any:
-        """For `load_from_checkpoint`."""
-        if not isinstance(path, str | os.PathLike) or (saved := load_noted(path)) is None:
-            return stock(path, map_location=map_location, **kwargs)
-        loaded = contents.from_saved(saved, to_construct=True)
-        if isinstance(map_location, str | torch.device) and contents.WEIGHTS in loaded:
-            move = packages.fabric_part("utilities").move_data_to_device
-            loaded[contents.WEIGHTS] = move(loaded[contents.WEIGHTS], map_location)
-        return loaded
-
-    return load
+def _load_file(stock: Any, path: Any, map_location: Any = None, **kwargs: Any) -> Any:
+    """For `load_from_checkpoint`."""
+    if not isinstance(path, str | os.PathLike) or (saved := load_noted(path)) is None:
+        return stock(path, map_location=map_location, **kwargs)
+    loaded = contents.from_saved(saved, to_construct=True)
+    if isinstance(map_location, str | torch.device) and contents.WEIGHTS in loaded:
+        move = packages.fabric_part("utilities").move_data_to_device
+        loaded[contents.WEIGHTS] = move(loaded[contents.WEIGHTS], map_location)
+    return loaded
 
 
-def _count(stock: Callable[[Any], int]) -> Callable[[Any], int]:
-    @functools.wraps(stock)
-    def next_version(logger: Any) -> int:
-        logger.has_counted = True
-        return stock(logger)
-
-    return next_version
+def _count(stock: Any, logger: Any) -> Any:
+    logger.has_counted = True
+    return stock(logger)
 
 
 @functools.cache
 def _install_in(package: Any) -> None:
     packages.load(name := package.__name__)
     connector = importlib.import_module(f"{name}.trainer.connectors.checkpoint_connector")._CheckpointConnector
-    saving: Any = importlib.import_module(f"{name}.core.saving")
-    check_hooks(name.partition(".")[0], _TESTED, connector, "_select_ckpt_path", "resume_start")
-    check_hooks(name.partition(".")[0], _TESTED, saving, "pl_load")
+    stand_ins: list[tuple[Any, str, Any]] = [
+        (connector, "_select_ckpt_path", _select_later),
+        (connector, "resume_start", _resume_start),
+        (importlib.import_module(f"{name}.core.saving"), "pl_load", _load_file),
+        (package.loggers.CSVLogger, "_get_next_version", _count),
+        (package.loggers.TensorBoardLogger, "_get_next_version", _count),
+    ]
     check_hooks(name.partition(".")[0], _TESTED, package.callbacks.ModelCheckpoint, "_save_checkpoint")
-    connector._select_ckpt_path = _select_later(connector._select_ckpt_path)
-    connector.resume_start = _resume_start(connector.resume_start)
-    saving.pl_load = _load_file(saving.pl_load)
-    for logger in (package.loggers.CSVLogger, package.loggers.TensorBoardLogger):
-        check_hooks(name.partition(".")[0], _TESTED, logger, "_get_next_version")
-        logger._get_next_version = _count(logger._get_next_version)
+    for owner, hook, stand_in in stand_ins:
+        check_hooks(name.partition(".")[0], _TESTED, owner, hook)
+        stand_in_for(owner, hook, stand_in)
 
 
 def install() -> None:

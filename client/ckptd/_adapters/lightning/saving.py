@@ -1,9 +1,8 @@
 """The save that every strategy ends in."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from ckptd.adapter import numbers_in, own_code
 
 from . import contents
 from .callback import KNOWN, ModelCheckpoint, best_tag, has_own_saving, held_by, next_last
-from .finding import LIMITED, REQUEUE, RESUMABLE, WEIGHTS_ONLY, Finding, is_in_folder, is_requeue, name_of
+from .finding import LIMITED, REQUEUE, RESUMABLE, WEIGHTS_ONLY, TrainerFiles, is_in_folder, is_requeue, name_of
 
 _STEP_KEYS = ("global_step", "step", "step_count", "iter_num", "iteration")
 # Makes this rank's state from rank 0's values. It is `None` where rank 0 saves without the others.
@@ -33,15 +32,14 @@ class _Plan:
     last: str | None = None
 
 
-class Saving(Finding):
+class SavingFiles(TrainerFiles):
     """One plug-in's. Only the thread that trains uses it."""
 
     # The paths that the callbacks had at the last save.
     _held: Set[str] = frozenset()
 
-    @contextlib.contextmanager
-    def in_training(self, plugin: Any, way: Any) -> Iterator[None]:
-        """Around all epochs, once the callbacks have their state. `way` is what has taken over the strategy's save."""
+    def begin_training(self, plugin: Any, way: Any) -> None:
+        """Before all epochs, once the callbacks have their state. `way` is what has taken over the strategy's save."""
         trainer, self._held = self.trainer, held_by(self.callbacks)
         # The tuner's trials have no callbacks.
         if (active := [one for one in self.callbacks if one.save_top_k or one.save_last]) and not trainer.fast_dev_run:
@@ -53,14 +51,11 @@ class Saving(Finding):
                     # Lightning's own checkpoint can't be made without running the user's hooks.
                     way.prepare([] if all(one.save_weights_only for one in active) else list(trainer.optimizers))
         self._make_real(way, self._held, plugin.reader)
-        yield
 
-    @contextlib.contextmanager
-    def ending(self, way: Any) -> Iterator[None]:
-        """Around the end of training, where callbacks copy or upload the best checkpoint."""
+    def end_training(self, way: Any) -> None:
+        """Before the end of training, where callbacks copy or upload the best checkpoint."""
         own = (own_code(one, ("on_train_end", "on_fit_end"), KNOWN) for one in self.trainer.callbacks)
         self._make_real(way, {one.best_model_path for one in self.callbacks} - {""}, next(filter(None, own), ""))
-        yield
 
     def _make_real(self, way: Any, paths: Set[str], reader: str) -> None:
         # Only a sharded strategy's first save shows whether it makes files or folders.
@@ -103,10 +98,10 @@ class Saving(Finding):
         values = dict(checkpoint) if is_first else {}
         also = self._share_with_last(plan, values, writing.writes_files)
         state = (state_of or dict)(contents.to_save(values, self.connector.allow_pickle))
-        labels: dict[str, Any] = {"aliases": plan.aliases, "tags": plan.tags, "persist": plan.persist, "also": also}
-        if plan.owner is not None:
-            labels |= {"metrics": numbers_in(self.trainer.callback_metrics), "going": self._going(plan.owner)}
-        save = self.save(writing, plan.step, state, **labels)
+        metrics = None if plan.owner is None else numbers_in(self.trainer.callback_metrics)
+        going = [] if plan.owner is None else self._going(plan.owner)
+        labels = {"aliases": plan.aliases, "tags": plan.tags, "persist": plan.persist, "metrics": metrics}
+        save = self.save(writing, plan.step, state, also, going, **labels)
         if REQUEUE in plan.aliases:
             # Lightning has the job killed next, and Slurm may start it on another node.
             save.wait()

@@ -10,7 +10,7 @@ from ckptd.adapter import Found, local_state_dict, replacing
 from .callback import overrides
 from .contents import LEFT_OUT_KEY, OPTIMIZERS, SHARDED_KEY, WEIGHTS, leaves
 from .finding import is_scratch
-from .saving import Saving
+from .saving import SavingFiles
 
 
 class OnAllRanks:
@@ -20,7 +20,7 @@ class OnAllRanks:
 
     def __init__(self, strategy: Any, base: type) -> None:
         self.strategy, self.base = strategy, base
-        self.files: Saving = strategy.checkpoint_io.files
+        self.files: SavingFiles = strategy.checkpoint_io.files
 
     def stock(self, name: str, *args: Any) -> Any:
         with replacing(self.files, "is_in_stock", True):
@@ -48,7 +48,7 @@ class OnAllRanks:
             self.files.take(checkpoint, path, self.strategy.checkpoint_io.reader, write, state_of)
 
 
-class Shards(OnAllRanks):
+class ShardSaver(OnAllRanks):
     """The module and its optimizers are saved as they are, each rank its own shards, so any layout restores them."""
 
     replaces = "lightning_module_state_dict", "optimizer_state", "save_checkpoint", "load_checkpoint", "teardown"

@@ -1,28 +1,28 @@
 """Lightning gives a plug-in only rank 0's save, and its sharded strategies give it none. So it steps in earlier."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from ..._adapting.overrides import stand_in_for
 from . import packages
 from .callback import overrides
-from .sharded import Shards
-from .split import Split
+from .sharded import ShardSaver
+from .split import SplitSaver
 
 
 @functools.cache
 def _step_in(cls: type, name: str) -> None:
     """In Lightning's own class, so that a subclass's overrides still run above it."""
-    stock = getattr(cls, name)
 
-    @functools.wraps(stock)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
         saving = vars(self).get("ckptd_saving")
         if saving is None or saving.base is not cls or saving.files.is_in_stock:
             return stock(self, *args, **kwargs)
         return getattr(saving, name)(*args, **kwargs)
 
-    setattr(cls, name, method)
+    stand_in_for(cls, name, method)
 
 
 def _choose(trainer: Any) -> Any:
@@ -33,20 +33,21 @@ def _choose(trainer: Any) -> Any:
             connector.act_together()
             if base is stock.DeepSpeedStrategy:
                 # DeepSpeed is optional, and slow to import.
-                from .partitioned import Partitioned
+                from .partitioned import PartitionSaver
 
-                return Partitioned(strategy, base)
-            return Shards(strategy, base)
+                return PartitionSaver(strategy, base)
+            return ShardSaver(strategy, base)
     connector.act_alone()
     # Such an override may run on rank 0 alone.
     if "save_checkpoint" in overrides(strategy) | overrides(strategy.checkpoint_io):
         return None
     base = stock.DDPStrategy if isinstance(strategy, stock.DDPStrategy) else stock.SingleDeviceStrategy
-    return Split(strategy, base) if isinstance(strategy, base) else None
+    return SplitSaver(strategy, base) if isinstance(strategy, base) else None
 
 
 def _run(loop: Any, name: str, block: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-    with block():
+    """Run a loop's method after `block`, or inside it if it returns a context."""
+    with block() or contextlib.nullcontext():
         return getattr(type(loop), name)(loop, *args, **kwargs)
 
 
@@ -57,7 +58,7 @@ def take_over(trainer: Any) -> None:
     strategy.ckptd_saving = way = vars(strategy).get("ckptd_saving") or _choose(trainer)
     for name in way.replaces if way else ():
         _step_in(way.base, name)
-    fit.run = functools.partial(_run, fit, "run", functools.partial(files.in_training, plugin, way))
-    fit.on_run_end = functools.partial(_run, fit, "on_run_end", functools.partial(files.ending, way))
+    fit.run = functools.partial(_run, fit, "run", functools.partial(files.begin_training, plugin, way))
+    fit.on_run_end = functools.partial(_run, fit, "on_run_end", functools.partial(files.end_training, way))
     for loop in (fit.epoch_loop, fit.epoch_loop.val_loop):
         loop.run = functools.partial(_run, loop, "run", functools.partial(files.in_batches, loop is fit.epoch_loop))

@@ -49,11 +49,6 @@ def _by_key(sharded: Any) -> tuple[dict[str, list[Any]], list[Any]]:
     for record in nested_values(sharded):
         if isinstance(record, ShardedObject):
             objects.append(record)
-        elif getattr(record, "flattened_range", None) is not None:
-            raise UnsupportedValue(
-                f"{record.key} has a flattened_range, which Megatron-Core itself has dropped. Upgrade it to 0.16, or "
-                'use the "distrib_optim_sharding_type" "fully_reshardable".'
-            )
         else:
             tensors[record.key].append(record)
     return tensors, objects
@@ -100,14 +95,12 @@ def save(
         state |= {key + _SHAPE: Agreed(tuple(shape))} if records[0].allow_shape_mismatch else {}
     state |= {one.unique_key: Agreed(Verbatim(one.data)) for one in objects if is_main_replica(one.replica_id)}
     if not dist.is_initialized() or dist.get_rank() == 0:
-        more = {} if content_metadata is None else {"content_metadata": _plain(content_metadata)}
-        state[_COMMON] = Verbatim(common | more)
+        if content_metadata is not None:
+            # The same dict tells a model which process group to shard over.
+            plain = {key: one for key, one in content_metadata.items() if not isinstance(one, dist.ProcessGroup)}
+            common = common | {"content_metadata": plain}
+        state[_COMMON] = Verbatim(common)
     return ckpt.save(step, state, metrics=metrics, tags=tags, persist=persist, aliases=aliases, metadata=metadata)
-
-
-def _plain(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The same dict tells a model which process group to shard over."""
-    return {key: value for key, value in metadata.items() if not isinstance(value, dist.ProcessGroup)}
 
 
 def _saved_shapes(connector: Connector, ref: Any, tensors: dict[str, list[Any]]) -> tuple[Any, dict[str, Any]]:

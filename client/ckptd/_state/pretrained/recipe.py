@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .. import values
-from ..values import Json
+from ..tree import values
+from ..tree.values import Json
 
 _aten = torch.ops.aten
 OPERATIONS = {

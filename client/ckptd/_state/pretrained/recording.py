@@ -21,8 +21,9 @@ import torch
 from torch.nn import Module
 
 from ..._log import log
-from .. import fsdp1, members
-from ..modules import ModuleNames, loaded_class, unwrapped
+from ..objects import fsdp1, members
+from ..objects.modules import local_state_dict, unwrapped
+from ..tree.layout import loaded_class
 from . import fingerprint, recipe
 from .tracer import Tracer, Untraceable
 from .twin import Twin
@@ -69,7 +70,8 @@ class Recording:
                 if not name.endswith("/"):
                     Path(folder, name).write_bytes(content)
 
-    def _holds(self, now: Any) -> bool:
+    def is_current(self, now: Any) -> bool:
+        """Whether `save_pretrained` would write the same again, given its owner's fingerprint `now`."""
         if now is None or now != self._fingerprint:
             return False
         try:
@@ -111,7 +113,7 @@ def _kept(owner: Any, now: Any, record: Callable[[], Recording]) -> Recording:
     with _lock:
         if (last := _last.get(id(owner))) is None:
             weakref.finalize(owner, _last.pop, id(owner), None)
-        if last is None or not last._holds(now):
+        if last is None or not last.is_current(now):
             log.debug("recording what the save_pretrained of a %s writes", type(owner).__name__)
             _last[id(owner)] = made = record()
             for note in made.notes:
@@ -167,8 +169,7 @@ def _state_dict(model: Module) -> dict[str, Any]:
         # Only the FSDP1 unit around it knows its parameters.
         kind = loaded_class(fsdp1.MODULE, "FullyShardedDataParallel")
         model = next(one for one in gc.get_objects() if issubclass(type(one), kind) and unwrapped(one) is model)
-    names = ModuleNames(model, ())
-    return {names.member(key).name: value for key, value in names.state_dict().items()}
+    return local_state_dict(model)
 
 
 def _without_unfit_generation_configs(model: Module) -> list[str]:
@@ -194,7 +195,7 @@ def _record(model: Module, now: Any) -> Recording:
     names = {name: name if step is None else tracer.steps[step]["saved"][0] for name, step in steps.items()}
     with tempfile.TemporaryDirectory(prefix="ckptd-") as folder:
         writers = Writers(tracer, Path(folder))
-        with writers.in_place(), tracer.following():
+        with writers.in_place(), tracer.tracing():
             notes = _without_unfit_generation_configs(twin.model)
             type(twin.model).save_pretrained(twin.model, folder)
         files = _files_in(Path(folder), but=writers.left_out)

@@ -1,4 +1,4 @@
-"""Follows what code does with a model's tensors, without their values.
+"""Traces what code does with a model's tensors, without their values.
 
 Each tensor has a stand-in: memory that is reserved but never touched, so it costs nothing and has a real address.
 Views of it are made for real. Any other operation is noted as a step of a recipe, and gives a new stand-in.
@@ -16,10 +16,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .. import layout, subclasses, values
-from ..flat import identity
-from ..sharded import Sharded
-from ..values import Json
+from ..._patching import replacing
+from ..objects import subclasses
+from ..tree import layout, values
+from ..tree.flat import identity
+from ..tree.sharded import Sharded
+from ..tree.values import Json
 from . import recipe
 
 # What is computed from the weights' values is computed anew at each save, and goes into each checkpoint.
@@ -49,6 +51,8 @@ def _memory(tensor: Any) -> int | None:
 
 
 class Tracer:
+    """Hands out the stand-ins, and collects the `steps` of one recipe."""
+
     def __init__(self) -> None:
         self.steps: list[Json] = []
         # The steps that are no operation: the tensor that each stands for.
@@ -170,22 +174,17 @@ class Tracer:
             return self._add(step, results.shape, results.dtype)
         return tuple(self._add(step | {"result": n}, one.shape, one.dtype) for n, one in enumerate(results))
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = before
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return replacing(self, "is_paused", True)
 
     @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        """It follows this thread alone."""
-        with _Operations(self), _Reads(self):
+    def tracing(self) -> Iterator[None]:
+        """Trace what this thread does in the block. Other threads are left alone."""
+        with _OperationMode(self), _ReadMode(self):
             yield
 
 
-class _Operations(TorchDispatchMode):
+class _OperationMode(TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._tracer = tracer
@@ -222,7 +221,7 @@ class _Operations(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-class _Reads(TorchFunctionMode):
+class _ReadMode(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer

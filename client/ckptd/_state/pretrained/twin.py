@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from ..modules import loaded_class, unwrapped
-from ..sharded import Sharded
+from ..objects.modules import unwrapped
+from ..tree.layout import loaded_class
+from ..tree.sharded import Sharded
 from .tracer import Tracer, Untraceable
 
 # The attributes that every module has: its parts and its hooks.

@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from ..values import Json
+from ..tree.values import Json
 from .tracer import Tracer, Untraceable
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.\w+$)")
@@ -44,6 +44,8 @@ def _call(method: Callable[..., Any], real: Any, /, *args: Any, **kwargs: Any) -
 
 
 class Writers:
+    """Notes which tensors go to which file. Each method that takes `real` stands in for that function."""
+
     def __init__(self, tracer: Tracer, folder: Path) -> None:
         self._tracer = tracer
         self._folder = folder.resolve()
@@ -74,7 +76,7 @@ class Writers:
         with self._tracer.paused():
             self.files[name] = about | {"tensors": earlier | {k: self._tracer.reference(v) for k, v in tensors.items()}}
 
-    def _save_file(self, real: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
+    def save_file(self, real: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
         if self._is_inside(filename):
             self._note(filename, tensors, {"format": "safetensors", "metadata": dict(metadata or {})})
         elif self.is_caller:
@@ -83,31 +85,29 @@ class Writers:
         else:
             real(tensors, filename, metadata)
 
-    def _serialize_file(self, real: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+    def serialize_file(self, real: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
         """Beneath a `save_file` that was kept under some other name. It would write the stand-ins' memory."""
         if self._is_inside(filename) or (self.is_caller and not self._tracer.is_paused):
-            raise Untraceable(f"writes {Path(filename).name} in a way that ckptd can't follow")
+            raise Untraceable(f"writes {Path(filename).name} in a way that ckptd can't trace")
         return real(tensors, filename, *args, **kwargs)
 
-    def _save(self, real: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def save(self, real: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         return real(self._tracer.with_values(tensors) if self.is_caller else tensors, *args, **kwargs)
 
-    def _torch_save(self, real: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    def torch_save(self, real: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         is_flat = isinstance(obj, dict) and all(type(k) is str and isinstance(v, torch.Tensor) for k, v in obj.items())
         if is_flat and self._is_inside(f):
             self._note(f, obj, {"format": "torch"})
-        elif self.is_caller:
-            obj = self._tracer.with_values(obj)
-            self._tracer.check_has_no_stand_ins(obj)
-            real(obj, f, *args, **kwargs)
-        else:
-            real(obj, f, *args, **kwargs)
+            return
+        if self.is_caller:
+            self._tracer.check_has_no_stand_ins(obj := self._tracer.with_values(obj))
+        real(obj, f, *args, **kwargs)
 
-    def _unwrap_model(self, real: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def unwrap_model(self, real: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         """A twin has no wrappers. To look for one, transformers would import DeepSpeed, which takes seconds."""
         return model if self.is_caller else real(model, *args, **kwargs)
 
-    def _unless_caller(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+    def unless_caller(self, real: Any, *args: Any, **kwargs: Any) -> Any:
         return None if self.is_caller else real(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -122,7 +122,7 @@ class Writers:
                     stack.callback(names.__setitem__, name, real)
                     names[name] = functools.partial(_call, ours[real], real)
             stack.callback(setattr, logging.Logger, "handle", handle := logging.Logger.handle)
-            logging.Logger.handle = lambda *args: self._unless_caller(handle, *args)  # type: ignore[method-assign]
+            logging.Logger.handle = lambda *args: self.unless_caller(handle, *args)  # type: ignore[method-assign]
             stack.enter_context(contextlib.redirect_stderr(_Muted(sys.stderr, self)))
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
@@ -137,12 +137,12 @@ class Writers:
 def _replacements() -> dict[Any, Callable[..., Any]]:
     """By the function that goes by each name now."""
     found = {
-        safetensors.torch.save_file: Writers._save_file,
-        safetensors.torch.save: Writers._save,
-        getattr(safetensors.torch, "serialize_file", None): Writers._serialize_file,
-        torch.save: Writers._torch_save,
-        getattr(dist, "barrier", None): Writers._unless_caller,
-        getattr(sys.modules.get("transformers.modeling_utils"), "unwrap_model", None): Writers._unwrap_model,
+        safetensors.torch.save_file: Writers.save_file,
+        safetensors.torch.save: Writers.save,
+        getattr(safetensors.torch, "serialize_file", None): Writers.serialize_file,
+        torch.save: Writers.torch_save,
+        getattr(dist, "barrier", None): Writers.unless_caller,
+        getattr(sys.modules.get("transformers.modeling_utils"), "unwrap_model", None): Writers.unwrap_model,
     }
     return {real: method for real, method in found.items() if real}  # type: ignore[misc]
 

@@ -33,7 +33,7 @@ spec:
   template:
     metadata:
       labels: {{ include "ckptd.podLabels" (list . "sidecar") }}
-      # Cluster Autoscaler then sends SIGTERM before it removes a node, but does not wait. See docs/kubernetes.md.
+      # Cluster Autoscaler then sends SIGTERM before it removes a node, but does not wait. See docs/deploy.md.
       {{- $evict := dict "cluster-autoscaler.kubernetes.io/enable-ds-eviction" "true" }}
       annotations: {{ merge (deepCopy .Values.podAnnotations) $evict | include "ckptd.texts" }}
     spec:

@@ -23,14 +23,15 @@ export const forgetToken = () => sessionStorage.removeItem(TOKEN);
 // A tag for template strings, which escapes each value.
 export const url = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
 
-export async function call(path, { method = "GET", json, patience = PATIENCE_MS } = {}) {
+// With `json` it is a POST.
+export async function call(path, { json, patience = PATIENCE_MS } = {}) {
   const headers = {
     ...(hasToken() && { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` }),
     ...(json && { "Content-Type": "application/json" }),
   };
   let reply, body;
   try {
-    reply = await fetch(path, { method, headers, body: json && JSON.stringify(json), signal: AbortSignal.timeout(patience) });
+    reply = await fetch(path, { method: json ? "POST" : "GET", headers, body: json && JSON.stringify(json), signal: AbortSignal.timeout(patience) });
     body = await reply.json();
   } catch {
     throw new Refusal("offline", reply ? `Something answered ${reply.status}, but not as ckptd.` : "No answer came.");

@@ -10,36 +10,35 @@ import { showSidecar } from "./sidecar.js";
 
 const STATUS_EVERY = 1000;
 // The others cost requests to the store.
-const RUN_EVERY = 3000;
+const RUN_EVERY = 2000;
 const RUNS_EVERY = 5000;
 // What takes long is asked for more rarely, so that it keeps the sidecar busy for a third of the time at most.
 const PAUSE_FACTOR = 2;
-// A run that is read as quickly as this is read again as soon as its job has news.
-const QUICK_MS = 300;
-const RATES_KEPT = 120;
 const RUNS_AT_FIRST = 50;
 
 const narrow = matchMedia("(max-width: 820px)");
 const state = {
-  status: null, access: null, offline: null, locked: false, rates: [],
+  status: null, access: null, offline: null, locked: false,
   runs: null, runsError: null, runsShown: RUNS_AT_FIRST,
-  // The open run: its `name`, `history`, `job` and `error`, and how long its last reading `took`.
+  // The open run: its `name`, `history`, `job` and `error`.
   run: null,
 };
 
 const place = () => new URLSearchParams(location.hash.slice(1));
 
 function render() {
+  if (state.status) select();
   byId("login").hidden = !state.locked;
   byId("refused").hidden = !hasToken();
   byId("main").hidden = state.locked || !state.status;
   byId("main").classList.toggle("outdated", Boolean(state.offline));
   showSidecar(state);
-  if (state.status) {
+  if (state.locked) byId("token").focus();
+  else if (state.status) {
     showRuns(state, byId("filter").value.trim());
     showRun(state);
-    showCheckpoint(state, state.locked ? null : place().get("checkpoint"), refreshAll);
   }
+  showCheckpoint(state, !state.locked && place().get("checkpoint"), refreshAll);
 }
 
 // Returns a function that has the work done again at once. A hidden tab asks for nothing.
@@ -61,28 +60,15 @@ function poll(work, pause) {
   };
 }
 
-const jobs = (status) => JSON.stringify([status?.store.healthy, status?.attempts.map((attempt) => attempt.id)]);
-
-function news(status) {
-  const attempt = state.run && jobHere(status, state.run.name);
-  return JSON.stringify([attempt?.outlook.resume, attempt?.outlook.durable, attempt?.unfinished]);
-}
+const jobs = (status) => JSON.stringify([status?.store.healthy, status?.attempts.map((attempt) => attempt.id), status?.runs.map((outlook) => outlook.state)]);
 
 async function fetchStatus() {
   try {
-    const before = state.status, status = await get("v1/status", { patience: 5000 });
-    if (before?.pid === status.pid) {
-      const seconds = (Date.parse(status.time) - Date.parse(before.time)) / 1000;
-      const rate = Math.max(0, status.store.uploaded_bytes - before.store.uploaded_bytes) / Math.max(seconds, 0.1);
-      state.rates = [...state.rates.slice(1 - RATES_KEPT), rate];
-    }
+    const status = await get("v1/status", { patience: 5000 });
     if (!state.access || state.offline) state.access = await get("dashboard/access");
-    const changed = state.offline || jobs(before) !== jobs(status);
+    const changed = state.offline || jobs(state.status) !== jobs(status);
     Object.assign(state, { status, offline: null });
-    if (changed) {
-      select();
-      [refreshRuns, refreshRun].forEach((refresh) => refresh());
-    } else if (state.run?.took < QUICK_MS && news(before) !== news(status)) refreshRun();
+    if (changed) [refreshRuns, refreshRun].forEach((refresh) => refresh());
   } catch (error) {
     state.locked = refusal(error).kind === "unauthorized";
     Object.assign(state, state.locked ? { offline: null, access: null } : { offline: error });
@@ -97,11 +83,10 @@ async function fetchRuns() {
   } catch (error) {
     state.runsError = refusal(error);
   }
-  select();
 }
 
 async function fetchRun() {
-  const run = state.run, began = Date.now();
+  const run = state.run;
   if (!run) return;
   try {
     // First, as it needs no store.
@@ -112,16 +97,18 @@ async function fetchRun() {
     run.error = refusal(error);
     if (error.kind === "not_found") run.history = new History(run.name);
   }
-  run.took = Date.now() - began;
 }
 
 // The address names the run. Otherwise it is the first of the list.
 function select() {
-  if (!state.status) return;
-  const training = state.status.attempts.find((attempt) => attempt.connected_ranks.length);
-  const name = place().get("run") || state.run?.name || training?.run || state.runs?.runs[0]?.run;
-  if (name && name !== state.run?.name) {
+  const training = state.status.runs.find((outlook) => outlook.state === "training");
+  const name = place().get("run") || training?.run || state.runs?.runs[0]?.run;
+  if (!name) return;
+  // So that Back returns to this run.
+  if (!place().get("run")) history.replaceState(null, "", `#${new URLSearchParams({ ...Object.fromEntries(place()), run: name })}`);
+  if (name !== state.run?.name) {
     state.run = { name, history: new History(name) };
+    byId("run").reset();
     refreshRun();
   }
 }
@@ -131,11 +118,9 @@ const refreshRuns = poll(fetchRuns, RUNS_EVERY);
 const refreshStatus = poll(fetchStatus, STATUS_EVERY);
 const refreshAll = () => [refreshStatus, refreshRuns, refreshRun].forEach((refresh) => refresh());
 
-let typing;
 byId("filter").addEventListener("input", () => {
-  clearTimeout(typing);
   state.runsShown = RUNS_AT_FIRST;
-  typing = setTimeout(refreshRuns, 250);
+  refreshRuns();
 });
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -158,9 +143,7 @@ onAction("open-run", () => {
 });
 onAction("choose", (checkpoint) => (location.hash = new URLSearchParams({ run: state.run.name, checkpoint })));
 byId("checkpoint").addEventListener("close", () => {
-  if (place().has("checkpoint") && !state.locked && !byId("checkpoint").open) {
-    history.replaceState(null, "", `#${new URLSearchParams({ run: state.run.name })}`);
-  }
+  if (place().has("checkpoint") && !state.locked && !byId("checkpoint").open) location.hash = new URLSearchParams({ run: state.run.name });
 });
 
 // On a phone the list is folded, so that the run comes first.
@@ -169,10 +152,6 @@ fold();
 narrow.addEventListener("change", fold);
 
 // These come after the handlers that change what is chosen.
-for (const kind of ["click", "input"]) byId("main").addEventListener(kind, () => setTimeout(render));
+for (const kind of ["click", "input", "pointerup"]) byId("main").addEventListener(kind, () => setTimeout(render));
 document.addEventListener("visibilitychange", refreshAll);
-addEventListener("resize", render);
-addEventListener("hashchange", () => {
-  select();
-  render();
-});
+for (const kind of ["resize", "hashchange"]) addEventListener(kind, render);

@@ -1,121 +1,92 @@
-// Tags, marks and rollbacks. Each is made only after a question that says what will happen.
+// Tags, marks and rollbacks. The sidecar says what each would do, and makes it only if that is still so.
 
-import { call, refusal, url } from "./api.js";
-import { button, byId, html, onAction, show } from "./dom.js";
-import { outlookOf } from "./runs.js";
-import { count, sentence, stepOf, whole } from "./words.js";
+import { get, refusal, url } from "./api.js";
+import { button, byId, html, note, onAction, show } from "./dom.js";
+import { sentence, whole } from "./words.js";
 
-// How long the sidecar may wait for a buffered checkpoint to become durable. The page waits longer than that.
-const WAIT_SECONDS = 45;
-
-const dialog = byId("confirm"), field = byId("confirm-value");
-// The page's state and the chosen checkpoint, and the question that is being asked.
-let subject = null, question = null;
-
-function rollbackEffects({ state, checkpoint: c }) {
-  const line = state.run.history.checkpoints.filter((other) => !other.abandoned && other.status !== "incomplete");
-  const later = line.filter((other) => other.id > c.id);
-  const steps = later.length > 1 ? `steps ${whole(later[0].step)} to ${whole(later.at(-1).step)}` : `step ${later[0] && whole(later[0].step)}`;
-  const leaving = c.abandoned
-    ? "Its branch becomes the run's line, and the checkpoints that it does not descend from are abandoned."
-    : later.length > 0 && `That abandons ${count(later.length, "later checkpoint")}: ${steps}.`;
-  return [
-    `Step ${whole(c.step)} becomes the latest, so the next job resumes from it.`,
-    leaving && `${leaving} Nothing is deleted until you run ckptd prune --abandoned, and you can roll forward again.`,
-    c.health === "suspect" && "This checkpoint is suspect.",
-    outlookOf(state, state.run.name)?.state === "training"
-      ? "A job is training this run. Its saves will be refused, which ends it with an error. Start it again afterwards."
-      : "If a job is still training this run, its saves will be refused.",
-  ];
-}
-
+const TYPING_MS = 250;
 const QUESTIONS = {
-  tag: (run, c) => ({
-    title: `Tag step ${whole(c.step)}?`, verb: "Tag", field: { label: "Name", isName: true },
-    effects: ({ state }, name) => {
-      const { tags } = state.run.history.outline, before = Object.hasOwn(tags, name) && tags[name] !== c.id && tags[name];
-      return ["Retention never deletes a tagged checkpoint.", before && `The tag moves here from step ${whole(stepOf(before))}, which retention may then delete.`];
-    },
-    request: (name) => ["PUT", url`v1/runs/${run}/tags/${name}`, { ref: c.id }],
-  }),
-  untag: (run, c, name) => ({
-    title: `Remove the tag ${name}?`, verb: "Remove",
-    effects: () => [c.tags.length > 1 ? "Its other tags still keep the checkpoint." : `Retention may then delete step ${whole(c.step)}, for good.`],
-    request: () => ["DELETE", url`v1/runs/${run}/tags/${name}`],
-  }),
-  mark: (run, c, health) => ({
-    title: `Mark step ${whole(c.step)} as ${health}?`, verb: "Mark", field: { label: "Reason (optional)" },
-    effects: () => [
-      health === "ok"
-        ? 'That overrides what the checks found, so a job may then resume from it.'
-        : 'A job will refuse to resume from it, and the ref "healthy" and skip_unhealthy will pass over it. Nothing is deleted.',
-    ],
-    request: (reason) => ["PUT", url`v1/runs/${run}/checkpoints/${c.id}/mark`, { health, reason }],
-  }),
-  rollback: (run, c) => ({
-    title: `Roll ${run} back to step ${whole(c.step)}?`, verb: "Roll back", isGrave: true,
-    effects: rollbackEffects,
-    request: () => ["POST", url`v1/runs/${run}/rollback`, { ref: c.id }],
-  }),
+  tag: (step) => ({ title: `Tag step ${step}?`, verb: "Tag", label: "Name" }),
+  untag: (step, tag) => ({ title: `Remove the tag ${tag} from step ${step}?`, verb: "Remove" }),
+  ok: (step) => ({ title: `Mark step ${step} as ok?`, verb: "Mark", label: "Reason (optional)" }),
+  suspect: (step) => ({ title: `Mark step ${step} as suspect?`, verb: "Mark", label: "Reason (optional)" }),
+  rollback: (step, _, run) => ({ title: `Roll ${run} back to step ${step}?`, verb: "Roll back" }),
 };
+
+const dialog = byId("confirm"), field = byId("confirm-value"), [yes, no] = [byId("confirm-yes"), byId("confirm-no")];
+// The chosen checkpoint, and the change that is being asked about. An answer about any other is ignored.
+let subject = null, change = null;
 
 export function changeButtons(c) {
   const health = c.health === "suspect" ? "ok" : "suspect";
-  return ["durable", "buffered"].includes(c.status) && html(
+  return html(
     "p", { class: "actions" },
     button("tag", "", "", "Tag…"),
-    button("mark", health, "", `Mark as ${health}…`),
+    button(health, "", "", `Mark as ${health}…`),
     !c.titles.includes("latest") && button("rollback", "", "bad", "Roll back to this…"),
     c.tags.map((tag) => button("untag", tag, "", `Remove tag ${tag}…`)),
   );
 }
 
-// The run goes on while the question is open, so what it says is kept up to date.
-function showEffects() {
-  if (dialog.open) show("confirm-effects", question.effects(subject, field.value.trim()).map((effect) => effect && html("p", {}, effect)));
-}
-
-export function prepareChanges(state, checkpoint, onChange) {
+export function prepareChanges(run, checkpoint, onChange) {
   if (!checkpoint || checkpoint.id !== subject?.checkpoint?.id) dialog.close();
-  subject = { state, checkpoint, onChange };
-  showEffects();
+  subject = { run, checkpoint, onChange };
 }
 
-function ask(kind, value) {
-  question = QUESTIONS[kind](subject.state.run.name, subject.checkpoint, value);
-  show("confirm-title", question.title);
-  show("confirm-label", question.field?.label);
-  show("confirm-error");
-  Object.assign(byId("confirm-yes"), { textContent: question.verb, className: question.isGrave ? "grave" : "primary" });
-  Object.assign(field, { value: "", required: Boolean(question.field?.isName) });
-  byId("confirm-field").hidden = !question.field;
+const isAsked = (mine) => dialog.open && mine === change;
+
+// Nothing can be agreed to until its effects show.
+async function foresee(changes, complaint, pause = 0) {
+  const mine = (change = { ...change, ...changes });
+  yes.disabled = true;
+  show("confirm-error", complaint);
+  if (mine.kind === "tag" && !mine.words) return show("confirm-effects");
+  await new Promise((resolve) => setTimeout(resolve, pause));
+  if (!isAsked(mine)) return;
+  const answer = await get(url`dashboard/runs/${subject.run}/effects`, { json: { change: mine } }).catch(refusal);
+  if (!isAsked(mine)) return;
+  show("confirm-effects", !answer.kind && answer.map((effect) => html("p", {}, effect)));
+  if (answer.kind) show("confirm-error", sentence(answer.message));
+  yes.disabled = Boolean(answer.kind);
+}
+
+function ask(kind, words) {
+  const { title, verb, label } = QUESTIONS[kind](whole(subject.checkpoint.step), words, subject.run);
+  show("confirm-title", title);
+  show("confirm-label", label);
+  show("confirm-effects", note("Working out what that would do…"));
+  Object.assign(yes, { textContent: verb, className: kind === "rollback" ? "grave" : "primary" });
+  field.value = "";
+  byId("confirm-field").hidden = !label;
   dialog.showModal();
-  (question.field ? field : byId("confirm-no")).focus();
-  showEffects();
+  (label ? field : no).focus();
+  foresee({ kind, id: subject.checkpoint.id, words, open_ended: false });
 }
 
+// The first call does all the waiting and changes nothing, so Cancel works until the second.
 async function carryOut(event) {
   event.preventDefault();
-  const value = field.value.trim(), [method, path, json] = question.request(value);
-  if (dialog.ariaBusy) return;
-  // These would be another path.
-  if (question.field?.isName && /^$|^\.|[/\\]/.test(value)) return show("confirm-error", "A tag has no slash, and does not start with a dot.");
-  dialog.ariaBusy = "true";
+  const mine = change, run = subject.run, agreed = [...byId("confirm-effects").children].map((effect) => effect.textContent);
+  yes.disabled = true;
   show("confirm-error", html("span", { class: "muted" }, "Working…"));
   try {
-    await call(`${path}?timeout=${WAIT_SECONDS}`, { method, json });
+    await get(url`dashboard/runs/${run}/effects?prepare=true`, { json: { change: mine } });
+    if (!isAsked(mine)) return;
+    no.disabled = field.disabled = true;
+    await get(url`dashboard/runs/${run}/changes`, { json: { change: { ...mine, words: field.value.trim() || mine.words }, agreed } });
     dialog.close();
   } catch (error) {
-    const doubt = ["offline", "unavailable"].includes(refusal(error).kind) && " It may have taken effect all the same.";
-    show("confirm-error", sentence(error.message), doubt);
+    const doubt = ["offline", "unavailable"].includes(refusal(error).kind) && no.disabled && " It may have taken effect all the same.";
+    if (isAsked(mine)) foresee({ open_ended: error.kind === "changed" }, [sentence(error.message), doubt]);
   } finally {
-    dialog.ariaBusy = null;
+    no.disabled = field.disabled = false;
     subject.onChange();
   }
 }
 
 for (const kind of Object.keys(QUESTIONS)) onAction(kind, (value) => ask(kind, value));
 onAction("cancel", () => dialog.close());
-field.addEventListener("input", showEffects);
+addEventListener("keydown", (event) => event.key === "Escape" && no.disabled && event.preventDefault());
+field.addEventListener("input", () => change.kind === "tag" && foresee({ words: field.value.trim() }, null, TYPING_MS));
 dialog.addEventListener("submit", carryOut);
 byId("checkpoint").addEventListener("close", () => dialog.close());

@@ -4,47 +4,32 @@ import { changeButtons, prepareChanges } from "./changes.js";
 import { call, get, refusal, url } from "./api.js";
 import { banner, button, byId, cell, focusIn, html, keepFocus, longCell, note, onAction, show, table } from "./dom.js";
 import { labels, stage } from "./table.js";
-import { count, moment, quoted, sentence, size, whole } from "./words.js";
+import { count, moment, sentence, size, whole } from "./words.js";
 
 const KEYS_AT_FIRST = 200;
 const MOST_KEYS = 100_000;
 
 const panel = byId("checkpoint");
-// What is fetched only for the chosen one: its `metadata`, and its `keys` with their `total`.
+// The `ref` in the address, and what is fetched only for it. Its `details` and its `keys` may each be a refusal.
 let chosen = null, opener = null, redraw = () => {};
 
-async function fetchMetadata(mine) {
-  const { checkpoints } = await get(url`dashboard/runs/${mine.run}/rows?first=${mine.id}&last=${mine.id}`);
-  mine.metadata = checkpoints[0]?.metadata;
+async function fetchDetails(mine) {
+  mine.details = await get(url`dashboard/runs/${mine.run}/details?ref=${mine.ref}`).catch(refusal);
+  redraw();
 }
 
 async function fetchKeys(mine) {
-  const key = byId("key-filter").value.trim();
-  try {
-    const { body, total } = await call(url`v1/runs/${mine.run}/checkpoints/${mine.id}/keys?limit=${mine.limit}&key=${key}`);
-    if (key === byId("key-filter").value.trim()) Object.assign(mine, { keys: body, total, keysError: null });
-  } catch (error) {
-    Object.assign(mine, { keys: null, keysError: refusal(error) });
-  }
+  const typed = byId("key-filter").value.trim();
+  const keys = await call(url`v1/runs/${mine.run}/checkpoints/${mine.details.id}/keys?limit=${mine.limit}&q=${typed}`).catch(refusal);
+  if (typed === byId("key-filter").value.trim()) mine.keys = keys;
+  redraw();
 }
 
-const fetchFor = (work) => work(chosen).catch(refusal).then(() => redraw());
-
-const flat = (values, above = "") =>
-  Object.entries(values).flatMap(([key, value]) =>
-    value && Object.getPrototypeOf(value) === Object.prototype && Object.keys(value).length ? flat(value, `${above}${key}/`) : [[above + key, typeof value === "string" ? value : JSON.stringify(value)]],
-  );
-
+const isComplete = (c) => ["durable", "buffered"].includes(c?.status);
 const pairs = (entries) => html("dl", {}, entries.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 const section = (title, entries) => entries.length > 0 && [html("h2", {}, title), pairs(entries)];
 
-function exportCommand(store, run, { id, step }) {
-  const words = ["ckptd", "export", "--store", store, ...(run.startsWith("-") ? ["--"] : []), run, id, `step-${step}`];
-  return words.map(quoted).join(" ");
-}
-
-function describe(status, run, c, access) {
-  const command = exportCommand(status.store.url, run, c);
+function describe(c, { export_command: command, metadata }, access) {
   return [
     c.problem && banner("bad", sentence(c.problem)),
     c.findings.length > 0 && banner("bad", "It is suspect:", c.findings.map((finding) => html("span", { class: "finding" }, finding))),
@@ -56,20 +41,20 @@ function describe(status, run, c, access) {
       ["Saved", c.saved_at && `${moment(c.saved_at)}, by ${count(c.world_size, "rank")}`],
       ["Size", c.nbytes > 0 && `${size(c.nbytes)}${c.status === "durable" ? `, and it added ${size(c.stored_bytes)} to the store` : ""}`],
     ]),
-    access?.read_only ? note(`Nothing can be changed from here. ${sentence(access.read_only)}`) : changeButtons(c),
-    ["durable", "buffered"].includes(c.status) && [
+    isComplete(c) && [
+      access?.read_only ? note(`Nothing can be changed from here. ${sentence(access.read_only)}`) : changeButtons(c),
       html("h2", {}, "Export"),
       html("pre", { id: "export" }, command),
       navigator.clipboard && button("copy", command, "", "Copy"),
-      note(c.status === "buffered" && "It works once this is durable. ", "That writes the weights to a folder, as safetensors. ", `To get the whole state as a torch file, write step-${c.step}.pt in place of step-${c.step}.`),
+      note(c.status === "buffered" && "It works once this is durable. ", "That makes a folder with each model's weights as safetensors, or with the whole state if there are none that fit."),
     ],
     section("Metrics", Object.entries(c.metrics).map(([name, value]) => [name, String(value)])),
-    section("Metadata", flat(chosen.metadata ?? {})),
+    section("Metadata", Object.entries(metadata)),
   ];
 }
 
-function keyTable({ keys, total, keysError, limit }) {
-  if (!keys) return keysError ? banner("bad", sentence(keysError.message)) : note("Loading…");
+function keyTable({ body: keys, total, message } = {}, limit) {
+  if (!keys) return message ? banner("bad", sentence(message)) : note("Loading…");
   const rows = keys.map(({ path, type, dtype, shape, nbytes, tied_to }) =>
     html("tr", {}, longCell(path), cell(dtype ?? type), cell(shape && `[${shape.join(", ")}]`), cell(tied_to ? `tied to ${tied_to}` : nbytes > 0 && size(nbytes))),
   );
@@ -80,25 +65,29 @@ function keyTable({ keys, total, keysError, limit }) {
   ];
 }
 
-export function showCheckpoint(state, id, onChange) {
-  const { status, run, access } = state;
-  if (!id || !run?.history.outline) {
+export function showCheckpoint(state, ref, onChange) {
+  const { run, access } = state;
+  if (!ref || !run?.history.outline) {
     chosen = null;
     return panel.close();
   }
-  const checkpoint = run.history.checkpoints.find((c) => c.id === id);
-  const isComplete = ["durable", "buffered"].includes(checkpoint?.status);
-  redraw = () => chosen && showCheckpoint(state, chosen.id, onChange);
-  if (chosen?.id !== id || chosen.run !== run.name || chosen.isComplete !== isComplete) {
-    chosen = { id, run: run.name, isComplete, limit: KEYS_AT_FIRST };
+  redraw = () => chosen && showCheckpoint(state, chosen.ref, onChange);
+  if (chosen?.ref !== ref || chosen.run !== run.name) {
+    chosen = { ref, run: run.name };
     byId("key-filter").value = "";
-    (isComplete ? [fetchMetadata, fetchKeys] : [fetchMetadata]).forEach(fetchFor);
+    fetchDetails(chosen);
   }
-  prepareChanges(state, checkpoint, onChange);
+  const { details } = chosen, checkpoint = run.history.checkpoints.find((c) => c.id === details?.id);
+  if (isComplete(checkpoint) && !chosen.limit) {
+    chosen.limit = KEYS_AT_FIRST;
+    fetchKeys(chosen);
+  }
+  prepareChanges(run.name, checkpoint, onChange);
+  const lack = details?.message ? sentence(details.message) : details && `The run has no checkpoint ${details.id}. It may have been deleted.`;
   show("checkpoint-title", checkpoint ? `Step ${whole(checkpoint.step)} of ${run.name}` : run.name);
-  show("details", checkpoint ? describe(status, run.name, checkpoint, access) : banner("warn", `The run has no checkpoint ${id}. It may have been deleted.`));
-  byId("key-part").hidden = !isComplete;
-  show("keys", isComplete && keyTable(chosen));
+  show("details", checkpoint ? describe(checkpoint, details, access) : lack ? banner("warn", lack) : note("Loading…"));
+  byId("key-part").hidden = !isComplete(checkpoint);
+  show("keys", isComplete(checkpoint) && keyTable(chosen.keys, chosen.limit));
   if (!panel.open) {
     const part = document.activeElement.closest("section");
     opener = part && [part, focusIn(part)];
@@ -109,11 +98,11 @@ export function showCheckpoint(state, id, onChange) {
 let typing;
 byId("key-filter").addEventListener("input", () => {
   clearTimeout(typing);
-  typing = setTimeout(() => chosen && fetchFor(fetchKeys), 300);
+  typing = setTimeout(() => chosen?.limit && fetchKeys(chosen), 300);
 });
 onAction("more-keys", () => {
   chosen.limit = Math.min(MOST_KEYS, 5 * chosen.limit);
-  fetchFor(fetchKeys);
+  fetchKeys(chosen);
 });
 onAction("copy", (text) => navigator.clipboard.writeText(text));
 onAction("close", () => panel.close());

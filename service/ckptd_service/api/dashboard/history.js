@@ -4,8 +4,6 @@ import { get, url } from "./api.js";
 import { stepOf } from "./words.js";
 
 const ROWS_AT_ONCE = 1000;
-// To fetch so many rows again is cheaper than another request.
-const SMALL_GAP = 20;
 // After this the outline is refreshed, so that a long run's newest news does not wait for its oldest rows.
 const READING_MS = 5000;
 
@@ -44,7 +42,7 @@ export class History {
     }
   }
 
-  // The newest stretch of the outline whose rows are missing or out of date.
+  // The newest stretch of the outline in which rows are missing or out of date.
   #nextRange() {
     const all = this.outline.checkpoints;
     const isDue = ([id, , , revision]) => {
@@ -52,11 +50,7 @@ export class History {
       return known?.revision !== revision || (known.stale && !this.view.stale);
     };
     const last = all.findLastIndex(isDue);
-    let first = last;
-    for (let at = last - 1; at >= 0 && first - at <= SMALL_GAP && last - at < ROWS_AT_ONCE; at--) {
-      if (isDue(all[at])) first = at;
-    }
-    return last < 0 ? [] : all.slice(first, last + 1);
+    return last < 0 ? [] : all.slice(Math.max(all.findIndex(isDue), last + 1 - ROWS_AT_ONCE), last + 1);
   }
 
   #merge() {

@@ -3,10 +3,12 @@
 import { svg } from "./dom.js";
 import { attemptOf, whole } from "./words.js";
 
-export function scale(values, from, to) {
+// `bend` is applied to each value first, as for a log scale.
+export function scale(values, from, to, bend = (value) => value) {
   const low = values.reduce((a, b) => Math.min(a, b)), high = values.reduce((a, b) => Math.max(a, b));
   // Halved, so that the difference of the largest numbers is still finite.
-  const at = (value) => from + (to - from) * (low === high ? 0.5 : (value / 2 - low / 2) / (high / 2 - low / 2));
+  const start = bend(low) / 2, span = bend(high) / 2 - start;
+  const at = (value) => from + (to - from) * (span ? (bend(value) / 2 - start) / span : 0.5);
   return Object.assign(at, { low, high });
 }
 

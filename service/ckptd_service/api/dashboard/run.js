@@ -9,20 +9,21 @@ import { count, duration, listing, moment, quoted, sentence, since, size, whole 
 
 const RANKS_SHOWN = 64;
 
-function firstSave({ addresses, embedded, store }) {
+function firstSave({ addresses, embedded, store }, access) {
   const address = addresses[0].replace(/(^|\/\/)(0\.0\.0\.0|\[::\])/, `$1${location.hostname}`);
   const where = embedded ? `store=${JSON.stringify(store.url)}` : `address=${JSON.stringify(address)}`;
+  const token = access.trainers_need_token ? `import os\nos.environ["CKPTD_TOKEN"] = "..."  # The sidecar's full token\n\n` : "";
   return [
-    html("pre", {}, `import ckptd\n\nwith ckptd.Checkpointer("my-run", ${where}) as ckpt:\n    ckpt.save(1, {"model": model})`),
+    html("pre", {}, `${token}import ckptd\n\nwith ckptd.Checkpointer("my-run", ${where}) as ckpt:\n    ckpt.save(1, {"model": model})`),
     !embedded && note("Or leave the address out, and set ", html("code", {}, `CKPTD_ADDRESS=${quoted(address)}`), "."),
   ];
 }
 
-function welcome({ status, runs, runsError }) {
+function welcome({ status, access, runs, runsError }) {
   if (runsError) return [html("h3", {}, "The runs can't be listed"), banner("bad", sentence(runsError.message))];
   if (!runs || runs.unread) return note("Loading…");
   const how = status.store_only ? "If it should have, check --store." : "Save one, and it shows here:";
-  return [html("h3", {}, "No runs yet"), note(`${status.store.url} has none. ${how}`), !status.store_only && firstSave(status)];
+  return [html("h3", {}, "No runs yet"), note(`${status.store.url} has none. ${how}`), !status.store_only && firstSave(status, access)];
 }
 
 function named(ranks, job) {
@@ -42,26 +43,27 @@ function holdUp(attempt, job) {
   return [[], null];
 }
 
-function cost({ resume, durable, replicated, unsaved_seconds, unsaved_steps }) {
+function cost({ resume, durable, replicated, unsaved_seconds, unsaved_steps, is_known }) {
   const back = unsaved_steps > 0 ? `, at least ${count(unsaved_steps, "step")} back` : "";
   return fact(
     "cost", "If its nodes were lost now", `${duration(unsaved_seconds)} of work`, durable && resume?.id === durable.id ? "" : "warn",
     note(
-      durable ? `It would resume from step ${whole(durable.step)}${back}.` : "The store has nothing to resume from.",
+      durable ? `It would resume from step ${whole(durable.step)}${back}.` : is_known ? "The store has nothing to resume from." : "What the store has is unknown.",
       replicated && ` With one node lost, from step ${whole(replicated.step)}.`,
     ),
   );
 }
 
-function facts(status, outlook, isStale) {
-  const { resume, durable, problem } = outlook;
-  const age = durable?.saved_at ? `${since(status, durable.saved_at)} ago` : durable ? "Age unknown" : "None";
-  const where = resume?.id === durable?.id ? "It is in the store." : "It is only in memory.";
-  const waits = (isStale || !status.store.healthy) && " No job can resume until the store is back.";
+function facts(status, outlook) {
+  const { resume, durable, problem, is_known } = outlook, isSuspect = resume?.health === "suspect";
+  const age = durable?.saved_at ? `${since(status, durable.saved_at)} ago` : durable ? "Age unknown" : is_known ? "None" : "Unknown";
+  const step = resume ? `Step ${whole(resume.step)}` : is_known ? "Nothing" : "Unknown";
+  const where = resume?.id === durable?.id ? "It is in the store." : is_known || durable ? "It is only in memory." : "It is in memory.";
+  const restart = status.store.healthy || status.store.fault === "unwritable" ? "A restart" : "With the store back, a restart";
   return html(
     "div", { class: "facts" },
     outlook.unsaved_seconds !== null && cost(outlook),
-    fact("resume", resume?.health === "suspect" ? "A restart would refuse" : "A restart would resume from", resume ? `Step ${whole(resume.step)}` : "Nothing", problem || resume?.health === "suspect" ? "bad" : "", resume && note(where, waits)),
+    fact("resume", `${restart} would ${isSuspect ? "refuse" : "resume from"}`, step, problem || isSuspect ? "bad" : "", resume && note(where)),
     fact("durable", "Last durable checkpoint", age, "", durable && note(`Step ${whole(durable.step)}.`)),
   );
 }
@@ -69,9 +71,10 @@ function facts(status, outlook, isStale) {
 function ending({ state, job }) {
   const when = job?.ended_at ? ` at ${moment(job.ended_at)}` : "";
   if (state === "crashed") return banner("bad", `Its job crashed${job.world_size > 1 ? ` on rank ${job.rank}` : ""}${when}: ${job.error ?? "its record can't be read."}`);
-  if (state === "vanished") return banner("bad", `Its trainers went without closing${when}, as when they are killed or frozen.`);
-  if (state === "stopped") return note(`Its job was stopped by a signal or Ctrl-C${when}.`);
-  return state === "silent" && banner("warn", "Its job has saved nothing for hours, and was not seen to end. Its nodes may be gone.");
+  if (state === "vanished") return banner("bad", `Its trainers went without closing${when}, as when they are killed.`);
+  if (state === "stopped") return banner("muted", `Its job was stopped by a signal or Ctrl-C${when}.`);
+  if (state === "unknown") return banner("muted", "It is unknown whether a job is training this run.");
+  return state === "silent" && banner("warn", "Its job was not seen to end, but its sidecar has fallen silent. Its nodes may be gone.");
 }
 
 function suspicion({ resume, healthy }) {
@@ -110,10 +113,11 @@ function summary(state, waiting) {
   const error = run.error && run.error.kind !== "offline" && run.error.message;
   const asOf = outlook?.checked_at ? `as it was at ${moment(outlook.checked_at)}` : "as far as this node knows it";
   return [
-    html("div", { class: "title" }, html("h3", {}, run.name), outlook && badges(outlook), isStale && pill("warn", "last known")),
-    outlook ? facts(status, outlook, isStale) : !error && note("Loading…"),
+    html("div", { class: "title" }, html("h3", {}, run.name), outlook ? badges(outlook) : run.error?.kind === "unavailable" && pill("muted", "unknown"), isStale && pill("warn", "last known")),
+    outlook ? facts(status, outlook) : !error && note("Loading…"),
     isStale && banner("warn", `The store does not answer, so this shows the run ${asOf}${attempt ? ", with what has been saved here since" : ""}.`),
     outlook && [ending(outlook), suspicion(outlook)],
+    outlook && outlook.rolled_back_to !== null && !attempt?.fenced && banner("muted", `It was rolled back to step ${whole(outlook.rolled_back_to)}, and has saved nothing since.`),
     outlook?.problem && banner("bad", sentence(outlook.problem)),
     outlook?.warnings.map((warning) => banner("bad", sentence(warning))),
     waiting && banner("warn", waiting),

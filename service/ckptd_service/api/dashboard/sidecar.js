@@ -22,28 +22,22 @@ function buffer({ budget_bytes, used_bytes, busy_bytes, waiting_saves }) {
   );
 }
 
-function flushes(store, rates) {
-  const top = Math.max(1, ...rates), rate = store.upload_bytes_per_second;
-  const points = rates.map((value, at) => `${at},${29 - (28 * value) / top}`).join(" ");
-  const frame = { class: "spark", viewBox: `0 0 ${Math.max(1, rates.length - 1)} 30`, preserveAspectRatio: "none" };
-  return fact(
-    "flush", "Speed of the last flushes", !store.healthy ? "Stalled" : store.uploaded_bytes ? `${size(rate)}/s` : "No flush yet", "",
-    svg("svg", frame, svg("title", {}, "Uploads in the last two minutes"), svg("polyline", { class: "stroke", points })),
-    note(`${size(store.uploaded_bytes)} uploaded.`),
-  );
+function flushes({ healthy, uploaded_bytes, upload_bytes_per_second: rate }) {
+  const speed = !healthy ? "Stalled" : uploaded_bytes ? `${size(rate)}/s` : "No flush yet";
+  return fact("flush", "Speed of the last flushes", speed, "", note(`${size(uploaded_bytes)} uploaded.`));
 }
 
-function health(status, isLate) {
-  const { healthy, failing_since, last_error, last_error_at } = status.store;
+function health(status) {
+  const { healthy, has_answered, failing_since, last_error, last_error_at } = status.store;
   const last = last_error && `Last error, ${since(status, last_error_at)} ago`;
-  const [verdict, tone] = !healthy ? [`Failing for ${since(status, failing_since)}`, "bad"] : isLate ? ["Not answering", "warn"] : ["Healthy", "good"];
+  const [verdict, tone] = !healthy ? [`Failing for ${since(status, failing_since)}`, "bad"] : has_answered ? ["Healthy", "good"] : ["Unknown", "muted"];
   return fact(
     "store", "Store", verdict, tone,
-    last ? html("details", { class: "muted" }, html("summary", {}, last), last_error) : note(tone === "good" && "No errors."),
+    last ? html("details", { class: "muted" }, html("summary", {}, last), last_error) : note(healthy && (has_answered ? "No errors." : "It has not answered yet.")),
   );
 }
 
-export function showSidecar({ status, access, offline, locked, rates, runs, runsError }) {
+export function showSidecar({ status, access, offline, locked }) {
   const shown = locked ? null : status;
   document.title = shown ? `ckptd on ${shown.host}` : "ckptd";
   show(
@@ -59,11 +53,11 @@ export function showSidecar({ status, access, offline, locked, rates, runs, runs
   show(
     "banners",
     offline && banner("bad", `The sidecar can't be reached. ${offline.message} `, shown && `This page is as of ${moment(shown.time)}. `, "Trying again."),
-    shown?.store.error && banner("bad", `The store is failing: ${shown.store.error}`),
+    shown?.store.error && banner("bad", `The store is failing: ${shown.store.error} `, html("b", {}, shown.store.consequence)),
     shown?.state === "draining" && banner("warn", "This sidecar was told to stop. It is flushing what it holds, newest first."),
     shown?.warnings.map((warning) => banner("warn", sentence(warning))),
   );
   if (!shown) return;
-  const own = shown.store_only ? [] : [risk(shown), buffer(shown.buffer), flushes(shown.store, rates)];
-  show("tiles", [...own, health(shown, runs?.stale || runsError?.kind === "unavailable")].map((tile) => html("div", { class: "card" }, tile)));
+  const own = shown.store_only ? [] : [risk(shown), buffer(shown.buffer), flushes(shown.store)];
+  show("tiles", [...own, health(shown)].map((tile) => html("div", { class: "card" }, tile)));
 }

@@ -2,9 +2,10 @@
 
 import { button, byId, cell, html, longCell, note, onAction, pill, show, table } from "./dom.js";
 import { watcher } from "./plot.js";
-import { count, metric, moment, size, whole } from "./words.js";
+import { count, metric, moment, size, stepRange, whole } from "./words.js";
 
 const ROWS_AT_FIRST = 100;
+const NEWEST_FIRST = { key: "saved", direction: -1 };
 
 const KINDS = {
   all: () => true,
@@ -20,7 +21,7 @@ export const stage = (c) => [
   c.health === "suspect" && [" ", pill("bad", "suspect")],
 ];
 export const labels = (c) => [
-  c.titles.map((title) => html("span", { class: "tag title-tag" }, title)), c.tags.map((tag) => html("span", { class: "tag" }, tag)),
+  c.titles.map((title) => html("span", { class: "tag title-tag" }, title)), c.tags.map((tag) => html("span", { class: c.abandoned ? "tag abandoned" : "tag" }, tag)),
   c.aliases.map((alias) => `[${alias}] `),
 ];
 
@@ -42,10 +43,9 @@ function metricColumn(name) {
 
 // A step, a range of steps, or a part of a tag, an alias or an id.
 function matcher(typed) {
-  const [, from, to] = typed.replace(/[,_\s]/g, "").match(/^(\d*)(?:-|–|\.\.|to)(\d*)$/) ?? [];
-  const step = Number(typed.replace(/[,_\s]/g, ""));
+  const range = stepRange(typed), step = Number(typed.replace(/[,_\s]/g, ""));
   return (c) =>
-    !typed || c.step === step || (from !== undefined && c.step >= Number(from) && c.step <= Number(to || Infinity)) ||
+    !typed || c.step === step || (range && c.step >= range[0] && c.step <= range[1]) ||
     [...c.titles, ...c.tags, ...c.aliases].some((name) => name.toLowerCase().includes(typed)) ||
     (typed.length > 7 && c.id.includes(typed));
 }
@@ -57,15 +57,20 @@ function sorted(checkpoints, value, direction) {
 }
 
 const hasChanged = watcher();
-let order = { key: "saved", direction: -1 }, limit = ROWS_AT_FIRST;
+let order = NEWEST_FIRST, limit = ROWS_AT_FIRST;
 onAction("sort", (key) => (order = { key, direction: key === order.key ? -order.direction : 1 }));
 onAction("more-rows", () => (limit *= 4));
+byId("run").addEventListener("reset", () => {
+  [order, limit] = [NEWEST_FIRST, ROWS_AT_FIRST];
+  // A new table is not scrolled.
+  show("rows");
+});
 
 export function showTable({ checkpoints }, metrics) {
   const typed = byId("row-filter").value.trim().toLowerCase(), kind = byId("row-kind").value;
   if (!hasChanged(checkpoints, metrics, typed, kind, order, limit)) return;
   const columns = [...FIXED.slice(0, 3), ...metrics.map(metricColumn), ...FIXED.slice(3)];
-  if (!columns.some((column) => column.key === order.key)) order = { key: "saved", direction: -1 };
+  if (!columns.some((column) => column.key === order.key)) order = NEWEST_FIRST;
   const matching = checkpoints.filter(KINDS[kind]).filter(matcher(typed)).reverse();
   const rows = sorted(matching, columns.find((column) => column.key === order.key).value, order.direction).slice(0, limit);
   const headings = columns.map(({ key, heading }) =>

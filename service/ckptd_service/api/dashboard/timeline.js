@@ -5,6 +5,7 @@ import { branches, scale, stepAxis, watcher } from "./plot.js";
 import { attemptOf, count, listing, moment, stepOf, whole } from "./words.js";
 
 const KINDS = ["durable", "buffered", "incomplete", "suspect", "failed", "damaged"];
+const CARD_EDGES = 34;
 const LANE = 26;
 const MOST_LANES = 6;
 const LABEL_ROW = 15;
@@ -84,7 +85,7 @@ function draw({ checkpoints, outline: { attempts } }, landmarks, width) {
   });
   const names = labels.map(({ text, x, middle, row, checkpoint }) => [
     svg("line", { class: "leader", x1: x, x2: x, y1: top - 11 - row * LABEL_ROW, y2: rows.get(checkpoint) }),
-    svg("text", { class: "label", x: middle, y: top - 14 - row * LABEL_ROW, "text-anchor": "middle", ...acting("choose", checkpoint.id) }, text),
+    svg("text", { class: checkpoint.abandoned ? "label abandoned" : "label", x: middle, y: top - 14 - row * LABEL_ROW, "text-anchor": "middle", ...acting("choose", checkpoint.id) }, text),
   ]);
   const turns = attempts.filter(({ parent }) => parent && stepOf(parent) >= x.low && stepOf(parent) <= x.high)
     .sort((a, b) => b.rollback - a.rollback)
@@ -99,7 +100,7 @@ function draw({ checkpoints, outline: { attempts } }, landmarks, width) {
 const hasChanged = watcher();
 
 export function showTimeline(history) {
-  const { checkpoints, outline } = history, width = byId("timeline").clientWidth - 32;
+  const { checkpoints, outline } = history, width = Math.max(200, byId("run").clientWidth - CARD_EDGES);
   if (!hasChanged(checkpoints, width)) return;
   const landmarks = checkpoints.filter((c) => namesOf(c).length).reverse().sort((a, b) => b.titles.length - a.titles.length);
   const present = new Set(checkpoints.map(kindOf)), rule = outline.best && outline.best_by;
@@ -116,7 +117,7 @@ export function showTimeline(history) {
     ),
     html(
       "p", { class: "landmarks" },
-      landmarks.slice(0, LANDMARKS_LISTED).map((c) => button("choose", c.id, "chip", `${listing(namesOf(c), 4, "unit")}: ${whole(c.step)}`, c.health === "suspect" && html("span", { class: "bad" }, ", suspect"))),
+      landmarks.slice(0, LANDMARKS_LISTED).map((c) => button("choose", c.id, c.abandoned ? "chip abandoned" : "chip", `${listing(namesOf(c), 4, "unit")}: ${whole(c.step)}`, c.abandoned && ", abandoned", c.health === "suspect" && html("span", { class: "bad" }, ", suspect"))),
       landmarks.length > LANDMARKS_LISTED && html("span", { class: "muted" }, `The table has ${whole(landmarks.length - LANDMARKS_LISTED)} more.`),
     ),
     history.unread > 0 && note(`The health and metrics of ${count(history.unread, "checkpoint")} have not been read yet.`),

@@ -40,5 +40,11 @@ export function listing(items, shown = 6, type = "conjunction") {
   return new Intl.ListFormat("en", { type }).format([...items.slice(0, shown).map(String), ...rest]);
 }
 
+// The two ends of what was typed as a range of steps, if it is one.
+export function stepRange(typed) {
+  const [, from, to] = typed.replace(/[,_\s]/g, "").match(/^(\d*)(?:-|–|\.\.|to)(\d*)$/) ?? [];
+  return from !== undefined && [Number(from), Number(to || Infinity)];
+}
+
 export const attemptOf = (id) => id.slice(0, 15);
 export const stepOf = (id) => Number(id.slice(16, 28));

@@ -1,1 +1,1 @@
-"""One attempt on this node: its state, its role, and the work that makes its checkpoints durable."""
+"""Runs an attempt's state machine (`core/attempt/`), and the tasks that carry out what it decides."""

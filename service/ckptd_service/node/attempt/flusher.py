@@ -2,17 +2,16 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
-from ckptd_proto.names import step_of
+from ckptd_common.names import step_of
 
 from ...buffer.slot import Slot
-from ...core.messages import Flush, Trouble
+from ...core.attempt import due
+from ...core.messages import Flush
 from ...core.records import SealRecord
 from ...errors import Corrupt, Deleted, StoreError, Unreadable
 from ...logs import about
@@ -20,14 +19,10 @@ from ...repository import commits, salvage, upload
 from ...repository.upload import Placed
 from ...transfer.engine import MAX_CHUNKS
 from ...transfer.gate import Turn
-from ...transfer.jobs import PutPack
+from ...transfer.kinds import PutPack
 from ...transfer.together import cancel_all, wait_for_all
-from ..runtime.backoff import Backoff
-from ..runtime.tasks import Worker
-from .reuse import Reuse
-
-if TYPE_CHECKING:
-    from .runner import AttemptRunner
+from .chores import Chore, Scope, StoreChore
+from .reuse import ChunkReuse
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +30,7 @@ log = logging.getLogger(__name__)
 _UNWATCHED_FACTOR = 15
 
 
-def _job(slot: Slot, seal: SealRecord, positions: Sequence[int]) -> PutPack:
+def _pack(slot: Slot, seal: SealRecord, positions: Sequence[int]) -> PutPack:
     return PutPack(
         run=seal.run,
         checkpoint=seal.shard.checkpoint,
@@ -48,133 +43,73 @@ def _job(slot: Slot, seal: SealRecord, positions: Sequence[int]) -> PutPack:
 
 
 class Flusher:
-    def __init__(self, attempt: "AttemptRunner") -> None:
-        self._attempt = attempt
-        self._context = attempt.context
-        self._run = attempt.context.catalog.run(attempt.run)
+    """Owns the knowledge of where this node has put each chunk. Only the event loop may touch it."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._attempt, self._context, self._changed = scope.attempt, scope.context, scope.changed
+        self._run = scope.context.catalog.run(scope.attempt.run)
         # Where the store has each shard's chunks, by checkpoint and rank: for a retry, and as the next base.
         self._placed: dict[tuple[str, int], dict[str, Placed]] = {}
         self._indexes: dict[tuple[str, int], str] = {}
-        self._reuse = Reuse(attempt.context, attempt.run)
+        self._reuse = ChunkReuse(scope.context, scope.attempt.run)
         self._try_has_failed = False
         self._unreadable_since: dict[str, float] = {}
-        self._backoff = Backoff(attempt.context.tasks, "flushing", attempt.run)
-        self._worker = Worker(attempt.context.tasks, "flushing", attempt.run, self._work)
+        StoreChore(scope, "flush", lambda: due.flush(self._attempt), self._flush)
+        Chore(scope, "flushing", lambda: due.look_ups(self._attempt), self._ask_store)
 
-    @property
-    def trouble(self) -> Trouble | None:
-        return self._backoff.trouble
-
-    def start_if_due(self) -> None:
-        if not self._worker.is_running and (self._due_by_order() or self._due_unasked() or self._is_in_doubt()):
-            self._worker.start()
-
-    def stop(self) -> None:
-        self._worker.stop()
-
-    async def _work(self) -> None:
-        while True:
-            if flush := self._due_by_order():
-                await self._try(self._flush(flush, self._due_by_order))
-            elif flush := self._due_unasked():
-                await self._try(self._flush_unasked(flush))
-            elif self._backoff.clear():
-                self._attempt.report()
-            elif self._is_in_doubt():
-                await self._ask_store()
-            else:
-                return
-
-    async def _try(self, work: Awaitable[None]) -> None:
-        if await self._backoff.fails(work):
-            self._attempt.report()
-            await self._backoff.pause()
-        elif self._backoff.clear():
-            self._attempt.report()
-
-    def _is_in_doubt(self) -> bool:
-        """Whether it has unsettled checkpoints, and no leader to say what has become of them."""
-        return self._attempt.is_leaderless and bool(self._attempt.shards.summaries or self._attempt.shards.lost)
-
-    def _left_to_do(self, id: str, ranks: Iterable[int]) -> tuple[int, ...]:
-        return tuple(
-            r for r in ranks if (summary := self._attempt.shards.summaries.get((id, r))) and not summary.upload
-        )
-
-    def _due_by_order(self) -> Flush | None:
-        """What is left of the flush that the leader has ordered."""
-        flush = self._attempt.announcement.flush
-        ranks = self._left_to_do(flush.checkpoint, flush.ranks) if flush and not self._attempt.is_leaderless else ()
-        return dataclasses.replace(flush, ranks=ranks) if flush and ranks else None
-
-    def _due_unasked(self) -> Flush | None:
-        """With no leader to ask for them, shards go to the store, newest first. A restore commits them from there."""
+    async def _ask_store(self, ids: list[str]) -> None:
+        """Look for commits, as the leader may have written some just before it went."""
         attempt = self._attempt
-        left = [
-            s
-            for (id, _), s in attempt.shards.summaries.items()
-            if attempt.uploads_unasked and not s.upload and attempt.is_stuck(id)
-        ]
-        if not left:
-            return None
-        # Copies come last, by when their own nodes may have uploaded them.
-        first = max(left, key=lambda s: (s.checkpoint, not s.replica))
-        ranks = (s.rank for s in left if (s.checkpoint, s.replica) == (first.checkpoint, first.replica))
-        return Flush(first.checkpoint, tuple(ranks))
+        with contextlib.suppress(StoreError):
+            for id in ids:
+                if attempt.is_leaderless:
+                    await self._look_for_commit(id)
+        pause = self._context.waits.commits * (1 if attempt.ranks.watchers else _UNWATCHED_FACTOR)
+        await self._changed.until(lambda: not due.look_ups(attempt), pause)
 
-    async def _flush_unasked(self, flush: Flush) -> None:
-        attempt, id, in_thread = self._attempt, flush.checkpoint, self._context.pools.records.run
-        if await self._is_committed(id):
+    async def _look_for_commit(self, id: str) -> bool:
+        if commit := await self._context.pools.records.run(lambda: commits.find_commit(self._run, id)):
+            self._attempt.settle(self._context.catalog.remember(self._attempt.run, commit))
+        return commit is not None
+
+    async def _begin_unasked(self, flush: Flush) -> None:
+        """Do what a leader would have: write the flush's hold, and see what the store has already."""
+        id, in_thread = flush.checkpoint, self._context.pools.records.run
+        if await self._look_for_commit(id):
             return
         try:
             await in_thread(lambda: commits.hold_for_upload(self._run, id))
         except Deleted:
-            attempt.give_up(id)
-            await attempt.changed.wait(self._context.waits.commits)
+            self._attempt.note_deleted(id)
             return
         there = await in_thread(lambda: salvage.indexes(self._run, id))
         for rank in there.keys() & flush.ranks:
             with contextlib.suppress(Corrupt):
                 found = await in_thread(functools.partial(salvage.stored_shard, self._run, id, rank, there[rank]))
                 if done := found.shards[0].upload:
-                    attempt.note_upload(id, rank, done)
-        await self._flush(flush, self._due_unasked)
+                    self._attempt.note_upload(id, rank, done)
 
-    async def _is_committed(self, id: str) -> bool:
-        commit = await self._context.pools.records.run(lambda: commits.find_commit(self._run, id))
-        if commit:
-            self._attempt.settle(self._context.catalog.remember(self._attempt.run, commit))
-            self._attempt.report()
-        return commit is not None
-
-    async def _ask_store(self) -> None:
-        """Look for commits, as the leader may have written some just before it went."""
-        attempt = self._attempt
-        with contextlib.suppress(StoreError):
-            for id in sorted({id for id, _ in (*attempt.shards.summaries, *attempt.shards.lost)}):
-                if attempt.is_leaderless:
-                    await self._is_committed(id)
-        pause = self._context.waits.commits * (1 if attempt.ranks.watchers else _UNWATCHED_FACTOR)
-        await attempt.changed.until(lambda: not attempt.is_leaderless or self._due_unasked(), pause)
-
-    async def _flush(self, flush: Flush, current: Callable[[], Flush | None]) -> None:
-        """Upload the shards of `flush`, for as long as `current` still names its checkpoint."""
-        id, held = flush.checkpoint, self._attempt.shards.ids
-        self._placed = {key: at for key, at in self._placed.items() if key[0] in (flush.base, *held) or key[0] > id}
-        self._indexes = {key: index for key, index in self._indexes.items() if key in self._placed}
+    async def _flush(self, flush: Flush) -> None:
+        """Upload the shards of `flush`, for as long as its checkpoint is the one that is due."""
+        attempt, id = self._attempt, flush.checkpoint
         self._try_has_failed = False
+        if (current := due.ordered_flush if due.ordered_flush(attempt) else due.unasked_flush) is due.unasked_flush:
+            await self._begin_unasked(flush)
 
-        def still_due() -> bool:
+        def due_ranks() -> tuple[int, ...]:
             # A drain changes the order, and one failure stops the rest of this try.
-            return not self._try_has_failed and (now := current()) is not None and now.checkpoint == id
+            now = None if self._try_has_failed else current(attempt)
+            return now.ranks if now and now.checkpoint == id else ()
 
-        slots = self._context.buffer.holding(self._attempt.run, id)
+        kept = {flush.base, *attempt.shards.ids}
+        self._placed = {key: at for key, at in self._placed.items() if key[0] in kept or key[0] > id}
+        self._indexes = {key: index for key, index in self._indexes.items() if key in self._placed}
+        slots = self._context.buffer.holding(attempt.run, id)
         await wait_for_all(
-            self._upload_or_fail(flush, rank, slots[rank], still_due) for rank in self._left_to_do(id, flush.ranks)
+            self._upload_or_fail(flush, rank, slots[rank], due_ranks) for rank in due_ranks() if rank in flush.ranks
         )
 
-    async def _upload_or_fail(self, flush: Flush, rank: int, slot: Slot, still_due: Callable[[], bool]) -> None:
-        attempt, id = self._attempt, flush.checkpoint
+    async def _upload_or_fail(self, flush: Flush, rank: int, slot: Slot, still_due: Callable[[], object]) -> None:
         try:
             with slot.pinned():
                 await self._upload(flush, slot, still_due)
@@ -183,16 +118,11 @@ class Flusher:
             since = self._unreadable_since.setdefault(slot.id, time.monotonic())
             if isinstance(error, Unreadable) and time.monotonic() - since < self._context.waits.buffer_error:
                 raise StoreError(str(error), "busy") from None
-            attempt.ranks.note_error(rank, str(error))
-            if attempt.team and (attempt.record.replicas or attempt.is_leaderless):
-                step = step_of(id)
-                log.error("step %d needs another node's copy, as %s", step, error, extra=about(attempt.run, step))
-                attempt.discard(id, rank)
-            else:
-                attempt.fail(id, error.kind, f"step {step_of(id)} is lost: {error}")
-                await attempt.changed.until(lambda: not self._due_by_order(), self._context.waits.commits)
+            if self._attempt.note_damage(flush.checkpoint, rank, str(error)):
+                step = step_of(flush.checkpoint)
+                log.error("step %d needs another node's copy, as %s", step, error, extra=about(self._attempt.run, step))
 
-    async def _upload(self, flush: Flush, slot: Slot, still_due: Callable[[], bool]) -> None:
+    async def _upload(self, flush: Flush, slot: Slot, still_due: Callable[[], object]) -> None:
         """Upload the chunks that the store lacks, in packs, and then the shard's index."""
         if (seal := slot.seal) is None:
             return
@@ -215,15 +145,15 @@ class Flusher:
         seal: SealRecord,
         plan: upload.PackPlan,
         placed: dict[str, Placed],
-        still_due: Callable[[], bool],
+        still_due: Callable[[], object],
     ) -> None:
         """Each pack is cut just before its turn, to the size that suits the connections by then."""
         engine, uploads = self._context.engine, list[asyncio.Task[None]]()
 
-        async def put(job: PutPack, turn: Turn) -> None:
+        async def put(transfer: PutPack, turn: Turn) -> None:
             try:
                 with slot.reading() as file:
-                    placed.update(await engine.upload(job, file.fd, turn))
+                    placed.update(await engine.upload(transfer, file.fd, turn))
             except Exception:
                 self._try_has_failed = True
                 raise
@@ -231,11 +161,11 @@ class Flusher:
         await engine.workers.await_ready(plan.left * self._attempt.seats)
         try:
             while positions := plan.take(engine.pack_bytes(plan.left), MAX_CHUNKS):
-                turn = await engine.upload_turn(job := _job(slot, seal, positions))
+                turn = await engine.turn(transfer := _pack(slot, seal, positions))
                 if not still_due():
                     turn.end()
                     break
-                uploads.append(turn.last_for(put(job, turn)))
+                uploads.append(turn.last_for(put(transfer, turn)))
         except asyncio.CancelledError:
             await cancel_all(uploads)
             raise

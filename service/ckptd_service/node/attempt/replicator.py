@@ -4,87 +4,63 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
-from ckptd_proto import wire
-from ckptd_proto.names import step_of
+from ckptd_common.names import step_of
 
 from ...buffer.slot import Slot
 from ...core import records
-from ...core.records import Contact, SealRecord
-from ...errors import Corrupt, NoBulk, ServiceError
+from ...core.attempt import due
+from ...core.attempt.shards import Replica
+from ...core.records import Contact
+from ...errors import Corrupt, ServiceError
 from ...logs import about
-from ...transfer.jobs import Send
-from ..runtime.peer_protocol import COPY, REPLICATE, Wanted, parse
-from ..runtime.peers import BROKEN_CALL
-from ..runtime.tasks import Worker
-
-if TYPE_CHECKING:
-    from .runner import AttemptRunner
+from ...transfer.kinds import Send
+from ...typed_json import parse
+from ..peers.calls import BROKEN_CALL
+from ..peers.protocol import COPY, Wanted
+from .chores import Chore, Scope
 
 log = logging.getLogger(__name__)
 
-# A rank, and a node that keeps copies of its shards.
-Route = tuple[int, Contact]
-
 
 class Replicator:
-    def __init__(self, attempt: "AttemptRunner") -> None:
-        self._attempt = attempt
-        self._context = attempt.context
-        # Each sends its shards in order, so that all nodes complete the same checkpoint first.
-        self._workers: dict[Route, Worker] = {}
-        # Each with the leader's epoch at the time, as a node that has been away since may have lost its copy.
-        self._sent: set[tuple[str, int, Contact, int]] = set()
+    """Has a chore for each route: a rank, and a node that keeps copies of its shards."""
 
-    def start_if_due(self) -> None:
-        for route in self._due() if self._attempt.announcement.replicate_to else ():
-            if route not in self._workers:
-                work = functools.partial(self._work, route)
-                self._workers[route] = Worker(self._context.tasks, "replicating", self._attempt.run, work)
-            self._workers[route].start()
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._attempt, self._context = scope, scope.attempt, scope.context
+        self._routes: set[tuple[int, Contact]] = set()
 
-    def stop(self) -> None:
-        for worker in self._workers.values():
-            worker.stop()
+    def add_routes(self) -> None:
+        for route in due.replicas(self._attempt).keys() - self._routes:
+            self._routes.add(route)
+            Chore(self._scope, "replicating", functools.partial(self._next, route), self._try)
 
-    def _due(self) -> dict[Route, str]:
-        """For each route, the oldest checkpoint whose shard has yet to be sent."""
-        attempt, news = self._attempt, self._attempt.announcement
-        self._sent = {sent for sent in self._sent if sent[:2] in attempt.shards.summaries}
-        return {
-            (rank, target): id
-            for (id, rank), summary in sorted(attempt.shards.summaries.items(), reverse=True)
-            for target in news.replicate_to
-            if not (summary.replica or summary.upload or attempt.uploads_unasked)
-            and (id, rank, target, news.epoch) not in self._sent
-        }
+    def _next(self, route: tuple[int, Contact]) -> Replica | None:
+        return due.replicas(self._attempt).get(route)
 
-    async def _work(self, route: Route) -> None:
-        attempt, (rank, target) = self._attempt, route
-        while id := self._due().get(route):
-            epoch = attempt.announcement.epoch
-            try:
-                await self._replicate(id, rank, target)
-            except ServiceError as error:
-                attempt.ranks.note_error(rank, f"step {step_of(id)} was not copied to {target.host}: {error}")
-                log.warning("a shard was not replicated: %s", error, extra=about(attempt.run, step_of(id)))
-                if not isinstance(error, Corrupt):
-                    await asyncio.sleep(2 * self._context.waits.redial)
-                    continue
-            self._sent.add((id, rank, target, epoch))
+    async def _try(self, replica: Replica) -> None:
+        try:
+            await self._replicate(replica.checkpoint, replica.rank, replica.target)
+            self._attempt.note_replica(replica)
+        except ServiceError as error:
+            step, is_hopeless = step_of(replica.checkpoint), isinstance(error, Corrupt)
+            message = f"step {step} was not copied to {replica.target.host}: {error}"
+            if message != self._attempt.shards.replica_errors.get(replica.rank):
+                log.warning("a shard was not replicated: %s", error, extra=about(self._attempt.run, step))
+            self._attempt.note_replica(replica, message, is_done=is_hopeless)
+            if not is_hopeless:
+                await asyncio.sleep(2 * self._context.waits.redial)
 
     async def _replicate(self, id: str, rank: int, target: Contact) -> None:
-        attempt = self._attempt
+        attempt, changed = self._attempt, self._scope.changed
         if (slot := self._context.buffer.holding(attempt.run, id).get(rank)) is None:
             return
         with slot.pinned():
             sending = asyncio.create_task(self._send(slot, target))
-            sending.add_done_callback(lambda _: attempt.changed.fire())
+            sending.add_done_callback(lambda _: changed.fire())
             try:
                 # The target may be waiting for room, and must not keep the slot pinned once it is settled.
-                await attempt.changed.until(lambda: sending.done() or not attempt.needs_slot(id, rank))
+                await changed.until(lambda: sending.done() or not attempt.needs_slot(id, rank))
             finally:
                 sending.cancel()
                 (error,) = await asyncio.gather(sending, return_exceptions=True)
@@ -94,18 +70,6 @@ class Replicator:
     async def _send(self, slot: Slot, target: Contact) -> None:
         if (seal := slot.seal) is None:
             return
-        bulk, failure = self._context.bulk, None
-        if bulk.is_worth_trying(target):
-            try:
-                await self._send_in_bulk(slot, seal, target)
-                return
-            except NoBulk as error:
-                failure = error
-        await self._stream(slot, seal, target)
-        if failure:
-            bulk.note_detour(target, failure)
-
-    async def _send_in_bulk(self, slot: Slot, seal: SealRecord, target: Contact) -> None:
         with self._context.peers.call(target, COPY) as call, slot.reading() as file:
             # The call may be refused before this is written. The read then says why.
             with contextlib.suppress(*BROKEN_CALL):
@@ -115,20 +79,3 @@ class Replicator:
                 await self._context.bulk.carry(target, wanted.ticket, Send, file, slot.spans(wanted.positions))
                 await call.done_writing()
                 await call.read()
-
-    async def _stream(self, slot: Slot, seal: SealRecord, target: Contact) -> None:
-        with self._context.peers.call(target, REPLICATE) as call:
-            await call.write(records.encode(seal))
-            # An empty answer means that it has the shard, or has no more use for it.
-            if await call.read():
-                async for part in self._parts(slot):
-                    await call.write(part)
-                await call.done_writing()
-                await call.read()
-
-    async def _parts(self, slot: Slot) -> AsyncIterator[bytes]:
-        for position in range(len(slot.chunks)):
-            data = await self._context.pools.cpu.run(functools.partial(slot.copy_chunk, position))
-            await self._context.engine.outward.wait(len(data))
-            for start in range(0, len(data), wire.MESSAGE_BYTES):
-                yield data[start : start + wire.MESSAGE_BYTES]

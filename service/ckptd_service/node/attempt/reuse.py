@@ -9,21 +9,21 @@ import shlex
 from collections import Counter
 from collections.abc import Mapping
 
-from ckptd_proto.names import step_of
+from ckptd_common.names import step_of
 
 from ...core.records import Pack, SealRecord
 from ...logs import about
 from ...repository import download, upload
 from ...repository.upload import Placed
 from ...transfer.engine import MAX_CHUNKS
-from ...transfer.jobs import CheckRange
+from ...transfer.kinds import CheckRange
 from ...transfer.together import wait_for_all
-from ..runtime.context import NodeContext
+from ..context import NodeContext
 
 log = logging.getLogger(__name__)
 
 
-class Reuse:
+class ChunkReuse:
     """For one attempt's flushes on one node. Only the event loop may touch it."""
 
     def __init__(self, context: NodeContext, run: str) -> None:
@@ -50,9 +50,9 @@ class Reuse:
             for pack in await pools.records.run(functools.partial(download.lacking, run, packs)):
                 damage[pack.name] = f"{run.store.name(run.pack_key(pack.name))} is missing or too short."
 
-        async def check(job: CheckRange) -> None:
-            if found := await engine.check(job):
-                damage[job.pack] = found
+        async def check(transfer: CheckRange) -> None:
+            if found := await engine.check(transfer):
+                damage[transfer.pack] = found
 
         reused, packs, checks = await pools.cpu.run(plan)
         await wait_for_all([look_for(packs), *map(check, checks)])

@@ -14,8 +14,8 @@ from ...repository import salvage
 from ...repository.history import History, Unflushed
 from ...repository.salvage import Salvaged
 from ..node import Node
+from ..peers.protocol import INVENTORY, Header, Place, Question
 from ..runs.queries import Runs
-from ..runtime.peer_protocol import INVENTORY, Outline, Place, Question
 
 _FRESH_FOR = 60.0
 
@@ -77,7 +77,7 @@ class ShardLocator:
         self._runs = runs
         self._last: dict[str, Survey] = {}
 
-    def inventory(self, run: str) -> Inventory:
+    async def inventory(self, run: str) -> Inventory:
         seals = (slot.seal for slot in self._node.buffer.slots.values() if slot.durable)
         return Inventory(
             tuple(attempt.holding() for attempt in self._node.of_run(run) if attempt.shards.summaries),
@@ -104,7 +104,7 @@ class ShardLocator:
     async def survey(self, run: str, members: Sequence[Contact]) -> tuple[History, Survey]:
         """Ask the job's `members`, and every node that any of them has worked with, what they hold of the run."""
         own = self._node.peers.own
-        contacts, inventories = {own.node: own}, {own.node: self.inventory(run)}
+        contacts, inventories = {own.node: own}, {own.node: await self.inventory(run)}
         required = {contact.node for contact in members}
         heard_of = [*inventories[own.node].contacts, *members]
         while new := {contact.node: contact for contact in heard_of if contact.node not in contacts}:
@@ -120,18 +120,21 @@ class ShardLocator:
         self._last[run] = survey
         return history, survey
 
-    async def of(self, run: str, id: str) -> Survey:
+    async def _knowing(self, run: str, id: str) -> Survey:
         """A survey that knows of `id`, unless there is no such checkpoint."""
         last = self._last.get(run)
         if last and id in last.complete and time.monotonic() - last.taken_at < _FRESH_FOR:
             return last
         return (await self.survey(run, ()))[1]
 
-    async def outline(self, run: str, id: str) -> Outline | None:
-        """The outline of a checkpoint that has no commit yet, if all its shards are somewhere."""
-        if (found := (await self.of(run, id)).salvaged.get(id)) is None:
+    async def header(self, run: str, id: str) -> Header | None:
+        """The header of a checkpoint that has no commit yet, if all its shards are somewhere."""
+        if (found := (await self._knowing(run, id)).salvaged.get(id)) is None:
             return None
-        return Outline(found.checkpoint.world_size, body_of(found.layout))
+        return Header(found.checkpoint.world_size, body_of(found.layout))
+
+    async def place(self, run: str, id: str, rank: int) -> Place:
+        return (await self._knowing(run, id)).place(id, rank)
 
     def knows_peers(self, run: str, id: str) -> bool:
         """Whether the last survey found anything of the checkpoint that its commit and this node can't tell."""

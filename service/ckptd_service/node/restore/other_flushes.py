@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Sequence
 
-from ckptd_proto.names import attempt_of, step_of
+from ckptd_common.names import attempt_of, step_of
 
 from ...core import lineage
 from ...core.records import Contact

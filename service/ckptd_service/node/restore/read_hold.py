@@ -7,7 +7,7 @@ import functools
 from ...errors import StoreError
 from ...repository import holds
 from ...repository.run import StoredRun
-from ..runtime.context import NodeContext
+from ..context import NodeContext
 
 
 class HoldKeeper:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Sequence
 
 from ...core.messages import Report
@@ -54,7 +53,7 @@ class Recovery:
         orphans = [found for found in owed if not self._is_in_hand(run, found)]
         self._adopt(run, history.next_attempt(), survey, [found for found in orphans if not found.tally.is_uploaded])
         commits = [
-            self._node.context.tasks.detach("recovery", run, self._commit(run, found, latest))
+            self._node.tasks.detach("recovery", run, self._commit(run, found, latest))
             for found in orphans
             if found.tally.is_uploaded and not self._is_in_hand(run, found)
         ]
@@ -93,6 +92,6 @@ class Recovery:
                 piece_lists={name: data for tally in tallies for name, data in tally.piece_lists.items()},
             )
             attempt = self._node.attempt(run, record)
-            attempt.ranks.last_seen = time.monotonic()
             self._node.start(attempt)
-            attempt.adopt(term, [survey.contacts[node] for node in holders], stored)
+            if attempt.adopt(term, self._node.peers.own, [survey.contacts[node] for node in holders], stored):
+                log.info("finishing the flushes of attempt %s", id, extra=about(run))

@@ -10,8 +10,8 @@ from ...core.records import Contact
 from ...errors import NotFound, PeerError, ServiceError, StoreError
 from ...stores import Body
 from ..node import Node
-from ..runtime import one_store
-from ..runtime.peer_protocol import PROBE, Question, Sighting
+from ..peers import one_store
+from ..peers.protocol import PROBE, Question, Sighting
 
 
 class StoreProbe:
@@ -28,7 +28,7 @@ class StoreProbe:
         if self._passed.issuperset(members):
             return
         waits = self._node.settings.waits
-        probing = self._node.context.tasks.detach("probing the store", run, self._probe(run, members))
+        probing = self._node.tasks.detach("probing the store", run, self._probe(run, members))
         is_done = (await asyncio.wait([probing], timeout=waits.hold + waits.store_lag))[0]
         if is_done and (lacking := probing.result()):
             raise PeerError(one_store.refusal(self._node.store, self._node.peers.host, lacking[0].host))

@@ -3,21 +3,26 @@
 import functools
 import time
 from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
-from ckptd_proto.names import AWAITS_FILES, attempt_of, step_of
+from ckptd_common.names import AWAITS_FILES, attempt_of, step_of
 
 from ...core.models import Checkpoint
 from ...core.records import Mark, MetricsRecord
 from ...errors import NotFound, Timeout
-from ...repository import edits, prune
+from ...repository import edits, prune, refs
 from ...repository.history import History
 from ..attempt.pruner import Pruner
 from ..node import Node
 from .queries import Runs
 
+T = TypeVar("T")
+# Raises if a change must not be made. It is given the run as it is just before the write, after any wait.
+Check = Callable[[History], None] | None
+
 
 class Edits:
-    """`patience` is how long a call may wait for a buffered checkpoint to become durable."""
+    """Changes runs. `patience` is how long a call may wait for a buffered checkpoint to become durable."""
 
     def __init__(self, node: Node, runs: Runs) -> None:
         self._node = node
@@ -36,42 +41,48 @@ class Edits:
         if (checkpoint := attempt.checkpoints.get(id)) and checkpoint.problem:
             raise NotFound(checkpoint.problem.message)
 
-    async def _resolve(self, run: str, ref: str) -> str:
-        return await self._runs.read(run, lambda history: history.resolve_complete(ref))
+    async def _write(self, run: str, change: Callable[[History], T], check: Check = None) -> T:
+        def checked(history: History) -> T:
+            if check:
+                check(history)
+            return change(history)
 
-    async def _change(self, run: str, id: str, change: Callable[[History], object]) -> Checkpoint:
-        await self._runs.read(run, change)
-        return await self._runs.read(run, lambda history: history.checkpoint(history.resolve(id)))
+        return await self._runs.read(run, checked)
 
-    async def _resolve_for_good(self, run: str, ref: str, patience: float) -> str:
-        id = await self._resolve(run, ref)
+    async def _described(self, run: str, id: str) -> Checkpoint:
+        return await self._runs.read(run, lambda history: history.checkpoint(refs.resolve(history, id)))
+
+    async def resolve_for_good(self, run: str, ref: str, patience: float, *, durable: bool = False) -> str:
+        """Wait until no later save can supersede the checkpoint, or until it is `durable`. Returns its id."""
+        id = await self._runs.read(run, lambda history: refs.resolve_complete(history, ref))
         attempt = self._node.attempts.get((run, attempt_of(id)))
-        if attempt and attempt.record.persist_every is not None:
-            # Until then the next save could supersede it.
+        if durable or (attempt and attempt.record.persist_every is not None):
             await self._durable(run, id, patience)
         return id
 
-    async def tag(self, run: str, name: str, ref: str, patience: float) -> Checkpoint:
-        id = await self._resolve_for_good(run, ref, patience)
-        return await self._change(run, id, lambda history: edits.tag(history, name, id))
+    async def tag(self, run: str, name: str, ref: str, patience: float, check: Check = None) -> Checkpoint:
+        id = await self.resolve_for_good(run, ref, patience)
+        await self._write(run, lambda history: edits.tag(history, name, id), check)
+        return await self._described(run, id)
 
-    async def untag(self, run: str, name: str) -> Checkpoint:
+    async def untag(self, run: str, name: str, check: Check = None) -> Checkpoint:
         """Returns the checkpoint that had the tag."""
 
         def change(history: History) -> Checkpoint:
-            had = history.checkpoint(history.tagged(name))
+            had = history.checkpoint(refs.tagged(history, name))
             edits.untag(history, name)
             return had.model_copy(update={"tags": tuple(tag for tag in had.tags if tag != name)})
 
-        return await self._runs.read(run, change)
+        return await self._write(run, change, check)
 
     async def record(self, run: str, ref: str, metrics: Mapping[str, float]) -> Checkpoint:
-        id = await self._resolve(run, ref)
+        id = await self._runs.read(run, lambda history: refs.resolve_complete(history, ref))
         own = self._node.attempts.get((run, attempt_of(id)))
         if own and id in own.checkpoints and (best := own.record.retention.keep_best) and best.metric in metrics:
             # It may be the best, which persist_every would otherwise pass over.
             own.want(id)
-        done = await self._change(run, id, lambda history: edits.record(history, id, metrics))
+        await self._runs.read(run, lambda history: edits.record(history, id, metrics))
+        done = await self._described(run, id)
         for pruner in self._node.pruners(run):
             pruner.ask_again()
         return done
@@ -93,7 +104,7 @@ class Edits:
                 await pruner.finish()
 
     def _all_pruners(self, run: str) -> list[Pruner]:
-        return [attempt.leading.pruner for attempt in self._node.of_run(run) if attempt.leading]
+        return [attempt.pruner for attempt in self._node.of_run(run) if attempt.pruner]
 
     async def put_part(self, run: str, id: str, digest: str, data: bytes) -> None:
         await self._node.pools.transfers.run(lambda: edits.put_part(self._node.catalog.run(run), id, digest, data))
@@ -101,11 +112,12 @@ class Edits:
     async def part(self, run: str, id: str, digest: str) -> bytes:
         return await self._node.pools.transfers.run(lambda: self._node.catalog.run(run).part(id, digest))
 
-    async def mark(self, run: str, ref: str, verdict: Mark, patience: float) -> Checkpoint:
-        id = await self._resolve_for_good(run, ref, patience)
-        done = await self._change(run, id, lambda history: edits.mark(history, id, verdict))
+    async def mark(self, run: str, ref: str, verdict: Mark, patience: float, check: Check = None) -> Checkpoint:
+        id = await self.resolve_for_good(run, ref, patience)
+        await self._write(run, lambda history: edits.mark(history, id, verdict), check)
+        done = await self._described(run, id)
         if attempt := self._node.attempts.get((run, attempt_of(id))):
-            attempt.checkpoints.note_mark(done)
+            attempt.note_mark(done)
         return done
 
     async def delete(self, run: str, id: str, patience: float) -> None:
@@ -120,26 +132,21 @@ class Edits:
             await self._durable(run, later, patience)
         await self._runs.ask_store(lambda: prune.delete(self._node.catalog, run, id))
 
-    async def rollback(self, run: str, ref: str, patience: float) -> Checkpoint:
-        id = await self._resolve(run, ref)
-        await self._durable(run, id, patience)
-        written = await self._runs.read(run, lambda history: edits.rollback(history, id))
+    async def rollback(self, run: str, ref: str, patience: float, check: Check = None) -> Checkpoint:
+        id = await self.resolve_for_good(run, ref, patience, durable=True)
+        written = await self._write(run, lambda history: edits.rollback(history, id), check)
         self._node.fence(run, written.id)
-        return await self._runs.read(run, lambda history: history.checkpoint(history.resolve(id)))
+        return await self._described(run, id)
 
     async def flush(self, patience: float) -> None:
         """Wait until the checkpoints that are buffered now are durable, or superseded by one that is."""
         deadline = time.monotonic() + patience
-        owed = {a: [c.id for c in a.checkpoints.unsettled if c.complete] for a in self._node.attempts.values()}
-        for attempt, ids in owed.items():
-            if ids:
-                attempt.want(ids[-1])
-        for attempt, ids in owed.items():
-            for id in ids:
-                await attempt.changed.until(
-                    functools.partial(attempt.checkpoints.is_settled, id), deadline - time.monotonic()
-                )
-        for attempt, ids in owed.items():
-            for id in ids:
-                if not (attempt.checkpoints.is_settled(id) and attempt.checkpoints[id].superseded):
-                    await self._durable(attempt.run, id, 0)
+        owed = [(a, c.id) for a in self._node.attempts.values() for c in a.checkpoints.unsettled if c.complete]
+        for attempt, newest in dict(owed).items():
+            attempt.want(newest)
+        for attempt, id in owed:
+            is_settled = functools.partial(attempt.checkpoints.is_settled, id)
+            await attempt.changed.until(is_settled, deadline - time.monotonic())
+        for attempt, id in owed:
+            if not (attempt.checkpoints.is_settled(id) and attempt.checkpoints[id].superseded):
+                await self._durable(attempt.run, id, 0)

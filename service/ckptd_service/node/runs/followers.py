@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ckptd_proto import processes
-from ckptd_proto.names import step_of
+from ckptd_common import processes
+from ckptd_common.names import step_of
 
 from ...core.holds import FollowHold
 from ...core.models import Checkpoint, FollowerStatus, Removal
@@ -144,7 +144,7 @@ class Followers:
         return None
 
     async def _await_news(self, run: str, known: list[str | None], timeout: float) -> None:
-        await self._node.context.room.until(lambda: self._news(run) != known, timeout)
+        await self._node.room.until(lambda: self._news(run) != known, timeout)
 
     def _news(self, run: str) -> list[str | None]:
         """It changes when a job on this node has a new checkpoint, which then need not wait for the next look."""
@@ -165,7 +165,7 @@ class Followers:
     async def _move(self, follower: Follower, position: Position | None = None) -> None:
         """Bring its hold in line with its position, or with a new one. Even if the caller goes, the hold is known."""
         work = self._write_hold(follower, position)
-        await asyncio.shield(self._node.context.tasks.detach(_HOLDING, follower.run, work))
+        await asyncio.shield(self._node.tasks.detach(_HOLDING, follower.run, work))
 
     async def _write_hold(self, follower: Follower, position: Position | None) -> None:
         async with follower.lock:
@@ -208,7 +208,7 @@ class Followers:
 
         follower.has_left = True
         self._followers.pop((follower.run, follower.id), None)
-        self._leaving.add(task := self._node.context.tasks.detach("letting a follower go", follower.run, work()))
+        self._leaving.add(task := self._node.tasks.detach("letting a follower go", follower.run, work()))
         task.add_done_callback(self._leaving.discard)
         return task
 
@@ -220,12 +220,12 @@ class Followers:
             if is_silent or processes.has_ended(follower.process):
                 self._begin_leaving(follower)
             elif now >= follower.renew_at and follower.position.after and not follower.lock.locked():
-                self._node.context.tasks.detach(_HOLDING, follower.run, self._write_hold(follower, None))
+                self._node.tasks.detach(_HOLDING, follower.run, self._write_hold(follower, None))
 
     def _catch_up(self, run: str) -> None:
         self._due.add(run)
         if run not in self._passes:
-            self._passes[run] = self._node.context.tasks.detach("retention", run, self._apply_retention(run))
+            self._passes[run] = self._node.tasks.detach("retention", run, self._apply_retention(run))
 
     async def _apply_retention(self, run: str) -> None:
         """The job may have ended long ago, and a score that has come since still counts."""

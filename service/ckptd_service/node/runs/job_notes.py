@@ -1,112 +1,118 @@
-"""Notes in the store when jobs start and how they end. No trainer waits long for that, or fails because of it."""
+"""Tells the ledger what the jobs do, and gets what it owes into the buffer and the store."""
 
 import asyncio
 import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from ckptd_proto import processes
+from ckptd_common import processes
 
-from ...core.jobs import JobStart
-from ...core.records import Ending, JobEndRecord, JobStartRecord
-from ...errors import ServiceError, StoreError
+from ...buffer.kept import KeptRecords
+from ...core.job_ledger import JobAccount, JobLedger
+from ...core.records import Ending, JobEndRecord
+from ...errors import StoreError
 from ...logs import about
 from ...repository import jobs
 from ..node import Node
+from ..runtime.signal import Signal
+from ..runtime.tasks import RestartingTask
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Running:
-    start: JobStart
-    record: JobStartRecord
-    # Rank 0's.
-    process: str
-    # When that was last connected. A job that has loaded through DCP is not until it saves.
-    seen_at: float | None = None
-    is_written: bool = False
-    # When to try the write again, if it has failed and may yet work.
-    retry_at: float | None = None
-
-
 class JobNotes:
-    """Watches the jobs whose rank 0 is here, as one that is killed can't say so. Only the event loop may touch it."""
+    """Owns the `JobLedger`. No trainer waits long for it, or fails because of it. Only the event loop may touch it."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
         self._waits = node.settings.waits
-        self._running: dict[tuple[str, str], _Running] = {}
-        # With the time at which each began.
-        self._writes: dict[asyncio.Task[None], float] = {}
-        self._crashed = "", ""
+        self._in_buffer = KeptRecords(node.buffer.folder, ".job", JobAccount, lambda job: job.key)
+        self.ledger = JobLedger(self._own_in_buffer(), time.time(), self._waits.heartbeat)
+        # By run: the task that writes to the store, and why its last try failed.
+        self._writers: dict[str, RestartingTask] = {}
+        self._errors: dict[str, StoreError] = {}
+        self._tried = Signal()
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"a job's state in run {run!r} is not stored yet: {error}" for run, error in self._errors.items()]
 
     @property
     def busy(self) -> bool:
-        """A store that hangs does not keep the sidecar for long."""
-        return any(time.monotonic() - began < self._waits.hold for began in self._writes.values())
+        """Whether to stay for a job's end. After that, it waits in the buffer for the next sidecar."""
+        return any(
+            time.time() - max(job.end.time, self.ledger.began)
+            < (self._node.settings.drain_timeout if job.has_left_traces else self._waits.hold)
+            for job in self.ledger.owed
+            if job.end
+        )
 
-    async def written(self) -> None:
-        """Give the writes that are under way a moment to land."""
-        if self.busy:
-            await asyncio.wait(self._writes, timeout=self._waits.registration)
-
-    def _write(self, run: str, work: Callable[[], None]) -> None:
-        async def write() -> None:
-            try:
-                await self._node.pools.records.run(work)
-            except ServiceError as error:
-                log.info("a job's start or end was not recorded: %s", error, extra=about(run))
-
-        task = self._node.context.tasks.detach("recording a job", run, write())
-        self._writes[task] = time.monotonic()
-        task.add_done_callback(self._writes.pop)
-
-    def _write_start(self, run: str, job: _Running) -> None:
-        stored = self._node.catalog.run(run)
+    @contextlib.contextmanager
+    def attending(self, job: JobAccount) -> Iterator[None]:
+        """The rank counts as connected within the block."""
+        self.ledger.connect(job, time.time())
         try:
-            stored.write(stored.job_key(job.start), job.record)
-            job.is_written = True
-        except StoreError as error:
-            job.retry_at = None if error.cause == "refused" else time.monotonic() + self._waits.probe
-            raise
-        # Here and not in retention, as a job that keeps crashing never gets that far.
-        with contextlib.suppress(StoreError):
-            stored.store.delete(jobs.outdated(self._node.catalog, run))
+            self._pass_on()
+            yield
+        finally:
+            self.ledger.disconnect(job)
 
-    def started(self, run: str, start: JobStart, record: JobStartRecord, process: str) -> None:
-        if (run, start.id) not in self._running:
-            job = self._running[run, start.id] = _Running(start, record, process)
-            self._write(run, functools.partial(self._write_start, run, job))
+    async def end(self, job: JobAccount, ending: Ending, record: JobEndRecord) -> None:
+        self.ledger.end(job, ending, record)
+        await self.written(job.run)
 
-    def ended(self, run: str, id: str, ending: Ending, record: JobEndRecord) -> None:
-        job = self._running.pop((run, id), None)
-        if ending == "crashed":
-            # The node's other ranks are about to follow.
-            if self._crashed == (run, id):
-                return
-            self._crashed = run, id
-
-        def write() -> None:
-            if job and not job.is_written:
-                self._write_start(run, job)
-            jobs.write_end(self._node.catalog.run(run), id, ending, record)
-
-        self._write(run, write)
+    def _is_gone(self, process: str, absence: float) -> bool:
+        if processes.is_visible(process):
+            # It may be suspended for any time, and its forked children may keep its call open after it has died.
+            return processes.has_ended(process)
+        # After a drain no sidecar may come to decide. If the job does return, that takes the verdict back.
+        return absence > (0 if self._node.draining else self._waits.hang_up)
 
     def tick(self) -> None:
-        now = time.monotonic()
-        for (run, id), job in list(self._running.items()):
-            if job.retry_at is not None and now >= job.retry_at:
-                job.retry_at = None
-                self._write(run, functools.partial(self._write_start, run, job))
-            firsts = (a.ranks.known[0] for a in self._node.of_run(run) if 0 in a.ranks.connected)
-            silence = 0.0 if job.seen_at is None else now - job.seen_at
-            if any(rank.process == job.process for rank in firsts):
-                job.seen_at = now
-            elif processes.has_ended(job.process) or silence > self._waits.deserted:
-                # If it was only suspended, the end that it reports later overrides this one.
-                self.ended(run, id, "vanished", JobEndRecord(time=time.time() - silence))
+        self.ledger.tick(time.time(), self._is_gone)
+        self._pass_on()
+
+    async def written(self, run: str) -> None:
+        """Give what is owed for the run a moment to land."""
+        self.tick()
+        await self._tried.until(lambda: run in self._errors or not self._owed(run), self._waits.registration)
+
+    def _owed(self, run: str) -> JobAccount | None:
+        return next((job for job in self.ledger.owed if job.run == run), None)
+
+    def _pass_on(self) -> None:
+        self._update_buffer()
+        self._writers = {run: writer for run, writer in self._writers.items() if writer.is_running}
+        for run in {job.run for job in self.ledger.owed} - self._writers.keys():
+            work = functools.partial(self._write, run)
+            self._writers[run] = RestartingTask(self._node.tasks, "recording a job", run, work)
+            self._writers[run].start()
+
+    def _own_in_buffer(self) -> list[JobAccount]:
+        """The others wait for a sidecar of their store."""
+        return [job for job in self._in_buffer.written.values() if job.store == self._node.settings.store]
+
+    def _update_buffer(self) -> None:
+        wanted = {job.key: job for job in self.ledger.to_keep}
+        for key in {*wanted, *(job.key for job in self._own_in_buffer())}:
+            self._in_buffer.keep(key, wanted.get(key))
+
+    async def _write(self, run: str) -> None:
+        while job := self._owed(run):
+            try:
+                await self._node.pools.records.run(functools.partial(jobs.write, self._node.catalog, job))
+                self.ledger.note_stored(job, time.time())
+                self._errors.pop(run, None)
+            except StoreError as error:
+                if run not in self._errors:
+                    log.info("a job's state will be written once the store takes it: %s", error, extra=about(run))
+                if error.cause == "refused":
+                    self.ledger.note_refusal(run)
+                self._errors[run] = error
+            self._update_buffer()
+            self._tried.fire()
+            if run in self._errors and self._owed(run):
+                await asyncio.sleep(self._waits.longest_retry)
+        self._errors.pop(run, None)

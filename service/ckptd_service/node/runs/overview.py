@@ -85,7 +85,7 @@ class Overview:
 
     async def list(self, part: str, limit: int) -> RunList:
         """Those whose names contain `part`. Raises `StoreError` only if the store has never answered."""
-        stale, live = None, {a.run for a in self._node.attempts.values() if a.is_live}
+        stale, live = None, self._outlooks.runs_here | {a.run for a in self._node.attempts.values() if a.is_live}
         try:
             self._folders = await self._runs.folders()
         except StoreError as error:
@@ -94,7 +94,7 @@ class Overview:
             stale = str(error)
         names = sorted({*(self._folders or ()), *live})
         if not stale and (self._sweep is None or self._sweep.done()):
-            self._sweep = self._node.context.tasks.detach("reading the runs", None, self._read_due(names))
+            self._sweep = self._node.tasks.detach("reading the runs", None, self._read_due(names))
             await asyncio.wait([self._sweep], timeout=self._node.settings.waits.dashboard)
         wanted = [name for name in names if part.casefold() in name.casefold()]
         known = [self._outlooks.of(name) for name in wanted if name in live or self._outlooks.has_seen(name)]

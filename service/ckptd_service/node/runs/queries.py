@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from ckptd_proto import places
-from ckptd_proto.names import step_of
+from ckptd_common.names import step_of
 
+from ...core.job_ledger import JobLedger
 from ...core.models import Checkpoint, Problem
 from ...errors import Corrupt, StoreError
 from ...repository.catalog import Listing
@@ -33,16 +33,20 @@ def _as_it_stands(attempt: AttemptRunner, checkpoint: Checkpoint) -> Checkpoint:
 
 
 class Runs:
-    def __init__(self, node: Node) -> None:
+    """Lists runs in the store, and keeps the last listings for an outage. Only the event loop may touch it."""
+
+    def __init__(self, node: Node, ledger: JobLedger) -> None:
         self._node = node
+        self._ledger = ledger
         # For an outage: the last listing of each run that is saved here or on a dashboard, and when it was begun.
         self._last_listings: dict[str, tuple[float, Listing]] = {}
         self._looks = asyncio.Semaphore(LOOKS_AT_ONCE)
         self._shown: list[str] = []
-        self._has_had_folder = False
         # Listings that outlasted their caller's patience. No more are started until they end.
         self._overdue: dict[str, asyncio.Task[Any]] = {}
+        # The last read's error and when the errors began, or else when it was answered.
         self.read_trouble: tuple[StoreError, float] | None = None
+        self.answered_at = 0.0
 
     async def ask_store(self, work: Callable[[], T]) -> T:
         try:
@@ -50,31 +54,16 @@ class Runs:
         except StoreError as error:
             self.read_trouble = error, self.read_trouble[1] if self.read_trouble else time.time()
             raise
-        self.read_trouble = None
+        self.read_trouble, self.answered_at = None, time.time()
         return result
-
-    def _checking_folder(self, work: Callable[[], T]) -> T:
-        """To a job, a store's folder that has gone is a new store. To whoever watches, it is news."""
-        url = self._node.settings.store
-        if not places.is_missing_folder(url):
-            self._has_had_folder = True
-        elif self._has_had_folder or self._node.meter.uploaded_bytes:
-            remedy = "Put it back or mount it again. Until then, a job that starts would begin from nothing."
-            raise StoreError(f"the store's folder {url} is gone.", "unreachable", remedy=remedy)
-        return work()
-
-    async def probe(self) -> None:
-        """Raises `StoreError` unless the store answers."""
-        await self.ask_store(lambda: self._checking_folder(lambda: self._node.catalog.store.list(".probe/")))
 
     async def folders(self) -> list[str]:
         """The names in the store that may be runs. It does not wait long."""
-        work = functools.partial(self._checking_folder, self._node.catalog.folders)
+        work = self._node.catalog.folders
         return await self._within(self._node.settings.waits.dashboard, "/folders", lambda: self.ask_store(work))
 
-    async def _list(self, run: str, *, checks_folder: bool = False) -> Listing:
-        began, work = time.monotonic(), functools.partial(self._node.catalog.listing, run)
-        listing = await self.ask_store(functools.partial(self._checking_folder, work) if checks_folder else work)
+    async def _list(self, run: str) -> Listing:
+        began, listing = time.monotonic(), await self.ask_store(lambda: self._node.catalog.listing(run))
         if run not in self._last_listings or self._last_listings[run][0] < began:
             self._last_listings[run] = began, listing
         self._last_listings = {
@@ -94,11 +83,11 @@ class Runs:
             if not (id in checkpoints and checkpoints[id].complete):
                 records[shard.attempt.id] = shard.attempt
                 checkpoints[id] = Checkpoint(id=id, step=step_of(id), status="failed", problem=problem)
-        return Unflushed(records, checkpoints)
+        return Unflushed(records, checkpoints, jobs=self._ledger.evidence(run))
 
     async def _within(self, patience: float, subject: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if subject not in self._overdue:
-            task = self._node.context.tasks.detach("listing", None, work())
+            task = self._node.tasks.detach("listing", None, work())
             if (await asyncio.wait([task], timeout=patience))[0]:
                 return task.result()
             self._overdue[subject] = task
@@ -110,52 +99,44 @@ class Runs:
         return self._node.pools.cpu if stale else self._node.pools.records
 
     async def _ask(
-        self,
-        run: str,
-        question: Callable[[History], T],
-        listing: Listing,
-        unflushed: Unflushed,
-        stale: StoreError | None,
+        self, run: str, ask: Callable[[History], T], listing: Listing, here: Unflushed, stale: StoreError | None = None
     ) -> T:
-        return await self.pool(stale).run(lambda: question(History(self._node.catalog, run, listing, unflushed, stale)))
+        return await self.pool(stale).run(lambda: ask(History(self._node.catalog, run, listing, here, stale)))
 
-    async def _read_or_recall(
-        self, run: str, question: Callable[[History], T], patience: float, *, checks_folder: bool = False
+    async def read(
+        self, run: str, question: Callable[[History], T], *, patience: float | None = None, shows_stale: bool = False
     ) -> T:
+        """Ask about a run. With `patience`, one that is being saved here is described even in an outage.
+
+        So is any that is known at all, for a caller that `shows_stale` answers as such.
+        """
         unflushed, stale = self._unflushed(run), None
+        if patience is None or not (shows_stale or self._is_live(run)):
+            return await self._ask(run, question, await self._list(run), unflushed)
         try:
-            listing = await self._within(patience, run, lambda: self._list(run, checks_folder=checks_folder))
+            listing = await self._within(patience, run, lambda: self._list(run))
         except StoreError as error:
-            if not (run in self._last_listings or unflushed.attempts):
+            if not (run in self._last_listings or unflushed.attempts or unflushed.jobs):
                 raise
             listing, stale = self._last_listings.get(run, (0.0, Listing()))[1], error
         return await self._ask(run, question, listing, unflushed, stale)
 
-    async def read(self, run: str, question: Callable[[History], T], *, patience: float | None = None) -> T:
-        """Ask about a run. With `patience`, one that is being saved here is described even in an outage."""
-        if patience is not None and self._is_live(run):
-            return await self._read_or_recall(run, question, patience)
-        unflushed = self._unflushed(run)
-        return await self._ask(run, question, await self._list(run), unflushed, None)
-
-    async def look(self, run: str, question: Callable[[History], T]) -> T:
-        """As `read`, for REST."""
+    async def look(self, run: str, question: Callable[[History], T], *, shows_stale: bool = False) -> T:
+        """As `read`, for REST and the page."""
         async with contextlib.nullcontext() if self._is_live(run) else self._looks:
-            return await self.read(run, question, patience=self._node.settings.waits.dashboard)
+            return await self.read(run, question, patience=self._node.settings.waits.dashboard, shows_stale=shows_stale)
 
-    async def look_or_recall(self, run: str, question: Callable[[History], T], *, keep: bool) -> T:
-        """As `look`, for callers that show when an answer is `stale`. With `keep`, any run may then be recalled."""
-        if keep:
-            self._shown = [*(name for name in self._shown[1 - _SHOWN_KEPT :] if name != run), run]
-        async with contextlib.nullcontext() if self._is_live(run) else self._looks:
-            return await self._read_or_recall(run, question, self._node.settings.waits.dashboard, checks_folder=True)
+    def note_shown(self, run: str) -> None:
+        """Keep the run's listings from now on, for `recall` and for an outage."""
+        self._shown = [*(name for name in self._shown[1 - _SHOWN_KEPT :] if name != run), run]
 
     async def recall(self, run: str, question: Callable[[History], T]) -> T:
-        """Ask by the last listing, for the details of what `look_or_recall` has just shown."""
+        """Ask by the last listing, for the details of what `look` has just shown."""
         if run not in self._last_listings or run in self._overdue or self.read_trouble:
-            return await self.look_or_recall(run, question, keep=True)
+            self.note_shown(run)
+            return await self.look(run, question, shows_stale=True)
         async with self._looks:
-            return await self._ask(run, question, self._last_listings[run][1], self._unflushed(run), None)
+            return await self._ask(run, question, self._last_listings[run][1], self._unflushed(run))
 
     async def names(self, wanted: Callable[[str], bool], limit: int) -> list[str]:
         """The first runs whose names are `wanted`. In an outage, those that are being saved here."""

@@ -1,1 +1,1 @@
-"""What the parts of a node run on: thread pools, supervised tasks, pauses and calls to other nodes."""
+"""What the parts of a node run on: thread pools, supervised tasks and pauses."""

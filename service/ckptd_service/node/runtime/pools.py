@@ -33,6 +33,6 @@ class Pool:
 class Pools:
     def __init__(self) -> None:
         self.cpu = Pool("cpu", CPU_THREADS)
-        # For reads into this process's own memory. The transfer engine has all the others.
+        # For late files' parts, and a local store's chunks. The transfer engine has all other transfers.
         self.transfers = Pool("transfer", TRANSFERS)
         self.records = Pool("record", RECORD_CALLS)

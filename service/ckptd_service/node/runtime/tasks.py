@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ckptd_proto import text
-from ckptd_proto.hiding import scrub
+from ckptd_common import text
+from ckptd_common.hiding import scrub
 
 from ... import counters
 from ...errors import ServiceError
@@ -81,7 +81,7 @@ class Supervisor:
         return task
 
 
-class Worker:
+class RestartingTask:
     """Runs `work` in one task at a time. If it raises, it is run again after a pause, until it returns."""
 
     def __init__(self, tasks: Supervisor, name: str, run: str | None, work: Callable[[], Awaitable[None]]) -> None:

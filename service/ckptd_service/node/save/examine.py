@@ -11,12 +11,12 @@ from ...core import floats, health, trees
 from ...core.floats import Floats, Hit, Oddity
 from ...core.health import Odd
 from ...core.records import Checked, Shard
-from ...core.trees import Placed
+from ...core.trees import TensorBytes
 from ...errors import Corrupt
 
 
 @dataclass(frozen=True)
-class Checks:
+class AskedChecks:
     """What a client asks to have checked. sidecar.proto says what each field means."""
 
     floats: Sequence[Floats]
@@ -25,17 +25,17 @@ class Checks:
     samples: tuple[str, ...]
 
 
-def _tensors(file: ChunkFile, shard: Shard, hits: Sequence[Hit]) -> list[Placed]:
+def _tensors(file: ChunkFile, shard: Shard, hits: Sequence[Hit]) -> list[TensorBytes]:
     """A save is never refused for its health, so without a tree that can be read, tensors go by their offsets."""
     with contextlib.suppress(Corrupt):
         if max(shard.tree[1], shard.pieces[1]) <= trees.LARGEST_FOR_A_SIDECAR:
             tree, pieces = (b"".join(map(bytes, file.unverified(*place))) for place in (shard.tree, shard.pieces))
             return trees.placed(tree, pieces, shard.rank)
     stretches = dict.fromkeys(hit.within for hit in hits)
-    return [Placed(one.offset, one.size, f"the tensor at byte {one.offset}") for one in stretches]
+    return [TensorBytes(one.offset, one.size, f"the tensor at byte {one.offset}") for one in stretches]
 
 
-def _worst(file: ChunkFile, tensor: Placed, hits: Sequence[Hit]) -> Oddity:
+def _worst(file: ChunkFile, tensor: TensorBytes, hits: Sequence[Hit]) -> Oddity:
     """Small tensors lie together, so a hit may be a neighbour's. It reads no further than to the first proof."""
     found = Oddity.NONE
     for hit in hits:
@@ -47,7 +47,7 @@ def _worst(file: ChunkFile, tensor: Placed, hits: Sequence[Hit]) -> Oddity:
     return found
 
 
-def examine(slot: Slot, shard: Shard, checks: Checks, hits: Sequence[Hit]) -> Checked:
+def examine(slot: Slot, shard: Shard, checks: AskedChecks, hits: Sequence[Hit]) -> Checked:
     """`hits` are in the order of their bytes."""
     odd: dict[str, Odd] = {}
     with slot.reading() as file:

@@ -2,31 +2,33 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+from ckptd_common.chunks import offsets
 
 from ...buffer import budget
 from ...buffer.chunk_file import ChunkFile, Span
 from ...buffer.slot import Slot
+from ...core import records
 from ...core.records import SealRecord
 from ...errors import Corrupt
-from ...transfer.jobs import Receive
+from ...transfer.kinds import Receive
 from ...transfer.together import wait_for_all
+from ...typed_json import dump
 from ..node import Node
-from ..runtime.peer_protocol import Wanted, dump
+from ..peers.protocol import Wanted
 from ..runtime.pools import CPU_THREADS
-from .receive import Receiver
 from .reserve import Reservations
 from .seal import Sealer
+from .writer import Writer
 
 
 class Replicas:
-    def __init__(self, node: Node, reservations: Reservations, sealer: Sealer, receiver: Receiver) -> None:
+    def __init__(self, node: Node, reservations: Reservations, sealer: Sealer) -> None:
         self._node = node
         self._buffer = node.buffer
         self._reservations = reservations
         self._sealer = sealer
-        self._receiver = receiver
 
     @contextlib.asynccontextmanager
     async def _slot_for(self, seal: SealRecord) -> AsyncIterator[Slot | None]:
@@ -44,26 +46,16 @@ class Replicas:
         self._buffer.check_fits(size, attempt.seats, extra)
         self._node.start(attempt)
         self._node.engine.workers.expect(size * attempt.seats)
-        slot = await self._reservations.take(attempt, rank, id, size, extra)
+        slot = await self._reservations.take(Writer(attempt, rank, seal.client), id, size, extra)
         with slot.pinned():
             yield slot
             if is_needed():
                 copy = seal.model_copy(update={"replica": True})
-                attempt.add_shard(slot, copy, await self._sealer.write_record(slot, copy))
-        attempt.report()
+                attempt.add_shard(copy, await self._sealer.write_record(slot, copy))
 
-    async def from_stream(self, seal: SealRecord, parts: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-        """Answers `REPLICATE`: once to ask for the bytes, and once when it has them."""
-        async with self._slot_for(seal) as slot:
-            if slot:
-                yield b"send"
-                sizes = [chunk.size for chunk in seal.chunks]
-                await self._receiver.fill(slot, sum(sizes), parts, sizes)
-                await self._sealer.checksum(slot, seal.chunks)
-        yield b""
-
-    async def from_bulk_port(self, seal: SealRecord, rest: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    async def keep(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
         """Answers `COPY`: once with the chunks that it lacks, and once when it has them."""
+        seal = records.decode(SealRecord, await anext(requests, b""), "the replica's record")
         owner = seal.run, seal.shard.rank
         # The slot that it gets loses its seal, but not its bytes.
         earlier = {slot: slot.seal for slot in self._buffer.owned_by(owner) if slot.seal}
@@ -72,9 +64,9 @@ class Replicas:
                 spans = _spans(seal)
                 with slot.writing() as file:
                     lacking = await self._take_known(slot, file, spans, earlier.get(slot))
-                    async with self._node.context.bulk.expecting(Receive, file, [spans[at] for at in lacking]) as sent:
+                    async with self._node.bulk.expecting(Receive, file, [spans[at] for at in lacking]) as sent:
                         yield dump(Wanted(sent.ticket, tuple(lacking)))
-                        await anext(rest, b"")
+                        await anext(requests, b"")
                         await sent.await_all()
         yield b""
 
@@ -90,11 +82,11 @@ class Replicas:
         )
         with contextlib.ExitStack() as stack:
             known: dict[str, tuple[ChunkFile, Span]] = {}
-            if newest and newest.seal:
+            if newest:
                 with contextlib.suppress(Corrupt):
                     stack.enter_context(newest.pinned())
                     source = stack.enter_context(newest.reading())
-                    known = {span.digest: (source, span) for span in _spans(newest.seal)}
+                    known = {span.digest: (source, span) for span in newest.spans(range(len(newest.chunks)))}
             found = [
                 (position, *((file, span) if span in in_place else known[span.digest]))
                 for position, span in enumerate(spans)
@@ -113,5 +105,5 @@ class Replicas:
 
 
 def _spans(seal: SealRecord) -> list[Span]:
-    offsets = itertools.accumulate((chunk.size for chunk in seal.chunks), initial=0)
-    return [Span(offset, chunk.size, chunk.digest) for offset, chunk in zip(offsets, seal.chunks, strict=False)]
+    starts = offsets(chunk.size for chunk in seal.chunks)
+    return [Span(starts[at], chunk.size, chunk.digest) for at, chunk in enumerate(seal.chunks)]

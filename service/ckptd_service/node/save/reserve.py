@@ -6,8 +6,8 @@ import math
 import time
 from collections import Counter
 
-from ckptd_proto import text
-from ckptd_proto.names import step_of
+from ckptd_common import text
+from ckptd_common.names import step_of
 
 from ...buffer import budget, sharing
 from ...buffer.sharing import Demand
@@ -15,7 +15,7 @@ from ...buffer.slot import Claim, Slot
 from ...errors import NoRoom, SlotGone
 from ..attempt.runner import AttemptRunner
 from ..node import Node
-from ..runtime.passing import despite_passing_errors
+from .passing import despite_passing_errors
 from .writer import Writer
 
 # One to keep the newest checkpoint, and one to take the next.
@@ -65,7 +65,7 @@ class Reservations:
                 take = functools.partial(
                     self._buffer.take, writer.owner, size, 0, share, self._node.use, writer.numa_node
                 )
-                if taken := await despite_passing_errors(self._node.context, take, math.inf):
+                if taken := await despite_passing_errors(self._node, take, math.inf):
                     pins.enter_context(taken.pinned())
                     slots.append(taken)
         return slots
@@ -79,57 +79,42 @@ class Reservations:
             # The call is being repeated, as its answer was lost or the slot turned out unusable.
             if not slot.pins:
                 self._buffer.remove(slot)
-        attempt.check_not_fenced()
-        attempt.ranks.note_save(writer.rank, id, size)
-        slot = await self.take(attempt, writer.rank, id, size, extra, patience, writer.numa_node)
+        attempt.begin_save(writer.rank, id, size)
+        slot = await self.take(writer, id, size, extra, patience)
         slot.claim = Claim(attempt.record.id, id, writer.client, size, time.monotonic())
-        if not attempt.leading:
-            # The leader shows how far each rank has got.
-            attempt.report()
         return slot
 
-    async def take(
-        self,
-        attempt: AttemptRunner,
-        rank: int,
-        id: str,
-        size: int,
-        extra: int,
-        patience: float = math.inf,
-        numa_node: int | None = None,
-    ) -> Slot:
+    async def take(self, writer: Writer, id: str, size: int, extra: int, patience: float = math.inf) -> Slot:
         """Wait for an empty slot. The caller claims or pins it before it next awaits."""
-        node, began, starved = self._node, time.monotonic(), False
+        node, attempt, began, starved = self._node, writer.attempt, time.monotonic(), False
 
         async def try_once() -> Slot | None:
             node.tidy()
             if not self._has_turn(demands := self._demands(attempt, size), attempt.run, id, began):
                 return None
             share = sharing.share(demands, attempt.run, self._buffer.size)
-            return await self._buffer.take((attempt.run, rank), size, extra, share, node.use, numa_node)
+            return await self._buffer.take(writer.owner, size, extra, share, node.use, writer.numa_node)
 
         self._waiting.append((attempt.run, began))
         try:
             while True:
-                if slot := await despite_passing_errors(node.context, try_once, began + patience - time.monotonic()):
+                if slot := await despite_passing_errors(node, try_once, began + patience - time.monotonic()):
                     return slot
                 waited = time.monotonic() - began
                 if not starved and waited > node.settings.waits.starved:
                     starved = True
-                    attempt.ranks.starved += 1
-                    attempt.report()
+                    attempt.note_starving(is_waiting=True)
                 if waited >= patience:
                     raise NoRoom(
                         f"step {step_of(id)} ({text.size(size)}) found no room in the buffer of "
                         f"{text.size(self._buffer.size)} after {patience:.0f} s: {self._why_no_room(attempt)}"
                     )
-                await node.context.room.wait(_LOOK_AGAIN)
+                await node.room.wait(_LOOK_AGAIN)
                 attempt.check_not_fenced()
         finally:
             self._waiting.remove((attempt.run, began))
             if starved:
-                attempt.ranks.starved -= 1
-                attempt.report()
+                attempt.note_starving(is_waiting=False)
 
     def _why_no_room(self, own: AttemptRunner) -> str:
         demands = self._node.demands()

@@ -6,30 +6,18 @@ import itertools
 import math
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
-
-from ckptd_proto.names import step_of
 
 from ...buffer.slot import Claim, Slot
 from ...core.floats import Floats, Hit, Scanner
-from ...core.messages import LEFT
 from ...core.records import Checked, Chunk, SealRecord, Shard
 from ...errors import Corrupt
 from ..attempt.runner import AttemptRunner
 from ..node import Node
-from ..runtime.passing import despite_passing_errors
 from ..runtime.pools import CPU_THREADS
-from .examine import Checks, examine
+from .examine import AskedChecks, examine
+from .passing import despite_passing_errors
 from .reserve import Reservations
 from .writer import Writer
-
-
-class Summed(NamedTuple):
-    # With their digests.
-    chunks: tuple[Chunk, ...]
-    # If the store checks those.
-    crcs: tuple[int, ...]
-    hits: list[Hit]
 
 
 class Sealer:
@@ -41,14 +29,14 @@ class Sealer:
         self._sealing: dict[tuple[str, str, int], asyncio.Task[Checked | None]] = {}
 
     async def seal(
-        self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk], checks: Checks | None
+        self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk], checks: AskedChecks | None
     ) -> Checked | None:
         """Returns what `checks` have found. `chunks` have an empty digest unless the client took one."""
         attempt, key = writer.attempt, (writer.attempt.run, shard.checkpoint, shard.rank)
         if key not in self._sealing:
             # A task of its own, so that the shard is sealed even if the trainer dies now.
             work = self._seal(writer, slot_id, shard, chunks, checks)
-            self._sealing[key] = self._node.context.tasks.detach("sealing", attempt.run, work)
+            self._sealing[key] = self._node.tasks.detach("sealing", attempt.run, work)
             self._sealing[key].add_done_callback(lambda _: self._sealing.pop(key))
         checked = await asyncio.shield(self._sealing[key])
         # If this was the last shard, a read that follows the answer must find the checkpoint.
@@ -56,19 +44,22 @@ class Sealer:
         return checked
 
     async def _seal(
-        self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk], checks: Checks | None
+        self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk], checks: AskedChecks | None
     ) -> Checked | None:
-        attempt, id, context = writer.attempt, shard.checkpoint, self._node.context
+        attempt, id, context = writer.attempt, shard.checkpoint, self._node
         earlier = self._buffer.holding(attempt.run, id).get(shard.rank)
         if earlier or attempt.checkpoints.is_settled(id):
             self._reservations.unclaim(writer, id)
+            # The rank never heard that it was sealed, so its Watch call has not asked what became of it.
+            attempt.note_sealed(shard.rank, [id])
+            self._node.start(attempt)
             return earlier.seal.shard.checked if earlier and earlier.seal else None
         slot = self._slot_to_seal(writer, slot_id, id, sum(chunk.size for chunk in chunks))
         shard.check(chunks)
         self._node.start(attempt)
         self._node.engine.workers.expect(slot.capacity * attempt.seats)
         with slot.pinned():
-            one_pass = functools.partial(self.checksum, slot, chunks, checks.floats if checks else ())
+            one_pass = functools.partial(self._checksum, slot, chunks, checks.floats if checks else ())
             chunks, crcs, hits = await despite_passing_errors(context, one_pass, math.inf)
             if checks:
                 look = functools.partial(context.pools.cpu.run, functools.partial(examine, slot, shard, checks, hits))
@@ -78,8 +69,7 @@ class Sealer:
             await self._await_registration(attempt)
             piece_list = await self.write_record(slot, seal)
         self._reservations.unclaim(writer, id)
-        attempt.add_shard(slot, seal, piece_list)
-        attempt.report()
+        attempt.add_shard(seal, piece_list)
         return shard.checked
 
     def _slot_to_seal(self, writer: Writer, slot_id: str, id: str, size: int) -> Slot:
@@ -95,8 +85,10 @@ class Sealer:
             )
         return slot
 
-    async def checksum(self, slot: Slot, chunks: Sequence[Chunk], floats: Sequence[Floats] = ()) -> Summed:
-        """Checksum the chunks and look for NaN and Inf in `floats`, in one pass.
+    async def _checksum(
+        self, slot: Slot, chunks: Sequence[Chunk], floats: Sequence[Floats]
+    ) -> tuple[tuple[Chunk, ...], tuple[int, ...], list[Hit]]:
+        """In one pass: the chunks with their digests, their CRCs if the store checks those, and any NaN or Inf.
 
         Raises `Corrupt` if a chunk differs from a digest that came with it.
         """
@@ -117,7 +109,7 @@ class Sealer:
                 raise Corrupt(f"the chunk at byte {offset} of the shard changed on its way to the sidecar.")
         digested = tuple(chunk._replace(digest=digest) for chunk, (digest, _) in zip(chunks, sums, strict=True))
         hits = [hit for scanner in scanners for hit in scanner.hits]
-        return Summed(digested, tuple(crc for _, crc in sums) if with_crc else (), hits)
+        return digested, tuple(crc for _, crc in sums) if with_crc else (), hits
 
     async def _await_registration(self, attempt: AttemptRunner) -> None:
         """Give the store a moment to say that a first save comes too late. An outage must not hold it up."""
@@ -125,7 +117,7 @@ class Sealer:
             return
         if 0 in attempt.ranks.known:
             patience = self._node.settings.waits.registration
-            await attempt.changed.until(lambda: leading.committer.registered or attempt.trouble, patience)
+            await attempt.changed.until(lambda: leading.is_registered or attempt.trouble, patience)
         if not attempt.checkpoints:
             attempt.check_not_fenced()
 
@@ -140,23 +132,20 @@ class Sealer:
             slot.write_seal(seal)
             return piece_list
 
-        piece_list = await despite_passing_errors(self._node.context, lambda: self._node.pools.cpu.run(write), math.inf)
+        piece_list = await despite_passing_errors(self._node, lambda: self._node.pools.cpu.run(write), math.inf)
         slot.set_seal(seal)
+        slot.keep_open()
         return piece_list
 
-    def abandon(self, writer: Writer, id: str, error: str, message: str) -> None:
+    def abandon(self, writer: Writer, id: str, message: str) -> None:
         """Fail a checkpoint for which this rank will send no shard, unless it already has."""
         attempt = writer.attempt
         if (id, writer.rank) in attempt.shards.summaries or (attempt.run, id, writer.rank) in self._sealing:
             return
         self._reservations.unclaim(writer, id)
-        attempt.ranks.note_reached(writer.rank, id)
-        attempt.ranks.note_save(writer.rank, id, 0)
-        attempt.ranks.note_error(writer.rank, message)
-        attempt.fail(id, error, f"step {step_of(id)} was not saved, as it failed on rank {writer.rank}: {message}")
+        attempt.abandon(writer.rank, id, "unspecified", message)
 
     def leave(self, writer: Writer) -> None:
         """Note that this rank will seal nothing more, unless it is sealing a shard just now."""
         if not any(rank == writer.rank and run == writer.attempt.run for run, _, rank in self._sealing):
-            writer.attempt.ranks.note_reached(writer.rank, LEFT)
-            writer.attempt.report()
+            writer.attempt.leave(writer.rank)

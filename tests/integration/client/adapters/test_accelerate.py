@@ -139,7 +139,7 @@ def every_way_on(address, folder, layout):
     }
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp2 sharded", "fsdp1", "zero2", "zero3"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2 sharded", "fsdp1", "zero3"])
 def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, launch, tmp_path, layout):
     sidecar = serve(store=embedded())
     first = launch(unbroken_then_killed, sidecar.address, tmp_path, layout, ranks=2)

@@ -2,8 +2,8 @@
 
 import functools
 import os
+import runpy
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -315,6 +315,12 @@ def migrate(address, folder):
     return results
 
 
+def run_script(*command):
+    """A new Python would spend most of its time importing DeepSpeed."""
+    sys.argv = list(map(str, command))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
 def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tmp_path):
     sidecar = serve(store=embedded())
     expected, _ = launch(migrate, sidecar.address, tmp_path, ranks=2).results()
@@ -336,7 +342,7 @@ def test_stock_files_lead_in_and_an_export_leads_out(serve, embedded, launch, tm
         assert done.returncode == 0, done.stderr
         assert (out / "global_step3" / "epoch.txt").read_text() == (out / "beside.txt").read_text() == "7"
         assert (out / "late.txt").read_text() == "8" * (5 << 20)
-        subprocess.run([sys.executable, out / "zero_to_fp32.py", out, out / "fp32"], check=True)
+        launch(run_script, out / "zero_to_fp32.py", out, out / "fp32").results()
         merged = torch.load(out / "fp32" / "pytorch_model.bin")
         assert {name: raw(tensor).hex() for name, tensor in merged.items()} == wanted
         shutil.rmtree(out)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import ckptd
+from ckptd._checkpointer import session_of
 from ckptd.adapter import Connector, NoSuchPlace
 from support.folders import NOTE, Framework, files, kept
 from support.processes import cli, paths_in
@@ -43,7 +44,7 @@ def test_a_path_gets_its_own_checkpoint_or_its_files_or_nothing(connect, tmp_pat
     assert [job.load(path) for path in ("fold0/ckpt", "sft", "critic", "ckptd:latest")] == [1, 9, None, 2]
     assert job.ckpt.get(os.path.abspath("fold0/ckpt")).step == 1
     with pytest.raises(NoSuchPlace, match="stands for a checkpoint of run"):
-        Framework(ckptd.Checkpointer("other", address=job.ckpt._address)).load("fold0/ckpt")
+        Framework(ckptd.Checkpointer("other", address=session_of(job.ckpt).settings.address)).load("fold0/ckpt")
     # Another launch, from another folder.
     monkeypatch.chdir(tmp_path)
     assert Framework(connect()).load("fold0/ckpt") == 1
@@ -121,6 +122,7 @@ def test_a_copy_outlasts_its_original_which_does_not_come_back(connect, limit):
     assert sorted(os.listdir("out")) == ["keep", "step_3", "step_4"]
 
 
+@pytest.mark.slow
 def test_a_wrong_store_does_not_pass_for_a_new_run(connect, serve, run, embedded):
     Framework(connect()).run("out/step_1")
     with pytest.raises(NoSuchPlace, match="Correct the store"):
@@ -226,6 +228,7 @@ def gathers(address):
     return [[len(one) for one in connector.gather("x" * (size * rank))] for size in (1, 1009, 1010, 5000)]
 
 
+@pytest.mark.slow
 def test_values_of_any_size_are_gathered(shared_sidecar, launch):
     assert launch(gathers, shared_sidecar.address, ranks=2).results() == [[[0, 1], [0, 1009], [0, 1010], [0, 5000]]] * 2
 
@@ -245,7 +248,7 @@ def on_two_nodes(address, folder, shared):
     return sorted(os.listdir("out")), torch.load(f"out/rank-{rank}.pt")
 
 
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_node_gets_every_ranks_files(serve, launch, tmp_path, shared):
     names = ["late-0", "late-1", "node-0", "node-1", "rank-0.pt", "rank-1.pt", NOTE]
     results = launch(on_two_nodes, (sidecar := serve()).address, tmp_path, shared, ranks=2).results()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ckptd
+from ckptd._checkpointer import session_of
 from ckptd._rpc.added import Added
 from ckptd._saving import attempt
 from support.folders import NOTE, Framework, files, kept
@@ -111,11 +112,14 @@ def killed_before_its_files_are_stored(address, folder, pattern, trains_on):
         Added.put = lambda *_: uploading.set() or threading.Event().wait()
         job.train()
         uploading.wait()
-    job.ckpt._live.attempts[-1].await_retention(60)
+    session_of(job.ckpt).writer().attempts.current.await_retention(60)
     die()
 
 
-@pytest.mark.parametrize(("pattern", "trains_on"), [("step_{}", True), ("last", True), ("last", False)])
+@pytest.mark.parametrize(
+    ("pattern", "trains_on"),
+    [("step_{}", True), *(pytest.param("last", on, marks=pytest.mark.slow) for on in (True, False))],
+)
 def test_a_new_node_resumes_from_the_last_checkpoint_that_has_all_its_files(serve, launch, pattern, trains_on):
     sidecar = serve()
     assert launch(killed_before_its_files_are_stored, sidecar.address, os.getcwd(), pattern, trains_on).wait() == -9
@@ -186,7 +190,7 @@ def test_a_moved_folders_checkpoint_stays_while_its_new_path_is_on_its_way(conne
         os.rename("tmp", "step_1")
         job.train()
         job.save("tmp").wait()
-        job.ckpt._live.attempts[-1].await_retention(60)
+        session_of(job.ckpt).writer().attempts.current.await_retention(60)
     finally:
         may_go.set()
     assert kept(job.ckpt) == ["step_1", "tmp"] and held
@@ -256,11 +260,12 @@ def test_a_load_or_a_copy_that_is_followed_ships_nothing(connect, caplog):
     assert not job.run("step_4").folders.has_files("step_4") and "ckptd export" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_job_whose_saves_are_durable_does_not_wait_for_a_sidecar_that_has_gone(serve, monkeypatch, caplog):
     monkeypatch.setattr(attempt, "_AWAIT_RETURN", 0)
     job = Framework((sidecar := serve()).client(timeout=3600)).run("out/1", "out/2")
     sidecar.kill()
-    eventually(lambda: job.ckpt._live.attempts[-1].tracker.silence)
+    eventually(lambda: session_of(job.ckpt).writer().attempts.current.tracker.silence)
     shutil.rmtree("out/1")
     job.ckpt.close()
     assert "retention is unfinished" in caplog.text

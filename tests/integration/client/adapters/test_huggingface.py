@@ -78,9 +78,9 @@ def resumed(address, folder, lora, saves):
     return weights(job.model)
 
 
-@pytest.mark.parametrize(("ranks", "lora"), [(2, False), (2, True)])
-def test_a_killed_job_resumes_on_a_fresh_node(serve, embedded, launch, tmp_path, ranks, lora):
-    sidecar = serve(store=embedded())
+def test_a_killed_lora_job_resumes_on_a_fresh_node(serve, embedded, launch, tmp_path):
+    """test_huggingface_sharded.py has the same for a whole model."""
+    sidecar, ranks, lora = serve(store=embedded()), 2, True
     first = launch(unbroken_then_killed, sidecar.address, tmp_path, lora, ranks=ranks)
     assert first.wait() != 0
     assert "SIGKILL" in first.output, first.output[-6000:]
@@ -95,13 +95,10 @@ def test_a_killed_job_resumes_on_a_fresh_node(serve, embedded, launch, tmp_path,
 
     done = cli("export", "run", "checkpoint-10", tmp_path / "out", "--store", sidecar.store)
     assert done.returncode == 0, done.stderr
-    if lora:
-        assert weights(peft.PeftModel.from_pretrained(base(), tmp_path / "out")) == expected
-    else:
-        assert weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == expected
+    assert weights(peft.PeftModel.from_pretrained(base(), tmp_path / "out")) == expected
 
     # One process takes over from two, with as many samples in a step.
-    job = make(adapter.Trainer, tmp_path, lora, batch=2 * (ranks or 1), checkpointer=sidecar.client())
+    job = make(adapter.Trainer, tmp_path, lora, batch=2 * ranks, checkpointer=sidecar.client())
     assert job.train("checkpoint-8").global_step == 10
 
 

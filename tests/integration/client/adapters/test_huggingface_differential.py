@@ -31,6 +31,8 @@ BULK = re.compile(r".*\.safetensors|.*/optimizer\.pt")
 ENCODERS = {"sentence-transformer", "cross-encoder", "sparse-encoder", "multi-vector-encoder"}
 # In these, something reads the checkpoint's files, so ckptd must write them all. In the others it must write no bulk.
 WRITING_FILES = {"mlflow", *ENCODERS}
+# A second rank adds the same to most trainers, so one of each kind runs on two.
+ON_TWO_RANKS = {"callbacks", "mlflow", "sigterm", "sft-lora", "dpo", "grpo", "gkd", "sdft", "sentence-transformer"}
 WALL_CLOCK = re.compile(r".*(_runtime|_per_second|step_time|_time_s)")
 
 LOGGERS = "transformers.integrations.integration_utils"
@@ -123,6 +125,13 @@ def on_step_end(action):
     return Watch()
 
 
+def cases():
+    from support.trainer_cases import CASES
+
+    assert CASES.keys() >= ON_TWO_RANKS
+    return [case for case in CASES if case in ON_TWO_RANKS or os.environ.get("WORLD_SIZE", "1") == "1"]
+
+
 def wait_for_all_ranks():
     if dist.is_initialized():
         dist.barrier()
@@ -130,7 +139,7 @@ def wait_for_all_ranks():
 
 def train_until_killed(node, address):
     """Each case starts inside a step of the one before. So one SIGKILL ends them all, and none tidies up."""
-    from support.trainer_cases import CASES, write_models
+    from support.trainer_cases import write_models
 
     os.chdir(node)
     if os.environ.get("RANK", "0") == "0":
@@ -157,15 +166,15 @@ def train_until_killed(node, address):
             traceback.print_exc()
         sys.exit(f"{case} ended before it was killed")
 
-    train(*CASES)
+    train(*cases())
 
 
 def resume(node, address):
-    from support.trainer_cases import CASES, open_mlflow_artifacts
+    from support.trainer_cases import open_mlflow_artifacts
 
     os.chdir(node)
     ends, used = {}, set()
-    for case in CASES:
+    for case in cases():
         trainer, ckpt = make(case, address)
         trainer.add_callback(on_step_end((steps := []).append))
         before = comparable(trainer.model.state_dict())

@@ -144,8 +144,9 @@ def opened(layout, folder):
     return {name: raw(parameter.float()).hex() for name, parameter in saved.items()}
 
 
-LAYOUTS = ["ddp", "fsdp2 sft", "fsdp2 sharded", "fsdp2 lora", "fsdp2 sharded lora", "fsdp1"]
-LAYOUTS += ["zero1", "zero2", "zero3 sft", "zero2 lora dpo", "zero3 lora"]
+# ZeRO 2 in bfloat16 resumes in the test of damage below, and Accelerate's tests export a whole model's sharded files.
+LAYOUTS = ["ddp", "fsdp2 sft", "fsdp2 lora", "fsdp2 sharded lora", "fsdp1"]
+LAYOUTS += ["zero1", "zero3 sft", "zero2 lora dpo", "zero3 lora"]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -180,7 +181,7 @@ def best_of(address, folder, layout):
     return trained(make(layout, folder, ckpt, callbacks=[note], **ranked)) == at_4
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", "fsdp2 lora", "zero2", "zero3 lora"])
+@pytest.mark.parametrize("layout", ["fsdp2 lora", "zero3"])
 def test_the_best_model_is_loaded_at_the_end(serve, launch, tmp_path, layout):
     sidecar = serve()
     assert launch(best_of, sidecar.address, tmp_path, layout, ranks=2).results() == [True, True]
@@ -214,10 +215,7 @@ def saved_or_found(address, folder, layout, run, saves):
     return seen[saves]
 
 
-@pytest.mark.parametrize(
-    ("saver", "layout"),
-    [("fsdp2", "fsdp2"), ("fsdp2 lora", "fsdp2 lora"), ("fsdp2", "ddp"), ("ddp lora", "fsdp2 lora")],
-)
+@pytest.mark.parametrize(("saver", "layout"), [("fsdp2", "fsdp2"), ("fsdp2", "ddp"), ("ddp lora", "fsdp2 lora")])
 def test_a_job_resumes_on_another_number_of_ranks(shared_sidecar, launch, run, tmp_path, saver, layout):
     expected, _ = launch(saved_or_found, shared_sidecar.address, tmp_path, saver, run, True, ranks=2).results()
     assert (

@@ -114,6 +114,7 @@ def test_a_removal_before_the_first_save_waits_for_one_and_spares_other_aliases(
     assert steps(ckpt) == [1, 4]
 
 
+@pytest.mark.slow
 def test_a_removal_is_remembered_through_a_thousand_others(connect):
     (connector := Connector(ckpt := connect())).keep_named()
     ckpt.save(1, {}, aliases=["first"], tags=["kept"])

@@ -22,7 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import ckptd
 import ckptd.lightning as adapter
-from ckptd.adapter import load_noted
+from ckptd._adapting.files import load_noted
 from support.processes import FRAMEWORKS, die, error_of, eventually, flip, paths_in
 from support.states import assert_same, raw
 

@@ -19,7 +19,7 @@ from torch import nn
 
 import ckptd
 import ckptd.lightning as adapter
-from ckptd.adapter import load_noted
+from ckptd._adapting.files import load_noted
 from support.processes import FRAMEWORKS, die
 from support.states import assert_same
 
@@ -34,6 +34,8 @@ NOT_RUN = {
 }
 ONE_RANK_ONLY = {
     "batch size": "Lightning refuses BatchSizeFinder on several ranks",
+    "learning rate": "the tuner's hidden files are Lightning's own on any number of ranks",
+    "stochastic averaging": "the other case of averaging swaps the weights in the same way",
     "MLflow at each save": "the other case has that logger",
 }
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import ckptd
 import ckptd.lightning as adapter
-from ckptd.adapter import load_noted
+from ckptd._adapting.files import load_noted
 from support.processes import output_of
 from support.states import assert_same
 

@@ -146,7 +146,7 @@ def test_a_job_comes_from_files_survives_a_kill_and_goes_back(serve, embedded, l
     for rank, results in enumerate(launch(every_way_on, sidecar.address, tmp_path, layout, ranks=ranks).results()):
         assert results == dict.fromkeys(results, json.loads((tmp_path / f"report-{rank}").read_text()))
 
-    if "sharding" not in layout:
+    if name == "tensor":
         # A vocabulary is padded to suit the split.
         others = [{"pipeline": 2}, {"tensor": 2, "vocabulary": 160}, {"vocabulary": 56}]
         for said in launch(under_other_splits, sidecar.address, tmp_path, others, ranks=2).results():

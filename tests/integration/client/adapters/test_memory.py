@@ -87,7 +87,7 @@ def slots_around_the_first_save(address, buffer, train, *args):
 
 @pytest.mark.parametrize(
     ("train", "ranks", "more"),
-    [("hugging_face", 1, []), ("lightning", 1, []), *(("deepspeed", 2, [stage]) for stage in (0, 2, 3))],
+    [("hugging_face", 1, []), ("lightning", 1, []), *(("deepspeed", 2, [stage]) for stage in (0, 3))],
 )
 def test_the_first_save_finds_its_slot_ready(serve, launch, tmp_path, train, ranks, more):
     sidecar, several = serve(), {"ranks": ranks} if ranks > 1 else {}

@@ -13,7 +13,6 @@ from support.processes import FRAMEWORKS, error_of
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 PRELOAD = FRAMEWORKS
 SAMPLES, CUT, BATCH = 40, 16, 4
-RESIZES = pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
 
 
 class Noting(nn.Linear):
@@ -67,10 +66,9 @@ def trainer(address, run, folder, saves):
     return refusal, train(1, gradient_accumulation_steps=BATCH // ranks, save_strategy="no")
 
 
-@RESIZES
-def test_the_trainer_goes_on_with_as_many_samples_in_a_step(shared_sidecar, launch, run, tmp_path, before, after):
-    first, *_ = launch(trainer, shared_sidecar.address, run, tmp_path, True, ranks=before).results()
-    for refusal, rest in launch(trainer, shared_sidecar.address, run, tmp_path, False, ranks=after).results():
+def test_the_trainer_goes_on_with_as_many_samples_in_a_step(shared_sidecar, launch, run, tmp_path):
+    (first,) = launch(trainer, shared_sidecar.address, run, tmp_path, True, ranks=1).results()
+    for refusal, rest in launch(trainer, shared_sidecar.address, run, tmp_path, False, ranks=2).results():
         assert "4 samples in each step" in refusal and "ignore_data_skip=True" in refusal
         assert (len(first), sorted(first + rest)) == (CUT, list(range(SAMPLES)))
 
@@ -104,7 +102,7 @@ def accelerated(address, run, folder, saves):
     return said
 
 
-@RESIZES
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
 def test_accelerate_refuses_a_place_in_the_data(shared_sidecar, launch, run, tmp_path, before, after):
     launch(accelerated, shared_sidecar.address, run, tmp_path, True, ranks=before).results()
     for said in launch(accelerated, shared_sidecar.address, run, tmp_path, False, ranks=after).results():
@@ -156,10 +154,9 @@ def lightning(address, run, folder, saves):
     return refusal, job.global_step
 
 
-@RESIZES
-def test_lightning_refuses_a_place_in_the_data(shared_sidecar, launch, run, tmp_path, before, after):
-    launch(lightning, shared_sidecar.address, run, tmp_path, True, ranks=before).results()
-    for refusal, step in launch(lightning, shared_sidecar.address, run, tmp_path, False, ranks=after).results():
+def test_lightning_refuses_a_place_in_the_data(shared_sidecar, launch, run, tmp_path):
+    launch(lightning, shared_sidecar.address, run, tmp_path, True, ranks=2).results()
+    for refusal, step in launch(lightning, shared_sidecar.address, run, tmp_path, False, ranks=1).results():
         assert ("restart_loaders=True" in refusal, step) == (True, 4)
 
 

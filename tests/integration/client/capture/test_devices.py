@@ -62,7 +62,7 @@ def test_a_restore_makes_no_context_on_another_device(connect, stand_in, transpo
     state, ckpt = {"large": torch.ones(12, 1 << 20)}, connect(transport=transport)
     ckpt.save(1, state).wait("buffered")
     ckpt.restore(state)
-    assert stand_in.pinned_allocations > 1, "no thread but the main one has read"
+    assert stand_in.pinners - {threading.main_thread()}, "no thread but the main one has read"
     assert stand_in.contexts == {1}
 
 

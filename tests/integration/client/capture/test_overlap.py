@@ -11,7 +11,7 @@ from torch import nn
 import ckptd
 from ckptd._capture import copy as copying
 from ckptd._capture.background import gate
-from ckptd._threads import Worker
+from ckptd._threads import QueueThread
 from support.processes import eventually
 from support.states import assert_same
 from support.stepping import WIDTH, advance, check, setup, values
@@ -45,7 +45,10 @@ def brake(monkeypatch):
     brake.go.release(100)
 
 
-@pytest.mark.parametrize("kind", ["plain", "accumulation", "foreach", "fused", "scaler", "sgd", "compiled"])
+KINDS = "accumulation", "foreach", "fused", "scaler", "sgd", "compiled"
+
+
+@pytest.mark.parametrize(("kind", "transport"), [("plain", "stream"), *((kind, "shm") for kind in KINDS)])
 def test_training_goes_on_beside_the_copy(connect, transport, brake, kind):
     options = {
         "foreach": {"foreach": True},
@@ -131,19 +134,19 @@ def test_what_can_not_be_safe_is_copied_at_once(connect, brake, caplog):
 
 @pytest.mark.parametrize("begun", [False, True])
 def test_a_save_that_is_interrupted_leaves_no_thread_copying(connect, transport, brake, monkeypatch, begun):
-    state, ckpt, real_start, threads = setup(), connect(overlap=True, transport=transport), Worker.start, []
+    state, ckpt, real_start, threads = setup(), connect(overlap=True, transport=transport), QueueThread.start, []
     advance(state)
 
-    def start(worker, work):
+    def start(thread, work):
         if threads:
-            return real_start(worker, work)
-        threads.append(worker)
+            return real_start(thread, work)
+        threads.append(thread)
         if begun:
-            real_start(worker, work)
+            real_start(thread, work)
             eventually(lambda: brake.held)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Worker, "start", start)
+    monkeypatch.setattr(QueueThread, "start", start)
     with pytest.raises(KeyboardInterrupt):
         ckpt.save(1, state)
     assert threads and not gate.pending

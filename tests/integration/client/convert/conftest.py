@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 
+from ckptd._convert.export import Part
 from ckptd._convert.export import export as export_function
 
 
@@ -21,11 +22,13 @@ def export(connect, tmp_path):
     """
     ckpt, steps = connect(), itertools.count(1)
 
-    def save_and_export(state, out=None, **options):
+    def save_and_export(state, out=None, format="safetensors", key=None, rank=None, **options):
         saved = ckpt.save(step := next(steps), state).wait()
         out = tmp_path / (out or f"export-{step}")
-        usual = {"format": "safetensors", "key": None, "rank": None, "shard_size": 5 << 30, "overwrite": False}
-        done = export_function(ckpt, saved.id, out, on_progress=lambda *_: None, **usual | options)
+        usual = {"shard_size": 5 << 30, "overwrite": False}
+        done = export_function(
+            ckpt, saved.id, Part(out, format, key, rank), on_progress=lambda *_: None, **usual | options
+        )
         save_and_export.notes = " ".join(done.notes)
         return out
 

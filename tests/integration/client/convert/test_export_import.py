@@ -70,6 +70,34 @@ def test_from_pretrained_opens_a_sharded_export_with_tied_weights(connect, share
         assert_same(other.state_dict(), model.state_dict())
 
 
+def test_auto_writes_whatever_fits(export):
+    net, step = torch.nn.Linear(2, 2), {"step": 3, "optimizer": {"state": {}, "param_groups": []}}
+    for state, files in [
+        ({"model_state_dict": dict(net.state_dict())}, ["model.safetensors"]),
+        ({"net": net.state_dict()}, ["model.safetensors"]),
+        ({"generator": net, "critic": net}, ["critic/model.safetensors", "generator/model.safetensors"]),
+        ({"table": torch.ones(2)}, ["state.pt"]),
+        ({"model": {"wide": torch.ones(1, dtype=torch.complex128)}}, ["state.pt"]),
+    ]:
+        out = export(state | step, format="auto")
+        assert sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()) == files
+    assert_same(torch.load(out / "state.pt"), state | step)
+    out = export({"model_state_dict": net.state_dict()} | step)
+    assert_same(safetensors.torch.load_file(out / "model.safetensors")["weight"], net.weight.detach())
+
+
+def save_a_stage(address, run):
+    with ckptd.Checkpointer(run, address=address) as ckpt:
+        ckpt.save(1, {"model": torch.nn.Linear(1, 1 + torch.distributed.get_rank())})
+
+
+@pytest.mark.slow
+def test_auto_keeps_apart_the_ranks_whose_models_differ(shared_sidecar, run, launch, command, tmp_path):
+    launch(save_a_stage, shared_sidecar.address, run, ranks=2).results()
+    command("export", run, 1, tmp_path / "out", "--format", "auto")
+    assert [len(torch.load(path)["model"]["bias"]) for path in sorted((tmp_path / "out").iterdir())] == [1, 2]
+
+
 def test_one_safetensors_file_keeps_every_bit(connect, run, command, tmp_path):
     dtypes = [torch.bool, torch.float8_e4m3fn, torch.bfloat16, torch.uint16, torch.float64, torch.complex64]
     tensors = {str(dtype): torch.randint(2, (3, 8), dtype=torch.uint8).view(dtype) for dtype in dtypes}
@@ -87,6 +115,7 @@ def test_one_safetensors_file_keeps_every_bit(connect, run, command, tmp_path):
     command("export", run, 1, tmp_path / "x", "--key", "a/c", fails="no key 'a/c'.*a/b")
     command("export", run, 1, tmp_path / "x", "--key", "wide", fails="complex128.*--format torch")
     command("export", run, 1, tmp_path / "x.pt", "--format", "safetensors", fails="a name for torch")
+    command("export", run, 1, tmp_path, "--format", "auto", fails="needs a new folder")
     assert not (tmp_path / "x").exists()
 
 

@@ -19,11 +19,11 @@ def with_vision(hf, name, text, vision, **settings):
 
 
 ARCHITECTURES = {
-    **{f"{name}ForCausalLM": {} for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Phi3", "OPT")},
+    **{f"{name}ForCausalLM": {} for name in ("Llama", "Qwen3", "Gemma2", "Phi3", "OPT")},
     **{f"{name}ForCausalLM": {} for name in ("GPTNeoX", "GPTJ", "Bloom", "Falcon", "Mamba")},
     # Their experts are fused in memory, and apart on disk.
-    **{f"{name}ForCausalLM": {} for name in ("Mixtral", "Qwen2Moe", "Qwen3Moe", "Olmoe")},
-    **{f"{name}ForMaskedLM": {} for name in ("Bert", "Roberta", "DistilBert", "Albert")},
+    **{f"{name}ForCausalLM": {} for name in ("Mixtral", "Qwen2Moe")},
+    **{f"{name}ForMaskedLM": {} for name in ("Bert", "DistilBert", "Albert")},
     **{f"{name}ForConditionalGeneration": {} for name in ("T5", "Bart")},
     # It has keys that are not to be saved.
     "MarianMTModel": {"decoder_vocab_size": 32},

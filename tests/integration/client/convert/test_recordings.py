@@ -129,7 +129,7 @@ def test_a_model_with_code_of_its_own(hf, export, tmp_path, monkeypatch):
         (lambda model, folder: torch.save(model.whole, f"{folder}/whole.pt"), "pickles an object that holds weights"),
         (lambda model, folder: pickle.dumps(model.whole.weight), "pickles an object that holds weights"),
         (lambda model, folder: model(torch.ones(2)), "runs the model"),
-        (lambda model, folder, save=safetensors.torch.save_file: save(model.state_dict(), f"{folder}/a"), "follow"),
+        (lambda model, folder, save=safetensors.torch.save_file: save(model.state_dict(), f"{folder}/a"), "trace"),
         (lambda model, folder: 1 / 0, "raised ZeroDivisionError"),
     ],
 )
@@ -275,5 +275,6 @@ def test_what_the_trainer_and_a_hook_of_accelerate_saved(hf, shared_sidecar, emb
     assert json.loads((tmp_path / "out" / "generation_config.json").read_text())["num_beams"] == 3
 
     assert "Use --format files" in cli("export", f"{run}-hook", "latest", tmp_path / "hook", *store).stderr
-    assert cli("export", f"{run}-hook", "latest", tmp_path / "files", "--format", "files", *store).returncode == 0
-    assert_same(hf.output_of(type(model := hf.tiny()).from_pretrained(tmp_path / "files")), hf.output_of(model))
+    for format in ("files", "auto"):
+        assert cli("export", f"{run}-hook", "latest", tmp_path / format, "--format", format, *store).returncode == 0
+        assert_same(hf.output_of(type(model := hf.tiny()).from_pretrained(tmp_path / format)), hf.output_of(model))

@@ -35,6 +35,7 @@ def spoil_each_layout(address):
     return found
 
 
+@pytest.mark.slow
 def test_the_tensor_and_the_ranks_are_named(serve, launch):
     job = launch(spoil_each_layout, serve().address, ranks=4)
     drifted = (

@@ -35,6 +35,11 @@ def left_open(address):
     raise KeyError("lr")
 
 
+def exits_with_a_message(address):
+    ckptd.Checkpointer("run", address=address).save(1, {})
+    sys.exit("diverged")
+
+
 def past_jobs(sidecar):
     return sidecar.get("/v1/runs/run/jobs")
 
@@ -43,7 +48,7 @@ def test_how_each_job_ended_is_recorded_and_shown(serve, launch):
     sidecar = serve()
     for ending, step in (("closes", 1), ("sigterm", 2), ("raises", 3), ("killed", 4), ("exit", None)):
         launch(job, sidecar.address, ending, step).wait()
-    launch(left_open, sidecar.address, fresh=True).wait()
+    launch(left_open, sidecar.address).wait()
     error = "RuntimeError: out of memory \\x1b[31m at s3://***@host"
     eventually(lambda: sum(bool(j["ended_at"]) for j in past_jobs(sidecar)) == 6)
     jobs = past_jobs(sidecar.restart(wipe=True))
@@ -66,15 +71,23 @@ def test_how_each_job_ended_is_recorded_and_shown(serve, launch):
     assert not sidecar.run_folder("run").exists()
 
 
+@pytest.mark.slow
+def test_an_exit_with_a_message_is_a_crash_also_without_a_with_block(serve, launch):
+    sidecar = serve()
+    assert launch(exits_with_a_message, sidecar.address, fresh=True).wait() == 1
+    assert [(j["state"], j["error"]) for j in past_jobs(sidecar)] == [("crashed", "SystemExit: diverged")]
+
+
+@pytest.mark.slow
 def test_a_job_that_died_with_its_node_has_vanished_once_another_has_come(serve, launch):
-    first = serve()
+    first = serve("--waits", "heartbeat=200ms")
     (trainer := first.client()).save(1, weights(1)).wait()
     eventually(lambda: past_jobs(first))
     # An evaluator that restores does not make a job that goes on saving look dead.
     launch(job, first.address, "closes").wait()
     eventually(lambda: past_jobs(first)[-1]["ending"])
     trainer.save(2, weights(2)).wait()
-    assert [j["ending"] for j in past_jobs(first)] == [None, "closed"]
+    assert [j["state"] for j in past_jobs(first)] == ["training", "closed"]
     first.kill()
     launch(job, (second := serve()).address, "closes").wait()
     eventually(lambda: [j["ending"] for j in past_jobs(second)] == ["vanished", "closed", "closed"])

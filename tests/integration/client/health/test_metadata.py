@@ -57,6 +57,7 @@ def test_metadata_comes_back_as_json_has_it_and_never_enters_a_state(serve):
     assert "\x1b" not in shown
 
 
+@pytest.mark.slow
 def test_training_arguments_keep_their_token_to_themselves(connect, tmp_path):
     from transformers import TrainingArguments
 
@@ -107,6 +108,7 @@ print(json.dumps(ckptd.Checkpointer("run").save(1, {}).wait().metadata))
 """
 
 
+@pytest.mark.slow
 def test_what_is_recorded_by_itself(serve, tmp_path):
     def git(*args):
         command = [need("git"), "-c", "user.name=test", "-c", "user.email=test@example.com", *args]

@@ -79,8 +79,8 @@ def test_with_no_healthy_checkpoint_a_run_is_not_taken_for_new(connect):
         connect(skip_unhealthy=True).restore(training())
 
 
-@pytest.mark.parametrize("scale", [0.01, 100], ids=["small numbers", "large numbers"])
-def test_one_bad_number_in_a_large_tensor_is_found_in_every_dtype(ckpt, scale):
+@pytest.mark.parametrize(("scale", "transport"), [(0.01, "stream"), (100, "shm")])
+def test_one_bad_number_in_a_large_tensor_is_found_in_every_dtype(ckpt, scale, transport):
     torch.manual_seed(0)
     count = 5 * 2**20 + 3
     numbers = (torch.rand(count) - 0.5) * scale

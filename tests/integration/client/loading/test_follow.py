@@ -32,10 +32,10 @@ def steps(checkpoints):
     return [checkpoint.step for checkpoint in checkpoints]
 
 
-@pytest.mark.parametrize("elsewhere", [False, True], ids=["one sidecar", "two sidecars"])
-def test_an_evaluator_ten_times_slower_misses_nothing_and_its_late_scores_count(serve, elsewhere):
+@pytest.mark.slow
+def test_an_evaluator_ten_times_slower_misses_nothing_and_its_late_scores_count(serve):
     sidecar = serve(*QUICK)
-    evaluator = (serve(*QUICK) if elsewhere else sidecar).client()
+    evaluator = serve(*QUICK).client()
     # The run does not exist yet.
     following, scored = evaluator.follow(timeout=0), []
 
@@ -62,6 +62,7 @@ def take_one(me, address):
     return next(me.following).step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer_is_gone", [False, True])
 def test_when_a_follower_is_killed_retention_catches_up(serve, cleanup, trainer_is_gone):
     sidecar, other = serve(), serve()
@@ -249,8 +250,12 @@ def test_a_copy_is_not_pruned_by_the_rules_of_its_source(serve, tmp_path):
     assert len(cli_json("prune", "archive", "--keep-last", 2, "--yes", "--store", store)["deleted"]) == 1
 
 
-def wait_for_one(me, address):
-    return next(ckptd.Checkpointer("run", address=address, timeout=10).follow(timeout=40)).step
+def begin_to_follow(me, address):
+    me.following = ckptd.Checkpointer("run", address=address, timeout=10).follow(timeout=40)
+
+
+def wait_for_one(me):
+    return next(me.following).step
 
 
 @pytest.mark.slow
@@ -258,7 +263,8 @@ def test_a_follower_that_was_suspended_for_longer_than_all_its_timeouts_goes_on(
     """It takes gRPC 40 seconds to notice."""
     sidecar = serve("--waits", "silent_follower=2s")
     cleanup.callback((follower := Remote()).kill)
-    follower.send(wait_for_one, sidecar.address)
+    follower(begin_to_follow, sidecar.address)
+    follower.send(wait_for_one)
     eventually(lambda: holds(sidecar))
     os.kill(follower.process.pid, signal.SIGSTOP)
     eventually(lambda: not holds(sidecar))

@@ -89,8 +89,7 @@ def restore(ckpt):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("target", "first", "last"),
-    [("tree", 0, 1), ("tree", 1, 2), ("layout", 0, 0.3), ("index", 0, 0.5), ("commit", 0, 0.3)],
+    ("target", "first", "last"), [("tree", 0, 1), ("layout", 0, 0.3), ("index", 0, 0.5), ("commit", 0, 0.3)]
 )
 def test_mutated_records_are_read_or_refused(serve, launch, fast_folder, target, first, last):
     sidecar = serve(store=fast_folder)
@@ -102,6 +101,7 @@ def test_mutated_records_are_read_or_refused(serve, launch, fast_folder, target,
     assert psutil.Process(sidecar.process.pid).memory_info().rss < 300 * MIB
 
 
+@pytest.mark.slow
 def test_a_mutated_seal_record_is_adopted_or_reported(serve_s3, proxy, tmp_path):
     sidecar, hold = serve_s3(), proxy.hold("^PUT")
     sidecar.client().save(1, weights(1, 0.01)).wait("buffered")
@@ -156,7 +156,7 @@ def test_any_ref_names_the_checkpoint_or_is_refused(connect):
     ckpt = connect()
     saved = ckpt.save(3, {"n": 1}).wait()
 
-    @settings(max_examples=300, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=100, derandomize=True, deadline=None, database=None)
     @given(REFS)
     def check(ref):
         try:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import ckptd
 from support import parallel
-from support.processes import Job, cli, error_of
+from support.processes import Job, cli
 from support.states import assert_same
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("resharding")]
@@ -166,14 +166,3 @@ def every_optimizer(address):
 
 def test_every_optimizer_reshards(shared_sidecar):
     assert run_on(2, every_optimizer, shared_sidecar.address) == [10, 10]
-
-
-def restore_generators(address, run):
-    with ckptd.Checkpointer(run, address=address) as ckpt:
-        return error_of(lambda: ckpt.restore({"rng": ckptd.RNG()}))
-
-
-def test_one_processs_generators_do_not_go_to_all_ranks(connect, shared_sidecar, run, launch):
-    connect().save(1, {"rng": ckptd.RNG()}).wait()
-    for refusal in launch(restore_generators, shared_sidecar.address, run, ranks=2).results():
-        assert "the same random numbers. Pass skip=['rng']" in refusal

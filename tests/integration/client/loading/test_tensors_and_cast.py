@@ -1,6 +1,7 @@
 """Weights for another process: `tensors`, and `cast`."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from support.states import assert_same, train, training
 FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 
+@pytest.mark.usefixtures("transport")
 def test_tensors_gives_a_state_dicts_names_and_values(ckpt):
     model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 9))
     model[2].weight = model[0].weight
@@ -72,8 +74,8 @@ def test_tensors_holds_only_a_few_at_a_time(serve, launch):
     assert growth < 24 * (32 << 20) / 2
 
 
-@pytest.mark.parametrize("saved", FLOATS, ids=str)
-def test_cast_gives_what_torchs_own_copy_gives(ckpt, saved):
+@pytest.mark.parametrize(("saved", "transport"), list(zip(FLOATS, itertools.cycle(["shm", "stream"]))), ids=str)
+def test_cast_gives_what_torchs_own_copy_gives(ckpt, saved, transport):
     torch.manual_seed(0)
     values = {"large": torch.randn(1100, 1000).to(saved), "scalar": torch.tensor(1.7).to(saved)}
     ckpt.save(1, values)
@@ -129,5 +131,6 @@ def from_other_layouts(address):
             assert_same(part, expected["head.weight"][:, 2:5].contiguous())
 
 
+@pytest.mark.slow
 def test_both_work_whatever_layout_saved(serve, launch):
     launch(from_other_layouts, serve().address, ranks=4).results()

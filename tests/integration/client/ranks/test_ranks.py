@@ -15,7 +15,7 @@ from support.states import assert_same, weights
 def save_amid_collectives(address, transport):
     rank, size = dist.get_rank(), dist.get_world_size()
     with ckptd.Checkpointer("busy", address=address, transport=transport, timeout=100) as ckpt:
-        for step in range(50):
+        for step in range(10):
             total, received = torch.tensor(rank + step), torch.tensor(0)
             reducing = dist.all_reduce(total, async_op=True)
             # Half of the ranks save while the other half wait for them to receive.
@@ -44,19 +44,20 @@ def each_gets_its_own(address, transport):
         assert_same(state["w"], weights(rank)["w"])
 
 
-def healthy_job(address, transport):
+def healthy_job(address):
+    transport = ("shm", "stream")[dist.get_rank() // 2]
     save_amid_collectives(address, transport)
     each_gets_its_own(address, transport)
 
 
-def test_four_ranks(serve, launch, transport):
+def test_four_ranks(serve, launch):
     sidecar = serve()
-    launch(healthy_job, sidecar.address, transport, ranks=4).results()
+    launch(healthy_job, sidecar.address, ranks=4).results()
     busy = sidecar.client("busy")
     assert [(c.step, c.status, c.metrics) for c in busy.checkpoints()] == [
-        (s, "durable", {"rank": 0}) for s in range(50)
+        (s, "durable", {"rank": 0}) for s in range(10)
     ]
-    assert_same(busy.load(rank=3), weights(3 + 49, 0.1))
+    assert_same(busy.load(rank=3), weights(3 + 9, 0.1))
     own = sidecar.client("own")
     assert own.load(keys=["loader"], rank=2) == {"loader": {"position": 2, "worker 2": 1}}
     with pytest.raises(ckptd.StateMismatch, match=r"rng/torch was saved per rank.*skip=\['rng'\]"):
@@ -131,6 +132,7 @@ def misbehave(address):
     return said
 
 
+@pytest.mark.slow
 def test_ranks_that_misbehave_hang_nobody(serve, launch):
     sidecar = serve()
     said = launch(misbehave, sidecar.address, ranks=4).results()

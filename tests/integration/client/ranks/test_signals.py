@@ -132,7 +132,8 @@ def interrupt_often(address, run, transport, overlap, rounds):
     return interrupted
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.slow
+@pytest.mark.parametrize(("transport", "overlap"), [("shm", True), ("stream", False)])
 def test_ctrl_c_at_any_moment_leaves_the_checkpointer_working(shared_sidecar, run, launch, transport, overlap):
     rounds = int(os.environ.get("CKPTD_TEST_FUZZ_CASES", "300")) // 10
     job = launch(interrupt_often, shared_sidecar.address, run, transport, overlap, rounds)
@@ -153,6 +154,7 @@ def wait_for_ever(address, call, marker):
     return ckpt.save(3, weights(3, 3)).wait().status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("call", "held"), [("wait", "^PUT .*pack"), ("save", "^PUT .*pack"), ("restore", "deleted")])
 def test_ctrl_c_ends_a_wait(serve_s3, proxy, launch, tmp_path, call, held):
     sidecar, marker = serve_s3("--buffer-size", "4Mi"), tmp_path / "waiting"
@@ -225,6 +227,7 @@ def never_ask_whether_to_stop(address, run):
     return worker.exitcode, inspect.isbuiltin(torch.utils.data._utils.signal_handling._set_worker_signal_handlers)
 
 
+@pytest.mark.slow
 def test_without_should_stop_torch_and_its_workers_are_left_as_they_are(shared_sidecar, run, launch):
     job = launch(never_ask_whether_to_stop, shared_sidecar.address, run, fresh=True)
     assert job.results() == [[-signal.SIGTERM, True]]
@@ -237,6 +240,7 @@ def ask_whether_to_stop(address, run):
         return before, ckpt.should_stop(2)
 
 
+@pytest.mark.slow
 def test_a_torch_that_has_renamed_its_private_function_still_works(shared_sidecar, run, launch):
     prelude = "import torch; del torch.utils.data._utils.signal_handling._set_worker_signal_handlers"
     job = launch(ask_whether_to_stop, shared_sidecar.address, run, prelude=prelude)

@@ -54,21 +54,22 @@ def save_and_end(store, error):
 CONTAINER = "unshare", "--map-current-user", "--pid", "--fork", "--mount-proc"
 
 
-@pytest.mark.parametrize("error", ["", "diverged"])
-def test_a_container_that_takes_it_along_loses_nothing_and_leaves_no_memory(embedded, launch, error):
+@pytest.mark.slow
+def test_a_container_that_takes_it_along_loses_nothing_and_leaves_no_memory(embedded, launch):
     """As under `docker run --ipc=host`: the script is process 1, and /dev/shm is the host's."""
     if not shutil.which("unshare") or subprocess.run([*CONTAINER, "true"], check=False).returncode:
         pytest.skip("needs a process namespace")
     store = embedded()
     # In a container of its own, the test's process does not have the host's /dev/shm.
     env = {} if os.readlink("/proc/self/ns/ipc") == "ipc:[4026531839]" else {"SLURM_JOB_ID": "1"}
-    job = launch(save_and_end, store, error, prefix=CONTAINER, env=env)
-    assert job.wait() == bool(error), job.output
+    job = launch(save_and_end, store, "diverged", prefix=CONTAINER, env=env)
+    assert job.wait() == 1, job.output
     assert not places.home(store).exists()
     assert cli_json("show", "run", "--store", store)["step"] == 2
-    assert ("crashed" if error else "closed") in cli("ls", "--store", store).stdout
+    assert "crashed" in cli("ls", "--store", store).stdout
 
 
+@pytest.mark.slow
 def test_a_slurm_job_that_ends_leaves_it_to_its_other_clients(embedded, launch):
     with ckptd.Checkpointer("other", store=(store := embedded())) as ckpt:
         ckpt.save(1, weights(1)).wait()
@@ -117,6 +118,7 @@ def test_corrected_credentials_take_effect(embedded, minio, monkeypatch):
         assert ckpt.restore({}) is None
 
 
+@pytest.mark.slow
 def test_it_buffers_on_disk_where_shared_memory_is_tiny(embedded):
     mount = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
     isolated = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
@@ -179,6 +181,7 @@ def test_nothing_buffered_is_lost_when_its_folder_is_removed(embedded, minio, pr
         assert_same(ckpt.load(1), weights(1))
 
 
+@pytest.mark.slow
 def test_one_whose_place_has_been_taken_leaves_the_other_alone(embedded, minio, proxy, monkeypatch):
     store = on_s3(embedded, minio, proxy, monkeypatch)
     with ckptd.Checkpointer("run", store=store) as ckpt:
@@ -197,6 +200,7 @@ def test_one_whose_place_has_been_taken_leaves_the_other_alone(embedded, minio, 
         hold.lift()
 
 
+@pytest.mark.slow
 def test_a_restarted_one_finds_the_buffer_of_the_last(embedded, minio, proxy, launch, monkeypatch, tmp_path):
     store, hold = on_s3(embedded, minio, proxy, monkeypatch), proxy.hold()
     assert launch(save_and_die, store, env={"CKPTD_BUFFER_DIR": str(tmp_path / "job-1")}).wait() == -signal.SIGKILL
@@ -209,6 +213,7 @@ def test_a_restarted_one_finds_the_buffer_of_the_last(embedded, minio, proxy, la
         hold.lift()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["reader", "trainer"])
 def test_each_client_acts_with_its_own_credentials(embedded, minio, proxy, serve, cleanup, monkeypatch, first):
     store = on_s3(embedded, minio, proxy, monkeypatch)
@@ -238,6 +243,7 @@ def test_each_client_acts_with_its_own_credentials(embedded, minio, proxy, serve
     denial.lift()
 
 
+@pytest.mark.slow
 def test_a_reader_whose_sidecar_was_replaced_keeps_its_own_credentials(embedded, minio, proxy, cleanup, monkeypatch):
     store = on_s3(embedded, minio, proxy, monkeypatch)
     with monkeypatch.context() as patch:

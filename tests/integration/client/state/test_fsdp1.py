@@ -114,6 +114,7 @@ def killed(serve, launch, tmp_path, layouts, ranks, **options):
     return sidecar.restart(wipe=True), torch.load(tmp_path / "report")
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_bit_for_bit_and_under_other_layouts(serve, embedded, launch, tmp_path):
     sidecar, expected = killed(serve, launch, tmp_path, list(LAYOUTS), 2, store=embedded())
     same = [(layout, layout) for layout in LAYOUTS]

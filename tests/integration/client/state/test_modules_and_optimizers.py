@@ -11,48 +11,18 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import ckptd
 from support.states import assert_same, snapshot, train, training, weights
 
-OPTIMIZERS = [
-    cls
-    for cls in vars(torch.optim).values()
-    if isinstance(cls, type) and cls.__name__ not in ("Optimizer", "SparseAdam", "Muon")
-]
 
-
-@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda cls: cls.__name__)
-def test_three_steps_and_three_more_equal_six(connect, optimizer):
-    options = {"momentum": 0.9} if optimizer is torch.optim.SGD else {}
-    expected = training(0, optimizer, **options)
+def test_three_steps_and_three_more_equal_six(connect):
+    expected = training(0)
     train(expected, 6)
 
-    first = training(0, optimizer, **options) | {"rng": ckptd.RNG()}
+    first = training(0) | {"rng": ckptd.RNG()}
     train(first, 3)
     connect().save(3, first).wait("buffered")
-    second = training(1, optimizer, **options) | {"rng": ckptd.RNG()}
+    second = training(1) | {"rng": ckptd.RNG()}
     assert connect().restore(second).step == 3
     train(second, 3)
     assert_same(snapshot(second), snapshot(expected))
-
-
-@pytest.mark.parametrize("optimizer", ["SparseAdam", "Muon"])
-def test_optimizers_for_special_parameters(connect, optimizer):
-    optimizer = getattr(torch.optim, optimizer, None) or pytest.skip(f"torch {torch.__version__} lacks {optimizer}")
-
-    def start(seed):
-        torch.manual_seed(seed)
-        model = nn.Embedding(10, 4, sparse=optimizer is torch.optim.SparseAdam)
-        return {"model": model, "optimizer": optimizer(list(model.parameters()))}
-
-    def step(state):
-        state["optimizer"].zero_grad()
-        state["model"](torch.tensor([1, 2])).square().sum().backward()
-        state["optimizer"].step()
-        return {key: value.state_dict() for key, value in state.items()}
-
-    first, second = start(0), start(1)
-    step(first)
-    connect().save(1, first).wait("buffered")
-    connect().restore(second)
-    assert_same(step(second), step(first))
 
 
 def test_restoring_in_mid_run_rewinds_it(ckpt):

@@ -103,13 +103,18 @@ def test_a_module_that_lists_its_members_in_its_own_way(connect, method, is_inne
     assert ckpt.restore(state).step == 3
 
 
+def frame(number):
+    return torch.full([2], number)
+
+
 def transition(number):
     return {"seen": torch.full([number + 1], float(number)), "reward": np.array([number]), "done": number == 2}
 
 
 @pytest.mark.parametrize("kind", [list, lambda items: collections.deque(items, 8)], ids=["list", "deque"])
-@pytest.mark.parametrize("item", [lambda number: torch.full([2], number), transition], ids=["tensors", "dicts"])
-@pytest.mark.parametrize(("saved", "live"), [(3, 1), (1, 3), (0, 2), (3, 0)])
+@pytest.mark.parametrize(
+    ("item", "saved", "live"), [(frame, 3, 1), (frame, 0, 2), (transition, 1, 3), (transition, 3, 0)]
+)
 def test_a_replay_buffer_of_another_length(connect, kind, item, saved, live):
     ckpt, buffer = connect(), kind(map(item, range(5, 5 + live)))
     ckpt.save(1, expected := {"replay": kind(map(item, range(saved))), "w": torch.ones(2)})

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import ckptd
-from ckptd._state import devices, rng
+from ckptd._state.objects import devices, rng
 from support.device import pretend_gpu
 from support.states import assert_same
 

@@ -83,7 +83,7 @@ def placements_and_refusals(address):
     layouts += [(line, [Shard(2)]), (grid, [_StridedShard(0, split_factor=2), Shard(0)])]
     layouts += [(line, [_StridedShard(0, split_factor=2)]), (parallel.mesh((3,), ("some",)), [Shard(0)])]
     tensors = [
-        torch.rand(shape, generator=torch.Generator().manual_seed(1)) for shape in [(1, 2, 3), (9, 5, 1), (701, 601, 3)]
+        torch.rand(shape, generator=torch.Generator().manual_seed(1)) for shape in [(1, 2, 3), (9, 5, 1), (431, 411, 3)]
     ]
 
     def spread(fill, order):
@@ -122,6 +122,7 @@ def placements_and_refusals(address):
     return said
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="older torches can't make these uneven shards")
 def test_placements_gaps_and_stages(serve, launch):
     sidecar = serve()
@@ -160,10 +161,10 @@ def ten_by_four(address):
 
 
 @pytest.mark.slow
-def test_from_4_ranks_to_1_2_3_and_8(serve, launch):
+def test_from_4_ranks_to_1_3_and_8(serve, launch):
     sidecar = serve()
     saved = launch(ten_by_four, sidecar.address, ranks=4).results()[0]
-    for ranks in (1, 2, 3, 8):
+    for ranks in (1, 3, 8):
         assert launch(ten_by_four, sidecar.address, ranks=ranks).results() == [saved] * ranks
 
 

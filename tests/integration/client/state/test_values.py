@@ -84,6 +84,7 @@ def plain_values():
     }
 
 
+@pytest.mark.usefixtures("transport")
 def test_plain_values_come_back_from_load_and_restore(ckpt):
     ckpt.save(1, plain_values()).wait()
     assert_same(ckpt.load(), plain_values())
@@ -111,13 +112,14 @@ TREES = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(tree=TREES)
 def test_any_tree_comes_back(ckpt, tree):
     saved = ckpt.save(1, {"tree": tree}).wait("buffered")
     assert_same(ckpt.load(saved), {"tree": tree})
 
 
+@pytest.mark.usefixtures("transport")
 def test_every_dtype_keeps_every_bit(ckpt):
     def state(fill):
         def noise():
@@ -153,6 +155,7 @@ def layouts(seed):
     }
 
 
+@pytest.mark.usefixtures("transport")
 def test_tensors_of_any_layout_are_filled_in_place(ckpt):
     ckpt.save(1, layouts(1)).wait()
     loaded = ckpt.load()

@@ -163,7 +163,7 @@ def test_sockets_and_slots_are_private_whatever_the_umask(serve):
         os.umask(umask)
     for run, sidecar in enumerate(sidecars):
         sidecar.client(f"run-{run}").save(1, weights(1)).wait()
-    private = {"": 0o700} | dict.fromkeys([".sock", ".slot", ".probe", ".lock", ".durable"], 0o600)
+    private = {"": 0o700} | dict.fromkeys([".sock", ".slot", ".probe", ".lock", ".durable", ".job"], 0o600)
     assert modes(sidecars[0]) == private
     assert modes(sidecars[1]) == private | {"": 0o750} | dict.fromkeys([".sock", ".slot", ".probe"], 0o660)
 
@@ -173,6 +173,7 @@ def save_through_shared_memory(address):
         assert_same(ckpt.load(ckpt.save(1, weights(1)).wait()), weights(1))
 
 
+@pytest.mark.slow
 @needs_root
 def test_a_trainer_under_another_uid_needs_the_group(serve):
     sidecar = serve("--group", "47700")

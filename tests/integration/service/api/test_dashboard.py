@@ -1,6 +1,7 @@
 """The dashboard in headless Chromium. With CKPTD_TEST_SCREENSHOTS set to a folder, the tests leave pictures there."""
 
 import contextlib
+import json
 import math
 import re
 import shlex
@@ -12,10 +13,9 @@ from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import load_file
 
 import ckptd
-from support import forge
 from support.browser import assert_readable, choose, fact, picture, press, sign_in, steps_in_table
 from support.cluster import Ranks, close, restore, save, wait
-from support.processes import Dashboard, cli, flip, free_port, need
+from support.processes import Dashboard, cli, eventually, flip, free_port, need
 from support.states import assert_same, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
@@ -35,7 +35,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens a sidecar's page. No script may fail, and nothing may be loaded from elsewhere."""
+    """Opens a sidecar's page. No script may fail or log, and nothing may be loaded from elsewhere."""
     faults = []
     with browser.new_context(viewport=WIDE) as context:
         context.set_default_timeout(60_000)
@@ -43,7 +43,7 @@ def visit(browser):
         def open_page(sidecar, fragment="", token=None):
             page = context.new_page()
             page.on("pageerror", lambda error: faults.append(error.stack))
-            page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
+            page.on("console", lambda said: "Failed to load resource" in said.text or faults.append(said.text))
             page.on("request", lambda request: request.url.startswith(sidecar.url) or faults.append(request.url))
             page.on("response", lambda reply: reply.status == 500 and faults.append(reply.url))
             page.goto(sidecar.url + fragment)
@@ -55,19 +55,20 @@ def visit(browser):
     assert faults == []
 
 
-@pytest.fixture(params=["folder", "s3"])
-def start(request):
-    """Starts sidecars on one store of either kind."""
-    return request.getfixturevalue("serve" if request.param == "folder" else "serve_s3")
-
-
-def test_from_empty_to_live_to_offline_and_back(serve, visit):
-    sidecar = serve("--http", f"127.0.0.1:{free_port()}")
+def test_from_locked_to_empty_to_live_to_offline_and_back(serve, visit):
+    sidecar = serve("--http", f"127.0.0.1:{free_port()}", env=TOKENS)
     page = visit(sidecar)
-    expect(page.locator("#summary")).to_contain_text("No runs yet")
+    for token, is_refused in (("wrong é", False), (" open-sesame ", True)):
+        expect(page.get_by_label("Token")).to_be_focused()
+        expect(page.locator("#refused")).to_be_visible(visible=is_refused)
+        sign_in(page, token)
+    expect(page.locator("#tiles")).to_be_visible()
+    page.reload()
+    expect(page.locator("#summary")).to_contain_text(re.compile(f"No runs yet.*ADDRESS={sidecar.address}", re.DOTALL))
+    assert page.context.cookies() == []
     picture(page, "empty")
-    expect(page.locator("#summary")).to_contain_text(f"CKPTD_ADDRESS={sidecar.address}")
-    exec(page.locator("#summary pre").inner_text(), {"model": torch.nn.Linear(1, 1)})
+    snippet = page.locator("#summary pre").inner_text().replace("...", TOKENS["CKPTD_TOKEN"])
+    exec(snippet, {"model": torch.nn.Linear(1, 1)})
     expect(page.locator("#summary .title")).to_have_text("my-runclosed")
     page.goto(f"{sidecar.url}#run=run")
     ckpt = sidecar.client()
@@ -136,7 +137,7 @@ def test_a_job_with_a_rollback_an_outage_and_a_late_rank(serve_s3, proxy, cleanu
     assert_readable(page)
     follower = visit(nodes[1], "#run=run")
     expect(fact(follower, "cost")).to_contain_text("It would resume from step 3,400, at least 400 steps back.")
-    expect(fact(follower, "resume")).to_contain_text("Step 3,600It is only in memory. No job can resume until")
+    expect(fact(follower, "resume")).to_contain_text("Step 3,600It is only in memory.")
     follower.close()
     page.set_viewport_size(PHONE)
     page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
@@ -177,22 +178,10 @@ def test_markup_stays_text(serve_s3, proxy, visit):
     expect(page.locator("#summary h3")).to_have_text(MARKUP)
     choose(page, 1)
     expect(page.locator("#keys td").first).to_have_text(MARKUP)
-    expect(page.locator("#details")).to_contain_text(f"constructor/{MARKUP}{MARKUP}")
-    assert shlex.split(page.locator("#export").inner_text())[4] == MARKUP
+    expect(page.locator("#details")).to_contain_text(f"constructor/{MARKUP}{json.dumps(MARKUP)}")
+    assert shlex.split(page.locator("#export").inner_text())[-3] == MARKUP
     assert (page.locator("img").count(), page.evaluate("window.ran")) == (1, None)
     refusal.lift()
-
-
-def test_the_token_is_asked_for(serve, visit):
-    page = visit(serve(env={"CKPTD_TOKEN": "open-sesame"}))
-    expect(page.locator("#login")).to_be_visible()
-    expect(page.locator("#refused")).to_be_hidden()
-    for token, outcome in (("wrong é", "#refused"), (" open-sesame ", "#tiles")):
-        sign_in(page, token)
-        expect(page.locator(outcome)).to_be_visible()
-    page.reload()
-    expect(page.locator("#summary")).to_contain_text("No runs yet")
-    assert page.context.cookies() == []
 
 
 def test_a_store_alone(serve, cleanup, visit):
@@ -212,42 +201,58 @@ def test_a_store_alone(serve, cleanup, visit):
     expect(page.locator("#runs a")).to_have_count(1)
     page.locator("#runs a").click()
     expect(page.locator("#row-count")).to_have_text("1 checkpoint")
+    page.go_back()
+    expect(page.locator("#summary h3")).to_have_text("alpha")
     page.evaluate("location.hash = 'run=typo'")
     expect(page.locator("#summary")).to_contain_text("There is no run 'typo'")
 
 
-def test_a_job_that_was_stopped_for_18_minutes(serve, visit):
-    sidecar = serve()
-    with sidecar.client() as ckpt:
-        ckpt.save(5, weights(5))
-    sidecar.kill(wipe=True)
-    forge.backdate(sidecar.run_folder("run"), 18 * 60)
-    sidecar.start().client().restore(weights(0))
-    page = visit(sidecar)
-    expect(fact(page, "durable")).to_contain_text(re.compile(r"(1[89]|2\d) min ago"))
-    expect(fact(page, "cost")).to_contain_text(re.compile(r"now(\d+ s|\d min) of workIt would resume from step 5\."))
+def heights(chart):
+    return [float(point.split(",")[1]) for point in chart.locator("polyline").get_attribute("points").split()]
 
 
-def test_a_long_run_is_drawn_whole_and_its_table_sorts_and_filters(serve, fast_folder, visit):
-    sidecar, tags = serve(store=fast_folder), {3: "smoke-test", 700: "paper", 705: "paper-v2", 1400: "release"}
-    for steps, options in ((range(1499), {}), ([1499], {"keep_best": ckptd.Best("loss"), "keep_every": 1})):
+def test_a_long_run_is_drawn_whole_and_can_be_zoomed_sorted_and_filtered(serve, fast_folder, visit):
+    sidecar, tags = serve(store=fast_folder), {3: "smoke-test", 700: "paper", 705: "paper-v2", 1000: "release"}
+    with sidecar.client("other") as ckpt:
+        for step in range(30):
+            ckpt.save(step, {}, metrics={"loss": step})
+    # Its rows take more than one request.
+    for steps, options in ((range(1049), {}), ([1049], {"keep_best": ckptd.Best("loss"), "keep_every": 1})):
         with sidecar.client(**options) as ckpt:
             ckpt.restore({})
             for step in steps:
-                metrics = {"loss": 1 + abs(step - 412) / 500 + 4 * (step == 37), "tokens": 123461 + 1499 - step}
+                metrics = {"loss": 1e12 if step == 37 else 1 + abs(step - 412) / 50, "tokens": 123461 + 1049 - step}
                 metrics |= {f"eval/task-{number:02}": math.sin(step / 99 + number) for number in range(12)}
                 state = {"weight": torch.tensor([math.nan if step == 90 else 0.0])}
                 ckpt.save(step, state, metrics=metrics, tags=[tags[step]] if step in tags else [])
-    page = visit(sidecar)
-    expect(page.locator("#row-count")).to_have_text("1,500 checkpoints")
+    page = visit(sidecar, "#run=run&checkpoint=best")
+    expect(page.locator("#checkpoint-title")).to_have_text("Step 412 of run")
+    press(page, "Close")
+    expect(page.locator("#row-count")).to_have_text("1,050 checkpoints")
     expect(page.locator("#timeline .label")).to_have_text(["latest", "best", *reversed(tags.values())])
-    expect(page.locator("#timeline .chip").nth(1)).to_have_text("best: 412")
     expect(page.locator("#timeline .plot .suspect")).to_have_text(re.compile("Step 90: .*weight has NaN", re.DOTALL))
-    # The spike at step 37 is the top of the axis and of the curve.
+
+    # The spike is the top of the axis and of the curve, and flattens the rest unless the scale is logarithmic.
     loss = page.locator("#charts figure").first
-    expect(loss).to_contain_text(re.compile(r"^loss 3\.174 .*5\.75"))
-    assert ",10 " in loss.locator("polyline").get_attribute("points")
+    expect(loss).to_contain_text(re.compile(r"^loss 13\.74 .*1\.00e\+12"))
+    assert sorted({round(height) for height in heights(loss)}) == [10, 108]
+    page.get_by_label("Log scale").check()
+    expect(loss.locator("polyline")).to_have_attribute("points", re.compile(r",98\.7\d*$"))
     picture(page, "long")
+    page.get_by_label("Log scale").uncheck()
+    box = loss.locator("svg").bounding_box()
+    page.mouse.move(box["x"] + 0.4 * box["width"], box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 50)
+    page.mouse.up()
+    expect(page.get_by_label("Zoom to steps")).to_have_value(re.compile(r"^2\d\d-7\d\d$"))
+    expect(loss).not_to_contain_text("e+12")
+    assert len({round(height) for height in heights(loss)}) > 90
+    picture(page, "zoomed")
+    page.get_by_label("Zoom to steps").fill("5000-")
+    expect(loss).to_contain_text("no value in these steps")
+    press(page, "Show all steps")
+    expect(loss).to_contain_text("e+12")
 
     expect(page.locator("#charts figure")).to_have_count(12)
     press(page, "Show all 14")
@@ -258,16 +263,24 @@ def test_a_long_run_is_drawn_whole_and_its_table_sorts_and_filters(serve, fast_f
         press(page, "loss")
         expect(steps_in_table(page).first).to_have_text(first)
     press(page, "Step")
-    for typed, found in {"1,400": ["1,400"], "10 - 12": ["10", "11", "12"], "Paper": ["700", "705"], "x": []}.items():
+    for typed, found in {"1,000": ["1,000"], "10 - 12": ["10", "11", "12"], "Paper": ["700", "705"], "x": []}.items():
         page.get_by_label("Filter checkpoints").fill(typed)
         expect(steps_in_table(page)).to_have_text(found)
     page.get_by_label("Filter checkpoints").fill("")
     page.get_by_label("Kind of checkpoint").select_option("Suspect")
     expect(steps_in_table(page)).to_have_text(["90"])
-    page.get_by_label("Kind of checkpoint").select_option("All")
-    for shown in (400, 1500):
-        page.locator("#rows").get_by_role("button", name="Show more").click()
-        expect(steps_in_table(page)).to_have_count(shown)
+    page.get_by_label("Kind of checkpoint").select_option("On the line")
+    page.locator("#rows").get_by_role("button", name="Show more").click()
+    expect(steps_in_table(page)).to_have_count(400)
+
+    # None of that carries over to the next run.
+    page.get_by_label("Filter checkpoints").fill("100-")
+    page.get_by_label("Zoom to steps").fill("100-")
+    page.locator("#rows .scroll").evaluate("table => table.scrollTop = 200")
+    page.locator("#runs a", has_text="other").click()
+    expect(steps_in_table(page)).to_have_text([str(step) for step in reversed(range(30))])
+    expect(page.locator("#charts figcaption")).to_have_text("loss 29")
+    assert page.locator("#rows .scroll").evaluate("table => table.scrollTop") == 0
 
 
 @pytest.mark.parametrize("fault", ["errors", "hangs"])
@@ -306,22 +319,27 @@ def test_an_outage_leaves_the_last_known_view_and_says_so(serve_s3, proxy, visit
     expect(fact(page, "store")).to_contain_text("Healthy")
 
 
-def test_a_damaged_latest_commit(start, s3, visit):
-    sidecar = start()
+def test_a_latest_commit_that_is_damaged_and_runs_that_are_removed(serve_s3, s3, visit):
+    sidecar = serve_s3()
     with sidecar.client() as ckpt:
         last = [ckpt.save(step, weights(step)).wait() for step in (1, 2)][-1]
     page = visit(sidecar.restart(wipe=True))
     expect(fact(page, "resume")).to_contain_text("Step 2")
-    if bucket := re.match("s3://([^/]+)", sidecar.store):
-        s3.client.put_object(Bucket=bucket[1], Key=f"runs/run/commits/{last.id}.json", Body=b"{")
-    else:
-        flip(sidecar.run_folder("run") / "commits" / f"{last.id}.json")
+    s3.client.put_object(Bucket=sidecar.store.split("/")[2], Key=f"runs/run/commits/{last.id}.json", Body=b"{")
     expect(fact(page, "resume")).to_contain_text("Step 1")
     expect(page.locator("#summary")).to_contain_text("Step 2 is damaged")
     expect(page.locator("#rows tbody tr").first).to_contain_text("2damaged")
     expect(page.locator("#runs a")).to_contain_text("damagedstep 1")
     picture(page, "damaged")
-    assert sidecar.client().restore(weights(0)).step == 1
+
+    sidecar.client("live").save(1, {}).wait()
+    for name in ("run", "live"):
+        assert cli("rm", name, "--force", "--yes", "--store", sidecar.store, env=sidecar.env).returncode == 0
+    expect(page.locator("#summary")).to_have_text(re.compile("^runThere is no run"))
+    expect(page.locator("#checkpoints")).to_be_hidden()
+    expect(page.locator("#runs b")).to_have_text(["live"])
+    page.locator("#runs a").click()
+    expect(page.locator("#summary")).to_contain_text(re.compile("nothing to resume from.*no longer in"))
 
 
 def fail(me):
@@ -329,88 +347,160 @@ def fail(me):
         1 / 0  # noqa: B018
 
 
-def test_a_job_of_two_nodes_crashes_and_is_then_killed(start, visit):
-    nodes = [start() for _ in range(2)]
-    with nodes[0].client("newer") as other, contextlib.closing(Ranks(nodes)) as ranks:
-        ranks.reach(1)
-        other.save(1, {})
-        ranks[1](fail)
-    for page in (pages := [visit(node, "#run=run") for node in nodes]):
-        expect(page.locator("#summary")).to_contain_text(re.compile("crashed on rank 1 at .*: ZeroDivisionError"))
-        expect(page.locator("#runs a").first).to_have_text(re.compile("runcrashed.*ZeroDivisionError: division by"))
-    with contextlib.closing(Ranks(nodes)) as ranks:
-        ranks(restore)
-        ranks.reach(2)
+def resume(me):
+    me.ckpt.restore({})
+
+
+def state_of(page):
+    return page.locator("#summary .title .pill").first
+
+
+def test_the_ends_of_jobs_on_two_nodes_outlast_outages_and_restarts(serve_s3, proxy, cleanup, visit):
+    flags, env = ("--waits", "listing=2s,probe=1s"), {"CKPTD_STORE_TRIES": "1"}
+    nodes = [serve_s3("--http", f"127.0.0.1:{free_port()}", *flags, env=env) for _ in range(2)]
+    ranks = cleanup.enter_context(contextlib.closing(Ranks(nodes)))
+    ranks.reach(1)
+    pages = [visit(node, "#run=run") for node in nodes]
+    with nodes[0].client() as evaluator:
+        evaluator.restore({})
     for page in pages:
-        expect(page.locator("#summary")).to_contain_text(re.compile("^runvanished.*went without closing"))
+        expect(state_of(page)).to_have_text("training")
+
+    outage = proxy.outage("")
+    ranks[1](fail)
+    ranks.close()
+    nodes[0].restart(wipe=True)
+    nodes[1].restart()
+    page = pages[0]
+    page.reload()
+    expect(page.locator("#banners")).to_contain_text("no job can resume until the store answers")
+    expect(state_of(page)).to_have_text("unknown")
+    picture(page, "restarted-in-outage")
+    outage.lift()
+    for page in pages:
+        expect(page.locator("#summary")).to_contain_text(re.compile("crashed on rank 1 at .*: ZeroDivisionError"))
+        expect(page.locator("#runs a")).to_have_text(re.compile("runcrashed.*ZeroDivisionError: division by"))
+    picture(page, "crashed")
+
+    # The ranks are those of the job that has resumed, even before it saves.
+    ranks = cleanup.enter_context(contextlib.closing(Ranks(nodes[:1])))
+    ranks(resume)
+    expect(state_of(pages[0])).to_have_text("training")
+    expect(pages[0].locator("#ranks tbody tr")).to_have_count(1)
+    expect(pages[0].locator("#ranks")).not_to_contain_text("not connected")
+    nodes[0].restart()
+    ranks.reach(2)
+    outage = proxy.outage("")
+    ranks.close()
+    expect(state_of(pages[0])).to_have_text("vanished")
+    nodes[0].restart()
+    pages[0].reload()
+    expect(fact(pages[0], "durable")).to_contain_text("Unknown")
+    picture(pages[0], "vanished-in-outage")
+    outage.lift()
+    for page in pages:
+        expect(page.locator("#summary")).to_contain_text(re.compile("^runvanished.*Step 2.*went without closing"))
 
 
-def test_a_run_that_is_removed(start, visit):
-    sidecar = start()
-    with sidecar.client("finished") as ckpt:
-        ckpt.save(1, {})
-    sidecar.client().save(1, {}).wait()
-    pages = {name: visit(sidecar, f"#run={name}") for name in ("finished", "run")}
-    for name, page in pages.items():
-        expect(fact(page, "resume")).to_contain_text("Step 1")
-        assert cli("rm", name, "--force", "--yes", "--store", sidecar.store, env=sidecar.env).returncode == 0
-    expect(pages["finished"].locator("#summary")).to_have_text(re.compile("^finishedThere is no run"))
-    expect(pages["finished"].locator("#checkpoints")).to_be_hidden()
-    expect(pages["run"].locator("#summary")).to_contain_text(re.compile("nothing to resume from.*no longer in"))
-    expect(pages["run"].locator("#runs b")).to_have_text(["run"])
+def test_a_store_that_cannot_be_written_or_read_and_a_crash_before_the_first_save(serve_s3, proxy, visit):
+    refusal = proxy.refuse()
+    sidecar = serve_s3("--waits", "probe=1s")
+    page = visit(sidecar)
+    expect(page.locator("#summary")).to_contain_text(re.compile("The runs can't be listed.*403 AccessDenied"))
+    picture(page, "refused")
+    refusal.lift()
+    expect(page.locator("#summary")).to_contain_text("No runs yet")
+
+    ckpt, refusal = sidecar.client(), proxy.refuse("^PUT")
+    ckpt.save(1, {})
+    expect(page.locator("#banners")).to_contain_text(re.compile("403 AccessDenied.*A job can still resume"))
+    picture(page, "unwritable")
+    refusal.lift()
+    with contextlib.suppress(RuntimeError), sidecar.client("new") as new:
+        new.restore({})
+        raise RuntimeError("no data")
+    expect(page.locator("#runs a").last).to_have_text("newcrashednothing saved yetRuntimeError: no data")
 
 
-def test_a_folder_that_is_renamed(serve, tmp_path, visit):
-    sidecar = serve()
-    with sidecar.client() as ckpt:
-        ckpt.save(1, {})
+def test_a_folder_that_is_moved_away_under_a_job(serve, tmp_path, visit):
+    sidecar = serve("--waits", "probe=1s", env={"CKPTD_STORE_TRIES": "1"})
+    ckpt = sidecar.client()
+    ckpt.save(1, {}).wait()
     page = visit(sidecar)
     expect(steps_in_table(page)).to_have_count(1)
     shutil.move(sidecar.store, tmp_path / "moved")
-    expect(page.locator("#banners")).to_contain_text(f"folder {sidecar.store} is gone")
+    ckpt.save(2, {})
+    eventually(lambda: sidecar.get("/v1/status")["attempts"][0]["error"])
+    expect(page.locator("#banners")).to_contain_text(re.compile("is gone.*would begin from nothing"))
     expect(page.locator("#summary .title")).to_contain_text("last known")
+    expect(fact(page, "resume")).to_contain_text("With the store back")
+    picture(page, "moved-folder")
+    assert not sidecar.run_folder("").exists()
     shutil.move(tmp_path / "moved", sidecar.store)
     expect(page.locator("#banners")).to_be_empty()
+    expect(fact(page, "durable")).to_contain_text("Step 2")
 
 
-def test_a_checkpoint_is_shown_exported_tagged_marked_and_rolled_back_to(start, visit, tmp_path, monkeypatch):
+def test_a_checkpoints_panel_for_a_reader(serve, visit, monkeypatch):
     monkeypatch.setenv("CKPTD_TOKEN", TOKENS["CKPTD_TOKEN"])
-    sidecar = start(env=TOKENS)
-    ckpt = sidecar.client("my run")
-    for step in (10, 20, 30):
+    sidecar = serve(env=TOKENS)
+    ckpt, metadata = sidecar.client(), {"data": {"seed": 2**63 - 1}, "note": ""}
+    for step in (20, 30):
         state = {"model": {"w": weights(step)["w"]}, "optimizer": {"exp_avg": torch.ones(4) / (30 - step)}}
         tags, metrics = ["release"] * (step == 20), {"loss": 0.123456789 + 1 / step}
-        ckpt.save(step, state, tags=tags, metrics=metrics, metadata={"data": {"shard": step}}).wait()
+        ckpt.save(step, state, tags=tags, metrics=metrics, metadata=metadata).wait()
     page = visit(sidecar, token=TOKENS["CKPTD_READ_TOKEN"])
-    expect(page.locator("#summary")).to_contain_text(
-        re.compile("Step 30 is suspect: opt.*healthy checkpoint is step 20")
-    )
+    expect(page.locator("#summary")).to_contain_text(re.compile("30 is suspect: opt.*healthy checkpoint is step 20"))
     expect(page.locator("#timeline .chip")).to_have_text(["latest: 30, suspect", "healthy, release: 20"])
     choose(page, 30)
-    details, question = page.locator("#details"), page.locator("#confirm")
-    for shown in (ckpt.get(30).id, "optimizer/exp_avg has Inf", "data/shard30", repr(0.123456789 + 1 / 30)):
+    details, exact = page.locator("#details"), repr(0.123456789 + 1 / 30)
+    for shown in (ckpt.get(30).id, "exp_avg has Inf", f"data/seed{2**63 - 1}", 'note""', exact, "the read-only token"):
         expect(details).to_contain_text(shown)
+    expect(details.locator(".actions")).to_have_count(0)
     keys = ["model/wfloat32[262144]1.0 MiB", "optimizer/exp_avgfloat32[4]16 B"]
     expect(page.locator("#keys tbody tr")).to_have_text(keys)
-    expect(details).to_contain_text("This is the read-only token")
-    expect(details.locator(".actions")).to_have_count(0)
+    picture(page, "reader", full_page=False)
+    page.get_by_label("Filter keys").fill("optim")
+    expect(page.locator("#keys tbody tr")).to_have_text(keys[1:])
     press(page, "Close")
-    press(page, "Sign out")
-    sign_in(page, TOKENS["CKPTD_TOKEN"])
+    expect(page).to_have_url(f"{sidecar.url}/#run=run")
+    page.go_back()
+    expect(details).to_be_visible()
+    page.evaluate("location.hash = 'run=run&checkpoint=typo'")
+    expect(details).to_contain_text("has no tag 'typo'")
+    press(page, "Close")
 
-    choose(page, 10)
-    expect(details).to_contain_text(ckpt.get(10).id)
-    page.reload()
+    ckpt.untag("release")
+    ckpt.delete(20)
+    expect(page.locator("#summary")).to_contain_text("No healthy checkpoint is known")
+    press(page, "Sign out")
+    expect(page.get_by_label("Token")).to_be_focused()
+
+
+@pytest.mark.parametrize("any_store", ["folder", "minio", "gcs", "azurite"], indirect=True)
+def test_a_checkpoint_is_exported_tagged_marked_and_rolled_back_to(
+    any_store, serve, embedded, visit, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CKPTD_TOKEN", TOKENS["CKPTD_TOKEN"])
+    sidecar = serve(store=embedded(any_store[0]), env=any_store[1] | TOKENS)
+    ckpt, state = sidecar.client("my run"), {"actor": torch.nn.Linear(2, 1), "critic": torch.nn.Linear(3, 1)}
+    for step in (10, 20, 30):
+        ckpt.save(step, state, tags={20: ["release"], 30: ["later"]}.get(step, [])).wait()
+    page = visit(sidecar, "#checkpoint=10", token=TOKENS["CKPTD_TOKEN"])
+    details, question = page.locator("#details"), page.locator("#confirm")
     _, *words = shlex.split(page.locator("#export").inner_text())
-    assert cli(*words, cwd=tmp_path, env=sidecar.env).returncode == 0
-    assert_same(load_file(tmp_path / "step-10" / "model.safetensors")["w"], weights(10)["w"])
+    done = cli(*words, cwd=tmp_path, env=any_store[1])
+    assert done.returncode == 0, done.stderr
+    assert words[-1].startswith("my-run-step-10-")
+    for name, module in state.items():
+        exported = load_file(tmp_path / words[-1] / name / "model.safetensors")
+        assert_same(exported["weight"], module.weight.detach())
+
     press(page, "Tag…")
-    for name, said in {"a/b": "has no slash", "best": "'best'"}.items():
-        page.get_by_label("Name", exact=True).fill(name)
-        press(page, "Tag")
-        expect(page.locator("#confirm-error")).to_contain_text(said)
+    page.get_by_label("Name", exact=True).fill("best")
+    expect(page.locator("#confirm-error")).to_contain_text("'best'")
     page.get_by_label("Name", exact=True).fill("release")
-    expect(question).to_contain_text("The tag moves here from step 20")
+    expect(question).to_contain_text("The tag 'release' leaves step 20.")
     press(page, "Tag")
     expect(details.locator(".tag")).to_have_text("release")
     assert ckpt.get("release").step == 10
@@ -426,17 +516,56 @@ def test_a_checkpoint_is_shown_exported_tagged_marked_and_rolled_back_to(start, 
         expect(details).to_contain_text(f"{health}, as marked: I have looked")
         assert ckpt.get(10).health == health
 
-    for answer, latest in (("Cancel", 30), ("Roll back", 10)):
-        press(page, "Roll back to this…")
-        expect(question).to_contain_text(re.compile("2 later checkpoints: steps 20 to 30.*A job is training this run"))
-        picture(page, "rollback", full_page=False)
-        press(page, answer)
-        expect(question).to_be_hidden()
-        assert ckpt.get().step == latest
-    expect(page.locator("#rows tr.abandoned")).to_have_count(2)
-    expect(fact(page, "resume")).to_contain_text("Step 10")
+    press(page, "Roll back to this…")
+    expect(question).to_contain_text(re.compile("job that is training on.*abandons 2 checkpoints: steps 20 and 30"))
+    picture(page, "rollback", full_page=False)
+    ckpt.save(40, state).wait()
+    press(page, "Roll back")
+    expect(question).to_contain_text(re.compile("however many the job saves.*The run has moved", re.DOTALL))
+    picture(page, "moved", full_page=False)
+    assert ckpt.get().step == 40
+    press(page, "Roll back")
+    expect(page.locator("#rows tr.abandoned")).to_have_count(3)
     with pytest.raises(ckptd.Fenced):
-        ckpt.save(40, state).wait()
+        ckpt.save(50, state).wait()
+    press(page, "Close")
+    expect(page.locator("#timeline .chip.abandoned")).to_have_text("later: 30, abandoned")
+    expect(page.locator("#summary")).to_contain_text(re.compile("resume fromStep 10.*was rolled back"))
+    expect(page.locator("#run")).not_to_contain_text(re.compile("fenced by", re.IGNORECASE))
+    picture(page, "rolled-back")
+
+
+def test_a_change_that_is_overtaken_or_cancelled_is_not_made(serve_s3, proxy, visit, monkeypatch):
+    monkeypatch.setenv("CKPTD_TOKEN", TOKENS["CKPTD_TOKEN"])
+    sidecar = serve_s3(env=TOKENS)
+    ckpt = sidecar.client(keep_last=2)
+    for step in (1, 2, 3):
+        ckpt.save(step, weights(step), tags=["release"] * (step == 1)).wait()
+    page = visit(sidecar, "#run=run&checkpoint=release", token=TOKENS["CKPTD_TOKEN"])
+    question = page.locator("#confirm")
+    press(page, "Remove tag release…")
+    expect(question).to_contain_text("retention's next pass will delete it, for good")
+    ckpt.tag("kept", 1)
+    ckpt.tag("release", 2)
+    press(page, "Remove")
+    expect(question).to_contain_text("The tag 'release' is no longer on step 1")
+    assert ckpt.get("release").step == 2
+    press(page, "Cancel")
+
+    hold = proxy.hold()
+    saves = [ckpt.save(step, weights(step)) for step in (4, 5)]
+    saves[-1].wait("buffered")
+    page.evaluate("location.hash = 'run=run&checkpoint=4'")
+    expect(page.locator("#checkpoint-title")).to_have_text("Step 4 of run")
+    press(page, "Roll back to this…")
+    with page.expect_response(re.compile("prepare")):
+        press(page, "Roll back")
+        expect(question).to_contain_text("Working…")
+        press(page, "Cancel")
+        hold.lift()
+    saves[-1].wait()
+    expect(page.locator("#rows tbody tr").first).to_contain_text("5durablelatest")
+    assert [attempt["rollback"] for attempt in sidecar.get("/v1/runs/run/attempts")] == [False]
 
 
 def test_a_phone_and_a_keyboard(serve, visit):
@@ -451,9 +580,9 @@ def test_a_phone_and_a_keyboard(serve, visit):
     for name in ("cost", "resume", "durable"):
         expect(fact(page, name)).to_be_in_viewport(ratio=1)
 
-    def tab_to(locator):
+    def tab_to(locator, most=40):
         expect(locator).to_be_visible()
-        for _ in range(40):
+        for _ in range(most):
             page.keyboard.press("Tab")
             if locator.evaluate("element => element === document.activeElement"):
                 return
@@ -474,19 +603,12 @@ def test_a_phone_and_a_keyboard(serve, visit):
     expect(first).to_be_focused()
     tab_to(page.locator("#chooser summary"))
     page.keyboard.press("Enter")
-    tab_to(page.locator("#runs a", has_text="other-3"))
-    page.keyboard.press("Enter")
-    expect(page.locator("#summary h3")).to_have_text("other-3")
+    # The list is one stop, whatever its length.
+    tab_to(page.locator("#timeline .chip"), most=3)
+    for key in ("Shift+Tab", "ArrowDown", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#summary h3")).to_have_text("other-6")
     expect(page.locator("#summary")).to_be_focused()
-
-
-def test_a_store_that_refuses(serve_s3, proxy, visit):
-    refusal = proxy.refuse()
-    page = visit(serve_s3())
-    expect(page.locator("#summary")).to_contain_text(re.compile("The runs can't be listed.*403 AccessDenied"))
-    picture(page, "refused")
-    refusal.lift()
-    expect(page.locator("#summary")).to_contain_text("No runs yet")
 
 
 def test_another_page_can_neither_read_nor_frame_a_loopback_sidecar(serve, browser, moto):

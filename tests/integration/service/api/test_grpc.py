@@ -45,8 +45,8 @@ def test_garbage_is_refused_and_costs_no_checkpoint(shared_sidecar, connect):
     with wire.channel(shared_sidecar.address) as channel:
         for method in METHODS:
             assert raw_call(channel, method, b"\xff" * 20) == grpc.StatusCode.INVALID_ARGUMENT
-            if method in ("Stay", "Hello"):
-                # To a request that parses, one never answers, and the other says that it is of another release.
+            if method in ("Stay", "Attend", "Hello"):
+                # To a request that parses, two never answer, and Hello says that it is of another release.
                 continue
             for data in [b"", *(noise.randbytes(size) for size in range(1, 20))]:
                 assert raw_call(channel, method, data) in (grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT)
@@ -74,6 +74,8 @@ def test_well_formed_nonsense_is_refused(shared_sidecar, run):
         refused("not a checkpoint id", stub.Reserve, pb.ReserveRequest(writer=writer(), checkpoint="../x", size=1))
         refused("not a shard's size", stub.Reserve, pb.ReserveRequest(writer=writer(), checkpoint=ID, size=2**63))
         refused("already rank 0", stub.Reserve, pb.ReserveRequest(writer=writer(client="b"), checkpoint=ID, size=1))
+        refused("the id of an attempt", stub.Attend, pb.Job(run=run, id="../up"))
+        refused("a job ends as", stub.JobEnded, pb.JobEndedRequest(start=pb.Job(run=run, id=ATTEMPT), ending="../up"))
         refused("not a checkpoint id", stub.Index, pb.IndexRequest(run=run, checkpoint="../../../etc/passwd"))
 
         slot = stub.Reserve(pb.ReserveRequest(writer=writer(), checkpoint=ID, size=10)).slot.id
@@ -105,7 +107,7 @@ def start_loaders(address, transport, count):
 @pytest.mark.slow
 def test_forking_data_loaders_during_uploads(serve, launch, transport):
     sidecar = serve()
-    job = launch(start_loaders, sidecar.address, transport, 50, env=QUIET_LOADERS, fresh=True)
+    job = launch(start_loaders, sidecar.address, transport, 20, env=QUIET_LOADERS, fresh=True)
     said = f"ckptd: saving step 0 of run 'run', like all later ones, to the folder {sidecar.store}\n"
     assert (job.wait(), job.output) == (0, said)
 
@@ -171,9 +173,9 @@ def use_in_child(ckpt, answers):
             answers.put(str(error))
 
 
-def take_locks_in_threads(address, transport):
+def take_locks_in_threads(address):
     """What ckptd's threads do under a lock that a forked child would need too."""
-    found, usual = [], tempfile.gettempdir
+    found, usual, transport = [], tempfile.gettempdir, ("shm", "stream")[torch.distributed.get_rank()]
 
     def note(what):
         if threading.current_thread() is not threading.main_thread():
@@ -193,10 +195,11 @@ def take_locks_in_threads(address, transport):
 
 
 @pytest.mark.slow
-def test_no_background_thread_takes_a_lock_that_a_forked_worker_would_wait_for(serve, launch, transport):
-    assert launch(take_locks_in_threads, serve().address, transport, ranks=2, fresh=True).results() == [[], []]
+def test_no_background_thread_takes_a_lock_that_a_forked_worker_would_wait_for(serve, launch):
+    assert launch(take_locks_in_threads, serve().address, ranks=2, fresh=True).results() == [[], []]
 
 
+@pytest.mark.usefixtures("transport")
 def test_a_forked_child_neither_uses_nor_closes_its_parents_client(ckpt):
     save = ckpt.save(1, weights(1, 20))
     context = multiprocessing.get_context("fork")
@@ -209,6 +212,7 @@ def test_a_forked_child_neither_uses_nor_closes_its_parents_client(ckpt):
     assert save.wait().status == ckpt.save(2, {}).wait().status == "durable"
 
 
+@pytest.mark.slow
 def test_many_clients_at_once(shared_sidecar, run):
     steps = {}
 

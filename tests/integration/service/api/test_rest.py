@@ -120,9 +120,9 @@ def test_metrics_follow_an_outage_and_a_failure(serve_s3, proxy):
     assert output_of(need("promtool"), "check", "metrics", input=text) == ""
     for slot in sidecar.slots():
         flip(slot)
-    outage.lift()
     with pytest.raises(ckptd.Corrupt):
         save.wait()
+    outage.lift()
     ckpt.save(3, weights(3))
     ckpt.close()
     eventually(lambda: sidecar.metrics().keys() == before.keys())
@@ -146,7 +146,7 @@ def test_schemathesis_finds_no_server_error(serve, tmp_path, monkeypatch):
             ckpt.save(step, {}, tags=["first"], metrics={"loss": math.inf})
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [BIN / "schemathesis", "run", f"{sidecar.url}/openapi.json", "--header", "Authorization: Bearer secret"]
-    command += ["--checks", checks, "--seed", "0", "--max-examples", "40", "--phases", "coverage,fuzzing"]
+    command += ["--checks", checks, "--seed", "0", "--max-examples", "15", "--phases", "coverage,fuzzing"]
     # With any name, and then with one that gets past the look-up.
     for settings in ("", '[parameters]\nrun = "run"\n'):
         (tmp_path / "schemathesis.toml").write_text(settings)

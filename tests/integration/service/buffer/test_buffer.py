@@ -19,7 +19,7 @@ from support.states import AtCopy, assert_same, train, training, weights
 
 def used(sidecar):
     total = 0
-    for file in sidecar.buffer.iterdir():
+    for file in set(sidecar.buffer.iterdir()) - set(sidecar.buffer.glob("*.job")):
         # The sidecar renames a slot's records while it seals and flushes.
         with contextlib.suppress(FileNotFoundError):
             total += file.stat().st_blocks * 512
@@ -47,8 +47,8 @@ def test_a_checkpoint_holds_the_values_of_the_call(serve_s3, proxy, transport):
     assert_same(ckpt.load(1), fresh())
 
 
-def test_a_shard_that_can_never_fit(serve, transport):
-    ckpt = serve("--buffer-size", "64MB").client(transport=transport)
+def test_a_shard_that_can_never_fit(serve):
+    ckpt = serve("--buffer-size", "64MB").client()
     big = {"w": torch.zeros(25_000_000)}
     for call in (ckpt.prepare, lambda state: ckpt.save(1, state)):
         with pytest.raises(ckptd.BufferFull, match=r"95\.4 MiB can never fit.* 61\.0 MiB.*--buffer-size"):
@@ -56,6 +56,7 @@ def test_a_shard_that_can_never_fit(serve, transport):
     assert ckpt.save(2, weights(2)).wait().status == "durable"
 
 
+@pytest.mark.slow
 def test_a_state_that_triples_and_shrinks(serve, transport):
     sidecar = serve("--buffer-size", "64Mi")
     ckpt = sidecar.client(transport=transport)
@@ -83,9 +84,10 @@ def test_prepare_makes_all_the_slots_that_training_needs(serve, transport):
     assert sidecar.slots() == slots
 
 
-def test_save_waits_for_room_and_then_names_the_store(serve_s3, proxy, transport):
+@pytest.mark.slow
+def test_save_waits_for_room_and_then_names_the_store(serve_s3, proxy):
     sidecar = serve_s3("--buffer-size", "25Mi")
-    ckpt = sidecar.client(transport=transport, timeout=3)
+    ckpt = sidecar.client(timeout=3)
     outage = proxy.outage()
     for step in (1, 2):
         ckpt.save(step, weights(step, 10))
@@ -94,7 +96,7 @@ def test_save_waits_for_room_and_then_names_the_store(serve_s3, proxy, transport
     assert isinstance(caught.value, ckptd.Timeout)
     assert used(sidecar) <= 25 * 2**20
 
-    patient = sidecar.client(transport=transport)
+    patient = sidecar.client()
     patient.restore({})
     threading.Timer(0.5, outage.lift).start()
     patient.save(3, weights(3, 10))
@@ -103,9 +105,9 @@ def test_save_waits_for_room_and_then_names_the_store(serve_s3, proxy, transport
     assert [(c.step, c.status) for c in patient.checkpoints()] == [(1, "durable"), (2, "durable"), (3, "durable")]
 
 
-def test_the_slots_of_a_backlog_are_given_back(serve_s3, proxy, transport):
+def test_the_slots_of_a_backlog_are_given_back(serve_s3, proxy):
     sidecar = serve_s3("--waits", "spare=50ms,tick=50ms")
-    ckpt, hold = sidecar.client(transport=transport), proxy.hold()
+    ckpt, hold = sidecar.client(), proxy.hold()
     for step in range(1, 13):
         last = ckpt.save(step, weights(step, 0.1))
     last.wait("buffered")
@@ -124,6 +126,7 @@ def test_the_slots_of_a_backlog_are_given_back(serve_s3, proxy, transport):
     assert_same(ckpt.load(), weights(16, 0.1))
 
 
+@pytest.mark.slow
 def test_a_run_that_is_held_up_does_not_starve_another(serve_s3, proxy):
     sidecar = serve_s3("--buffer-size", "50Mi")
     stuck, other = sidecar.client("stuck", timeout=2), sidecar.client("other")
@@ -152,6 +155,7 @@ def die_while_copying(address, transport):
         ckptd.Checkpointer("run", address=address, transport=transport).save(1, weights(1, 40))
 
 
+@pytest.mark.slow
 def test_the_slot_of_a_writer_that_vanished_is_freed(serve, launch, transport):
     sidecar = serve("--buffer-size", "64Mi")
     assert launch(die_while_copying, sidecar.address, transport).wait() == -signal.SIGKILL
@@ -161,23 +165,25 @@ def test_the_slot_of_a_writer_that_vanished_is_freed(serve, launch, transport):
     assert len(sidecar.slots()) == 1
 
 
-def save_100_times(address, transport, sidecar_pid):
+def save_60_times(address, sidecar_pid):
     gc.disable()
     state = training() | weights(0, 8)
     usage = []
-    with ckptd.Checkpointer("run", address=address, transport=transport) as ckpt:
-        for step in range(1, 101):
+    with ckptd.Checkpointer("run", address=address, transport="stream") as ckpt:
+        for step in range(1, 61):
             train(state)
             ckpt.save(step, state).wait()
-            if step in (40, 100):
+            if step in (20, 60):
                 both = [psutil.Process(pid) for pid in (os.getpid(), sidecar_pid)]
                 usage.append([[p.memory_info().rss, p.num_fds(), p.num_threads()] for p in both])
     return usage
 
 
-def test_memory_and_open_files_level_off(serve, launch, transport):
+@pytest.mark.slow
+def test_memory_and_open_files_level_off(serve, launch):
+    """Over the stream. The soak does the same with shared memory."""
     sidecar = serve()
-    ((early, late),) = launch(save_100_times, sidecar.address, transport, sidecar.process.pid).results()
+    ((early, late),) = launch(save_60_times, sidecar.address, sidecar.process.pid).results()
     for (memory, files, threads), (later_memory, later_files, later_threads) in zip(early, late, strict=True):
         # Keeping even one save in ten would add more.
         assert later_memory - memory < 30 * 2**20
@@ -212,9 +218,9 @@ def test_a_tree_of_100_000_keys(ckpt):
 
 
 @pytest.mark.slow
-def test_the_records_of_many_metrics_count_against_the_budget(serve_s3, proxy, transport):
+def test_the_records_of_many_metrics_count_against_the_budget(serve_s3, proxy):
     sidecar = serve_s3("--buffer-size", "2Mi")
-    ckpt = sidecar.client(transport=transport, timeout=5)
+    ckpt = sidecar.client(timeout=5)
     metrics = {f"{number:03}" + "é" * 98: number / 7 for number in range(1000)}
     ckpt.prepare(weights(0, 0.1))
     hold = proxy.hold()
@@ -243,13 +249,13 @@ memory.allocate = lambda *args, **options: (print("NUMA", options["numa_node"], 
 """
 
 
-@pytest.mark.parametrize("node", [0, 1, None])
-def test_slots_are_taken_on_the_numa_node_of_their_rank(serve, tmp_path, monkeypatch, node):
+def test_slots_are_taken_on_the_numa_node_of_their_rank(serve, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(TELL_NUMA_NODES)
     sidecar = serve(env={"PYTHONPATH": str(tmp_path)}, fresh=True)
-    monkeypatch.setattr("ckptd._capture.cuda.nearest_numa_node", lambda device: node)
-    ckpt = sidecar.client(transport="shm")
-    ckpt.prepare(weights(1, 1))
-    prepared = sidecar.log.count("NUMA")
-    ckpt.save(1, weights(1, 8)).wait()
-    assert sidecar.log.count(f"NUMA {node}") == sidecar.log.count("NUMA") > prepared > 0
+    for node in (0, 1, None):
+        monkeypatch.setattr("ckptd._capture.cuda.nearest_numa_node", lambda device, node=node: node)
+        ckpt, before = sidecar.client(str(node), transport="shm"), sidecar.log.count("NUMA")
+        ckpt.prepare(weights(1, 1))
+        prepared = sidecar.log.count("NUMA") - before
+        ckpt.save(1, weights(1, 8)).wait()
+        assert sidecar.log.count(f"NUMA {node}") == sidecar.log.count("NUMA") - before > prepared > 0

@@ -3,6 +3,8 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import ckptd
 from support.cluster import Ranks, read_back, save_large
 from support.processes import eventually
@@ -13,6 +15,7 @@ def buffer_of(sidecar):
     return sidecar.get("/v1/status")["buffer"]
 
 
+@pytest.mark.slow
 def test_a_small_job_that_is_stuck_leaves_room_for_a_large_one(serve_s3, proxy):
     sidecar = serve_s3("--buffer-size", "64Mi")
     large, small = sidecar.client("large"), sidecar.client("small")
@@ -27,6 +30,7 @@ def test_a_small_job_that_is_stuck_leaves_room_for_a_large_one(serve_s3, proxy):
         assert backlog.result()[-1].wait().step == 11
 
 
+@pytest.mark.slow
 def test_many_small_ranks_do_not_take_a_large_jobs_second_slot(serve_s3, proxy, cleanup):
     sidecar = serve_s3("--buffer-size", "96Mi")
     small = cleanup.enter_context(contextlib.closing(Ranks([sidecar] * 2)))
@@ -44,6 +48,7 @@ def begin(me, run, address):
     me.ckpt.restore({})
 
 
+@pytest.mark.slow
 def test_jobs_that_do_not_fit_together_take_turns(serve, cleanup):
     sidecar = serve("--buffer-size", "32Mi")
     first, second = jobs = [cleanup.enter_context(contextlib.closing(Ranks([sidecar] * 2))) for _ in range(2)]

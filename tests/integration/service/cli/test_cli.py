@@ -97,6 +97,7 @@ def test_a_second_sidecar_may_not_share_a_socket_port_or_buffer(serve, tmp_path)
     assert not places.home(str(tmp_path / "other")).exists()
 
 
+@pytest.mark.slow
 def test_unflushed_checkpoints_are_never_sent_to_another_store(serve_s3, proxy, embedded):
     sidecar = serve_s3()
     hold = proxy.hold()
@@ -121,17 +122,18 @@ def test_a_group_that_comes_later_gets_the_slots_and_a_warning(serve_s3, proxy):
     assert [slot.stat().st_mode & 0o777 for slot in sidecar.slots()] == [0o660]
 
 
-@pytest.mark.parametrize("name", ["deleted", "notes/deleted", "run/deleted", "run/tags", "run/metrics", "run/holds"])
-def test_a_file_with_the_name_of_one_of_ckptds_folders(serve, tmp_path, name):
+def test_a_file_with_the_name_of_one_of_ckptds_folders(serve, tmp_path):
     sidecar = serve()
     with sidecar.client() as ckpt:
         ckpt.save(1, {"n": 1})
-    (file := tmp_path / "store" / name).parent.mkdir(exist_ok=True)
-    file.write_text("a note")
+    names = "deleted", "notes/deleted", "run/deleted", "run/tags", "run/metrics", "run/holds"
+    for file in (files := [tmp_path / "store" / name for name in names]):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("a note")
     assert "run" in cli("ls", "--store", sidecar.store).stdout
     assert cli_json("show", "run", "--store", sidecar.store)["step"] == 1
     assert sidecar.restart(wipe=True).client().load() == {"n": 1}
-    assert file.read_text() == "a note"
+    assert {file.read_text() for file in files} == {"a note"}
 
 
 @pytest.mark.parametrize("name", ["", *typer.main.get_command(app).commands])

@@ -48,6 +48,7 @@ def steps(ids):
     return [int(id.split("-")[2]) for id in ids]
 
 
+@pytest.mark.parametrize("any_store", ["s3"], indirect=True)
 def test_a_run_is_copied_whole_and_goes_on_there(source, serve, any_store):
     url, env = any_store
     assert steps(cp(source, "--to", url, "--as", "copy", env=env)["copied"]) == [2, 3, 4, 5]
@@ -103,6 +104,7 @@ def test_a_second_copy_adds_only_what_is_new(source, serve, tmp_path):
     assert [serve().client().get(ref).step for ref in ("latest", "good", "best")] == [7, 7, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut_at", ["commits/.*-0+4-", "data/.*-0+3-.*pack", "tags/"])
 def test_a_copy_that_is_cut_off_misleads_nobody_and_goes_on(source, serve_s3, proxy, cut_at):
     there, env = serve_s3(), proxy.env | {"AWS_MAX_ATTEMPTS": "1"}
@@ -126,6 +128,7 @@ def test_damage_is_never_copied_and_spares_the_other_checkpoints(source, tmp_pat
     assert (found["checkpoints"], found["damage"]) == (3, [])
 
 
+@pytest.mark.slow
 def test_a_write_that_the_store_loses_is_noticed(source, serve_s3, proxy):
     there, fault = serve_s3(), proxy.inject("^GET .*pack", error=(404, "NoSuchKey"))
     done = cli("cp", "run", "latest", "--to", there.store, "--store", source.store, env=proxy.env)
@@ -182,6 +185,7 @@ def line(sidecar, name):
     return [c.step for c in sidecar.client(name).checkpoints() if not c.abandoned]
 
 
+@pytest.mark.slow
 def test_compaction_of_the_source_changes_nothing_for_its_copies(serve, fast_folder):
     sidecar = serve(store=fast_folder)
     for step in (1, 2, 3, 4):

@@ -63,6 +63,7 @@ def save_in_two_layouts(address):
             ckpt.save(step, state)
 
 
+@pytest.mark.slow
 def test_keys_and_diff_see_a_sharded_checkpoint_whole(serve, launch, embedded):
     sidecar = serve(store=embedded())
     launch(save_in_two_layouts, sidecar.address, ranks=4).results()
@@ -79,6 +80,7 @@ def test_keys_and_diff_see_a_sharded_checkpoint_whole(serve, launch, embedded):
     assert (change["path"], change["largest"], change["relative"]) == ("own", 3, None)
 
 
+@pytest.mark.slow
 def test_diff(serve, embedded):
     torch.manual_seed(0)
     large, small = torch.randn(3000, 3000), torch.randn(5)

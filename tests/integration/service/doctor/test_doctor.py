@@ -22,6 +22,7 @@ def findings(*args, env=None, prefix=()):
     return found
 
 
+@pytest.mark.parametrize("any_store", ["folder", "s3", "gcs", "azurite"], indirect=True)
 def test_a_sound_set_up_passes_and_is_left_as_it_was(any_store):
     url, env = any_store
     found = findings("--store", url, "--buffer-size", "64Mi", "--checkpoint-size", "20 MB", env=env)
@@ -44,6 +45,7 @@ def test_a_missing_permission_is_named(s3, proxy, calls, action):
     refusal.lift()
 
 
+@pytest.mark.slow
 def test_a_running_sidecar_is_judged_by_its_own_buffer(serve):
     sidecar = serve("--buffer-size", "64Mi")
     found = findings("--address", sidecar.address, "--checkpoint-size", "40Mi")
@@ -58,6 +60,7 @@ def test_a_running_sidecar_is_judged_by_its_own_buffer(serve):
     assert "Fix: Start `ckptd serve` there" in cli("doctor", "--address", sidecar.address).stdout
 
 
+@pytest.mark.slow
 def test_the_buffer_is_held_against_its_mount_and_its_cgroup(tmp_path):
     """In a mount namespace, with a small volume that is half full, and a cgroup's files."""
     if subprocess.run(["unshare", "--mount", "true"], check=False, capture_output=True).returncode:
@@ -76,6 +79,7 @@ def test_the_buffer_is_held_against_its_mount_and_its_cgroup(tmp_path):
     assert "the kernel would kill it" in findings(*places, "--buffer-size", "550Mi", **confined)["settings"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("running", [False, True])
 def test_a_flush_is_held_against_the_grace_period_under_the_caps(serve, tmp_path, running):
     """At the cap the flush takes two seconds or more, on any machine."""
@@ -126,7 +130,8 @@ def test_a_drain_that_ends_before_the_grace_period_is_named(tmp_path):
     assert "aise the sidecar's --drain-timeout to" in said
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, *(n for n in (signal.SIGTERM, signal.SIGHUP))])
 def test_a_signal_in_the_middle_leaves_nothing_in_the_store(s3, proxy, cleanup, number):
     bucket, puts = s3.bucket(), itertools.count()
     hold = proxy.inject(r"^PUT .*\.pack$", when=lambda _: next(puts) >= 2)

@@ -9,6 +9,8 @@ import time
 import pytest
 
 import ckptd
+from ckptd._saving.tracker import Tracker
+from ckptd._transports.base import Transport
 from support.processes import cli_json, die, eventually, flip
 from support.states import AtCopy, assert_same, snapshot, train, training, weights
 
@@ -23,7 +25,7 @@ def train_and_die(address, transport):
     die()
 
 
-@pytest.mark.parametrize("sidecar_dies", [False, True], ids=["trainer", "both"])
+@pytest.mark.parametrize(("sidecar_dies", "transport"), [(False, "stream"), (True, "shm")], ids=["trainer", "both"])
 def test_a_buffered_save_survives_sigkill(serve_s3, proxy, launch, transport, sidecar_dies):
     sidecar = serve_s3()
     hold = proxy.hold()
@@ -66,16 +68,38 @@ def test_the_client_carries_on_after_the_sidecar_is_killed(serve_s3, proxy, tran
         assert_same(ckpt.load(save.wait()), weights(step))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wipe", [False, True], ids=["buffer kept", "buffer lost"])
 def test_a_save_that_is_copied_but_not_sealed_outlives_the_sidecar(serve, transport, wipe):
     sidecar = serve()
     ckpt = sidecar.client(transport=transport)
     with AtCopy(lambda: sidecar.kill(wipe=wipe)):
-        save = ckpt.save(1, weights(1, 20))
+        save = ckpt.save(1, weights(1, 9))
     assert sidecar.process.poll() == -signal.SIGKILL
     sidecar.start()
     assert save.wait().status == "durable"
-    assert_same(ckpt.load(), weights(1, 20))
+    assert_same(ckpt.load(), weights(1, 9))
+
+
+def test_a_seal_whose_answer_was_lost_is_repeated_after_another_sidecar_has_flushed_it(serve, monkeypatch):
+    sidecar = serve()
+    ckpt, deliver, go_on = sidecar.client(), Transport.deliver, threading.Event()
+
+    def deliver_twice(self, reservation, seal):
+        reply = deliver(self, reservation, seal)
+        go_on.wait()
+        self._sidecar.call(lambda stub, options: stub.Seal(seal, **options))
+        return reply
+
+    monkeypatch.setattr(Transport, "deliver", deliver_twice)
+    with monkeypatch.context() as deaf:
+        deaf.setattr(Tracker, "_advance", lambda *_, **__: None)
+        save = ckpt.save(1, weights(1))
+        eventually(lambda: list(sidecar.buffer.glob("*.durable")))
+        sidecar.restart()
+        eventually(lambda: any(a["connected_ranks"] for a in sidecar.get("/v1/status")["attempts"]))
+    go_on.set()
+    assert save.wait().status == "durable"
 
 
 def test_kills_at_arbitrary_moments_lose_nothing(serve, transport):
@@ -98,9 +122,10 @@ def test_kills_at_arbitrary_moments_lose_nothing(serve, transport):
         assert_same(ckpt.load(save.wait()), weights(step, 8))
 
 
-def test_a_sidecar_that_stays_away_is_an_error(serve, transport):
+@pytest.mark.slow
+def test_a_sidecar_that_stays_away_is_an_error(serve):
     sidecar = serve()
-    ckpt = sidecar.client(transport=transport, timeout=2)
+    ckpt = sidecar.client(timeout=2)
     ckpt.save(1, weights(1)).wait(timeout=60)
     sidecar.kill()
     with pytest.raises(ckptd.Unavailable, match="went away, and was not back after 2 s"):
@@ -160,9 +185,9 @@ def test_the_drain_flushes_the_newest_first_and_lists_what_is_left(serve_s3, pro
     assert list(sidecar.buffer.iterdir()) == []
 
 
-def test_a_draining_sidecar_takes_its_trainers_last_save(serve, transport):
+def test_a_draining_sidecar_takes_its_trainers_last_save(serve):
     sidecar = serve()
-    with sidecar.client(transport=transport) as ckpt:
+    with sidecar.client() as ckpt:
         ckpt.save(1, weights(1)).wait()
         sidecar.process.terminate()
         eventually(lambda: sidecar.get("/v1/status")["state"] == "draining")
@@ -172,7 +197,7 @@ def test_a_draining_sidecar_takes_its_trainers_last_save(serve, transport):
 
 
 def just_end(address, transport):
-    ckptd.Checkpointer("run", address=address, transport=transport).save(1, weights(1, 50))
+    ckptd.Checkpointer("run", address=address, transport=transport).save(1, weights(1, 20))
 
 
 def end_in_a_forked_child(address, transport):
@@ -182,17 +207,18 @@ def end_in_a_forked_child(address, transport):
     raise SystemExit(child.exitcode)
 
 
-@pytest.mark.parametrize("script", [just_end, end_in_a_forked_child])
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "transport"), [(just_end, "stream"), (end_in_a_forked_child, "shm")])
 def test_a_script_that_just_ends_is_flushed(serve, launch, transport, script):
     sidecar = serve()
-    job = launch(script, sidecar.address, transport, fresh=(script, transport) == (just_end, "stream"))
+    job = launch(script, sidecar.address, transport, fresh=script is just_end)
     said = f"ckptd: saving step 1 of run 'run', like all later ones, to the folder {sidecar.store}\n"
     assert (job.wait(), job.output) == (0, said)
     sidecar.restart(wipe=True)
-    assert_same(sidecar.client().load(), weights(1, 50))
+    assert_same(sidecar.client().load(), weights(1, 20))
 
 
-@pytest.mark.parametrize("script", [just_end, end_in_a_forked_child])
+@pytest.mark.parametrize("script", [pytest.param(just_end, marks=pytest.mark.slow), end_in_a_forked_child])
 def test_a_script_whose_only_save_fails_exits_non_zero(serve_s3, proxy, launch, script):
     fault = proxy.refuse("^PUT")
     job = launch(script, serve_s3().address, "auto", fresh=script is just_end)

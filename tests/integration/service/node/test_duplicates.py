@@ -5,8 +5,13 @@ import contextlib
 import pytest
 
 import ckptd
+from ckptd._checkpointer import session_of
 from support import cluster
 from support.processes import eventually
+
+
+def attempt_id(ckpt):
+    return session_of(ckpt).writer().attempts.current.writer.attempt
 
 
 def twins(sidecars, run, second_is_higher):
@@ -14,13 +19,14 @@ def twins(sidecars, run, second_is_higher):
     jobs = [sidecar.client(run) for sidecar in sidecars]
     for job in jobs:
         job.restore({})
-    jobs.sort(key=lambda job: job._live.saver.attempt.id, reverse=not second_is_higher)
+    jobs.sort(key=attempt_id, reverse=not second_is_higher)
     return jobs
 
 
-@pytest.mark.parametrize("second_is_higher", [False, True])
-@pytest.mark.parametrize("start", [None, 500])
-@pytest.mark.parametrize("apart", [False, True], ids=["one sidecar", "two sidecars"])
+@pytest.mark.parametrize(
+    ("apart", "start", "second_is_higher"),
+    [(False, None, False), (False, 500, True), (True, None, True), (True, 500, False)],
+)
 def test_the_second_to_save_is_refused(serve, apart, start, second_is_higher):
     sidecars = [first := serve(), serve() if apart else first]
     if start:
@@ -34,6 +40,7 @@ def test_the_second_to_save_is_refused(serve, apart, start, second_is_higher):
     assert loser.restore({}).step == 1001
 
 
+@pytest.mark.slow
 def test_it_is_refused_even_if_the_store_is_slow_to_say_so(serve_s3, proxy):
     sidecars = [serve_s3(), serve_s3()]
     winner, loser = twins(sidecars, "run", second_is_higher=True)
@@ -49,17 +56,15 @@ def test_it_is_refused_even_if_the_store_is_slow_to_say_so(serve_s3, proxy):
 
 
 def attempt_of(me):
-    return me.ckpt._live.saver.attempt.id
+    return attempt_id(me.ckpt)
 
 
-def test_one_on_a_followers_node_costs_the_first_no_save(serve, cleanup):
+def test_one_on_a_members_node_costs_the_first_no_save(serve, cleanup):
     sidecars = [serve(), serve()]
     ranks = cleanup.enter_context(contextlib.closing(cluster.Ranks(sidecars)))
     loser = sidecars[1].client()
     # Until its random id is the higher one, which would otherwise count as the newer.
-    while not (
-        ranks(cluster.restore) and loser.restore({}) is None and loser._live.saver.attempt.id > ranks[0](attempt_of)
-    ):
+    while not (ranks(cluster.restore) and loser.restore({}) is None and attempt_id(loser) > ranks[0](attempt_of)):
         pass
     ranks.reach(1)
     ranks[1](cluster.save, 2)

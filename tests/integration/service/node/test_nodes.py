@@ -36,9 +36,9 @@ def load(me, ref="latest"):
     return me.ckpt.load(ref, keys=["shared"])["shared"]["seed"]
 
 
-def test_three_nodes_commit_as_one_and_restore_from_the_nearest_copy(serve_s3, proxy, job, transport):
+def test_three_nodes_commit_as_one_and_restore_from_the_nearest_copy(serve_s3, proxy, job):
     a, b, c = serve_s3(), serve_s3(), serve_s3()
-    ranks = job([a, b, b, c], keep_last=2, transport=transport)
+    ranks = job([a, b, b, c], keep_last=2)
     assert ranks(restore) == [None] * 4
     first, _, third = (ranks.reach(step)[3] for step in (1, 2, 3))
     assert third.stored_bytes < first.stored_bytes - 3 * 2**20
@@ -53,9 +53,9 @@ def test_three_nodes_commit_as_one_and_restore_from_the_nearest_copy(serve_s3, p
     ranks.close()
 
     reads = len([line for line in proxy.requests if line.startswith("GET") and ".pack" in line])
-    moved = job([c, a, a, b], transport=transport)
+    moved = job([c, a, a, b])
     assert moved(restore) == [(4, "peer")] * 4
-    assert job([b, c, c], transport=transport)(restore, skip=["own"]) == [(4, "peer")] * 3
+    assert job([b, c, c], transport="stream")(restore, skip=["own"]) == [(4, "peer")] * 3
     assert len([line for line in proxy.requests if line.startswith("GET") and ".pack" in line]) == reads
     hold.lift()
     moved.reach(5)
@@ -71,6 +71,7 @@ def test_the_ranks_of_a_node_fetch_each_chunk_once(serve_s3, proxy, job):
     assert 0 < len([line for line in proxy.requests[before:] if ".pack" in line]) <= 4
 
 
+@pytest.mark.slow
 def test_a_first_save_needs_no_restore_and_names_an_absent_rank(serve, job):
     a, b, c = serve(), serve(), serve()
     ranks = job([a, b, c], keep_last=1)
@@ -86,21 +87,22 @@ def test_a_first_save_needs_no_restore_and_names_an_absent_rank(serve, job):
     assert stored(a) == [2]
 
 
-def test_an_attempt_that_died_on_a_follower_does_not_fence_the_next(serve, job):
+@pytest.mark.slow
+def test_an_attempt_that_died_on_a_member_does_not_fence_the_next(serve, job):
     """Neither the store nor rank 0's sidecar has heard of these, so all get the same number."""
     nodes, ids = [serve(), serve()], []
     for _ in range(5):
         ranks = job(nodes)
         ranks(restore)
         ranks[1](save, 1)
-        ids = eventually(lambda ids=ids: (now := follower_ids(nodes[1])) > ids and now)
+        ids = eventually(lambda ids=ids: (now := member_ids(nodes[1])) > ids and now)
         ranks.close()
     ranks = job(nodes)
     ranks(restore)
     assert ranks.reach(1)[0].id > ids[0]
 
 
-def follower_ids(node):
+def member_ids(node):
     """Of the attempts that have a shard there, the highest first."""
     return sorted((a["id"] for a in node.get("/v1/status")["attempts"] if a["unfinished"]), reverse=True)
 
@@ -112,8 +114,7 @@ def save_and_kill(me, step, victims):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("during", ["save", "flush"])
-@pytest.mark.parametrize("victim", ["leader", "follower"])
+@pytest.mark.parametrize(("victim", "during"), [("leader", "flush"), ("member", "save")])
 def test_a_job_outlives_a_sidecar(serve_s3, proxy, job, victim, during):
     nodes = [serve_s3(), serve_s3(), serve_s3()]
     ranks, at = job(nodes, keep_last=2), 0 if victim == "leader" else 1
@@ -134,8 +135,16 @@ def test_a_job_outlives_a_sidecar(serve_s3, proxy, job, victim, during):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("during", ["save", "flush"])
-@pytest.mark.parametrize("victim", ["trainer", "leader", "follower", "leader's node", "follower's node"])
+@pytest.mark.parametrize(
+    ("victim", "during"),
+    [
+        ("trainer", "save"),
+        ("leader", "save"),
+        ("member", "flush"),
+        ("leader's node", "flush"),
+        ("member's node", "save"),
+    ],
+)
 def test_all_ranks_resume_the_newest_checkpoint_that_survived(serve_s3, proxy, job, victim, during):
     nodes = [serve_s3(), serve_s3(), serve_s3()]
     ranks, at = job(nodes), 0 if "leader" in victim else 1
@@ -166,7 +175,8 @@ def test_all_ranks_resume_the_newest_checkpoint_that_survived(serve_s3, proxy, j
     eventually(lambda: not any(node.get("/v1/status")["queue"] for node in nodes))
 
 
-@pytest.mark.parametrize("lost", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 1])
 def test_with_a_replica_the_loss_of_a_node_loses_no_buffered_step(serve_s3, proxy, job, lost):
     nodes = [serve_s3(), serve_s3(), serve_s3()]
     hold, ranks = proxy.hold(), job(nodes, replicas=1)
@@ -185,7 +195,8 @@ def test_with_a_replica_the_loss_of_a_node_loses_no_buffered_step(serve_s3, prox
     assert job([serve_s3()] * 3)(restore, 1) == [(1, "store")] * 3
 
 
-@pytest.mark.parametrize("lost", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 1])
 def test_a_job_outlives_a_lost_buffer_through_its_replicas(serve, job, lost):
     nodes = [serve(), serve()]
     ranks = job([nodes[0], nodes[0], nodes[1]], replicas=1, persist_every=3600)
@@ -198,6 +209,7 @@ def test_a_job_outlives_a_lost_buffer_through_its_replicas(serve, job, lost):
     assert job([serve()] * 3)(restore, 2) == [(2, "store")] * 3
 
 
+@pytest.mark.slow
 def test_a_shard_that_was_uploaded_outlives_its_node(serve_s3, proxy, job):
     nodes = [serve_s3(), serve_s3()]
     hold, ranks = proxy.hold(r"^PUT .*/data/.*/1-.*\.json"), job(nodes)
@@ -211,6 +223,7 @@ def test_a_shard_that_was_uploaded_outlives_its_node(serve_s3, proxy, job):
     eventually(lambda: stored(nodes[1]) == [1])
 
 
+@pytest.mark.slow
 def test_without_its_leader_a_drain_uploads_and_the_next_restore_commits(serve_s3, proxy, job):
     nodes = [serve_s3(), serve_s3(), serve_s3()]
     outage, ranks = proxy.outage(), job(nodes, replicas=1)
@@ -228,6 +241,7 @@ def test_without_its_leader_a_drain_uploads_and_the_next_restore_commits(serve_s
     assert stored(nodes[1]) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_zombie_job_cannot_move_latest(serve, job):
     old, new = [serve(), serve()], [serve(), serve()]
     zombie, successor = job(old), job(new)
@@ -254,6 +268,7 @@ def first_look(me):
     return me.ckpt.should_stop(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "number"), [(2, signal.SIGTERM), (0, signal.SIGUSR1)])
 def test_a_signal_to_one_rank_ends_with_a_last_checkpoint_from_all(serve, job, rank, number):
     nodes = [serve(), serve()]
@@ -270,6 +285,7 @@ def test_a_signal_to_one_rank_ends_with_a_last_checkpoint_from_all(serve, job, r
     assert stored(nodes[0]) == [0, last]
 
 
+@pytest.mark.slow
 def test_all_nodes_flush_the_same_steps_and_a_blocked_store_holds_nobody_up(serve_s3, proxy, job):
     # A shard has about 4.5 MiB.
     nodes = [serve_s3("--buffer-size", "16Mi"), serve_s3("--buffer-size", "16Mi")]

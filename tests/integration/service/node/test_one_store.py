@@ -18,6 +18,7 @@ def job(cleanup):
     return lambda sidecars, **options: cleanup.enter_context(contextlib.closing(Ranks(sidecars, **options)))
 
 
+@pytest.mark.slow
 def test_two_endpoints_with_one_bucket_name_are_refused(serve, job, moto, cleanup, tmp_path):
     other = cleanup.enter_context(contextlib.closing(S3Server("moto", tmp_path)))
     bucket = moto.bucket()
@@ -76,6 +77,7 @@ def test_stores_of_different_names_are_refused_without_a_restore_too(serve, job,
             ranks[1](call, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [(503, "ServiceUnavailable"), (404, "NoSuchKey")], ids=["outage", "lag"])
 def test_a_store_that_is_down_or_slow_to_show_an_upload_only_delays_the_commit(serve_s3, proxy, job, answer):
     nodes = [serve_s3("--waits", "store_lag=10m"), serve_s3()]

@@ -32,6 +32,7 @@ def resumed_step(sidecar):
     return found.step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [False, True], ids=["running", "restarted"])
 def test_a_restart_on_the_leaders_neighbour_finds_the_third_node(serve_s3, proxy, job, restarts):
     nodes = [serve_s3(), serve_s3(), serve_s3()]
@@ -46,6 +47,7 @@ def test_a_restart_on_the_leaders_neighbour_finds_the_third_node(serve_s3, proxy
     hold.lift()
 
 
+@pytest.mark.slow
 def test_a_restart_on_a_new_node_waits_for_the_survivors_uploads(serve_s3, proxy, job, cleanup):
     nodes, new = [serve_s3(), serve_s3(), serve_s3()], serve_s3("--waits", "other_flush=30s")
     hold = proxy.hold(r"^PUT .*/data/.*0020-")
@@ -86,6 +88,7 @@ def begin(me, run, addresses):
     me.ckpt.restore({})
 
 
+@pytest.mark.slow
 def test_two_jobs_that_each_get_one_of_two_nodes_both_go_on(serve, job):
     nodes = [serve("--buffer-size", "16Mi", "--waits", "starved=100ms") for _ in range(2)]
     first, second = jobs = [job(nodes), job(nodes)]

@@ -162,6 +162,7 @@ def test_a_store_that_hangs_is_not_healthy(serve_s3, proxy):
     eventually(lambda: sidecar.metrics()["ckptd_store_healthy",] == 1)
 
 
+@pytest.mark.slow
 def test_every_node_of_a_job_says_the_same_also_after_a_restart(serve_s3, proxy, cleanup):
     nodes = [serve_s3() for _ in range(2)]
     with contextlib.closing(Ranks(nodes, replicas=1)) as ranks:
@@ -222,11 +223,10 @@ def test_a_forbidden_folder_and_an_unreadable_run_hide_no_other(serve_s3, s3, pr
     refusal.lift()
 
 
-def test_a_job_that_was_never_seen_to_end_does_not_train_for_ever(serve, cleanup):
-    sidecar = serve()
-    with contextlib.closing(Ranks([sidecar])) as ranks:
-        ranks.reach(1)
-        eventually(lambda: list(sidecar.run_folder("run").glob("jobs/[!.]*")))
-        sidecar.kill()
-    forge.backdate(sidecar.run_folder("run"), 3 * 3600)
-    assert outlook(cleanup.enter_context(contextlib.closing(Dashboard(sidecar.store))).start())["state"] == "silent"
+@pytest.mark.slow
+def test_a_job_whose_sidecar_has_gone_falls_silent(serve):
+    sidecar = serve("--waits", "heartbeat=200ms")
+    sidecar.client().save(1, {}).wait()
+    eventually(lambda: list(sidecar.run_folder("run").glob("jobs/[!.]*")))
+    sidecar.kill()
+    eventually(lambda: cli_json("ls", "--store", sidecar.store)[0]["state"] == "silent")

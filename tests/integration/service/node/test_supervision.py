@@ -48,7 +48,8 @@ def test_a_buffer_that_cannot_be_changed_during_a_commit_does_not_end_the_flushi
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "doing"), [(Tracker, "hear", "watching the saves"), (SharedMemory, "release", "sending a save")]
+    ("owner", "method", "doing"),
+    [(Tracker, "_advance", "watching the saves"), (SharedMemory, "release", "ckptd-sender")],
 )
 def test_the_clients_threads_outlast_an_error(connect, monkeypatch, caplog, owner, method, doing):
     ckpt, real, errors = connect(transport="shm"), getattr(owner, method), [KeyError("injected")]
@@ -72,7 +73,7 @@ def test_an_error_in_a_thread_names_itself_to_whoever_waits(connect, monkeypatch
     ckpt = connect()
     ckpt.restore({})
     with monkeypatch.context() as patch:
-        patch.setattr(Tracker, "hear", lambda *_: 1 / 0)
+        patch.setattr(Tracker, "_advance", lambda *_: 1 / 0)
         save = ckpt.save(1, {})
 
         def is_named():

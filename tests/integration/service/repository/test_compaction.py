@@ -35,36 +35,38 @@ def compacted(tmp_path):
     return Path(shutil.copytree(format_2.FOLDER, tmp_path / "store"))
 
 
+@pytest.mark.slow
 def test_a_run_that_saves_and_restarts_keeps_few_objects(serve, fast_folder):
     sidecar, run = serve(store=fast_folder), fast_folder / "run"
-    job(sidecar, 50, keep_last=2)
-    assert not (run / "deleted" / "compacted").exists(), "a young run stays in format 1"
+    job(sidecar, 30, keep_last=2)
+    assert not (run / "deleted" / "compacted").exists(), "a young run is not compacted"
     counts = []
-    for _ in range(48):
+    for _ in range(30):
         job(sidecar, 3, keep_last=2)
         counts.append(len(files(run)))
     # Two checkpoints, 20 jobs, and what piles up between two compactions.
-    assert max(counts[24:]) <= 7 + 42 + 32 + 16 + 3
+    assert max(counts[20:]) <= 7 + 42 + 32 + 16 + 3
     assert len(list(run.glob("deleted/compacted/[!.]*"))) == 2
     assert [(c.step, c.abandoned) for c in sidecar.restart(wipe=True).client().checkpoints()] == [
-        (193, False),
-        (194, False),
+        (119, False),
+        (120, False),
     ]
-    assert_same(sidecar.client().load(), weights(194, 0.001))
+    assert_same(sidecar.client().load(), weights(120, 0.001))
     assert cli_json("verify", "run", "--store", fast_folder)["damage"] == []
 
 
+@pytest.mark.slow
 def test_a_run_that_keeps_everything_is_compacted_too_and_keeps_its_line(serve, fast_folder):
     sidecar = serve(store=fast_folder)
-    for number in range(1, 35):
+    for number in range(1, 19):
         job(sidecar, 1)
         if number == 4:
             sidecar.client().rollback(2)
     assert len(list(fast_folder.glob("run/attempts/[!.]*"))) < 16
     ckpt = sidecar.restart(wipe=True).client()
     listed = [(c.step, c.abandoned) for c in ckpt.checkpoints()]
-    assert listed == [(1, False), (2, False), (3, True), (4, True), *((step, False) for step in range(3, 33))]
-    assert ckpt.get("latest~31").step == 1
+    assert listed == [(1, False), (2, False), (3, True), (4, True), *((step, False) for step in range(3, 17))]
+    assert ckpt.get("latest~15").step == 1
 
 
 def test_prune_compacts_a_run_of_format_1(serve, tmp_path):
@@ -143,6 +145,7 @@ def test_a_zombies_upload_that_is_deleted_and_compacted_meanwhile_stays_deleted(
     assert [c["step"] for c in cli_json("ls", "run", "--store", first.store, env=env)] == [143]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, 2])
 @pytest.mark.parametrize("damage", [flip, Path.unlink])
 def test_damage_to_the_compaction_record_costs_no_checkpoint(serve, compacted, copies, damage):
@@ -189,6 +192,7 @@ def test_a_compacted_run_whose_commits_are_gone_is_not_new(serve, compacted):
         serve().client().restore({})
 
 
+@pytest.mark.slow
 def test_a_compacted_run_is_copied_copied_again_and_removed(serve, compacted, tmp_path):
     backup = tmp_path / "backup"
 

@@ -54,6 +54,7 @@ def kind_of(path):
     return "rollback" if "-r" in path.name and folder == "attempts" else folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [False, True])
 def test_damage_in_the_store(serve, fast_folder, caplog, compress):
     sidecar = serve(store=fast_folder)
@@ -61,7 +62,9 @@ def test_damage_in_the_store(serve, fast_folder, caplog, compress):
     sidecar.restart(wipe=True)
     whole, answers = fast_folder / "whole", {}
     files = sorted(path.relative_to(whole) for path in whole.rglob("*") if path.is_file())
-    for number, (file, how) in enumerate((file, how) for file in files for how in DAMAGE):
+    # Compression changes nothing but the packs.
+    victims = [file for file in files if file.suffix == ".pack" or not compress]
+    for number, (file, how) in enumerate((file, how) for file in victims for how in DAMAGE):
         if how != "remove" and not (whole / file).stat().st_size:
             continue
         folder = Path(shutil.copytree(whole, fast_folder / f"case-{number}"))
@@ -76,7 +79,7 @@ def test_damage_in_the_store(serve, fast_folder, caplog, compress):
 
     # What `latest`, the tag and `best` give.
     sound = always("4", "3", "3")
-    assert answers == {
+    expected = {
         "attempts": sound,
         "rollback": sound,
         "latest": sound,
@@ -97,6 +100,7 @@ def test_damage_in_the_store(serve, fast_folder, caplog, compress):
         "tags": sound | {"remove": {("4", "NotFound", "3")}},
         "metrics": always("4", "3", "Corrupt") | {"remove": {("4", "3", "NotFound")}},
     }
+    assert answers == {kind: found for kind, found in expected.items() if kind.endswith("pack") or not compress}
 
 
 @pytest.mark.parametrize(
@@ -133,6 +137,7 @@ def test_readers_that_do_not_fall_back_refuse_a_lost_latest(embedded, tmp_path):
     assert cli("export", "run", "latest", tmp_path / "out.pt", "--store", store).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gone", "expected"),
     [

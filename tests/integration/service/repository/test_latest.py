@@ -12,9 +12,9 @@ from support.processes import cli, eventually, flip, free_port, paths_in
 from support.states import assert_same, weights
 
 
-def test_a_blocked_store_and_a_lost_buffer(serve_s3, proxy, transport):
+def test_a_blocked_store_and_a_lost_buffer(serve_s3, proxy):
     sidecar = serve_s3()
-    ckpt = sidecar.client(transport=transport)
+    ckpt = sidecar.client()
     ckpt.save(10, weights(10), tags=["good"]).wait()
     outage = proxy.outage("")
     save = ckpt.save(20, weights(20), tags=["good"])
@@ -31,10 +31,11 @@ def test_a_blocked_store_and_a_lost_buffer(serve_s3, proxy, transport):
     with pytest.raises(ckptd.Unavailable, match="step 20 was lost with the sidecar's buffer"):
         save.wait()
     state = weights(0)
-    assert sidecar.client(transport=transport).restore(state).tags == ("good",)
+    assert sidecar.client().restore(state).tags == ("good",)
     assert_same(state, weights(10))
 
 
+@pytest.mark.slow
 def test_rest_answers_while_the_store_hangs(serve_s3, proxy):
     sidecar = serve_s3()
     ckpt = sidecar.client()
@@ -152,12 +153,12 @@ def test_a_damaged_slot_is_read_from_the_store_instead(serve, transport):
     assert_same(state, weights(1, 10))
 
 
-def test_a_damaged_pack_does_not_matter_while_the_slot_is_sound(serve, tmp_path, transport):
+def test_a_damaged_pack_does_not_matter_while_the_slot_is_sound(serve, tmp_path):
     sidecar = serve()
     sidecar.client().save(1, weights(1)).wait()
     shutil.rmtree(tmp_path / "store" / "run" / "data")
     state = weights(0)
-    assert sidecar.client(transport=transport).restore(state).source == "memory"
+    assert sidecar.client().restore(state).source == "memory"
     assert_same(state, weights(1))
 
 

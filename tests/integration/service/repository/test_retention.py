@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ckptd
-from ckptd_proto.names import CheckpointId
+from ckptd_common.names import CheckpointId
 from ckptd_service.core import records
 from support.processes import cli, cli_json, eventually, flip
 from support.states import assert_same, weights
@@ -19,6 +19,7 @@ def steps(ckpt):
     return [checkpoint.step for checkpoint in ckpt.checkpoints()]
 
 
+@pytest.mark.parametrize("any_store", ["folder", "s3"], indirect=True)
 def test_the_rules_add_up_and_are_applied_by_close(serve, any_store):
     store, env = any_store
     sidecar = serve(store=store, env=env)
@@ -159,13 +160,14 @@ def test_a_reader_without_write_access_follows_latest_or_is_told(serve_s3, proxy
     refusal.lift()
 
 
+@pytest.mark.slow
 def test_a_reader_keeps_up_with_a_job_that_deletes_behind_itself(serve):
     writer, reader = serve().client(keep_last=1), serve().client()
     writer.save(0, weights(0, 0.3)).wait()
     done = threading.Event()
 
     def train():
-        for step in range(1, 40):
+        for step in range(1, 25):
             writer.save(step, weights(step, 0.3)).wait()
         done.set()
 
@@ -202,6 +204,7 @@ def test_a_damaged_latest_stops_retention(shared_sidecar, connect, run):
     assert connect().load(1) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ref", "left"), [("latest", [4]), (1, [2, 3, 4])])
 def test_crashes_are_cleared_but_what_was_abandoned_stays(serve_s3, s3, proxy, ref, left):
     sidecar = serve_s3()

@@ -55,6 +55,7 @@ def test_half_dead_packs_stay_bounded(shared_sidecar, connect, run):
     assert cli_json("verify", run, "--store", shared_sidecar.store)["damage"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [False, True])
 def test_damage_to_frozen_weights_is_not_passed_on_for_long(serve, fast_folder, compress):
     sidecar, frozen = serve(store=fast_folder), weights(0, 6)["w"]
@@ -69,6 +70,7 @@ def test_damage_to_frozen_weights_is_not_passed_on_for_long(serve, fast_folder, 
     assert_same(sidecar.restart(wipe=True).client().load(), {"frozen": frozen, "step": 49})
 
 
+@pytest.mark.slow
 def test_a_worker_reads_reused_chunks_back(serve_s3, proxy):
     sidecar, frozen = serve_s3(), {"frozen": weights(0, 48)["w"]}
     ckpt, step = sidecar.client(), 1
@@ -95,6 +97,7 @@ def test_a_base_that_has_gone_is_not_built_on(serve, tmp_path):
     assert_same(serve().client().load(), tuning(2))
 
 
+@pytest.mark.slow
 def test_a_commit_that_lands_after_its_second_try_is_still_whole(serve_s3, proxy):
     sidecar = serve_s3()
     ckpt = sidecar.client(keep_last=1)
@@ -112,7 +115,10 @@ def test_a_commit_that_lands_after_its_second_try_is_still_whole(serve_s3, proxy
     assert_same(serve_s3().client().load(), tuning(2))
 
 
-@pytest.mark.parametrize(("dtype", "ratio"), [(torch.float32, 0.86), (torch.bfloat16, 0.72), (torch.float64, 0.92)])
+@pytest.mark.parametrize(
+    ("dtype", "ratio", "transport"),
+    [(torch.float32, 0.86, "shm"), (torch.bfloat16, 0.72, "stream"), (torch.float64, 0.92, "shm")],
+)
 def test_compression(serve, transport, dtype, ratio):
     generator = torch.Generator().manual_seed(0)
     state = {"w": (torch.randn(1_500_001, generator=generator) * 0.02).to(dtype)}

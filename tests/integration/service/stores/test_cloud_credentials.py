@@ -99,6 +99,7 @@ def signed_in(request, cleanup, tmp_path, monkeypatch):
     return issuer, open_store(f"{server.scheme}://{bucket}")
 
 
+@pytest.mark.slow
 def test_many_calls_share_one_token(signed_in):
     issuer, store = signed_in
     with ThreadPoolExecutor(8) as pool:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import html
 import json
 import os
 import random
@@ -19,7 +20,7 @@ import ckptd
 from ckptd_service.errors import NotFound, StoreError
 from ckptd_service.stores import Body, open_store
 from support.clouds import ACCOUNT
-from support.processes import cli, cli_json, die, eventually
+from support.processes import DOCTOR, cli, cli_json, die, eventually
 from support.s3 import Proxy
 from support.states import assert_same, raw, snapshot, train, training, weights
 
@@ -118,7 +119,7 @@ def test_connections_are_used_again_unless_they_have_long_been_idle(cloud, front
     for call in 2 * calls(store):
         call()
     assert (fault.fired, len(ports)) == (12, 1)
-    monkeypatch.setattr("ckptd_service.stores.cloud._IDLE_SECONDS", -1)
+    monkeypatch.setattr("ckptd_service.stores.through_requests._IDLE_SECONDS", -1)
     store.list("")
     assert len(ports) == 2
 
@@ -177,6 +178,7 @@ def test_a_throttled_delete_is_repeated_alone(cloud, front):
     assert (busy.fired, store.list("")) == (40, {})
 
 
+@pytest.mark.slow
 def test_the_same_bytes_arrive_through_a_flaky_store_and_its_workers(cloud, front, serve):
     chance, failures = random.Random(0), collections.Counter()
 
@@ -209,6 +211,7 @@ def train_and_die(store, dies_at):
     return found.step, found.source, [raw(tensor).hex() for tensor in snapshot(state)["model"].values()]
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_from_the_store_alone(cloud, front, embedded, launch, tmp_path):
     store = embedded(cloud.store())
     assert launch(train_and_die, store, 4).wait() == -signal.SIGKILL
@@ -222,6 +225,7 @@ def test_a_killed_job_resumes_from_the_store_alone(cloud, front, embedded, launc
     assert [(c["step"], c["tags"]) for c in cli_json("ls", "run", "--store", store)] == [(1, ["v1."]), (5, []), (6, [])]
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_cloud_to_cloud_and_every_command_takes_each(gcs, azurite, s3, serve, embedded, tmp_path):
     os.environ.update(gcs.env | azurite.env | s3.env)
     first, google, azure = s3.store(), embedded(gcs.store()), embedded(azurite.store())
@@ -319,6 +323,7 @@ def use_sas(front, token):
     os.environ.update(AZURE_STORAGE_SERVICE_ENDPOINT=f"{front.address}/{ACCOUNT}", AZURE_STORAGE_SAS_TOKEN=token)
 
 
+@pytest.mark.slow
 @only("azurite")
 @pytest.mark.parametrize("within", ["variable", "connection string"])
 def test_a_sas_token_is_enough_and_reaches_no_log_or_message(cloud, front, serve, within):
@@ -330,15 +335,16 @@ def test_a_sas_token_is_enough_and_reaches_no_log_or_message(cloud, front, serve
         os.environ["AZURE_STORAGE_CONNECTION_STRING"] = text
     sidecar = serve("--log-level", "debug", store=store)
     (ckpt := sidecar.client()).save(1, weights(1)).wait()
-    doctor = cli("doctor", "--store", store)
+    doctor = cli(*DOCTOR, "--store", store)
     assert doctor.returncode == 0 and "the SAS token ends at 20" in doctor.stdout
-    quoting = front.inject("", answer=lambda request, *_: (403, [], f"<Message>{request.path}</Message>".encode()))
+    refusal = "<Error><Message>{}</Message></Error>"
+    quoting = front.inject("", answer=lambda request, *_: (403, [], refusal.format(html.escape(request.path)).encode()))
     with pytest.raises(ckptd.Unavailable, match=r"403 .*\*\*\*") as raised:
         ckpt.save(2, weights(2)).wait()
     said = [str(raised.value), doctor.stdout, json.dumps(sidecar.get("/v1/status")), cli("ls", "--store", store).stderr]
     quoting.lift()
     front.close()
-    said += [cli("doctor", "--store", store).stdout, cli("ls", "--store", f"{store}?{token}").stderr, sidecar.log]
+    said += [cli(*DOCTOR, "--store", store).stdout, cli("ls", "--store", f"{store}?{token}").stderr, sidecar.log]
     signature = max(re.findall(r"\w+", dict(parse_qsl(token))["sig"]), key=len)
     assert not [text for text in said if signature in text]
 
@@ -362,14 +368,14 @@ def test_a_sas_token_that_falls_short_is_explained(cloud, front):
     ):
         with mock.patch.dict(os.environ):
             use_sas(front, cloud.sas(container, **options))
-            assert said in cli("doctor", "--store", f"az://{container}").stdout
+            assert said in cli(*DOCTOR, "--store", f"az://{container}").stdout
 
 
 @only("gcs")
 def test_doctor_warns_of_the_rules_of_a_google_bucket(cloud, front):
     def warnings(**about):
         fault = front.inject(r"^GET /storage/v1/b/[^/]+\?", answer=lambda *_: (200, [], json.dumps(about).encode()))
-        found = cli_json("doctor", "--store", cloud.store())
+        found = cli_json(*DOCTOR, "--store", cloud.store())
         fault.lift()
         return " ".join(each["message"] for each in found if each["verdict"] != "ok")
 
@@ -392,7 +398,7 @@ def test_doctor_warns_of_the_rules_of_an_azure_container(cloud, front):
         "^HEAD|restype=container$",
         answer=lambda request, status, headers, body: (status, (dict(headers) | added).items(), body),
     )
-    said = cli("doctor", "--store", cloud.store()).stdout
+    said = cli(*DOCTOR, "--store", cloud.store()).stdout
     assert "old versions" in said and "legal hold" in said
 
 

@@ -9,14 +9,14 @@ import pytest
 
 from ckptd_service.errors import StoreError
 from ckptd_service.stores import Body, open_store
-from support.processes import ROOT, cli, cli_json, need
+from support.processes import DOCTOR, ROOT, cli, cli_json, need
 from support.s3 import Proxy, S3Server
 from support.states import assert_same, weights
 
 
 def store_finding(store, env):
     return next(
-        f for f in json.loads(cli("doctor", "--store", store, "--json", env=env).stdout) if f["check"] == "store"
+        f for f in json.loads(cli(*DOCTOR, "--store", store, "--json", env=env).stdout) if f["check"] == "store"
     )
 
 
@@ -38,6 +38,7 @@ def minio_with_a_key(fast_folder):
         yield server
 
 
+@pytest.mark.slow
 def test_a_policy_that_demands_encryption_accepts_the_setting(minio_with_a_key, serve):
     bucket = (minio := minio_with_a_key).bucket()
     store, policy = f"s3://{bucket}/runs", (ROOT / "deploy" / "s3-policy.json").read_text().replace("my-bucket", bucket)
@@ -59,6 +60,7 @@ DEMANDS = {
 }
 
 
+@pytest.mark.slow
 def test_doctor_finds_all_that_a_bucket_demands_and_that_works(moto, serve, cleanup):
     proxy, store = cleanup.enter_context(contextlib.closing(Proxy(moto))), moto.store()
     denied, env = (403, "AccessDenied"), dict(proxy.env)
@@ -120,14 +122,14 @@ def test_the_addressing_and_the_region_are_as_set(proxy, style, address):
 
 
 def test_doctor_points_out_slips_in_the_settings(s3):
-    said = cli("doctor", "--store", s3.store(), env=s3.env | {"CKPTD_S3_SSE": "AES256", "AWS_REGION": "EU (Ireland)"})
+    said = cli(*DOCTOR, "--store", s3.store(), env=s3.env | {"CKPTD_S3_SSE": "AES256", "AWS_REGION": "EU (Ireland)"})
     assert "CKPTD_S3_SSE is not a setting" in said.stdout
     assert "Set AWS_REGION" in said.stdout
 
 
 def test_doctor_warns_of_versions_locks_and_lifecycle_rules(minio):
     def warnings(bucket, env=minio.env):
-        found = cli_json("doctor", "--store", f"s3://{bucket}/runs", env=env)
+        found = cli_json(*DOCTOR, "--store", f"s3://{bucket}/runs", env=env)
         return " ".join(each["message"] for each in found if each["verdict"] != "ok")
 
     def set_rules(*rules):

@@ -97,17 +97,17 @@ def test_a_put_that_fails_midway_leaves_the_old_object(store):
     assert (store.get("a/key"), store.list("a/")) == (b"old", {"key": 3})
 
 
-def test_the_store_alone_restores(any_store, serve, transport):
+def test_the_store_alone_restores(any_store, serve):
     url, env = any_store
     sidecar = serve(store=url, env=env)
-    with sidecar.client(transport=transport) as ckpt:
+    with sidecar.client() as ckpt:
         ckpt.save(1, weights(1))
-        ckpt.save(2, weights(2, 30), tags=["big"], metrics={"loss": 0.25})
+        ckpt.save(2, weights(2, 9), tags=["big"], metrics={"loss": 0.25})
     sidecar.restart(wipe=True)
-    state = weights(0, 30)
-    found = sidecar.client(transport=transport).restore(state)
+    state = weights(0, 9)
+    found = sidecar.client().restore(state)
     assert (found.step, found.source, found.tags, found.metrics) == (2, "store", ("big",), {"loss": 0.25})
-    assert_same(state, weights(2, 30))
+    assert_same(state, weights(2, 9))
     assert [c["step"] for c in cli_json("ls", "run", "--store", url + "/", env=env)] == [1, 2]
 
 
@@ -220,6 +220,7 @@ def test_a_store_that_was_emptied_is_a_new_run(serve, tmp_path):
     with sidecar.client() as ckpt:
         ckpt.save(5, weights(1))
     shutil.rmtree(tmp_path / "store")
+    (tmp_path / "store").mkdir()
     with sidecar.client() as ckpt:
         assert ckpt.restore({}) is None
         ckpt.save(1, weights(2))

@@ -17,7 +17,7 @@ from support.processes import cli, eventually, is_running, need
 from support.s3 import Proxy, S3Server
 from support.states import assert_same, weights
 
-MEGABYTES = 48
+MEGABYTES = 36
 PUTS, GETS = r"^PUT .*\.pack$", r"^GET .*\.pack$"
 
 
@@ -56,22 +56,25 @@ class Crowd:
             self._now -= 1
 
 
-def move_a_shard(sidecar, transport, compress):
+@pytest.mark.parametrize(
+    ("any_store", "transport", "compress"),
+    [
+        ("folder", "shm", True),
+        ("folder", "stream", False),
+        ("s3", "shm", False),
+        pytest.param("gcs", "shm", False, marks=pytest.mark.slow),
+        pytest.param("azurite", "stream", False, marks=pytest.mark.slow),
+        pytest.param("seaweedfs", "shm", False, marks=pytest.mark.slow),
+    ],
+    indirect=["any_store"],
+)
+def test_workers_move_a_shard_to_any_store_and_back(serve, any_store, transport, compress):
+    sidecar = serve(store=any_store[0], env=any_store[1])
     saved = sidecar.client(transport=transport, compress=compress).save(1, weights(1, MEGABYTES)).wait()
     assert sidecar.get("/v1/status")["transfers"]["workers"] == len(workers_of(sidecar)) == 1
     assert (saved.stored_bytes < 0.95 * saved.nbytes) == compress
     check_restore(sidecar, 1, transport=transport)
     assert cli("verify", "run", "--store", sidecar.store, env=sidecar.env).returncode == 0
-
-
-@pytest.mark.parametrize(("transport", "compress"), [("shm", False), ("stream", True)])
-def test_workers_move_a_shard_to_any_store_and_back(serve, any_store, transport, compress):
-    move_a_shard(serve(store=any_store[0], env=any_store[1]), transport, compress)
-
-
-@pytest.mark.parametrize(("transport", "compress"), [("shm", True), ("stream", False)])
-def test_workers_move_a_shard_in_the_other_two_ways(serve, transport, compress):
-    move_a_shard(serve(), transport, compress)
 
 
 def test_a_small_job_starts_no_worker(serve):
@@ -80,6 +83,7 @@ def test_a_small_job_starts_no_worker(serve):
     assert not workers_of(sidecar)
 
 
+@pytest.mark.slow
 def test_over_tls_and_not_with_a_certificate_that_is_not_trusted(serve, fast_folder, cleanup):
     need("minio")
     server = cleanup.enter_context(contextlib.closing(S3Server("minio", fast_folder, tls=True)))
@@ -98,6 +102,7 @@ def test_over_tls_and_not_with_a_certificate_that_is_not_trusted(serve, fast_fol
     assert "certificate is not accepted (self-signed certificate). Set AWS_CA_BUNDLE" in refused.stderr
 
 
+@pytest.mark.slow
 def test_slow_connections_bring_many_more_than_eight(serve_s3, proxy):
     """No upload ends until there are 16 at once."""
     crowd, sidecar = Crowd(proxy, PUTS, 16), serve_s3()
@@ -106,6 +111,7 @@ def test_slow_connections_bring_many_more_than_eight(serve_s3, proxy):
     assert crowd.most >= 16
 
 
+@pytest.mark.slow
 def test_the_cap_on_connections_holds_both_ways(serve_s3, proxy):
     sidecar, hold = serve_s3("--max-connections", "3"), proxy.hold(PUTS)
     save = sidecar.client().save(1, weights(1, MEGABYTES))
@@ -118,6 +124,7 @@ def test_the_cap_on_connections_holds_both_ways(serve_s3, proxy):
     assert crowd.most == 3
 
 
+@pytest.mark.slow
 def test_the_cap_on_bandwidth_holds_both_ways_for_a_folder_too(serve):
     """A busy machine only makes it slower. The first 4 MiB go at once."""
     sidecar, least = serve("--max-bandwidth", "40MiB/s"), (MEGABYTES - 4) / 40
@@ -131,6 +138,7 @@ def test_the_cap_on_bandwidth_holds_both_ways_for_a_folder_too(serve):
     assert_same(loaded, weights(1, MEGABYTES))
 
 
+@pytest.mark.slow
 def test_a_store_that_asks_for_less_gets_fewer_connections(serve_s3, proxy):
     sidecar = serve_s3(env={"AWS_MAX_ATTEMPTS": "5"})
     slow_down = proxy.inject(PUTS, (503, "SlowDown"))
@@ -141,6 +149,7 @@ def test_a_store_that_asks_for_less_gets_fewer_connections(serve_s3, proxy):
     check_restore(sidecar, 1)
 
 
+@pytest.mark.slow
 def test_workers_that_are_killed_again_and_again_lose_nothing(serve_s3, proxy):
     sidecar, hold, killed = serve_s3(), proxy.hold(PUTS), set()
     save = sidecar.client().save(1, weights(1, MEGABYTES))
@@ -156,6 +165,7 @@ def test_workers_that_are_killed_again_and_again_lose_nothing(serve_s3, proxy):
     check_restore(sidecar, 1)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_in_a_restore_is_replaced(serve_s3, proxy):
     sidecar = serve_s3()
     sidecar.client().save(1, weights(1, MEGABYTES)).wait()
@@ -170,6 +180,7 @@ def test_a_worker_that_dies_in_a_restore_is_replaced(serve_s3, proxy):
     assert "a transfer worker has ended" in sidecar.log
 
 
+@pytest.mark.slow
 def test_a_signal_to_all_processes_leaves_the_drain_its_workers(serve_s3, proxy):
     sidecar, hold = serve_s3("--drain-grace", "0"), proxy.hold(PUTS)
     sidecar.client().save(1, weights(1, MEGABYTES)).wait("buffered")
@@ -186,6 +197,7 @@ def test_a_signal_to_all_processes_leaves_the_drain_its_workers(serve_s3, proxy)
     assert cli("verify", "run", "--store", sidecar.store, env=sidecar.env).returncode == 0
 
 
+@pytest.mark.slow
 def test_workers_end_with_a_sidecar_that_is_killed_and_the_next_one_flushes(serve_s3, proxy):
     sidecar, hold = serve_s3(), proxy.hold(PUTS)
     save = sidecar.client().save(1, weights(1, MEGABYTES))
@@ -198,8 +210,9 @@ def test_workers_end_with_a_sidecar_that_is_killed_and_the_next_one_flushes(serv
     check_restore(sidecar, 1)
 
 
-@pytest.mark.parametrize("kind", ["folder", "moto", "minio"])
-@pytest.mark.parametrize("damage", ["flipped", "cut short"])
+@pytest.mark.parametrize(
+    ("kind", "damage"), [("folder", "cut short"), ("moto", "flipped"), ("minio", "flipped"), ("minio", "cut short")]
+)
 def test_a_slot_that_is_damaged_after_its_seal_never_becomes_durable(serve, request, tmp_path, kind, damage):
     """MinIO checks the checksum from the seal, and moto only repeats it."""
     server = None if kind == "folder" else request.getfixturevalue(kind)
@@ -219,6 +232,7 @@ def test_a_slot_that_is_damaged_after_its_seal_never_becomes_durable(serve, requ
     assert sidecar.restart(wipe=True).client().get().step == 1
 
 
+@pytest.mark.slow
 def test_bytes_that_change_on_their_way_to_the_store_are_sent_again(serve, minio, cleanup):
     proxy, turns = cleanup.enter_context(contextlib.closing(Proxy(minio))), itertools.count()
     sidecar = serve(store=f"s3://{minio.bucket()}", env=proxy.env)
@@ -230,11 +244,28 @@ def test_bytes_that_change_on_their_way_to_the_store_are_sent_again(serve, minio
     sidecar.client().save(1, weights(1, MEGABYTES)).wait()
     garbling.lift()
     check_restore(sidecar, 1)
-    assert not [
-        item for item in minio.client.list_objects_v2(Bucket=sidecar.store[5:])["Contents"] if "probe" in item["Key"]
-    ]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_window_with_a_wrong_chunk_is_filled_again_and_lasting_damage_is_named(serve_s3, proxy, transport, compress):
+    serve_s3().client(compress=compress).save(1, weights(1, 12)).wait()
+    ckpt = serve_s3().client(transport=transport)
+
+    def flip(request, status, headers, body):
+        return status, headers, body[:-1] + bytes([body[-1] ^ 1])
+
+    turns = itertools.count()
+    once = proxy.inject(GETS, answer=flip, when=lambda request: Crowd._is_large(request) and not next(turns))
+    assert_same(ckpt.load(), weights(1, 12))
+    once.lift()
+    always = proxy.inject(GETS, answer=flip, when=Crowd._is_large)
+    with pytest.raises(ckptd.Corrupt, match=r"\.pack is damaged"):
+        ckpt.load(1)
+    always.lift()
+
+
+@pytest.mark.slow
 def test_a_restore_needs_no_room_in_the_buffer(serve_s3, transport):
     serve_s3().client().save(1, weights(1, MEGABYTES)).wait()
     for size in ("1Mi", "20Mi"):

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from ckptd_service.transfer.jobs import GetRange
-from ckptd_service.transfer.lines import Contexts
+from ckptd_service.transfer.bulk_socket import Contexts
+from ckptd_service.transfer.kinds import GetRange
 from ckptd_service.transfer.messages import Setup
 from ckptd_service.transfer.process import WorkerDied, WorkerProcess
 

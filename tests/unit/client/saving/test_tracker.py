@@ -1,8 +1,7 @@
 import pytest
 
 import ckptd
-from ckptd._saving.handle import Progress
-from ckptd._saving.tracker import Tracker
+from ckptd._saving.tracker import Progress, Tracker
 from ckptd_proto.v1 import sidecar_pb2 as pb
 from support.records import id_at
 
@@ -26,7 +25,7 @@ def news(step, status, kind=None, replicated=False, **more):
 
 
 def test_a_failure_that_comes_before_its_save_is_kept_for_the_next_call(tracker):
-    tracker.hear(news(1, "failed", pb.ERROR_KIND_TIMEOUT))
+    tracker.hear(news(1, "failed", "timeout"))
     assert isinstance(save(tracker, 1).error, ckptd.Timeout)
     assert tracker.take_failure(but=id_at(1)) is None
     assert str(tracker.take_failure(but=id_at(2))) == "step 1 failed"
@@ -35,7 +34,7 @@ def test_a_failure_that_comes_before_its_save_is_kept_for_the_next_call(tracker)
 
 def test_a_superseded_save_has_been_buffered_and_is_no_failure(tracker):
     progress = save(tracker, 1)
-    tracker.hear(news(1, "failed", pb.ERROR_KIND_SUPERSEDED))
+    tracker.hear(news(1, "failed", "superseded"))
     assert (progress.reached("buffered"), progress.reached("durable")) == (True, False)
     assert (tracker.take_failure(), tracker.unsettled) == (None, [])
 

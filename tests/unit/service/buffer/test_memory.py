@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ckptd_proto import pages
+from ckptd_common import pages
 from ckptd_service.buffer import memory
 
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from ckptd_service.core.events import Announce, Began, Begin, Gone, LookUp, Merge, NotStored, Settled, Team, Tick
+from ckptd_service.core.events import Began, Begin, Gone, LookUp, Merge, NotStored, Settled, Team, Tick
 from ckptd_service.core.leader import Leader
 from ckptd_service.core.messages import LEFT, Commit, Flush, Report, Trouble
 from ckptd_service.core.models import Checkpoint, Problem
@@ -25,8 +25,10 @@ class Job:
             self.tell(Team(frozenset(nodes[1:]), replicas))
 
     def tell(self, event):
-        """Returns the new actions, other than to announce."""
-        new = [action for action in self.leader.handle(event, self.now) if action != Announce()]
+        """Returns the work that the leader has newly ordered. Commits are taken one at a time."""
+        self.leader.handle(event, self.now)
+        due = [self.leader.merge, self.leader.next_commit, *self.leader.preparations]
+        new = [order for order in due if order and not any(order is old for old in self.actions)]
         self.actions += new
         return new
 
@@ -117,7 +119,7 @@ def test_flushes_overlap_and_each_builds_on_the_one_before_if_that_spares_enough
     job.tell(Began(id_at(3), None))
     # Uploads do not run far ahead of a store that takes no commits.
     assert job.leader.view("a").flush is None
-    assert job.tell(Settled(Checkpoint(id=id_at(1), step=1, status="durable"))) == [Begin(id_at(4), id_at(3))]
+    assert job.tell(Settled(Checkpoint(id=id_at(1), step=1, status="durable")))[1:] == [Begin(id_at(4), id_at(3))]
 
 
 def test_no_flush_builds_on_one_that_was_never_uploaded():

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptd_proto import names
+from ckptd_common import names
 from ckptd_service.core import lineage
 from ckptd_service.errors import Corrupt
 from support.records import attempt_id, id_at

@@ -12,12 +12,12 @@ import time
 
 import pytest
 
-from ckptd_proto.names import CheckpointId, attempt_of
+from ckptd_common.names import CheckpointId, attempt_of
 from ckptd_service.core import records
 from ckptd_service.core.messages import Commit, Layout
 from ckptd_service.core.records import AttemptRecord, Chunk, CommitRecord, LayoutRecord, Retention, Shard
 from ckptd_service.errors import Deleted, Fenced, NotFound, Protected
-from ckptd_service.repository import commits, compact, download, edits, holds, prune, upload
+from ckptd_service.repository import commits, compact, download, edits, holds, prune, refs, upload
 from ckptd_service.repository.catalog import Catalog
 from ckptd_service.repository.history import History
 from ckptd_service.stores import Body, parallel
@@ -196,7 +196,7 @@ class World:
                 self.objects.tags[name] = id
                 happened["tags"] += 1
                 history = self.history(store)
-                assert history.resolve(name) == id
+                assert refs.resolve(history, name) == id
                 if self.random.random() < 0.8:
                     del self.objects.tags[name]
                     edits.untag(history, name)
@@ -257,13 +257,13 @@ def _small_and_in_one_thread(monkeypatch):
     monkeypatch.setattr(parallel, "ThreadPoolExecutor", Inline)
     monkeypatch.setattr(holds, "_FIRST_PAUSE", 0)
     monkeypatch.setattr(download, "RANGE_BYTES", 1024)
-    for name in ("FIRST_TOMBSTONES", "TOMBSTONES", "FIRST_ATTEMPTS", "ATTEMPTS"):
+    for name in ("TOMBSTONES", "ATTEMPTS"):
         monkeypatch.setattr(compact, name, 3)
     for module in (compact, prune):
         monkeypatch.setattr(module, "RECENT_ATTEMPTS", 1)
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 50), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 50), marks=pytest.mark.slow)], ids=str)
 def test_every_interleaving_keeps_the_promises(seeds, monkeypatch):
     happened.clear()
     for seed in seeds:

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from ckptd_common.cloud_urls import Location
 from ckptd_proto import places
-from ckptd_proto.cloud_urls import Location
 from ckptd_service.stores import open_store
 from ckptd_service.stores.azure_account import account_of
 from ckptd_service.stores.s3_settings import S3Settings

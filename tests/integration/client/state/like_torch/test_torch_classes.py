@@ -11,6 +11,21 @@ from torch.optim import lr_scheduler, swa_utils
 from support.differential import assert_resumes_like_torch, descend, with_optimizer
 
 
+def assert_all_resume_like_torch(ckpt, cases):
+    """`cases` has a `build` and a `step` for each name. They share one checkpoint, which is many times quicker."""
+
+    def build_all():
+        return {f"{name} {key}": value for name, (build, _) in cases.items() for key, value in build().items()}
+
+    def step_all(state):
+        return {
+            name: step({key: state[f"{name} {key}"] for key in ("model", "optimizer") if f"{name} {key}" in state})
+            for name, (_, step) in cases.items()
+        }
+
+    assert_resumes_like_torch(ckpt, build_all, step_all)
+
+
 def classes_in(*modules, base):
     found = {
         cls for module in modules for name, cls in vars(module).items() if isinstance(cls, type) and name[0] != "_"
@@ -106,16 +121,17 @@ def inputs_for(cls):
     pytest.fail(f"{cls.__name__} is new, and takes none of the inputs. Add one that it does.")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_every_module_that_has_state(shared_sidecar, run, subtests):
+def test_every_module_that_has_state(ckpt):
     stateful = [cls for cls in classes_in(nn, base=nn.Module) if cls not in BASES and make_module(cls).state_dict()]
     assert len(stateful) > 55
-    for cls in stateful:
+
+    def case(cls):
         make = inputs_for(cls)
-        with subtests.test(cls.__name__), shared_sidecar.client(f"{run}-{cls.__name__}") as ckpt:
-            assert_resumes_like_torch(
-                ckpt, lambda cls=cls: with_optimizer(make_module(cls)), lambda state, make=make: descend(state, *make())
-            )
+        return lambda: with_optimizer(make_module(cls)), lambda state: descend(state, *make())
+
+    assert_all_resume_like_torch(ckpt, {cls.__name__: case(cls) for cls in stateful})
 
 
 def variants(cls):
@@ -127,16 +143,18 @@ def variants(cls):
 
 
 @pytest.mark.parametrize("cls", classes_in(torch.optim, base=torch.optim.Optimizer), ids=lambda cls: cls.__name__)
-def test_every_optimizer(shared_sidecar, run, subtests, cls):
+def test_every_optimizer(ckpt, cls):
     def build(options):
         # Two dimensions for Muon, and sparse gradients for SparseAdam.
         sparse = cls is torch.optim.SparseAdam
         model = nn.Sequential(nn.Embedding(4, 6, sparse=sparse), *[nn.Linear(6, 3, bias=False)] * (not sparse))
         return with_optimizer(model, cls, **{k: v.clone() if torch.is_tensor(v) else v for k, v in options.items()})
 
-    for number, options in enumerate(variants(cls)):
-        with subtests.test(str(options)), shared_sidecar.client(f"{run}-{number}") as ckpt:
-            assert_resumes_like_torch(ckpt, lambda o=options: build(o), lambda state: descend(state, labels(8)))
+    def step(state):
+        return descend(state, labels(8))
+
+    cases = {" ".join(options) or "default": (lambda o=options: build(o), step) for options in variants(cls)}
+    assert_all_resume_like_torch(ckpt, cases)
 
 
 class Decay:

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from ckptd_service.errors import NotFound
-from ckptd_service.node.runtime.tasks import Supervisor, Worker
+from ckptd_service.node.runtime.tasks import RestartingTask, Supervisor
 from ckptd_service.waits import Waits
 
 
@@ -24,7 +24,7 @@ def test_a_worker_that_fails_is_logged_shown_and_run_again(tasks, caplog):
                 raise KeyError("injected")
             done.set()
 
-        worker = Worker(tasks, "flushing", "gpt2", work)
+        worker = RestartingTask(tasks, "flushing", "gpt2", work)
         worker.start()
         worker.start()
         await done.wait()
@@ -49,7 +49,7 @@ def test_a_worker_that_is_stopped_has_not_failed(tasks):
             finally:
                 ended.set()
 
-        (worker := Worker(tasks, "leading", None, work)).start()
+        (worker := RestartingTask(tasks, "leading", None, work)).start()
         await began.wait()
         worker.stop()
         await ended.wait()

@@ -1,0 +1,1 @@
+"""Turns a live state into a tree and a list of tensors."""

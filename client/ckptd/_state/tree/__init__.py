@@ -1,0 +1,1 @@
+"""How a state is written down: a tree of plain values, and a table of its tensors."""

@@ -1,0 +1,1 @@
+"""Calls between the sidecars of a job."""
