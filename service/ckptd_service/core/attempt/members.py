@@ -11,6 +11,8 @@ from ..models import RankStatus
 from ..records import AttemptRecord, Contact, Member
 
 _NEIGHBOURS = 8
+# In one tick, so that losing a thousand nodes does not hold this node's ranks up.
+GONE_AT_ONCE = 64
 
 
 def _acquaintances(ring: Sequence[Contact], at: int) -> tuple[Contact, ...]:
@@ -94,7 +96,7 @@ class Members:
 
     def take_gone(self, broken_before: float) -> list[LinkStatus]:
         """The calls that have been broken for too long. Each is returned once."""
-        gone = [node for node, at in self._broke_at.items() if at <= broken_before]
+        gone = [node for node, at in self._broke_at.items() if at <= broken_before][:GONE_AT_ONCE]
         for node in gone:
             del self._broke_at[node]
         return [self.links[node] for node in gone]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ckptd_service.core.attempt import due, stuck
+from ckptd_service.core.attempt import due, members, stuck
 from ckptd_service.core.attempt.ranks import RankCall
 from ckptd_service.core.attempt.stuck import Surroundings
 from ckptd_service.core.messages import Report
@@ -211,6 +211,18 @@ def test_a_silent_member_is_named_once_and_gets_its_replicas_again_when_it_is_ba
     member.restart()
     job.run()
     assert (list(member.seals), leader.machine.silent_nodes) == ([(id_at(1), 0)], "")
+
+
+def test_many_silent_members_count_as_gone_over_several_ticks(monkeypatch):
+    monkeypatch.setattr(members, "GONE_AT_ONCE", 2)
+    job = MadeUpJob(4)
+    job.save(1)
+    leader, *others = job.nodes
+    for member in others:
+        member.kill(wipe=True)
+    job.now += WAITS.peer_gone
+    assert [len(leader.machine.tick()) for _ in range(3)] == [2, 1, 0]
+    assert len(leader.machine.leading.leader.away) == 3
 
 
 def test_the_ranks_hear_that_retention_is_to_come_when_they_hear_that_a_save_is_durable():
