@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated
 
 import typer
@@ -49,6 +49,12 @@ def describe_job(job: PastJob) -> str:
     start += f" in place of {names.step_of(job.instead_of)}" if job.instead_of else ""
     saved = "" if job.last_step is None else f", saved up to step {job.last_step}"
     return f"{output.moment(job.started_at)}{job.host and ' on '}{job.host}: {start}{saved}, {jobs.outcome(job)}"
+
+
+def as_seen_here(history: History, stored: Iterable[PastJob]) -> list[PastJob]:
+    """The jobs, with the one that this host's sidecar has judged in place of what the store says of it."""
+    seen = sidecars_view(history.catalog.store.url).get(history.name)
+    return list({job.id: job for job in (*stored, seen.job if seen else None) if job}.values())
 
 
 def ls(
@@ -115,9 +121,7 @@ def _remarks(history: History) -> Iterator[str]:
         yield f"A follower has yet to finish with step {text.listing([names.step_of(id) for id in followed])}."
     # A run that has gone well gets only its table.
     recent = jobs.of(history, _JOBS_SHOWN)
-    shown = [job for job in recent.all if job == recent.current or job in recent.all[-_JOBS_SHOWN:]]
-    if (seen := sidecars_view(history.catalog.store.url).get(history.name)) and seen.job:
-        shown = list(({job.id: job for job in shown} | {seen.job.id: seen.job}).values())
+    shown = as_seen_here(history, (job for job in recent.all if job in (recent.current, *recent.all[-_JOBS_SHOWN:])))
     if any(job.state not in ("closed", "training") for job in shown):
         yield "The last jobs:"
         yield from (f"  {describe_job(job)}" for job in reversed(shown))

@@ -16,7 +16,7 @@ from ..repository import jobs, refs
 from ..repository.history import History
 from ..repository.keys import keys as read_keys
 from . import options, output
-from .runs import describe_job, open_run
+from .runs import as_seen_here, describe_job, open_run
 
 _RESUMES_SHOWN = 5
 
@@ -92,7 +92,7 @@ def _fields(history: History, checkpoint: Checkpoint) -> Iterator[tuple[str, obj
     for label, values in (("metadata", users), ("saved by", checkpoint.metadata.get("ckptd"))):
         lines = output.settings(values) if isinstance(values, dict) else []
         yield from ((label * (number == 0), line) for number, line in enumerate(lines))
-    past = jobs.of(history).all
+    past = as_seen_here(history, jobs.of(history).all)
     own = [job for job in past if are_one_job(job.id, attempt_of(checkpoint.id))]
     yield from (("job", describe_job(job)) for job in own[-1:])
     if resumes := [job for job in past if job.resumed_from == checkpoint.id]:

@@ -85,9 +85,9 @@ def await_state(sidecar, state, *, store_answers=True):
 
 
 def listed(sidecar):
-    """What `ckptd ls` says on the sidecar's host, of all runs and of one."""
+    """What the commands say on the sidecar's host: the state among all runs, and the pages of the run and its save."""
     env = sidecar.env | {"CKPTD_ADDRESS": sidecar.address, "CKPTD_STORE": sidecar.store}
-    return cli_json("ls", env=env)[0]["state"], cli("ls", "run", env=env).stdout
+    return cli_json("ls", env=env)[0]["state"], [cli(name, "run", env=env).stdout for name in ("ls", "show")]
 
 
 @pytest.mark.parametrize("end", ["crashed", pytest.param("vanished", marks=pytest.mark.slow)])
@@ -106,8 +106,8 @@ def test_an_end_that_the_store_refuses_outlives_the_sidecar(serve_s3, proxy, sta
     assert answers(sidecar.restart()) == [end] * 5
     said = "crashed with KeyError: 'labels'" if end == "crashed" else end
     assert f"state: {said}" in cli("status", "--address", sidecar.address).stdout
-    state, table = listed(sidecar)
-    assert (state, said in table) == (end, True)
+    state, pages = listed(sidecar)
+    assert (state, [said in page for page in pages]) == (end, [True, True])
     refusal.lift()
     eventually(lambda: not list(sidecar.buffer.glob("*.job")))
     await_state(sidecar.restart(wipe=True), end)
@@ -119,8 +119,8 @@ def test_a_close_that_the_store_refuses_is_not_listed_as_vanished(serve_s3, prox
     refusal = proxy.refuse("^PUT")
     job(close)
     job.kill()
-    state, table = listed(sidecar)
-    assert (state, "vanished" in table, set(answers(sidecar))) == ("closed", False, {"closed"})
+    state, pages = listed(sidecar)
+    assert (state, "vanished" in str(pages), set(answers(sidecar))) == ("closed", False, {"closed"})
     refusal.lift()
 
 
