@@ -1,16 +1,22 @@
 """The sidecar that a client starts for itself."""
 
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
+import types
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 import ckptd
+from ckptd._rpc import connection
+from ckptd._rpc.embedded import Embedded
+from ckptd_common import store_names
 from ckptd_proto import places
 from support.processes import cli, cli_json, die, error_of, eventually, is_running
 from support.states import assert_same, weights
@@ -41,6 +47,19 @@ def test_it_exits_when_idle_and_leaves_no_memory(embedded, monkeypatch, tmp_path
     assert status["embedded"]
     assert not Path(status["buffer"]["folder"]).parent.exists()
     assert cli_json("show", "run")["step"] == 1
+
+
+def test_the_time_that_it_takes_to_start_is_not_taken_from_the_first_call(embedded, monkeypatch):
+    clock, ensure = types.SimpleNamespace(monotonic=lambda: 0.0, sleep=time.sleep), Embedded.ensure
+
+    def start_slowly(self):
+        clock.monotonic = lambda: 59.0
+        return ensure(self)
+
+    monkeypatch.setattr(connection, "time", clock)
+    monkeypatch.setattr(Embedded, "ensure", start_slowly)
+    with contextlib.closing(connection.Sidecar(None, store_names.store_url(embedded()), timeout=60)) as sidecar:
+        assert sidecar.call(lambda stub, options: options["timeout"]) == 60
 
 
 def save_and_end(store, error):
