@@ -1,4 +1,4 @@
-"""Gives an object another attribute for the length of a block."""
+"""Gives an object or a module another attribute for the length of a block."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def replacing(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give an object or a module another attribute for the length of a block."""
     own = vars(owner)
     before = {name: own[name]} if name in own else {}
     own[name] = value

@@ -1,5 +1,6 @@
 """The `ckptd` command."""
 
+import importlib.metadata
 import os
 import sys
 from typing import Annotated, Any
@@ -30,9 +31,7 @@ for command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from ..node.runs.status import version
-
-        print(version())
+        print(importlib.metadata.version("ckptd"))
         raise typer.Exit
 
 

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from rich.table import Table
 from rich.text import Text
 
-from ckptd_common import text
+from ckptd_common import names, text
 
 from ..core.records import Model
 from ..errors import ServiceError
@@ -79,6 +79,11 @@ def confirm(question: str) -> None:
 
 def moment(value: datetime | None) -> str:
     return value.astimezone().strftime("%Y-%m-%d %H:%M:%S") if value else ""
+
+
+def checkpoints(ids: Sequence[str]) -> str:
+    steps = text.listing([names.step_of(id) for id in ids])
+    return text.count(len(ids), "checkpoint") + (steps and f" (step {steps})")
 
 
 def metrics(values: Mapping[str, float]) -> str:

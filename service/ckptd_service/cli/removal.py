@@ -18,11 +18,6 @@ from . import options, output
 from .runs import open_run
 
 
-def _what(removal: Removal) -> str:
-    steps = text.listing([names.step_of(id) for id in removal.deleted])
-    return text.count(len(removal.deleted), "checkpoint") + (steps and f" (step {steps})")
-
-
 def _carry_out(
     act: Callable[[Removal | None], Removal], dry_run: bool, yes: bool, json: bool, whole: bool = False
 ) -> None:
@@ -31,7 +26,9 @@ def _carry_out(
     subject = f"run {removal.run!r} with its " if whole else ""
     if not dry_run:
         if (removal.deleted or whole) and not yes:
-            output.confirm(f"Delete {subject}{_what(removal)}, and free {text.size(removal.freed_bytes)}?")
+            output.confirm(
+                f"Delete {subject}{output.checkpoints(removal.deleted)}, and free {text.size(removal.freed_bytes)}?"
+            )
         done = act(removal)
         removal = done.model_copy(update={"spared": removal.spared | done.spared})
     if json:
@@ -44,9 +41,9 @@ def _carry_out(
         print("Nothing to delete.")
     elif dry_run:
         print(*removal.deleted, sep="\n", end="\n" * bool(removal.deleted))
-        print(f"Would delete {subject}{_what(removal)}, and free {freed}.")
+        print(f"Would delete {subject}{output.checkpoints(removal.deleted)}, and free {freed}.")
     else:
-        print(f"Deleted {subject}{_what(removal)}, and freed {freed}.")
+        print(f"Deleted {subject}{output.checkpoints(removal.deleted)}, and freed {freed}.")
     if removal.compacted:
         print(f"Compacted the run's history, which removed {text.count(removal.compacted, 'small object')}.")
 

@@ -118,8 +118,7 @@ def _report(done: Copied) -> None:
         print(f"Step {names.step_of(id)} was left out, as {reason}.")
     for id, message in done.damaged.items():
         print(f"Step {names.step_of(id)} was not copied: {message}")
-    steps = text.listing([names.step_of(id) for id in done.copied])
-    what = text.count(len(done.copied), "checkpoint") + (steps and f" (step {steps})")
+    what = output.checkpoints(done.copied)
     before = f" It had {len(done.present)} already." if done.present else ""
     print(f"Copied {what} to run {done.run!r} in {done.store}, and wrote {text.size(done.written_bytes)}.{before}")
     if done.latest:

@@ -1,11 +1,11 @@
 """Finds the checkpoints that have no commit although every shard is in some buffer or in the store."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from ..core.messages import Holding, Layout, Summary
 from ..core.models import Checkpoint
-from ..core.records import AttemptRecord, CommitRecord
+from ..core.records import CommitRecord
 from ..core.tally import STORE, Tally
 from ..errors import Corrupt
 from ..stores.parallel import each
@@ -80,7 +80,3 @@ def commit(run: StoredRun, salvaged: Salvaged, *, is_latest: bool) -> CommitReco
     commits.confirm(id, is_latest=is_latest)
     drop_older_tags(run, id, plan.tags)
     return record
-
-
-def attempts_of(found: Mapping[str, Salvaged]) -> dict[str, AttemptRecord]:
-    return {salvaged.tally.attempt.id: salvaged.tally.attempt for salvaged in found.values()}

@@ -55,9 +55,8 @@ def assemble(
         for id, rank in (*unsettled, *inventory.cached):
             holders[id][rank].append(node)
     rival = max((inventory.newest_attempt for inventory in inventories.values()), default="")
-    history = history.with_buffered(
-        Unflushed(salvage.attempts_of(found), {id: s.checkpoint for id, s in found.items()}, rival)
-    )
+    records = {s.tally.attempt.id: s.tally.attempt for s in found.values()}
+    history = history.with_buffered(Unflushed(records, {id: s.checkpoint for id, s in found.items()}, rival))
     attempts = {holding.attempt.id for _, holding in holdings} | {one.newest_attempt for one in inventories.values()}
     return history, Survey(
         taken_at=time.monotonic(),
