@@ -96,6 +96,14 @@ class Attempt:
         self.pause(progress, until, began, timeout)
         return self.check(progress, until, timeout)
 
+    def await_flush(self, progress: Progress) -> None:
+        """Wait for a buffered save to be durable, but only until something is known to hold it up."""
+        tracker, timeout = self.tracker, self._sidecar.timeout
+        self.persist(progress)
+        tracker.wait_for(lambda: tracker.is_held_up or not tracker.is_unsettled(progress), timeout)
+        if not tracker.is_held_up:
+            self.check(progress, "durable", timeout)
+
     def persist(self, progress: Progress) -> None:
         """See that `persist_every` does not pass a save over."""
         if self.writer.HasField("persist_every") and not progress.persists and self.tracker.is_unsettled(progress):

@@ -104,11 +104,10 @@ class OpenAttempts:
     def salvage(self) -> None:
         """Wait for the saves that can still become durable, without holding a failing program up for long."""
         for attempt in self._all:
-            unsettled = (tracker := attempt.tracker).unsettled
+            unsettled = attempt.tracker.unsettled
             for progress in unsettled[-1:] if attempt.writer.HasField("persist_every") else unsettled:
                 attempt.wait(progress, "buffered", AWAIT_OTHERS)
-                if not (tracker.silence or tracker.news.store_error or tracker.news.notice):
-                    attempt.wait(progress, "durable", None)
+                attempt.await_flush(progress)
 
     def await_retention(self, deadline: float) -> None:
         for attempt in self._all:

@@ -138,6 +138,10 @@ class Tracker:
             self.news = news
             self.changed.notify_all()
 
+    @property
+    def is_held_up(self) -> bool:
+        return bool(self.silence or self.news.store_error or self.news.notice)
+
     def note_silence(self, cause: Exception) -> None:
         self.silence = cause
         self.wake()

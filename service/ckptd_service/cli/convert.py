@@ -106,7 +106,7 @@ def export(
     if format in (Format.files, Format.auto) and (key or rank is not None or dtype):
         raise ValueError(f"--format {format.value} chooses what to write. Leave --key, --rank and --dtype out.")
     if format is Format.auto and any(path.is_file() for path in out.rglob("*")):
-        raise ValueError(f"{out} already has files. --format auto needs a new folder.")
+        raise ValueError(f"{out} already has files. --format auto needs a new folder, even with --force.")
     wanted = None if dtype is None else _dtype(dtype)
     limit = config.parse_size(shard_size)
     history = open_run(store, run)

@@ -70,7 +70,7 @@ def ls(
 
 
 def _run_row(run: Run) -> list[object]:
-    c, job = run.latest, text.printable(jobs.outcome(run.last_job), 80) if run.last_job else ""
+    c, job = run.latest, text.printable(jobs.outcome(run.last_job), 80) if run.last_job else run.state
     latest = [c.step, text.size(c.nbytes), output.moment(c.saved_at), c.health] if c else ["-", "", "", ""]
     return [run.name, run.checkpoint_count, *latest, job]
 

@@ -9,6 +9,7 @@ from ckptd_common import text
 from ckptd_common.names import AWAITS_FILES, LINK, attempt_of
 
 from ..core import trees
+from ..core.jobs import times
 from ..core.lineage import are_one_job
 from ..core.models import Checkpoint, Key
 from ..errors import Corrupt, NotFound
@@ -96,5 +97,5 @@ def _fields(history: History, checkpoint: Checkpoint) -> Iterator[tuple[str, obj
     own = [job for job in past if are_one_job(job.id, attempt_of(checkpoint.id))]
     yield from (("job", describe_job(job)) for job in own[-1:])
     if resumes := [job for job in past if job.resumed_from == checkpoint.id]:
-        yield "resumed", text.count(len(resumes), "time")
+        yield "resumed", times(len(resumes))
         yield from (("", describe_job(job)) for job in reversed(resumes[-_RESUMES_SHOWN:]))

@@ -128,9 +128,11 @@ def judge(
 
     def weight(at: int) -> tuple[bool, bool, float]:
         """A run is about the job that is training, or else the last that did more than read."""
-        if described[at].state == "training":
-            return True, at == saver, at
-        return False, not jobs[at].has_only_read, jobs[at].last_news
+        if described[at].state != "training":
+            return False, not jobs[at].has_only_read, jobs[at].last_news
+        # Another has saved since this one began, so it can only read.
+        is_outrun = newest and at != saver and jobs[at].start.time < saved_at and jobs[at].start.parent != newest.id
+        return not is_outrun, at == saver, at
 
     current = max(range(max(saver, 0), len(jobs)), key=weight, default=None)
     if current is None or (jobs[current].has_only_read and not asked_at):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, get_args
 
+from ckptd_common import text
 from ckptd_common.names import ATTEMPT_PATTERN, CHECKPOINT_PATTERN, step_of
 
 from .records import Ending
@@ -80,7 +81,7 @@ def outdated(keys: Collection[str], kept: Collection[JobStart]) -> list[str]:
 
 def times(count: int) -> str:
     """How often, in words, for a count of jobs. Older ones may have lost their records."""
-    return f"{'at least ' * (count >= KEPT - 1)}{count} times"
+    return f"{'at least ' * (count >= KEPT - 1)}{text.count(count, 'time')}"
 
 
 def failed_resumes(

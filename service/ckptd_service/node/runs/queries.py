@@ -139,13 +139,8 @@ class Runs:
             return await self._ask(run, question, self._last_listings[run][1], self._unflushed(run))
 
     async def names(self, wanted: Callable[[str], bool], limit: int) -> list[str]:
-        """The first runs whose names are `wanted`. In an outage, those that are being saved here."""
-        live = {attempt.run for attempt in self._node.attempts.values() if self._is_live(attempt.run)}
+        """The first runs whose names are `wanted`. It raises in an outage, as a part would pass for all."""
         list_runs = functools.partial(self.ask_store, lambda: self._node.catalog.run_names(wanted, limit))
-        try:
-            stored = await (self._within(self._node.settings.waits.dashboard, "/", list_runs) if live else list_runs())
-        except StoreError:
-            if not live:
-                raise
-            stored = []
+        stored = await self._within(self._node.settings.waits.listing, "/", list_runs)
+        live = (attempt.run for attempt in self._node.attempts.values() if self._is_live(attempt.run))
         return sorted({*stored, *filter(wanted, live)})[:limit]

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,9 @@ def test_a_reader_does_not_hide_a_crash_and_the_ranks_are_those_of_the_live_job(
     with sidecar.client() as reader:
         reader.restore({})
     await_state(sidecar, "training")
+    # This one stays open.
+    sidecar.client().restore({})
+    job(save)
     job(crash)
     await_state(sidecar, "crashed")
     dead = sidecar.get("/v1/runs/run/ranks")["attempt"]
@@ -177,6 +181,34 @@ def test_a_crash_before_the_first_save_and_one_inside_restore(serve, tmp_path):
     assert "StateMismatch" in outlook(sidecar)["job"]["error"]
     assert cli("rm", "run", "--yes", "--store", sidecar.store).returncode == 0
     assert cli_json("status", "--address", sidecar.address)["runs"] == []
+
+
+def test_an_exception_is_not_kept_waiting_by_a_store_that_begins_to_fail(serve_s3, proxy, caplog):
+    sidecar = serve_s3()
+    hold, outage = proxy.hold(), proxy.outage()
+    with pytest.raises(KeyError), sidecar.client(timeout=3600) as ckpt:
+        ckpt.save(1, weights(1)).wait("buffered")
+        eventually(lambda: hold.fired)
+        # The job's end is told just before it waits for its saves.
+        waiting = threading.Thread(target=lambda: (eventually(lambda: "crashed" in answers(sidecar)), hold.lift()))
+        waiting.start()
+        raise KeyError("labels")
+    waiting.join()
+    assert "the sidecar keeps trying" in caplog.text
+    outage.lift()
+    eventually(lambda: sidecar.get("/v1/runs/run")["latest_durable"])
+
+
+def test_in_an_outage_no_part_of_the_runs_passes_for_all(serve_s3, proxy, start):
+    sidecar = serve_s3()
+    with sidecar.client("finished") as ckpt:
+        ckpt.save(1, {})
+    start(sidecar)
+    assert [run["name"] for run in sidecar.get("/v1/runs")] == ["finished", "run"]
+    refusal = proxy.refuse()
+    assert sidecar.request("GET", "/v1/runs").status_code == 503
+    assert sidecar.get("/v1/runs/run")["stale"]
+    refusal.lift()
 
 
 def test_a_folder_that_is_moved_under_a_job_is_not_made_again(serve, tmp_path):

@@ -1,5 +1,6 @@
 """A job's state from given evidence, and in random histories of jobs, sidecars and a store."""
 
+import dataclasses
 import itertools
 import os
 import random
@@ -53,6 +54,8 @@ CASES = {
     "but it has gone on": ("training", [job(1, 10, alive_until=1001)], [job(1, 10, "vanished", 20, rank=1)]),
     "a reader before the crash": ("crashed", [job(1, 10, "crashed", 40), job(2, 20, "closed", 30)], []),
     "a reader after it": ("crashed", [job(1, 10, "crashed", 20), job(2, 30, "closed", 40)], []),
+    "one that stays": ("crashed", [job(1, 10, "crashed", 20)], [job(2, 12, **CONNECTED)]),
+    "it outlasts a clean end": ("closed", [job(1, 10, "closed", 20, step=1), job(2, 12, alive_until=1001)], []),
     "a reader's crash": ("training", [job(1, 10, alive_until=1001), job(2, 20, "crashed", 990)], []),
     "a crash in restore": ("crashed", [job(1, 10, "closed", 20, step=1), job(2, 30, "crashed", 40)], []),
     "one before any attempt": ("crashed", [job(1, 10, "closed", 20, step=1), job(0, 30, "crashed", 40)], []),
@@ -77,6 +80,12 @@ def test_a_runs_state(state, stored, seen):
 )
 def test_an_answer_that_is_old_or_missing_proves_no_silence(state, stored, asked_at):
     assert judge(stored, [], None, asked_at=asked_at, now=1000).state == state
+
+
+def test_a_job_that_resumes_the_newest_is_training_though_its_clock_is_behind():
+    newest, resumed = saved_by(attempt(1), 15), job(2, 12, **CONNECTED)
+    resumed = dataclasses.replace(resumed, start=JobStart(attempt(2), 12_000, newest.id))
+    assert judge([job(1, 10, "crashed", 20)], [resumed], newest, asked_at=1000, now=1000).state == "training"
 
 
 def test_a_job_that_died_with_its_sidecar_has_vanished_once_another_has_come():
