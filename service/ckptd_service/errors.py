@@ -34,7 +34,7 @@ class Unhealthy(ServiceError):
     kind = "unhealthy"
 
 
-class OtherRelease(ServiceError):
+class Unavailable(ServiceError):
     kind = "unavailable"
 
 
@@ -120,7 +120,3 @@ class Stopping(ServiceError):
 
 class InUse(ValueError):
     """Another sidecar holds the buffer or the socket."""
-
-
-class Overloaded(ServiceError):
-    kind = "unavailable"

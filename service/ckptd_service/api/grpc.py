@@ -18,7 +18,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..buffer.slot import Slot
 from ..core.records import Contact, Mark, MetricsRecord
-from ..errors import OtherRelease
+from ..errors import Unavailable
 from ..node.restore.windows import stage_bytes
 from ..node.save import receive
 from ..node.save.writer import Writer
@@ -73,7 +73,7 @@ class Calls:
         reply = self._hello(request)
         # A client that is turned away from an embedded sidecar starts one of its own release.
         if request.protocol != PROTOCOL and not reply.occupied:
-            raise OtherRelease(wire.other_release("the sidecar", "the client", request.protocol))
+            raise Unavailable(wire.other_release("the sidecar", "the client", request.protocol))
         reply.protocol = PROTOCOL
         return reply
 

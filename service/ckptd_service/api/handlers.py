@@ -14,7 +14,7 @@ from ckptd_proto import PROTOCOL, wire
 
 from .. import counters
 from ..config import Tls
-from ..errors import Overloaded, ServiceError, Stopping, Unauthorized
+from ..errors import ServiceError, Stopping, Unauthorized, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def method(
                 raise Unauthorized("this sidecar does not take gRPC calls from web pages.")
             admit(name, metadata)
             if len(_open_calls) >= MAX_CALLS:
-                raise Overloaded(f"the sidecar has {MAX_CALLS} calls open, which is its limit. Use one for each node.")
+                raise Unavailable(f"the sidecar has {MAX_CALLS} calls open, which is its limit. Use one for each node.")
             _open_calls.add(id(context))
             result = call(request, context)
             if isinstance(result, Awaitable):

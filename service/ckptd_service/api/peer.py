@@ -15,7 +15,7 @@ from ckptd_proto import PROTOCOL, places, wire
 
 from ..core.models import Job
 from ..core.records import Contact
-from ..errors import NotFound, OtherRelease, PeerError, Unauthorized
+from ..errors import NotFound, PeerError, Unauthorized, Unavailable
 from ..node.peers import calls as peers
 from ..node.peers import protocol as protocol
 from ..node.peers.protocol import Appointment, Query, Question, Stream
@@ -116,7 +116,7 @@ class PeerPort:
         if not any(auth.matches(key, metadata.get("authorization")) for key in self._keys):
             raise Unauthorized("this port is for the sidecars of a job, and needs their token.")
         if (theirs := int(metadata.get(wire.PROTOCOL_KEY, 0))) != PROTOCOL:
-            raise OtherRelease(wire.other_release("the sidecar that was called", "the calling sidecar", theirs))
+            raise Unavailable(wire.other_release("the sidecar that was called", "the calling sidecar", theirs))
         if metadata.get(protocol.ADDRESSEE_KEY) != peers.addressee(self._node.peers.node, self._settings.store):
             raise PeerError(
                 f"it is another sidecar than the one meant, or serves another store ({self._settings.store})."

@@ -176,7 +176,7 @@ def _writes(services: Services) -> APIRouter:
 
 def create_app(services: Services) -> ASGIApp:
     # No documentation pages: they would load scripts from other hosts.
-    app = FastAPI(title="ckptd", version=status.version(), docs_url=None, redoc_url=None)
+    app = FastAPI(title="ckptd", version=status.VERSION, docs_url=None, redoc_url=None)
     for kind in problems.HANDLED:
         app.add_exception_handler(kind, problems.translate)
     app.include_router(_probes(services))

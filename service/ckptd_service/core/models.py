@@ -102,9 +102,7 @@ class Run(Model):
     latest_durable: Checkpoint | None
     checkpoint_count: int
     tags: dict[str, str] = Field(description="The id that each tag names.")
-    stale: str | None = Field(
-        default=None, description="Why this comes from an earlier listing of the store, if it does."
-    )
+    stale: str | None = Field(default=None, description="Why this comes from an earlier listing, if it does.")
     problem: Problem | None = Field(default=None, description="In a list of runs: why this one can't be read.")
     state: RunState = Field(default="unknown", description="As in its outlook.")
     last_job: PastJob | None = Field(default=None, description="The job that `state` is about.")

@@ -30,17 +30,14 @@ from ..node import Node
 from ..peers.protocol import JOB, Question
 from .outlook import Outlooks
 
+# Read at the start, as the package may be upgraded under a running sidecar.
+VERSION = importlib.metadata.version("ckptd")
 _memory_limit = functools.cache(host.memory_limit)
 _FENCED = {
     "rollback": "the run was rolled back, so this job may save no more.",
     "newer_job": "a newer job has taken the run over, so this one may save no more.",
     None: None,
 }
-
-
-@functools.cache
-def version() -> str:
-    return importlib.metadata.version("ckptd")
 
 
 def _unfinished(attempt: AttemptRunner) -> tuple[Checkpoint, ...]:
@@ -118,7 +115,7 @@ def status(node: Node, store: StoreStatus, outlooks: Outlooks) -> SidecarStatus:
     deserted = [outlooks.job_here(outlook.run) for outlook in runs if outlook.state == "vanished"]
     shown = [a for a in node.attempts.values() if a.is_live or a in deserted or _unfinished(a)]
     return SidecarStatus(
-        version=version(),
+        version=VERSION,
         host=node.peers.host,
         pid=os.getpid(),
         time=datetime.now(timezone.utc),
