@@ -1,6 +1,7 @@
 """What the health checks add to the stall and to the seal. Saves with and without them take turns in one job."""
 
 import contextlib
+import ctypes
 import logging
 import multiprocessing
 import statistics
@@ -97,11 +98,12 @@ def _seal_row(name: str, tensors: dict, transport: str, pairs: int) -> list[str]
         serving.sidecar(store) as sidecar,
         ckptd.Checkpointer("run", address=sidecar.address, persist_every=1e6, transport=transport) as ckpt,
     ):
-        threads = Path(f"/proc/{sidecar.pid}/task")
+        clock = ctypes.c_int()
+        assert ctypes.CDLL(None).clock_getcpuclockid(sidecar.pid, ctypes.byref(clock)) == 0
 
         def seconds() -> float:
             # In nanoseconds, where the usual count goes in steps of 10 ms.
-            return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads.iterdir()) / 1e9
+            return time.clock_gettime(clock.value)
 
         for step, is_on in enumerate(_turns(pairs)):
             with _checking(is_on):

@@ -12,7 +12,7 @@ from ckptd_common.names import attempt_of, step_of
 
 from ... import counters
 from ...core.job_ledger import JobLedger
-from ...core.job_state import IN_GOOD_ORDER, Evidence, judge
+from ...core.job_state import IN_GOOD_ORDER, Evidence, RunJobs, judge
 from ...core.messages import LEFT
 from ...core.models import Checkpoint, Outlook, PastJob, ResumePoint
 from ...errors import Corrupt, NewerFormat, NotFound, ServiceError
@@ -75,13 +75,19 @@ class Outlooks:
         """Those that have a job on this node, have lately had one fail, or have checkpoints here to flush."""
         return self._ledger.runs | {a.run for a in self._node.attempts.values() if a.ranks.watchers or a.owed}
 
-    def job_here(self, run: str) -> AttemptRunner | None:
-        """The attempt that speaks for the run. One that is running comes first, and of those one that saves."""
-        ended = [job for job in self._ledger.evidence(run) if job.ending]
+    def _jobs(self, run: str) -> RunJobs:
+        seen, saved_here = self._last_look(run), (a.checkpoints.newest_complete for a in self._node.of_run(run))
+        saved = seen.last_saved, *map(ResumePoint.of, filter(None, saved_here))
+        newest = max(filter(None, saved), key=lambda at: at.id, default=None)
+        return judge(seen.jobs, self._ledger.evidence(run), newest, asked_at=seen.at, now=time.time())
 
-        def weight(attempt: AttemptRunner) -> tuple[bool, bool, str]:
-            is_running = bool(attempt.ranks.watchers) and not any(job.owns(attempt.record.id) for job in ended)
-            return is_running, attempt.started, attempt.record.id
+    def job_here(self, run: str) -> AttemptRunner | None:
+        """The attempt that speaks for the run: of the job that its state is about, else one that runs or has saved."""
+        current = self._jobs(run).current
+        own = [job for job in self._ledger.evidence(run) if current and job.start.id == current.id]
+
+        def weight(a: AttemptRunner) -> tuple[bool, bool, bool, str]:
+            return any(job.owns(a.record.id) for job in own), bool(a.ranks.watchers), a.started, a.record.id
 
         return max((a for a in self._node.of_run(run) if a.started or a.ranks.watchers), key=weight, default=None)
 
@@ -148,9 +154,7 @@ class Outlooks:
         """It does not ask the store."""
         attempt, seen = attempt or self.job_here(run), self._last_look(run)
         outlook = self._with_news(seen, attempt) if attempt else seen.outlook
-        resume, durable = outlook.resume, outlook.durable
-        newest_saved = max(filter(None, (seen.last_saved, resume)), key=lambda at: at.id, default=None)
-        state, job, _ = judge(seen.jobs, self._ledger.evidence(run), newest_saved, asked_at=seen.at, now=time.time())
+        resume, durable, (state, job, _) = outlook.resume, outlook.durable, self._jobs(run)
         is_known = bool(seen.at or durable or (attempt and self._began_here(attempt)))
         asked = datetime.fromtimestamp(seen.at, timezone.utc) if seen.at else None
         outlook = outlook.model_copy(update={"state": state, "job": job, "is_known": is_known, "checked_at": asked})

@@ -155,11 +155,14 @@ def test_a_reader_does_not_hide_a_crash_and_the_ranks_are_those_of_the_live_job(
     sidecar.client().restore({})
     job(save)
     job(crash)
+    assert [run["resume"]["step"] for run in sidecar.get("/v1/status")["runs"]] == [2]
     await_state(sidecar, "crashed")
     dead = sidecar.get("/v1/runs/run/ranks")["attempt"]
+    assert outlook(sidecar)["job"]["id"] == dead
     sidecar.client().restore({})
     await_state(sidecar, "training")
     eventually(lambda: (job := sidecar.get("/v1/runs/run/ranks"))["attempt"] > dead and job["ranks"][0]["connected"])
+    assert sidecar.get("/v1/runs/run/ranks")["attempt"] == outlook(sidecar)["job"]["id"]
 
 
 def test_a_crash_before_the_first_save_and_one_inside_restore(serve, tmp_path):

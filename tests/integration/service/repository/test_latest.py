@@ -42,8 +42,9 @@ def test_rest_answers_while_the_store_hangs(serve_s3, proxy):
     ckpt.save(10, weights(10)).wait()
     hang = proxy.hold("")
     ckpt.save(20, weights(20)).wait("buffered")
-    assert [run["latest"]["step"] for run in sidecar.get("/v1/runs")] == [20]
-    assert sidecar.get("/v1/runs/run")["latest_durable"]["step"] == 10
+    assert sidecar.request("GET", "/v1/runs").status_code == 503
+    run = sidecar.get("/v1/runs/run")
+    assert (run["latest"]["step"], run["latest_durable"]["step"]) == (20, 10)
     hang.lift()
     ckpt.flush()
 
