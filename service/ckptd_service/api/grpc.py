@@ -273,7 +273,6 @@ class Calls:
     async def Resolve(self, request: pb.ResolveRequest) -> pb.ResolveReply:
         run, ref = names.run_name(request.run), names.ref_name(request.ref)
         best = messages.best(request.best) if request.HasField("best") else None
-
         wish = choosing.Wish(
             ref,
             best,

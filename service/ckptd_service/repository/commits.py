@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ckptd_common.names import attempt_after, attempt_of
@@ -22,10 +22,9 @@ from . import holds
 from .run import StoredRun, owner_of
 
 
-def successor(run: StoredRun, attempt: str) -> str | None:
+def successor(stored: Iterable[str], attempt: str) -> str | None:
     """The attempt that fences this one, if there is one."""
-    newest = max(run.attempts(), default=attempt)
-    return newest if newest > attempt else None
+    return max((other for other in stored if other > attempt), default=None)
 
 
 def find_commit(run: StoredRun, id: str) -> CommitRecord | None:
@@ -232,8 +231,7 @@ class Commits:
                 done.trouble = error
 
         def look_for_successor() -> None:
-            attempts = run.attempts()
-            done.successor = max((other for other in attempts if other > self._attempt.id), default=None)
+            done.successor = successor(attempts := run.attempts(), self._attempt.id)
             # The run may have been removed under its job.
             if not (done.successor or self._attempt.id in attempts):
                 run.write(run.attempt_key(self._attempt.id), self._attempt)

@@ -48,10 +48,6 @@ def new_hold(checkpoint: str) -> ReadHold:
     return ReadHold(checkpoint, expiry(), secrets.token_hex(4))
 
 
-def new_intent(checkpoint: str) -> DeleteIntent:
-    return DeleteIntent(checkpoint, expiry(), secrets.token_hex(4))
-
-
 def contested_until(run: StoredRun, id: str) -> float | None:
     """When the intent lapses, if a deleter or a compactor is considering this checkpoint."""
     for intent in (intent for intent in run.intents() if intent.expiry > time.time()):

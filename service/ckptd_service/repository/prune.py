@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import secrets
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from ckptd_common.names import attempt_of, step_of
 
 from ..core import retention, tags
 from ..core.compaction import RECENT_ATTEMPTS
+from ..core.holds import DeleteIntent
 from ..core.models import Checkpoint, Removal
 from ..core.records import CommitRecord, Retention
 from ..errors import Corrupt, NotFound, Protected, StoreError
@@ -172,7 +174,7 @@ def _condemn(view: View, ids: Collection[str], rules: Rules) -> list[str]:
     """Write the tombstones of those of `ids` that nobody has come to need since `view`."""
     history, run = view.history, view.history.run
     began = time.monotonic()
-    intents = [holds.new_intent(id) for id in ids]
+    intents = [DeleteIntent(id, holds.expiry(), secrets.token_hex(4)) for id in ids]
     doubtful: set[str] = set()
     try:
         each(lambda intent: run.touch(run.intent_key(intent)), intents)

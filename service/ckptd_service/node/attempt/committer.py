@@ -89,5 +89,5 @@ class Committer:
                 await self._look_for_successor()
 
     async def _look_for_successor(self) -> None:
-        if newer := await self._in_thread(lambda: commits.successor(self._run, self._attempt.record.id)):
+        if newer := await self._in_thread(lambda: commits.successor(self._run.attempts(), self._attempt.record.id)):
             self._attempt.fence(newer)
