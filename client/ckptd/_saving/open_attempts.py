@@ -104,8 +104,7 @@ class OpenAttempts:
     def salvage(self) -> None:
         """Wait for the saves that can still become durable, without holding a failing program up for long."""
         for attempt in self._all:
-            unsettled = attempt.tracker.unsettled
-            for progress in unsettled[-1:] if attempt.writer.HasField("persist_every") else unsettled:
+            for progress in attempt.tracker.unsettled[-1 if attempt.writer.HasField("persist_every") else 0 :]:
                 attempt.wait(progress, "buffered", AWAIT_OTHERS)
                 attempt.await_flush(progress)
 

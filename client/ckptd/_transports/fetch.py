@@ -221,13 +221,16 @@ class Fetcher:
 
 
 def _read_and_sum(path: Path, offset: int, target: memoryview) -> bytes:
-    digest = xxhash.xxh3_128()
-    with open(path, "rb", buffering=0) as file:
+    # A file object would add system calls for each chunk.
+    fd, digest = os.open(path, os.O_RDONLY), xxhash.xxh3_128()
+    try:
         for start in range(0, len(target), _BLOCK_BYTES):
             block = target[start : start + _BLOCK_BYTES]
-            if os.preadv(file.fileno(), [block], offset + start) < len(block):
+            if os.preadv(fd, [block], offset + start) < len(block):
                 raise OSError("the file is too short")
             digest.update(block)
+    finally:
+        os.close(fd)
     return digest.digest()
 
 
