@@ -1,12 +1,12 @@
 """Writes a shard: the packs of the chunks that the store lacks, and then its index."""
 
-import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
 
+from ckptd_common.chunks import offsets
 from ckptd_common.limits import MAX_CHUNK
 
 from ..core import records
@@ -124,10 +124,9 @@ def _put(
     name = records.digest("".join(f"{digest} {name} {size}\n" for digest, name, size in stored).encode())
     pack = Pack(f"{checkpoint}/{name}", body.size)
     run.store.put(run.pack_key(pack.name), body)
-    offsets = itertools.accumulate((size for _, _, size in stored), initial=0)
     return {
         chunk.digest: Placed(pack, offset, size, name)
-        for chunk, offset, (_, name, size) in zip(chunks, offsets, stored, strict=False)
+        for chunk, offset, (_, name, size) in zip(chunks, offsets(size for *_, size in stored), stored, strict=False)
     }
 
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import heapq
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
+
+from ckptd_common.chunks import offsets
 
 from ..messages import Summary, Upload
 from ..models import Problem
@@ -47,14 +48,14 @@ class HeldShards:
         return {id for id, _ in self.summaries}
 
     def add(self, seal: SealRecord, piece_list: bytes) -> Summary:
-        shard, offsets = seal.shard, [0, *itertools.accumulate(chunk.size for chunk in seal.chunks)]
+        shard, starts = seal.shard, offsets(chunk.size for chunk in seal.chunks)
         own_tensors = range(sum(shard.pieces), shard.tree[0])
         large = (
             (chunk.digest, offset)
-            for chunk, offset in zip(seal.chunks, offsets, strict=False)
+            for chunk, offset in zip(seal.chunks, starts, strict=False)
             if chunk.size >= _SAMPLED_CHUNK_BYTES and offset in own_tensors
         )
-        summary = Summary.of(shard, offsets[-1], piece_list)
+        summary = Summary.of(shard, starts[-1], piece_list)
         self.piece_lists[summary.pieces] = piece_list
         sample = dict(heapq.nsmallest(_SAMPLED_CHUNKS, large))
         last, self._digests[shard.rank] = self._digests.get(shard.rank), {chunk.digest for chunk in seal.chunks}

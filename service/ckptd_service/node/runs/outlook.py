@@ -83,7 +83,7 @@ class Outlooks:
 
     def job_here(self, run: str) -> AttemptRunner | None:
         """The attempt that speaks for the run: of the job that its state is about, else one that runs or has saved."""
-        current = self._jobs(run).current
+        current = self._jobs(run).current if len(self._node.of_run(run)) > 1 else None
         own = [job for job in self._ledger.evidence(run) if current and job.start.id == current.id]
 
         def weight(a: AttemptRunner) -> tuple[bool, bool, bool, str]:
