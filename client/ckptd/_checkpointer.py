@@ -141,6 +141,7 @@ class Checkpointer:
         """Copy `state` and return; the sidecar does the rest. Tensors may change at once, but see `overlap`.
 
         Every rank calls it with the same step. It runs no collective, and waits only for room in the buffer.
+        A state that the buffer could never hold is written through, so `save` then waits for the store.
         Metrics are numbers, and `metadata` is anything that JSON can hold, such as a config. Both are rank 0's.
         `persist`, or any tag, has it flushed whatever `persist_every` says.
         `aliases` are refs too, but neither have it flushed nor keep it from retention.

@@ -10,12 +10,13 @@ import _thread
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -51,7 +52,7 @@ class _Deferral:
     def __init__(self, patience: float) -> None:
         self.pid = os.getpid()
         self.is_over = False
-        self._patience = patience
+        self.patience = patience
         self.handlers: dict[int, Any] = {}
         # When each signal came.
         self._pending: dict[int, float] = {}
@@ -97,7 +98,7 @@ class _Deferral:
             return
         is_careless = frame.f_globals.get("__name__", "").partition(".")[0] not in ("threading", "grpc", "contextlib")
         for number, since in list(self._pending.items()):
-            waited = time.monotonic() - since - (0 if number in _INTERRUPTING else self._patience)
+            waited = time.monotonic() - since - (0 if number in _INTERRUPTING else self.patience)
             if waited >= 0 and (before == self._place or (waited > _LONGEST and is_careless)):
                 self._place = None
                 if self._pending.pop(number, None):
@@ -135,6 +136,20 @@ def run(work: Callable[[], T], patience: float = 0.0) -> T:
         return work()
     finally:
         deferral.end(sys._getframe())
+
+
+@contextlib.contextmanager
+def no_other_save() -> Iterator[None]:
+    """Put off the handlers that may save for as long as the block takes. Such a save would wait for this one's room."""
+    if not _current or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    deferral, usual = _current[0], _current[0].patience
+    try:
+        deferral.patience = math.inf
+        yield
+    finally:
+        deferral.patience = usual
 
 
 def deferring(function: Callable[P, T]) -> Callable[P, T]:

@@ -118,11 +118,18 @@ def shared_buffer(address: str, buffer_dir: str, probe_file: str, probe: str) ->
         # Containers often mount the volume that has both the socket and the buffer at different paths.
         beside = Path(address.removeprefix("unix:")).parent
         folders += [beside, beside / folders[0].name]
-    for folder in folders:
-        with contextlib.suppress(OSError, UnicodeError), open(folder / probe_file, "r+") as file:
-            if file.read(100) == probe:
-                return folder
-    return None
+    return next((folder for folder in folders if _has_probe(folder / probe_file, probe)), None)
+
+
+def shared_spill(spill_dir: str, probe_file: str, probe: str) -> Path | None:
+    """The spill folder that a sidecar's greeting describes, if it has one and this process can open it."""
+    return Path(spill_dir) if spill_dir and _has_probe(Path(spill_dir, probe_file), probe) else None
+
+
+def _has_probe(path: Path, probe: str) -> bool:
+    with contextlib.suppress(OSError, UnicodeError), open(path, "r+") as file:
+        return file.read(100) == probe
+    return False
 
 
 def log_file(store: str, variant: str = "") -> Path:

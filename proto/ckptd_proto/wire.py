@@ -15,6 +15,8 @@ MESSAGE_BYTES = 1 << 20
 # What one call of Stage takes, in a small buffer and in a large one. Each call costs milliseconds of CPU.
 STAGE_BYTES, MAX_STAGE_BYTES = 16 << 20, 64 << 20
 MAX_REQUEST_BYTES = 32 << 20
+# After so many refusals by the store, a wait for it ends. That takes about four seconds, in which credentials renew.
+REFUSALS_BEFORE_RAISING = 5
 
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 20_000),

@@ -26,6 +26,8 @@ IDLE_EXIT = 60.0
 TINY_SHARED_MEMORY = 1 << 30
 # In a sidecar's home: a link to its buffer.
 BUFFER_LINK = "last-buffer"
+# In a buffer: a link to its spill folder.
+SPILL_LINK = "last-spill"
 MIN_BUFFER = 1 << 20
 _MOST_CONNECTIONS = 1024
 _LEAST_BANDWIDTH = 10**6
@@ -58,6 +60,8 @@ class Settings:
     home: Path
     buffer_dir: Path
     buffer_size: int
+    spill_dir: Path | None
+    spill_size: int
     listen: tuple[str, ...]
     http: tuple[str, int] | None
     # Where other nodes' sidecars reach this one. No host means to find one, and port 0 any free one.
@@ -82,6 +86,12 @@ class Settings:
     # Set for an embedded sidecar only.
     idle_exit: float | None
     warnings: tuple[str, ...]
+
+    @property
+    def buffer_memory(self) -> int:
+        """How much memory the slots may take."""
+        budgets = (self.buffer_dir, self.buffer_size), (self.spill_dir, self.spill_size)
+        return sum(size for folder, size in budgets if folder and host.is_memory(folder))
 
     @property
     def store_only(self) -> bool:
@@ -164,11 +174,19 @@ def parsed(flag: str, parse: Callable[[V], T], value: V) -> T:
         raise ValueError(f"{flag}: {error}") from None
 
 
+def last_spill(buffer: Path) -> Path | None:
+    """The spill folder of the last sidecar on this buffer, if it has left slots there."""
+    with contextlib.suppress(OSError):
+        if any((folder := (buffer / SPILL_LINK).readlink()).glob("*.slot")):
+            return folder
+    return None
+
+
 def _last_buffer(home: Path) -> Path | None:
     """Where the sidecar before this one has left slots. Another job may have started it, with other variables."""
     with contextlib.suppress(OSError, ValueError):
         places.check_private(home)
-        if any((folder := (home / BUFFER_LINK).readlink()).glob("*.slot")):
+        if any((folder := (home / BUFFER_LINK).readlink()).glob("*.slot")) or last_spill(folder):
             return folder
     return None
 
@@ -192,26 +210,57 @@ def _buffer_dir(store: str, variant: str, given: str | None, embedded: bool) -> 
     )
 
 
-def _buffer_size(folder: Path, given: str | None) -> int:
-    volume, memory = host.volume(folder).total, host.memory_limit()
-    if not given:
-        return min(volume, memory) // 2
-    size = parsed("--buffer-size", parse_size, given)
+def _budget(name: str, folder: Path, given: str, memory: int) -> int:
+    """The value of `--buffer-size` or of `--spill-size`. `memory` is how much of that is left for it."""
+    size, volume = parsed(f"--{name}-size", parse_size, given), host.volume(folder).total
     if size < MIN_BUFFER:
         raise ValueError(
-            f"--buffer-size: {given!r} is only {text.size(size)}. Give 1MiB or more, with a unit, as in 64GiB."
+            f"--{name}-size: {given!r} is only {text.size(size)}. Give 1MiB or more, with a unit, as in 64GiB."
         )
     if size > volume:
         raise ValueError(
-            f"--buffer-size: {text.size(size)} is more than the {text.size(volume)} of the volume that "
-            f"holds {folder}. Lower it, or choose another --buffer-dir."
+            f"--{name}-size: {text.size(size)} is more than the {text.size(volume)} of the volume that "
+            f"holds {folder}. Lower it, or choose another --{name}-dir."
         )
     if size > memory and host.is_memory(folder):
         raise ValueError(
-            f"--buffer-size: {text.size(size)} is more than the {text.size(memory)} of memory that this process "
+            f"--{name}-size: {text.size(size)} is more than the {text.size(memory)} of memory that this process "
             "may use, so the kernel would kill it. Lower it, or raise the container's limit."
         )
     return size
+
+
+def _buffer_size(folder: Path, given: str | None) -> int:
+    memory = host.memory_limit()
+    return _budget("buffer", folder, given, memory) if given else min(host.volume(folder).total, memory) // 2
+
+
+def _spill_dir(buffer: Path, given: Mapping[str, str], subfolder: str) -> Path | None:
+    """An embedded sidecar has a `subfolder`, as one variable may serve those of several stores."""
+    typed, last = given.get("--spill-dir"), last_spill(buffer)
+    if last and (subfolder or not typed):
+        return last
+    if not typed:
+        if given.get("--spill-size"):
+            raise ValueError("--spill-size: there is no spill folder. Name one with --spill-dir (CKPTD_SPILL_DIR).")
+        return None
+    folder = Path(typed).expanduser().absolute() / subfolder
+    if os.path.realpath(folder) == os.path.realpath(buffer):
+        raise ValueError(f"--spill-dir: {typed} is the buffer's own folder. Choose one on a local disk.")
+    if last and os.path.realpath(last) != os.path.realpath(folder):
+        raise ValueError(
+            f"--spill-dir: the last sidecar on this buffer has left checkpoints in {last}. "
+            "Start with that folder, and stop the sidecar once they are flushed."
+        )
+    return folder
+
+
+def _spill_size(folder: Path, given: str | None, buffer_memory: int) -> int:
+    if given:
+        return _budget("spill", folder, given, max(0, host.memory_limit() - buffer_memory))
+    if host.is_memory(folder):
+        raise ValueError(f"--spill-dir: {folder} is in memory too. Choose a local disk, or set --spill-size.")
+    return host.volume(folder).total // 2
 
 
 def _tls(cert: str | None, key: str | None) -> Tls | None:
@@ -320,13 +369,17 @@ def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Setting
     folder, warnings = (
         _buffer_dir(url, variant, given.get("--buffer-dir"), embedded) if has_buffer else (Path(os.devnull), ())
     )
+    size = _buffer_size(folder, given.get("--buffer-size")) if has_buffer else 0
+    spill = _spill_dir(folder, given, places.home(url, variant).name if embedded else "") if has_buffer else None
     gid = optional("--group", _group, None)
     idle_exit = os.environ.get("CKPTD_IDLE_EXIT") or str(IDLE_EXIT)
     return Settings(
         store=url,
         home=places.home(url, variant),
         buffer_dir=folder,
-        buffer_size=_buffer_size(folder, given.get("--buffer-size")) if has_buffer else 0,
+        buffer_size=size,
+        spill_dir=spill,
+        spill_size=_spill_size(spill, given.get("--spill-size"), size * host.is_memory(folder)) if spill else 0,
         listen=addresses or (places.home_address(url, variant),) if has_buffer else (),
         http=rest,
         advertise=parsed("--advertise", parse_advertise, given.get("--advertise", "")),

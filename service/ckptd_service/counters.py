@@ -5,6 +5,7 @@ from prometheus_client import Counter, Histogram, disable_created_metrics
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 checkpoints = Counter("ckptd_checkpoints", "Checkpoints that were settled, by how.", ["outcome"])
+shards = Counter("ckptd_shards", "Shards of this node's ranks, by the tier that they went to.", ["tier"])
 suspect = Counter("ckptd_suspect_checkpoints", "Checkpoints with NaN or Inf, or with replicas that differ.")
 durable_delay = Histogram(
     "ckptd_durable_delay_seconds",
@@ -25,6 +26,8 @@ store_bytes = Counter("ckptd_store_bytes", "Bytes that were written to the store
 # A series that appears only at its first event hides that event from rate() and increase().
 for _outcome in ("durable", "superseded", "incomplete", "failed"):
     checkpoints.labels(_outcome)
+for _tier in ("memory", "spill", "through"):
+    shards.labels(_tier)
 for _operation in ("put", "get", "list", "delete"):
     store_duration.labels(_operation)
     for _outcome in ("ok", "error"):

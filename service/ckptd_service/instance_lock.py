@@ -1,4 +1,4 @@
-"""Locks the buffer's folder and the sockets, so that only one sidecar uses them at a time."""
+"""Locks the buffer's folders and the sockets, so that only one sidecar uses them at a time."""
 
 import contextlib
 import secrets
@@ -8,10 +8,10 @@ from ckptd_proto import places
 
 from .buffer import files
 from .buffer.lock import Lock
-from .config import BUFFER_LINK, Settings
+from .config import BUFFER_LINK, SPILL_LINK, Settings, last_spill
 from .errors import InUse
 
-PROBE_FILE = "ckptd.probe"
+PROBE_FILE, SPILL_PROBE_FILE = "ckptd.probe", "ckptd.spill-probe"
 
 
 class InstanceLock:
@@ -26,7 +26,10 @@ class InstanceLock:
         self._is_at_home = any(path.is_relative_to(settings.home) for path in (settings.buffer_dir, *sockets))
         # Binding would prove nothing, as gRPC replaces a socket that is in use.
         self._locks = [("--listen", path, Lock(path.with_name(path.name + ".lock"))) for path in sockets]
-        self._locks.append(("--buffer-dir", settings.buffer_dir, Lock(settings.buffer_dir / "ckptd.lock")))
+        self._probes = {"--buffer-dir": settings.buffer_dir / PROBE_FILE}
+        if settings.spill_dir:
+            self._probes["--spill-dir"] = settings.spill_dir / SPILL_PROBE_FILE
+        self._locks += [(flag, at.parent, Lock(at.with_name("ckptd.lock"))) for flag, at in self._probes.items()]
 
     @property
     def is_held(self) -> bool:
@@ -51,20 +54,19 @@ class InstanceLock:
         for path in self._sockets:
             if path.exists() and not path.is_socket():
                 raise ValueError(f"--listen: {path} exists and is not a socket. Choose another path.")
-        try:
-            files.write(settings.buffer_dir / PROBE_FILE, self.probe.encode(), settings.group)
-        except OSError as error:
-            raise ValueError(f"--buffer-dir: can't write to {settings.buffer_dir}: {error.strerror}.") from None
+        for flag, path in self._probes.items():
+            try:
+                files.write(path, self.probe.encode(), settings.group)
+            except OSError as error:
+                raise ValueError(f"{flag}: can't write to {path.parent}: {error.strerror}.") from None
 
     def link_buffer(self) -> None:
-        """Lead the next sidecar to this buffer. Call it once the buffer is known not to be another store's."""
+        """Lead the next sidecar to these folders. Call it once they are known not to be another store's."""
+        settings = self._settings
         if self._has_link and self.is_held:
-            link = self._settings.home / BUFFER_LINK
-            try:
-                link.unlink(missing_ok=True)
-                link.symlink_to(self._settings.buffer_dir)
-            except OSError as error:
-                raise ValueError(f"--listen: can't write to {link.parent}: {error.strerror}.") from None
+            _link("--listen", settings.home / BUFFER_LINK, settings.buffer_dir)
+        if settings.spill_dir and self.is_held:
+            _link("--buffer-dir", settings.buffer_dir / SPILL_LINK, settings.spill_dir)
 
     @property
     def _has_link(self) -> bool:
@@ -76,16 +78,31 @@ class InstanceLock:
         settings = self._settings
         with contextlib.suppress(OSError):
             if self.is_held:
-                for path in (*filter(Path.is_socket, self._sockets), settings.buffer_dir / PROBE_FILE):
+                for path in (*filter(Path.is_socket, self._sockets), *self._probes.values()):
                     path.unlink(missing_ok=True)
-                if self._has_link and not any(p.suffix in (".slot", ".job") for p in settings.buffer_dir.glob("*")):
+                if not last_spill(settings.buffer_dir):
+                    (settings.buffer_dir / SPILL_LINK).unlink(missing_ok=True)
+                left = (
+                    p for p in settings.buffer_dir.iterdir() if p.suffix in (".slot", ".job") or p.name == SPILL_LINK
+                )
+                if self._has_link and not any(left):
                     (settings.home / BUFFER_LINK).unlink(missing_ok=True)
         for *_, lock in self._locks:
             lock.release()
         if settings.idle_exit is not None or settings.buffer_dir.is_relative_to(settings.home):
             _remove_if_empty(settings.buffer_dir)
+        if settings.idle_exit is not None and settings.spill_dir:
+            _remove_if_empty(settings.spill_dir)
         if self._is_at_home:
             _remove_if_empty(settings.home)
+
+
+def _link(flag: str, link: Path, folder: Path) -> None:
+    try:
+        link.unlink(missing_ok=True)
+        link.symlink_to(folder)
+    except OSError as error:
+        raise ValueError(f"{flag}: can't write to {link.parent}: {error.strerror}.") from None
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -26,7 +26,7 @@ from .buffer import files
 from .buffer.recovery import Recovered, recover
 from .config import Settings
 from .errors import InUse, Stopping
-from .instance_lock import PROBE_FILE, InstanceLock
+from .instance_lock import PROBE_FILE, SPILL_PROBE_FILE, InstanceLock
 from .node.node import Node
 from .node.runtime.tasks import RestartingTask
 from .node.services import Services
@@ -79,6 +79,8 @@ class _Server:
             buffer_dir=str(settings.buffer_dir),
             probe_file=PROBE_FILE,
             probe=self._lock.probe,
+            spill_dir=str(settings.spill_dir or ""),
+            spill_probe_file=SPILL_PROBE_FILE,
             warnings=self._node.warnings,
             occupied=self._make_way(is_leaving=False) if differs else pb.HelloReply.OCCUPIED_UNSPECIFIED,
         )
@@ -124,7 +126,7 @@ class _Server:
         if self._services.has_work:
             return False
         if node.draining:
-            saving = any(slot.claim for slot in node.buffer.slots.values())
+            saving = any(slot.claim and slot.owner[0] for slot in node.buffer.slots.values())
             attended = node.has_trainers or self._services.reads.active
             return not saving and (not attended or now >= self._trainers_until)
         return self._settings.idle_exit is not None and now - self._last_call > max(self._settings.idle_exit, 1)
@@ -196,6 +198,8 @@ class _Server:
         if not settings.store_only:
             await server.start()
             buffer = f"buffer of {text.size(settings.buffer_size)} in {settings.buffer_dir}"
+        if settings.spill_dir:
+            buffer += f", and {text.size(settings.spill_size)} to spill to in {settings.spill_dir}"
         log.info("serving %s on %s; %s", settings.store, " ".join(addresses), buffer)
         # What is loaded by now stays, and each full collection would hold the loop up to go through it.
         gc.freeze()
@@ -212,12 +216,15 @@ class _Server:
         with tasks.guarding("freeing the buffer"):
             if not settings.store_only and self._lock.is_held:
                 node.release_memory()
+        for shard in (cut_off := self._services.through.statuses()):
+            log.error("exiting before the store has all of run %r step %d, which is lost.", shard.run, shard.step)
         if owed := self._owed():
             log.error(
                 "exiting with checkpoints that are not durable: %s. A sidecar started on %s will flush them.",
                 owed,
                 settings.buffer_dir,
             )
+        if owed or cut_off:
             return 1
         log.info("exiting" if settings.store_only else "everything is durable; exiting")
         return 0
@@ -250,7 +257,7 @@ def serve(settings: Settings, on_ready: Callable[[], None] = lambda: None) -> No
             if not settings.store_only:
                 stack.callback(lock.release)
                 lock.take()
-            recovered = recover(settings.buffer_dir, settings.store)
+            recovered = recover(settings.buffer_dir, settings.store, settings.spill_dir)
             lock.link_buffer()
             code = await _Server(settings, store, recovered, lock).run(on_ready)
         logging.shutdown()

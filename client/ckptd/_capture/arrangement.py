@@ -71,8 +71,8 @@ class Arrangement:
             self._advance(self.sizes[number])
         self._extents.append((self.end - start, 0))
 
-    def chunks(self, tree_size: int) -> Iterator[tuple[int, int]]:
+    def chunks(self, tree_size: int, most: int = MAX_CHUNK) -> Iterator[tuple[int, int]]:
         """Each chunk's size, and that of the floating-point numbers that fill it, or 0."""
         for size, float_size in [*self._extents, (tree_size, 0)]:
-            for start in range(0, size, MAX_CHUNK):
-                yield min(MAX_CHUNK, size - start), float_size
+            for start in range(0, size, most):
+                yield min(most, size - start), float_size

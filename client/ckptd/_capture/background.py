@@ -18,6 +18,7 @@ from .._transports.destination import Destination
 from . import copy, device
 from .addresses import address_of, local_tensors
 from .capture import Capture
+from .chunks import ChunkReader
 from .samples import Samples
 
 _VERSION = operator.attrgetter("_version")
@@ -53,6 +54,8 @@ class Background:
         self._tensors = list(capture.flat.tensors)
         self._ends: copy.Events = {}
         self._error: Exception | None = None
+        # Then it takes as long as a disk or the store does, and each of its own waits has a deadline.
+        self._is_chunkwise = False
         self._lock, self._claimed = threading.Lock(), threading.Lock()
         self._placed, self._queued, self._done = threading.Event(), threading.Event(), threading.Event()
 
@@ -85,12 +88,16 @@ class Background:
         if not self._claimed.acquire(blocking=False):
             return
         try:
-            area = self._destination.area()
-            self._placed.set()
+            if area := self._destination.area():
+                self._placed.set()
             sampled = self._samples.copy(capture, after, in_background=True)
-            self._ends = {**sampled, **copy.start(area, *capture.pairs(area, blobs), after, in_background=True)}
-            self._queued.set()
-            capture.write_rest(area)
+            if area:
+                self._ends = {**sampled, **copy.start(area, *capture.pairs(area, blobs), after, in_background=True)}
+                self._queued.set()
+                capture.write_rest(area)
+            else:
+                self._ends, self._is_chunkwise = sampled, True
+                self._destination.send(ChunkReader(capture, after, in_background=True))
             copy.finish(begun)
             copy.finish(self._ends)
             self._check()
@@ -114,14 +121,14 @@ class Background:
             self._end()
         # The interruption is the error to show.
         with contextlib.suppress(Timeout):
-            self._await(self._done, 2 * self._timeout)
+            self._await(self._done)
 
     def concerns(self, parameters: list[torch.Tensor]) -> bool:
         return self._pid == os.getpid() and not set(map(id, parameters)).isdisjoint(map(id, self._owners))
 
     def got_its_slot(self) -> bool:
-        """Wait until the copy has room in the buffer, or has failed to get it."""
-        self._await(self._placed, 2 * self._timeout)
+        """Wait until the copy has room for all of it in the buffer, or has ended."""
+        self._await(self._placed)
         return self._error is None
 
     def _check(self) -> None:
@@ -139,13 +146,16 @@ class Background:
                     "optimizer's state, other than by its step()."
                 )
 
-    def _await(self, event: threading.Event, timeout: float) -> None:
-        if not event.wait(min(timeout, threading.TIMEOUT_MAX / 2)):
-            raise Timeout(f"the background copy of a save has not ended after {timeout:g} s.")
+    def _await(self, event: threading.Event, timeout: float | None = None) -> None:
+        """Without `timeout`, it gives the copy all the time that it may need."""
+        seconds = 2 * self._timeout if timeout is None else timeout
+        while not event.wait(min(seconds, threading.TIMEOUT_MAX / 2)):
+            if timeout is not None or not self._is_chunkwise:
+                raise Timeout(f"the background copy of a save has not ended after {seconds:g} s.")
 
     def before_step(self) -> None:
         # A device waits by itself, so there the host only needs the copies to be queued.
-        self._await(self._queued, 2 * self._timeout)
+        self._await(self._queued)
         self._check()
         for lane, event in self._ends.items():
             lane.hold_back(event)

@@ -99,12 +99,20 @@ class Capture:
         if blobs is None and not plan.cuts:
             return views, list(map(tensors.__getitem__, plan.sources))
         blobs = range(len(views)) if blobs is None else blobs
-        sources = ((tensors[plan.sources[blob]], plan.cuts.get(blob)) for blob in blobs)
-        return [views[blob] for blob in blobs], [source.detach()[cut] if cut else source for source, cut in sources]
+        return [views[blob] for blob in blobs], list(map(self.source, blobs))
+
+    def source(self, blob: int) -> torch.Tensor:
+        tensor, cut = self.flat.tensors[self.plan.sources[blob]], self.plan.cuts.get(blob)
+        return tensor.detach()[cut] if cut else tensor
+
+    @property
+    def rest(self) -> tuple[tuple[int, bytes], ...]:
+        """What the shard has beside tensors and padding, by offset."""
+        arrangement = self.plan.arrangement
+        return (arrangement.piece_list_at, arrangement.piece_list), (arrangement.end, self.tree)
 
     def write_rest(self, area: Area) -> None:
         """Everything but the tensors."""
-        arrangement = self.plan.arrangement
-        area.bytes[arrangement.padding] = 0
-        for offset, data in ((arrangement.piece_list_at, arrangement.piece_list), (arrangement.end, self.tree)):
+        area.bytes[self.plan.arrangement.padding] = 0
+        for offset, data in self.rest:
             area.bytes[offset : offset + len(data)] = np.frombuffer(data, np.uint8)

@@ -31,6 +31,12 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(INTEGERS.get(tensor.element_size(), tensor.dtype))
 
 
+def lies_as_saved(tensor: torch.Tensor) -> bool:
+    """Whether its memory has the very bytes that a shard is to have."""
+    is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return is_plain and tensor.untyped_storage().nbytes() >= tensor.nbytes
+
+
 def _exact(targets: Tensors, sources: Tensors) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     for target, source in zip(targets, sources, strict=True):
         if (source.dtype in _COMMON and source.is_contiguous()) or source.is_conj() or source.is_neg():
@@ -50,8 +56,7 @@ def _with_one_core(targets: Tensors, sources: Tensors) -> None:
     """Beside training, a second team of threads would only make both teams spin."""
     rest = []
     for target, source in zip(targets, sources, strict=True):
-        plain = source.is_contiguous() and not (source.is_conj() or source.is_neg())
-        if plain and source.nbytes >= _PARALLEL_BYTES and source.untyped_storage().nbytes() >= source.nbytes:
+        if source.nbytes >= _PARALLEL_BYTES and lies_as_saved(source):
             ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
         else:
             rest.append((target, source))

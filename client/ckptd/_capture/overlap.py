@@ -129,8 +129,14 @@ class Overlap:
         # If the last save was like this one and found room, this one is unlikely to be refused a slot.
         is_steady = previous is not None and previous.got_its_slot() and previous.plan is capture.plan
         split, watched = self._divide(capture)
-        if split.later:
-            background = Background(capture, destination, samples, watched, self._timeout)
-            background.start(self._thread, capture, split, split.aside if is_steady else None)
-            self._previous = background
-        return self._previous
+        if not split.later:
+            return None
+        clone = split.aside if is_steady else None
+        # Outside memory a shard is sent in order, so no part of it can go ahead.
+        if clone is None and destination.area() is None and (clone := split.aside) is None:
+            self._say("a save that memory has no room for blocks, as too much of its state may change at any moment.")
+            return None
+        background = Background(capture, destination, samples, watched, self._timeout)
+        background.start(self._thread, capture, split, clone)
+        self._previous = background
+        return background

@@ -68,9 +68,10 @@ class Sidecar:
         self._lock = threading.Lock()
         self._hello: pb.HelloReply | None = None
         self._greeted = False
-        self._once = Once()
+        self.once = Once()
         self.is_closed = False
         self._buffer_dir: Path | None = None
+        self._spill_dir: Path | None = None
 
     def _connect(self, address: str) -> None:
         self.address = address
@@ -95,6 +96,11 @@ class Sidecar:
         """The sidecar's buffer, if this process can map its slots."""
         return self._buffer_dir if self.hello else None
 
+    @property
+    def spill_dir(self) -> Path | None:
+        """Its spill folder, if this process can open the slots there."""
+        return self._spill_dir if self.hello else None
+
     def _greet(self, timeout: float) -> None:
         """Say Hello. It is done again after every broken call, as whatever answers now may be another sidecar."""
         with self._lock:
@@ -115,8 +121,9 @@ class Sidecar:
                     f"the sidecar at {self.address} serves {hello.store}, not {self._store}. "
                     "Leave `store` out, or give the address of a sidecar for that store."
                 )
-            self._once.say(*hello.warnings)
+            self.once.say(*hello.warnings)
             self._buffer_dir = places.shared_buffer(self.address, hello.buffer_dir, hello.probe_file, hello.probe)
+            self._spill_dir = places.shared_spill(hello.spill_dir, hello.spill_probe_file, hello.probe)
             self._store, self._hello, self._greeted = hello.store, hello, True
 
     def _wait_or_go_elsewhere(self, embedded: Embedded, hello: pb.HelloReply) -> None:

@@ -25,7 +25,7 @@ _JOB_VARIABLES = "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"
 # Linux gives the host's own namespaces these numbers.
 _HOSTS_PIDS, _HOSTS_IPC = "pid:[4026531836]", "ipc:[4026531839]"
 _PATH_VARIABLES = (
-    *("CKPTD_BUFFER_DIR", "CKPTD_TLS_CERT", "CKPTD_TLS_KEY", "CKPTD_TLS_CA"),
+    *("CKPTD_BUFFER_DIR", "CKPTD_SPILL_DIR", "CKPTD_TLS_CERT", "CKPTD_TLS_KEY", "CKPTD_TLS_CA"),
     *(name for scheme in schemes.ALL for name in scheme.path_variables),
 )
 

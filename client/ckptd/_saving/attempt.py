@@ -160,12 +160,14 @@ class Attempt:
             return tracker.news.store_error or f"it is still being flushed to {self._sidecar.hello.store}."
         if others := [rank for rank in missing if rank != self.writer.rank]:
             return text.silent(others)
-        return f"it is still on its way to the sidecar at {self._sidecar.address}."
+        if progress.sealed:
+            return tracker.news.store_error or f"other ranks are still writing it to {self._sidecar.hello.store}."
+        return tracker.news.store_error or f"it is still on its way to the sidecar at {self._sidecar.address}."
 
     def await_handover(self, timeout: float) -> None:
         """Return once the sidecar has every shard that this rank has copied."""
         if not self.sender.await_idle(timeout):
-            why = self.tracker.silence or ""
+            why = self.tracker.silence or self.tracker.news.store_error
             raise Timeout(f"a save is still on its way to {self._sidecar.address} after {timeout:g} s. {why}")
 
     def await_retention(self, timeout: float) -> None:

@@ -9,11 +9,10 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._capture.arrangement import LARGE, aligned
 from .._capture.capture import CopyPlan
+from .._capture.chunks import MOST_STRETCHES
 from .._state.tree.paths import show
 from .._state.tree.values import dtype_name
 
-# Beyond it the request would be too large, so the shard goes unchecked.
-_MOST_STRETCHES = 400_000
 # In a record.
 _FINGERPRINT_BYTES = 11
 
@@ -75,7 +74,7 @@ class Checks:
     def ask(self, plan: CopyPlan, seal: pb.SealRequest, samples: list[str]) -> None:
         """Add the checks to a request."""
         self._last = asked = self._last if self._last and self._last.plan is plan else self._work_out(plan)
-        if len(asked.message.floats) <= _MOST_STRETCHES:
+        if len(asked.message.floats) <= MOST_STRETCHES:
             seal.checks.CopyFrom(asked.message)
             seal.checks.tolerated.extend(self._tolerated)
             seal.checks.samples.extend(samples)

@@ -5,8 +5,10 @@ import torch
 from ckptd_common import names
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from .. import _interrupts
 from .._capture import copy, device
 from .._capture.capture import Capture
+from .._capture.chunks import ChunkReader
 from .._capture.overlap import Overlap
 from .._capture.samples import Samples
 from .._models import Checkpoint
@@ -79,8 +81,13 @@ class PendingSave:
         area, timeout = self.destination.area(), self._writer.timeout
         try:
             after = copy.mark(capture.lanes, timeout)
-            ends = {**self._samples.copy(capture, after), **copy.start(area, *capture.pairs(area), after)}
-            capture.write_rest(area)
+            ends = {**self._samples.copy(capture, after)}
+            if area:
+                ends |= copy.start(area, *capture.pairs(area), after)
+                capture.write_rest(area)
+            else:
+                with _interrupts.no_other_save():
+                    self.destination.send(ChunkReader(capture, after))
             copy.finish(ends)
         except BaseException as error:
             copy.drain(capture.lanes, self.destination, error, timeout)

@@ -80,7 +80,7 @@ class Saver:
             pending = PendingSave(attempt.writer, attempt.transport, id, labels, capture, self._checks, samples)
             pending.copy(capture, self._overlap)
         except BaseException as error:
-            had_slot = pending is not None and pending.destination.is_reserved
+            had_slot = pending is not None and pending.destination.has_had_slot
             if pending:
                 pending.release()
             # An interruption may have come just as the sidecar handed a slot out.

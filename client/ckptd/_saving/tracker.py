@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
+from ckptd_proto.wire import REFUSALS_BEFORE_RAISING
 
 from .._capture.background import Background
 from .._exceptions import Superseded, Unavailable, from_wire
@@ -16,8 +17,6 @@ from .._models import Checkpoint, from_message
 from .suspects import Suspects
 
 Stage = Literal["copied", "buffered", "durable"]
-# With the sidecar's pauses, about four seconds: long enough for credentials to be renewed.
-_REFUSALS_BEFORE_RAISING = 5
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,7 +81,7 @@ class Tracker:
     @property
     def store_refuses(self) -> bool:
         """Whether the store keeps refusing, which waiting is unlikely to mend."""
-        return self.news.store_refusals >= _REFUSALS_BEFORE_RAISING
+        return self.news.store_refusals >= REFUSALS_BEFORE_RAISING
 
     def has_refused_since(self, moment: float) -> bool:
         # A refusal that was already on its way says nothing of what the user may have just put right.

@@ -2,7 +2,6 @@
 
 import abc
 import time
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
@@ -11,6 +10,8 @@ from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 from .._exceptions import SlotGone, Unavailable
 from .._rpc.connection import Options, Sidecar
 from .area import Area
+from .chunkwise import ChunkSender, Source
+from .reservation import Reservation
 
 # Each loss of a slot takes a restart of the sidecar or of its buffer, so several in a row mean worse.
 SLOT_TRIES = 8
@@ -23,17 +24,6 @@ class Filler(NamedTuple):
     # Whether it is a device for which they are pinned.
     pins: bool = False
     numa_node: int | None = None
-
-
-@dataclass
-class Reservation:
-    """A slot, and the memory to copy its shard into."""
-
-    request: pb.ReserveRequest
-    slot: str
-    area: Area
-    # With shared memory, the slot's file, locked.
-    fd: int | None = None
 
 
 class Transport(abc.ABC):
@@ -58,25 +48,47 @@ class Transport(abc.ABC):
         """Let go of the memory."""
 
     @abc.abstractmethod
-    def _fill(self, reservation: Reservation, seal: pb.SealRequest) -> None:
+    def _fill(self, reservation: Reservation, area: Area, seal: pb.SealRequest) -> None:
         """Get the area's bytes into the slot."""
 
     @abc.abstractmethod
-    def _renew(self, reservation: Reservation) -> None:
-        """Move the reservation to a new slot."""
+    def _renew(self, reservation: Reservation, area: Area) -> None:
+        """Move the reservation to a new slot in memory."""
+
+    def send(self, reservation: Reservation, source: Source) -> None:
+        ChunkSender(self._sidecar, self._writer, reservation, source).send()
 
     def deliver(self, reservation: Reservation, seal: pb.SealRequest) -> pb.SealReply:
         """Return once the sidecar has sealed the shard, even if it has been restarted meanwhile."""
         for _ in range(SLOT_TRIES):
+            if (area := reservation.area) is None:
+                return self._seal_sent(reservation, seal)
             try:
-                seal.slot = reservation.slot
-                self._fill(reservation, seal)
-                return self._sidecar.call(lambda stub, options: stub.Seal(seal, **options))
+                self._fill(reservation, area, seal)
+                return self._seal(reservation, seal)
             except SlotGone:
-                self._renew(reservation)
-        raise self._slots_keep_vanishing()
+                reservation.request.memory_only = True
+                self._renew(reservation, area)
+        raise self.slots_keep_vanishing()
 
-    def _slots_keep_vanishing(self) -> Unavailable:
+    def _seal(self, reservation: Reservation, seal: pb.SealRequest) -> pb.SealReply:
+        seal.slot, seal.tier = reservation.slot, reservation.tier
+        return self._sidecar.call(lambda stub, options: stub.Seal(seal, **options))
+
+    def _seal_sent(self, reservation: Reservation, seal: pb.SealRequest) -> pb.SealReply:
+        """For a shard that went a chunk at a time, of which this process has no copy."""
+        if reservation.tier == pb.TIER_THROUGH:
+            seal.ClearField("chunks")
+        for chunk, digest in zip(seal.chunks, reservation.digests, strict=False):
+            chunk.digest = digest
+        try:
+            while (reply := self._seal(reservation, seal)).is_unfinished:
+                pass
+        except SlotGone:
+            raise Unavailable("its slot in the spill folder was removed before it was sealed.") from None
+        return reply
+
+    def slots_keep_vanishing(self) -> Unavailable:
         return Unavailable(f"the slots of the sidecar at {self._sidecar.address} keep vanishing. See its log.")
 
     def _prepare(self, size: int, growth: int) -> pb.PrepareReply:
@@ -92,4 +104,6 @@ class Transport(abc.ABC):
             return stub.Reserve(request, **options)
 
         # The sidecar keeps the deadline, as it knows who is holding things up. Allocating takes time too.
-        return self._sidecar.call(ask, slack=min(_ANSWER_SECONDS, 2 + request.size / 1e8))
+        reply = self._sidecar.call(ask, slack=min(_ANSWER_SECONDS, 2 + request.size / 1e8))
+        self._sidecar.once.say(reply.notice)
+        return reply

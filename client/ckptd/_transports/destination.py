@@ -2,8 +2,11 @@
 
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from .._exceptions import BufferFull, SlotGone
 from .area import Area
-from .base import Reservation, Transport
+from .base import SLOT_TRIES, Transport
+from .chunkwise import Source
+from .reservation import Reservation
 
 
 class Destination:
@@ -13,21 +16,35 @@ class Destination:
         self._transport = transport
         self._request = pb.ReserveRequest(checkpoint=checkpoint, size=size, label_bytes=label_bytes)
         self._reservation: Reservation | None = None
-
-    @property
-    def is_reserved(self) -> bool:
-        return self._reservation is not None
+        self.has_had_slot = False
 
     def reserve(self) -> Reservation:
         """The first call waits for room in the buffer."""
         self._reservation = self._reservation or self._transport.reserve(self._request)
+        self.has_had_slot = True
         return self._reservation
 
-    def area(self) -> Area:
+    def area(self) -> Area | None:
+        """The memory to copy the shard into. Without any, it goes by `send`."""
         return self.reserve().area
 
+    def send(self, source: Source) -> None:
+        """Send the shard a chunk at a time. The tensors are still there, so after a setback it begins again."""
+        for _ in range(SLOT_TRIES):
+            reservation = self.reserve()
+            try:
+                return self._transport.send(reservation, source)
+            except SlotGone:
+                pass
+            except BufferFull as error:
+                if reservation.tier != pb.TIER_SPILL:
+                    raise
+                self._request.spill_error = str(error)
+            self.release()
+        raise self._transport.slots_keep_vanishing()
+
     def spoil(self) -> None:
-        if self._reservation:
+        if self._reservation and self._reservation.area:
             self._reservation.area.spoil()
 
     def deliver(self, seal: pb.SealRequest) -> pb.SealReply:

@@ -182,7 +182,9 @@ class Fetcher:
         if chunk.file:
             index = self.index(read.rank).reply
             path, offset, source = Path(index.files[chunk.file - 1]), chunk.file_offset, index.source
-            path = folder / path.name if source == "memory" else path
+            if index.is_spilled and not self._sidecar.spill_dir:
+                return False
+            path = folder / path.name if source == "memory" and not index.is_spilled else path
         else:
             place = staged[read.position]
             path, offset, source = folder / place.file, place.offset, place.source

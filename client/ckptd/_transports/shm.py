@@ -1,9 +1,11 @@
 """The trainer writes straight into the sidecar's slot, through a mapping that it keeps."""
 
+import contextlib
 import fcntl
 import os
 import threading
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +15,9 @@ from .. import _threads
 from .._exceptions import Corrupt, Unavailable
 from .._rpc.connection import Sidecar
 from .area import Area
-from .base import SLOT_TRIES, Reservation, Transport
+from .base import SLOT_TRIES, Transport
+from .chunkwise import Source
+from .reservation import Reservation
 
 _LOOK_AGAIN = 0.1
 
@@ -45,9 +49,9 @@ class SharedMemory(Transport):
             self._unwatch = stop = threading.Event()
             _threads.start_daemon("unpin", lambda: self._drop_removed(stop))
 
-    def _open(self, slot: pb.Slot) -> tuple[int, Area] | None:
-        """Lock and map a slot, or return `None` if the sidecar has taken it back."""
-        folder = self._sidecar.buffer_dir
+    def _open(self, slot: pb.Slot) -> tuple[int, Area | None] | None:
+        """Lock a slot, and map it if it is to hold a shard in memory. `None` if the sidecar has taken it back."""
+        folder = self._sidecar.spill_dir if slot.tier == pb.TIER_SPILL else self._sidecar.buffer_dir
         if folder is None:
             raise Unavailable(
                 "the sidecar came back with a buffer that this process can't open. Restore it, or restart."
@@ -62,6 +66,9 @@ class SharedMemory(Transport):
             fcntl.lockf(fd, fcntl.LOCK_SH)
             info = os.fstat(fd)
             is_whole = info.st_nlink and info.st_size == slot.capacity
+            if is_whole and slot.tier != pb.TIER_MEMORY:
+                self._drop(slot.id)
+                return fd, None
             if is_whole and self.filler.pins and slot.id not in self._pinned:
                 self._map_for_pinning(slot, folder / slot.file, fd)
             elif is_whole:
@@ -75,11 +82,11 @@ class SharedMemory(Transport):
         return self._open(slot) if is_whole else None
 
     def warm(self, size: int, growth: int) -> list[Area]:
-        areas = []
+        areas: list[Area] = []
         for slot in self._prepare(size, growth).slots:
             if opened := self._open(slot):
                 os.close(opened[0])
-                areas.append(opened[1])
+                areas += filter(None, opened[1:])
         return areas
 
     def reserve(self, request: pb.ReserveRequest) -> Reservation:
@@ -87,15 +94,28 @@ class SharedMemory(Transport):
             reply = self._ask_for_slot(request)
             for gone in set(self._areas).difference(reply.kept):
                 self._drop(gone)
+            reservation = Reservation.of(request, reply)
+            if reservation.tier == pb.TIER_SPILL:
+                # The sidecar writes it for a process that can't, and says what is wrong with the disk.
+                with contextlib.suppress(OSError, Unavailable):
+                    reservation.fd, _ = self._open(reply.slot) or (None, None)
+                return reservation
             if opened := self._open(reply.slot):
-                return Reservation(request, reply.slot.id, opened[1], opened[0])
-        raise self._slots_keep_vanishing()
+                reservation.fd, reservation.area = opened
+                return reservation
+        raise self.slots_keep_vanishing()
+
+    def send(self, reservation: Reservation, source: Source) -> None:
+        super().send(reservation, source)
+        if reservation.tier == pb.TIER_THROUGH:
+            # The next save can then have the window as soon as it is empty.
+            self.release(reservation)
 
     def release(self, reservation: Reservation) -> None:
         if reservation.fd is not None:
             fd, reservation.fd = reservation.fd, None
             try:
-                if reservation.area.is_spoilt:
+                if reservation.area and reservation.area.is_spoilt:
                     # The sidecar never hands out a slot that has been cut short.
                     os.ftruncate(fd, 0)
             finally:
@@ -108,15 +128,15 @@ class SharedMemory(Transport):
         self._pinned.clear()
         self._areas.clear()
 
-    def _fill(self, reservation: Reservation, seal: pb.SealRequest) -> None:
+    def _fill(self, reservation: Reservation, area: Area, seal: pb.SealRequest) -> None:
         """The area is the slot."""
 
-    def _renew(self, reservation: Reservation) -> None:
+    def _renew(self, reservation: Reservation, area: Area) -> None:
         size = reservation.request.size
         if reservation.fd is None or os.fstat(reservation.fd).st_size < size:
             raise Corrupt("its slot in the buffer was cut short before it was sealed.")
         # The old file is unlinked, but the mapping still has its pages.
         new = self.reserve(reservation.request)
-        np.copyto(new.area.bytes[:size], reservation.area.bytes[:size])
+        np.copyto(cast(Area, new.area).bytes[:size], area.bytes[:size])
         self.release(reservation)
         reservation.slot, reservation.area, reservation.fd = new.slot, new.area, new.fd

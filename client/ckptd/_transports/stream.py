@@ -12,7 +12,8 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 from .._exceptions import Corrupt, Timeout
 from .._rpc.connection import Sidecar
 from .area import Area
-from .base import Reservation, Transport
+from .base import Transport
+from .reservation import Reservation
 
 _SENDS = 3
 
@@ -57,15 +58,18 @@ class Stream(Transport):
 
     def warm(self, size: int, growth: int) -> list[Area]:
         with self._taking_area():
-            slots = self._prepare(size, growth).slots
-            area = self._fit(min(size + growth, max((slot.capacity for slot in slots), default=size)))
+            reply = self._prepare(size, growth)
+            capacity = max((slot.capacity for slot in reply.slots), default=size)
+            areas = [] if reply.is_too_large else [self._fit(min(size + growth, capacity))]
         self._free()
-        return [area]
+        return areas
 
     def reserve(self, request: pb.ReserveRequest) -> Reservation:
         with self._taking_area():
-            slot = self._ask_for_slot(request).slot
-            return Reservation(request, slot.id, self._fit(request.size))
+            reservation = Reservation.of(request, self._ask_for_slot(request))
+            if reservation.tier == pb.TIER_MEMORY:
+                reservation.area = self._fit(request.size)
+            return reservation
 
     def release(self, reservation: Reservation) -> None:
         self._free()
@@ -74,14 +78,14 @@ class Stream(Transport):
         self._area = None
 
     def deliver(self, reservation: Reservation, seal: pb.SealRequest) -> pb.SealReply:
-        """The bytes are still here, so a stream that was garbled on its way is sent again."""
-        for _ in range(_SENDS - 1):
+        """While the bytes are still here, a stream that was garbled on its way is sent again."""
+        for _ in range(_SENDS - 1 if reservation.area else 0):
             with contextlib.suppress(Corrupt, ValueError):
                 return super().deliver(reservation, seal)
         return super().deliver(reservation, seal)
 
-    def _fill(self, reservation: Reservation, seal: pb.SealRequest) -> None:
-        data = reservation.area.bytes.data[: reservation.request.size]
+    def _fill(self, reservation: Reservation, area: Area, seal: pb.SealRequest) -> None:
+        data = area.bytes.data[: reservation.request.size]
         sizes = [chunk.size for chunk in seal.chunks]
 
         def requests() -> Iterator[bytes]:
@@ -99,5 +103,5 @@ class Stream(Transport):
 
         self._sidecar.call(lambda stub, options: self._sidecar.write(requests(), **options))
 
-    def _renew(self, reservation: Reservation) -> None:
+    def _renew(self, reservation: Reservation, area: Area) -> None:
         reservation.slot = self._ask_for_slot(reservation.request).slot.id

@@ -24,6 +24,26 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Tier:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _TierEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Tier.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TIER_MEMORY: _Tier.ValueType  # 0
+    TIER_SPILL: _Tier.ValueType  # 1
+    TIER_THROUGH: _Tier.ValueType  # 2
+    """To the store. Its slot is a window in memory, which holds only some of its chunks at a time."""
+
+class Tier(_Tier, metaclass=_TierEnumTypeWrapper):
+    """Where a shard goes."""
+
+TIER_MEMORY: Tier.ValueType  # 0
+TIER_SPILL: Tier.ValueType  # 1
+TIER_THROUGH: Tier.ValueType  # 2
+"""To the store. Its slot is a window in memory, which holds only some of its chunks at a time."""
+global___Tier = Tier
+
 @typing.final
 class Empty(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -474,18 +494,21 @@ class Slot(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     FILE_FIELD_NUMBER: builtins.int
     CAPACITY_FIELD_NUMBER: builtins.int
+    TIER_FIELD_NUMBER: builtins.int
     id: builtins.str
     file: builtins.str
-    """Relative to the buffer's folder."""
+    """Relative to the buffer's folder, or to the spill folder."""
     capacity: builtins.int
+    tier: global___Tier.ValueType
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         file: builtins.str = ...,
         capacity: builtins.int = ...,
+        tier: global___Tier.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "file", b"file", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "file", b"file", "id", b"id", "tier", b"tier"]) -> None: ...
 
 global___Slot = Slot
 
@@ -553,6 +576,8 @@ class HelloReply(google.protobuf.message.Message):
     NETWORK_FIELD_NUMBER: builtins.int
     OCCUPIED_FIELD_NUMBER: builtins.int
     PROTOCOL_FIELD_NUMBER: builtins.int
+    SPILL_DIR_FIELD_NUMBER: builtins.int
+    SPILL_PROBE_FILE_FIELD_NUMBER: builtins.int
     store: builtins.str
     node: builtins.str
     """Stays the same when the sidecar restarts in the same place."""
@@ -564,6 +589,9 @@ class HelloReply(google.protobuf.message.Message):
     """Equal for sidecars that can reach each other over loopback."""
     occupied: global___HelloReply.Occupied.ValueType
     protocol: builtins.int
+    spill_dir: builtins.str
+    """Empty if there is none. A client that reads `probe` from its `spill_probe_file` can use its slots."""
+    spill_probe_file: builtins.str
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -578,8 +606,10 @@ class HelloReply(google.protobuf.message.Message):
         network: builtins.str = ...,
         occupied: global___HelloReply.Occupied.ValueType = ...,
         protocol: builtins.int = ...,
+        spill_dir: builtins.str = ...,
+        spill_probe_file: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["buffer_dir", b"buffer_dir", "network", b"network", "node", b"node", "occupied", b"occupied", "probe", b"probe", "probe_file", b"probe_file", "protocol", b"protocol", "store", b"store", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffer_dir", b"buffer_dir", "network", b"network", "node", b"node", "occupied", b"occupied", "probe", b"probe", "probe_file", b"probe_file", "protocol", b"protocol", "spill_dir", b"spill_dir", "spill_probe_file", b"spill_probe_file", "store", b"store", "warnings", b"warnings"]) -> None: ...
 
 global___HelloReply = HelloReply
 
@@ -804,14 +834,18 @@ class PrepareReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SLOTS_FIELD_NUMBER: builtins.int
+    IS_TOO_LARGE_FIELD_NUMBER: builtins.int
+    is_too_large: builtins.bool
+    """The shard can never go to memory, so it needs no copy of its size."""
     @property
     def slots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Slot]: ...
     def __init__(
         self,
         *,
         slots: collections.abc.Iterable[global___Slot] | None = ...,
+        is_too_large: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_too_large", b"is_too_large", "slots", b"slots"]) -> None: ...
 
 global___PrepareReply = PrepareReply
 
@@ -825,6 +859,8 @@ class ReserveRequest(google.protobuf.message.Message):
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
     LABEL_BYTES_FIELD_NUMBER: builtins.int
     NUMA_NODE_FIELD_NUMBER: builtins.int
+    MEMORY_ONLY_FIELD_NUMBER: builtins.int
+    SPILL_ERROR_FIELD_NUMBER: builtins.int
     checkpoint: builtins.str
     size: builtins.int
     wait_seconds: builtins.float
@@ -832,6 +868,10 @@ class ReserveRequest(google.protobuf.message.Message):
     """What the shard's metrics, tags, aliases, metadata and checks take as JSON, at most. The seal record needs room for them."""
     numa_node: builtins.int
     """The NUMA node from which the slot will be filled. A new slot is put there if possible."""
+    memory_only: builtins.bool
+    """The shard has been copied already, so only a slot in memory will do."""
+    spill_error: builtins.str
+    """Why writing it to the spill folder has just failed. It then goes elsewhere."""
     @property
     def writer(self) -> global___Writer: ...
     def __init__(
@@ -843,9 +883,11 @@ class ReserveRequest(google.protobuf.message.Message):
         wait_seconds: builtins.float = ...,
         label_bytes: builtins.int = ...,
         numa_node: builtins.int | None = ...,
+        memory_only: builtins.bool = ...,
+        spill_error: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node", "writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "checkpoint", b"checkpoint", "label_bytes", b"label_bytes", "numa_node", b"numa_node", "size", b"size", "wait_seconds", b"wait_seconds", "writer", b"writer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "checkpoint", b"checkpoint", "label_bytes", b"label_bytes", "memory_only", b"memory_only", "numa_node", b"numa_node", "size", b"size", "spill_error", b"spill_error", "wait_seconds", b"wait_seconds", "writer", b"writer"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_numa_node", b"_numa_node"]) -> typing.Literal["numa_node"] | None: ...
 
 global___ReserveRequest = ReserveRequest
@@ -856,6 +898,12 @@ class ReserveReply(google.protobuf.message.Message):
 
     SLOT_FIELD_NUMBER: builtins.int
     KEPT_FIELD_NUMBER: builtins.int
+    CHUNK_BYTES_FIELD_NUMBER: builtins.int
+    NOTICE_FIELD_NUMBER: builtins.int
+    chunk_bytes: builtins.int
+    """The most that one of its chunks may have. It is less than usual only for a very small window."""
+    notice: builtins.str
+    """For the user: that saves now wait for the store, and what would end that."""
     @property
     def slot(self) -> global___Slot:
         """A client that maps the slot holds a shared POSIX lock on it from before its first write until
@@ -872,9 +920,11 @@ class ReserveReply(google.protobuf.message.Message):
         *,
         slot: global___Slot | None = ...,
         kept: collections.abc.Iterable[builtins.str] | None = ...,
+        chunk_bytes: builtins.int = ...,
+        notice: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["slot", b"slot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kept", b"kept", "slot", b"slot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_bytes", b"chunk_bytes", "kept", b"kept", "notice", b"notice", "slot", b"slot"]) -> None: ...
 
 global___ReserveReply = ReserveReply
 
@@ -887,8 +937,11 @@ class WriteRequest(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     CHUNK_SIZES_FIELD_NUMBER: builtins.int
     FLOATS_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
     slot: builtins.str
     data: builtins.bytes
+    offset: builtins.int
+    """In every message of a call that fills only a part of the slot: where its data goes."""
     @property
     def writer(self) -> global___Writer:
         """The first message names the writer and the slot. Data follows in order, from offset 0."""
@@ -909,11 +962,105 @@ class WriteRequest(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         chunk_sizes: collections.abc.Iterable[builtins.int] | None = ...,
         floats: collections.abc.Iterable[global___Floats] | None = ...,
+        offset: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_sizes", b"chunk_sizes", "data", b"data", "floats", b"floats", "slot", b"slot", "writer", b"writer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_offset", b"_offset", "offset", b"offset", "writer", b"writer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_offset", b"_offset", "chunk_sizes", b"chunk_sizes", "data", b"data", "floats", b"floats", "offset", b"offset", "slot", b"slot", "writer", b"writer"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_offset", b"_offset"]) -> typing.Literal["offset"] | None: ...
 
 global___WriteRequest = WriteRequest
+
+@typing.final
+class Contents(google.protobuf.message.Message):
+    """What the sidecar must know of a shard before it is written through, as its bytes will be gone by the seal."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHUNKS_FIELD_NUMBER: builtins.int
+    TREE_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
+    CHECKS_FIELD_NUMBER: builtins.int
+    @property
+    def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chunk]:
+        """These three are as in SealRequest."""
+
+    @property
+    def tree(self) -> global___Range: ...
+    @property
+    def pieces(self) -> global___Range: ...
+    @property
+    def checks(self) -> global___Checks:
+        """Only its `floats`, with one tensor in each. Without it the checkpoint is "unchecked"."""
+
+    def __init__(
+        self,
+        *,
+        chunks: collections.abc.Iterable[global___Chunk] | None = ...,
+        tree: global___Range | None = ...,
+        pieces: global___Range | None = ...,
+        checks: global___Checks | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["checks", b"checks", "pieces", b"pieces", "tree", b"tree"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checks", b"checks", "chunks", b"chunks", "pieces", b"pieces", "tree", b"tree"]) -> None: ...
+
+global___Contents = Contents
+
+@typing.final
+class AdvanceRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WRITER_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
+    CONTENTS_FIELD_NUMBER: builtins.int
+    FILLED_FIELD_NUMBER: builtins.int
+    DIGESTS_FIELD_NUMBER: builtins.int
+    checkpoint: builtins.str
+    slot: builtins.str
+    filled: builtins.int
+    """How many chunks the client has put in the window so far: all that it has been given places for."""
+    @property
+    def writer(self) -> global___Writer: ...
+    @property
+    def contents(self) -> global___Contents:
+        """In the first call."""
+
+    @property
+    def digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Of those since the last call, if they came by Write."""
+
+    def __init__(
+        self,
+        *,
+        writer: global___Writer | None = ...,
+        checkpoint: builtins.str = ...,
+        slot: builtins.str = ...,
+        contents: global___Contents | None = ...,
+        filled: builtins.int = ...,
+        digests: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["contents", b"contents", "writer", b"writer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "contents", b"contents", "digests", b"digests", "filled", b"filled", "slot", b"slot", "writer", b"writer"]) -> None: ...
+
+global___AdvanceRequest = AdvanceRequest
+
+@typing.final
+class AdvanceReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OFFSETS_FIELD_NUMBER: builtins.int
+    @property
+    def offsets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Where in the window the next chunks go. It is empty after the last, or once the checkpoint has failed."""
+
+    def __init__(
+        self,
+        *,
+        offsets: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["offsets", b"offsets"]) -> None: ...
+
+global___AdvanceReply = AdvanceReply
 
 @typing.final
 class Chunk(google.protobuf.message.Message):
@@ -977,11 +1124,14 @@ class SealRequest(google.protobuf.message.Message):
     ALIASES_FIELD_NUMBER: builtins.int
     CHECKS_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    TIER_FIELD_NUMBER: builtins.int
     checkpoint: builtins.str
     slot: builtins.str
     persist: builtins.bool
     metadata: builtins.str
     """From rank 0: a JSON object, or empty."""
+    tier: global___Tier.ValueType
+    """That of the slot. A shard that is written through lists no chunks here."""
     @property
     def writer(self) -> global___Writer: ...
     @property
@@ -1025,9 +1175,10 @@ class SealRequest(google.protobuf.message.Message):
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         checks: global___Checks | None = ...,
         metadata: builtins.str = ...,
+        tier: global___Tier.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["checks", b"checks", "pieces", b"pieces", "tree", b"tree", "writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "checkpoint", b"checkpoint", "checks", b"checks", "chunks", b"chunks", "metadata", b"metadata", "metrics", b"metrics", "persist", b"persist", "pieces", b"pieces", "slot", b"slot", "tags", b"tags", "tree", b"tree", "writer", b"writer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "checkpoint", b"checkpoint", "checks", b"checks", "chunks", b"chunks", "metadata", b"metadata", "metrics", b"metrics", "persist", b"persist", "pieces", b"pieces", "slot", b"slot", "tags", b"tags", "tier", b"tier", "tree", b"tree", "writer", b"writer"]) -> None: ...
 
 global___SealRequest = SealRequest
 
@@ -1036,6 +1187,9 @@ class SealReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BASELINE_FIELD_NUMBER: builtins.int
+    IS_UNFINISHED_FIELD_NUMBER: builtins.int
+    is_unfinished: builtins.bool
+    """The last chunks of a shard that is written through are still on their way. The client asks again."""
     @property
     def baseline(self) -> global___Baseline:
         """For this rank's next save. Unset if the shard was not checked, or has too many tensors with NaN or Inf."""
@@ -1044,9 +1198,10 @@ class SealReply(google.protobuf.message.Message):
         self,
         *,
         baseline: global___Baseline | None = ...,
+        is_unfinished: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["baseline", b"baseline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["baseline", b"baseline"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["baseline", b"baseline", "is_unfinished", b"is_unfinished"]) -> None: ...
 
 global___SealReply = SealReply
 
@@ -1804,8 +1959,11 @@ class IndexReply(google.protobuf.message.Message):
     TREE_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    IS_SPILLED_FIELD_NUMBER: builtins.int
     source: builtins.str
     """"memory", "peer" or "store", here and below."""
+    is_spilled: builtins.bool
+    """The slot lies in the spill folder."""
     @property
     def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chunk]: ...
     @property
@@ -1821,9 +1979,10 @@ class IndexReply(google.protobuf.message.Message):
         tree: global___Range | None = ...,
         files: collections.abc.Iterable[builtins.str] | None = ...,
         source: builtins.str = ...,
+        is_spilled: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["tree", b"tree"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "files", b"files", "source", b"source", "tree", b"tree"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "files", b"files", "is_spilled", b"is_spilled", "source", b"source", "tree", b"tree"]) -> None: ...
 
 global___IndexReply = IndexReply
 

@@ -54,6 +54,11 @@ class SidecarStub(object):
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.WriteRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
+        self.Advance = channel.unary_unary(
+                '/ckptd.v1.Sidecar/Advance',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AdvanceRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AdvanceReply.FromString,
+                )
         self.Seal = channel.unary_unary(
                 '/ckptd.v1.Sidecar/Seal',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.SealRequest.SerializeToString,
@@ -247,14 +252,22 @@ class SidecarServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Write(self, request_iterator, context):
-        """Fills a slot, for a client that cannot map it.
+        """Fills a slot or a part of it, for a client that cannot open it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Advance(self, request, context):
+        """For a shard that is written through: hands over the chunks in its window, and waits for room for the next ones.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Seal(self, request, context):
-        """Checksums a filled slot and records it. From then on the shard survives both processes.
+        """Checksums a filled slot and records it, or waits until the store has a shard that is written through. From then
+        on the shard survives both processes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -486,6 +499,11 @@ def add_SidecarServicer_to_server(servicer, server):
                     servicer.Write,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.WriteRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
+            ),
+            'Advance': grpc.unary_unary_rpc_method_handler(
+                    servicer.Advance,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AdvanceRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.AdvanceReply.SerializeToString,
             ),
             'Seal': grpc.unary_unary_rpc_method_handler(
                     servicer.Seal,
@@ -770,6 +788,23 @@ class Sidecar(object):
         return grpc.experimental.stream_unary(request_iterator, target, '/ckptd.v1.Sidecar/Write',
             ckptd__proto_dot_v1_dot_sidecar__pb2.WriteRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Advance(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Advance',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.AdvanceRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.AdvanceReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -68,13 +68,21 @@ class SidecarStub:
         ckptd_proto.v1.sidecar_pb2.WriteRequest,
         ckptd_proto.v1.sidecar_pb2.Empty,
     ]
-    """Fills a slot, for a client that cannot map it."""
+    """Fills a slot or a part of it, for a client that cannot open it."""
+
+    Advance: grpc.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.AdvanceRequest,
+        ckptd_proto.v1.sidecar_pb2.AdvanceReply,
+    ]
+    """For a shard that is written through: hands over the chunks in its window, and waits for room for the next ones."""
 
     Seal: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.SealRequest,
         ckptd_proto.v1.sidecar_pb2.SealReply,
     ]
-    """Checksums a filled slot and records it. From then on the shard survives both processes."""
+    """Checksums a filled slot and records it, or waits until the store has a shard that is written through. From then
+    on the shard survives both processes.
+    """
 
     Abandon: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.SaveRequest,
@@ -279,13 +287,21 @@ class SidecarAsyncStub:
         ckptd_proto.v1.sidecar_pb2.WriteRequest,
         ckptd_proto.v1.sidecar_pb2.Empty,
     ]
-    """Fills a slot, for a client that cannot map it."""
+    """Fills a slot or a part of it, for a client that cannot open it."""
+
+    Advance: grpc.aio.UnaryUnaryMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.AdvanceRequest,
+        ckptd_proto.v1.sidecar_pb2.AdvanceReply,
+    ]
+    """For a shard that is written through: hands over the chunks in its window, and waits for room for the next ones."""
 
     Seal: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.SealRequest,
         ckptd_proto.v1.sidecar_pb2.SealReply,
     ]
-    """Checksums a filled slot and records it. From then on the shard survives both processes."""
+    """Checksums a filled slot and records it, or waits until the store has a shard that is written through. From then
+    on the shard survives both processes.
+    """
 
     Abandon: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.SaveRequest,
@@ -506,7 +522,15 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[ckptd_proto.v1.sidecar_pb2.WriteRequest],
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
-        """Fills a slot, for a client that cannot map it."""
+        """Fills a slot or a part of it, for a client that cannot open it."""
+
+    @abc.abstractmethod
+    def Advance(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.AdvanceRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.AdvanceReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.AdvanceReply]]:
+        """For a shard that is written through: hands over the chunks in its window, and waits for room for the next ones."""
 
     @abc.abstractmethod
     def Seal(
@@ -514,7 +538,9 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         request: ckptd_proto.v1.sidecar_pb2.SealRequest,
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.SealReply, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.SealReply]]:
-        """Checksums a filled slot and records it. From then on the shard survives both processes."""
+        """Checksums a filled slot and records it, or waits until the store has a shard that is written through. From then
+        on the shard survives both processes.
+        """
 
     @abc.abstractmethod
     def Abandon(

@@ -12,15 +12,17 @@ import grpc
 from google.protobuf import descriptor_pb2
 from google.protobuf.message import Message
 
-from ckptd_common import names
+from ckptd_common import limits, names, text
 from ckptd_proto import PROTOCOL, wire
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
+from ..buffer import tiers
 from ..buffer.slot import Slot
 from ..core.records import Contact, Mark, MetricsRecord
 from ..errors import Unavailable
 from ..node.restore.windows import stage_bytes
-from ..node.save import receive
+from ..node.save import advice, receive
+from ..node.save.reserve import Wish
 from ..node.save.writer import Writer
 from ..node.services import Services
 from ..repository import beginning, choosing
@@ -31,11 +33,11 @@ _PAGE = 500
 _LONGEST_WAIT = 3600.0
 
 
-def _digest(text: str) -> str:
+def _digest(given: str) -> str:
     """It becomes part of a key."""
-    if not re.fullmatch("[0-9a-f]{32}", text):
-        raise ValueError(f"{text[:40]!r} is no digest.")
-    return text
+    if not re.fullmatch("[0-9a-f]{32}", given):
+        raise ValueError(f"{given[:40]!r} is no digest.")
+    return given
 
 
 # How long the call that is being served may wait, so that it can still say what for.
@@ -45,7 +47,9 @@ Introduce = Callable[[str, bool, Contact | None], Awaitable[Contact]]
 
 
 def _slot(slot: Slot) -> pb.Slot:
-    return pb.Slot(id=slot.id, file=slot.path.name, capacity=slot.capacity)
+    return pb.Slot(
+        id=slot.id, file=slot.path.name, capacity=slot.capacity, tier=pb.Tier.Value(f"TIER_{slot.tier.upper()}")
+    )
 
 
 class Calls:
@@ -59,6 +63,7 @@ class Calls:
         self._reads = services.reads
         self._reservations = services.reservations
         self._sealer = services.sealer
+        self._through = services.through
         self._edits = services.edits
         self._recovery = services.recovery
         self._job_notes = services.job_notes
@@ -124,34 +129,58 @@ class Calls:
     async def Prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
         writer = self._filler(request)
         slots = await self._reservations.prepare(writer, messages.size(request.size), request.growth)
-        return pb.PrepareReply(slots=map(_slot, slots))
+        return pb.PrepareReply(slots=map(_slot, slots or ()), is_too_large=slots is None)
 
     async def Reserve(self, request: pb.ReserveRequest) -> pb.ReserveReply:
         writer = self._filler(request)
         id = messages.own_checkpoint(writer, request.checkpoint)
         patience = request.wait_seconds if request.wait_seconds > 0 else 0.0
-        slot = await self._reservations.reserve(writer, id, messages.size(request.size), request.label_bytes, patience)
-        return pb.ReserveReply(slot=_slot(slot), kept=[kept.id for kept in self._node.buffer.owned_by(writer.owner)])
+        size, spill_error = messages.size(request.size), text.printable(request.spill_error, 300)
+        wish = Wish(id, size, request.label_bytes, request.memory_only, spill_error)
+        slot = await self._reservations.reserve(writer, wish, patience)
+        kept = [kept.id for kept in self._node.buffer.owned_by(writer.owner)]
+        reply = pb.ReserveReply(slot=_slot(slot), kept=kept, chunk_bytes=limits.MAX_CHUNK)
+        if slot.is_window:
+            reply.chunk_bytes = tiers.chunk_bytes(slot.capacity)
+            reply.notice = self._through.notice(
+                writer.attempt, advice.on_writing_through(self._node, writer.attempt, size)
+            )
+        return reply
 
     async def Write(self, requests: AsyncIterator[bytes]) -> pb.Empty:
         first = pb.WriteRequest.FromString(await anext(requests, b""))
 
-        async def parts() -> AsyncIterator[bytes | memoryview]:
-            yield first.data
+        async def parts() -> AsyncIterator[tuple[int, bytes | memoryview]]:
+            yield first.offset, first.data
             async for message in requests:
-                framed = wire.unframe(pb.WriteRequest.DATA_FIELD_NUMBER, message)
-                yield framed[0] if framed and not framed[1] else pb.WriteRequest.FromString(message).data
+                data, rest = wire.unframe(pb.WriteRequest.DATA_FIELD_NUMBER, message) or (b"", message)
+                others = pb.WriteRequest.FromString(rest)
+                yield others.offset, others.data or data
 
         writer, floats = messages.writer(self._node, first.writer), health_messages.floats(first.floats)
-        slot, claim = self._reservations.claimed_slot(writer, first.slot)
-        await receive.fill(self._node, slot, claim.size, parts(), list(first.chunk_sizes), floats)
+        through = self._through.find(writer, first.slot)
+        slot, claim = (through.slot, through.claim) if through else self._reservations.claimed_slot(writer, first.slot)
+        if through or first.HasField("offset"):
+            await receive.fill_places(self._node, slot, parts())
+        else:
+            in_order = (data async for _, data in parts())
+            await receive.fill(self._node, slot, claim.size, in_order, list(first.chunk_sizes), floats)
         return pb.Empty()
+
+    async def Advance(self, request: pb.AdvanceRequest) -> pb.AdvanceReply:
+        writer = messages.writer(self._node, request.writer)
+        id, batch = messages.own_checkpoint(writer, request.checkpoint), messages.batch(request)
+        return pb.AdvanceReply(offsets=await self._through.advance(writer, request.slot, id, batch, _patience.get()))
 
     async def Seal(self, request: pb.SealRequest) -> pb.SealReply:
         writer = messages.writer(self._node, request.writer)
-        shard, chunks = messages.shard(writer, request), messages.chunks(request)
-        checked = await self._sealer.seal(writer, request.slot, shard, chunks, health_messages.checks(request))
-        return pb.SealReply(baseline=health_messages.baseline(checked.baseline if checked else None))
+        shard, checks, has_ended = messages.shard(writer, request), health_messages.checks(request), True
+        if request.tier == pb.TIER_THROUGH:
+            checked, has_ended = await self._sealer.seal_through(writer, request.slot, shard, checks, _patience.get())
+        else:
+            checked = await self._sealer.seal(writer, request.slot, shard, messages.chunks(request), checks)
+        baseline = health_messages.baseline(checked.baseline if checked else None)
+        return pb.SealReply(baseline=baseline, is_unfinished=not has_ended)
 
     async def Abandon(self, request: pb.SaveRequest) -> pb.Empty:
         writer = messages.writer(self._node, request.writer)
@@ -318,7 +347,7 @@ class Calls:
     async def Open(self, request: pb.OpenRequest) -> AsyncIterator[pb.OpenReply]:
         guide = messages.contact(request.guide) if request.HasField("guide") else None
         async with self._reads.open(*messages.checkpoint_of(request), guide) as reader:
-            header, size = await reader.header(), stage_bytes(self._node.buffer.size)
+            header, size = await reader.header(), stage_bytes(self._node.buffer.memory.size)
             yield pb.OpenReply(layout=header.layout, world_size=header.world_size, stage_bytes=size)
             await reader.windows.serve_client()
 

@@ -17,6 +17,8 @@ from ..core.models import Checkpoint
 from ..core.records import AttemptRecord, Best, Chunk, Contact, KeepNamed, KeepNewest, Member, Retention, Shard
 from ..node.node import Node
 from ..node.restore.sources import Index
+from ..node.save.through.shard import Batch
+from ..node.save.through.window import Contents
 from ..node.save.writer import Writer
 from . import health_messages
 
@@ -145,10 +147,18 @@ def shard(writer: Writer, request: pb.SealRequest) -> Shard:
     )
 
 
-def chunks(request: pb.SealRequest) -> list[Chunk]:
+def chunks(request: pb.SealRequest | pb.Contents) -> list[Chunk]:
     if any(not 0 < chunk.size <= limits.MAX_CHUNK or len(chunk.digest) not in (0, 16) for chunk in request.chunks):
         raise ValueError(f"a chunk has 1 to {limits.MAX_CHUNK} bytes, and a digest of 16 bytes or none.")
     return [Chunk(chunk.size, chunk.digest.hex(), chunk.float_size) for chunk in request.chunks]
+
+
+def batch(request: pb.AdvanceRequest) -> Batch:
+    given, contents = request.contents, None
+    if request.HasField("contents"):
+        floats = health_messages.floats(given.checks.floats) if given.HasField("checks") else None
+        contents = Contents(chunks(given), _range(given.tree), _range(given.pieces), floats)
+    return Batch(contents, request.filled, [digest.hex() for digest in request.digests])
 
 
 def _other_fields(kind: type[Message], value: object, *converted: str) -> dict[str, Any]:
@@ -189,6 +199,7 @@ def index(value: Index) -> pb.IndexReply:
         tree=pb.Range(offset=tree[0], size=tree[1]),
         files=files,
         source=value.source,
+        is_spilled=value.is_spilled,
         chunks=[
             pb.Chunk(
                 size=c.size, digest=bytes.fromhex(c.digest), file=files[c.file] if c.file else 0, file_offset=c.offset

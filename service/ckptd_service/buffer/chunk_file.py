@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -69,17 +69,23 @@ class ChunkFile(NamedTuple):
         self._check_digest(span, xxhash.xxh3_128_hexdigest(data))
         return data
 
-    def sums(self, ranges: list[tuple[int, int]], scanner: Scanner, *, with_crc: bool) -> list[tuple[str, int]]:
-        """Each range's digest, and its CRC32 or 0, from one pass over its bytes. `scanner` is shown them too."""
+    def sums(
+        self, ranges: list[tuple[int, int]], scanner: Scanner, *, with_crc: bool, starts: Sequence[int] = ()
+    ) -> list[tuple[str, int]]:
+        """Each range's digest, and its CRC32 or 0, from one pass over its bytes. `scanner` is shown them too.
+
+        `starts` says where the ranges lie in their shard, if that is not where they lie in the file.
+        """
         scratch, found = _scratch((size for _, size in ranges), _SCAN_BYTES), []
-        for offset, size in ranges:
+        for number, (offset, size) in enumerate(ranges):
+            shift = starts[number] - offset if starts else 0
             digest, crc = xxhash.xxh3_128(), 0
             for start in range(offset, offset + size, _SCAN_BYTES):
                 window = scratch[: offset + size - start]
                 for at in range(0, len(window), BLOCK_BYTES):
                     digest.update(block := self._read(start + at, window[at : at + BLOCK_BYTES]))
                     crc = zlib_ng.crc32(block, crc) if with_crc else 0
-                scanner.feed(start, window)
+                scanner.feed(start + shift, window)
             found.append((digest.hexdigest(), crc))
         return found
 

@@ -1,4 +1,4 @@
-"""The slots of one buffer, kept within its budget."""
+"""The slots of one folder, kept within its budget."""
 
 import asyncio
 import contextlib
@@ -10,18 +10,17 @@ import math
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 from ckptd_common import text
 
 from .. import host
-from ..core.records import TeamRecord
+from ..config import Settings
 from ..errors import BufferFull
 from ..waits import Waits
 from . import budget, files
 from .budget import Allocate, Candidate, Reuse, Use
-from .kept import KeptRecords
 from .slot import BEING_WRITTEN, DATA, Slot
 
 log = logging.getLogger(__name__)
@@ -33,27 +32,30 @@ Owner = tuple[str, int]
 InThread = Callable[[Callable[[], object]], Awaitable[object]]
 
 
-class Buffer:
+class Pool:
     def __init__(
-        self, folder: Path, size: int, group: int | None, slots: Iterable[Slot], in_thread: InThread, unpin_wait: float
+        self, folder: Path, settings: Settings, slots: Iterable[Slot], in_thread: InThread, *, is_spill: bool = False
     ) -> None:
         self.folder = folder
-        self.size = size
-        self.slots = {slot.id: slot for slot in slots}
-        # Who else takes part in each attempt that spans nodes, for as long as that has work left.
-        self.teams = KeptRecords(folder, ".team", TeamRecord, lambda team: (team.run, team.attempt.id))
+        self.is_spill = is_spill
+        self.size = settings.spill_size if is_spill else settings.buffer_size
+        self.slots = {slot.id: slot for slot in slots if slot.is_spilled == is_spill}
         self.in_memory = host.is_memory(folder)
-        self._group = group
+        self._group = settings.group
         self._volume_free, self._measured_at = 0, -math.inf
         self._in_thread = in_thread
-        self._unpin_wait = unpin_wait
+        self._unpin_wait = settings.waits.unpin
         self._absent_since: dict[Owner, float] = {}
         # Slots that have been removed, and whose memory is not free yet.
         self._freeing: set[asyncio.Future[None]] = set()
         for slot in self.slots.values():
             # The last sidecar may have had another --group, or none.
             with contextlib.suppress(OSError), open(slot.path, "rb", opener=files.opener) as file:
-                files.share(file.fileno(), group)
+                files.share(file.fileno(), self._group)
+
+    @property
+    def flag(self) -> str:
+        return "--spill-dir" if self.is_spill else "--buffer-dir"
 
     @property
     def used(self) -> int:
@@ -66,27 +68,6 @@ class Buffer:
             self._volume_free, self._measured_at = host.volume(self.folder).free, time.monotonic()
         return self._volume_free
 
-    def holding(self, run: str, checkpoint: str) -> dict[int, Slot]:
-        """The sealed slots of a checkpoint, by rank."""
-        return {
-            slot.seal.shard.rank: slot
-            for slot in self.slots.values()
-            if slot.seal and slot.seal.shard.checkpoint == checkpoint and slot.seal.run == run
-        }
-
-    def owned_by(self, owner: Owner) -> Iterator[Slot]:
-        return (slot for slot in self.slots.values() if slot.owner == owner)
-
-    def check_fits(self, size: int, ranks: int, extra: int = 0) -> None:
-        if size > budget.largest(self.size // ranks - extra):
-            needed = budget.needed(size + extra) * ranks
-            each = f", or {text.size(self.size / ranks)} for each of {ranks} ranks" if ranks > 1 else ""
-            raise BufferFull(
-                f"a shard of {text.size(size)} can never fit: the buffer has {text.size(self.size)}{each}. "
-                f"Raise --buffer-size (CKPTD_BUFFER_SIZE) to at least {text.size(needed)}, or to "
-                f"{text.size(2 * needed)} so that a save need not wait for the last flush."
-            )
-
     async def take(
         self, owner: Owner, size: int, extra: int, share: int, use: Callable[[Slot], Use], numa_node: int | None = None
     ) -> Slot | None:
@@ -96,7 +77,7 @@ class Buffer:
             slot = self.slots[choice.id]
             slot.remove_seal()
             slot.set_seal(None)
-            slot.idle_since = None
+            slot.idle_since, slot.is_window = None, False
             return slot
         if choice is None:
             return None
@@ -109,11 +90,12 @@ class Buffer:
             idle = [slot for slot in self.slots.values() if use(slot) is not Use.BUSY]
             if any(map(self.remove, sorted(idle, key=use))):
                 return await self.take(owner, size, extra, share, use, numa_node)
-            if any(slot.seal for slot in self.slots.values()):
+            # A shard that can't be spilled has another way to go.
+            if not self.is_spill and any(slot.seal for slot in self.slots.values()):
                 return None
             raise BufferFull(
                 f"a shard of {text.size(size)} does not fit in {self.folder}, whose volume has only "
-                f"{text.size(host.volume(self.folder).free)} free. Enlarge it, or change --buffer-dir."
+                f"{text.size(host.volume(self.folder).free)} free. Enlarge it, or change {self.flag}."
             ) from None
 
     def _choose(
@@ -155,7 +137,7 @@ class Buffer:
                     self.remove(self.slots[id])
 
     async def _allocate(self, owner: Owner, plan: Allocate, extra: int, numa_node: int | None) -> Slot:
-        slot = Slot(self.folder / (secrets.token_hex(8) + DATA), plan.capacity, owner, extra)
+        slot = Slot(self.folder / (secrets.token_hex(8) + DATA), plan.capacity, owner, extra, self.is_spill)
         for id in plan.evict:
             self.remove(self.slots[id])
         self.slots[slot.id] = slot

@@ -12,11 +12,13 @@ from pathlib import Path
 
 from ckptd_common.chunks import offsets, touched
 
+from .. import host
 from ..core import records
 from ..core.floats import Scanner
 from ..core.records import Chunk, SealRecord
 from . import budget, chunk_file, files, memory
 from .chunk_file import ChunkFile, Span
+from .tiers import Tier
 
 DATA, SEALED, DURABLE, PARTIAL = ".slot", ".sealed", ".durable", ".partial"
 # Until a shard is durable, its seal record is the only sign that it exists, so there are two.
@@ -52,6 +54,9 @@ class Slot:
     owner: tuple[str, int]
     # Budget for a seal record with many metrics.
     extra: int = 0
+    is_spilled: bool = False
+    # It was last handed out for a shard that is written through, and so holds nothing that a rank would reuse.
+    is_window: bool = False
     claim: Claim | None = None
     seal: SealRecord | None = None
     offsets: list[int] = field(default_factory=list)
@@ -75,6 +80,10 @@ class Slot:
     def cost(self) -> int:
         return budget.cost(self.capacity) + self.extra
 
+    @property
+    def tier(self) -> Tier:
+        return "through" if self.is_window else "spill" if self.is_spilled else "memory"
+
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
         self.pins += 1
@@ -86,6 +95,9 @@ class Slot:
     def allocate(self, group: int | None, in_memory: bool, numa_node: int | None) -> None:
         """Take the memory now, so that a full volume is an error here and not a SIGBUS in the trainer."""
         files.make_folder(self.path.parent, group)
+        if self.is_spilled and host.volume(self.path.parent).free < self.capacity:
+            # Trying would fill the disk for a moment, which others may be writing to.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         fd = files.create(self.path, group)
         try:
             memory.allocate(fd, self.capacity, in_memory=in_memory, numa_node=numa_node)
@@ -156,6 +168,11 @@ class Slot:
                 cutter.feed(data)
                 scanner.feed(offset, memoryview(data))
                 offset += len(data)
+
+    def sync(self) -> None:
+        """Have the disk take the bytes. A failure to write them back would otherwise show only when they are read."""
+        with self.writing() as file:
+            os.fdatasync(file.fd)
 
     def write_seal(self, seal: SealRecord) -> None:
         data = records.encode(seal)

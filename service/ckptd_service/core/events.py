@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ckptd_common.names import step_of
 
 from . import layout
-from .messages import Layout, Report
+from .messages import Holding, Layout, Report
 from .models import Checkpoint, Problem
 
 
@@ -45,7 +45,11 @@ class Settled:
 
 @dataclass(frozen=True)
 class NotStored:
+    """The checkpoint has no commit."""
+
     checkpoint: str
+    # Those of the shards that were asked for that the store has.
+    found: tuple[Holding, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Begin:
     # The flush that it should build on, which may still be under way.
     base: str | None = None
     layout: Layout | None = None
+    # Nodes have uploaded shards of it unasked, under holds of their own.
+    is_under_way: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,8 @@ class LookUp:
     """See whether an earlier leader committed this, then answer with `Settled` or `NotStored`."""
 
     checkpoint: str
+    # The ranks whose shards were lost with a sidecar. One that was written through is still in the store.
+    lost: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

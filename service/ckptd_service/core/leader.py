@@ -11,11 +11,11 @@ from ckptd_common import text
 from ckptd_common.names import families, step_of
 
 from . import retention
-from .events import Began, Begin, Event, Gone, LookUp, Merge, Merged, Settled, Team, Tick
+from .events import Began, Begin, Event, Gone, LookUp, Merge, Merged, NotStored, Settled, Team, Tick
 from .messages import Announcement, Commit, Flush, Layout, Report, Trouble
 from .models import Checkpoint, Problem, Status
 from .records import AttemptRecord, CommitRecord
-from .tally import Tally
+from .tally import STORE, Tally
 
 _VERDICTS_KEPT = 1024
 _DIFFERING_KEPT = 8
@@ -123,7 +123,7 @@ class Leader:
             if isinstance(event, Began):
                 known.began, self._news = event, True
             else:
-                known.not_stored = True
+                self._take_from_store(known, event)
             answered = (Begin if isinstance(event, Began) else LookUp), event.checkpoint
             self.preparations = [one for one in self.preparations if (type(one), one.checkpoint) != answered]
         self._decide(now, refresh=isinstance(event, Tick) or not self._team.nodes)
@@ -140,15 +140,37 @@ class Leader:
             self._pending[id] = _Pending(Tally(id, self._attempt, self._team.replicas), passed)
         return self._pending.get(id)
 
+    def _take_from_store(self, pending: _Pending, answer: NotStored) -> None:
+        for holding in answer.found:
+            pending.tally.add(STORE, shard := holding.shards[0], holding.piece_lists)
+            pending.passed.pop(shard.rank, None)
+        if answer.found:
+            # Another node may yet lose track of its shard too.
+            pending.asked.discard(LookUp)
+        pending.not_stored, pending.outdated = not answer.found, True
+
+    def _take_through(self, before: Report, report: Report) -> None:
+        """A rank that writes its shard through is neither missing nor past that save, whatever else it has done."""
+        for id, rank in before.through - report.through:
+            if pending := self._pending.get(id):
+                pending.tally.coming.discard(rank)
+                pending.outdated = True
+        for id, rank in report.through - before.through:
+            if pending := self._open(id):
+                pending.tally.coming.add(rank)
+                pending.tally.must_flush = pending.outdated = True
+                pending.passed.pop(rank, None)
+
     def _take(self, report: Report) -> None:
-        node = report.node
+        node, before = report.node, self.reports.get(report.node) or Report(report.node)
         held = {(shard.checkpoint, shard.rank) for shard in report.shards}
-        for shard in self.reports[node].shards if node in self.reports else ():
+        for shard in before.shards:
             if (shard.checkpoint, shard.rank) not in held and (pending := self._pending.get(shard.checkpoint)):
                 pending.tally.remove(node, shard.rank)
                 # Another node may have to upload it now.
                 pending.outdated = self._news = True
         self._reached |= report.reached
+        self._take_through(before, report)
         for shard in report.shards:
             if pending := self._open(shard.checkpoint):
                 pending.outdated |= shard.rank not in pending.tally.copies
@@ -165,7 +187,7 @@ class Leader:
                 pending.passed[rank] = True
         for id, pending in self._pending.items():
             for rank, last in report.reached.items():
-                if last > id and rank not in pending.tally.copies:
+                if last > id and rank not in pending.tally.copies and rank not in pending.tally.coming:
                     pending.passed.setdefault(rank, False)
         for nodes, is_in in ((self._draining, report.draining), (self._hurried, report.hurry)):
             (nodes.add if is_in else nodes.discard)(node)
@@ -212,7 +234,7 @@ class Leader:
             tally, layout = pending.tally, pending.layout
             spared = tally.repeated + (len(layout.data) if layout else 0)
             is_worth_it = base and base < tally.id and spared >= _WORTH_A_BASE
-            self._order_once(pending, Begin(tally.id, base if is_worth_it else None, layout))
+            self._order_once(pending, Begin(tally.id, base if is_worth_it else None, layout, bool(tally.uploaded)))
 
     def _order_once(self, pending: _Pending, order: Begin | LookUp) -> None:
         if type(order) not in pending.asked:
@@ -243,10 +265,10 @@ class Leader:
 
     def _give_up(self, pending: _Pending) -> None:
         """Fail a checkpoint that lacks a shard for good, once it is certain that it was never committed."""
-        id, lost = pending.tally.id, any(pending.passed.values())
+        id, lost = pending.tally.id, tuple(rank for rank, is_lost in pending.passed.items() if is_lost)
         # Its shards may be missing only because their nodes have heard that it is durable.
         if (lost or self._team.nodes) and not pending.not_stored:
-            self._order_once(pending, LookUp(id))
+            self._order_once(pending, LookUp(id, lost))
         elif lost and not self._knows_team:
             return
         elif self._is_outdone(pending):

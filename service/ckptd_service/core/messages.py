@@ -92,6 +92,8 @@ class Report:
     failures: Mapping[str, Problem] = field(default_factory=dict)
     # Shards that an earlier sidecar sealed and this one lacks, by id and rank.
     lost: frozenset[tuple[str, int]] = frozenset()
+    # Shards that are being written through. Each is among `shards` once the store has all of it.
+    through: frozenset[tuple[str, int]] = frozenset()
     # Checkpoints that someone waits to see durable.
     wanted: frozenset[str] = frozenset()
     # The last id that each rank has sealed or given up. Ranks go through their saves in order.
@@ -107,7 +109,7 @@ class Report:
         return {
             *(shard.checkpoint for shard in self.shards),
             *self.failures,
-            *(id for id, _ in self.lost),
+            *(id for id, _ in self.lost | self.through),
             *self.wanted,
         }
 

@@ -164,6 +164,25 @@ class BufferStatus(Model):
     memory_limit_bytes: int = Field(description="The least of the host's memory and the sidecar's cgroup limits.")
 
 
+class ThroughStatus(Model):
+    """A shard that is being written through."""
+
+    run: str
+    step: int
+    rank: int
+    nbytes: int
+    done_bytes: int = Field(description="How much of it the store has.")
+    window_bytes: int
+
+
+class ShardCounts(Model):
+    """How many shards of this node's ranks have gone to each tier since the sidecar started."""
+
+    memory: int = 0
+    spill: int = 0
+    through: int = 0
+
+
 class StoreStatus(Model):
     url: str
     healthy: bool = Field(description="Nothing is known to be wrong.")
@@ -328,6 +347,9 @@ class SidecarStatus(Model):
     embedded: bool
     store_only: bool = Field(description="It is `ckptd dashboard`, which takes no trainers and has no buffer.")
     buffer: BufferStatus
+    spill: BufferStatus | None = Field(default=None, description="The spill folder, if it has one.")
+    writing_through: tuple[ThroughStatus, ...] = ()
+    shards: ShardCounts = ShardCounts()
     store: StoreStatus
     transfers: TransferStatus
     queue: tuple[Owed, ...] = Field(

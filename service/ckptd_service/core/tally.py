@@ -25,6 +25,8 @@ class Tally:
         self.copies: dict[int, dict[str, Summary]] = {}
         # By rank, the node that has uploaded it.
         self.uploaded: dict[int, str] = {}
+        # The ranks that are writing their shards through.
+        self.coming: set[int] = set()
         self.piece_lists: dict[str, bytes] = {}
         # Whether `persist_every` may not pass it over.
         every = attempt.retention.keep_every
@@ -109,7 +111,9 @@ class Tally:
     def describe(self, status: Status, problem: Problem | None = None) -> Checkpoint:
         shards = self.shards()
         saved_at = min((shard.saved_at for shard in shards), default=None)
-        missing = [rank for rank in range(self.attempt.world_size) if rank not in self.copies]
+        missing = [
+            rank for rank in range(self.attempt.world_size) if rank not in self.copies and rank not in self.coming
+        ]
         return Checkpoint(
             id=self.id,
             step=step_of(self.id),

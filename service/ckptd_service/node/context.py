@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from .. import host
-from ..buffer.pool import Buffer
+from ..buffer.buffer import Buffer
 from ..buffer.recovery import Recovered
 from ..config import Settings, Tls
 from ..repository.catalog import Catalog
@@ -39,14 +39,7 @@ class NodeContext:
         folder, is_capped = store.local_path(""), bool(settings.max_connections or settings.max_bandwidth)
         self.store_is_near = folder is not None and host.is_local(Path(folder)) and not is_capped
         self.catalog = Catalog(self.store)
-        self.buffer = Buffer(
-            settings.buffer_dir,
-            settings.buffer_size,
-            settings.group,
-            recovered.slots,
-            self.pools.cpu.run,
-            settings.waits.unpin,
-        )
+        self.buffer = Buffer(settings, recovered.slots, self.pools.cpu.run)
         self.peers = Peers(settings)
         self.bulk = Bulk(settings, self.engine, self.tasks)
         # Fires when a slot may have come free. All other news goes to one attempt's own signal.

@@ -2,12 +2,14 @@
 
 import logging
 import time
+from collections import Counter
 
-from ..buffer import budget, sharing
+from ..buffer import budget, sharing, tiers
 from ..buffer.budget import Use
+from ..buffer.pool import Pool
 from ..buffer.recovery import Recovered
 from ..buffer.sharing import Demand
-from ..buffer.slot import Slot
+from ..buffer.slot import Claim, Slot
 from ..config import Settings
 from ..core.attempt import stuck
 from ..core.attempt.ranks import RankCall
@@ -41,6 +43,8 @@ class Node(NodeContext):
         self.draining = False
         # The Stay calls of ranks, which may be waiting for each other and have no attempt yet, and followers' calls.
         self.open_stays = 0
+        # How many of the ranks' shards have gone to each tier.
+        self.shards_by_tier = Counter[tiers.Tier]()
         self._collector = Collector()
         self._take_over(recovered)
 
@@ -56,6 +60,9 @@ class Node(NodeContext):
             self.peers.own = team.own if team.own.address else self.peers.own
             self.attempts[team.run, team.attempt.id] = AttemptRunner(team.run, team.attempt, self, team)
         for slot in recovered.slots:
+            if slot.is_spilled and not slot.seal:
+                # Its client may be about to seal it.
+                slot.claim = Claim("", "", "", 0, time.monotonic() + self.waits.hang_up)
             if (seal := slot.seal) and not slot.durable:
                 attempt = self.attempt(seal.run, seal.shard.attempt)
                 if not seal.replica:
@@ -78,7 +85,7 @@ class Node(NodeContext):
         for attempt in list(self.attempts.values()):
             await attempt.await_checks()
         if owed := self.owed():
-            log.info("recovered %d buffered checkpoints from %s", len(owed), self.buffer.folder)
+            log.info("recovered %d buffered checkpoints from %s", len(owed), self.buffer.memory.folder)
 
     def attempt(self, run: str, record: AttemptRecord) -> AttemptRunner:
         """The attempt that a call names. It is made if it is new, so a client needs no session."""
@@ -136,10 +143,20 @@ class Node(NodeContext):
     def awaits_ranks(self) -> bool:
         return any(attempt.awaits_ranks for attempt in self.attempts.values())
 
-    def demands(self) -> dict[str, Demand]:
-        """By run, those of the jobs that are connected."""
+    def _ways(self, attempt: AttemptRunner) -> tiers.Ways:
+        return tiers.ways(attempt.ranks.largest_shard, 0, attempt.own_seats, attempt.seats, self.buffer.room)
+
+    def demands(self, pool: Pool) -> dict[str, Demand]:
+        """By run, what the jobs that are connected need of a tier."""
         connected = sorted((a for a in self.attempts.values() if a.ranks.watchers), key=lambda a: a.ranks.largest_shard)
-        return {a.run: Demand(a.seats, (size := a.ranks.largest_shard) and budget.cost(size)) for a in connected}
+        found = {}
+        for attempt in connected:
+            ways, size = self._ways(attempt), attempt.ranks.largest_shard
+            if seats := attempt.seats * ways.may_spill if pool.is_spill else ways.memory_seats:
+                found[attempt.run] = Demand(seats, size and budget.cost(size))
+            elif ways.first == "through" and not pool.is_spill:
+                found[attempt.run] = Demand(1, tiers.window_share(pool.size, 1, is_alone=False))
+        return found
 
     def _attempt_of(self, seal: SealRecord | None) -> AttemptRunner | None:
         return self.attempts.get((seal.run, seal.shard.attempt.id)) if seal else None
@@ -174,7 +191,8 @@ class Node(NodeContext):
     def tick(self) -> None:
         with self.tasks.guarding("housekeeping"):
             self.tidy()
-            self.buffer.give_back(self.use, self.is_present, self.waits)
+            for pool in self.buffer.pools:
+                pool.give_back(self.use, self.is_present, self.waits)
             members = sum(len(a.leading.members.links) for a in self.attempts.values() if a.leading)
             self._collector.suit(max(members, len(self.peers.channels)))
         for attempt in self.attempts.values():
@@ -187,13 +205,20 @@ class Node(NodeContext):
         self._free_forsaken_slots(time.monotonic())
         writing = {slot.claim.attempt for slot in self.buffer.slots.values() if slot.claim}
         starving = {attempt.run for attempt in self.attempts.values() if attempt.ranks.starved}
-        is_crowded = bool(starving) and sharing.together(self.demands()) > self.buffer.size
-        around = stuck.Surroundings(self.attempts.values(), starving, is_crowded)
+        is_crowded = bool(starving) and any(sharing.together(self.demands(p)) > p.size for p in self.buffer.pools)
+        cramped = {a.run for a in self.attempts.values() if a.ranks.starved and self._is_cramped(a)}
+        around = stuck.Surroundings(self.attempts.values(), starving, is_crowded, cramped)
         idle = {key: attempt for key, attempt in self.attempts.items() if attempt.record.id not in writing}
         for attempt in idle.values():
             attempt.tidy(around, may_return=attempt.team is None and attempt.awaits_ranks)
         for key in [key for key, attempt in idle.items() if attempt.is_finished][:-_FINISHED_ATTEMPTS_KEPT]:
             self.attempts.pop(key).stop()
+
+    def _is_cramped(self, attempt: AttemptRunner) -> bool:
+        """Whether a rank has a slot that is more than its share, as it came before the others were known."""
+        ways, ids = self._ways(attempt), attempt.shards.ids
+        slots = (slot for id in ids for slot in self.buffer.holding(attempt.run, id).values())
+        return any(not (ways.may_spill if slot.is_spilled else ways.memory_seats) for slot in slots)
 
     def _free_forsaken_slots(self, now: float) -> None:
         for slot in list(self.buffer.slots.values()):

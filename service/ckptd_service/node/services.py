@@ -17,13 +17,15 @@ from .runs.store_health import StoreHealth
 from .save.replicas import Replicas
 from .save.reserve import Reservations
 from .save.seal import Sealer
+from .save.through.shards import ThroughShards
 
 
 class Services:
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.reservations = Reservations(node)
-        self.sealer = Sealer(node, self.reservations)
+        self.through = ThroughShards(node)
+        self.reservations = Reservations(node, self.through)
+        self.sealer = Sealer(node, self.reservations, self.through)
         self.replicas = Replicas(node, self.reservations, self.sealer)
         self.job_notes = JobNotes(node)
         self.runs = Runs(node, ledger := self.job_notes.ledger)
@@ -48,6 +50,8 @@ class Services:
 
     def tick(self) -> None:
         self.node.tick()
+        with self.node.tasks.guarding("housekeeping"):
+            self.through.tidy({attempt.run for attempt in self.node.attempts.values() if attempt.ranks.watchers})
         with self.node.tasks.guarding("watching jobs and followers"):
             self.job_notes.tick()
             self.followers.tick()
@@ -55,4 +59,5 @@ class Services:
     def status(self) -> SidecarStatus:
         found = status.status(self.node, self.store_health.status(), self.outlooks)
         warnings = (*found.warnings, *self.job_notes.warnings)
-        return found.model_copy(update={"followers": self.followers.statuses(), "warnings": warnings})
+        more = {"followers": self.followers.statuses(), "writing_through": self.through.statuses()}
+        return found.model_copy(update=more | {"warnings": warnings})

@@ -41,6 +41,17 @@ def hold_for_upload(run: StoredRun, id: str) -> None:
         raise holds.deleted(run, id)
 
 
+def hold_base(run: StoredRun, id: str, base: str, *, is_committed: bool) -> bool:
+    """Keep prunes away from what such an upload builds on. Returns whether it may build on it."""
+    run.touch(run.hold_key(FlushHold(base, id)))
+    try:
+        holds.check(run, base, patient=False)
+    except (Deleted, holds.Contested):
+        return False
+    # The base's commit protects what it uses.
+    return not is_committed or find_commit(run, base) is not None
+
+
 def drop_older_tags(run: StoredRun, id: str, tags: tuple[str, ...]) -> None:
     """Once the checkpoint is durable, remove the entries that its tags override. A failure here is harmless."""
     if tags:
@@ -136,6 +147,10 @@ class Commits:
         commit = find_commit(self._run, id)
         holds.check(self._run, id)
         return commit
+
+    def take_over_holds(self, id: str) -> None:
+        """Have the holds that nodes have written for this checkpoint removed with the flush's own."""
+        self._flush(id).holds.update(hold for hold in self._run.holds().flushes if hold.holder == id)
 
     def begin(self, id: str, base: str | None, layout: Layout | None) -> str | None:
         """Start a flush, and place its layout. Returns `base` if it may build on that, which need not be committed."""

@@ -35,6 +35,15 @@ def stored_shard(run: StoredRun, id: str, rank: int, item: DataObject) -> Holdin
     return Holding(index.shard.attempt, (uploaded,), {summary.pieces: piece_list})
 
 
+def stored_shards(run: StoredRun, id: str, ranks: Collection[int]) -> tuple[Holding, ...]:
+    """Those of these ranks' shards that the store has, or none if one of them is damaged."""
+    found = indexes(run, id) if ranks else {}
+    try:
+        return tuple(each(lambda rank: stored_shard(run, id, rank, found[rank]), found.keys() & ranks))
+    except Corrupt:
+        return ()
+
+
 def _fill_from_store(run: StoredRun, id: str, tally: Tally | None) -> Tally | None:
     found = indexes(run, id)
     if tally is None:

@@ -61,32 +61,39 @@ def due_for_check(chunks: Sequence[Chunk], reused: Mapping[str, Placed], flush: 
 
 
 class PackPlan:
-    """Groups the chunks whose digests are not yet `stored`, one pack at a time. Equal ones are uploaded once.
+    """Groups the chunks that are to be uploaded, one pack at a time. `size` is how much that will be in all.
 
     Chunks that the base has too are packed apart from the others, as they are likely to last.
     """
 
-    def __init__(
-        self, chunks: Sequence[Chunk], stored: Container[str], base: Container[str], *, compress: bool
-    ) -> None:
+    def __init__(self, chunks: Sequence[Chunk], size: int, *, compress: bool) -> None:
+        # The bytes that have been added, and not yet taken.
+        self.left = 0
+        self.largest = min(PACK_BYTES, max(_MIN_PACK_BYTES, 0 if compress else size // _PACKS_WANTED))
+        self._chunks = chunks
+        self._queues = deque[int](), deque[int]()
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk], stored: Container[str], base: Container[str], *, compress: bool) -> "PackPlan":
+        """For the chunks whose digests are not yet `stored`. Equal ones are uploaded once."""
         first: dict[str, int] = {}
         for position, chunk in enumerate(chunks):
             if chunk.digest not in stored:
                 first.setdefault(chunk.digest, position)
-        # In bytes.
-        self.left = sum(chunks[position].size for position in first.values())
-        self._chunks = chunks
-        self._largest = min(PACK_BYTES, max(_MIN_PACK_BYTES, 0 if compress else self.left // _PACKS_WANTED))
-        self._queues = [
-            deque(position for digest, position in first.items() if (digest in base) == lasting)
-            for lasting in (True, False)
-        ]
+        plan = cls(chunks, sum(chunks[position].size for position in first.values()), compress=compress)
+        for digest, position in first.items():
+            plan.add(position, is_lasting=digest in base)
+        return plan
+
+    def add(self, position: int, *, is_lasting: bool) -> None:
+        self._queues[not is_lasting].append(position)
+        self.left += self._chunks[position].size
 
     def take(self, size: int = PACK_BYTES, count: int | None = None) -> list[int]:
         """The positions of the next pack's chunks, within `size` bytes and `count` chunks. None are left at the end."""
         queue = next(filter(None, self._queues), deque())
         pack: list[int] = []
-        room = min(size, self._largest)
+        room = min(size, self.largest)
         while queue and len(pack) != count and not (pack and self._chunks[queue[0]].size > room):
             room -= self._chunks[queue[0]].size
             self.left -= self._chunks[queue[0]].size

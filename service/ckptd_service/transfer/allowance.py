@@ -40,5 +40,5 @@ class Allowance:
 
     @classmethod
     def of(cls, settings: Settings) -> "Allowance":
-        buffer = settings.buffer_size if host.is_memory(settings.buffer_dir) else 0
-        return cls.within(host.cores(), host.memory_limit() - buffer, settings.max_connections, settings.max_bandwidth)
+        spare = host.memory_limit() - settings.buffer_memory
+        return cls.within(host.cores(), spare, settings.max_connections, settings.max_bandwidth)

@@ -32,6 +32,9 @@ class KnownCheckpoints(Mapping[str, Checkpoint]):
     def is_complete(self, id: str) -> bool:
         return id in self._by_id and self._by_id[id].complete
 
+    def is_buffered(self, id: str) -> bool:
+        return id in self._by_id and self._by_id[id].status == "buffered"
+
     def has_complete_after(self, id: str) -> bool:
         return any(later > id and checkpoint.complete for later, checkpoint in reversed(self._by_id.items()))
 

@@ -17,7 +17,7 @@ from . import stuck
 from .actions import Announce, AttemptAction, KeepTeam, ReleaseSlot, Wake
 from .leading import Leading
 from .ranks import RankCall
-from .shards import Replica
+from .shards import Replica, Stored
 from .state import Activity, AttemptState
 
 
@@ -63,7 +63,7 @@ class AttemptMachine(AttemptState):
     def note_sealed(self, rank: int, ids: Iterable[str]) -> None:
         """An earlier sidecar may have sealed these. Each that this one lacks is durable, on another node, or lost."""
         unsettled = {(id, rank) for id in ids if not self.checkpoints.is_settled(id)}
-        self.shards.lost |= unsettled - self.shards.summaries.keys()
+        self.shards.lost |= unsettled - self.shards.summaries.keys() - self.shards.through
         self._report()
 
     def disconnect(self, rank: int) -> None:
@@ -91,6 +91,20 @@ class AttemptMachine(AttemptState):
         # A report of half of an earlier sidecar's shards would make the rest look skipped.
         if self.started:
             self._report()
+
+    def begin_through(self, rank: int, id: str) -> None:
+        """A rank begins to write its shard through to the store."""
+        self.shards.through.add((id, rank))
+        self._report()
+
+    def end_through(self, rank: int, id: str, stored: Stored | None) -> None:
+        """The store has all of that shard, or else no more of it is coming."""
+        self.shards.through.discard((id, rank))
+        if stored:
+            self.shards.add(stored.seal, stored.piece_list)
+            self.shards.note_upload(id, rank, stored.upload)
+            self.ranks.note_reached(rank, id)
+        self._report()
 
     def abandon(self, rank: int, id: str, error: str, message: str) -> None:
         """A rank will send no shard for this checkpoint."""
@@ -308,7 +322,7 @@ class AttemptMachine(AttemptState):
         """With a `term` it leads."""
         self.leading = Leading(self.record, self.node, term, is_old=self._is_old) if term else None
         self.is_leaderless = is_leaderless
-        self.troubles = {"flush": self.troubles.get("flush")}
+        self.troubles = {"flush": self.troubles.get("flush"), "through": self.troubles.get("through")}
 
     def _set_team(self, term: str, own: Contact, leader: Contact | None, members: Sequence[Member]) -> None:
         self.team = TeamRecord(

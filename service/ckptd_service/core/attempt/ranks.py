@@ -23,6 +23,8 @@ class Rank:
     # The id and size of its newest save.
     checkpoint: str | None = None
     nbytes: int = 0
+    # The id of the one before.
+    previous: str | None = None
     error: str | None = None
 
 
@@ -70,6 +72,8 @@ class LocalRanks:
 
     def note_save(self, rank: int, id: str, nbytes: int) -> None:
         state = self.known[rank]
+        if id > (state.checkpoint or ""):
+            state.previous = state.checkpoint
         if id >= (state.checkpoint or ""):
             state.checkpoint, state.nbytes = id, nbytes
 

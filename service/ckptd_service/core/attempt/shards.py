@@ -25,6 +25,14 @@ class Replica(NamedTuple):
     epoch: int
 
 
+class Stored(NamedTuple):
+    """A shard that has been written through."""
+
+    seal: SealRecord
+    piece_list: bytes
+    upload: Upload
+
+
 class HeldShards:
     """A shard is known by its checkpoint's id and its rank. `Report` says what each field means."""
 
@@ -32,6 +40,7 @@ class HeldShards:
         self.summaries: dict[tuple[str, int], Summary] = {}
         self.piece_lists: dict[str, bytes] = {}
         self.lost: set[tuple[str, int]] = set()
+        self.through: set[tuple[str, int]] = set()
         self.failures: dict[str, Problem] = {}
         self.wanted: set[str] = set()
         # The checkpoints that the store has tombstones for, and the replicas that it has sent.

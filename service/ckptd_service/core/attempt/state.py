@@ -16,7 +16,7 @@ from .ranks import LocalRanks
 from .shards import HeldShards
 
 # The kinds of work that call the store, and are tried again until they succeed.
-Activity = Literal["flush", "prepare", "commit"]
+Activity = Literal["flush", "through", "prepare", "commit"]
 
 
 class AttemptState:
@@ -50,7 +50,11 @@ class AttemptState:
 
     @property
     def _own_trouble(self) -> Trouble | None:
-        return self.troubles.get("flush") or self.troubles.get("commit") or self.troubles.get("prepare")
+        return self._upload_trouble or self.troubles.get("commit") or self.troubles.get("prepare")
+
+    @property
+    def _upload_trouble(self) -> Trouble | None:
+        return self.troubles.get("flush") or self.troubles.get("through")
 
     @property
     def silent_nodes(self) -> str:
@@ -64,6 +68,11 @@ class AttemptState:
         """Among how many ranks its part of the buffer is divided. Replicas count as ranks."""
         ranks = max(self.ranks.expected, len(self.ranks.known))
         return self.announcement.seats or min(self.record.world_size, ranks * (1 + self.record.replicas))
+
+    @property
+    def own_seats(self) -> int:
+        """Those of them that are not for replicas."""
+        return min(self.seats, max(self.ranks.expected, len(self.ranks.known)))
 
     @property
     def contacts(self) -> list[Contact]:
@@ -85,12 +94,16 @@ class AttemptState:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.owed or (self.leading and self.leading.busy))
+        return bool(self.owed or self.shards.through or (self.leading and self.leading.busy))
 
     @property
     def is_finished(self) -> bool:
         """Whether it has no ranks, needs no slot, and has nothing left to do."""
         return not (self.ranks.watchers or any(self.needs_slot(*at) for at in self.shards.summaries) or self.has_work)
+
+    def has_failed(self, id: str) -> bool:
+        """Whether a checkpoint is known to be lost, even if the leader has yet to say so."""
+        return id in self.shards.failures or (id in self.checkpoints and self.checkpoints[id].problem is not None)
 
     def is_stuck(self, id: str) -> bool:
         """Whether no leader will flush a checkpoint, as things stand."""
@@ -131,6 +144,7 @@ class AttemptState:
             piece_lists=dict(self.shards.piece_lists),
             failures=dict(self.shards.failures),
             lost=frozenset(self.shards.lost),
+            through=frozenset(self.shards.through),
             wanted=frozenset(self.shards.wanted),
             reached=dict(self.ranks.reached),
             draining=self.draining,
@@ -150,7 +164,7 @@ class AttemptState:
         return tuple(known.get(rank) or RankStatus(rank=rank) for rank in range(self.record.world_size))
 
     def _own_ranks(self) -> tuple[RankStatus, ...]:
-        connected, trouble = self.ranks.connected, self.troubles.get("flush")
+        connected, trouble = self.ranks.connected, self._upload_trouble
         return tuple(
             RankStatus(
                 rank=number,

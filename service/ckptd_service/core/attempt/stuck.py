@@ -18,6 +18,8 @@ class Surroundings(NamedTuple):
     # The runs with a save that has long been waiting for room, and whether the buffer is too small for all jobs.
     starving_runs: Collection[str] = ()
     is_crowded: bool = False
+    # Those of the starving runs whose own shards do not fit in memory together.
+    cramped_runs: Collection[str] = ()
 
 
 class Fate(NamedTuple):
@@ -32,10 +34,12 @@ def _stuck(state: AttemptState) -> list[str]:
 
 def fate(state: AttemptState, around: Surroundings, *, is_deserted: bool, may_return: bool) -> Fate:
     """An attempt `is_deserted` once its ranks have been gone for long. They `may_return` if one may be suspended."""
+    # A rank took a slot before the others were known. Once its shard is uploaded, they can have the room.
+    is_cramped = state.run in around.cramped_runs
     if state.team is None:
         # The missing shards can only come from its own ranks. If they are suspended, it waits while there is room.
         is_spared = may_return and not around.starving_runs
-        return Fate(_stuck(state) if state.fenced_by or (is_deserted and not is_spared) else [])
+        return Fate(_stuck(state) if state.fenced_by or (is_deserted and not is_spared) else [], upload=is_cramped)
     deleted = sorted(state.shards.deleted)
     if newer := [other.record for other in around.attempts if _has_replaced(other, state)]:
         # The other shards may be anywhere, so only a restore that has looked for them shows that these are useless.
@@ -46,7 +50,7 @@ def fate(state: AttemptState, around: Surroundings, *, is_deserted: bool, may_re
     is_orphan = state.is_leaderless and state.ranks.have_gone
     # On another node, this job may be waiting for the one that waits here. An uploaded shard frees its slot.
     is_in_the_way = around.is_crowded and any(run != state.run for run in around.starving_runs)
-    return Fate(deleted, upload=is_deserted or is_last_chance or is_orphan or is_in_the_way)
+    return Fate(deleted, upload=is_deserted or is_last_chance or is_orphan or is_in_the_way or is_cramped)
 
 
 def outlives_sidecar(state: AttemptState, id: str, rank: int) -> bool:

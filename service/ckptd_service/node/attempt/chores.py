@@ -60,7 +60,7 @@ class StoreChore(Chore[T]):
     """One that never gives up on the store. It reports each failure, pauses, and reports the end of the trouble."""
 
     def __init__(self, scope: Scope, kind: Activity, due: Callable[[], T | None], work: Callable[[T], Awaitable[None]]):
-        super().__init__(scope, "flushing" if kind == "flush" else "committing", due, work)
+        super().__init__(scope, "flushing" if kind in ("flush", "through") else "committing", due, work)
         self._kind = kind
 
     async def _run(self) -> None:

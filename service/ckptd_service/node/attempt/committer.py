@@ -12,7 +12,7 @@ from ...core.messages import Commit
 from ...core.records import AttemptRecord, CommitRecord
 from ...errors import Deleted, StoreError
 from ...logs import about
-from ...repository import commits
+from ...repository import commits, salvage
 from .chores import Chore, Scope, StoreChore
 from .upload_check import UploadCheck
 
@@ -43,7 +43,7 @@ class Committer:
         id = order.checkpoint
         try:
             if isinstance(order, LookUp):
-                self._attempt.tell_leader(await self._look_up(id))
+                self._attempt.tell_leader(await self._look_up(order))
             elif isinstance(order, Begin):
                 await self._begin(order)
             elif why := await self._uploads.refusal(order):
@@ -58,6 +58,8 @@ class Committer:
         if found := await self._in_thread(lambda: self._commits.found(id)):
             await self._confirm(found, known.tags if (known := self._attempt.checkpoints.get(id)) else ())
         else:
+            if begin.is_under_way:
+                await self._in_thread(lambda: self._commits.take_over_holds(id))
             base = await self._in_thread(lambda: self._commits.begin(id, begin.base, begin.layout))
             self._attempt.tell_leader(Began(id, base))
 
@@ -74,14 +76,15 @@ class Committer:
                 await self._in_thread(lambda: commits.drop_older_tags(self._run, record.id, tags))
         attempt.tell_leader(Settled(self._catalog.remember(attempt.run, record).model_copy(update={"tags": tags})))
 
-    async def _look_up(self, id: str) -> Settled | NotStored:
+    async def _look_up(self, order: LookUp) -> Settled | NotStored:
+        id = order.checkpoint
         if commit := await self._in_thread(lambda: commits.find_commit(self._run, id)):
             return Settled(self._catalog.remember(self._attempt.run, commit))
         if await self._in_thread(lambda: self._run.is_deleted(id)):
             # An earlier leader committed it, and retention deleted it before this node heard of either.
             message = f"step {step_of(id)} has been deleted, as newer ones are durable."
             return Settled.as_failed(id, "superseded", message)
-        return NotStored(id)
+        return NotStored(id, await self._in_thread(lambda: salvage.stored_shards(self._run, id, order.lost)))
 
     async def _look_later(self, _: bool) -> None:
         if not await self._scope.changed.until(lambda: not self._looking.due(), self._scope.context.waits.successor):

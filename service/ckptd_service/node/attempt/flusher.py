@@ -5,7 +5,8 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 
 from ckptd_common.names import step_of
 
@@ -22,7 +23,7 @@ from ...transfer.gate import Turn
 from ...transfer.kinds import PutPack
 from ...transfer.together import cancel_all, wait_for_all
 from .chores import Chore, Scope, StoreChore
-from .reuse import ChunkReuse
+from .reuse import still_sound
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ class Flusher:
         # Where the store has each shard's chunks, by checkpoint and rank: for a retry, and as the next base.
         self._placed: dict[tuple[str, int], dict[str, Placed]] = {}
         self._indexes: dict[tuple[str, int], str] = {}
-        self._reuse = ChunkReuse(scope.context, scope.attempt.run)
+        # By rank: how many of its flushes have built on another.
+        self._built: Counter[int] = Counter()
         self._try_has_failed = False
         self._unreadable_since: dict[str, float] = {}
         StoreChore(scope, "flush", lambda: due.flush(self._attempt), self._flush)
@@ -130,14 +132,21 @@ class Flusher:
         earlier = flush.base or "", shard.rank
         base = self._placed[earlier] if self._indexes.get(earlier, "") == flush.base_indexes.get(shard.rank) else {}
         if (shard.checkpoint, shard.rank) not in self._placed:
-            self._placed[shard.checkpoint, shard.rank] = await self._reuse.choose(seal, base) if base else {}
+            self._placed[shard.checkpoint, shard.rank] = await self._reuse(seal, base) if base else {}
         placed = self._placed[shard.checkpoint, shard.rank]
-        plan = upload.PackPlan(seal.chunks, placed, base, compress=shard.attempt.compress)
+        plan = upload.PackPlan.of(seal.chunks, placed, base, compress=shard.attempt.compress)
         await self._upload_packs(slot, seal, plan, placed, still_due)
         if all(chunk.digest in placed for chunk in seal.chunks):
             done = await pools.records.run(lambda: upload.put_index(self._run, shard, seal.chunks, placed))
             self._indexes[shard.checkpoint, shard.rank] = done.index
             self._attempt.note_upload(shard.checkpoint, shard.rank, done)
+
+    async def _reuse(self, seal: SealRecord, base: Mapping[str, Placed]) -> dict[str, Placed]:
+        shard, chunks = seal.shard, seal.chunks
+        reused = await self._context.pools.cpu.run(lambda: upload.reusable(chunks, base))
+        sound = await still_sound(self._context, self._run, shard.checkpoint, chunks, reused, self._built[shard.rank])
+        self._built[shard.rank] += 1
+        return sound
 
     async def _upload_packs(
         self,

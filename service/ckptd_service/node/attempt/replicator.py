@@ -12,7 +12,7 @@ from ...core import records
 from ...core.attempt import due
 from ...core.attempt.shards import Replica
 from ...core.records import Contact
-from ...errors import Corrupt, ServiceError
+from ...errors import BufferFull, Corrupt, ServiceError
 from ...logs import about
 from ...transfer.kinds import Send
 from ...typed_json import parse
@@ -42,6 +42,10 @@ class Replicator:
         try:
             await self._replicate(replica.checkpoint, replica.rank, replica.target)
             self._attempt.note_replica(replica)
+        except BufferFull:
+            # That node has no place for it, so the store stands in for the copy.
+            self._attempt.note_replica(replica)
+            self._attempt.want(replica.checkpoint)
         except ServiceError as error:
             step, is_hopeless = step_of(replica.checkpoint), isinstance(error, Corrupt)
             message = f"step {step} was not copied to {replica.target.host}: {error}"

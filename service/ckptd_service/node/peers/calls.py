@@ -14,7 +14,7 @@ from ckptd_proto import PROTOCOL, wire
 
 from ...config import Settings
 from ...core.records import Contact, digest
-from ...errors import Corrupt, NotFound, PeerError, ServiceError
+from ...errors import BufferFull, Corrupt, NotFound, PeerError, ServiceError
 from ...typed_json import dump, parse
 from .protocol import ADDRESSEE_KEY, SERVICE, Query, Question, Stream
 
@@ -110,5 +110,5 @@ def _translate(contact: Contact, error: grpc.aio.AioRpcError) -> ServiceError:
         return PeerError(wire.other_release("this node's sidecar", who, protocol))
     if kind == "ERROR_KIND_UNAUTHORIZED":
         return PeerError(f"{who} refuses this one's token. Give all of a job's sidecars the same CKPTD_TOKEN.")
-    known = {"ERROR_KIND_NOT_FOUND": NotFound, "ERROR_KIND_CORRUPT": Corrupt}
+    known = {"ERROR_KIND_NOT_FOUND": NotFound, "ERROR_KIND_CORRUPT": Corrupt, "ERROR_KIND_BUFFER_FULL": BufferFull}
     return known.get(str(kind), PeerError)(f"{who} says: {error.details()}")

@@ -7,7 +7,7 @@ import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from ckptd_common.names import step_of
+from ckptd_common.names import attempt_of, step_of
 from ckptd_proto.wire import MAX_STAGE_BYTES
 
 from ...buffer.chunk_file import ChunkFile, Span
@@ -48,6 +48,7 @@ class Index(NamedTuple):
     tree: tuple[int, int]
     chunks: Sequence[Located]
     source: Source
+    is_spilled: bool = False
 
 
 def at_positions(chunks: Sequence[T], positions: Sequence[int]) -> list[T]:
@@ -92,10 +93,15 @@ class Sources:
 
     @property
     def _may_be_elsewhere(self) -> bool:
-        return bool(self._node.contacts(self.run.name) or self._locator.knows_peers(self.run.name, self.id))
+        """Whether a shard may be on another node, or in the store before the commit."""
+        run, attempt = self.run.name, self._node.attempts.get((self.run.name, attempt_of(self.id)))
+        is_through = (
+            attempt and attempt.checkpoints.is_buffered(self.id) and len(self.slots()) < attempt.record.world_size
+        )
+        return bool(is_through or self._node.contacts(run) or self._locator.knows_peers(run, self.id))
 
     async def header_from_buffers(self) -> Header | None:
-        """For a checkpoint that has no commit yet, and whose shards are on several nodes."""
+        """For a checkpoint that has no commit yet, and whose shards are not all in this node's slots."""
         if self.guide:
             return await self._node.peers.ask(self.guide, HEADER, self._question(), self._patience)
         return await self._locator.header(self.run.name, self.id) if self._may_be_elsewhere else None
@@ -162,7 +168,7 @@ class Sources:
         if (slot := self.slots().get(rank)) and slot.seal:
             file = str(slot.path)
             located = [Located(at, c.size, c.digest, file, slot.offsets[at]) for at, c in enumerate(slot.chunks)]
-            return Index(slot.seal.shard.tree, located, "memory")
+            return Index(slot.seal.shard.tree, located, "memory", slot.is_spilled)
 
         async def from_peer(peer: Contact) -> Index:
             reply = await self._node.peers.ask(peer, INDEX, self._question(rank), self._patience)

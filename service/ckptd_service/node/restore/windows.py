@@ -237,18 +237,19 @@ class Windows:
         return window
 
     async def _new_slot(self, size: int) -> _Window | None:
-        node, capacity = self._node, -(-size // STAGE_BYTES) * STAGE_BYTES
+        node, memory, capacity = self._node, self._node.buffer.memory, -(-size // STAGE_BYTES) * STAGE_BYTES
         taken = sum(window.capacity for window in self._in_use(is_private=False).values())
-        if taken and taken + capacity > _SHARE_OF_BUFFER * node.buffer.size:
+        if taken and taken + capacity > _SHARE_OF_BUFFER * memory.size:
             return None
         training = {(a.run, rank) for a in node.attempts.values() for rank in a.ranks.connected}
 
         def use(slot: Slot) -> Use:
-            # Only what a job that has ended has left, and that nobody could want to read.
-            return Use.SPARE if slot.seal and slot.owner not in training and node.use(slot) is Use.SPARE else Use.BUSY
+            # Only a save's idle window, or what a job that has ended has left and nobody could want to read.
+            is_left = slot.is_window or (slot.seal and slot.owner not in training)
+            return Use.SPARE if is_left and node.use(slot) is Use.SPARE else Use.BUSY
 
         with contextlib.suppress(BufferFull, OSError):
-            if slot := await node.buffer.take(("", -secrets.randbits(32)), capacity, 0, node.buffer.size, use):
+            if slot := await memory.take(("", -secrets.randbits(32)), capacity, 0, memory.size, use):
                 file = ChunkFile(files.opener(slot.path, os.O_RDWR), str(slot.path))
                 slot.pins += 1
                 return _Window(file, slot.capacity, slot)

@@ -28,7 +28,7 @@ class JobNotes:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._waits = node.settings.waits
-        self._in_buffer = KeptRecords(node.buffer.folder, ".job", JobAccount, lambda job: job.key)
+        self._in_buffer = KeptRecords(node.buffer.memory.folder, ".job", JobAccount, lambda job: job.key)
         self.ledger = JobLedger(self._own_in_buffer(), time.time(), self._waits.heartbeat)
         # By run: the task that writes to the store, and why its last try failed.
         self._writers: dict[str, RestartingTask] = {}

@@ -13,6 +13,7 @@ from ckptd_common.names import is_rollback
 from ... import host
 from ...buffer import sharing
 from ...buffer.budget import Use
+from ...buffer.pool import Pool
 from ...core.models import (
     AtRisk,
     AttemptStatus,
@@ -20,6 +21,7 @@ from ...core.models import (
     Checkpoint,
     Job,
     Owed,
+    ShardCounts,
     SidecarStatus,
     StoreStatus,
     TransferStatus,
@@ -68,8 +70,7 @@ def _attempt(attempt: AttemptRunner, outlooks: Outlooks) -> AttemptStatus:
     )
 
 
-def _buffer(node: Node) -> BufferStatus:
-    buffer = node.buffer
+def _buffer(node: Node, buffer: Pool) -> BufferStatus:
     busy = (slot for slot in buffer.slots.values() if node.use(slot) is Use.BUSY)
     return BufferStatus(
         folder=str(buffer.folder),
@@ -85,13 +86,16 @@ def _buffer(node: Node) -> BufferStatus:
 
 
 def _crowding(node: Node) -> list[str]:
-    demands = {run: demand for run, demand in node.demands().items() if demand.total}
-    if len(demands) < 2 or (needed := sharing.together(demands)) <= node.buffer.size:
+    # With a spill folder, the saves that find no room go there.
+    pool = node.buffer.spill or node.buffer.memory
+    demands = {run: demand for run, demand in node.demands(pool).items() if demand.total}
+    if len(demands) < 2 or (needed := sharing.together(demands)) <= pool.size:
         return []
+    name, flag = ("spill folder", "--spill-size") if pool.is_spill else ("buffer", "--buffer-size")
     return [
         f"one checkpoint each of the runs {text.listing(sorted(map(repr, demands)))} takes {text.size(needed)}, and "
-        f"the buffer has {text.size(node.buffer.size)}. Their saves take turns, and wait for each other's flushes. "
-        f"Raise --buffer-size to {text.size(2.1 * needed)}."
+        f"the {name} has {text.size(pool.size)}. Their saves take turns, and wait for each other's flushes. "
+        f"Raise {flag} to {text.size(2.1 * needed)}."
     ]
 
 
@@ -122,7 +126,9 @@ def status(node: Node, store: StoreStatus, outlooks: Outlooks) -> SidecarStatus:
         state="draining" if node.draining else "serving",
         embedded=node.settings.idle_exit is not None,
         store_only=node.settings.store_only,
-        buffer=_buffer(node),
+        buffer=_buffer(node, node.buffer.memory),
+        spill=_buffer(node, node.buffer.spill) if node.buffer.spill else None,
+        shards=ShardCounts.model_validate(node.shards_by_tier),
         store=store,
         transfers=_transfers(node),
         queue=tuple(Owed(run=run, id=c.id, step=c.step, nbytes=c.nbytes, replicated=c.replicated) for run, c in owed),
@@ -133,7 +139,7 @@ def status(node: Node, store: StoreStatus, outlooks: Outlooks) -> SidecarStatus:
         ),
         attempts=tuple(_attempt(attempt, outlooks) for attempt in shown),
         runs=tuple(runs),
-        warnings=(*node.warnings, *_crowding(node), *node.tasks.warnings),
+        warnings=(*node.warnings, *_crowding(node), *filter(None, [node.buffer.spill_error]), *node.tasks.warnings),
         addresses=node.addresses,
     )
 

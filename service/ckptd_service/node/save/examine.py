@@ -2,7 +2,8 @@
 
 import bisect
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...buffer.chunk_file import ChunkFile
@@ -13,6 +14,10 @@ from ...core.health import Odd
 from ...core.records import Checked, Shard
 from ...core.trees import TensorBytes
 from ...errors import Corrupt
+
+# Gives a shard's bytes from an offset, and of a size.
+Read = Callable[[int, int], bytes]
+WorstOf = Callable[[TensorBytes, Sequence[Hit]], Oddity]
 
 
 @dataclass(frozen=True)
@@ -25,12 +30,11 @@ class AskedChecks:
     samples: tuple[str, ...]
 
 
-def _tensors(file: ChunkFile, shard: Shard, hits: Sequence[Hit]) -> list[TensorBytes]:
+def _tensors(read: Read, shard: Shard, hits: Sequence[Hit]) -> list[TensorBytes]:
     """A save is never refused for its health, so without a tree that can be read, tensors go by their offsets."""
     with contextlib.suppress(Corrupt):
         if max(shard.tree[1], shard.pieces[1]) <= trees.LARGEST_FOR_A_SIDECAR:
-            tree, pieces = (b"".join(map(bytes, file.unverified(*place))) for place in (shard.tree, shard.pieces))
-            return trees.placed(tree, pieces, shard.rank)
+            return trees.placed(read(*shard.tree), read(*shard.pieces), shard.rank)
     stretches = dict.fromkeys(hit.within for hit in hits)
     return [TensorBytes(one.offset, one.size, f"the tensor at byte {one.offset}") for one in stretches]
 
@@ -47,14 +51,32 @@ def _worst(file: ChunkFile, tensor: TensorBytes, hits: Sequence[Hit]) -> Oddity:
     return found
 
 
+def _judge(read: Read, worst_of: WorstOf, shard: Shard, checks: AskedChecks, hits: Sequence[Hit]) -> Checked:
+    odd: dict[str, Odd] = {}
+    for tensor in _tensors(read, shard, hits) if hits else ():
+        first = bisect.bisect_right(hits, tensor.offset, key=lambda hit: hit.stop)
+        own = hits[first : bisect.bisect_left(hits, tensor.offset + tensor.size, key=lambda hit: hit.start)]
+        known = odd[tensor.path].worst if tensor.path in odd else Oddity.NONE
+        if tensor.size > 0 and (worst := worst_of(tensor, own)) > known:
+            odd[tensor.path] = Odd(tensor.path, worst, own[0].within.role, own[0].within.is_first)
+    return health.of_shard(odd.values(), checks.tolerated, checks.outline, checks.samples)
+
+
 def examine(slot: Slot, shard: Shard, checks: AskedChecks, hits: Sequence[Hit]) -> Checked:
     """`hits` are in the order of their bytes."""
-    odd: dict[str, Odd] = {}
     with slot.reading() as file:
-        for tensor in _tensors(file, shard, hits) if hits else ():
-            first = bisect.bisect_right(hits, tensor.offset, key=lambda hit: hit.stop)
-            own = hits[first : bisect.bisect_left(hits, tensor.offset + tensor.size, key=lambda hit: hit.start)]
-            known = odd[tensor.path].worst if tensor.path in odd else Oddity.NONE
-            if tensor.size > 0 and (worst := _worst(file, tensor, own)) > known:
-                odd[tensor.path] = Odd(tensor.path, worst, own[0].within.role, own[0].within.is_first)
-    return health.of_shard(odd.values(), checks.tolerated, checks.outline, checks.samples)
+
+        def read(offset: int, size: int) -> bytes:
+            return b"".join(map(bytes, file.unverified(offset, size)))
+
+        return _judge(read, functools.partial(_worst, file), shard, checks, hits)
+
+
+def examine_hits(read: Read, shard: Shard, checks: AskedChecks, hits: Sequence[Hit]) -> Checked:
+    """For a shard whose bytes have gone to the store. Each tensor was scanned alone, so a hit needs no closer look."""
+    stretches, within = checks.floats, []
+    for hit in sorted(hits):
+        at = bisect.bisect_right(stretches, hit.start, key=lambda stretch: stretch.offset) - 1
+        if at >= 0 and hit.start < stretches[at].offset + stretches[at].size:
+            within.append(hit._replace(within=stretches[at]))
+    return _judge(read, lambda _, own: max((hit.worst for hit in own), default=Oddity.NONE), shard, checks, within)

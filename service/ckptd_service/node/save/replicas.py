@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 from ckptd_common.chunks import offsets
 
-from ...buffer import budget
 from ...buffer.chunk_file import ChunkFile, Span
 from ...buffer.slot import Slot
 from ...core import records
@@ -18,7 +17,7 @@ from ...typed_json import dump
 from ..node import Node
 from ..peers.protocol import Wanted
 from ..runtime.pools import CPU_THREADS
-from .reserve import Reservations
+from .reserve import Reservations, Wish
 from .seal import Sealer
 from .writer import Writer
 
@@ -42,11 +41,11 @@ class Replicas:
         if not is_needed():
             yield None
             return
-        extra = budget.extra_for(size, seal.shard.label_bytes)
-        self._buffer.check_fits(size, attempt.seats, extra)
         self._node.start(attempt)
         self._node.engine.workers.expect(size * attempt.seats)
-        slot = await self._reservations.take(Writer(attempt, rank, seal.client), id, size, extra)
+        slot = await self._reservations.take_for_replica(
+            Writer(attempt, rank, seal.client), Wish(id, size, seal.shard.label_bytes)
+        )
         with slot.pinned():
             yield slot
             if is_needed():

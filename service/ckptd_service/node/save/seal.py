@@ -7,24 +7,28 @@ import math
 import time
 from collections.abc import Sequence
 
+from ckptd_common.chunks import offsets
+
 from ...buffer.slot import Claim, Slot
 from ...core.floats import Floats, Hit, Scanner
 from ...core.records import Checked, Chunk, SealRecord, Shard
-from ...errors import Corrupt
+from ...errors import BufferFull, Corrupt
 from ..attempt.runner import AttemptRunner
 from ..node import Node
 from ..runtime.pools import CPU_THREADS
 from .examine import AskedChecks, examine
 from .passing import despite_passing_errors
 from .reserve import Reservations
+from .through.shards import ThroughShards
 from .writer import Writer
 
 
 class Sealer:
-    def __init__(self, node: Node, reservations: Reservations) -> None:
+    def __init__(self, node: Node, reservations: Reservations, through: ThroughShards) -> None:
         self._node = node
         self._buffer = node.buffer
         self._reservations = reservations
+        self._through = through
         # The seals that are under way, by run, checkpoint and rank.
         self._sealing: dict[tuple[str, str, int], asyncio.Task[Checked | None]] = {}
 
@@ -43,6 +47,21 @@ class Sealer:
         await attempt.await_checks()
         return checked
 
+    async def seal_through(
+        self, writer: Writer, slot_id: str, shard: Shard, checks: AskedChecks | None, patience: float
+    ) -> tuple[Checked | None, bool]:
+        """As `seal`, for a shard that is written through. It also returns whether that has ended."""
+        attempt, id = writer.attempt, shard.checkpoint
+        if (found := self._through.find(writer, slot_id, id)) and not await found.seal(shard, checks, patience):
+            return None, False
+        summary = attempt.shards.summaries.get((id, shard.rank))
+        if summary is None:
+            # An earlier sidecar may have got it to the store. The rank's Watch call will say what has become of it.
+            attempt.note_sealed(shard.rank, [id])
+            self._node.start(attempt)
+        await attempt.await_checks()
+        return (found.checked if found else summary.checked if summary else None), True
+
     async def _seal(
         self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk], checks: AskedChecks | None
     ) -> Checked | None:
@@ -58,12 +77,14 @@ class Sealer:
         shard.check(chunks)
         self._node.start(attempt)
         self._node.engine.workers.expect(slot.capacity * attempt.seats)
+        pool = self._buffer.pool_of(slot)
         with slot.pinned():
             one_pass = functools.partial(self._checksum, slot, chunks, checks.floats if checks else ())
-            chunks, crcs, hits = await despite_passing_errors(context, one_pass, math.inf)
+            chunks, crcs, hits = await despite_passing_errors(context, pool, one_pass, math.inf)
             if checks:
                 look = functools.partial(context.pools.cpu.run, functools.partial(examine, slot, shard, checks, hits))
-                shard = shard.model_copy(update={"checked": await despite_passing_errors(context, look, math.inf)})
+                checked = await despite_passing_errors(context, pool, look, math.inf)
+                shard = shard.model_copy(update={"checked": checked})
             store = self._node.settings.store
             seal = SealRecord(store=store, run=attempt.run, client=writer.client, shard=shard, chunks=chunks, crcs=crcs)
             await self._await_registration(attempt)
@@ -93,7 +114,7 @@ class Sealer:
         Raises `Corrupt` if a chunk differs from a digest that came with it.
         """
         sizes, with_crc = [chunk.size for chunk in chunks], self._node.store.wants_crc32
-        ranges = list(zip([0, *itertools.accumulate(sizes)], sizes, strict=False))
+        ranges = list(zip(offsets(sizes), sizes, strict=False))
         each = max(4, -(-len(ranges) // CPU_THREADS))
         arrived, scanned, slot.arrived, slot.scanned = slot.arrived, slot.scanned, [], None
         is_summed = [size for size, *_ in arrived] == sizes and all(chunk.digest for chunk in chunks)
@@ -132,16 +153,32 @@ class Sealer:
             slot.write_seal(seal)
             return piece_list
 
-        piece_list = await despite_passing_errors(self._node, lambda: self._node.pools.cpu.run(write), math.inf)
+        if slot.is_spilled:
+            await self._sync(slot)
+        node, pool = self._node, self._buffer.pool_of(slot)
+        piece_list = await despite_passing_errors(node, pool, lambda: node.pools.cpu.run(write), math.inf)
         slot.set_seal(seal)
         slot.keep_open()
         return piece_list
 
+    async def _sync(self, slot: Slot) -> None:
+        """It is not tried again, as the kernel reports a failed write only once."""
+        try:
+            await self._node.pools.transfers.run(slot.sync)
+        except OSError as error:
+            self._buffer.spill_error = f"the disk of the spill folder {slot.path.parent} has failed: {error.strerror}."
+            raise BufferFull(f"{self._buffer.spill_error} Check it, or change --spill-dir.") from None
+        self._buffer.spill_error = ""
+
     def abandon(self, writer: Writer, id: str, message: str) -> None:
         """Fail a checkpoint for which this rank will send no shard, unless it already has."""
         attempt = writer.attempt
-        if (id, writer.rank) in attempt.shards.summaries or (attempt.run, id, writer.rank) in self._sealing:
+        through = self._through.of_save(writer, id)
+        is_sealing = (attempt.run, id, writer.rank) in self._sealing or any(shard.is_sealed for shard in through)
+        if is_sealing or (id, writer.rank) in attempt.shards.summaries:
             return
+        for shard in through:
+            shard.stop()
         self._reservations.unclaim(writer, id)
         attempt.abandon(writer.rank, id, "unspecified", message)
 

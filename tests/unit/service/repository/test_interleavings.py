@@ -129,7 +129,7 @@ class World:
         earlier = placed.get(base, {})
         found = upload.reusable(chunks, earlier)
         happened["references"] += len(found)
-        for pack in iter(upload.PackPlan(chunks, found, earlier, compress=False).take, []):
+        for pack in iter(upload.PackPlan.of(chunks, found, earlier, compress=False).take, []):
             members = [chunks[at] for at in pack]
             found |= upload.put_pack(run, id, members, Body.of(b"".join(parts[at] for at in pack)))
         done, placed[id] = upload.put_index(run, shard, chunks, found), found
