@@ -19,6 +19,7 @@ from . import (
     harness,
     health,
     history,
+    large,
     latency,
     leading,
     lock,
@@ -52,6 +53,8 @@ PARTS = {
     "lock": lock.run,
     "replicas": replicas.run,
     "memory": memory.run,
+    "through": large.run,
+    "spill": large.run_spill,
     "sharded": sharded.run,
     "history": history.run,
     "frameworks": frameworks.run,
@@ -65,7 +68,9 @@ PARTS = {
     "leading": leading.run,
     "votes": votes.run,
 }
-PROGRAMS = dict.fromkeys(("s3", "link", "cpu", "lock", "memory", "pacing", "rest", "age", "latency"), "minio")
+PROGRAMS = dict.fromkeys(
+    ("s3", "link", "cpu", "lock", "memory", "through", "pacing", "rest", "age", "latency"), "minio"
+)
 PROGRAMS["clouds"] = "azurite-blob"
 
 

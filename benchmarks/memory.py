@@ -1,12 +1,8 @@
 """Time per byte, and the sidecar's memory beyond its buffer, as the checkpoint grows."""
 
-import contextlib
 import itertools
-import os
-import re
 import shutil
 import statistics
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -14,7 +10,7 @@ import torch
 import ckptd
 from ckptd_service import host
 
-from . import harness, serving
+from . import confined, harness, serving
 
 
 def _peaks(store: str, env: dict[str, str] | None, state: dict) -> list[int]:
@@ -29,35 +25,13 @@ def _peaks(store: str, env: dict[str, str] | None, state: dict) -> list[int]:
     return peaks
 
 
-@contextlib.contextmanager
-def _cgroup(limit: int) -> Iterator[Path | None]:
-    """A new one below this process's own, if this user may make one."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        group = Path("/sys/fs/cgroup", controllers, path.lstrip("/"), f"ckptd-benchmark-{os.getpid()}")
-        with contextlib.ExitStack() as stack:
-            try:
-                if controllers not in ("memory", "") or not (group.parent / "cgroup.procs").exists():
-                    continue
-                group.mkdir()
-                stack.callback(group.rmdir)
-                (group / ("memory.limit_in_bytes" if controllers else "memory.max")).write_text(str(limit))
-            except OSError:
-                continue
-            yield group
-            return
-    yield None
-
-
 def _confined(folder: Path, size: int, tiny: bool) -> None:
     """With a full buffer, and the settings that take the most memory."""
     state, buffer = harness.tensors(size), int(2.05 * size) + 10**6
-    with _cgroup(buffer + host.OWN_MEMORY) as group, harness.minio(folder, tls=True) as minio:
+    with confined.cgroup(buffer + host.OWN_MEMORY) as group, harness.minio(folder, tls=True) as minio:
         if group is None:
-            print("\nThe run under a memory limit is left out, as this user can't make a cgroup.")
             return
-        how = {"launcher": ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(group)]}
-        how["flags"], most = ["--buffer-size", str(buffer)], 0
+        how, most = {"launcher": group.launcher, "flags": ["--buffer-size", str(buffer)]}, 0
         ways = [("stream", True)] if tiny else itertools.product(("shm", "stream"), (False, True))
         for restores, (transport, compress) in itertools.product((False, True), ways):
             options = {"transport": transport, "compress": compress, "keep_last": 1}
@@ -72,9 +46,7 @@ def _confined(folder: Path, size: int, tiny: bool) -> None:
                     ckpt.save(step, state)
                 ckpt.flush()
                 most = max(most, len(harness.family(sidecar.pid)) - 1)
-        files = {file.name: file for file in group.iterdir()}
-        peak = int((files.get("memory.peak") or files["memory.max_usage_in_bytes"]).read_text())
-        kills = re.search(r"oom_kill (\d+)", (files.get("memory.events") or files["memory.oom_control"]).read_text())[1]
+        peak, kills = group.peak, group.kills
     harness.say(
         f"Under a cgroup limit of its buffer of {buffer / 1e6:,.0f} MB plus {host.OWN_MEMORY / 1e6:.0f} MB, a sidecar "
         f"saved and restored {size / 1e6:,.0f} MB over TLS, by both transports, with and without compression. "

@@ -17,13 +17,16 @@ from . import harness, serving
 from .relay import relay
 
 CONNECTION_RATE, DELAY = 3e6, 0.03
+# s3torchconnector's quickest settings. The smallest parts that S3 allows make for the most connections.
+ON_LOOPBACK = {"threads": 4, "part_size": 16 << 20}
+SMALL_PARTS = {"threads": 1, "throughput_target_gbps": 400, "part_size": 5 << 20}
 
 # Each times itself, and is given the step.
 Work = Callable[[int], float]
 Methods = dict[str, tuple[Work, Work]]
 
 
-def _connector(state: dict, endpoint: str, label: str, threads: int, **settings: float) -> Methods:
+def connector(state: dict, endpoint: str, label: str, threads: int, **settings: float) -> Methods:
     from s3torchconnector import S3Checkpoint, S3ClientConfig
     from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
 
@@ -77,7 +80,7 @@ def _compare(state: dict, env: dict[str, str], where: str, peers: Mapping[str, d
         ckpt.prepare(state)
         methods: Methods = {"ckptd": (lambda step: harness.timed(lambda: ckpt.save(step, state).wait()), restore)}
         for label, settings in peers.items() if importlib.util.find_spec("s3torchconnector") else ():
-            methods |= _connector(state, env["AWS_ENDPOINT_URL"], label, **settings)
+            methods |= connector(state, env["AWS_ENDPOINT_URL"], label, **settings)
         for step in range(1 + min(repeats, 3)):
             for name, works in methods.items():
                 harness.change(state)
@@ -93,16 +96,13 @@ def _compare(state: dict, env: dict[str, str], where: str, peers: Mapping[str, d
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     with harness.minio(folder) as minio:
-        peers = {"": {"threads": 4, "part_size": 16 << 20}}
+        peers = {"": ON_LOOPBACK}
         _compare(harness.training_state(tiny), minio.env, "on loopback", peers, repeats)
 
 
 def run_slow(folder: Path, repeats: int, tiny: bool) -> None:
-    # The smallest parts that S3 allows make for the most connections. DCP reads one file sooner than several.
-    peers = {
-        ", 8 MiB parts": {"threads": 1, "throughput_target_gbps": 100},
-        ", 5 MiB parts": {"threads": 1, "throughput_target_gbps": 400, "part_size": 5 << 20},
-    }
+    # DCP reads one file sooner than several.
+    peers = {", 8 MiB parts": {"threads": 1, "throughput_target_gbps": 100}, ", 5 MiB parts": SMALL_PARTS}
     with (
         serving.in_memory() as memory,
         harness.minio(Path(memory)) as minio,

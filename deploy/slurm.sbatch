@@ -12,6 +12,8 @@ set -euo pipefail
 
 export CKPTD_STORE=${CKPTD_STORE:?name the store, such as s3://bucket/runs}
 export CKPTD_BUFFER_DIR=/dev/shm/ckptd-job-$SLURM_JOB_ID
+# To spill, name a folder on each node's own disk in CKPTD_SPILL_DIR. Each job gets one of its own in there.
+export CKPTD_SPILL_DIR=${CKPTD_SPILL_DIR:+$CKPTD_SPILL_DIR/ckptd-job-$SLURM_JOB_ID}
 export CKPTD_LISTEN=unix:$CKPTD_BUFFER_DIR/grpc.sock
 export CKPTD_ADDRESS=$CKPTD_LISTEN
 # Other users share a node's loopback.
@@ -61,7 +63,7 @@ run_sidecar() {
     done
     # A job that was still running is noted there for the next sidecar, and none will come.
     rm -f "$CKPTD_BUFFER_DIR"/*.job
-    rmdir --ignore-fail-on-non-empty "$CKPTD_BUFFER_DIR"
+    rmdir --ignore-fail-on-non-empty "$CKPTD_BUFFER_DIR" ${CKPTD_SPILL_DIR:+"$CKPTD_SPILL_DIR"}
 }
 
 on_each_node --job-name=ckptd --kill-on-bad-exit=0 --wait=0 bash -c "$(declare -f await run_sidecar); run_sidecar" &

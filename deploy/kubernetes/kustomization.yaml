@@ -16,3 +16,6 @@ images:
   - name: trainer
     newName: my-trainer
     newTag: latest
+# For a spill folder, uncomment these two lines, and set its size in spill.yaml.
+# patches:
+#   - {path: spill.yaml, target: {kind: Job}}

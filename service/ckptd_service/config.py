@@ -316,7 +316,9 @@ def _node_name(value: str) -> str:
 def _cautions(folder: Path, group: int | None, store: str, role: str) -> Iterator[str]:
     if role == "dashboard" and store_names.is_missing_folder(store):
         yield f"there is no store at {store} yet. Check --store."
-    elif group is not None and folder.is_dir():
+    if (link := folder / SPILL_LINK).is_symlink() and not link.exists():
+        yield f"the last sidecar's spill folder {link.readlink()} is gone, with any checkpoint that was only there."
+    if group is not None and folder.is_dir():
         status = folder.stat()
         if not status.st_mode & (stat.S_IXOTH | stat.S_IXGRP * (status.st_gid == group)):
             yield f"--group can't enter {folder}, which was there already. Run `chgrp {group}` and `chmod 750` on it."

@@ -62,6 +62,19 @@ def test_odd_tensors_keep_every_bit_and_their_device(ckpt):
     assert {place.type for place in places(loaded)} == {"cpu"}
 
 
+@pytest.mark.parametrize("tier", ["spill", "through"])
+def test_a_state_that_memory_has_no_room_for(serve, tmp_path, tier):
+    sidecar = serve("--buffer-size", "32Mi", *["--spill-dir", tmp_path / "spill"] * (tier == "spill"))
+    saved = odd_tensors(1) | {
+        "large": torch.rand(50_000_001, device=GPU),
+        "turned": torch.rand(3001, 2999, device=GPU).T,
+    }
+    ckpt = sidecar.client()
+    ckpt.save(1, saved).wait()
+    assert sidecar.get("/v1/status")["shards"][tier] == 1
+    assert_same(ckpt.load(), saved)
+
+
 OPTIMIZERS = {
     "foreach": (torch.optim.AdamW, {"foreach": True}),
     "fused": (torch.optim.AdamW, {"fused": True}),

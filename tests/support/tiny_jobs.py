@@ -17,10 +17,12 @@ BATCH = torch.linspace(-1, 1, 8).reshape(2, 4)
 
 
 class Net(torch.nn.Linear):
-    """If `diverges_at` is set, its weights are NaN from that step of this launch on."""
+    """If `diverges_at` is set, its weights are NaN from that step of this launch on. `ballast` makes it larger."""
 
-    def __init__(self, diverges_at=None):
+    def __init__(self, diverges_at=None, ballast=0):
         super().__init__(4, 4)
+        if ballast:
+            self.register_buffer("ballast", torch.rand(ballast))
         self.steps, self.diverges_at = 0, diverges_at
 
     def forward(self, x):
@@ -154,14 +156,14 @@ def with_torchtitan(net, steps, options):
         manager.close()
 
 
-def train(adapter, steps, options, *, seed=0, diverges_at=None):
+def train(adapter, steps, options, *, seed=0, diverges_at=None, ballast=0):
     """Returns how many steps this launch took, and the weights. `options` are the Checkpointer's."""
     if adapter in ("deepspeed", "megatron", "torchtitan") and not torch.distributed.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     torch.manual_seed(seed)
-    globals()[f"with_{adapter}"](net := Net(diverges_at), steps, options)
-    return net.steps, net.weight.tolist()
+    globals()[f"with_{adapter}"](net := Net(diverges_at, ballast), steps, options)
+    return net.steps, net.weight.tolist() + ([net.ballast.sum().item()] if ballast else [])
 
 
 def main(adapter):

@@ -31,6 +31,22 @@ def manifests():
 
 
 @pytest.mark.slow
+def test_the_job_takes_a_spill_volume_as_its_comment_says(tmp_path):
+    folder = shutil.copytree(DEPLOY / "kubernetes", tmp_path / "job")
+    text = (folder / "kustomization.yaml").read_text()
+    (folder / "kustomization.yaml").write_text(re.sub(r"^# (patches:|  - )", r"\1", text, flags=re.MULTILINE))
+    manifests = output_of(need("kustomize"), "build", folder)
+    assert is_valid(manifests, tmp_path)
+    spec = of_kind(manifests, "Job")["spec"]["template"]["spec"]
+    (sidecar,), (trainer,), volume = spec["initContainers"], spec["containers"], spec["volumes"][-1]
+    flags = dict(arg.split("=") for arg in sidecar["args"][1:])
+    assert config.parse_size(flags["--spill-size"]) < config.parse_size(volume["emptyDir"]["sizeLimit"])
+    own, theirs = (container["volumeMounts"][-1] for container in (sidecar, trainer))
+    assert own["name"] == theirs["name"] == volume["name"]
+    assert flags["--spill-dir"] == theirs["mountPath"] == f"{own['mountPath']}/{theirs['subPath']}"
+
+
+@pytest.mark.slow
 def test_the_manifests_pass_their_schema(manifests, tmp_path):
     assert is_valid(manifests, tmp_path)
     assert not is_valid(manifests.replace("startupProbe", "startProbe"), tmp_path)

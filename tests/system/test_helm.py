@@ -15,6 +15,7 @@ from support.cluster import Network, Ranks, restore, save, wait
 from support.kubernetes import BUFFER, Node, is_valid, of_kind, probe, request, stop
 from support.processes import ROOT, certificate, eventually, need, output_of
 from support.s3 import S3Server
+from support.states import weights
 
 CHART = ROOT / "deploy" / "helm" / "ckptd"
 JOBSET = yaml.safe_load((ROOT / "deploy" / "jobset.yaml").read_text())
@@ -28,6 +29,7 @@ EVERYTHING = {
     "env": {"AWS_REGION": "eu-west-1", "CKPTD_MAX_BANDWIDTH": "1GB/s", "CKPTD_STORE_TRIES": 1000000},
     "group": 1000680000,
     "hostNetwork": True,
+    "spill": {"hostPath": "/mnt/nvme/ckptd", "size": "1.5 Ti"},
     "tls": {"secret": "tls", "serverName": "ckptd.test"},
     "nodeSelector": {"nvidia.com/gpu.present": True},
     "priorityClassName": "system-node-critical",
@@ -79,6 +81,8 @@ def test_it_passes_helm_lint_and_the_schemas(values, tmp_path):
         ({"bufferSize": "64G"}, "Write it like 64Gi"),
         ({"extraMemory": "100Mi"}, "300Mi or more"),
         ({"hostPath": "/dev/shm/"}, "a folder of its own"),
+        ({"spill": {"hostPath": "/mnt/nvme/"}}, "a folder of its own"),
+        ({"spill": {"size": "1Ti"}}, "name the folder too"),
         ({"tls": {"secret": "tls"}}, "tls.serverName"),
         ({"ports": {"http": 8479}}, "must all differ"),
         ({"env": {"CKPTD_BUFFER_SIZE": "8Gi"}}, "such as bufferSize"),
@@ -171,6 +175,10 @@ def become(me, uid, groups):
     os.setuid(uid)
 
 
+def save_padded(me, step):
+    me.ckpt.save(step, weights(step, 17)).wait("buffered")
+
+
 def transport(me):
     """It is shared memory if this process has a slot mapped."""
     with open("/proc/thread-self/maps") as maps:
@@ -187,7 +195,8 @@ def test_trainers_are_all_killed_and_replaced_and_resume_from_memory(tls, cleanu
     (tmp_path / "minio" / "bucket").mkdir(parents=True)
     s3 = cleanup.enter_context(contextlib.closing(S3Server("minio", tmp_path / "minio", network.switch)))
     dashboard, brief = {"enabled": True, "allowChanges": False}, {"CKPTD_DRAIN_GRACE": "1s"}
-    manifests = render(storeSecret="keys", bufferSize="128Mi", dashboard=dashboard, tls=tls, env=brief)
+    spill = {"hostPath": "/mnt/nvme/ckptd", "size": "64Mi"}
+    manifests = render(storeSecret="keys", bufferSize="16Mi", dashboard=dashboard, tls=tls, env=brief, spill=spill)
     sidecars, scheme = pod_of(manifests), "HTTPS" if tls else "HTTP"
     assert TRAINER["volumes"][0]["hostPath"]["path"] == sidecars["volumes"][0]["hostPath"]["path"]
     files = certificate(tmp_path, "ckptd.test")
@@ -198,7 +207,8 @@ def test_trainers_are_all_killed_and_replaced_and_resume_from_memory(tls, cleanu
     nodes = []
     for name in ("node-a", "node-b"):
         (fast_folder / name).mkdir()
-        paths = {BUFFER: fast_folder / name, "/run/ckptd-tls": tmp_path}
+        (disk := fast_folder / f"disk-of-{name}").mkdir()
+        paths = {BUFFER: fast_folder / name, "/var/lib/ckptd/spill": disk, "/run/ckptd-tls": tmp_path}
         nodes.append(Node(name, network.host(), paths, {"ckptd": TOKENS, "keys": s3.env}))
     waiting = nodes[0].start(TRAINER, TRAINER["initContainers"][0], "train-node-0-0")
     cleanup.callback(waiting.kill)
@@ -242,6 +252,9 @@ def test_trainers_are_all_killed_and_replaced_and_resume_from_memory(tls, cleanu
     ranks(wait, 6, "buffered")
     job = request(nodes[0].namespace, 8477, "/v1/runs/run/ranks", scheme, TOKENS["read-token"]).json()
     assert [rank["host"] for rank in job["ranks"]] == ["node-b", "node-a"]
+    for step in range(7, 10):
+        ranks(save_padded, step)
+    assert request(nodes[0].namespace, 8477, "/v1/status", scheme, TOKENS["read-token"]).json()["shards"]["spill"] >= 3
     assert probe(nodes[0].namespace, 8477, "/metrics", scheme, TOKENS["read-token"]) == 200
     ranks.close()
     assert [stop(pod) for pod in pods] == [0, 0]
@@ -249,7 +262,7 @@ def test_trainers_are_all_killed_and_replaced_and_resume_from_memory(tls, cleanu
 
     nodes[0].run_pod(pod_of(manifests, "Deployment"), "ckptd-dashboard", cleanup)
     outlook = request(nodes[0].namespace, 8477, "/v1/runs/run/outlook", scheme, TOKENS["read-token"]).json()
-    assert outlook["durable"]["step"] == 6
+    assert outlook["durable"]["step"] == 9
     assert probe(nodes[0].namespace, 8477, "/v1/flush", scheme, TOKENS["token"], "POST") == 401
 
 

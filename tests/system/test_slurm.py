@@ -38,8 +38,8 @@ COMMANDS = {
 
 
 @pytest.fixture
-def job(tmp_path, cleanup, monkeypatch):
-    """A job in training, whose last save is only in memory."""
+def job(tmp_path, cleanup, monkeypatch, spills):
+    """A job in training, whose last save is only in the buffer."""
     for folder in ("bin", "steps", "store"):
         (tmp_path / folder).mkdir()
     for name, text in COMMANDS.items():
@@ -52,6 +52,7 @@ def job(tmp_path, cleanup, monkeypatch):
     env = os.environ | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "SLURM_JOB_ID": number}
     env |= {"SLURM_JOB_NODELIST": "node", "SLURM_CPUS_ON_NODE": "1", "SLURM_JOB_NUM_NODES": "1"}
     env |= {"CKPTD_STORE": str(store), "CKPTD_BUFFER_SIZE": "256Mi", "CKPTD_DRAIN_GRACE": "0s"}
+    env |= {"CKPTD_BUFFER_SIZE": "1Mi", "CKPTD_SPILL_DIR": str(tmp_path / "local disk")} if spills else {}
     script = subprocess.Popen(["bash", ROOT / "deploy" / "slurm.sbatch", "train.py"], cwd=tmp_path, env=env)
 
     @cleanup.callback
@@ -69,6 +70,7 @@ def job(tmp_path, cleanup, monkeypatch):
     ckpt.save(1, weights(1), persist=True).wait()
     ckpt.save(2, weights(2)).wait("buffered")
     assert cli_json("show", "run", "--store", store)["step"] == 1
+    assert bool(list(tmp_path.glob(f"local disk/ckptd-job-{number}/*.slot"))) == spills
 
     def task(name):
         return psutil.Process(int((tmp_path / "steps" / name).read_text().split()[1]))
@@ -97,8 +99,13 @@ def kill_the_sidecar_as_training_fails(job):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("event", "status"),
-    [(end_training, 0), (warn_of_the_time_limit, 143), (cancel, 143), (kill_the_sidecar_as_training_fails, 7)],
+    ("event", "status", "spills"),
+    [
+        (end_training, 0, False),
+        (warn_of_the_time_limit, 143, True),
+        (cancel, 143, False),
+        (kill_the_sidecar_as_training_fails, 7, True),
+    ],
 )
 def test_the_job_drains_and_ends(job, event, status):
     event(job)
@@ -106,3 +113,4 @@ def test_the_job_drains_and_ends(job, event, status):
     assert (job.folder / "was-busy").exists()
     assert cli_json("show", "run", "--store", job.store)["step"] == 2
     assert not job.buffer.exists()
+    assert not list(job.folder.glob("local disk/*"))

@@ -59,7 +59,7 @@ class ChunkReader:
         blobs = self._blobs[first : bisect.bisect_left(self._blobs, stop, key=offsets.__getitem__)]
         if len(blobs) == 1 and offsets[blobs[0]] <= start and stop <= self._ends[first]:
             source = self._capture.source(blobs[0])
-            if type(source) in PLAIN_TENSORS and source.is_cpu and copy.lies_as_saved(source):
+            if type(source) in PLAIN_TENSORS and copy.lies_as_saved(source):
                 address = source.data_ptr() + start - offsets[blobs[0]]
                 return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
         return self._stage(blobs, start, stop)

@@ -32,8 +32,8 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def lies_as_saved(tensor: torch.Tensor) -> bool:
-    """Whether its memory has the very bytes that a shard is to have."""
-    is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    """Whether the host's memory has the very bytes that a shard is to have of it."""
+    is_plain = _IS_CPU(tensor) and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
     return is_plain and tensor.untyped_storage().nbytes() >= tensor.nbytes
 
 

@@ -19,7 +19,7 @@ env: {}
 # A Secret with the keys `token`, for trainers, and `read-token`, for Prometheus and people who only look.
 tokenSecret: ckptd
 
-# A little over twice what all jobs on one node save, in Mi, Gi or Ti.
+# Best a little over twice what all jobs on one node save, in Mi, Gi or Ti.
 bufferSize: 16Gi
 # For the sidecar itself. The pod's memory is the sum of the two. More allows more workers, for a fast link.
 extraMemory: 1Gi
@@ -28,6 +28,12 @@ cpu: "2"
 
 # The node's folder for the buffer and the socket. Trainers mount it. It should be in memory.
 hostPath: /dev/shm/ckptd
+# A folder on each node's own disk, for saves that the buffer has no room for. Without one they wait for the store.
+spill:
+  # Such as /mnt/nvme/ckptd. Trainers should mount it at /var/lib/ckptd/spill, or they stream to it.
+  hostPath: ""
+  # In Mi, Gi or Ti. If empty, half of that disk.
+  size: ""
 # Trainers list it in `supplementalGroups`.
 group: 8477
 

@@ -19,6 +19,7 @@ class _Gauges(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         status, buffer, risk = self._status, self._status.buffer, self._status.at_risk
+        spill, through = status.spill, sum(one.nbytes - one.done_bytes for one in status.writing_through)
         build = GaugeMetricFamily("ckptd_build_info", "The version, as a label.", labels=["version"])
         build.add_metric([status.version], 1)
         yield build
@@ -29,6 +30,14 @@ class _Gauges(Collector):
             ("buffer_used_bytes", "All slots, also those that are kept for reuse.", buffer.used_bytes),
             ("buffer_busy_bytes", "Slots that are being written or read, or are not yet flushed.", buffer.busy_bytes),
             ("buffer_waiting_saves", "Saves that have waited for room for more than a second.", buffer.waiting_saves),
+            (
+                "spill_budget_bytes",
+                "The most that the spill folder may hold, or 0.",
+                spill.budget_bytes if spill else 0,
+            ),
+            ("spill_used_bytes", "All of its slots.", spill.used_bytes if spill else 0),
+            ("spill_busy_bytes", "Those that are in use, or not yet flushed.", spill.busy_bytes if spill else 0),
+            ("writing_through_bytes", "What the store still lacks of shards that are written through.", through),
             ("at_risk_checkpoints", "Checkpoints that are buffered and not yet durable.", risk.checkpoints),
             ("at_risk_bytes", "Their size, on all nodes.", risk.nbytes),
             ("at_risk_oldest_seconds", "The age of the oldest of them, or 0.", risk.oldest_seconds or 0),

@@ -28,6 +28,10 @@ class Buffer:
         # Who else takes part in each attempt that spans nodes, for as long as that has work left.
         self.teams = KeptRecords(folder, ".team", TeamRecord, lambda team: (team.run, team.attempt.id))
 
+    def stop_spilling(self, why: str) -> None:
+        """For a disk that has taken writes and lost them. Each further shard there would fail only after its save."""
+        self.room, self.spill_error = Room(self.room.memory), why
+
     def pool_of(self, slot: Slot) -> Pool:
         return self.spill if self.spill and slot.is_spilled else self.memory
 

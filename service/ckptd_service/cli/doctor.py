@@ -25,8 +25,11 @@ def doctor(
     address: options.Address = None,
     buffer_dir: options.BufferDir = None,
     buffer_size: options.BufferSize = None,
+    spill_dir: Annotated[str | None, options.of_sidecar("--spill-dir")] = None,
+    spill_size: Annotated[str | None, options.of_sidecar("--spill-size")] = None,
     checkpoint_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="What this node's ranks save together, to see whether it fits.")
+        str | None,
+        typer.Option(metavar="SIZE", help="What this node's ranks save together, to see where it goes and the stall."),
     ] = None,
     json: options.Json = False,
     grace_period: Annotated[
@@ -52,6 +55,7 @@ def doctor(
     if grace is not None and not size:
         raise ValueError("--grace-period needs --checkpoint-size, to tell whether a flush of that size fits.")
     given = {"--store": store, "--buffer-dir": buffer_dir, "--buffer-size": buffer_size}
+    given |= {"--spill-dir": spill_dir, "--spill-size": spill_size}
     given |= {"--max-connections": max_connections, "--max-bandwidth": max_bandwidth, "--drain-timeout": drain_timeout}
     _stop_in_good_order()
     findings = []

@@ -58,14 +58,25 @@ def _outlook(outlook: Outlook, store: StoreStatus) -> Iterator[str | None]:
     yield from outlook.warnings
 
 
+def _tiers(found: SidecarStatus) -> Iterator[tuple[str, object]]:
+    for name, pool in (("buffer", found.buffer), ("spill", found.spill)):
+        if pool:
+            used = f"{text.size(pool.used_bytes)} of {text.size(pool.budget_bytes)}"
+            yield name, f"{used} in {pool.folder}, {text.size(pool.busy_bytes)} of it busy"
+    if (shards := found.shards).spill or shards.through:
+        yield "shards", f"{shards.memory} to memory, {shards.spill} spilled, {shards.through} written through"
+    for one in found.writing_through:
+        done = f"{text.size(one.done_bytes)} of {text.size(one.nbytes)}"
+        yield "through", f"{one.run} step {one.step}, rank {one.rank}: the store has {done}"
+
+
 def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
-    buffer, store, risk = found.buffer, found.store, found.at_risk
+    store, risk = found.store, found.at_risk
     yield "sidecar", f"{found.state}, {'embedded, ' * found.embedded}pid {found.pid}, version {found.version}"
     yield "store", f"{store.url} ({'failing' if store.error else 'healthy' if store.has_answered else 'unknown'})"
     yield "error", store.error
     yield "", store.consequence
-    used = f"{text.size(buffer.used_bytes)} of {text.size(buffer.budget_bytes)}"
-    yield "buffer", f"{used} in {buffer.folder}, {text.size(buffer.busy_bytes)} of it busy"
+    yield from _tiers(found)
     if (moving := found.transfers).workers or moving.max_bandwidth:
         ways = f"up to {moving.upload_connections} uploads and {moving.download_connections} downloads at once"
         cap = f", capped at {text.size(moving.max_bandwidth)}/s" if moving.max_bandwidth else ""

@@ -13,19 +13,16 @@ from ..transfer.allowance import Allowance
 from . import buffer, sidecar, speed, store
 
 
-def _goal(
-    running: SidecarStatus | None, settings: config.Settings | None, size: int | None, grace_period: float | None
-) -> speed.Goal:
+def _limits(running: SidecarStatus | None, settings: config.Settings | None) -> tuple[Allowance, float]:
+    """What the sidecar's transfers may use, and its drain's timeout."""
     if running:
         known = running.transfers
-        spare = running.buffer.memory_limit_bytes - running.buffer.budget_bytes
+        spare = running.buffer.memory_limit_bytes - buffer.Capacity.of_running(running).memory_needed
         allowance = Allowance.within(host.cores(), spare, known.max_connections, known.max_bandwidth)
-        allowance, drain = dataclasses.replace(allowance, workers=known.max_workers), known.drain_timeout
-    elif settings:
-        allowance, drain = Allowance.of(settings), settings.drain_timeout
-    else:
-        allowance, drain = Allowance.within(host.cores(), host.OWN_MEMORY, None, None), flags.DRAIN_TIMEOUT
-    return speed.Goal(allowance, size, drain, grace_period)
+        return dataclasses.replace(allowance, workers=known.max_workers), known.drain_timeout
+    if settings:
+        return Allowance.of(settings), settings.drain_timeout
+    return Allowance.within(host.cores(), host.OWN_MEMORY, None, None), flags.DRAIN_TIMEOUT
 
 
 def _failed(check: str, error: Exception) -> Finding:
@@ -37,7 +34,7 @@ def examine(
     address: str | None, given: Mapping[str, str | None], checkpoint_size: int | None, grace_period: float | None
 ) -> Iterator[Finding]:
     """A running sidecar is judged by its own settings, or else the one that the flags in `given` would make."""
-    store_url, settings = given["--store"], None
+    store_url, settings, capacity = given["--store"], None, None
     url = store_names.store_to_read(store_url)
     where = places.sidecar_address(address, url)
     try:
@@ -50,7 +47,7 @@ def examine(
     if running:
         yield sidecar.health(where, running, url if store_url or not address else None)
         yield sidecar.transport(where)
-        yield from buffer.judge(buffer.Capacity.of_running(running.buffer), checkpoint_size)
+        capacity = buffer.Capacity.of_running(running)
     else:
         if not address:
             message = f"shared memory, with an embedded sidecar: a client would start one, as none serves {url}."
@@ -61,10 +58,14 @@ def examine(
             yield _failed("settings", error)
         else:
             yield from (Finding.of("settings", "warning", text) for text in settings.warnings)
-            yield from buffer.judge_planned(settings, checkpoint_size)
+            capacity = buffer.Capacity.planned(settings)
+    if capacity:
+        yield from buffer.judge(capacity, checkpoint_size)
 
     if store_url or not address:
-        yield from store.check(url, _goal(running, settings, checkpoint_size, grace_period))
+        allowance, drain = _limits(running, settings)
+        window = capacity.window_for(checkpoint_size) if capacity and checkpoint_size else None
+        yield from store.check(url, speed.Goal(allowance, checkpoint_size, drain, grace_period, window))
     else:
         yield Finding.of(
             "store",

@@ -52,7 +52,11 @@ def health(address: str, status: SidecarStatus, store: str | None) -> Finding:
 def transport(address: str) -> Finding:
     hello = _call(address, "It has just stopped.", "Hello", pb.HelloRequest(protocol=PROTOCOL))
     if folder := places.shared_buffer(address, hello.buffer_dir, hello.probe_file, hello.probe):
-        return Finding.of("transport", "ok", f"shared memory, through {folder}.")
+        said = f"shared memory, through {folder}"
+        if hello.spill_dir and not places.shared_spill(hello.spill_dir, hello.spill_probe_file, hello.probe):
+            said += f", but the slower gRPC stream to {hello.spill_dir}, which this process can't open."
+            return Finding.of("transport", "warning", said, "Mount the spill folder here at the same path.")
+        return Finding.of("transport", "ok", f"{said}.")
     return Finding.of(
         "transport",
         "warning",

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
@@ -28,6 +29,7 @@ from ..transfer.engine import Engine
 from ..transfer.gate import Turn
 from ..transfer.kinds import GetRange, PutPack
 from ..transfer.together import cancel_all, wait_for_all
+from . import stall
 
 # Without a checkpoint's size it only takes a quick look. With one, it goes on for this long each way at most.
 _QUICK_BYTES, _MOST_BYTES = 64 << 20, 32 << 30
@@ -41,6 +43,8 @@ class Goal(NamedTuple):
     # After SIGTERM a flush ends with whichever of these comes first.
     drain_timeout: float
     grace_period: float | None
+    # Set if the checkpoint would be written through.
+    window: int | None
 
 
 class _Reached(NamedTuple):
@@ -156,11 +160,20 @@ def _remedy(goal: Goal, up: _Reached, seconds: float) -> str:
     return f"Raise {short} to {enough} s. If the notice is fixed, set replicas=1, so that another node can flush."
 
 
-def check(store: Store, run: str, goal: Goal) -> Finding:
+def check(store: Store, run: str, goal: Goal) -> Iterator[Finding]:
     """It writes under `run`, which the caller deletes."""
     size, folder = min(goal.checkpoint_size or _QUICK_BYTES, _MOST_BYTES), store.local_path("")
     size = max(1, min(size, host.volume(Path(folder)).free // 2) if folder else size)
-    up, down, workers = asyncio.run(_measure(store, run, goal.allowance, size))
+    # Each upload needs a chunk's room in the window.
+    most = min(goal.allowance.connections, max(1, goal.window // MAX_CHUNK) if goal.window else math.inf)
+    allowance = dataclasses.replace(goal.allowance, connections=int(most))
+    up, down, workers = asyncio.run(_measure(store, run, allowance, size))
+    yield _judge(goal, up, down, workers)
+    if goal.window and goal.checkpoint_size:
+        yield stall.written_through(goal.checkpoint_size, goal.window, up.rate)
+
+
+def _judge(goal: Goal, up: _Reached, down: _Reached, workers: int) -> Finding:
     said = f"{up} up, and {down} down, over {text.size(up.size)} with {text.count(workers, 'worker')}"
     said += f", under a cap of {text.size(cap)}/s." if (cap := goal.allowance.bandwidth) else "."
     if not goal.checkpoint_size:
@@ -171,7 +184,7 @@ def check(store: Store, run: str, goal: Goal) -> Finding:
         limit, name = goal.grace_period, "grace period"
     fits = seconds <= limit
     said += (
-        f" A flush of {text.size(goal.checkpoint_size)} would take about {seconds:.{0 if seconds >= 10 else 1}f} s, "
+        f" A flush of {text.size(goal.checkpoint_size)} would take about {stall.seconds(seconds)}, "
         f"which {'fits' if fits else 'does not fit'} the {name} of {limit:g} s."
     )
     if fits:

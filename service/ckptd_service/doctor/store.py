@@ -62,7 +62,7 @@ def check(url: str, goal: speed.Goal) -> Iterator[Finding]:
             yield Finding.of("store speed", "skipped", message)
         else:
             has_measured = True
-            yield speed.check(store, prefix.rstrip("/"), goal)
+            yield from speed.check(store, prefix.rstrip("/"), goal)
     except (_Wrong, NotFound) as error:
         yield Finding.of("store", "failed", str(error), _INCONSISTENT)
     except StoreError as error:

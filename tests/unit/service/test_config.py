@@ -73,3 +73,35 @@ def test_addresses_to_advertise_as_people_type_them():
     for unclear in ("$(POD_IP):7000", "node a", "node:70000", "node:http", "me@node", "node/path", "s3://node", "[::1"):
         with pytest.raises(ValueError, match="not an address"):
             config.parse_advertise(unclear)
+
+
+def spill_of(tmp_path, folder=None, size=None, role="sidecar"):
+    given = {"--store": str(tmp_path / "store"), "--buffer-dir": str(tmp_path / "buffer"), "--buffer-size": "1Mi"}
+    settings = config.settings(given | {"--spill-dir": folder, "--spill-size": size}, role)
+    return settings.spill_dir, settings.spill_size
+
+
+def test_a_spill_folder_as_people_type_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for typed in ("my spill", "./my spill/", "~/my spill", f'"{tmp_path}/my spill"', "my spill\r"):
+        assert spill_of(tmp_path, typed, " 2 MiB") == (tmp_path / "my spill", 2 << 20)
+    assert spill_of(tmp_path, "", "") == (None, 0)
+    assert spill_of(tmp_path, "spill", "2Mi", "embedded")[0].parent == tmp_path / "spill"
+
+
+@pytest.mark.parametrize(
+    ("folder", "size", "complaint"),
+    [
+        (None, "1G", "--spill-size: there is no spill folder"),
+        ("buffer/", None, "--spill-dir: buffer/ is the buffer's own folder"),
+        ("spill", "500", "--spill-size: '500' is only 500 B"),
+        ("spill", "50%", "--spill-size: '50%' is not a size"),
+        ("spill", "9000T", "--spill-size: .* more than the .* of the volume .* another --spill-dir"),
+        ("/dev/shm/spill", None, "--spill-dir: /dev/shm/spill is in memory too"),
+    ],
+)
+def test_a_spill_folder_that_will_not_do(tmp_path, monkeypatch, folder, size, complaint):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=complaint):
+        spill_of(tmp_path, folder, size)

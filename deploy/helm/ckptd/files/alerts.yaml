@@ -7,7 +7,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} can't use its store"
-          description: "Checkpoints stay in memory until the buffer is full, and then training waits. `ckptd status` has the error."
+          description: "Checkpoints stay in the buffer until it is full, and then training waits. `ckptd status` has the error."
 
       - alert: CkptdFlushBehind
         expr: ckptd_at_risk_oldest_seconds > 1800
@@ -60,7 +60,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Training waits for room in the buffer of {{ $labels.instance }}"
-          description: "Raise --buffer-size, save less often, or set persist_every."
+          description: "Raise --buffer-size, set --spill-dir, save less often, or set persist_every."
 
       - alert: CkptdRunFailing
         expr: ckptd_run_failing == 1 unless on (instance) ckptd_store_healthy == 0

@@ -114,8 +114,8 @@ securityContext:
 - {name: CKPTD_TLS_NAME, value: {{ include "ckptd.serverName" . }}}
 {{- end }}
 {{- range $name, $value := merge (include "ckptd.texts" .Values.env | fromJson) (dict "CKPTD_LOG_FORMAT" "json") }}
-{{- if regexMatch "^CKPTD_(STORE|BUFFER_(DIR|SIZE)|LISTEN|GROUP|HTTP|NODE_NAME|ADVERTISE|BULK_PORT|DRAIN_TIMEOUT|(READ_)?TOKEN)$" $name }}
-{{- fail (printf "env: the chart sets %s itself. Use its own value for that, such as bufferSize, ports or tokenSecret." $name) }}
+{{- if regexMatch "^CKPTD_(STORE|(BUFFER|SPILL)_(DIR|SIZE)|LISTEN|GROUP|HTTP|NODE_NAME|ADVERTISE|BULK_PORT|DRAIN_TIMEOUT|(READ_)?TOKEN)$" $name }}
+{{- fail (printf "env: the chart sets %s itself. Use its own value for that, such as bufferSize, spill, ports or tokenSecret." $name) }}
 {{- end }}
 - {name: {{ quote $name }}, value: {{ quote $value }}}
 {{- end }}

@@ -15,7 +15,15 @@
 {{- end }}
 {{- if has (clean .Values.hostPath) (list "/dev/shm" "/run" "/tmp" "/mnt" "/") }}
 {{- fail "hostPath: name a folder of its own, such as /dev/shm/ckptd, as the sidecar makes it private." }}
-{{- end -}}
+{{- end }}
+{{- $spill := .Values.spill }}
+{{- if and $spill.hostPath (has (dir (clean $spill.hostPath)) (list "/" "/mnt" "/var" "/dev")) }}
+{{- fail "spill.hostPath: name a folder of its own on the disk, such as /mnt/nvme/ckptd, as the sidecar makes it private." }}
+{{- end }}
+{{- if and $spill.size (not $spill.hostPath) }}
+{{- fail "spill.size: name the folder too, as in --set spill.hostPath=/mnt/nvme/ckptd." }}
+{{- end }}
+{{- $folders := empty $spill.hostPath | ternary "/run/ckptd/buffer" "/run/ckptd/buffer /var/lib/ckptd/spill" -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -52,13 +60,17 @@ spec:
       volumes:
         - name: buffer
           hostPath: {path: {{ quote .Values.hostPath }}, type: DirectoryOrCreate}
+        {{- with $spill.hostPath }}
+        - name: spill
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- include "ckptd.volumes" . | nindent 8 }}
       initContainers:
-        # The kubelet makes the folder for root.
+        # The kubelet makes the folders for root.
         - name: own-the-folder
           image: {{ include "ckptd.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [sh, -c, "chown 8477:{{ int64 .Values.group }} /run/ckptd/buffer && chmod 750 /run/ckptd/buffer"]
+          command: [sh, -c, "chown 8477:{{ int64 .Values.group }} {{ $folders }} && chmod 750 {{ $folders }}"]
           resources:
             requests: {cpu: 10m, memory: 32Mi}
             limits: {memory: 32Mi}
@@ -69,6 +81,9 @@ spec:
             capabilities: {drop: [ALL], add: [CHOWN, FOWNER]}
           volumeMounts:
             - {name: buffer, mountPath: /run/ckptd/buffer}
+            {{- if $spill.hostPath }}
+            - {name: spill, mountPath: /var/lib/ckptd/spill}
+            {{- end }}
       containers:
         - name: ckptd
           {{- include "ckptd.container" . | nindent 10 }}
@@ -76,6 +91,12 @@ spec:
             - serve
             - --buffer-dir=/run/ckptd/buffer
             - --buffer-size={{ $buffer }}Mi
+            {{- if $spill.hostPath }}
+            - --spill-dir=/var/lib/ckptd/spill
+            {{- end }}
+            {{- with $spill.size }}
+            - --spill-size={{ include "ckptd.mebibytes" (list "spill.size" .) }}Mi
+            {{- end }}
             - --listen=unix:/run/ckptd/buffer/grpc.sock
             - --group={{ int64 .Values.group }}
             - --http=0.0.0.0:{{ .Values.ports.http }}
@@ -102,4 +123,7 @@ spec:
             limits: {memory: {{ add $buffer $extra }}Mi}
           volumeMounts:
             - {name: buffer, mountPath: /run/ckptd/buffer}
+            {{- if $spill.hostPath }}
+            - {name: spill, mountPath: /var/lib/ckptd/spill}
+            {{- end }}
             {{- include "ckptd.volumeMounts" . | nindent 12 }}

@@ -5,21 +5,35 @@ import { banner, button, fact, html, note, pill, show, svg } from "./dom.js";
 import { count, duration, listing, moment, sentence, since, size } from "./words.js";
 
 function risk({ at_risk, queue }) {
-  if (!at_risk.checkpoints) return fact("risk", "Only in memory", "Nothing", "good", note("Every buffered checkpoint is durable."));
+  if (!at_risk.checkpoints) return fact("risk", "Only in the buffer", "Nothing", "good", note("Every buffered checkpoint is durable."));
   const copied = queue.filter((owed) => owed.replicated).length;
   const details = `${size(at_risk.nbytes)} of ${listing([...new Set(queue.map((owed) => owed.run))], 2)}, for up to ${duration(at_risk.oldest_seconds)}. `;
   const copies = copied ? `${copied} with copies on other nodes.` : "No other node has a copy.";
-  return fact("risk", "Only in memory", count(at_risk.checkpoints, "checkpoint"), "warn", note(details, copies));
+  return fact("risk", "Only in the buffer", count(at_risk.checkpoints, "checkpoint"), "warn", note(details, copies));
 }
 
-function buffer({ budget_bytes, used_bytes, busy_bytes, waiting_saves }) {
+function tier(id, title, { budget_bytes, used_bytes, busy_bytes, waiting_saves }, shards) {
   const part = (kind, bytes) => svg("rect", { class: kind, width: `${(100 * bytes) / budget_bytes}%`, height: "100%" });
   return fact(
-    "buffer", "Buffer", `${Math.round((100 * busy_bytes) / budget_bytes)}% busy`, waiting_saves ? "bad" : "",
+    id, title, `${Math.round((100 * busy_bytes) / budget_bytes)}% busy`, waiting_saves ? "bad" : "",
     svg("svg", { class: "bar", "aria-hidden": true }, part("kept", used_bytes), part("busy", busy_bytes)),
-    note(`${size(used_bytes)} of ${size(budget_bytes)} allocated.`),
+    note(`${size(used_bytes)} of ${size(budget_bytes)} allocated. `, shards > 0 && `${count(shards, "shard")} so far.`),
     waiting_saves > 0 && html("p", { class: "bad" }, `${count(waiting_saves, "save")} waiting for room.`),
   );
+}
+
+function through({ writing_through: now, shards }) {
+  const sum = (field) => now.reduce((total, shard) => total + shard[field], 0);
+  const saves = listing([...new Set(now.map((shard) => `${shard.run} step ${shard.step}`))], 2);
+  return fact(
+    "through", "Written through", now.length ? `${Math.floor((100 * sum("done_bytes")) / sum("nbytes"))}% stored` : "Idle", "warn",
+    note(now.length > 0 && `${size(sum("nbytes"))} of ${saves}. `, `${count(shards.through, "shard")} so far. Such saves wait for the store.`),
+  );
+}
+
+function tiers(status) {
+  const { buffer, spill, shards } = status;
+  return [tier("buffer", "Buffer", buffer, shards.memory), spill && tier("spill", "Spill folder", spill, shards.spill), shards.through > 0 && through(status)].filter(Boolean);
 }
 
 function flushes({ healthy, uploaded_bytes, upload_bytes_per_second: rate }) {
@@ -58,6 +72,6 @@ export function showSidecar({ status, access, offline, locked }) {
     shown?.warnings.map((warning) => banner("warn", sentence(warning))),
   );
   if (!shown) return;
-  const own = shown.store_only ? [] : [risk(shown), buffer(shown.buffer), flushes(shown.store)];
+  const own = shown.store_only ? [] : [risk(shown), ...tiers(shown), flushes(shown.store)];
   show("tiles", [...own, health(shown)].map((tile) => html("div", { class: "card" }, tile)));
 }

@@ -166,9 +166,13 @@ class Sealer:
         try:
             await self._node.pools.transfers.run(slot.sync)
         except OSError as error:
-            self._buffer.spill_error = f"the disk of the spill folder {slot.path.parent} has failed: {error.strerror}."
-            raise BufferFull(f"{self._buffer.spill_error} Check it, or change --spill-dir.") from None
-        self._buffer.spill_error = ""
+            self._buffer.stop_spilling(
+                f"the disk of the spill folder {slot.path.parent} has failed: {error.strerror}. "
+                "No more shards go there. Check it, and restart the sidecar."
+            )
+            raise BufferFull(self._buffer.spill_error) from None
+        if self._buffer.room.spill:
+            self._buffer.spill_error = ""
 
     def abandon(self, writer: Writer, id: str, message: str) -> None:
         """Fail a checkpoint for which this rank will send no shard, unless it already has."""

@@ -225,3 +225,21 @@ def test_prepare_does_not_warn_of_what_the_first_step_will_settle(connect, stand
     advance(state)
     ckpt.save(1, state).wait()
     assert "overlap=True, but" not in caplog.text
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("tier", ["spill", "through"])
+def test_a_state_that_memory_has_no_room_for_comes_from_the_device_in_chunks(serve, stand_in, tmp_path, tier, overlap):
+    sidecar = serve("--buffer-size", "1Mi", *["--spill-dir", tmp_path / "spill"] * (tier == "spill"))
+    state, ckpt = setup(), sidecar.client(overlap=overlap)
+    lazy = {"conj": torch.randn(400, 301, dtype=torch.complex64).conj().T}
+    advance(state)
+    expected = values(state)
+    save = ckpt.save(1, state | lazy)
+    advance(state)
+    save.wait()
+    assert stand_in.queued and stand_in.contexts == {1}
+    assert sidecar.get("/v1/status")["shards"][tier] == 1
+    assert_same(ckpt.load(keys=["conj"]), lazy)
+    for key in ("model", "ema"):
+        assert_same(dict(ckpt.load()[key]), dict(expected[key]))

@@ -87,6 +87,21 @@ def test_from_locked_to_empty_to_live_to_offline_and_back(serve, visit):
     expect(page.locator("#banners")).to_be_empty()
 
 
+def test_each_tier_has_a_tile(serve_s3, proxy, visit, tmp_path):
+    sidecar = serve_s3("--buffer-size", "4Mi", "--spill-dir", tmp_path / "spill", "--spill-size", "10Mi")
+    page, hold = visit(sidecar), proxy.hold(r"^PUT .*/data/(?!.*\.pack)")
+    expect(fact(page, "spill")).to_contain_text("0% busy")
+    expect(fact(page, "through")).to_have_count(0)
+    for step, megabytes in enumerate((1, 5, 12)):
+        sidecar.client(f"run-{step}").save(step, weights(step, megabytes))
+    expect(fact(page, "spill")).to_contain_text(re.compile(r"5\d% busy.* of 10.0 MiB allocated. 1 shard so far"))
+    expect(fact(page, "through")).to_contain_text("100% stored12.0 MiB of run-2 step 2. 1 shard so far")
+    picture(page, "tiers")
+    assert_readable(page)
+    hold.lift()
+    expect(fact(page, "through")).to_contain_text("Idle")
+
+
 def scored(me, step, drift=0.0, **options):
     loss = 2.4 + 5 * math.exp(-step / 900) + 0.08 * math.sin(step * 7) + drift
     metrics = {"loss": loss, "accuracy": 0.62 - loss / 14, "lr": 3e-4 * (1 + math.cos(step / 1500)) / 2}

@@ -47,12 +47,13 @@ def test_a_checkpoint_holds_the_values_of_the_call(serve_s3, proxy, transport):
     assert_same(ckpt.load(1), fresh())
 
 
-def test_a_shard_that_can_never_fit(serve):
-    ckpt = serve("--buffer-size", "64MB").client()
-    big = {"w": torch.zeros(25_000_000)}
+def test_a_buffer_too_small_for_a_window(serve):
+    ckpt = serve("--buffer-size", "1Mi").client()
+    # It takes no memory until it is copied.
+    huge = {"w": torch.zeros(1).expand(2**32)}
     for call in (ckpt.prepare, lambda state: ckpt.save(1, state)):
-        with pytest.raises(ckptd.BufferFull, match=r"95\.4 MiB can never fit.* 61\.0 MiB.*--buffer-size"):
-            call(big)
+        with pytest.raises(ckptd.BufferFull, match=r"16\.0 GiB can never fit.* 1\.0 MiB.*--buffer-size .* 2\.\d MiB"):
+            call(huge)
     assert ckpt.save(2, weights(2)).wait().status == "durable"
 
 

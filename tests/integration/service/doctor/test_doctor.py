@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -27,12 +28,25 @@ def test_a_sound_set_up_passes_and_is_left_as_it_was(any_store):
     url, env = any_store
     found = findings("--store", url, "--buffer-size", "64Mi", "--checkpoint-size", "20 MB", env=env)
     assert {check: said[:2] for check, said in found.items()} == dict.fromkeys(
-        ["transport", "buffer", "memory", "fit", "store", "store speed"], "ok"
+        ["transport", "buffer", "memory", "fit", "stall", "store", "store speed"], "ok"
     )
-    assert "holds 3 checkpoints" in found["fit"]
+    assert "holds 3 checkpoints of 19.1 MiB. A save goes to memory." in found["fit"]
     os.environ.update(env)
     assert open_store(url.removesuffix("/some/prefix")).list("") == {}
     assert not Path(url).exists()
+
+
+def test_the_way_of_a_large_checkpoint_and_its_stall(tmp_path):
+    small = "--store", tmp_path / "store", "--buffer-size", "8Mi", "--checkpoint-size", "28Mi"
+    found = findings(*small, "--spill-dir", tmp_path / "spill", "--spill-size", "100Mi")
+    assert found["spill"].startswith(f"ok: 100.0 MiB in {tmp_path}/spill")
+    assert "0 checkpoints of 28.0 MiB, and the spill folder 3. A save goes to the spill folder." in found["fit"]
+    assert "at the disk's own" in found["stall"]
+    assert not list(tmp_path.iterdir())
+    found = findings(*small, "--max-bandwidth", "40MiB/s")
+    assert re.match(r"warning: .* written through, and waits for the store.*--spill-dir", found["fit"])
+    # The cap makes it half a second or more, on any machine.
+    assert float(re.match(r"ok: about ([\d.]+) s, until the store has all but 8\.0 MiB", found["stall"])[1]) > 0.4
 
 
 @pytest.mark.parametrize(
@@ -53,9 +67,9 @@ def test_a_running_sidecar_is_judged_by_its_own_buffer(serve):
     assert found["fit"].startswith("warning: the buffer holds 1 checkpoint")
     assert found["store"].startswith("skipped")
     (sidecar.buffer / "ckptd.probe").write_text("another host's file at the same path")
-    found = findings("--address", sidecar.address, "--store", sidecar.store + "-typo", "--checkpoint-size", "1G")
+    found = findings("--address", sidecar.address, "--store", sidecar.store + "-typo", "--checkpoint-size", "70M")
     assert found["transport"].startswith("warning: the gRPC stream")
-    assert (found["sidecar"][:6], found["fit"][:6]) == ("failed", "failed")
+    assert (found["sidecar"][:6], found["fit"][:6]) == ("failed", "warnin")
     sidecar.kill()
     assert "Fix: Start `ckptd serve` there" in cli("doctor", "--address", sidecar.address).stdout
 

@@ -8,7 +8,7 @@ import pytest
 
 from ckptd_service.core.events import Began, Begin, Gone, LookUp, Merge, NotStored, Settled, Team, Tick
 from ckptd_service.core.leader import Leader
-from ckptd_service.core.messages import LEFT, Commit, Flush, Report, Trouble
+from ckptd_service.core.messages import LEFT, Commit, Flush, Holding, Report, Trouble
 from ckptd_service.core.models import Checkpoint, Problem
 from support.records import UPLOAD, attempt, id_at, summary
 
@@ -186,11 +186,41 @@ def test_nothing_is_given_up_while_a_node_is_away():
 def test_the_store_is_asked_before_a_checkpoint_is_given_up(fields, error, words):
     job = Job("ab")
     job.seal(1, "a")
-    assert job.report("b", **fields) == [LookUp(id_at(1))]
+    assert job.report("b", **fields) == [LookUp(id_at(1), (1,) * ("lost" in fields))]
     assert job.shown(1).problem is None
     job.tell(NotStored(id_at(1)))
     assert job.shown(1).problem.error == error
     assert words in job.shown(1).problem.message
+
+
+def test_a_rank_that_writes_through_is_not_missing_and_has_its_save_flushed():
+    job, through = Job("ab", persist_every=3600), frozenset({(id_at(2), 1)})
+    job.seal(1)
+    job.flush(1)
+    job.seal(2, "a")
+    assert job.report("b", through=through, reached={1: LEFT}) == []
+    assert (job.shown(2).status, job.shown(2).missing_ranks) == ("incomplete", ())
+    assert job.seal(2, "b", upload=UPLOAD) == [Begin(id_at(2), is_under_way=True)]
+    job.tell(Began(id_at(2), None))
+    assert [job.leader.view(node).flush.ranks for node in "ab"] == [(0,), ()]
+
+
+def test_a_shard_that_is_no_longer_written_through_is_missing_again():
+    job = Job("ab")
+    job.seal(1, "a")
+    job.report("b", through=frozenset({(id_at(1), 1)}))
+    job.tell(Gone("b"))
+    assert job.shown(1).missing_ranks == (1,)
+
+
+def test_lost_shards_that_the_store_has_count_whenever_their_nodes_speak_up():
+    job = Job("abc")
+    job.seal(1, "a")
+    job.report("c")
+    for rank, node in ((1, "b"), (2, "c")):
+        assert job.report(node, lost=frozenset({(id_at(1), rank)})) == [LookUp(id_at(1), (rank,))]
+        job.tell(NotStored(id_at(1), (Holding(attempt(3), (summary(1, rank, upload=UPLOAD),), job.lists),)))
+    assert job.shown(1).status == "buffered"
 
 
 def test_one_ranks_failure_and_one_nodes_trouble_reach_all():

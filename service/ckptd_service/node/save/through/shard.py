@@ -192,7 +192,7 @@ class ThroughShard:
         """A job that was started twice must not leave a whole checkpoint in the store, for a restore to find."""
         attempt = self._attempt
         while self.writer.rank == 0 and self.is_wanted and (leading := attempt.leading):
-            if leading.is_refused:
+            if leading.is_refused or (attempt.fenced_by and attempt.ranks.known[0].previous is None):
                 raise Fenced(attempt.refusal)
             if leading.is_registered:
                 return

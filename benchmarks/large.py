@@ -1,0 +1,158 @@
+"""A state far larger than the buffer, under a real limit on the sidecar's memory: written through, and spilled."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import shutil
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from unittest import mock
+
+import torch
+import xxhash
+
+import ckptd
+from ckptd_service import host
+
+from . import confined, harness, s3, serving
+from .relay import relay
+
+LARGE = "ckptd with a large buffer, until durable"
+FLOOR = "writing the same bytes there"
+
+
+def _sizes(tiny: bool) -> tuple[float, int]:
+    """The state's and the buffer's."""
+    return (4e6, 2 * 10**6) if tiny else (8e9, 512 * 10**6)
+
+
+def _state(size: float) -> dict[str, torch.Tensor]:
+    """One of its tensors is larger than the buffer."""
+    return harness.tensors(size * 7 / 8) | {"embedding": torch.rand(int(size / 8 / 4))}
+
+
+def _digest(state: Mapping[str, torch.Tensor]) -> list[bytes]:
+    return [xxhash.xxh3_128_digest(tensor.numpy()) for tensor in state.values()]
+
+
+def _growth(work: Callable[[], object]) -> int:
+    """How far this process's resident memory rises meanwhile, shared memory included."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = harness.peak_memory("self")
+    work()
+    return harness.peak_memory("self") - before
+
+
+def _check_restore(address: str, run: str, state: dict, transport: str) -> None:
+    expected = _digest(state)
+    for tensor in state.values():
+        tensor.zero_()
+    with ckptd.Checkpointer(run, address=address, transport=transport) as reader:
+        reader.read(state)
+    if _digest(state) != expected:
+        raise RuntimeError("the restore has changed the state")
+
+
+@contextlib.contextmanager
+def _small(
+    buffer: int, store: object, env: dict[str, str] | None, *flags: str
+) -> Iterator[tuple[str, confined.Cgroup]]:
+    with confined.cgroup(buffer + host.OWN_MEMORY) as group:
+        if group is None:
+            raise SystemExit
+        flags = "--buffer-size", str(buffer), *flags
+        with serving.sidecar(store, env, flags=flags, launcher=group.launcher) as sidecar:
+            yield sidecar.address, group
+            if group.kills:
+                raise RuntimeError("the kernel has killed a process of the sidecar's")
+
+
+def _memory(folder: Path, state: dict, buffer: int) -> None:
+    rows = []
+    for transport in ("shm", "stream"):
+        with harness.minio(folder) as minio, _small(buffer, minio.store, minio.env) as (address, group):
+            with ckptd.Checkpointer("run", address=address, transport=transport) as ckpt:
+                grown = _growth(lambda ckpt=ckpt: ckpt.save(1, state).wait())
+            saving = group.peak
+            _check_restore(address, "run", state, transport)
+            rows.append([transport, *(f"{n / 1e6:.0f}" for n in (grown, saving - buffer, group.peak - buffer))])
+        shutil.rmtree(folder / "minio")
+    title = f"{harness.describe(state)}, through {buffer / 1e6:.0f} MB to MinIO, and restored bit for bit. In MB"
+    harness.table(title, ["", "the trainer grew by", "the sidecar's peak beyond its buffer", "with the restore"], rows)
+
+
+def _stalls(
+    state: dict, buffer: int, env: dict[str, str], where: str, peer: dict, repeats: int, flags: Sequence[str] = ()
+) -> None:
+    seconds, size = defaultdict(list), sum(tensor.nbytes for tensor in state.values())
+    # The large buffer is there throughout, so that each method has the same memory for the kernel's cache.
+    with (
+        mock.patch.dict(os.environ, env, clear=True),
+        warnings.catch_warnings(action="ignore"),
+        _small(buffer, "s3://bucket", env, *flags) as (address, _),
+        serving.sidecar("s3://bucket", env, flags=["--buffer-size", str(int(size * 1.02) + 10**6), *flags]) as roomy,
+        ckptd.Checkpointer("large", address=roomy.address, keep_last=1) as large,
+        ckptd.Checkpointer("through", address=address, keep_last=1) as through,
+    ):
+        large.prepare(state)
+        has_peer = importlib.util.find_spec("s3torchconnector")
+        peers = s3.connector(state, env["AWS_ENDPOINT_URL"], "", **peer) if has_peer else {}
+        works = {
+            LARGE: lambda step: harness.timed(lambda: large.save(step, state).wait()),
+            "ckptd writing through, the stall": lambda step: harness.timed(lambda: through.save(step, state)),
+            **{f"{name}: `dcp.save`": save for name, (save, _) in peers.items() if "DCP" in name},
+        }
+        for step in range(1 + min(repeats, 3)):
+            for name, work in works.items():
+                harness.change(state)
+                harness.settle()
+                seconds[name].append(work(step))
+                through.flush()
+    harness.timings(f"{where}: {harness.describe(state)}", {name: some[1:] for name, some in seconds.items()}, LARGE)
+
+
+def run(folder: Path, repeats: int, tiny: bool) -> None:
+    logging.getLogger("ckptd").setLevel(logging.ERROR)
+    size, buffer = _sizes(tiny)
+    state = _state(size)
+    _memory(folder, state, buffer)
+    with harness.minio(folder) as minio:
+        _stalls(state, buffer, minio.env, "On loopback", s3.ON_LOOPBACK, repeats)
+        with relay(minio.port, each=s3.CONNECTION_RATE, delay=s3.DELAY) as port:
+            _stalls(state, buffer, minio.through(port), "Over slow connections", s3.SMALL_PARTS, repeats)
+
+
+def _write(path: Path, state: dict) -> None:
+    with open(path, "wb") as file:
+        for tensor in state.values():
+            file.write(tensor.numpy())
+
+
+def run_spill(folder: Path, repeats: int, tiny: bool) -> None:
+    size, buffer = _sizes(tiny)
+    state, seconds, spill = _state(size), defaultdict(list), folder / "spill"
+    flags = "--spill-dir", str(spill), "--spill-size", str(int(2.1 * size))
+    with _small(buffer, folder / "store", None, *flags) as (address, _):
+        for transport in ("shm", "stream"):
+            # Only the first save and the last are flushed, so that no flush shares the disk with what is timed.
+            options = {"transport": transport, "keep_last": 1, "persist_every": 86400}
+            with ckptd.Checkpointer(transport, address=address, **options) as ckpt:
+                ckpt.save(0, state).wait()
+                for step in range(1, 1 + min(repeats, 5)):
+                    harness.change(state)
+                    harness.settle()
+                    seconds[FLOOR].append(harness.timed(lambda: _write(spill / "floor", state)))
+                    (spill / "floor").unlink()
+                    harness.settle()
+                    saves = []
+                    stall = harness.timed(
+                        lambda step=step, saves=saves, ckpt=ckpt: saves.append(ckpt.save(step, state))
+                    )
+                    seconds[f"ckptd by {transport}, the stall"].append(stall)
+                    rest = harness.timed(lambda saves=saves: saves[0].wait("buffered"))
+                    seconds[f"ckptd by {transport}, until buffered"].append(stall + rest)
+                _check_restore(address, transport, state, transport)
+    harness.timings(f"Spilled, and restored bit for bit: {harness.describe(state)}", seconds, FLOOR)

@@ -1,0 +1,57 @@
+"""Which way a shard goes, and the places in a window."""
+
+import itertools
+import random
+
+import pytest
+
+from ckptd_service.buffer import budget, tiers
+from ckptd_service.buffer.spaces import Spaces
+from ckptd_service.buffer.tiers import Room
+
+GB = 10**9
+
+
+@pytest.mark.parametrize(
+    ("own_seats", "seats", "room", "expected"),
+    [
+        (8, 8, Room(9 * GB), (8, False, "memory")),
+        (8, 8, Room(7 * GB), (0, False, "through")),
+        (8, 8, Room(9 * GB, 9 * GB), (8, True, "memory")),
+        (8, 8, Room(7 * GB, 9 * GB), (0, True, "spill")),
+        (8, 8, Room(7 * GB, 7 * GB), (0, False, "through")),
+        (8, 16, Room(9 * GB), (0, False, "through")),
+        (8, 16, Room(9 * GB, 17 * GB), (8, True, "memory")),
+        (8, 16, Room(17 * GB, 17 * GB), (16, True, "memory")),
+    ],
+)
+def test_a_tier_takes_a_shard_only_if_it_could_take_every_seats(own_seats, seats, room, expected):
+    ways = tiers.ways(GB, 0, own_seats, seats, room)
+    assert (*ways, ways.first) == expected
+
+
+def test_a_window_is_within_its_share_and_the_free_room_and_holds_four_chunks():
+    chance, found = random.Random(0), 0
+    for _ in range(2000):
+        size, share, free = (int(2 ** chance.uniform(17, 40)) for _ in range(3))
+        if (window := tiers.window(size, share, free)) is not None:
+            found += 1
+            assert budget.cost(window) <= free
+            assert budget.cost(window) <= share or window == tiers.least_window(size)
+            assert window >= 4 * tiers.chunk_bytes(window) and tiers.chunk_bytes(window) % 64 == 0
+    assert 500 < found < 2000
+
+
+def test_places_never_overlap_and_all_the_room_comes_back():
+    chance, spaces, taken = random.Random(0), Spaces(1000), {}
+    for _ in range(5000):
+        if (start := spaces.take(size := chance.randint(1, 200))) is None or (taken and chance.random() < 0.1):
+            spaces.give_back(freed := chance.choice(list(taken)), taken.pop(freed))
+        if start is not None:
+            taken[start] = size
+        ends = sorted((start, start + size) for start, size in taken.items())
+        assert all(stop <= start for (_, stop), (start, _) in itertools.pairwise([*ends, (1000, 0)]))
+        assert spaces.free == 1000 - sum(taken.values())
+    for start, size in taken.items():
+        spaces.give_back(start, size)
+    assert spaces.take(1000) == 0
