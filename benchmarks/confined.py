@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +29,13 @@ class Cgroup(NamedTuple):
         return int(re.search(r"oom_kill (\d+)", self._read("memory.events", "memory.oom_control"))[1])
 
 
+def _remove(group: Path) -> None:
+    # A sidecar's workers end a moment after it.
+    while (group / "cgroup.procs").read_text():
+        time.sleep(0.05)
+    group.rmdir()
+
+
 @contextlib.contextmanager
 def cgroup(limit: int) -> Iterator[Cgroup | None]:
     """A new one below this process's own, if this user may make one."""
@@ -39,7 +47,7 @@ def cgroup(limit: int) -> Iterator[Cgroup | None]:
                 if controllers not in ("memory", "") or not (group.parent / "cgroup.procs").exists():
                     continue
                 group.mkdir()
-                stack.callback(group.rmdir)
+                stack.callback(_remove, group)
                 (group / ("memory.limit_in_bytes" if controllers else "memory.max")).write_text(str(limit))
             except OSError:
                 continue

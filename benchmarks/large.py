@@ -7,7 +7,7 @@ import os
 import shutil
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from unittest import mock
 
@@ -84,34 +84,41 @@ def _memory(folder: Path, state: dict, buffer: int) -> None:
     harness.table(title, ["", "the trainer grew by", "the sidecar's peak beyond its buffer", "with the restore"], rows)
 
 
-def _stalls(
-    state: dict, buffer: int, env: dict[str, str], where: str, peer: dict, repeats: int, flags: Sequence[str] = ()
-) -> None:
-    seconds, size = defaultdict(list), sum(tensor.nbytes for tensor in state.values())
-    # The large buffer is there throughout, so that each method has the same memory for the kernel's cache.
+def _rounds(state: dict, works: Mapping[str, s3.Work], repeats: int) -> dict[str, list[float]]:
+    """The first round only warms up."""
+    seconds = defaultdict(list)
+    for step in range(1 + min(repeats, 3)):
+        for name, work in works.items():
+            harness.change(state)
+            harness.settle()
+            seconds[name].append(work(step))
+    return {name: some[1:] for name, some in seconds.items()}
+
+
+def _stalls(state: dict, buffer: int, env: dict[str, str], where: str, peer: dict, repeats: int) -> None:
+    size = sum(tensor.nbytes for tensor in state.values())
+    # The large buffer is there throughout, so that both have the same memory for the kernel's cache.
     with (
-        mock.patch.dict(os.environ, env, clear=True),
-        warnings.catch_warnings(action="ignore"),
-        _small(buffer, "s3://bucket", env, *flags) as (address, _),
-        serving.sidecar("s3://bucket", env, flags=["--buffer-size", str(int(size * 1.02) + 10**6), *flags]) as roomy,
+        _small(buffer, "s3://bucket", env) as (address, _),
+        serving.sidecar("s3://bucket", env, flags=["--buffer-size", str(int(size * 1.02) + 10**6)]) as roomy,
         ckptd.Checkpointer("large", address=roomy.address, keep_last=1) as large,
         ckptd.Checkpointer("through", address=address, keep_last=1) as through,
     ):
+
+        def stall(step: int) -> float:
+            seconds = harness.timed(lambda: through.save(step, state))
+            through.flush()
+            return seconds
+
         large.prepare(state)
-        has_peer = importlib.util.find_spec("s3torchconnector")
-        peers = s3.connector(state, env["AWS_ENDPOINT_URL"], "", **peer) if has_peer else {}
-        works = {
-            LARGE: lambda step: harness.timed(lambda: large.save(step, state).wait()),
-            "ckptd writing through, the stall": lambda step: harness.timed(lambda: through.save(step, state)),
-            **{f"{name}: `dcp.save`": save for name, (save, _) in peers.items() if "DCP" in name},
-        }
-        for step in range(1 + min(repeats, 3)):
-            for name, work in works.items():
-                harness.change(state)
-                harness.settle()
-                seconds[name].append(work(step))
-                through.flush()
-    harness.timings(f"{where}: {harness.describe(state)}", {name: some[1:] for name, some in seconds.items()}, LARGE)
+        works = {LARGE: lambda step: harness.timed(lambda: large.save(step, state).wait())}
+        seconds = _rounds(state, works | {"ckptd writing through, the stall": stall}, repeats)
+    # It comes last, as it needs the large buffer's memory for its parts.
+    if importlib.util.find_spec("s3torchconnector"):
+        with mock.patch.dict(os.environ, env, clear=True), warnings.catch_warnings(action="ignore"):
+            save, _ = s3.connector(state, env["AWS_ENDPOINT_URL"], "", **peer)["s3torchconnector, DCP"]
+            seconds |= _rounds(state, {"`dcp.save` through s3torchconnector": save}, repeats)
+    harness.timings(f"{where}: {harness.describe(state)}", seconds, LARGE)
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
@@ -121,8 +128,9 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     _memory(folder, state, buffer)
     with harness.minio(folder) as minio:
         _stalls(state, buffer, minio.env, "On loopback", s3.ON_LOOPBACK, repeats)
-        with relay(minio.port, each=s3.CONNECTION_RATE, delay=s3.DELAY) as port:
-            _stalls(state, buffer, minio.through(port), "Over slow connections", s3.SMALL_PARTS, repeats)
+    shutil.rmtree(folder / "minio")
+    with harness.minio(folder) as minio, relay(minio.port, each=s3.CONNECTION_RATE, delay=s3.DELAY) as port:
+        _stalls(state, buffer, minio.through(port), "Over slow connections", s3.SMALL_PARTS, repeats)
 
 
 def _write(path: Path, state: dict) -> None:

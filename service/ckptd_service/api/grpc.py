@@ -141,7 +141,7 @@ class Calls:
         kept = [kept.id for kept in self._node.buffer.owned_by(writer.owner)]
         reply = pb.ReserveReply(slot=_slot(slot), kept=kept, chunk_bytes=limits.MAX_CHUNK)
         if slot.is_window:
-            reply.chunk_bytes = tiers.chunk_bytes(slot.capacity)
+            reply.chunk_bytes = tiers.chunk_bytes(size, slot.capacity, writer.attempt.own_seats)
             reply.notice = self._through.notice(
                 writer.attempt, advice.on_writing_through(self._node, writer.attempt, size)
             )

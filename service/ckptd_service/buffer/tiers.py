@@ -4,14 +4,16 @@ from typing import Literal, NamedTuple
 
 from ckptd_common.limits import MAX_CHUNK
 
+from ..flags import MAX_CONNECTIONS
 from . import budget
 
 Tier = Literal["memory", "spill", "through"]
 
-# A window holds at least so many chunks. A very small one has smaller chunks, but never too many for an index.
-_CHUNKS_IN_A_WINDOW = 4
 _LEAST_WINDOW = 64 << 10
-_MOST_FILLINGS = 8192
+# A window holds at least so many chunks. They may be small for that, but not so many that they swell the index.
+_CHUNKS_IN_A_WINDOW = 4
+_MOST_CHUNKS = 1 << 15
+_WORTH_A_REQUEST = 1 << 20
 # Beside other jobs, one that writes through takes this part of the buffer.
 _PART_BESIDE_OTHERS = 4
 
@@ -50,7 +52,7 @@ def ways(size: int, extra: int, own_seats: int, seats: int, room: Room) -> Ways:
 
 
 def least_window(size: int) -> int:
-    least = min(_CHUNKS_IN_A_WINDOW * MAX_CHUNK, max(_LEAST_WINDOW, size // _MOST_FILLINGS))
+    least = min(_CHUNKS_IN_A_WINDOW * MAX_CHUNK, max(_LEAST_WINDOW, size * _CHUNKS_IN_A_WINDOW // _MOST_CHUNKS))
     return -(-least // budget.PAGE) * budget.PAGE
 
 
@@ -66,6 +68,7 @@ def window(size: int, share: int, free: int) -> int | None:
     return found if (found := min(wanted, budget.largest(free))) >= max(least, wanted // 4) else None
 
 
-def chunk_bytes(window: int) -> int:
-    """A power of two, so that no number is cut in half."""
-    return min(MAX_CHUNK, 1 << (window // _CHUNKS_IN_A_WINDOW).bit_length() - 1)
+def chunk_bytes(size: int, window: int, ranks: int) -> int:
+    """Each upload needs a chunk, so small windows have small ones. A power of two cuts no number in half."""
+    wanted = max(_WORTH_A_REQUEST, window * ranks // MAX_CONNECTIONS, size // _MOST_CHUNKS)
+    return 1 << min(MAX_CHUNK, window // _CHUNKS_IN_A_WINDOW, wanted).bit_length() - 1

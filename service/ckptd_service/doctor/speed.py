@@ -17,6 +17,7 @@ from ckptd_common import memory_file, names, text
 from ckptd_common.limits import MAX_CHUNK
 
 from .. import host
+from ..buffer import tiers
 from ..core import records
 from ..core.models import Finding
 from ..core.records import Chunk, Pack, StoredChunk
@@ -165,7 +166,8 @@ def check(store: Store, run: str, goal: Goal) -> Iterator[Finding]:
     size, folder = min(goal.checkpoint_size or _QUICK_BYTES, _MOST_BYTES), store.local_path("")
     size = max(1, min(size, host.volume(Path(folder)).free // 2) if folder else size)
     # Each upload needs a chunk's room in the window.
-    most = min(goal.allowance.connections, max(1, goal.window // MAX_CHUNK) if goal.window else math.inf)
+    chunks = goal.window // tiers.chunk_bytes(size, goal.window, 1) if goal.window else math.inf
+    most = min(goal.allowance.connections, chunks)
     allowance = dataclasses.replace(goal.allowance, connections=int(most))
     up, down, workers = asyncio.run(_measure(store, run, allowance, size))
     yield _judge(goal, up, down, workers)

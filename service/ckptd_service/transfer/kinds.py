@@ -72,14 +72,19 @@ class PutPack(Transfer[dict[str, Placed]]):
 
     @property
     def memory(self) -> int:
-        return CONNECTION_BYTES + (self.size + 2 * MAX_CHUNK if self.compress else 0)
+        return CONNECTION_BYTES + self.size + 2 * MAX_CHUNK if self.compress else 2 * self._block_bytes
+
+    @property
+    def _block_bytes(self) -> int:
+        """Packs are small where connections are slow, and then the memory must do for many of them."""
+        return max(BLOCK_BYTES // 4, min(BLOCK_BYTES, self.size // 16))
 
     def do(self, tools: Tools, fds: Sequence[int]) -> dict[str, Placed]:
         spans = [Span(offset, c.size, c.digest) for offset, c in zip(self.offsets, self.chunks, strict=True)]
         run, read = StoredRun(tools.store, self.run), functools.partial(ChunkFile(fds[0], self.path).verified, spans)
         if self.compress:
             return upload.put_compressed_pack(run, self.checkpoint, self.chunks, read(MAX_CHUNK))
-        return upload.put_pack(run, self.checkpoint, self.chunks, Body(self.size, read, self.crc32))
+        return upload.put_pack(run, self.checkpoint, self.chunks, Body(self.size, lambda: read(self._block_bytes), self.crc32))
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ def test_a_window_is_within_its_share_and_the_free_room_and_holds_four_chunks():
             found += 1
             assert budget.cost(window) <= free
             assert budget.cost(window) <= share or window == tiers.least_window(size)
-            assert window >= 4 * tiers.chunk_bytes(window) and tiers.chunk_bytes(window) % 64 == 0
+            chunk = tiers.chunk_bytes(size, window, 1)
+            assert window >= 4 * chunk and chunk % 64 == 0
+            assert chunk == 4 << 20 or size // chunk < 1 << 16
     assert 500 < found < 2000
 
 

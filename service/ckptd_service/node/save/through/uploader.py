@@ -5,8 +5,6 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckptd_common.limits import MAX_CHUNK
-
 from ....errors import StoreError
 from ....repository import commits, upload
 from ....repository.upload import Placed
@@ -18,7 +16,7 @@ from ...attempt.chores import Scope
 from ...attempt.reuse import still_sound
 from .window import SaveWindow
 
-# A window holds a pack for each connection and this many more, which the client fills meanwhile.
+# The node's windows hold a pack for each connection and this many more, which the clients fill meanwhile.
 _PACKS_AHEAD = 2
 
 
@@ -43,6 +41,7 @@ class Uploader:
         self._run = scope.context.catalog.run(scope.attempt.run)
         self._id, self._window, self._base = id, window, base
         self._plan = upload.PackPlan(window.chunks, window.size, compress=scope.attempt.record.compress)
+        self._chunk_bytes = max(chunk.size for chunk in window.chunks)
         self._seen: set[str] = set()
         self._has_begun = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -131,8 +130,15 @@ class Uploader:
     def _next_pack(self) -> list[int]:
         """No chunks if it is better to wait for more."""
         window, engine = self._window, self._context.engine
-        part = window.slot.capacity // (engine.uploads.limit + _PACKS_AHEAD)
-        size = min(engine.pack_bytes(window.size - window.bytes_passed), self._plan.largest, max(MAX_CHUNK, part))
+        part = window.slot.capacity * self._attempt.own_seats // (engine.uploads.limit + _PACKS_AHEAD)
+        # Rounded down to whole chunks, small packs would leave much of the window idle.
+        part += -part % self._chunk_bytes
+        size = min(
+            engine.pack_bytes(window.size - window.bytes_passed),
+            self._plan.largest,
+            part,
+            window.slot.capacity // _PACKS_AHEAD,
+        )
         is_all_here = window.summed == len(window.chunks)
         is_stalled = window.is_full and window.summed == window.filled and not self._tasks
         return self._plan.take(size, MAX_CHUNKS) if self._plan.left >= size or is_all_here or is_stalled else []
