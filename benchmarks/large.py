@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import shutil
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -134,33 +135,41 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
 
 
 def _write(path: Path, state: dict) -> None:
-    with open(path, "wb") as file:
+    """Over what the file has, if it exists."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT), "wb") as file:
         for tensor in state.values():
             file.write(tensor.numpy())
 
 
 def run_spill(folder: Path, repeats: int, tiny: bool) -> None:
     size, buffer = _sizes(tiny)
-    state, seconds, spill = _state(size), defaultdict(list), folder / "spill"
+    # The slots and the floor's file then all stay in the kernel's cache, and none is at a disadvantage.
+    size = min(size, 3e9)
+    state, first, later, spill = _state(size), defaultdict(list), defaultdict(list), folder / "spill"
     flags = "--spill-dir", str(spill), "--spill-size", str(int(2.1 * size))
-    with _small(buffer, folder / "store", None, *flags) as (address, _):
-        for transport in ("shm", "stream"):
-            # Only the first save and the last are flushed, so that no flush shares the disk with what is timed.
-            options = {"transport": transport, "keep_last": 1, "persist_every": 86400}
-            with ckptd.Checkpointer(transport, address=address, **options) as ckpt:
-                ckpt.save(0, state).wait()
-                for step in range(1, 1 + min(repeats, 5)):
-                    harness.change(state)
-                    harness.settle()
-                    seconds[FLOOR].append(harness.timed(lambda: _write(spill / "floor", state)))
-                    (spill / "floor").unlink()
-                    harness.settle()
-                    saves = []
-                    stall = harness.timed(
-                        lambda step=step, saves=saves, ckpt=ckpt: saves.append(ckpt.save(step, state))
-                    )
-                    seconds[f"ckptd by {transport}, the stall"].append(stall)
-                    rest = harness.timed(lambda saves=saves: saves[0].wait("buffered"))
-                    seconds[f"ckptd by {transport}, until buffered"].append(stall + rest)
-                _check_restore(address, transport, state, transport)
-    harness.timings(f"Spilled, and restored bit for bit: {harness.describe(state)}", seconds, FLOOR)
+    for number, transport in enumerate(["shm", "stream"] * min(repeats, 3)):
+        # Only the first save and the last are flushed, so that no flush shares the disk with what is timed.
+        options = {"transport": transport, "keep_last": 1, "persist_every": 86400}
+        with (
+            _small(buffer, folder / "store", None, *flags) as (address, _),
+            ckptd.Checkpointer("run", address=address, **options) as ckpt,
+        ):
+            ckpt.restore({})
+            for step in range(2 if tiny else 4):
+                # The first two saves each get a new slot.
+                seconds = first if step == 0 else later if step > 1 or tiny else defaultdict(list)
+                harness.change(state)
+                harness.settle()
+                seconds[FLOOR].append(harness.timed(lambda: _write(spill / "floor", state)))
+                harness.settle()
+                began, save = time.perf_counter(), ckpt.save(step, state)
+                seconds[f"ckptd by {transport}, the stall"].append(time.perf_counter() - began)
+                save.wait("buffered")
+                seconds[f"ckptd by {transport}, until buffered"].append(time.perf_counter() - began)
+                save.wait("buffered" if step else "durable")
+            if number < 2:
+                _check_restore(address, "run", state, transport)
+        for used in (spill, folder / "store"):
+            shutil.rmtree(used)
+    harness.timings(f"Spilled to a new file: {harness.describe(state)}", first, FLOOR)
+    harness.timings("Spilled over an earlier one", later, FLOOR)

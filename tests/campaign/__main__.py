@@ -16,6 +16,8 @@ import support.environment  # noqa: F401
 _INSIDE = "CKPTD_TEST_CAMPAIGN_HAS_NAMESPACE"
 _FAULTS_PER_JOB = 16
 _STORES = ("MinIO", "a folder", "Google's emulator", "Azurite")
+# There are five, so that each meets every store, with and without company.
+_WAYS = ("in memory", "spilling", "writing through", "in memory", "writing through on one node")
 
 
 def settings(chance):
@@ -63,19 +65,26 @@ def one_job(folder, number, chance, count, tally):
 
     store, has_company = _STORES[number % len(_STORES)], number % 3 == 0
     options, placement = settings(chance), chance.choice([[0, 1], [0, 1], [0, 0, 1], [0, 1, 1]])
-    print(f"{folder.name}: {store}, ranks on nodes {placement}{', in company' * has_company}, {options}", flush=True)
+    way = _WAYS[number % len(_WAYS)]
+    print(
+        f"{folder.name}: {store}, {way}, ranks on nodes {placement}{', in company' * has_company}, {options}",
+        flush=True,
+    )
     possible = {faults.store_outage: store != "a folder", faults.transfer_worker_killed: has_company}
-    kinds = [fault for fault in faults.ALL if possible.get(fault, True)]
-    order = [fault for _ in range(count) for fault in chance.sample(kinds, len(kinds))][:count]
-    with server(store, folder) as s3, contextlib.closing(Cluster(folder, s3, placement, options)) as cluster:
+    own = faults.IN_MEMORY if way == "in memory" else faults.BEYOND_MEMORY + faults.SPILLING * (way == "spilling")
+    # Even a short job gets the faults that only its way has.
+    kinds = own + chance.sample(faults.FOR_ANY_JOB, len(faults.FOR_ANY_JOB))
+    order = chance.sample(([fault for fault in kinds if possible.get(fault, True)] * count)[:count], count)
+    with server(store, folder) as s3, contextlib.closing(Cluster(folder, s3, placement, options, way)) as cluster:
         cluster.resume()
         with cluster.company(tally) if has_company else contextlib.nullcontext():
             for fault in order:
                 strike(cluster, fault, chance, tally)
         cluster.await_progress()
+        assert {"in memory": "memory", "spilling": "spill"}.get(way, "through") in cluster.count_shards()
         cluster.check_store_alone()
         tally["saves"] += sum(e["event"] == "saving" and e["rank"] == 0 for e in cluster.ledger.follow().events)
-        tally[f"jobs on {store}"] += 1
+        tally.update([f"jobs on {store}", f"jobs that saved {'' if way == 'in memory' else 'by '}{way}"])
     shutil.rmtree(folder)
 
 
@@ -97,7 +106,7 @@ def main():
 
     began, tally, folder = time.monotonic(), collections.Counter(), Path(tempfile.mkdtemp(prefix="ckptd-campaign-"))
     print(f"seed {arguments.seed}; the logs of a job that fails stay in {folder}", flush=True)
-    per_job, failed = min(_FAULTS_PER_JOB, -(-arguments.faults // 2)), []
+    per_job, failed = min(_FAULTS_PER_JOB, -(-arguments.faults // 3)), []
     # A trainer that is killed as it starts its DataLoader leaves a semaphore in /dev/shm.
     with volume(Path("/dev/shm"), "2g"):
         for job, done in enumerate(range(0, arguments.faults, per_job)):

@@ -1,8 +1,10 @@
 """Two nodes and a store, each on a small volume that can be filled, and a job that is launched again and again."""
 
+import collections
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -52,21 +54,33 @@ def send(processes, number):
             process.send_signal(number)
 
 
+# By how a job saves: each node's buffer, and whether it has a spill folder. A rank's shard has 1.1 to 1.7 MiB.
+WAYS = {
+    "in memory": (["48Mi", "48Mi"], False),
+    "writing through": (["1Mi", "1Mi"], False),
+    "spilling": (["1Mi", "4Mi"], True),
+    "writing through on one node": (["48Mi", "1Mi"], False),
+}
+
+
 class Cluster:
-    def __init__(self, folder, s3, nodes_of_ranks, options):
+    def __init__(self, folder, s3, nodes_of_ranks, options, way):
         """With `s3`, any cloud's emulator, the store is a bucket behind a proxy, and otherwise a folder."""
         self._stack = stack = contextlib.ExitStack()
         self.folder, self.launches, self.ranks = folder, 0, []
-        self._nodes_of_ranks, self._options = nodes_of_ranks, options
+        self.nodes_of_ranks, self._options = nodes_of_ranks, options
         self.disk = stack.enter_context(volume(folder / "disk", "400m"))
         self.proxy = s3 and stack.enter_context(contextlib.closing(Proxy(s3)))
         self.store = s3.store() if s3 else str(self.disk / "runs")
         self._env = self.proxy.env | {"CKPTD_STORE_TRIES": "1"} if s3 else {}
-        self.nodes = []
-        for number in range(2):
+        self.nodes, (sizes, spills) = [], WAYS[way]
+        for number, size in enumerate(sizes):
             buffer = stack.enter_context(volume(folder / f"node-{number}", "80m")) / "buffer"
-            node = Sidecar(self.store, "--buffer-dir", buffer, "--buffer-size", "48Mi", env=self._env)
-            node.buffer = buffer
+            spill = stack.enter_context(volume(folder / f"spill-{number}", "80m")) / "spill" if spills else None
+            flags = ["--buffer-dir", buffer, "--buffer-size", size]
+            flags += ["--spill-dir", spill, "--spill-size", "48Mi"] if spills else []
+            node = Sidecar(self.store, *flags, env=self._env)
+            node.buffer, node.spill = buffer, spill
             node.expect_traceback("PermissionError")
             self.nodes.append(stack.enter_context(contextlib.closing(node)).start())
         self.ledger = Ledger(folder / "journal", options["replicas"])
@@ -101,11 +115,11 @@ class Cluster:
         self.ledger.note_launch()
         self.launches += 1
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port := free_port())}
-        for rank, node in enumerate(self._nodes_of_ranks):
+        for rank, node in enumerate(self.nodes_of_ranks):
             options = self._options | extra | {"run": "run", "address": self.nodes[node].address, "timeout": 60}
             remote = Remote(env)
             remote.send(
-                trainer.run, str(self.folder / "journal"), self.launches, rank, len(self._nodes_of_ranks), options
+                trainer.run, str(self.folder / "journal"), self.launches, rank, len(self.nodes_of_ranks), options
             )
             self.ranks.append(remote.process)
             # A rank that finds no store yet sleeps for a second.
@@ -154,7 +168,15 @@ class Cluster:
     def kill_nodes(self, nodes, *, wipe=False):
         for node in nodes:
             node.kill(wipe=wipe)
+            if wipe and node.spill:
+                shutil.rmtree(node.spill)
             self._keep_log(node)
+
+    def count_shards(self):
+        """Of the running sidecars, by tier."""
+        return sum(
+            (collections.Counter(node.get("/v1/status")["shards"]) for node in self.nodes), collections.Counter()
+        )
 
     def start_nodes(self, nodes):
         for node in nodes:

@@ -93,6 +93,60 @@ def store_disk_full(cluster, chance):
         _linger(cluster, chance)
 
 
+def _on_its_way(node):
+    """Whether a shard is being written through, or has a slot in the spill folder that is not sealed."""
+    if node.spill:
+        kinds = ".sealed", ".durable"
+        return any(not any(slot.with_suffix(kind).exists() for kind in kinds) for slot in node.spill.glob("*.slot"))
+    return node.get("/v1/status")["writing_through"]
+
+
+def sidecar_killed_in_the_middle_of_a_shard(cluster, chance):
+    node = _await_a_shard(cluster)
+    cluster.kill_nodes([node])
+    _linger(cluster, chance)
+    cluster.start_nodes([node])
+
+
+def trainer_killed_in_the_middle_of_a_shard(cluster, chance):
+    _kill(cluster.ranks[cluster.nodes_of_ranks.index(cluster.nodes.index(_await_a_shard(cluster)))])
+    time.sleep(chance.uniform(0, 0.2))
+    cluster.kill_job()
+
+
+def _await_a_shard(cluster):
+    deadline = time.monotonic() + 90
+    # With no pause, as a shard takes only milliseconds.
+    while not (node := next(filter(_on_its_way, cluster.nodes), None)):
+        assert time.monotonic() < deadline, "no shard was seen on its way"
+    return node
+
+
+def spill_disk_full(cluster, chance):
+    """The sidecar is restarted with an empty folder, as slots that exist need no more room."""
+    cluster.kill_job()
+    node = cluster.nodes[0]
+    node.process.terminate()
+    node.process.wait()
+    cluster.start_nodes([node])
+    with filled(node.spill.parent) as fill:
+        cluster.resume()
+        eventually(lambda: fill() or node.get("/v1/status")["shards"]["through"])
+        _linger(cluster, chance)
+
+
+def spill_disk_fills_up(cluster, chance):
+    node = chance.choice(cluster.nodes)
+    before, lines = len(cluster.ledger.of("error", cluster.launches)), node.log.count("spill folder")
+    with filled(cluster.nodes[0].spill.parent) as first, filled(cluster.nodes[1].spill.parent) as second:
+
+        def felt():
+            return len(cluster.ledger.of("error", cluster.launches)) > before or node.log.count("spill folder") > lines
+
+        eventually(lambda: [(first(), second(), time.sleep(0.002)) for _ in range(50)] and felt())
+        _linger(cluster, chance)
+
+
 def buffer_disk_full(cluster, chance):
     before = len(cluster.ledger.of("error", cluster.launches))
     with filled(chance.choice(cluster.nodes).buffer.parent) as fill:
@@ -190,7 +244,7 @@ def transfer_worker_killed(cluster, chance):
     _goes_on_unharmed(cluster)
 
 
-ALL = [
+FOR_ANY_JOB = [
     one_trainer_killed,
     sidecar_killed,
     trainers_and_sidecars_killed,
@@ -198,12 +252,13 @@ ALL = [
     buffer_lost,
     store_outage,
     store_disk_full,
-    buffer_disk_full,
     sigterm_to_trainers_and_their_workers,
     ctrl_c_inside_a_save,
     suspended,
     job_started_twice,
-    buffer_frozen_for_a_moment,
     divergence,
-    transfer_worker_killed,
 ]
+# These need a slot's records to be written in the buffer at each save, or the neighbour's large ones.
+IN_MEMORY = [buffer_disk_full, buffer_frozen_for_a_moment, transfer_worker_killed]
+BEYOND_MEMORY = [sidecar_killed_in_the_middle_of_a_shard, trainer_killed_in_the_middle_of_a_shard]
+SPILLING = [spill_disk_full, spill_disk_fills_up]

@@ -84,7 +84,9 @@ class PutPack(Transfer[dict[str, Placed]]):
         run, read = StoredRun(tools.store, self.run), functools.partial(ChunkFile(fds[0], self.path).verified, spans)
         if self.compress:
             return upload.put_compressed_pack(run, self.checkpoint, self.chunks, read(MAX_CHUNK))
-        return upload.put_pack(run, self.checkpoint, self.chunks, Body(self.size, lambda: read(self._block_bytes), self.crc32))
+        return upload.put_pack(
+            run, self.checkpoint, self.chunks, Body(self.size, lambda: read(self._block_bytes), self.crc32)
+        )
 
 
 @dataclass(frozen=True)
