@@ -63,6 +63,7 @@ def _small(
 ) -> Iterator[tuple[str, confined.Cgroup]]:
     with confined.cgroup(buffer + host.OWN_MEMORY) as group:
         if group is None:
+            # The part ends, and the others go on.
             raise SystemExit
         flags = "--buffer-size", str(buffer), *flags
         with serving.sidecar(store, env, flags=flags, launcher=group.launcher) as sidecar:

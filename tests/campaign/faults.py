@@ -123,27 +123,15 @@ def _await_a_shard(cluster):
 
 
 def spill_disk_full(cluster, chance):
-    """The sidecar is restarted with an empty folder, as slots that exist need no more room."""
-    cluster.kill_job()
     node = cluster.nodes[0]
-    node.process.terminate()
-    node.process.wait()
-    cluster.start_nodes([node])
+
+    def written_through():
+        return node.get("/v1/status")["shards"]["through"]
+
+    before = written_through()
     with filled(node.spill.parent) as fill:
-        cluster.resume()
-        eventually(lambda: fill() or node.get("/v1/status")["shards"]["through"])
-        _linger(cluster, chance)
-
-
-def spill_disk_fills_up(cluster, chance):
-    node = chance.choice(cluster.nodes)
-    before, lines = len(cluster.ledger.of("error", cluster.launches)), node.log.count("spill folder")
-    with filled(cluster.nodes[0].spill.parent) as first, filled(cluster.nodes[1].spill.parent) as second:
-
-        def felt():
-            return len(cluster.ledger.of("error", cluster.launches)) > before or node.log.count("spill folder") > lines
-
-        eventually(lambda: [(first(), second(), time.sleep(0.002)) for _ in range(50)] and felt())
+        # The sidecar frees its idle slots to make room, so the ballast must take that too.
+        eventually(lambda: [(fill(), time.sleep(0.002)) for _ in range(50)] and written_through() > before)
         _linger(cluster, chance)
 
 
@@ -261,4 +249,4 @@ FOR_ANY_JOB = [
 # These need a slot's records to be written in the buffer at each save, or the neighbour's large ones.
 IN_MEMORY = [buffer_disk_full, buffer_frozen_for_a_moment, transfer_worker_killed]
 BEYOND_MEMORY = [sidecar_killed_in_the_middle_of_a_shard, trainer_killed_in_the_middle_of_a_shard]
-SPILLING = [spill_disk_full, spill_disk_fills_up]
+SPILLING = [spill_disk_full]

@@ -18,7 +18,7 @@ def test_a_short_campaign():
         pytest.skip("it mounts volumes, which needs root")
     command = [sys.executable, "-m", "campaign", "--seed", "1", "--faults", "30"]
     output = output_of(*command, env=os.environ | {"PYTHONPATH": str(TESTS)})
-    assert output.count(" fault: ") >= 17
+    assert output.count(" fault: ") >= 16
     assert output.count(" jobs that saved ") == 3
     assert "Every promise held through 30 faults" in output
 

@@ -78,9 +78,11 @@ class Attempt:
 
         # The time counts from the sidecar's word that it has this rank's shard, which may itself take longer.
         tracker.wait_for(lambda: is_moot() or (first.missing_ranks and rank not in first.missing_ranks), math.inf)
+        if tracker.wait_for(is_moot, _ABSENT_AFTER):
+            return
         # Of the ranks that have saved, the first speaks.
-        if not tracker.wait_for(is_moot, _ABSENT_AFTER) and set(first.missing_ranks).issuperset(range(rank)):
-            log.warning("step %d is no checkpoint so far: %s", first.checkpoint.step, text.silent(first.missing_ranks))
+        if (missing := first.missing_ranks) and set(missing).issuperset(range(rank)):
+            log.warning("step %d is no checkpoint so far: %s", first.checkpoint.step, text.silent(missing))
 
     def wait(self, progress: Progress, until: Stage, timeout: float | None) -> Checkpoint:
         """Do what `Save.wait` says."""

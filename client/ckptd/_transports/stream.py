@@ -69,6 +69,9 @@ class Stream(Transport):
             reservation = Reservation.of(request, self._ask_for_slot(request))
             if reservation.tier == pb.TIER_MEMORY:
                 reservation.area = self._fit(request.size)
+            elif self._area and len(self._area.bytes) < request.size:
+                # The state has outgrown it, and needs no copy now.
+                self._area = None
             return reservation
 
     def release(self, reservation: Reservation) -> None:

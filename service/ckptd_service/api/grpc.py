@@ -142,9 +142,7 @@ class Calls:
         reply = pb.ReserveReply(slot=_slot(slot), kept=kept, chunk_bytes=limits.MAX_CHUNK)
         if slot.is_window:
             reply.chunk_bytes = tiers.chunk_bytes(size, slot.capacity, writer.attempt.own_seats)
-            reply.notice = self._through.notice(
-                writer.attempt, advice.on_writing_through(self._node, writer.attempt, size)
-            )
+            reply.notice = self._through.notice(writer.attempt, advice.on_writing_through(self._node, writer.attempt))
         return reply
 
     async def Write(self, requests: AsyncIterator[bytes]) -> pb.Empty:

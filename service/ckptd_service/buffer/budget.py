@@ -48,6 +48,10 @@ class Allocate:
     evict: tuple[str, ...]
 
 
+def paged(size: int) -> int:
+    return -(-size // PAGE) * PAGE
+
+
 def cost(capacity: int) -> int:
     return capacity + capacity // _RECORD_RATIO + _RECORD_BYTES
 
@@ -71,7 +75,7 @@ def largest(allowance: int) -> int:
 
 def capacity_for(size: int, extra: int, share: int) -> int:
     """A little more than `size`, as trees grow by a few bytes, unless that would cost the rank a slot."""
-    exact = -(-size // PAGE) * PAGE
+    exact = paged(size)
     roomy = (exact + size // 128 + 16 * PAGE) // PAGE * PAGE
     return max(exact, min(roomy, largest(share // min(3, max(1, share // (cost(exact) + extra))) - extra)))
 

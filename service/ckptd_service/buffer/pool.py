@@ -113,7 +113,7 @@ class Pool:
             taken = [choice.id] if isinstance(choice, Reuse) else choice.evict
             if in_use := {id for id in taken if self.slots[id].has_writer()}:
                 written |= in_use
-            elif isinstance(choice, Allocate) or self.slots[choice.id].is_whole():
+            elif isinstance(choice, Allocate) or self.slots[choice.id].is_usable():
                 return choice
             elif not self.remove(self.slots[choice.id]):
                 written.add(choice.id)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Demand(NamedTuple):
-    """What one job's checkpoint takes on this node: a slot of this cost for each seat, or 0 until it has saved."""
+    """What one job's checkpoint takes on this node: each seat's slot has this cost on average, or 0 if unknown."""
 
     seats: int
     slot_cost: int
@@ -20,7 +20,7 @@ def together(demands: Mapping[str, Demand]) -> int:
 
 
 def share(demands: Mapping[str, Demand], run: str, budget: int) -> int:
-    """How much each rank of `run` may fill. Every job gets room for the same number of checkpoints.
+    """How much an average rank of `run` may fill. Every job gets room for the same number of checkpoints.
 
     One that has not saved yet is taken to have shards as large as any, so that another's backlog leaves it room.
     """

@@ -95,7 +95,7 @@ class Slot:
     def allocate(self, group: int | None, in_memory: bool, numa_node: int | None) -> None:
         """Take the memory now, so that a full volume is an error here and not a SIGBUS in the trainer."""
         files.make_folder(self.path.parent, group)
-        if self.is_spilled and host.volume(self.path.parent).free < self.capacity:
+        if self.is_spilled and host.volume(self.path.parent).free < self.cost:
             # Trying would fill the disk for a moment, which others may be writing to.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         fd = files.create(self.path, group)
@@ -112,6 +112,12 @@ class Slot:
             return self.path.lstat().st_size == self.capacity
         except FileNotFoundError:
             return False
+
+    def is_usable(self) -> bool:
+        """For another shard. On a disk that others have filled, its seal would fail after the save had returned."""
+        return self.is_whole() and not (
+            self.is_spilled and host.volume(self.path.parent).free < self.cost - self.capacity
+        )
 
     def _lock(self) -> io.FileIO | None:
         """Its open file, unless that is gone. No client can write to it until it is closed. Raises `BEING_WRITTEN`."""

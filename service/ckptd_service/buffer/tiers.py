@@ -1,11 +1,13 @@
 """Decides where a shard may go: to memory, to the spill folder, or through a window to the store. Pure."""
 
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ckptd_common.limits import MAX_CHUNK
 
 from ..flags import MAX_CONNECTIONS
 from . import budget
+from .sharing import Demand
 
 Tier = Literal["memory", "spill", "through"]
 
@@ -26,44 +28,60 @@ class Room(NamedTuple):
 
 
 class Ways(NamedTuple):
-    """Where a shard can ever have a slot."""
+    """What one checkpoint takes of each tier in which its shards can have slots."""
 
-    # Among how many ranks and replicas the memory is divided. It is 0 if the shard never fits there.
-    memory_seats: int
-    may_spill: bool
+    memory: Demand | None
+    spill: Demand | None
 
     @property
     def first(self) -> Tier:
-        return "memory" if self.memory_seats else "spill" if self.may_spill else "through"
+        return "memory" if self.memory else "spill" if self.spill else "through"
 
 
-def ways(size: int, extra: int, own_seats: int, seats: int, room: Room) -> Ways:
-    """A tier is open to a shard only if it could hold one for each seat, so that no rank waits for another's slot.
+@dataclass
+class Needs:
+    """What the newest shard of each rank costs on this node: for the node's own ranks, and for replicas.
 
-    `own_seats` leaves out the replicas, which make way for the node's own ranks if the spill folder can have them.
+    A rank that has not been heard from counts as the largest, and a replica as the average of the node's own.
     """
 
-    def fits(total: int, count: int) -> bool:
-        return size <= budget.largest(total // count - extra)
+    own: dict[int, int] = field(default_factory=dict)
+    replicas: dict[int, int] = field(default_factory=dict)
 
-    may_spill = fits(room.spill, seats)
-    counts = (seats, own_seats) if may_spill else (seats,)
-    return Ways(next((count for count in counts if fits(room.memory, count)), 0), may_spill)
+    def of_own(self, own_seats: int) -> Demand:
+        largest = max((self.own or self.replicas).values(), default=0)
+        total = sum(self.own.values()) + max(0, own_seats - len(self.own)) * largest
+        return Demand(own_seats, total // own_seats)
+
+    def of_all(self, own_seats: int, seats: int) -> Demand:
+        own, unheard = self.of_own(own_seats), max(0, seats - own_seats - len(self.replicas))
+        return Demand(seats, (own.total + sum(self.replicas.values()) + unheard * own.slot_cost) // seats)
+
+    def ways(self, own_seats: int, seats: int, room: Room, *, for_replica: bool = False) -> Ways:
+        """A tier is open only if it could hold every seat's shard, so that no rank waits for another's slot.
+
+        Replicas leave the memory to the node's own ranks if that helps, and the spill folder can have them.
+        """
+        everyone = self.of_all(own_seats, seats)
+        spill = everyone if room.spill and everyone.total <= room.spill else None
+        choices = [everyone, self.of_own(own_seats)] if spill and not for_replica else [everyone]
+        return Ways(next((demand for demand in choices if demand.total <= room.memory), None), spill)
 
 
 def least_window(size: int) -> int:
-    least = min(_CHUNKS_IN_A_WINDOW * MAX_CHUNK, max(_LEAST_WINDOW, size * _CHUNKS_IN_A_WINDOW // _MOST_CHUNKS))
-    return -(-least // budget.PAGE) * budget.PAGE
+    return budget.paged(
+        min(_CHUNKS_IN_A_WINDOW * MAX_CHUNK, max(_LEAST_WINDOW, size * _CHUNKS_IN_A_WINDOW // _MOST_CHUNKS))
+    )
 
 
-def window_share(memory: int, ranks: int, *, is_alone: bool) -> int:
-    """How much of the budget each rank's window may cost."""
-    return (memory if is_alone else memory // _PART_BESIDE_OTHERS) // ranks
+def room_for_windows(memory: int, *, is_alone: bool) -> int:
+    """How much of the budget a job's windows may cost together."""
+    return memory if is_alone else memory // _PART_BESIDE_OTHERS
 
 
 def window(size: int, share: int, free: int) -> int | None:
     """The size of a shard's window, or `None` to wait. The whole save would be slow in a far smaller one."""
-    least, whole = least_window(size), -(-size // budget.PAGE) * budget.PAGE
+    least, whole = least_window(size), budget.paged(size)
     wanted = max(least, min(whole, budget.largest(share)))
     return found if (found := min(wanted, budget.largest(free))) >= max(least, wanted // 4) else None
 

@@ -97,7 +97,8 @@ def _lines(found: SidecarStatus) -> Iterator[tuple[str, object]]:
         if attempt.followed_steps:
             yield "", f"retention spares step {text.listing(attempt.followed_steps)} for a follower"
         for c in attempt.unfinished[-5:]:
-            yield ("", c.problem.message if c.problem else f"step {c.step} waits for {text.ranks(c.missing_ranks)}")
+            awaited = text.ranks(c.missing_ranks) if c.missing_ranks else "the store"
+            yield "", c.problem.message if c.problem else f"step {c.step} waits for {awaited}"
     for outlook in found.runs:
         if not any(attempt.outlook and attempt.run == outlook.run for attempt in found.attempts):
             yield "run", outlook.run

@@ -34,7 +34,7 @@ class Checkpoint(Model):
     nbytes: int = Field(default=0, description="The size of its shards.")
     stored_bytes: int = Field(default=0, description="What it added to the store.")
     source: None = Field(default=None, description="Only the library's `restore` sets it.")
-    missing_ranks: tuple[int, ...] = ()
+    missing_ranks: tuple[int, ...] = Field(default=(), description="A rank that is writing through is not missing.")
     replicated: bool = Field(
         default=False, description="It is buffered, and every shard has its copies on other nodes."
     )

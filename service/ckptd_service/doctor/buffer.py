@@ -75,9 +75,7 @@ class Capacity(NamedTuple):
     def window_for(self, size: int) -> int | None:
         """That of a checkpoint that would be written through."""
         real = self.real
-        return (
-            tiers.window(size, real.memory, real.memory) if tiers.ways(size, 0, 1, 1, real).first == "through" else None
-        )
+        return tiers.window(size, real.memory, real.memory) if budget.cost(size) > max(real) else None
 
 
 def judge(capacity: Capacity, checkpoint_size: int | None) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 
-from ..buffer import budget, sharing, tiers
+from ..buffer import sharing, tiers
 from ..buffer.budget import Use
 from ..buffer.pool import Pool
 from ..buffer.recovery import Recovered
@@ -143,20 +143,16 @@ class Node(NodeContext):
     def awaits_ranks(self) -> bool:
         return any(attempt.awaits_ranks for attempt in self.attempts.values())
 
-    def _ways(self, attempt: AttemptRunner) -> tiers.Ways:
-        return tiers.ways(attempt.ranks.largest_shard, 0, attempt.own_seats, attempt.seats, self.buffer.room)
-
     def demands(self, pool: Pool) -> dict[str, Demand]:
         """By run, what the jobs that are connected need of a tier."""
-        connected = sorted((a for a in self.attempts.values() if a.ranks.watchers), key=lambda a: a.ranks.largest_shard)
-        found = {}
-        for attempt in connected:
-            ways, size = self._ways(attempt), attempt.ranks.largest_shard
-            if seats := attempt.seats * ways.may_spill if pool.is_spill else ways.memory_seats:
-                found[attempt.run] = Demand(seats, size and budget.cost(size))
+        found = []
+        for attempt in (attempt for attempt in self.attempts.values() if attempt.ranks.watchers):
+            ways = attempt.ways(self.buffer.room)
+            if demand := ways.spill if pool.is_spill else ways.memory:
+                found.append((attempt.run, demand))
             elif ways.first == "through" and not pool.is_spill:
-                found[attempt.run] = Demand(1, tiers.window_share(pool.size, 1, is_alone=False))
-        return found
+                found.append((attempt.run, Demand(1, tiers.room_for_windows(pool.size, is_alone=False))))
+        return dict(sorted(found, key=lambda item: item[1].total))
 
     def _attempt_of(self, seal: SealRecord | None) -> AttemptRunner | None:
         return self.attempts.get((seal.run, seal.shard.attempt.id)) if seal else None
@@ -216,9 +212,9 @@ class Node(NodeContext):
 
     def _is_cramped(self, attempt: AttemptRunner) -> bool:
         """Whether a rank has a slot that is more than its share, as it came before the others were known."""
-        ways, ids = self._ways(attempt), attempt.shards.ids
+        ways, ids = attempt.ways(self.buffer.room), attempt.shards.ids
         slots = (slot for id in ids for slot in self.buffer.holding(attempt.run, id).values())
-        return any(not (ways.may_spill if slot.is_spilled else ways.memory_seats) for slot in slots)
+        return any(not (ways.spill if slot.is_spilled else ways.memory) for slot in slots)
 
     def _free_forsaken_slots(self, now: float) -> None:
         for slot in list(self.buffer.slots.values()):

@@ -58,7 +58,7 @@ function facts(status, outlook) {
   const { resume, durable, problem, is_known } = outlook, isSuspect = resume?.health === "suspect";
   const age = durable?.saved_at ? `${since(status, durable.saved_at)} ago` : durable ? "Age unknown" : is_known ? "None" : "Unknown";
   const step = resume ? `Step ${whole(resume.step)}` : is_known ? "Nothing" : "Unknown";
-  const where = resume?.id === durable?.id ? "It is in the store." : is_known || durable ? "It is only in memory." : "It is in memory.";
+  const where = resume?.id === durable?.id ? "It is in the store." : is_known || durable ? "It is only in the buffer." : "It is in the buffer.";
   const restart = status.store.healthy || status.store.fault === "unwritable" ? "A restart" : "With the store back, a restart";
   return html(
     "div", { class: "facts" },

@@ -64,7 +64,7 @@ def preparation(state: AttemptState, leading: Leading) -> AttemptRecord | Begin 
     """The attempt's record is written before its first flush begins."""
     queue = leading.leader.preparations
     # Until rank 0 comes, this node may yet turn out to be a member.
-    is_sure_to_lead = state.started and 0 in state.ranks.known and state.ranks.watchers
+    is_sure_to_lead = state.started and 0 in state.ranks.known and (state.ranks.watchers or state.shards.through)
     if not leading.is_registered and (is_sure_to_lead or any(isinstance(one, Begin) for one in queue)):
         return state.record
     return next(iter(queue), None)

@@ -48,11 +48,6 @@ class LocalRanks:
         return set(self.watchers)
 
     @property
-    def largest_shard(self) -> int:
-        """Of the ranks' newest saves."""
-        return max((rank.nbytes for rank in self.known.values()), default=0)
-
-    @property
     def have_gone(self) -> bool:
         """Whether this sidecar has seen them go. After its own restart, they may just not be back yet."""
         return self.were_connected and not self.watchers

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from ckptd_common import processes, text
 
 from ... import counters
+from ...buffer.tiers import Needs, Room, Ways
 from ...core.attempt import stuck
 from ...core.attempt.actions import Announce, AttemptAction, KeepTeam, Learned, ReleaseSlot
 from ...core.attempt.machine import AttemptMachine
@@ -40,6 +41,8 @@ class AttemptRunner(AttemptMachine):
         is_old = int(record.id[:6]) >= compact.ATTEMPTS
         super().__init__(run, record, context.peers.own, context.waits, time.monotonic, self._carry_out, is_old=is_old)
         self.changed = Signal()
+        # `Reservations` keeps it up to date.
+        self.needs = Needs()
         self.first_seen = time.time()
         self._context = context
         self._scope = Scope(self, context, self.changed)
@@ -59,6 +62,10 @@ class AttemptRunner(AttemptMachine):
     def awaits_ranks(self) -> bool:
         """Whether it has part of a checkpoint whose job may only be suspended."""
         return not all(map(processes.has_ended, stuck.awaited_processes(self, time.monotonic())))
+
+    def ways(self, room: Room, *, for_replica: bool = False) -> Ways:
+        """They change as the sizes of the node's shards become known."""
+        return self.needs.ways(self.own_seats, self.seats, room, for_replica=for_replica)
 
     def holding(self) -> Holding:
         """The shards that a restore could get from this node or, once they are uploaded, from the store."""

@@ -15,10 +15,10 @@ from .queries import Runs
 log = logging.getLogger(__name__)
 
 _CONSEQUENCES: dict[StoreFault | None, str] = {
-    "missing": "Saves stay in memory, and no job can resume here. One with a new sidecar would begin from nothing.",
-    "unreadable": "Saves stay in memory, and no job can resume until the store answers.",
-    "unwritable": "Saves stay in memory. A job can still resume, and on these nodes from those saves too.",
-    None: "Saves stay in memory. Whether a job could resume is not known yet.",
+    "missing": "Saves stay in the buffer, and no job can resume here. One with a new sidecar would begin from nothing.",
+    "unreadable": "Saves stay in the buffer, and no job can resume until the store answers.",
+    "unwritable": "Saves stay in the buffer. A job can still resume, and on these nodes from those saves too.",
+    None: "Saves stay in the buffer. Whether a job could resume is not known yet.",
 }
 
 

@@ -14,18 +14,20 @@ def places(room: Room) -> str:
     )
 
 
-def never_fits(size: int, seats: int, memory: int, needed: int) -> str:
-    """`needed` is the least room for each seat that would do."""
-    each = f", or {text.size(memory / seats)} for each of {seats} ranks" if seats > 1 else ""
+def never_fits(size: int, memory: int, needed: int) -> str:
     return (
-        f"a shard of {text.size(size)} can never fit: the buffer has {text.size(memory)}{each}. "
-        f"Raise --buffer-size (CKPTD_BUFFER_SIZE) to at least {text.size(budget.needed(needed) * seats)}."
+        f"a shard of {text.size(size)} can never fit: the buffer has {text.size(memory)}. "
+        f"Raise --buffer-size (CKPTD_BUFFER_SIZE) to at least {text.size(budget.needed(needed))}."
     )
 
 
-def on_writing_through(node: Node, attempt: AttemptRunner, size: int) -> str:
-    record, one = attempt.record, budget.needed(size) * attempt.seats
-    own = text.size(size * attempt.own_seats) + " and their replicas" * (attempt.seats > attempt.own_seats)
+def on_writing_through(node: Node, attempt: AttemptRunner) -> str:
+    """Nothing until the size of each of the node's shards is known, as they may yet turn out to fit."""
+    record, needs = attempt.record, attempt.needs
+    if len(needs.own) < attempt.own_seats:
+        return ""
+    one = budget.needed(needs.of_all(attempt.own_seats, attempt.seats).total)
+    own = text.size(needs.of_own(attempt.own_seats).total) + " and their replicas" * (attempt.seats > attempt.own_seats)
     said = (
         f"saves now wait for the store, as this node's shards of {own} do not fit in {places(node.buffer.room)}. "
         f"To end that, raise --buffer-size (CKPTD_BUFFER_SIZE) to {text.size(one)}, or give --spill-dir "

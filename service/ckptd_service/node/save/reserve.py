@@ -50,6 +50,10 @@ class Wish:
     def extra(self) -> int:
         return budget.extra_for(self.size, self.label_bytes)
 
+    @property
+    def cost(self) -> int:
+        return budget.cost(budget.paged(self.size)) + self.extra
+
 
 @dataclass
 class _Search:
@@ -64,13 +68,7 @@ class _Search:
 
     @property
     def ways(self) -> Ways:
-        """They change as the node's other ranks become known."""
-        attempt, wish = self.writer.attempt, self.wish
-        if not self.is_for_replica:
-            return tiers.ways(wish.size, wish.extra, attempt.own_seats, attempt.seats, self.room)
-        # Where the node's own shards need all of a tier, it has no room for replicas, however small.
-        size = max(wish.size, attempt.ranks.largest_shard)
-        return tiers.ways(size, wish.extra, attempt.seats, attempt.seats, self.room)
+        return self.writer.attempt.ways(self.room, for_replica=self.is_for_replica)
 
 
 class Reservations:
@@ -79,10 +77,6 @@ class Reservations:
         self._buffer = node.buffer
         self._through = through
         self._searches: list[_Search] = []
-
-    def _demands(self, pool: Pool, attempt: AttemptRunner, size: int, seats: int) -> dict[str, Demand]:
-        own = Demand(seats, min(pool.size // seats, budget.cost(max(size, attempt.ranks.largest_shard))))
-        return self._node.demands(pool) | {attempt.run: own}
 
     def _busy(self, pool: Pool) -> Counter[str]:
         """The bytes that each run has in use."""
@@ -105,12 +99,14 @@ class Reservations:
     async def prepare(self, writer: Writer, size: int, growth: int) -> list[Slot] | None:
         """Allocate the slots that a rank's first saves will use, as far as there is room. `None` if it is too large."""
         attempt, memory = writer.attempt, self._buffer.memory
-        search = _Search(writer, Wish("", size), self._buffer.room, time.monotonic())
-        self._check(search)
+        search = self._begin(writer, Wish("", size), self._buffer.room)
         self._node.engine.workers.expect((size + growth) * attempt.seats)
-        if not (seats := search.ways.memory_seats):
+        if not (demand := search.ways.memory):
             return None
-        share = sharing.share(self._demands(memory, attempt, size + growth, seats), attempt.run, memory.size)
+        # All of the job's shards are going to grow alike.
+        grown = demand._replace(slot_cost=demand.slot_cost * (size + growth) // size)
+        share = sharing.share(self._node.demands(memory) | {attempt.run: grown}, attempt.run, memory.size)
+        share = share * search.wish.cost // demand.slot_cost
         size = max(size, min(size + growth, budget.largest(share)))
         slots = []
         with contextlib.ExitStack() as pins:
@@ -126,15 +122,23 @@ class Reservations:
                     slots.append(taken)
         return slots
 
+    def _begin(self, writer: Writer, wish: Wish, room: Room, *, is_for_replica: bool = False) -> _Search:
+        needs = writer.attempt.needs
+        (needs.replicas if is_for_replica else needs.own)[writer.rank] = wish.cost
+        self._check(search := _Search(writer, wish, room, time.monotonic(), is_for_replica))
+        return search
+
     def _check(self, search: _Search) -> None:
-        """Raises `BufferFull` if the shard has no way to go."""
-        ways, size, attempt, memory = search.ways, search.wish.size, search.writer.attempt, search.room.memory
-        if ways.first != "through":
+        """Raises `BufferFull` if the shard has no way to go. It then takes nothing from the others' room."""
+        size, attempt, memory = search.wish.size, search.writer.attempt, search.room.memory
+        if search.ways.first != "through":
             return
         if search.is_for_replica or search.wish.memory_only:
-            raise BufferFull(advice.never_fits(size, attempt.seats, memory, size + search.wish.extra))
-        if (least := tiers.least_window(size)) > budget.largest(memory // attempt.own_seats):
-            raise BufferFull(advice.never_fits(size, attempt.own_seats, memory, least))
+            needed = attempt.needs.of_all(attempt.own_seats, attempt.seats).total
+        elif (needed := budget.cost(tiers.least_window(size)) * attempt.own_seats) <= memory:
+            return
+        (attempt.needs.replicas if search.is_for_replica else attempt.needs.own).pop(search.writer.rank, None)
+        raise BufferFull(advice.never_fits(size, memory, needed))
 
     async def reserve(self, writer: Writer, wish: Wish, patience: float) -> Slot:
         """Claim a slot for one shard. Raises `NoRoom` after `patience` seconds."""
@@ -143,7 +147,7 @@ class Reservations:
             self._note_spill_error(attempt, wish.spill_error)
         room = Room(room.memory) if wish.memory_only or wish.spill_error else room
         self._node.start(attempt)
-        self._check(search := _Search(writer, wish, room, time.monotonic()))
+        search = self._begin(writer, wish, room)
         # The call may be a repetition, as its answer was lost or the slot turned out unusable.
         for shard in self._through.of_save(writer, id):
             shard.stop()
@@ -161,7 +165,7 @@ class Reservations:
 
     async def take_for_replica(self, writer: Writer, wish: Wish) -> Slot:
         """Wait for an empty slot, which the caller pins before it next awaits. Raises `BufferFull`."""
-        return await self._take(_Search(writer, wish, self._buffer.room, time.monotonic(), True), math.inf)
+        return await self._take(self._begin(writer, wish, self._buffer.room, is_for_replica=True), math.inf)
 
     async def _take(self, search: _Search, patience: float) -> Slot:
         node, attempt, wish, starved = self._node, search.writer.attempt, search.wish, False
@@ -195,23 +199,23 @@ class Reservations:
         if ways.first == "through":
             return await self._window(search)
         try:
-            if ways.memory_seats and (slot := await self._slot_in(self._buffer.memory, search, ways.memory_seats)):
+            if ways.memory and (slot := await self._slot_in(self._buffer.memory, search, ways.memory)):
                 return slot
         except BufferFull:
-            if not ways.may_spill:
+            if not ways.spill:
                 raise
         try:
-            return await self._slot_in(spill, search, attempt.seats) if spill and ways.may_spill else None
+            return await self._slot_in(spill, search, ways.spill) if spill and ways.spill else None
         except (OSError, BufferFull) as error:
             self._note_spill_error(attempt, getattr(error, "strerror", None) or str(error))
             search.room = Room(search.room.memory)
             return await self._try(search)
 
-    async def _slot_in(self, pool: Pool, search: _Search, seats: int) -> Slot | None:
+    async def _slot_in(self, pool: Pool, search: _Search, demand: Demand) -> Slot | None:
         writer, wish = search.writer, search.wish
-        if not self._has_turn(pool, demands := self._demands(pool, writer.attempt, wish.size, seats), search):
+        if not self._has_turn(pool, demands := self._node.demands(pool) | {writer.attempt.run: demand}, search):
             return None
-        share = sharing.share(demands, writer.attempt.run, pool.size)
+        share = sharing.share(demands, writer.attempt.run, pool.size) * wish.cost // demand.slot_cost
         return await pool.take(writer.owner, wish.size, wish.extra, share, self._node.use, writer.numa_node)
 
     async def _window(self, search: _Search) -> Slot | None:
@@ -222,7 +226,8 @@ class Reservations:
             ranks = max(ranks, min(world_size, _USUAL_RANKS))
         # The volume may be shared, and have less room than the budget.
         total = min(memory.size, memory.used + memory.volume_free)
-        share = tiers.window_share(total, ranks, is_alone=self._node.demands(memory).keys() <= {attempt.run})
+        total = tiers.room_for_windows(total, is_alone=self._node.demands(memory).keys() <= {attempt.run})
+        share = total * search.wish.cost // attempt.needs.of_own(ranks).total
         if (size := tiers.window(search.wish.size, share, memory.size - self._busy(memory).total())) is None:
             return None
         if slot := await memory.take(writer.owner, size, 0, budget.cost(size), self._node.use, writer.numa_node):

@@ -152,7 +152,7 @@ def test_a_job_with_a_rollback_an_outage_and_a_late_rank(serve_s3, proxy, cleanu
     assert_readable(page)
     follower = visit(nodes[1], "#run=run")
     expect(fact(follower, "cost")).to_contain_text("It would resume from step 3,400, at least 400 steps back.")
-    expect(fact(follower, "resume")).to_contain_text("Step 3,600It is only in memory.")
+    expect(fact(follower, "resume")).to_contain_text("Step 3,600It is only in the buffer.")
     follower.close()
     page.set_viewport_size(PHONE)
     page.wait_for_function("() => document.documentElement.scrollWidth <= 390")

@@ -162,20 +162,32 @@ def test_a_write_that_fails_sends_the_save_elsewhere(serve_s3, proxy, spill, meg
     assert_same(ckpt.load(2), weights(2, megabytes))
 
 
+def mount(cleanup, command, folder):
+    folder.mkdir()
+    if subprocess.run(f"{command} {folder}", shell=True, capture_output=True, check=False).returncode:
+        pytest.skip("it needs root, and a loop device")
+    cleanup.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.slow
+def test_a_disk_that_others_have_filled_costs_no_save(serve, tmp_path, cleanup):
+    mount(cleanup, "mount -t tmpfs -o size=30m test", disk := tmp_path / "disk")
+    sidecar = serve(*flags(disk / "spill", size="20Mi"))
+    ckpt = sidecar.client()
+    for step in range(1, 7):
+        ckpt.save(step, weights(step, 9)).wait()
+        # They also take whatever the sidecar gives back.
+        subprocess.run(f"cat /dev/zero >> {disk}/others", shell=True, capture_output=True, check=False)
+    assert tiers(sidecar).keys() == {"spill", "through"}
+    assert_same(ckpt.load(), weights(6, 9))
+
+
 @pytest.mark.slow
 def test_a_disk_that_loses_its_writes_fails_the_save_before_it_counts_as_buffered(serve, tmp_path, cleanup):
     """The file system believes in room that the device under it lacks."""
-    (backing := tmp_path / "backing").mkdir()
-    (disk := tmp_path / "disk").mkdir()
-    steps = [
-        (f"mount -t tmpfs -o size=6m test {backing}", f"umount --lazy {backing}"),
-        (f"truncate -s 64m {backing}/image && mkfs.ext4 -q -O ^has_journal {backing}/image", "true"),
-        (f"mount -o loop {backing}/image {disk}", f"umount --lazy {disk}"),
-    ]
-    for do, undo in steps:
-        if subprocess.run(do, shell=True, capture_output=True, check=False).returncode:
-            pytest.skip("it needs root and a loop device")
-        cleanup.callback(subprocess.run, undo, shell=True, check=True)
+    mount(cleanup, "mount -t tmpfs -o size=6m test", backing := tmp_path / "backing")
+    make = f"truncate -s 64m {backing}/image && mkfs.ext4 -q -O ^has_journal {backing}/image"
+    mount(cleanup, f"{make} && mount -o loop {backing}/image", disk := tmp_path / "disk")
     sidecar = serve(*flags(disk / "spill", size="40Mi"))
     ckpt = sidecar.client()
     with pytest.raises(ckptd.BufferFull, match=r"step 1 was not saved: the disk of the spill folder .* has failed"):

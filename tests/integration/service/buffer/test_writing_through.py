@@ -312,6 +312,24 @@ def test_ranks_that_fit_alone_but_not_together_do_not_wait_for_each_other(serve,
     assert tiers(sidecar) == ({"through": 3} if restores else {"memory": 1, "through": 2})
 
 
+def save_uneven(me, step):
+    return me.ckpt.save(step, weights(step, 0.2 if me.rank else 5)).checkpoint.step
+
+
+def test_uneven_ranks_that_fit_together_go_to_memory(serve, job):
+    """Rank 0 has far more than its equal part, as under DDP with a frozen base."""
+    sidecar = serve("--buffer-size", "12Mi")
+    ranks = job([sidecar] * 3)
+    ranks(restore)
+    for step in (1, 2, 3):
+        for rank in ranks:
+            rank(save_uneven, step)
+    ranks(close)
+    # In the first save, nothing was known of the others.
+    assert tiers(sidecar) == {"through": 1, "memory": 8}
+    assert "saves now wait" not in sidecar.log
+
+
 def test_one_node_writes_through_beside_one_that_buffers_and_replicates(serve, job):
     small, large = serve("--buffer-size", "2Mi"), serve()
     ranks = job([large, small, small], replicas=1, persist_every=3600, keep_last=2)

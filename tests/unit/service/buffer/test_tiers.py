@@ -7,27 +7,40 @@ import pytest
 
 from ckptd_service.buffer import budget, tiers
 from ckptd_service.buffer.spaces import Spaces
-from ckptd_service.buffer.tiers import Room
+from ckptd_service.buffer.tiers import Needs, Room
 
 GB = 10**9
 
 
 @pytest.mark.parametrize(
-    ("own_seats", "seats", "room", "expected"),
+    ("seats", "room", "in_memory", "spilled"),
     [
-        (8, 8, Room(9 * GB), (8, False, "memory")),
-        (8, 8, Room(7 * GB), (0, False, "through")),
-        (8, 8, Room(9 * GB, 9 * GB), (8, True, "memory")),
-        (8, 8, Room(7 * GB, 9 * GB), (0, True, "spill")),
-        (8, 8, Room(7 * GB, 7 * GB), (0, False, "through")),
-        (8, 16, Room(9 * GB), (0, False, "through")),
-        (8, 16, Room(9 * GB, 17 * GB), (8, True, "memory")),
-        (8, 16, Room(17 * GB, 17 * GB), (16, True, "memory")),
+        (8, Room(9 * GB), 8, None),
+        (8, Room(7 * GB), None, None),
+        (8, Room(9 * GB, 9 * GB), 8, 8),
+        (8, Room(7 * GB, 9 * GB), None, 8),
+        (8, Room(7 * GB, 7 * GB), None, None),
+        (16, Room(9 * GB), None, None),
+        (16, Room(9 * GB, 17 * GB), 8, 16),
+        (16, Room(17 * GB, 17 * GB), 16, 16),
     ],
 )
-def test_a_tier_takes_a_shard_only_if_it_could_take_every_seats(own_seats, seats, room, expected):
-    ways = tiers.ways(GB, 0, own_seats, seats, room)
-    assert (*ways, ways.first) == expected
+def test_a_tier_takes_a_shard_only_if_it_could_take_every_seats(seats, room, in_memory, spilled):
+    ways = Needs({0: GB}).ways(8, seats, room)
+    assert [demand and demand.total // GB for demand in ways] == [in_memory, spilled]
+
+
+def test_uneven_shards_count_as_what_they_are_once_that_is_known():
+    needs, room = Needs({0: 6 * GB, 1: GB}), Room(10 * GB)
+    assert needs.ways(3, 3, room).first == "through"
+    needs.own[2] = GB
+    assert needs.ways(3, 3, room).first == "memory"
+    needs.replicas = {3: GB // 2, 4: GB // 2}
+    assert [needs.ways(3, seats, room).first for seats in (5, 6)] == ["memory", "through"]
+
+
+def test_a_replica_never_takes_the_memory_that_the_nodes_own_shards_need():
+    assert Needs({0: GB}, {1: GB}).ways(1, 2, Room(GB, 2 * GB), for_replica=True).first == "spill"
 
 
 def test_a_window_is_within_its_share_and_the_free_room_and_holds_four_chunks():

@@ -132,7 +132,7 @@ class ThroughShard:
                 if trouble and trouble.refusals >= REFUSALS_BEFORE_RAISING:
                     raise Unavailable(f"step {step_of(self.id)} must go straight to the store: {trouble.message}")
                 if time.monotonic() - began >= patience:
-                    raise NoRoom(f"step {step_of(self.id)} was not saved: {self._why_stuck(patience)}")
+                    raise NoRoom(f"step {step_of(self.id)} {self._why_stuck(patience)}")
                 if not window.is_full:
                     window.is_full = True
                     self._changed.fire()
@@ -145,7 +145,7 @@ class ThroughShard:
 
     def _why_stuck(self, seconds: float) -> str:
         why = trouble.message if (trouble := self._attempt.trouble) else "Raise the timeout, or see `ckptd status`."
-        return f"it must go straight to {self._context.settings.store}, which took nothing for {seconds:.0f} s. {why}"
+        return f"must go straight to {self._context.settings.store}, which took nothing for {seconds:.0f} s. {why}"
 
     async def seal(self, shard: Shard, checks: AskedChecks | None, patience: float) -> bool:
         """Let the index be written, and wait for that. Returns false if it has got further, but not to its end."""
@@ -163,7 +163,7 @@ class ThroughShard:
         if await self._changed.until(lambda: self._has_ended, patience):
             return True
         if window.bytes_passed == passed:
-            self._fail(Unavailable.kind, self._why_stuck(patience))
+            self._fail(Unavailable.kind, f"it {self._why_stuck(patience)}")
         return not self.is_wanted
 
     # The store's side.

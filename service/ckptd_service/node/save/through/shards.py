@@ -56,7 +56,7 @@ class ThroughShards:
 
     def notice(self, attempt: AttemptRunner, message: str) -> str:
         """The message, unless the job has heard one on this node."""
-        if attempt.run in self._told:
+        if not message or attempt.run in self._told:
             return ""
         self._told.add(attempt.run)
         log.warning("%s", message, extra=about(attempt.run))

@@ -92,7 +92,7 @@ class Uploader:
     def _note(self, task: asyncio.Task[None]) -> None:
         def ended(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
-            self._failure = self._failure or (None if task.cancelled() else task.exception())
+            self._failure = (None if task.cancelled() else task.exception()) or self._failure
             self._changed.fire()
 
         self._tasks.add(task)
