@@ -235,24 +235,25 @@ def _buffer_size(folder: Path, given: str | None) -> int:
     return _budget("buffer", folder, given, memory) if given else min(host.volume(folder).total, memory) // 2
 
 
-def _spill_dir(buffer: Path, given: Mapping[str, str], subfolder: str) -> Path | None:
+def _spill_dir(buffer: Path, given: Mapping[str, str], subfolder: str) -> tuple[Path | None, tuple[str, ...]]:
     """An embedded sidecar has a `subfolder`, as one variable may serve those of several stores."""
     typed, last = given.get("--spill-dir"), last_spill(buffer)
-    if last and (subfolder or not typed):
-        return last
     if not typed:
-        if given.get("--spill-size"):
+        if given.get("--spill-size") and not last:
             raise ValueError("--spill-size: there is no spill folder. Name one with --spill-dir (CKPTD_SPILL_DIR).")
-        return None
+        return last, ()
+    if "://" in typed:
+        raise ValueError(f"--spill-dir: {typed} is not a folder's path. Choose a folder on a local disk.")
     folder = Path(typed).expanduser().absolute() / subfolder
     if os.path.realpath(folder) == os.path.realpath(buffer):
         raise ValueError(f"--spill-dir: {typed} is the buffer's own folder. Choose one on a local disk.")
-    if last and os.path.realpath(last) != os.path.realpath(folder):
-        raise ValueError(
-            f"--spill-dir: the last sidecar on this buffer has left checkpoints in {last}. "
-            "Start with that folder, and stop the sidecar once they are flushed."
-        )
-    return folder
+    if not last or os.path.realpath(last) == os.path.realpath(folder):
+        return folder, ()
+    left = f"the last sidecar on this buffer has left checkpoints in {last}"
+    if subfolder:
+        # No user could start it with that folder, stop it, and start it again.
+        return last, (f"{left}, so this one spills there too, and not to {typed}.",)
+    raise ValueError(f"--spill-dir: {left}. Start with that folder, and stop the sidecar once they are flushed.")
 
 
 def _spill_size(folder: Path, given: str | None, buffer_memory: int) -> int:
@@ -260,7 +261,7 @@ def _spill_size(folder: Path, given: str | None, buffer_memory: int) -> int:
         return _budget("spill", folder, given, max(0, host.memory_limit() - buffer_memory))
     if host.is_memory(folder):
         raise ValueError(f"--spill-dir: {folder} is in memory too. Choose a local disk, or set --spill-size.")
-    return host.volume(folder).total // 2
+    return (host.volume(folder).free + sum(slot.stat().st_size for slot in folder.glob("*.slot"))) // 2
 
 
 def _tls(cert: str | None, key: str | None) -> Tls | None:
@@ -372,7 +373,8 @@ def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Setting
         _buffer_dir(url, variant, given.get("--buffer-dir"), embedded) if has_buffer else (Path(os.devnull), ())
     )
     size = _buffer_size(folder, given.get("--buffer-size")) if has_buffer else 0
-    spill = _spill_dir(folder, given, places.home(url, variant).name if embedded else "") if has_buffer else None
+    subfolder = places.home(url, variant).name if embedded else ""
+    spill, of_spill = _spill_dir(folder, given, subfolder) if has_buffer else (None, ())
     gid = optional("--group", _group, None)
     idle_exit = os.environ.get("CKPTD_IDLE_EXIT") or str(IDLE_EXIT)
     return Settings(
@@ -399,7 +401,7 @@ def settings(given: Mapping[str, str], role: Role, variant: str = "") -> Setting
         drain_timeout=optional("--drain-timeout", parse_seconds, flags.DRAIN_TIMEOUT),
         waits=optional("--waits", parse_waits, Waits()),
         idle_exit=parsed("CKPTD_IDLE_EXIT", parse_seconds, idle_exit) if embedded else None,
-        warnings=(*warnings, *_cautions(folder, gid, url, role), *_misspelt()),
+        warnings=(*warnings, *of_spill, *_cautions(folder, gid, url, role), *_misspelt()),
     )
 
 

@@ -27,7 +27,7 @@ FLAGS = {
     "--buffer-dir": Flag("DIR", "in /dev/shm", "Where shards wait. Best in memory."),
     "--buffer-size": Flag("SIZE", "half of the memory or the volume", "The buffer's budget, such as 64GiB."),
     "--spill-dir": Flag("DIR", "none", "A folder on a local disk, for shards that the buffer has no room for."),
-    "--spill-size": Flag("SIZE", "half of its volume", "The spill folder's budget, such as 500GB."),
+    "--spill-size": Flag("SIZE", "half of its free space", "The spill folder's budget, such as 500GB."),
     "--listen": Flag("ADDRESS", "the store's own socket", "unix:PATH or HOST:PORT for gRPC. May repeat.", repeats=True),
     "--http": Flag("HOST:PORT", DEFAULT_HTTP, "For REST and the dashboard, or 'off'.", for_dashboard=True),
     "--advertise": Flag("HOST[:PORT]", "the route to MASTER_ADDR", "Where other nodes' sidecars reach this one."),

@@ -63,6 +63,16 @@ class _Server:
         self._stopping = True
         raise Stopping("the sidecar is stopping")
 
+    def _heed(self, buffer_settings: str) -> list[str]:
+        """Stop for a client that asks for another buffer, if nothing needs this one. Or say that it is ignored."""
+        if self._settings.idle_exit is None or buffer_settings in ("", os.environ.get("CKPTD_STARTED_FOR")):
+            return []
+        if self._services.has_clients or self._services.has_work or self._node.awaits_ranks:
+            return [f"the embedded sidecar is in use, so it keeps its buffer and ignores {buffer_settings[:500]}."]
+        log.info("making way for a client's other settings for the buffer")
+        self._stopping = True
+        raise Stopping("the sidecar is stopping")
+
     def _hello(self, request: pb.HelloRequest) -> pb.HelloReply:
         if request.leaving:
             return pb.HelloReply(occupied=self._make_way(is_leaving=True))
@@ -72,6 +82,7 @@ class _Server:
             self._services.job_notes.tick()
             self._services.store_health.forget_folder()
         differs = self._environment is not None and request.environment not in ("", self._environment)
+        warnings = [*self._node.warnings, *([] if differs else self._heed(request.buffer_settings))]
         return pb.HelloReply(
             store=settings.store,
             node=self._node.peers.node,
@@ -81,7 +92,7 @@ class _Server:
             probe=self._lock.probe,
             spill_dir=str(settings.spill_dir or ""),
             spill_probe_file=SPILL_PROBE_FILE,
-            warnings=self._node.warnings,
+            warnings=warnings,
             occupied=self._make_way(is_leaving=False) if differs else pb.HelloReply.OCCUPIED_UNSPECIFIED,
         )
 

@@ -109,6 +109,8 @@ class Sidecar:
             if self._embedded and not self._embedded.ensure():
                 raise ConnectionError
             request = pb.HelloRequest(environment=self._embedded.digest if self._embedded else "", protocol=PROTOCOL)
+            if self._embedded and self._hello is None:
+                request.buffer_settings = self._embedded.buffer_settings
             hello = self._stub.Hello(request, timeout=timeout, metadata=self._credentials)
             if self._embedded and hello.occupied:
                 self._wait_or_go_elsewhere(self._embedded, hello)

@@ -24,6 +24,7 @@ _HANG_UP_SECONDS, _LEAVE_SECONDS = 1.0, 10.0
 _JOB_VARIABLES = "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"
 # Linux gives the host's own namespaces these numbers.
 _HOSTS_PIDS, _HOSTS_IPC = "pid:[4026531836]", "ipc:[4026531839]"
+_BUFFER_VARIABLES = "CKPTD_BUFFER_DIR", "CKPTD_BUFFER_SIZE", "CKPTD_SPILL_DIR", "CKPTD_SPILL_SIZE"
 _PATH_VARIABLES = (
     *("CKPTD_BUFFER_DIR", "CKPTD_SPILL_DIR", "CKPTD_TLS_CERT", "CKPTD_TLS_KEY", "CKPTD_TLS_CA"),
     *(name for scheme in schemes.ALL for name in scheme.path_variables),
@@ -87,8 +88,10 @@ class Embedded:
         self._environment = environment = dict(os.environ, CKPTD_STARTED_WITH=self.digest)
         # The sidecar runs in "/", so that it keeps no folder busy and imports nothing from the user's.
         for name in _PATH_VARIABLES:
-            if value := unquoted(environment.get(name, "")):
+            if (value := unquoted(environment.get(name, ""))) and "://" not in value:
                 environment[name] = os.path.abspath(os.path.expanduser(value))
+        given = (f"{name}={value}" for name in _BUFFER_VARIABLES if (value := unquoted(environment.get(name, ""))))
+        self.buffer_settings = environment["CKPTD_STARTED_FOR"] = ascii(", ".join(given))[1:-1]
         if paths := environment.get("PYTHONPATH"):
             environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
 

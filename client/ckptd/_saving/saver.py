@@ -89,4 +89,6 @@ class Saver:
             raise
         attempt.track(pending.progress)
         attempt.sender.send(pending)
+        if not pending.progress.copying:
+            pending.destination.await_seal(attempt.writer.timeout)
         return Save(pending.progress, attempt)

@@ -59,7 +59,7 @@ class Transport(abc.ABC):
         ChunkSender(self._sidecar, self._writer, reservation, source).send()
 
     def deliver(self, reservation: Reservation, seal: pb.SealRequest) -> pb.SealReply:
-        """Return once the sidecar has sealed the shard, even if it has been restarted meanwhile."""
+        """Return once the sidecar has sealed the shard or `is_unfinished`, even if it has been restarted meanwhile."""
         for _ in range(SLOT_TRIES):
             if (area := reservation.area) is None:
                 return self._seal_sent(reservation, seal)
@@ -82,11 +82,9 @@ class Transport(abc.ABC):
         for chunk, digest in zip(seal.chunks, reservation.digests, strict=False):
             chunk.digest = digest
         try:
-            while (reply := self._seal(reservation, seal)).is_unfinished:
-                pass
+            return self._seal(reservation, seal)
         except SlotGone:
             raise Unavailable("its slot in the spill folder was removed before it was sealed.") from None
-        return reply
 
     def slots_keep_vanishing(self) -> Unavailable:
         return Unavailable(f"the slots of the sidecar at {self._sidecar.address} keep vanishing. See its log.")

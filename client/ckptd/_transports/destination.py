@@ -1,5 +1,7 @@
 """Where one shard's bytes go."""
 
+import threading
+
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from .._exceptions import BufferFull, SlotGone
@@ -17,6 +19,8 @@ class Destination:
         self._request = pb.ReserveRequest(checkpoint=checkpoint, size=size, label_bytes=label_bytes)
         self._reservation: Reservation | None = None
         self.has_had_slot = False
+        # Set once the sidecar can finish the shard alone, or it is over in any case.
+        self._has_seal = threading.Event()
 
     def reserve(self) -> Reservation:
         """The first call waits for room in the buffer."""
@@ -40,7 +44,7 @@ class Destination:
                 if reservation.tier != pb.TIER_SPILL:
                     raise
                 self._request.spill_error = str(error)
-            self.release()
+            self._give_back()
         raise self._transport.slots_keep_vanishing()
 
     def spoil(self) -> None:
@@ -48,9 +52,20 @@ class Destination:
             self._reservation.area.spoil()
 
     def deliver(self, seal: pb.SealRequest) -> pb.SealReply:
-        return self._transport.deliver(self.reserve(), seal)
+        while (reply := self._transport.deliver(self.reserve(), seal)).is_unfinished:
+            self._has_seal.set()
+        return reply
+
+    def await_seal(self, timeout: float) -> None:
+        """For a shard that is written through: a long upload must not be lost to a crash just after `save`."""
+        if (reservation := self._reservation) and reservation.tier == pb.TIER_THROUGH:
+            self._has_seal.wait(min(timeout, threading.TIMEOUT_MAX / 2))
 
     def release(self) -> None:
+        self._has_seal.set()
+        self._give_back()
+
+    def _give_back(self) -> None:
         reservation, self._reservation = self._reservation, None
         if reservation:
             self._transport.release(reservation)

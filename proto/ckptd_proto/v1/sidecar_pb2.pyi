@@ -519,6 +519,7 @@ class HelloRequest(google.protobuf.message.Message):
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     PROTOCOL_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
+    BUFFER_SETTINGS_FIELD_NUMBER: builtins.int
     environment: builtins.str
     """A digest of the client's AWS_* variables. An idle embedded sidecar that was started with other
     ones stops, and leaves its buffer to the one that this client starts next.
@@ -529,14 +530,19 @@ class HelloRequest(google.protobuf.message.Message):
     """The client's process is ending, in a job whose end will kill an embedded sidecar. One that is idle exits now, and
     frees its memory.
     """
+    buffer_settings: builtins.str
+    """In a client's first greeting: its variables for the buffer and the spill folder, if it has any. An idle embedded
+    sidecar that was started with other ones stops too.
+    """
     def __init__(
         self,
         *,
         environment: builtins.str = ...,
         protocol: builtins.int = ...,
         leaving: builtins.bool = ...,
+        buffer_settings: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["environment", b"environment", "leaving", b"leaving", "protocol", b"protocol"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffer_settings", b"buffer_settings", "environment", b"environment", "leaving", b"leaving", "protocol", b"protocol"]) -> None: ...
 
 global___HelloRequest = HelloRequest
 
@@ -901,7 +907,7 @@ class ReserveReply(google.protobuf.message.Message):
     CHUNK_BYTES_FIELD_NUMBER: builtins.int
     NOTICE_FIELD_NUMBER: builtins.int
     chunk_bytes: builtins.int
-    """The most that one of its chunks may have. It is less than usual only for a very small window."""
+    """The most that one of its chunks may have. It is less than usual for a small window."""
     notice: builtins.str
     """For the user: that saves now wait for the store, and what would end that."""
     @property
@@ -1189,7 +1195,9 @@ class SealReply(google.protobuf.message.Message):
     BASELINE_FIELD_NUMBER: builtins.int
     IS_UNFINISHED_FIELD_NUMBER: builtins.int
     is_unfinished: builtins.bool
-    """The last chunks of a shard that is written through are still on their way. The client asks again."""
+    """The last chunks of a shard that is written through are still on their way, and no longer need the client. The
+    first call says so at once. The client asks again, and that call waits.
+    """
     @property
     def baseline(self) -> global___Baseline:
         """For this rank's next save. Unset if the shard was not checked, or has too many tensors with NaN or Inf."""

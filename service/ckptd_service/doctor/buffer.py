@@ -127,7 +127,7 @@ def _fit(capacity: Capacity, size: int) -> Iterator[Finding]:
     one = budget.needed(size)
     remedy = (
         f"Set --buffer-size to {text.size(2 * one)} for two, or {text.size(3 * one)} for three. "
-        "Or give --spill-dir that much of a local disk."
+        f"Or {'raise --spill-size to that' if capacity.spill else 'give --spill-dir that much of a local disk'}."
     )
     if in_memory + spilled:
         said += f". A save goes to {'memory' if in_memory else 'the spill folder'}"

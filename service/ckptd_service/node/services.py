@@ -57,7 +57,11 @@ class Services:
             self.followers.tick()
 
     def status(self) -> SidecarStatus:
-        found = status.status(self.node, self.store_health.status(), self.outlooks)
+        store, through = self.store_health.status(), self.through.statuses()
+        if store.consequence and through:
+            waits = f"{store.consequence} Training waits, as a save is being written through."
+            store = store.model_copy(update={"consequence": waits})
+        found = status.status(self.node, store, self.outlooks)
         warnings = (*found.warnings, *self.job_notes.warnings)
-        more = {"followers": self.followers.statuses(), "writing_through": self.through.statuses()}
-        return found.model_copy(update=more | {"warnings": warnings})
+        more = {"followers": self.followers.statuses(), "writing_through": through, "warnings": warnings}
+        return found.model_copy(update=more)

@@ -95,6 +95,7 @@ def test_a_spill_folder_as_people_type_it(tmp_path, monkeypatch):
     [
         (None, "1G", "--spill-size: there is no spill folder"),
         ("buffer/", None, "--spill-dir: buffer/ is the buffer's own folder"),
+        ("s3://bucket/spill", None, "is not a folder's path"),
         ("spill", "500", "--spill-size: '500' is only 500 B"),
         ("spill", "50%", "--spill-size: '50%' is not a size"),
         ("spill", "9000T", "--spill-size: .* more than the .* of the volume .* another --spill-dir"),

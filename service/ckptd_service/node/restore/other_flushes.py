@@ -71,6 +71,6 @@ class OtherFlushes:
 
 def _warning(run: str, id: str) -> str:
     return (
-        f"step {step_of(id)} of run {run!r} was never made durable, and some of its shards are on no node that "
-        "answers. The restore goes on without it."
+        f"step {step_of(id)} of run {run!r} was never made durable. Its save was cut off, or some of its shards are on "
+        "no node that answers. The restore goes on without it."
     )

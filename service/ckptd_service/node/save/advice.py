@@ -28,10 +28,16 @@ def on_writing_through(node: Node, attempt: AttemptRunner) -> str:
         return ""
     one = budget.needed(needs.of_all(attempt.own_seats, attempt.seats).total)
     own = text.size(needs.of_own(attempt.own_seats).total) + " and their replicas" * (attempt.seats > attempt.own_seats)
+    room, disk = node.buffer.room, "give --spill-dir (CKPTD_SPILL_DIR) that much of a local disk"
+    where = places(room)
+    if error := node.buffer.spill_error:
+        where, disk = f"{places(Room(room.memory))}, and {error.rstrip('.')}", "mend the spill folder"
+    elif room.spill:
+        disk = "raise --spill-size (CKPTD_SPILL_SIZE) to that"
     said = (
-        f"saves now wait for the store, as this node's shards of {own} do not fit in {places(node.buffer.room)}. "
-        f"To end that, raise --buffer-size (CKPTD_BUFFER_SIZE) to {text.size(one)}, or give --spill-dir "
-        f"(CKPTD_SPILL_DIR) that much of a local disk. With twice as much, a save need not wait for the last flush."
+        f"saves now wait for the store, as this node's shards of {own} do not fit in {where}. To end that, raise "
+        f"--buffer-size (CKPTD_BUFFER_SIZE) to {text.size(one)}, or {disk}. With twice as much, a save need not wait "
+        "for the last flush."
     )
     return said + " Until then each save is flushed, whatever persist_every says." * (record.persist_every is not None)
 

@@ -236,7 +236,7 @@ class Reservations:
 
     def _note_spill_error(self, attempt: AttemptRunner, why: str) -> None:
         if spill := self._buffer.spill:
-            message = f"shards can't go to the spill folder {spill.folder}, so saves may wait for the store: {why}"
+            message = f"shards can't go to the spill folder {spill.folder}: {why}"
             if not self._buffer.spill_error:
                 log.warning("%s", message, extra=about(attempt.run))
             self._buffer.spill_error = message

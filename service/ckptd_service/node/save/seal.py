@@ -54,13 +54,12 @@ class Sealer:
         attempt, id = writer.attempt, shard.checkpoint
         if (found := self._through.find(writer, slot_id, id)) and not await found.seal(shard, checks, patience):
             return None, False
-        summary = attempt.shards.summaries.get((id, shard.rank))
-        if summary is None:
+        if (id, shard.rank) not in attempt.shards.summaries:
             # An earlier sidecar may have got it to the store. The rank's Watch call will say what has become of it.
             attempt.note_sealed(shard.rank, [id])
             self._node.start(attempt)
         await attempt.await_checks()
-        return (found.checked if found else summary.checked if summary else None), True
+        return self._through.checked(writer, id), True
 
     async def _seal(
         self, writer: Writer, slot_id: str, shard: Shard, chunks: Sequence[Chunk], checks: AskedChecks | None

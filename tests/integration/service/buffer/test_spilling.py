@@ -129,7 +129,7 @@ def test_a_restart_in_the_middle_of_the_copy_loses_nothing(serve, spill, transpo
     assert_same(ckpt.load(), weights(1, 40))
 
 
-def test_a_disk_that_is_full_sends_the_save_to_the_store_and_is_reported(serve, spill, transport, fast_folder):
+def test_a_disk_that_is_full_sends_the_save_to_the_store_and_is_reported(serve, spill, transport, fast_folder, caplog):
     sidecar = serve(*flags(spill), store=fast_folder)
     # A limit on file size makes the allocation fail as a full volume would.
     limits = resource.prlimit(sidecar.process.pid, resource.RLIMIT_FSIZE)
@@ -137,6 +137,7 @@ def test_a_disk_that_is_full_sends_the_save_to_the_store_and_is_reported(serve, 
     ckpt = sidecar.client(transport=transport)
     ckpt.save(1, weights(1, 9)).wait()
     assert [f"can't go to the spill folder {spill}" in text for text in sidecar.get("/v1/status")["warnings"]] == [True]
+    assert "do not fit in the buffer of 4.0 MiB, and shards can't go to the spill folder" in caplog.text
     resource.prlimit(sidecar.process.pid, resource.RLIMIT_FSIZE, limits)
     ckpt.save(2, weights(2, 9)).wait()
     assert (tiers(sidecar), sidecar.get("/v1/status")["warnings"]) == ({"through": 1, "spill": 1}, [])

@@ -15,7 +15,7 @@ import torch
 import ckptd
 from support import stepping
 from support.cluster import Ranks, Remote, close, read_back, restore, save, save_large, wait
-from support.processes import cli, cli_json, eventually, flip
+from support.processes import cli, cli_json, die, eventually, flip
 from support.states import assert_same, weights
 
 SMALL = "--buffer-size", "4Mi"
@@ -271,12 +271,17 @@ def test_a_trainer_that_dies_in_the_middle_leaves_no_checkpoint(serve_s3, proxy,
     assert cli_json("du", "run", "--store", sidecar.store, env=sidecar.env)["unused_bytes"] == 0
 
 
+def save_and_die(me, step):
+    save(me, step)
+    die()
+
+
 def test_a_drain_finishes_the_shard_of_a_trainer_that_died_after_its_save(serve_s3, proxy, job):
     sidecar = serve_s3(*SMALL)
     ranks, hold = job([sidecar]), proxy.hold(r"^PUT .*/data/(?!.*\.pack)")
-    ranks(save, 1)
+    ranks[0].send(save_and_die, 1)
+    assert ranks[0].process.wait(60) == -signal.SIGKILL
     eventually(lambda: hold.fired)
-    ranks.close()
     sidecar.process.terminate()
     eventually(lambda: "draining" in sidecar.log)
     hold.lift()
@@ -401,3 +406,23 @@ def test_an_import_larger_than_the_buffer(embedded, serve, tmp_path):
     done = cli("import", "run", tmp_path / "model.pt", "--step", 5, "--store", store, env=env)
     assert done.returncode == 0, done.stderr
     assert_same(serve(store=store).client().load(5), weights(1, 9))
+
+
+@pytest.mark.slow
+def test_a_job_that_follows_the_advice_gets_a_new_embedded_sidecar_unless_that_is_in_use(embedded, monkeypatch, caplog):
+    store = embedded()
+
+    def status():
+        return cli_json("status", "--store", store)
+
+    monkeypatch.setenv("CKPTD_BUFFER_SIZE", "4Mi")
+    with ckptd.Checkpointer("run", store=store) as ckpt:
+        ckpt.save(1, weights(1, 9)).wait()
+        monkeypatch.setenv("CKPTD_BUFFER_SIZE", "20Mi")
+        ckptd.Checkpointer("run", store=store).get()
+        assert "keeps its buffer and ignores CKPTD_BUFFER_SIZE=20Mi" in caplog.text
+    eventually(lambda: not status()["attempts"] and not status()["runs"])
+    with ckptd.Checkpointer("run", store=store) as ckpt:
+        ckpt.restore(weights(0, 9))
+        ckpt.save(2, weights(2, 9)).wait()
+        assert status()["shards"] == {"memory": 1, "spill": 0, "through": 0}

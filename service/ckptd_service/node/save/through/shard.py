@@ -11,8 +11,8 @@ from ckptd_proto.wire import REFUSALS_BEFORE_RAISING
 
 from ....buffer.slot import Claim, Slot
 from ....core.attempt.shards import Stored
-from ....core.records import Checked, SealRecord, Shard
-from ....errors import Corrupt, Deleted, Fenced, NoRoom, SlotGone, Unavailable
+from ....core.records import SealRecord, Shard
+from ....errors import Corrupt, Deleted, Fenced, SlotGone, Timeout, Unavailable
 from ....repository import upload
 from ...attempt.chores import Scope, StoreChore
 from ...context import NodeContext
@@ -52,7 +52,6 @@ class ThroughShard:
         self.writer, self.slot, self.claim = writer, slot, claim
         self.id = claim.checkpoint
         self.window: SaveWindow | None = None
-        self.checked: Checked | None = None
         self._context, self._attempt, self._base, self._on_end = context, writer.attempt, base, on_end
         self._uploader: Uploader | None = None
         self._seal: tuple[Shard, AskedChecks | None] | None = None
@@ -132,7 +131,7 @@ class ThroughShard:
                 if trouble and trouble.refusals >= REFUSALS_BEFORE_RAISING:
                     raise Unavailable(f"step {step_of(self.id)} must go straight to the store: {trouble.message}")
                 if time.monotonic() - began >= patience:
-                    raise NoRoom(f"step {step_of(self.id)} {self._why_stuck(patience)}")
+                    raise Timeout(f"step {step_of(self.id)} {self._why_stuck(patience)}")
                 if not window.is_full:
                     window.is_full = True
                     self._changed.fire()
@@ -148,7 +147,7 @@ class ThroughShard:
         return f"must go straight to {self._context.settings.store}, which took nothing for {seconds:.0f} s. {why}"
 
     async def seal(self, shard: Shard, checks: AskedChecks | None, patience: float) -> bool:
-        """Let the index be written, and wait for that. Returns false if it has got further, but not to its end."""
+        """Let the index be written. Returns whether the shard has ended, for which each later call waits."""
         window = self.window
         if not self.is_wanted:
             return True
@@ -156,9 +155,11 @@ class ThroughShard:
             raise ValueError("the shard can't be sealed before all its chunks have been handed over.")
         if (shard.tree, shard.pieces) != (window.contents.tree, window.contents.pieces):
             raise ValueError("the seal has another tree or list of pieces than the shard began with.")
-        # A restore that finds it in the store must not pass it over either.
-        self._seal = self._seal or (shard.model_copy(update={"persist": True}), checks)
-        self._changed.fire()
+        if self._seal is None:
+            # A restore that finds it in the store must not pass it over either.
+            self._seal = shard.model_copy(update={"persist": True}), checks
+            self._changed.fire()
+            return False
         passed = window.bytes_passed
         if await self._changed.until(lambda: self._has_ended, patience):
             return True
@@ -185,7 +186,7 @@ class ThroughShard:
         self.slot.claim, self.slot.pins = None, self.slot.pins - 1
         self.slot.set_seal(None)
         self._attempt.end_through(self.writer.rank, self.id, stored)
-        self._on_end(self, self._uploader.as_base() if stored and self._uploader else None)
+        self._on_end(self, self._uploader.as_base(stored.seal.shard.checked) if stored and self._uploader else None)
         self._changed.fire()
 
     async def _await_registration(self) -> None:
@@ -203,8 +204,8 @@ class ThroughShard:
     ) -> Stored:
         pools, chunks = self._context.pools, tuple(window.chunks)
         if checks and window.contents.floats is not None:
-            self.checked = await pools.cpu.run(functools.partial(examine_hits, window.read, shard, checks, window.hits))
-            shard = shard.model_copy(update={"checked": self.checked})
+            checked = await pools.cpu.run(functools.partial(examine_hits, window.read, shard, checks, window.hits))
+            shard = shard.model_copy(update={"checked": checked})
         run, store = self._context.catalog.run(self._attempt.run), self._context.settings.store
         done = await pools.records.run(lambda: upload.put_index(run, shard, chunks, uploader.placed))
         seal = SealRecord(store=store, run=run.name, client=self.writer.client, shard=shard, chunks=chunks)

@@ -8,6 +8,7 @@ from ckptd_common.names import step_of
 
 from ....buffer.slot import Claim, Slot
 from ....core.models import ThroughStatus
+from ....core.records import Checked
 from ....errors import SlotGone
 from ....logs import about
 from ...attempt.runner import AttemptRunner
@@ -41,6 +42,11 @@ class ThroughShards:
         del self._shards[shard.slot.id]
         if base:
             self._bases[shard.writer.attempt, shard.writer.rank] = base
+
+    def checked(self, writer: Writer, id: str) -> Checked | None:
+        """What the checks have found in the rank's last shard, if that is this one."""
+        base = self._bases.get((writer.attempt, writer.rank))
+        return base.checked if base and base.checkpoint == id else None
 
     def find(self, writer: Writer, slot_id: str, id: str | None = None) -> ThroughShard | None:
         shard = self._shards.get(slot_id)

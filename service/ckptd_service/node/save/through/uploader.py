@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ....core.records import Checked
 from ....errors import StoreError
 from ....repository import commits, upload
 from ....repository.upload import Placed
@@ -30,6 +31,7 @@ class Base:
     reusable: Mapping[str, Placed]
     # How many shards before it have built on each other.
     depth: int
+    checked: Checked | None
 
 
 class Uploader:
@@ -51,10 +53,10 @@ class Uploader:
     def is_done(self) -> bool:
         return self._window.summed == len(self._window.chunks) and not self._window.places
 
-    def as_base(self) -> Base:
+    def as_base(self, checked: Checked | None) -> Base:
         # Which packs are mostly dead is known only at a shard's end, so their chunks move one save later than a slot's.
         reusable = upload.reusable(self._window.chunks, self.placed)
-        return Base(self._id, self.placed, reusable, self._base.depth + 1 if self._base else 0)
+        return Base(self._id, self.placed, reusable, self._base.depth + 1 if self._base else 0, checked)
 
     async def run(self, is_wanted: Callable[[], bool]) -> None:
         """Upload until it `is_done`, or is no longer wanted. After a `StoreError` it may be run again."""
