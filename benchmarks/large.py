@@ -86,18 +86,21 @@ def _memory(folder: Path, state: dict, buffer: int) -> None:
     harness.table(title, ["", "the trainer grew by", "the sidecar's peak beyond its buffer", "with the restore"], rows)
 
 
-def _rounds(state: dict, works: Mapping[str, s3.Work], repeats: int) -> dict[str, list[float]]:
+def _rounds(state: dict, works: Mapping[str, s3.Work], repeats: int, folder: Path) -> dict[str, list[float]]:
     """The first round only warms up."""
     seconds = defaultdict(list)
     for step in range(1 + min(repeats, 3)):
         for name, work in works.items():
             harness.change(state)
+            # MinIO would keep what has been deleted for minutes, and fill the disk.
+            for deleted in folder.glob("minio/.minio.sys/tmp/.trash/*"):
+                shutil.rmtree(deleted, ignore_errors=True)
             harness.settle()
             seconds[name].append(work(step))
     return {name: some[1:] for name, some in seconds.items()}
 
 
-def _stalls(state: dict, buffer: int, env: dict[str, str], where: str, peer: dict, repeats: int) -> None:
+def _stalls(folder: Path, state: dict, buffer: int, env: dict[str, str], where: str, peer: dict, repeats: int) -> None:
     size = sum(tensor.nbytes for tensor in state.values())
     # The large buffer is there throughout, so that both have the same memory for the kernel's cache.
     with (
@@ -114,12 +117,12 @@ def _stalls(state: dict, buffer: int, env: dict[str, str], where: str, peer: dic
 
         large.prepare(state)
         works = {LARGE: lambda step: harness.timed(lambda: large.save(step, state).wait())}
-        seconds = _rounds(state, works | {"ckptd writing through, the stall": stall}, repeats)
+        seconds = _rounds(state, works | {"ckptd writing through, the stall": stall}, repeats, folder)
     # It comes last, as it needs the large buffer's memory for its parts.
     if importlib.util.find_spec("s3torchconnector"):
         with mock.patch.dict(os.environ, env, clear=True), warnings.catch_warnings(action="ignore"):
             save, _ = s3.connector(state, env["AWS_ENDPOINT_URL"], "", **peer)["s3torchconnector, DCP"]
-            seconds |= _rounds(state, {"`dcp.save` through s3torchconnector": save}, repeats)
+            seconds |= _rounds(state, {"`dcp.save` through s3torchconnector": save}, repeats, folder)
     harness.timings(f"{where}: {harness.describe(state)}", seconds, LARGE)
 
 
@@ -129,10 +132,10 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     state = _state(size)
     _memory(folder, state, buffer)
     with harness.minio(folder) as minio:
-        _stalls(state, buffer, minio.env, "On loopback", s3.ON_LOOPBACK, repeats)
+        _stalls(folder, state, buffer, minio.env, "On loopback", s3.ON_LOOPBACK, repeats)
     shutil.rmtree(folder / "minio")
     with harness.minio(folder) as minio, relay(minio.port, each=s3.CONNECTION_RATE, delay=s3.DELAY) as port:
-        _stalls(state, buffer, minio.through(port), "Over slow connections", s3.SMALL_PARTS, repeats)
+        _stalls(folder, state, buffer, minio.through(port), "Over slow connections", s3.SMALL_PARTS, repeats)
 
 
 def _write(path: Path, state: dict) -> None:
@@ -142,13 +145,24 @@ def _write(path: Path, state: dict) -> None:
             file.write(tensor.numpy())
 
 
+def _time_spilling(
+    ckpt: ckptd.Checkpointer, step: int, state: dict, name: str, seconds: dict[str, list[float]]
+) -> None:
+    began, save = time.perf_counter(), ckpt.save(step, state)
+    seconds[f"{name}, the stall"].append(time.perf_counter() - began)
+    save.wait("buffered")
+    seconds[f"{name}, until buffered"].append(time.perf_counter() - began)
+    if step == 0:
+        save.wait()
+
+
 def run_spill(folder: Path, repeats: int, tiny: bool) -> None:
     size, buffer = _sizes(tiny)
     # The slots and the floor's file then all stay in the kernel's cache, and none is at a disadvantage.
     size = min(size, 3e9)
     state, first, later, spill = _state(size), defaultdict(list), defaultdict(list), folder / "spill"
     flags = "--spill-dir", str(spill), "--spill-size", str(int(2.1 * size))
-    for number, transport in enumerate(["shm", "stream"] * min(repeats, 3)):
+    for number, transport in enumerate(["shm", "stream"] if tiny else ["shm"] * 2 * min(repeats, 3) + ["stream"]):
         # Only the first save and the last are flushed, so that no flush shares the disk with what is timed.
         options = {"transport": transport, "keep_last": 1, "persist_every": 86400}
         with (
@@ -160,15 +174,14 @@ def run_spill(folder: Path, repeats: int, tiny: bool) -> None:
                 # The first two saves each get a new slot.
                 seconds = first if step == 0 else later if step > 1 or tiny else defaultdict(list)
                 harness.change(state)
-                harness.settle()
-                seconds[FLOOR].append(harness.timed(lambda: _write(spill / "floor", state)))
-                harness.settle()
-                began, save = time.perf_counter(), ckpt.save(step, state)
-                seconds[f"ckptd by {transport}, the stall"].append(time.perf_counter() - began)
-                save.wait("buffered")
-                seconds[f"ckptd by {transport}, until buffered"].append(time.perf_counter() - began)
-                save.wait("buffered" if step else "durable")
-            if number < 2:
+                # Who goes first gets the pages that were freed last, which a virtual machine has sooner.
+                for is_floor in (True, False) if number % 2 else (False, True):
+                    harness.settle()
+                    if is_floor:
+                        seconds[FLOOR].append(harness.timed(lambda: _write(spill / "floor", state)))
+                    else:
+                        _time_spilling(ckpt, step, state, f"ckptd by {transport}", seconds)
+            if number == 0 or transport == "stream":
                 _check_restore(address, "run", state, transport)
         for used in (spill, folder / "store"):
             shutil.rmtree(used)

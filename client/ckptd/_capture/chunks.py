@@ -1,4 +1,4 @@
-"""Gives a shard's bytes one chunk at a time, for a shard that is never whole in memory."""
+"""Gives a shard's bytes a few megabytes at a time, for a shard that is never whole in memory."""
 
 import bisect
 import ctypes
@@ -15,6 +15,7 @@ from .._state.tree.flat import PLAIN_TENSORS
 from .._state.tree.values import dtype_name
 from .._transports.area import Area
 from . import copy
+from .arrangement import LARGE, aligned
 from .capture import Capture
 
 # Beyond it a request would be too large, so the shard goes unchecked.
@@ -52,16 +53,17 @@ class ChunkReader:
             contents.checks.CopyFrom(pb.Checks(floats=floats))
         return contents
 
-    def read(self, start: int, size: int) -> memoryview:
-        """One chunk's bytes, which last until the next call."""
-        stop, offsets = start + size, self._arrangement.offsets
-        first = bisect.bisect_right(self._ends, start)
+    def read(self, start: int, most: int) -> memoryview:
+        """The next bytes from `start`, which last until the next call. It reads a tensor in place where it can."""
+        offsets, first = self._arrangement.offsets, bisect.bisect_right(self._ends, start)
+        if first < len(self._blobs) and offsets[blob := self._blobs[first]] <= start:
+            source = self._capture.source(blob)
+            if source.nbytes >= LARGE and type(source) in PLAIN_TENSORS and copy.lies_as_saved(source):
+                memory = ctypes.c_ubyte * min(most, self._ends[first] - start)
+                return memoryview(memory.from_address(source.data_ptr() + start - offsets[blob])).cast("B")
+        # The padding behind such a tensor comes alone, so that what follows is aligned again.
+        stop = start + min(most, aligned(start) - start or MAX_CHUNK)
         blobs = self._blobs[first : bisect.bisect_left(self._blobs, stop, key=offsets.__getitem__)]
-        if len(blobs) == 1 and offsets[blobs[0]] <= start and stop <= self._ends[first]:
-            source = self._capture.source(blobs[0])
-            if type(source) in PLAIN_TENSORS and copy.lies_as_saved(source):
-                address = source.data_ptr() + start - offsets[blobs[0]]
-                return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
         return self._stage(blobs, start, stop)
 
     def _stage(self, blobs: list[int], start: int, stop: int) -> memoryview:

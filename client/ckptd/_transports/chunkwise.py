@@ -4,7 +4,7 @@ Neither is mapped. So a disk that fails is an error and no SIGBUS, and a window 
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import xxhash
@@ -17,16 +17,16 @@ from .._exceptions import BufferFull
 from .._rpc.connection import Sidecar
 from .reservation import Reservation
 
-# So much goes in one call of Write. It is copied first, as the call may have to be repeated.
+# So much goes in one call. For the sidecar's Write it is copied first, as the call may have to be repeated.
 _CALL_BYTES = 32 << 20
 
 
 class Source(Protocol):
-    """A shard whose chunks can be read in any order, and again."""
+    """A shard whose bytes can be read again."""
 
     def contents(self, chunk_bytes: int) -> pb.Contents: ...
 
-    def read(self, start: int, size: int) -> memoryview: ...
+    def read(self, start: int, most: int) -> memoryview: ...
 
 
 class ChunkSender:
@@ -40,12 +40,15 @@ class ChunkSender:
 
     def send(self) -> None:
         """Raises `SlotGone` if the shard must begin again in another slot."""
-        if self._reservation.tier == pb.TIER_THROUGH:
-            return self._write_through()
-        for group in chunks.groups(self._sizes, _CALL_BYTES):
-            positions = range(len(self._sizes))[group]
-            self._reservation.digests += self._put((position, self._starts[position]) for position in positions)
-        return None
+        reservation = self._reservation
+        if reservation.tier == pb.TIER_THROUGH:
+            self._write_through()
+        elif reservation.area or reservation.fd is not None:
+            self._write(0, reservation.request.size, 0)
+        else:
+            for group in chunks.groups(self._sizes, _CALL_BYTES):
+                positions = range(len(self._sizes))[group]
+                reservation.digests += self._stream((position, self._starts[position]) for position in positions)
 
     def _write_through(self) -> None:
         reservation = self._reservation
@@ -57,32 +60,45 @@ class ChunkSender:
         )
         while offsets := self._sidecar.call(lambda stub, options: stub.Advance(request, **options)).offsets:
             request.ClearField("contents")
-            request.digests[:] = self._put(enumerate(offsets, request.filled))
+            if reservation.fd is None:
+                request.digests[:] = self._stream(enumerate(offsets, request.filled))
+            else:
+                for position, offset in enumerate(offsets, request.filled):
+                    self._write(self._starts[position], self._sizes[position], offset)
             request.filled += len(offsets)
 
-    def _put(self, places: Iterable[tuple[int, int]]) -> list[bytes]:
-        """Put each chunk, given by its position, at an offset of the slot. Returns the digests of streamed ones."""
-        reservation, digests = self._reservation, []
-        messages = [pb.WriteRequest(writer=self._writer, slot=reservation.slot, offset=0).SerializeToString()]
+    def _parts(self, start: int, size: int, most: int) -> Iterator[tuple[int, memoryview]]:
+        """Bytes of the shard, in parts of at most `most`. Each comes with how many were before it."""
+        done = 0
+        while done < size:
+            yield done, (data := self._source.read(start + done, min(most, size - done)))
+            done += len(data)
+
+    def _write(self, start: int, size: int, offset: int) -> None:
+        """Put bytes of the shard at an offset of the slot. After a failure of the disk, that may be one in memory."""
+        area, fd = self._reservation.area, self._reservation.fd
+        for done, data in self._parts(start, size, _CALL_BYTES):
+            if area:
+                area.bytes.data[offset + done :][: len(data)] = data
+            elif fd is not None:
+                _write_all(fd, data, offset + done)
+
+    def _stream(self, places: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Have the sidecar put each chunk, given by its position, at an offset of the slot. Returns their digests."""
+        first = pb.WriteRequest(writer=self._writer, slot=self._reservation.slot, offset=0)
+        messages, digests = [first.SerializeToString()], []
         for position, offset in places:
-            data = self._source.read(self._starts[position], self._sizes[position])
-            if reservation.area:
-                reservation.area.bytes.data[offset : offset + len(data)] = data
-            elif reservation.fd is not None:
-                _write(reservation.fd, data, offset)
-            else:
-                digests.append(xxhash.xxh3_128_digest(data))
-                for at in range(0, len(data), wire.MESSAGE_BYTES):
-                    place = pb.WriteRequest(offset=offset + at).SerializeToString()
-                    messages.append(
-                        wire.frame(pb.WriteRequest.DATA_FIELD_NUMBER, data[at : at + wire.MESSAGE_BYTES], place)
-                    )
-        if digests:
-            self._sidecar.call(lambda stub, options: self._sidecar.write(iter(messages), **options))
+            digest = xxhash.xxh3_128()
+            for done, data in self._parts(self._starts[position], self._sizes[position], wire.MESSAGE_BYTES):
+                digest.update(data)
+                place = pb.WriteRequest(offset=offset + done).SerializeToString()
+                messages.append(wire.frame(pb.WriteRequest.DATA_FIELD_NUMBER, data, place))
+            digests.append(digest.digest())
+        self._sidecar.call(lambda stub, options: self._sidecar.write(iter(messages), **options))
         return digests
 
 
-def _write(fd: int, data: memoryview, offset: int) -> None:
+def _write_all(fd: int, data: memoryview, offset: int) -> None:
     try:
         while data:
             written = os.pwrite(fd, data, offset)

@@ -115,13 +115,13 @@ def test_a_restart_between_the_copy_and_the_seal_loses_nothing(serve, spill, tra
 
 
 def test_a_restart_in_the_middle_of_the_copy_loses_nothing(serve, spill, transport):
-    sidecar, real, reads = serve(*flags(spill, size="45Mi")), ChunkReader.read, iter(range(999))
+    sidecar, real = serve(*flags(spill, size="45Mi")), ChunkReader.read
     ckpt = sidecar.client(transport=transport)
 
-    def read(*arguments):
-        if next(reads) == 9:
+    def read(reader, start, most):
+        if start >= 32 << 20 and len(sidecar._logs) == 1:
             sidecar.restart()
-        return real(*arguments)
+        return real(reader, start, most)
 
     with mock.patch.object(ChunkReader, "read", read):
         assert ckpt.save(1, weights(1, 40)).wait().status == "durable"
