@@ -46,10 +46,10 @@ class AttemptState:
 
     @property
     def trouble(self) -> Trouble | None:
-        return self._own_trouble or self.announcement.trouble
+        return self.own_trouble or self.announcement.trouble
 
     @property
-    def _own_trouble(self) -> Trouble | None:
+    def own_trouble(self) -> Trouble | None:
         return self._upload_trouble or self.troubles.get("commit") or self.troubles.get("prepare")
 
     @property
@@ -149,7 +149,7 @@ class AttemptState:
             reached=dict(self.ranks.reached),
             draining=self.draining,
             hurry=self.ranks.need_flushes,
-            trouble=self._own_trouble,
+            trouble=self.own_trouble,
             ranks=() if self.leading else self._own_ranks(),
         )
 

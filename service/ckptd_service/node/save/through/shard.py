@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 class ThroughShard:
     """Owns the window's slot until `on_end` is called. Only the event loop may touch it.
 
-    The index is written last, and only after the seal. So a shard whose client or sidecar dies is never in the store.
+    The index is written last, and only after the seal. So no restore finds a shard that was cut off.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class ThroughShard:
                 await self._changed.until(lambda: window.has_room_for_a_batch or not self.is_wanted, _LOOK_AGAIN)
                 if self.is_wanted and (places := window.grant()):
                     return places
-                trouble = self._attempt.trouble
+                trouble = self._attempt.own_trouble
                 if trouble and trouble.refusals >= REFUSALS_BEFORE_RAISING:
                     raise Unavailable(f"step {step_of(self.id)} must go straight to the store: {trouble.message}")
                 if time.monotonic() - began >= patience:
@@ -143,7 +143,7 @@ class ThroughShard:
         return []
 
     def _why_stuck(self, seconds: float) -> str:
-        why = trouble.message if (trouble := self._attempt.trouble) else "Raise the timeout, or see `ckptd status`."
+        why = trouble.message if (trouble := self._attempt.own_trouble) else "Raise the timeout, or see `ckptd status`."
         return f"must go straight to {self._context.settings.store}, which took nothing for {seconds:.0f} s. {why}"
 
     async def seal(self, shard: Shard, checks: AskedChecks | None, patience: float) -> bool:
