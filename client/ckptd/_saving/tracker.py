@@ -131,7 +131,7 @@ class Tracker:
             if news.store_error and not self.news.store_error:
                 self._failing_since = time.monotonic()
                 if self._rank == 0:
-                    log.warning("%s The sidecar keeps what it has buffered, and keeps trying.", news.store_error)
+                    log.warning("%s What is buffered stays so, and the sidecar keeps trying.", news.store_error)
             if news.prune_error and not self.news.prune_error and self._rank == 0:
                 log.warning("%s", news.prune_error)
             self.news = news
