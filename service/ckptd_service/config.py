@@ -256,12 +256,17 @@ def _spill_dir(buffer: Path, given: Mapping[str, str], subfolder: str) -> tuple[
     raise ValueError(f"--spill-dir: {left}. Start with that folder, and stop the sidecar once they are flushed.")
 
 
+def room_for_slots(folder: Path) -> int:
+    """What the folder's volume has free, and what its slots have taken already."""
+    return host.volume(folder).free + sum(slot.stat().st_size for slot in folder.glob("*.slot"))
+
+
 def _spill_size(folder: Path, given: str | None, buffer_memory: int) -> int:
     if given:
         return _budget("spill", folder, given, max(0, host.memory_limit() - buffer_memory))
     if host.is_memory(folder):
         raise ValueError(f"--spill-dir: {folder} is in memory too. Choose a local disk, or set --spill-size.")
-    return (host.volume(folder).free + sum(slot.stat().st_size for slot in folder.glob("*.slot"))) // 2
+    return room_for_slots(folder) // 2
 
 
 def _tls(cert: str | None, key: str | None) -> Tls | None:

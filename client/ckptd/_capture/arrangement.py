@@ -12,8 +12,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from ckptd_common.limits import MAX_CHUNK
-
 from .._state.tree.flat import Shared
 from .._state.tree.values import dtype_name
 
@@ -71,7 +69,7 @@ class Arrangement:
             self._advance(self.sizes[number])
         self._extents.append((self.end - start, 0))
 
-    def chunks(self, tree_size: int, most: int = MAX_CHUNK) -> Iterator[tuple[int, int]]:
+    def chunks(self, tree_size: int, most: int) -> Iterator[tuple[int, int]]:
         """Each chunk's size, and that of the floating-point numbers that fill it, or 0."""
         for size, float_size in [*self._extents, (tree_size, 0)]:
             for start in range(0, size, most):

@@ -15,11 +15,20 @@ from .._state.tree.flat import PLAIN_TENSORS
 from .._state.tree.values import dtype_name
 from .._transports.area import Area
 from . import copy
-from .arrangement import LARGE, aligned
+from .arrangement import LARGE, Arrangement, aligned
 from .capture import Capture
 
 # Beyond it a request would be too large, so the shard goes unchecked.
 MOST_STRETCHES = 400_000
+
+
+def contents_of(arrangement: Arrangement, tree_size: int, chunk_bytes: int = MAX_CHUNK) -> pb.Contents:
+    """How a shard is cut, and where its tree and its list of pieces lie."""
+    return pb.Contents(
+        chunks=[pb.Chunk(size=size, float_size=width) for size, width in arrangement.chunks(tree_size, chunk_bytes)],
+        tree=pb.Range(offset=arrangement.end, size=tree_size),
+        pieces=pb.Range(offset=arrangement.piece_list_at, size=len(arrangement.piece_list)),
+    )
 
 
 class ChunkReader:
@@ -35,14 +44,8 @@ class ChunkReader:
         self._staging: Area | None = None
 
     def contents(self, chunk_bytes: int) -> pb.Contents:
-        arrangement, plan, tree = self._arrangement, self._capture.plan, self._capture.tree
-        contents = pb.Contents(
-            chunks=[
-                pb.Chunk(size=size, float_size=width) for size, width in arrangement.chunks(len(tree), chunk_bytes)
-            ],
-            tree=pb.Range(offset=arrangement.end, size=len(tree)),
-            pieces=pb.Range(offset=arrangement.piece_list_at, size=len(arrangement.piece_list)),
-        )
+        arrangement, plan = self._arrangement, self._capture.plan
+        contents = contents_of(arrangement, len(self._capture.tree), chunk_bytes)
         floats = [
             pb.Floats(offset=arrangement.offsets[blob], size=arrangement.sizes[blob], dtype=dtype_name(dtype))
             for blob in self._blobs

@@ -8,7 +8,7 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 from .. import _interrupts
 from .._capture import copy, device
 from .._capture.capture import Capture
-from .._capture.chunks import ChunkReader
+from .._capture.chunks import ChunkReader, contents_of
 from .._capture.overlap import Overlap
 from .._capture.samples import Samples
 from .._models import Checkpoint
@@ -108,7 +108,7 @@ class PendingSave:
         self.destination.release()
 
     def _seal_request(self) -> pb.SealRequest:
-        arrangement, labels = self._plan.arrangement, self._labels
+        contents, labels = contents_of(self._plan.arrangement, self._tree_size), self._labels
         described = {}
         if self._writer.rank == 0:
             job = {metadata.RANKS_KEY: self._job_size} if self._job_size != self._writer.world_size else {}
@@ -116,9 +116,9 @@ class PendingSave:
         return pb.SealRequest(
             writer=self._writer,
             checkpoint=self.id,
-            chunks=[pb.Chunk(size=size, float_size=width) for size, width in arrangement.chunks(self._tree_size)],
-            tree=pb.Range(offset=arrangement.end, size=self._tree_size),
-            pieces=pb.Range(offset=arrangement.piece_list_at, size=len(arrangement.piece_list)),
+            chunks=contents.chunks,
+            tree=contents.tree,
+            pieces=contents.pieces,
             tags=labels.tags,
             persist=labels.persist,
             aliases=labels.aliases,

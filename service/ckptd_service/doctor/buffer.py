@@ -10,7 +10,7 @@ from ckptd_common import text
 
 from .. import host
 from ..buffer import budget, tiers
-from ..config import Settings
+from ..config import Settings, room_for_slots
 from ..core.models import BufferStatus, Finding, SidecarStatus
 from . import stall
 
@@ -39,8 +39,7 @@ class Folder(NamedTuple):
                 os.posix_fallocate(file.fileno(), 0, budget.PAGE)
         except OSError as error:
             return cls(path, size, 0, False, f"can't make a slot in {path}: {error.strerror}.")
-        room = host.volume(path).free + sum(slot.stat().st_size for slot in path.glob("*.slot"))
-        return cls(path, size, room, host.is_memory(path))
+        return cls(path, size, room_for_slots(path), host.is_memory(path))
 
     def __str__(self) -> str:
         return f"{text.size(self.budget)} in {self.path}, whose volume has room for {text.size(self.room)}"

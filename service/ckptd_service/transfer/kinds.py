@@ -66,6 +66,15 @@ class PutPack(Transfer[dict[str, Placed]]):
     crc32: int | None
     compress: bool
 
+    @classmethod
+    def of(
+        cls, run: str, id: str, path: str, parts: Sequence[tuple[Chunk, int]], crcs: Sequence[int], compress: bool
+    ) -> "PutPack":
+        """`parts` has each chunk with its offset in the file. `crcs` is empty for a store that checks none."""
+        chunks, offsets = zip(*parts, strict=True)
+        crc32 = upload.crc32_of(zip(crcs, (chunk.size for chunk in chunks), strict=True)) if crcs else None
+        return cls(run, id, path, chunks, offsets, crc32, compress)
+
     @property
     def size(self) -> int:
         return sum(chunk.size for chunk in self.chunks)

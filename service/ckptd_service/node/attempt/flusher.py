@@ -32,15 +32,9 @@ _UNWATCHED_FACTOR = 15
 
 
 def _pack(slot: Slot, seal: SealRecord, positions: Sequence[int]) -> PutPack:
-    return PutPack(
-        run=seal.run,
-        checkpoint=seal.shard.checkpoint,
-        path=str(slot.path),
-        chunks=tuple(seal.chunks[at] for at in positions),
-        offsets=tuple(slot.offsets[at] for at in positions),
-        crc32=upload.crc32_of((seal.crcs[at], seal.chunks[at].size) for at in positions) if seal.crcs else None,
-        compress=seal.shard.attempt.compress,
-    )
+    parts = [(seal.chunks[at], slot.offsets[at]) for at in positions]
+    crcs = [seal.crcs[at] for at in positions] if seal.crcs else []
+    return PutPack.of(seal.run, seal.shard.checkpoint, str(slot.path), parts, crcs, seal.shard.attempt.compress)
 
 
 class Flusher:

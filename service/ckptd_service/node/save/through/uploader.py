@@ -146,16 +146,10 @@ class Uploader:
         return self._plan.take(size, MAX_CHUNKS) if self._plan.left >= size or is_all_here or is_stalled else []
 
     def _pack(self, positions: Sequence[int]) -> PutPack:
-        window, with_crc = self._window, self._context.store.wants_crc32
-        return PutPack(
-            run=self._run.name,
-            checkpoint=self._id,
-            path=str(window.slot.path),
-            chunks=tuple(window.chunks[at] for at in positions),
-            offsets=tuple(window.places[at] for at in positions),
-            crc32=upload.crc32_of((window.crcs[at], window.chunks[at].size) for at in positions) if with_crc else None,
-            compress=self._attempt.record.compress,
-        )
+        window = self._window
+        parts = [(window.chunks[at], window.places[at]) for at in positions]
+        crcs = [window.crcs[at] for at in positions] if self._context.store.wants_crc32 else []
+        return PutPack.of(self._run.name, self._id, str(window.slot.path), parts, crcs, self._attempt.record.compress)
 
     async def _put(self, positions: Sequence[int], transfer: PutPack, turn: Turn) -> None:
         try:
