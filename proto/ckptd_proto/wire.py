@@ -12,8 +12,6 @@ ENVIRONMENT_KEY = "ckptd-environment"
 PROTOCOL_KEY = "ckptd-protocol"
 # Larger messages are slower in Python: each is copied several times, and these fit the CPU's cache.
 MESSAGE_BYTES = 1 << 20
-# What one call of Stage takes, in a small buffer and in a large one. Each call costs milliseconds of CPU.
-STAGE_BYTES, MAX_STAGE_BYTES = 16 << 20, 64 << 20
 MAX_REQUEST_BYTES = 32 << 20
 # After so many refusals by the store, a wait for it ends. That takes about four seconds, in which credentials renew.
 REFUSALS_BEFORE_RAISING = 5

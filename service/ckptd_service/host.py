@@ -43,6 +43,22 @@ def memory_limit() -> int:
     return min(limits)
 
 
+def _figures(path: Path) -> dict[str, int]:
+    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
+
+
+def memory_available() -> int:
+    """How much more could be taken, on the host and within each cgroup's limit. The kernel's file cache makes way."""
+    left = [_figures(Path("/proc/meminfo"))["MemAvailable:"] << 10]
+    versions = ("memory.max", "anon", "shmem"), ("memory.limit_in_bytes", "total_rss", "total_shmem")
+    for folder, (limit, *kinds) in itertools.product(_cgroups("memory"), versions):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            left.append(
+                int((folder / limit).read_text()) - sum(map(_figures(folder / "memory.stat").__getitem__, kinds))
+            )
+    return min(left)
+
+
 def cores() -> int:
     """The least of the cores that this process may run on and its cgroups' quotas, rounded up."""
     limits = [len(os.sched_getaffinity(0))]

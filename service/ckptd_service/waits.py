@@ -47,6 +47,8 @@ class Waits:
     starved: float = 1.0
     # Before the slot of a rank that is not connected is taken back. After a restart it may reserve before it connects.
     claim: float = 2.0
+    # For a reader that has stopped, before the chunks that it has yet to take make way for other readers' ones.
+    reader: float = 30.0
     # Before the idle slots that a backlog has left are given back.
     spare: float = 10.0
     # Before the newest checkpoint of a job that has gone is dropped from memory. A restart takes minutes.

@@ -240,6 +240,9 @@ class Sidecar:
     def slots(self):
         return sorted(self.buffer.glob("*.slot"))
 
+    def windows(self):
+        return sorted(self.buffer.glob("*.window"))
+
 
 class Dashboard(Sidecar):
     """`ckptd dashboard`."""

@@ -3,15 +3,15 @@
 import functools
 import json
 import threading
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
-from ckptd_common.chunks import touched
+from ckptd_common.chunks import groups, touched
 
 from .. import _collector
 from .._capture import copy, device
@@ -23,6 +23,9 @@ from .._pieces import Box
 from .._state.tree.saved import Read, Stored, StoredPiece
 from .._transports.area import prefer_huge_pages
 from .._transports.fetch import ChunkRead, Fetcher
+
+# Of chunks that were read for a tree or a small value.
+_KEPT_BYTES = 64 << 20
 
 
 class _Span(NamedTuple):
@@ -90,11 +93,12 @@ class Reader:
         self.layout: dict[str, Any] = json.loads(fetcher.opened.layout)["tensors"] if fetcher.opened.layout else {}
         self.added = fetcher.added
         self._digests: dict[Stored, bytes] = {}
-        # Small values lie together, and are asked for one at a time.
-        self._small_chunk = functools.lru_cache(maxsize=16)(self._chunk)
+        # By digest, the oldest first. Small values lie together, and are asked for one at a time.
+        self._kept: OrderedDict[bytes, memoryview] = OrderedDict()
+        self._kept_bytes = 0
 
     def close(self) -> None:
-        self._small_chunk.cache_clear()
+        self._kept.clear()
         self._fetcher.close()
 
     @property
@@ -102,8 +106,9 @@ class Reader:
         farthest_first: tuple[Source, ...] = "store", "peer", "memory"
         return next(source for source in farthest_first if source in self._fetcher.sources)
 
-    def size(self, rank: int) -> int:
-        return self._fetcher.index(rank).offsets[-1]
+    def sizes(self, ranks: Sequence[int]) -> list[int]:
+        self._fetcher.load_indexes(ranks)
+        return [self._fetcher.index(rank).offsets[-1] for rank in ranks]
 
     def _chunks(self, rank: int, start: int, stop: int) -> Iterator[tuple[int, range]]:
         """The position and the bytes of each chunk that a range of a shard touches."""
@@ -113,18 +118,42 @@ class Reader:
         for position in touched(offsets, start, stop - start):
             yield position, range(offsets[position], offsets[position + 1])
 
-    def _chunk(self, rank: int, position: int) -> memoryview:
-        data = np.empty(self._fetcher.index(rank).reply.chunks[position].size, np.uint8).data
-        self._fetcher.fetch([ChunkRead(rank, position, into=data)])
-        return data
+    def _keep(self, ranges: Iterable[tuple[int, int, int]]) -> None:
+        """Fetch together the chunks of these ranges, each a rank, an offset and a size, as far as they can be kept."""
+        reads: dict[bytes, ChunkRead] = {}
+        room = _KEPT_BYTES
+        for rank, offset, size in ranges:
+            for position, span in self._chunks(rank, offset, offset + size) if size else ():
+                digest = self._fetcher.index(rank).reply.chunks[position].digest
+                if digest not in self._kept and digest not in reads and len(span) <= room:
+                    reads[digest] = ChunkRead(rank, position, into=np.empty(len(span), np.uint8).data)
+                    room -= len(span)
+        if reads:
+            self._fetcher.fetch(list(reads.values()))
+            self._kept |= {digest: read.into for digest, read in reads.items() if read.into}
+            self._kept_bytes += _KEPT_BYTES - room
+            while self._kept_bytes > _KEPT_BYTES:
+                self._kept_bytes -= len(self._kept.popitem(last=False)[1])
 
     def _range(self, rank: int, offset: int, size: int) -> Iterator[memoryview]:
         for position, chunk in self._chunks(rank, offset, offset + size) if size else ():
-            yield self._small_chunk(rank, position)[max(0, offset - chunk.start) : offset + size - chunk.start]
+            if (digest := self._fetcher.index(rank).reply.chunks[position].digest) not in self._kept:
+                start = max(offset, chunk.start)
+                self._keep([(rank, start, offset + size - start)])
+            self._kept.move_to_end(digest)
+            yield self._kept[digest][max(0, offset - chunk.start) : offset + size - chunk.start]
 
-    def tree(self, rank: int) -> bytes:
-        where = self._fetcher.index(rank).reply.tree
-        return b"".join(self._range(rank, where.offset, where.size))
+    def trees(self, ranks: Sequence[int]) -> Iterator[bytes]:
+        self._fetcher.load_indexes(ranks)
+        ranges = [(rank, (tree := self._fetcher.index(rank).reply.tree).offset, tree.size) for rank in ranks]
+        for group in groups([size for _, _, size in ranges], _KEPT_BYTES // 2):
+            self._keep(ranges[group])
+            yield from (b"".join(self._range(*each)) for each in ranges[group])
+
+    def expect(self, small: Iterable[Stored]) -> None:
+        pieces = [(piece, piece.box.volume * stored.dtype.itemsize) for stored in small for piece in stored.pieces]
+        self._fetcher.load_indexes(piece.rank for piece, _ in pieces)
+        self._keep((piece.rank, piece.offset, size) for piece, size in pieces if size < LARGE)
 
     def read_bytes(self, stored: Stored) -> memoryview:
         if len(stored.pieces) == 1:
@@ -183,18 +212,19 @@ class Reader:
         self._fetcher.fetch(chunk_reads, staging)
 
     def _chunk_reads(self, reads: Sequence[Read], scatter: _Scatter) -> list[ChunkRead]:
-        targets: dict[tuple[int, int], list[_Span | _Block]] = defaultdict(list)
+        parts: list[tuple[Read, StoredPiece, Box]] = []
         for read in reads:
-            found = 0
             if read.tensor.is_cpu and read.tensor.is_contiguous():
                 prefer_huge_pages(read.tensor.data_ptr(), read.tensor.nbytes)
-            for piece in read.stored.pieces:
-                if wanted := piece.box.intersect(read.box):
-                    found += wanted.volume
-                    for position, target in self._targets(read, piece, wanted):
-                        targets[piece.rank, position].append(target)
-            if found != read.box.volume:
+            found = [(read, piece, box) for piece in read.stored.pieces if (box := piece.box.intersect(read.box))]
+            if sum(box.volume for _, _, box in found) != read.box.volume:
                 raise Corrupt(f"the pieces of a {read.stored} tensor do not cover it.")
+            parts += found
+        self._fetcher.load_indexes(piece.rank for _, piece, _ in parts)
+        targets: dict[tuple[int, int], list[_Span | _Block]] = defaultdict(list)
+        for read, piece, wanted in parts:
+            for position, target in self._targets(read, piece, wanted):
+                targets[piece.rank, position].append(target)
         chunk_reads = []
         for (rank, position), (first, *rest) in targets.items():
             size = self._fetcher.index(rank).reply.chunks[position].size

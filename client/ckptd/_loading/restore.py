@@ -14,6 +14,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -131,17 +132,20 @@ class Restore:
             if is_new:
                 return chosen
             try:
-                return self._fill_from(chosen, began)
+                return self._fill_from(chosen, sent[2], began)
             except (Corrupt, Deleted) as error:
                 self._fallback.note(reply.checkpoint.id, error)
 
-    def _fill_from(self, chosen: Restored, began: float) -> Restored:
+    def _fill_from(self, chosen: Restored, name: str, began: float) -> Restored:
         vote, checkpoint = self._rendezvous.vote, from_message(chosen.reply.checkpoint)
         with contextlib.ExitStack() as stack:
             filling = _Filling(self._request)
 
             def check() -> list[str]:
-                opened = self._run.open(checkpoint.id, chosen.guide, self._rendezvous.note_progress)
+                company = {"guide": chosen.guide, "restore": name, "members": self._discovery.members}
+                opened = self._run.open(
+                    checkpoint.id, self._rendezvous.note_progress, **company if chosen.guide else {}
+                )
                 return filling.check(stack.enter_context(opened), self._group, self._run.allow_pickle)
 
             unclaimed = vote(check, _union)
@@ -161,7 +165,7 @@ class Restore:
                 )
 
     def _choose(self, _: object) -> list[str]:
-        """Return the sidecar's reply and its contact, as text for the other ranks."""
+        """Return the sidecar's reply, its contact and a name for this read, as text for the other ranks."""
         request, discovery = self._request, self._discovery
         discovery.assemble()
         if self._run.settings.start_over and request.may_be_new and (attempt := self._attempt_from_nothing()):
@@ -170,7 +174,8 @@ class Restore:
             reply = self._fallback.resolve(None if request.alone else discovery.peers, request.job)
         if not (reply.HasField("checkpoint") or request.may_be_new):
             raise self._run.nothing_saved()
-        return [message.SerializeToString().hex() for message in (reply, discovery.own or pb.Contact())]
+        messages = reply, discovery.own or pb.Contact()
+        return [*(message.SerializeToString().hex() for message in messages), secrets.token_hex(8)]
 
     def _attempt_from_nothing(self) -> str | None:
         """An id for the attempt, unless the run has already been started over with this value."""

@@ -109,10 +109,12 @@ class RunClient:
         return self.sidecar.call(lambda stub, options: stub.Begin(request, **options))
 
     def open(
-        self, id: str, guide: pb.Contact | None = None, on_progress: Callable[[], None] = lambda: None
+        self, id: str, on_progress: Callable[[], None] = lambda: None, **company: Any
     ) -> contextlib.closing[Reader]:
+        """`company` has the other fields of `Reading`."""
         direct = shares_memory(self.sidecar, self.settings.transport)
-        return contextlib.closing(Reader(Fetcher(self.sidecar, self.name, id, direct, guide, on_progress)))
+        reading = pb.Reading(run=self.name, checkpoint=id, **company)
+        return contextlib.closing(Reader(Fetcher(self.sidecar, reading, direct, on_progress)))
 
     def tag(self, name: str, id: str) -> Checkpoint:
         request = pb.TagRequest(run=self.name, name=name, ref=id)

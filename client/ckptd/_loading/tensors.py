@@ -28,7 +28,7 @@ def load_tree(
     run: RunClient, id: str, guide: pb.Contact | None = None, *, keys: list[str] | None, rank: int, keeps_forms: bool
 ) -> tuple[dict[Any, Any], frozenset[str]]:
     """Return the tree, and the top-level keys that it lacks or has only a part of."""
-    with run.open(id, guide) as reader:
+    with run.open(id, guide=guide) as reader:
         builder = MergedTreeBuilder(StoredTree(reader, rank, allow_pickle=run.allow_pickle))
         builder.keeps_forms = keeps_forms
         tree = builder.value(builder.saved.root()) if keys is None else builder.select(Prefixes("keys", keys))

@@ -165,9 +165,14 @@ class PeerDiscovery:
             self._sidecar.call(self._reopen_port)
 
     @property
+    def members(self) -> list[pb.Member]:
+        """On rank 0, all sidecars with their ranks."""
+        return list(self._members.values())
+
+    @property
     def peers(self) -> list[pb.Contact]:
         """On rank 0, the other sidecars."""
-        return [member.contact for member in self._members.values() if 0 not in member.ranks]
+        return [member.contact for member in self.members if 0 not in member.ranks]
 
     def close(self) -> None:
         self._closed.set()

@@ -1,14 +1,14 @@
 """Fetches chunks of one checkpoint, and verifies each where it has landed."""
 
-import contextlib
-import itertools
 import os
+import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 import grpc
 import numpy as np
@@ -23,22 +23,27 @@ from ckptd_proto.v1.sidecar_pb2_grpc import SidecarStub
 from .._exceptions import Corrupt, Timeout
 from .._rpc.added import Added
 from .._rpc.connection import Options, Sidecar
-from . import pipeline
 
 _THREADS = 8
 # It is checksummed while it is still in the core's own cache.
 _BLOCK_BYTES = 512 << 10
-# Calls to stage chunks that are kept open. The sidecar works on as many as its link needs.
-_ASKERS = 32
-# For less, making a file to stage it in takes longer than sending it.
-_WORTH_STAGING = 8 << 20
+# What a thread takes at a time, of chunks that are on this host already.
+_BATCH_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Index:
-    reply: pb.IndexReply
+    reply: pb.ShardIndex
     # Where each chunk starts, and where the last one ends.
     offsets: list[int]
+
+
+class _Place(NamedTuple):
+    """Where this process can read a chunk itself."""
+
+    path: Path
+    offset: int
+    source: str
 
 
 @dataclass(frozen=True)
@@ -51,37 +56,27 @@ class ChunkRead:
     then: Callable[[memoryview], None] | None = None
 
 
+_Batch = list[tuple[ChunkRead, _Place | None]]
+
+
 class Fetcher:
     """Keeps the checkpoint's slots pinned until it is closed."""
 
-    def __init__(
-        self,
-        sidecar: Sidecar,
-        run: str,
-        checkpoint: str,
-        direct: bool,
-        guide: pb.Contact | None,
-        on_progress: Callable[[], None],
-    ) -> None:
+    def __init__(self, sidecar: Sidecar, reading: pb.Reading, direct: bool, on_progress: Callable[[], None]) -> None:
         self._sidecar = sidecar
         self.timeout = sidecar.timeout
-        self.added = Added(sidecar, run, checkpoint)
-        self._names: dict[str, Any] = {"run": run, "checkpoint": checkpoint}
+        self.added = Added(sidecar, reading.run, reading.checkpoint)
+        self._reading = reading
         # Whether to read files that the sidecar names, instead of having it send their bytes.
         self._direct = direct
         self._indexes: dict[int, Index] = {}
         self.sources: set[str] = set()
-        self._taken = 0
-        self._guide = guide
         self._on_progress = on_progress
-        # The calls of Stage that are open.
-        self._staging: set[grpc.RpcContext] = set()
-        self._is_closed = False
         self._pin, self.opened = sidecar.call(self._open)
 
     def _open(self, stub: SidecarStub, options: Options) -> tuple[grpc.RpcContext, pb.OpenReply]:
         # The call lasts for as long as the reading does, so only its answer has a deadline.
-        replies = stub.Open(pb.OpenRequest(guide=self._guide, **self._names), **options | {"timeout": None})
+        replies = stub.Open(self._reading, **options | {"timeout": None})
         call = cast(grpc.RpcContext, replies)
         deadline = threading.Timer(min(options["timeout"], threading.TIMEOUT_MAX / 2), call.cancel)
         deadline.daemon = True
@@ -99,101 +94,135 @@ class Fetcher:
             deadline.cancel()
 
     def close(self) -> None:
-        self._is_closed = True
-        for call in (self._pin, *self._staging):
-            call.cancel()
+        self._pin.cancel()
+
+    def load_indexes(self, ranks: Iterable[int]) -> None:
+        """One call, where `index` would make one for each."""
+        if missing := sorted(set(ranks).difference(self._indexes)):
+            request = pb.IndexRequest(reading=self._reading, ranks=missing)
+            reply = self._sidecar.call(lambda stub, options: stub.Index(request, **options))
+            for rank, shard in zip(missing, reply.shards, strict=True):
+                self._indexes[rank] = Index(shard, chunks.offsets(chunk.size for chunk in shard.chunks))
 
     def index(self, rank: int) -> Index:
         if rank not in self._indexes:
-            request = pb.IndexRequest(rank=rank, **self._names)
-            reply = self._sidecar.call(lambda stub, options: stub.Index(request, **options))
-            self._indexes[rank] = Index(reply, chunks.offsets(chunk.size for chunk in reply.chunks))
+            self.load_indexes([rank])
         return self._indexes[rank]
 
     def _chunk(self, read: ChunkRead) -> pb.Chunk:
         return self.index(read.rank).reply.chunks[read.position]
 
-    def _request(self, reads: Sequence[ChunkRead]) -> pb.ReadRequest:
-        return pb.ReadRequest(rank=reads[0].rank, chunks=[read.position for read in reads], **self._names)
+    def _request(self, reads: Iterable[ChunkRead]) -> pb.ReadRequest:
+        ranks, positions = zip(*((read.rank, read.position) for read in reads), strict=True)
+        return pb.ReadRequest(reading=self._reading, ranks=ranks, positions=positions)
 
-    def _batches(self, reads: Sequence[ChunkRead], most: int) -> list[list[ChunkRead]]:
-        ordered = sorted(reads, key=lambda read: (read.rank, read.position))
-        shards = [list(some) for _, some in itertools.groupby(ordered, lambda read: read.rank)]
-        return [some[group] for some in shards for group in chunks.groups([self._chunk(r).size for r in some], most)]
+    def _place(self, read: ChunkRead) -> _Place | None:
+        """For a chunk in a slot, or in a local store's pack."""
+        index, folder = self.index(read.rank).reply, self._sidecar.buffer_dir
+        if not (self._direct and folder) or (index.is_spilled and not self._sidecar.spill_dir):
+            return None
+        chunk = index.chunks[read.position]
+        path = Path(index.files[chunk.file - 1])
+        is_in_buffer = index.source == "memory" and not index.is_spilled
+        return _Place(folder / path.name if is_in_buffer else path, chunk.file_offset, index.source)
 
     def fetch(self, reads: Sequence[ChunkRead], allocate: Callable[[int], memoryview] | None = None) -> None:
         """`allocate` gives each thread its scratch memory."""
         size, local = MAX_CHUNK if any(read.into is None for read in reads) else 0, threading.local()
 
-        def take(batch: list[ChunkRead], staged: Mapping[int, pb.StagedChunk]) -> None:
+        def take(batch: _Batch) -> None:
             if not hasattr(local, "scratch"):
                 local.scratch = allocate(size) if allocate and size else np.empty(size, np.uint8).data
             # The sidecar has the other copies of a chunk that fails here, and can name the damage.
-            self._stream(deque(r for r in batch if not self._read_file(r, staged, local.scratch)), local.scratch)
+            failed = (read for read, place in batch if not (place and self._read_file(read, place, local.scratch)))
+            self._stream(deque(failed), local.scratch)
 
-        afar = [read for read in reads if not self._chunk(read).file]
+        def take_near(batch: list[ChunkRead]) -> None:
+            take([(read, self._place(read)) for read in batch])
+
+        near = sorted((read for read in reads if self._chunk(read).file), key=lambda read: (read.rank, read.position))
+        afar = {(read.rank, read.position): read for read in reads if not self._chunk(read).file}
+        batches = [near[group] for group in chunks.groups([self._chunk(read).size for read in near], _BATCH_BYTES)]
+        if len(batches) == 1 and not afar:
+            return take_near(batches[0])
         # Files keep a core busy, while streams mostly wait.
         threads = min(_THREADS, len(os.sched_getaffinity(0))) if self._direct else _THREADS
-        if sum(self._chunk(read).size for read in afar) >= _WORTH_STAGING:
-            pipeline.run(self._batches(afar, self.opened.stage_bytes), self._staged, _ASKERS, take, threads)
-            reads = [read for read in reads if self._chunk(read).file]
-        elif afar:
-            threads = _THREADS
-        batches = self._batches(reads, wire.STAGE_BYTES)
-        pipeline.run(batches, lambda _: contextlib.nullcontext({}), threads + 1, take, threads)
+        pool = ThreadPoolExecutor(threads, thread_name_prefix="ckptd-read")
+        try:
+            taking = [pool.submit(take_near, batch) for batch in batches]
+            while afar:
+                self._sidecar.call(lambda stub, options: self._stage(stub, options, afar, pool, take))
+            for each in taking:
+                each.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _stage(
+        self,
+        stub: SidecarStub,
+        options: Options,
+        left: dict[tuple[int, int], ChunkRead],
+        pool: ThreadPoolExecutor,
+        take: Callable[[_Batch], None],
+    ) -> None:
+        """Take chunks as the sidecar gets them, and remove them from `left`.
+
+        A call that has got anywhere does not count as failed, as a slow store is not a dead one.
+        """
+        folder, before = self._sidecar.buffer_dir if self._direct else None, len(left)
+        requests, taking = queue.SimpleQueue[pb.StageRequest | None](), list[Future[None]]()
+        requests.put(pb.StageRequest(wanted=self._request(left.values())))
+        replies = stub.Stage(iter(requests.get, None), **options)
+        call = cast(grpc.RpcContext, replies)
+
+        def take_reply(number: int, reply: pb.StageReply) -> None:
+            path = folder / reply.file if folder and reply.file else None
+            places = {
+                (c.rank, c.position): _Place(path, c.offset, c.source) if path and c.source else None
+                for c in reply.chunks
+            }
+            try:
+                take([(left[key], place) for key, place in places.items()])
+            except BaseException:
+                call.cancel()
+                raise
+            for key in places:
+                del left[key]
+            requests.put(pb.StageRequest(done=number))
+
+        broken = None
+        try:
+            for number, reply in enumerate(replies):
+                taking.append(pool.submit(take_reply, number, reply))
+        except grpc.RpcError as error:
+            broken = error
+        finally:
+            call.cancel()
+            requests.put(None)
+            begun = [each for each in taking if not each.cancel()]
+            wait(begun)
+        for each in begun:
+            each.result()
+        if broken and len(left) == before:
+            raise broken
 
     def _accept(self, read: ChunkRead, data: memoryview, digest: bytes, source: str) -> bool:
         if digest != self._chunk(read).digest:
             return False
         self.sources.add(source)
-        self._taken += 1
         self._on_progress()
         if read.then:
             read.then(data)
         return True
 
-    @contextlib.contextmanager
-    def _staged(self, reads: list[ChunkRead]) -> Iterator[Mapping[int, pb.StagedChunk]]:
-        """Have the sidecar keep these chunks in its buffer until the block ends, as far as it has room."""
-
-        def stage(stub: SidecarStub, options: Options) -> Mapping[int, pb.StagedChunk]:
-            replies = stub.Stage(self._request(reads), **options)
-            self._staging.add(call := cast(grpc.RpcContext, replies))
-            calls.callback(self._staging.discard, call)
-            calls.callback(call.cancel)
-            return {} if self._is_closed else next(replies).chunks
-
-        with contextlib.ExitStack() as calls:
-            staged = None
-            while staged is None:
-                taken = self._taken
-                try:
-                    staged = self._sidecar.call(stage)
-                except Timeout:
-                    # The calls wait for each other. If none has got anywhere, a stream shows whether the store is dead.
-                    staged = {} if self._taken == taken else None
-            yield staged
-
-    def _read_file(self, read: ChunkRead, staged: Mapping[int, pb.StagedChunk], scratch: memoryview) -> bool:
-        """Read a chunk from a window, a slot or a local store's pack. Returns whether that gave sound bytes."""
-        chunk, folder = self._chunk(read), self._sidecar.buffer_dir
-        if not (self._direct and folder and (chunk.file or read.position in staged)):
-            return False
-        if chunk.file:
-            index = self.index(read.rank).reply
-            path, offset, source = Path(index.files[chunk.file - 1]), chunk.file_offset, index.source
-            if index.is_spilled and not self._sidecar.spill_dir:
-                return False
-            path = folder / path.name if source == "memory" and not index.is_spilled else path
-        else:
-            place = staged[read.position]
-            path, offset, source = folder / place.file, place.offset, place.source
-        target = scratch[: chunk.size] if read.into is None else read.into
+    def _read_file(self, read: ChunkRead, place: _Place, scratch: memoryview) -> bool:
+        """Returns whether that gave sound bytes."""
+        target = scratch[: self._chunk(read).size] if read.into is None else read.into
         try:
-            digest = _read_and_sum(path, offset, target)
+            digest = _read_and_sum(place.path, place.offset, target)
         except OSError:
             return False
-        return self._accept(read, target, digest, source)
+        return self._accept(read, target, digest, place.source)
 
     def _stream(self, reads: deque[ChunkRead], scratch: memoryview) -> None:
         def receive(stub: SidecarStub, options: Options) -> None:

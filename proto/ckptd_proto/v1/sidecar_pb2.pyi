@@ -1083,7 +1083,7 @@ class Chunk(google.protobuf.message.Message):
     float_size: builtins.int
     """The size of the floating-point numbers that fill the chunk, or 0."""
     file: builtins.int
-    """In an IndexReply: a place where the sidecar has these very bytes. 1 is the first of `files`."""
+    """In a ShardIndex: a place where the sidecar has these very bytes. 1 is the first of `files`."""
     file_offset: builtins.int
     def __init__(
         self,
@@ -1891,17 +1891,27 @@ class ResolveReply(google.protobuf.message.Message):
 global___ResolveReply = ResolveReply
 
 @typing.final
-class OpenRequest(google.protobuf.message.Message):
+class Reading(google.protobuf.message.Message):
+    """A checkpoint that is being read, and by whom."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUN_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
     GUIDE_FIELD_NUMBER: builtins.int
+    RESTORE_FIELD_NUMBER: builtins.int
+    MEMBERS_FIELD_NUMBER: builtins.int
     run: builtins.str
     checkpoint: builtins.str
+    restore: builtins.str
+    """Random for each restore that spans nodes. Its nodes share what they fetch, until their ranks cancel Open."""
     @property
     def guide(self) -> global___Contact:
         """The sidecar that resolved it for a restore, which knows where its shards are."""
+
+    @property
+    def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]:
+        """From its rank 0. The other nodes ask the guide for them."""
 
     def __init__(
         self,
@@ -1909,11 +1919,13 @@ class OpenRequest(google.protobuf.message.Message):
         run: builtins.str = ...,
         checkpoint: builtins.str = ...,
         guide: global___Contact | None = ...,
+        restore: builtins.str = ...,
+        members: collections.abc.Iterable[global___Member] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["guide", b"guide"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "guide", b"guide", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "guide", b"guide", "members", b"members", "restore", b"restore", "run", b"run"]) -> None: ...
 
-global___OpenRequest = OpenRequest
+global___Reading = Reading
 
 @typing.final
 class OpenReply(google.protobuf.message.Message):
@@ -1921,20 +1933,16 @@ class OpenReply(google.protobuf.message.Message):
 
     LAYOUT_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
-    STAGE_BYTES_FIELD_NUMBER: builtins.int
     layout: builtins.bytes
     """The body of the checkpoint's layout record, as JSON. Empty if no tensor spans ranks."""
     world_size: builtins.int
-    stage_bytes: builtins.int
-    """The most that one call of Stage takes."""
     def __init__(
         self,
         *,
         layout: builtins.bytes = ...,
         world_size: builtins.int = ...,
-        stage_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["layout", b"layout", "stage_bytes", b"stage_bytes", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layout", b"layout", "world_size", b"world_size"]) -> None: ...
 
 global___OpenReply = OpenReply
 
@@ -1942,25 +1950,43 @@ global___OpenReply = OpenReply
 class IndexRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    RUN_FIELD_NUMBER: builtins.int
-    CHECKPOINT_FIELD_NUMBER: builtins.int
-    RANK_FIELD_NUMBER: builtins.int
-    run: builtins.str
-    checkpoint: builtins.str
-    rank: builtins.int
+    READING_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    @property
+    def reading(self) -> global___Reading: ...
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
-        run: builtins.str = ...,
-        checkpoint: builtins.str = ...,
-        rank: builtins.int = ...,
+        reading: global___Reading | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "rank", b"rank", "run", b"run"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["reading", b"reading"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ranks", b"ranks", "reading", b"reading"]) -> None: ...
 
 global___IndexRequest = IndexRequest
 
 @typing.final
 class IndexReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHARDS_FIELD_NUMBER: builtins.int
+    @property
+    def shards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ShardIndex]:
+        """One for each rank asked for."""
+
+    def __init__(
+        self,
+        *,
+        shards: collections.abc.Iterable[global___ShardIndex] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["shards", b"shards"]) -> None: ...
+
+global___IndexReply = IndexReply
+
+@typing.final
+class ShardIndex(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CHUNKS_FIELD_NUMBER: builtins.int
@@ -1992,32 +2018,32 @@ class IndexReply(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["tree", b"tree"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "files", b"files", "is_spilled", b"is_spilled", "source", b"source", "tree", b"tree"]) -> None: ...
 
-global___IndexReply = IndexReply
+global___ShardIndex = ShardIndex
 
 @typing.final
 class ReadRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    RUN_FIELD_NUMBER: builtins.int
-    CHECKPOINT_FIELD_NUMBER: builtins.int
-    RANK_FIELD_NUMBER: builtins.int
-    CHUNKS_FIELD_NUMBER: builtins.int
-    run: builtins.str
-    checkpoint: builtins.str
-    rank: builtins.int
+    READING_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    POSITIONS_FIELD_NUMBER: builtins.int
     @property
-    def chunks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Positions in the index."""
+    def reading(self) -> global___Reading: ...
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each chunk: the rank of its shard, and its position in that one's index."""
 
+    @property
+    def positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
-        run: builtins.str = ...,
-        checkpoint: builtins.str = ...,
-        rank: builtins.int = ...,
-        chunks: collections.abc.Iterable[builtins.int] | None = ...,
+        reading: global___Reading | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        positions: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "chunks", b"chunks", "rank", b"rank", "run", b"run"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["reading", b"reading"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["positions", b"positions", "ranks", b"ranks", "reading", b"reading"]) -> None: ...
 
 global___ReadRequest = ReadRequest
 
@@ -2041,38 +2067,45 @@ class ReadReply(google.protobuf.message.Message):
 global___ReadReply = ReadReply
 
 @typing.final
-class StageReply(google.protobuf.message.Message):
+class StageRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @typing.final
-    class ChunksEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.int
-        @property
-        def value(self) -> global___StagedChunk: ...
-        def __init__(
-            self,
-            *,
-            key: builtins.int = ...,
-            value: global___StagedChunk | None = ...,
-        ) -> None: ...
-        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
-    CHUNKS_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
+    DONE_FIELD_NUMBER: builtins.int
+    done: builtins.int
+    """In each later one: a reply whose chunks the client has taken. The first is 0."""
     @property
-    def chunks(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___StagedChunk]:
-        """By position. It lacks those that found no room, or are damaged."""
+    def wanted(self) -> global___ReadRequest:
+        """In the first message."""
 
     def __init__(
         self,
         *,
-        chunks: collections.abc.Mapping[builtins.int, global___StagedChunk] | None = ...,
+        wanted: global___ReadRequest | None = ...,
+        done: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["wanted", b"wanted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["done", b"done", "wanted", b"wanted"]) -> None: ...
+
+global___StageRequest = StageRequest
+
+@typing.final
+class StageReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    CHUNKS_FIELD_NUMBER: builtins.int
+    file: builtins.str
+    """Relative to the buffer's folder. Empty if only Read can give the chunks."""
+    @property
+    def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StagedChunk]: ...
+    def __init__(
+        self,
+        *,
+        file: builtins.str = ...,
+        chunks: collections.abc.Iterable[global___StagedChunk] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "file", b"file"]) -> None: ...
 
 global___StageReply = StageReply
 
@@ -2080,20 +2113,23 @@ global___StageReply = StageReply
 class StagedChunk(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    FILE_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
-    file: builtins.str
-    """Relative to the buffer's folder."""
+    rank: builtins.int
+    position: builtins.int
     offset: builtins.int
     source: builtins.str
+    """Empty if it is not in the file, as it is damaged."""
     def __init__(
         self,
         *,
-        file: builtins.str = ...,
+        rank: builtins.int = ...,
+        position: builtins.int = ...,
         offset: builtins.int = ...,
         source: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "offset", b"offset", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["offset", b"offset", "position", b"position", "rank", b"rank", "source", b"source"]) -> None: ...
 
 global___StagedChunk = StagedChunk

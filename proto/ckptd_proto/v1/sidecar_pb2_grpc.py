@@ -181,7 +181,7 @@ class SidecarStub(object):
                 )
         self.Open = channel.unary_stream(
                 '/ckptd.v1.Sidecar/Open',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.OpenRequest.SerializeToString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Reading.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.OpenReply.FromString,
                 )
         self.Index = channel.unary_unary(
@@ -194,9 +194,9 @@ class SidecarStub(object):
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadReply.FromString,
                 )
-        self.Stage = channel.unary_stream(
+        self.Stage = channel.stream_stream(
                 '/ckptd.v1.Sidecar/Stage',
-                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.SerializeToString,
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StageRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StageReply.FromString,
                 )
 
@@ -448,10 +448,10 @@ class SidecarServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Stage(self, request, context):
-        """Puts at most `stage_bytes` of chunks in files of the buffer, sends one reply, and keeps them until the call is
-        cancelled. A client that shares the buffer verifies them, and asks Read for any that fail; any other asks Read
-        for all. Many calls may be open, and the sidecar answers as fast as its link allows.
+    def Stage(self, request_iterator, context):
+        """Brings chunks into the cache, in the order that suits the job, and names each once in some reply. A client that
+        shares the buffer verifies them there, and asks Read for any that fail; any other asks Read for all. The call ends
+        when the client is done with every reply.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -627,7 +627,7 @@ def add_SidecarServicer_to_server(servicer, server):
             ),
             'Open': grpc.unary_stream_rpc_method_handler(
                     servicer.Open,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.OpenRequest.FromString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Reading.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.OpenReply.SerializeToString,
             ),
             'Index': grpc.unary_unary_rpc_method_handler(
@@ -640,9 +640,9 @@ def add_SidecarServicer_to_server(servicer, server):
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadReply.SerializeToString,
             ),
-            'Stage': grpc.unary_stream_rpc_method_handler(
+            'Stage': grpc.stream_stream_rpc_method_handler(
                     servicer.Stage,
-                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.FromString,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StageRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.StageReply.SerializeToString,
             ),
     }
@@ -1228,7 +1228,7 @@ class Sidecar(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/ckptd.v1.Sidecar/Open',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.OpenRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Reading.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.OpenReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
@@ -1268,7 +1268,7 @@ class Sidecar(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Stage(request,
+    def Stage(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -1278,8 +1278,8 @@ class Sidecar(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/ckptd.v1.Sidecar/Stage',
-            ckptd__proto_dot_v1_dot_sidecar__pb2.ReadRequest.SerializeToString,
+        return grpc.experimental.stream_stream(request_iterator, target, '/ckptd.v1.Sidecar/Stage',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.StageRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.StageReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -217,7 +217,7 @@ class SidecarStub:
     ]
 
     Open: grpc.UnaryStreamMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.OpenRequest,
+        ckptd_proto.v1.sidecar_pb2.Reading,
         ckptd_proto.v1.sidecar_pb2.OpenReply,
     ]
     """Sends one reply, then keeps the checkpoint from reuse and deletion until the call is cancelled."""
@@ -233,13 +233,13 @@ class SidecarStub:
     ]
     """Sends verified chunks from the nearest sound copy, in the order asked."""
 
-    Stage: grpc.UnaryStreamMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.ReadRequest,
+    Stage: grpc.StreamStreamMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.StageRequest,
         ckptd_proto.v1.sidecar_pb2.StageReply,
     ]
-    """Puts at most `stage_bytes` of chunks in files of the buffer, sends one reply, and keeps them until the call is
-    cancelled. A client that shares the buffer verifies them, and asks Read for any that fail; any other asks Read
-    for all. Many calls may be open, and the sidecar answers as fast as its link allows.
+    """Brings chunks into the cache, in the order that suits the job, and names each once in some reply. A client that
+    shares the buffer verifies them there, and asks Read for any that fail; any other asks Read for all. The call ends
+    when the client is done with every reply.
     """
 
 class SidecarAsyncStub:
@@ -436,7 +436,7 @@ class SidecarAsyncStub:
     ]
 
     Open: grpc.aio.UnaryStreamMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.OpenRequest,
+        ckptd_proto.v1.sidecar_pb2.Reading,
         ckptd_proto.v1.sidecar_pb2.OpenReply,
     ]
     """Sends one reply, then keeps the checkpoint from reuse and deletion until the call is cancelled."""
@@ -452,13 +452,13 @@ class SidecarAsyncStub:
     ]
     """Sends verified chunks from the nearest sound copy, in the order asked."""
 
-    Stage: grpc.aio.UnaryStreamMultiCallable[
-        ckptd_proto.v1.sidecar_pb2.ReadRequest,
+    Stage: grpc.aio.StreamStreamMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.StageRequest,
         ckptd_proto.v1.sidecar_pb2.StageReply,
     ]
-    """Puts at most `stage_bytes` of chunks in files of the buffer, sends one reply, and keeps them until the call is
-    cancelled. A client that shares the buffer verifies them, and asks Read for any that fail; any other asks Read
-    for all. Many calls may be open, and the sidecar answers as fast as its link allows.
+    """Brings chunks into the cache, in the order that suits the job, and names each once in some reply. A client that
+    shares the buffer verifies them there, and asks Read for any that fail; any other asks Read for all. The call ends
+    when the client is done with every reply.
     """
 
 class SidecarServicer(metaclass=abc.ABCMeta):
@@ -723,7 +723,7 @@ class SidecarServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Open(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.OpenRequest,
+        request: ckptd_proto.v1.sidecar_pb2.Reading,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[ckptd_proto.v1.sidecar_pb2.OpenReply], collections.abc.AsyncIterator[ckptd_proto.v1.sidecar_pb2.OpenReply]]:
         """Sends one reply, then keeps the checkpoint from reuse and deletion until the call is cancelled."""
@@ -746,12 +746,12 @@ class SidecarServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Stage(
         self,
-        request: ckptd_proto.v1.sidecar_pb2.ReadRequest,
+        request_iterator: _MaybeAsyncIterator[ckptd_proto.v1.sidecar_pb2.StageRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[ckptd_proto.v1.sidecar_pb2.StageReply], collections.abc.AsyncIterator[ckptd_proto.v1.sidecar_pb2.StageReply]]:
-        """Puts at most `stage_bytes` of chunks in files of the buffer, sends one reply, and keeps them until the call is
-        cancelled. A client that shares the buffer verifies them, and asks Read for any that fail; any other asks Read
-        for all. Many calls may be open, and the sidecar answers as fast as its link allows.
+        """Brings chunks into the cache, in the order that suits the job, and names each once in some reply. A client that
+        shares the buffer verifies them there, and asks Read for any that fail; any other asks Read for all. The call ends
+        when the client is done with every reply.
         """
 
 def add_SidecarServicer_to_server(servicer: SidecarServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -20,7 +20,7 @@ from ..buffer import tiers
 from ..buffer.slot import Slot
 from ..core.records import Contact, Mark, MetricsRecord
 from ..errors import Unavailable
-from ..node.restore.windows import stage_bytes
+from ..node.restore.reader import CheckpointReader
 from ..node.save import advice, receive
 from ..node.save.reserve import Wish
 from ..node.save.writer import Writer
@@ -342,38 +342,37 @@ class Calls:
             self._node.engine.workers.expect(reply.checkpoint.nbytes // max(1, reply.checkpoint.world_size))
         return reply
 
-    async def Open(self, request: pb.OpenRequest) -> AsyncIterator[pb.OpenReply]:
-        guide = messages.contact(request.guide) if request.HasField("guide") else None
-        async with self._reads.open(*messages.checkpoint_of(request), guide) as reader:
-            header, size = await reader.header(), stage_bytes(self._node.buffer.memory.size)
-            yield pb.OpenReply(layout=header.layout, world_size=header.world_size, stage_bytes=size)
-            await reader.windows.serve_client()
+    async def Open(self, request: pb.Reading) -> AsyncIterator[pb.OpenReply]:
+        async with self._reading(request, is_opening=True) as reader:
+            header = await reader.header()
+            yield pb.OpenReply(layout=header.layout, world_size=header.world_size)
+            await asyncio.Event().wait()
+
+    def _reading(
+        self, request: pb.Reading, *, is_opening: bool = False
+    ) -> contextlib.AbstractAsyncContextManager[CheckpointReader]:
+        return self._reads.open(*messages.checkpoint_of(request), messages.company(request, is_opening))
 
     async def Index(self, request: pb.IndexRequest) -> pb.IndexReply:
-        async with self._reads.open(*messages.checkpoint_of(request)) as reader:
-            return messages.index(await reader.sources.index(request.rank))
+        async with self._reading(request.reading) as reader:
+            return pb.IndexReply(shards=map(messages.index, await reader.sources.indexes(request.ranks)))
 
     async def Read(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
-        async with (
-            self._reads.open(*messages.checkpoint_of(request)) as reader,
-            contextlib.aclosing(reader.read(request.rank, request.chunks)) as chunks,
-        ):
-            async for data, source in chunks:
+        async with self._reading(request.reading) as reader:
+            for chunk in await reader.sources.locate(request.ranks, request.positions):
+                data, source = await reader.read(chunk)
                 view, rest = memoryview(data), pb.ReadReply(source=source).SerializeToString()
                 for start in range(0, len(view), wire.MESSAGE_BYTES):
                     yield wire.frame(pb.ReadReply.DATA_FIELD_NUMBER, view[start : start + wire.MESSAGE_BYTES], rest)
 
-    async def Stage(self, request: pb.ReadRequest) -> AsyncIterator[pb.StageReply]:
-        async with (
-            self._reads.open(*messages.checkpoint_of(request)) as reader,
-            reader.stage(request.rank, request.chunks) as staged,
-        ):
-            places = {
-                position: pb.StagedChunk(file=place.file, offset=place.offset, source=place.source)
-                for position, place in staged.items()
-            }
-            yield pb.StageReply(chunks=places)
-            await asyncio.Event().wait()
+    async def Stage(self, requests: AsyncIterator[bytes]) -> AsyncIterator[pb.StageReply]:
+        wanted = pb.StageRequest.FromString(await anext(requests, b"")).wanted
+        done = (pb.StageRequest.FromString(request).done async for request in requests)
+        async with self._reading(wanted.reading) as reader:
+            chunks = await reader.sources.locate(wanted.ranks, wanted.positions)
+            async with contextlib.aclosing(self._reads.staging.stage(reader.sources, chunks, done)) as batches:
+                async for file, staged in batches:
+                    yield pb.StageReply(file=file, chunks=[pb.StagedChunk(**one._asdict()) for one in staged])
 
 
 def _serialized(reply: Message | bytes) -> bytes:

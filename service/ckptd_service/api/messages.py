@@ -16,7 +16,7 @@ from ..core.attempt.ranks import RankCall
 from ..core.models import Checkpoint
 from ..core.records import AttemptRecord, Best, Chunk, Contact, KeepNamed, KeepNewest, Member, Retention, Shard
 from ..node.node import Node
-from ..node.restore.sources import Index
+from ..node.restore.sources import Company, Index
 from ..node.save.through.shard import Batch
 from ..node.save.through.window import Contents
 from ..node.save.writer import Writer
@@ -86,7 +86,17 @@ def members(writer: Writer, request: pb.JoinRequest) -> list[Member]:
     ranks = [rank for member in request.members for rank in member.ranks]
     if writer.rank != 0 or len(set(ranks)) < len(ranks) or max(ranks, default=0) >= writer.attempt.record.world_size:
         raise ValueError("only rank 0 says who takes part, and it names each rank at most once.")
-    return [Member(contact=contact(member.contact), ranks=tuple(sorted(member.ranks))) for member in request.members]
+    return list(map(_member, request.members))
+
+
+def _member(message: pb.Member) -> Member:
+    return Member(contact=contact(message.contact), ranks=tuple(sorted(message.ranks)))
+
+
+def company(request: pb.Reading, is_opening: bool) -> Company | None:
+    if not request.HasField("guide"):
+        return None
+    return Company(contact(request.guide), request.restore, map(_member, request.members), is_opening)
 
 
 def writer(node: Node, message: pb.Writer) -> Writer:
@@ -192,10 +202,10 @@ def progress(writer: Writer, changed: Iterable[Checkpoint] = ()) -> pb.Progress:
     )
 
 
-def index(value: Index) -> pb.IndexReply:
+def index(value: Index) -> pb.ShardIndex:
     tree, located = value.tree, value.chunks
     files = {file: number for number, file in enumerate(dict.fromkeys(c.file for c in located if c.file), 1)}
-    return pb.IndexReply(
+    return pb.ShardIndex(
         tree=pb.Range(offset=tree[0], size=tree[1]),
         files=files,
         source=value.source,

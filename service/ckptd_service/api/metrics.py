@@ -29,6 +29,7 @@ class _Gauges(Collector):
             ("buffer_budget_bytes", "The most that the buffer may hold.", buffer.budget_bytes),
             ("buffer_used_bytes", "All slots, also those that are kept for reuse.", buffer.used_bytes),
             ("buffer_busy_bytes", "Slots that are being written or read, or are not yet flushed.", buffer.busy_bytes),
+            ("buffer_cache_bytes", "What restores have fetched, kept in free room.", buffer.cache_bytes),
             ("buffer_waiting_saves", "Saves that have waited for room for more than a second.", buffer.waiting_saves),
             (
                 "spill_budget_bytes",

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 def _answers(services: Services) -> dict[Query[Any] | Stream, Callable[[Any], Any]]:
     """What answers each call of `peers/protocol.py`."""
-    node, locator, reads = services.node, services.locator, services.reads
+    node, locator, lending = services.node, services.locator, services.lending
 
     async def lead(requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
         appointment = parse(Appointment, await anext(requests, b""))
@@ -62,12 +62,16 @@ def _answers(services: Services) -> dict[Query[Any] | Stream, Callable[[Any], An
     return {
         protocol.LEAD: lead,
         protocol.COPY: services.replicas.keep,
-        protocol.LEND: lambda request: reads.lend_to_peer(parse(Question, request)),
+        protocol.LEND: lambda request: lending.lend(parse(Question, request)),
+        protocol.SHARE: lambda request: lending.share(parse(Question, request)),
         **answered(protocol.INVENTORY, lambda asked: locator.inventory(asked.run)),
         **answered(protocol.HEADER, lambda asked: locator.header(asked.run, asked.checkpoint)),
-        **answered(protocol.PLACE, lambda asked: locator.place(asked.run, asked.checkpoint, asked.rank)),
-        **answered(protocol.INDEX, reads.index_for_peer),
-        **answered(protocol.VERIFY, reads.verify_for_peer),
+        **answered(protocol.PLACES, lambda asked: locator.places(asked.run, asked.checkpoint)),
+        **answered(protocol.ROSTER, lending.roster),
+        **answered(protocol.RECORDS, lending.records),
+        **answered(protocol.CLAIM, lending.claim),
+        **answered(protocol.INDEX, lending.index),
+        **answered(protocol.VERIFY, lending.verify),
         **answered(protocol.PROBE, lambda asked: services.recovery.probe.look(asked.token)),
         **answered(protocol.JOB, job),
     }

@@ -18,6 +18,7 @@ class Buffer:
         folder, spill = settings.buffer_dir, settings.spill_dir
         self.memory = Pool(folder, settings, slots, in_thread)
         self.spill = Pool(spill, settings, slots, in_thread, is_spill=True) if spill else None
+        self.cache = self.memory.cache
         self.pools = [self.memory, self.spill] if self.spill else [self.memory]
         self.room = Room(settings.buffer_size, settings.spill_size)
         self.slots: Mapping[str, Slot] = (

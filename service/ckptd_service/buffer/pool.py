@@ -21,6 +21,7 @@ from ..errors import BufferFull
 from ..waits import Waits
 from . import budget, files
 from .budget import Allocate, Candidate, Reuse, Use
+from .cache import Cache, Window
 from .slot import BEING_WRITTEN, DATA, Slot
 
 log = logging.getLogger(__name__)
@@ -41,13 +42,15 @@ class Pool:
         self.size = settings.spill_size if is_spill else settings.buffer_size
         self.slots = {slot.id: slot for slot in slots if slot.is_spilled == is_spill}
         self.in_memory = host.is_memory(folder)
+        # Slots are chosen as if it were not there, and it then makes way for them.
+        self.cache = Cache(folder, lambda path: self._free_later(in_thread(lambda: path.unlink(missing_ok=True))))
         self._group = settings.group
         self._volume_free, self._measured_at = 0, -math.inf
         self._in_thread = in_thread
         self._unpin_wait = settings.waits.unpin
         self._absent_since: dict[Owner, float] = {}
-        # Slots that have been removed, and whose memory is not free yet.
-        self._freeing: set[asyncio.Future[None]] = set()
+        # Files that have been removed, and whose memory is not free yet.
+        self._freeing: set[asyncio.Future[object]] = set()
         for slot in self.slots.values():
             # The last sidecar may have had another --group, or none.
             with contextlib.suppress(OSError), open(slot.path, "rb", opener=files.opener) as file:
@@ -88,10 +91,12 @@ class Pool:
                 raise
             # The volume is shared, and has less room than the budget. Make do with the slots there are.
             idle = [slot for slot in self.slots.values() if use(slot) is not Use.BUSY]
-            if any(map(self.remove, sorted(idle, key=use))):
+            cached = self.cache.size
+            self.cache.shrink(0)
+            if self.cache.size < cached or any(map(self.remove, sorted(idle, key=use))):
                 return await self.take(owner, size, extra, share, use, numa_node)
             # A shard that can't be spilled has another way to go.
-            if not self.is_spill and any(slot.seal for slot in self.slots.values()):
+            if not self.is_spill and (self.cache.size or any(slot.seal for slot in self.slots.values())):
                 return None
             raise BufferFull(
                 f"a shard of {text.size(size)} does not fit in {self.folder}, whose volume has only "
@@ -102,13 +107,13 @@ class Pool:
         self, owner: Owner, size: int, extra: int, share: int, use: Callable[[Slot], Use]
     ) -> Reuse | Allocate | None:
         """It looks only at the files of the slots that it would take, as a backlog may have left hundreds."""
-        written: set[str] = set()
+        written, room = set[str](), self.size - self.cache.pinned_size
         while True:
             candidates = [
                 Candidate(id, s.capacity, s.extra, Use.BUSY if id in written else use(s), s.owner == owner)
                 for id, s in self.slots.items()
             ]
-            if (choice := budget.choose(candidates, size, extra, self.size, share)) is None:
+            if (choice := budget.choose(candidates, size, extra, room, share)) is None:
                 return None
             taken = [choice.id] if isinstance(choice, Reuse) else choice.evict
             if in_use := {id for id in taken if self.slots[id].has_writer()}:
@@ -141,16 +146,28 @@ class Pool:
         for id in plan.evict:
             self.remove(self.slots[id])
         self.slots[slot.id] = slot
+        self.cache.shrink(self.size - self.used)
         try:
             with slot.pinned():
-                # The budget counts that memory as free already.
-                if self._freeing:
-                    await asyncio.wait(self._freeing)
+                await self._freed()
                 await self._in_thread(lambda: slot.allocate(self._group, self.in_memory, numa_node))
         except BaseException:
             self.remove(slot)
             raise
         return slot
+
+    async def allocate_window(self, window: Window) -> None:
+        await self._freed()
+        await self._in_thread(lambda: window.allocate(self._group, self.in_memory))
+
+    async def _freed(self) -> None:
+        """The budget counts that memory as free already."""
+        if self._freeing:
+            await asyncio.wait(self._freeing)
+
+    def _free_later(self, work: Awaitable[object]) -> None:
+        self._freeing.add(freeing := asyncio.ensure_future(work))
+        freeing.add_done_callback(self._freeing.discard)
 
     def remove(self, slot: Slot) -> bool:
         """Returns false, and keeps the slot, while a client is writing to it."""
@@ -160,8 +177,7 @@ class Pool:
             return False
         del self.slots[slot.id]
         if file:
-            self._freeing.add(freeing := asyncio.ensure_future(self._free(file)))
-            freeing.add_done_callback(self._freeing.discard)
+            self._free_later(self._free(file))
         return True
 
     async def _free(self, file: io.FileIO) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core import records
 from ..core.records import SealRecord
 from ..errors import Corrupt, NewerFormat
-from . import budget, files
+from . import budget, cache, files
 from .slot import COPY, DATA, DURABLE, SEALED, Slot
 
 _OURS = re.compile(r"[0-9a-f]{16}")
@@ -24,6 +24,7 @@ class Recovered:
 def recover(folder: Path, store: str, spill: Path | None = None) -> Recovered:
     """Raises `ValueError` if the buffer holds unflushed work that this sidecar must not touch."""
     found, committed = Recovered(), set[tuple[str, str]]()
+    cache.remove_windows(folder)
     for flag, place in (("--buffer-dir", folder), ("--spill-dir", spill)):
         try:
             committed |= _read_folder(place, store, found, is_spill=place is spill) if place else set()

@@ -157,6 +157,7 @@ class BufferStatus(Model):
     budget_bytes: int
     used_bytes: int = Field(description="All of its slots. They are kept for reuse, so this says little about room.")
     busy_bytes: int = Field(description="The slots that are being written or read, or are not yet flushed.")
+    cache_bytes: int = Field(description="What restores have fetched. It lies in free room, and makes way for saves.")
     slots: int
     waiting_saves: int = Field(description="Saves that have waited for room for more than a second.")
     in_memory: bool

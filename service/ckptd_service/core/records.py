@@ -13,7 +13,7 @@ from zlib_ng import zlib_ng
 
 from ckptd_common import limits, names, text
 
-from ..errors import Corrupt, NewerFormat
+from ..errors import Corrupt, NewerFormat, NotFound
 
 # The highest that this release reads. Only what compaction writes has it.
 FORMAT = 2
@@ -288,6 +288,11 @@ class CommitRecord(Record):
         if len(self.indexes) != self.attempt.world_size or names.attempt_of(self.id) != self.attempt.id:
             raise ValueError("the commit does not fit its attempt")
         return self
+
+    def index_of(self, rank: int) -> str:
+        if rank >= len(self.indexes):
+            raise NotFound(f"checkpoint {self.id} has no rank {rank}: {len(self.indexes)} saved it.")
+        return self.indexes[rank]
 
 
 class Mark(Model):

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 
-from ..buffer import sharing, tiers
+from ..buffer import cache, sharing, tiers
 from ..buffer.budget import Use
 from ..buffer.pool import Pool
 from ..buffer.recovery import Recovered
@@ -231,6 +231,7 @@ class Node(NodeContext):
 
     def release_memory(self) -> None:
         """At exit, keep only the slots that a later sidecar could still make durable."""
+        cache.remove_windows(self.buffer.memory.folder)
         kept = set()
         for slot in self.buffer.slots.values():
             seal, attempt = slot.seal, self._attempt_of(slot.seal)

@@ -3,6 +3,7 @@
 from ..core.models import SidecarStatus
 from .node import Node
 from .restore.keys import KeyLister
+from .restore.lending import Lending
 from .restore.locator import ShardLocator
 from .restore.reads import Reads
 from .restore.recovery import Recovery
@@ -36,6 +37,7 @@ class Services:
         self.locator = ShardLocator(node, self.runs)
         self.recovery = Recovery(node, self.locator)
         self.reads = Reads(node, self.locator)
+        self.lending = Lending(node, self.reads)
         self.key_lister = KeyLister(self.reads, node.pools)
         self.followers = Followers(node, self.runs)
 
@@ -51,6 +53,7 @@ class Services:
     def tick(self) -> None:
         self.node.tick()
         with self.node.tasks.guarding("housekeeping"):
+            self.reads.tidy()
             self.through.tidy({attempt.run for attempt in self.node.attempts.values() if attempt.ranks.watchers})
         with self.node.tasks.guarding("watching jobs and followers"):
             self.job_notes.tick()

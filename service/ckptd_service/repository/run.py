@@ -151,7 +151,7 @@ class StoredRun:
     def read(self, kind: type[R], key: str) -> R:
         return records.decode(kind, self.store.get(key), self.store.name(key))
 
-    def _bytes_named(self, key: str, digest: str) -> bytes:
+    def bytes_named(self, key: str, digest: str) -> bytes:
         """Read an object that a record names by its digest."""
         try:
             data = self.store.get(key)
@@ -184,34 +184,34 @@ class StoredRun:
         return record
 
     def index(self, commit: CommitRecord, rank: int) -> IndexRecord:
-        if rank >= len(commit.indexes):
-            raise NotFound(f"checkpoint {commit.id} has no rank {rank}: {len(commit.indexes)} saved it.")
-        index = self.index_named(commit.id, rank, commit.indexes[rank])
-        if sum(chunk.size for chunk in index.chunks) > commit.nbytes:
-            raise Corrupt(f"{self.store.name(self.commit_key(commit.id))} has a smaller size than rank {rank}'s shard.")
-        return index
+        return self.index_named(commit.id, rank, commit.index_of(rank), commit)
 
-    def index_named(self, checkpoint: str, rank: int, digest: str) -> IndexRecord:
+    def index_named(
+        self, checkpoint: str, rank: int, digest: str, commit: CommitRecord | None = None, data: bytes = b""
+    ) -> IndexRecord:
+        """`data` spares the read, if the caller has its bytes and has verified them."""
         key = self.index_key(checkpoint, rank, digest)
-        index = records.decode(IndexRecord, self._bytes_named(key, digest), self.store.name(key))
+        index = records.decode(IndexRecord, data or self.bytes_named(key, digest), self.store.name(key))
         if (index.shard.checkpoint, index.shard.rank) != (checkpoint, rank):
             raise Corrupt(f"{self.store.name(key)} holds the index of another shard.")
+        if commit and sum(chunk.size for chunk in index.chunks) > commit.nbytes:
+            raise Corrupt(f"{self.store.name(self.commit_key(commit.id))} has a smaller size than rank {rank}'s shard.")
         return index
 
     def layout_bytes(self, name: str) -> bytes:
         """Raises `Corrupt`. It parses nothing, which for a large job would take seconds."""
-        return self._bytes_named(self.layout_key(name), name.partition("/")[2])
+        return self.bytes_named(self.layout_key(name), name.partition("/")[2])
 
-    def checked_layout(self, name: str, world_size: int) -> bytes:
-        """The record's body."""
-        return layouts.checked(self.layout_bytes(name), self.store.name(self.layout_key(name)), world_size)
+    def checked_layout(self, name: str, world_size: int, data: bytes = b"") -> bytes:
+        """The record's body. `data` is as in `index_named`."""
+        return layouts.checked(data or self.layout_bytes(name), self.store.name(self.layout_key(name)), world_size)
 
     def part_key(self, checkpoint: str, digest: str) -> str:
         """A part of a file that was added to a checkpoint. It is a pack, so it goes when the checkpoint does."""
         return self.pack_key(f"{checkpoint}/{digest}")
 
     def part(self, checkpoint: str, digest: str) -> bytes:
-        return self._bytes_named(self.part_key(checkpoint, digest), digest)
+        return self.bytes_named(self.part_key(checkpoint, digest), digest)
 
     def late_record(self, entry: str) -> MetricsRecord:
         return self.read(MetricsRecord, self.metrics_key(entry))

@@ -7,7 +7,7 @@ import math
 import operator
 import os
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -79,9 +79,12 @@ class ShardSource(Protocol):
     world_size: int
     layout: dict[str, Any]
 
-    def tree(self, rank: int) -> bytes: ...
+    def trees(self, ranks: Sequence[int]) -> Iterator[bytes]: ...
 
-    def size(self, rank: int) -> int: ...
+    def sizes(self, ranks: Sequence[int]) -> list[int]: ...
+
+    def expect(self, small: Iterable[Stored]) -> None:
+        """Those of these that are small are about to be compared."""
 
     def read(self, reads: Sequence[Read]) -> None: ...
 
@@ -93,12 +96,11 @@ class ShardSource(Protocol):
 class RankTree:
     """One rank's tree and table."""
 
-    def __init__(self, saved: "StoredTree", rank: int) -> None:
+    def __init__(self, saved: "StoredTree", rank: int, data: bytes) -> None:
         self.saved = saved
         self.rank = rank
         self.name = f"rank {rank}'s tree"
         self._own: dict[Any, Stored] = {}
-        data = saved.shards.tree(rank)
         with values.parsing(self.name):
             document = json.loads(data)
             self._table = dict(enumerate(document["tensors"]))
@@ -258,17 +260,22 @@ class StoredTree:
         self._memory_left = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def tree(self, rank: int) -> RankTree:
-        if rank not in self._trees:
-            self._trees[rank] = RankTree(self, rank)
-        return self._trees[rank]
+        return self.trees([rank])[0]
+
+    def trees(self, ranks: Sequence[int]) -> list[RankTree]:
+        if missing := [rank for rank in ranks if rank not in self._trees]:
+            for rank, data in zip(missing, self.shards.trees(missing), strict=True):
+                self._trees[rank] = RankTree(self, rank, data)
+        return [self._trees[rank] for rank in ranks]
 
     def vouch_for(self, stored: Stored, *, on_host: bool = False) -> None:
         """Before memory is taken for a tensor, check that the tensors claim no more bytes than the shards have."""
         if stored not in self._vouched:
             self._vouched.add(stored)
-            for rank, offset, box in stored.pieces:
+            pieces = [piece for piece in stored.pieces if piece.box.volume]
+            for (rank, offset, box), room in zip(pieces, self.shards.sizes([p.rank for p in pieces]), strict=True):
                 self._claimed[rank] += (size := box.volume * stored.dtype.itemsize)
-                if size and max(offset + size, self._claimed[rank]) > self.shards.size(rank):
+                if max(offset + size, self._claimed[rank]) > room:
                     raise Corrupt(f"a {stored} tensor lies outside rank {rank}'s shard, or on top of another.")
         self._memory_left -= stored.nbytes * on_host
         if self._memory_left < 0:
@@ -320,7 +327,7 @@ class Cursor:
         if self._outer:
             return [node.inner for node in self._outer.everyone if node.is_made_of_parts]
         if self._parent is None:
-            return [self.saved.tree(rank).root for rank in range(self.saved.shards.world_size)]
+            return [tree.root for tree in self.saved.trees(range(self.saved.shards.world_size))]
         found = (node.child(self.path[-1]) for node in self._parent.everyone)
         return [node for node in found if node]
 
@@ -361,7 +368,11 @@ class Cursor:
         if self.own and trust_own:
             return self.own
         first, *others = self.everyone
-        for other in () if self.is_replicated else others:
+        if self.is_replicated:
+            return first
+        if len(distinct := dict.fromkeys(node.stored for node in self.everyone if node.stored)) > 1:
+            self.saved.shards.expect(distinct)
+        for other in others:
             if not first.same_as(other):
                 raise self.differs(first, other)
         return first

@@ -9,7 +9,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 from ...core.messages import Inventory, Report
 from ...core.models import Job
-from ...core.records import AttemptRecord, CheckpointId, Chunk, Contact, Digest, RunName
+from ...core.records import AttemptRecord, CheckpointId, Chunk, Contact, Count, Digest, PackName, RunName
+from ...core.roster import Roster
 
 SERVICE = "ckptd.peer.v1.Peer"
 # Names the node and the store that the caller expects, so that a reused address can't pass for it.
@@ -43,6 +44,15 @@ class Question:
     positions: tuple[int, ...] = ()
     # Names a probe in the store.
     token: Digest | Literal[""] = ""
+    # Names a restore, and the calling node by its number in that.
+    restore: str = ""
+    node: Count = 0
+    # Records, by their names: the digest of each rank's index, and a layout.
+    indexes: Mapping[Count, Digest] = field(default_factory=dict)
+    layout: PackName | Literal[""] = ""
+    # Chunks, and the nodes from which the caller can't have them.
+    digests: tuple[Digest, ...] = ()
+    failed: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,12 +80,43 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a shard is, other than in a committed index."""
+class Places:
+    """Where a checkpoint's shards are, other than in committed indexes."""
 
-    holders: tuple[Contact, ...] = ()
-    # The digest of an index that no commit names yet.
-    index: str | None = None
+    nodes: tuple[Contact, ...] = ()
+    # By rank: which of `nodes` have it in a slot, and the digest of an index that no commit names yet.
+    holders: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    indexes: Mapping[int, Digest] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Records:
+    """As the store has them, so that the caller can verify them."""
+
+    indexes: dict[int, bytes]
+    layout: bytes
+
+
+@dataclass(frozen=True)
+class Claims:
+    # For each chunk, the number of its owner.
+    owners: tuple[Count, ...]
+
+
+@dataclass(frozen=True)
+class Loan:
+    """Those of the chunks asked for that lie in one window of the cache."""
+
+    ticket: Ticket
+    digests: tuple[Digest, ...]
+    # Whether they were read from the store for this restore, and not for an earlier one.
+    is_new: bool
+
+
+@dataclass(frozen=True)
+class Loans:
+    # `None` while the chunks are on their way from the store.
+    loans: tuple[Loan, ...] | None
 
 
 @dataclass(frozen=True)
@@ -109,9 +150,14 @@ LEAD = Stream("Lead", "stream_stream")
 COPY = Stream("Copy", "stream_stream")
 # Takes a `Question`, gives a `Ticket`, and lasts until it is cancelled.
 LEND = Stream("Lend", "unary_stream")
+# Takes a `Question`, gives `Loans` until one has its tickets, and lasts until it is cancelled.
+SHARE = Stream("Share", "unary_stream")
 INVENTORY = Query[Inventory]("Inventory", Inventory)
 HEADER = Query[Header | None]("Header", Header | None)
-PLACE = Query[Place]("Place", Place)
+PLACES = Query[Places]("Places", Places)
+ROSTER = Query[Roster]("Roster", Roster)
+RECORDS = Query[Records]("Records", Records)
+CLAIM = Query[Claims]("Claim", Claims)
 INDEX = Query[ShardIndex]("Index", ShardIndex)
 # Is refused if any of these chunks is damaged in its slot.
 VERIFY = Query[None]("Verify", None)

@@ -1,7 +1,6 @@
 """Lists a checkpoint's keys from its ranks' trees, wherever those are. No tensor is read."""
 
 import asyncio
-import contextlib
 import functools
 
 from ckptd_common import chunks, text
@@ -25,8 +24,8 @@ async def _tree(reader: CheckpointReader, rank: int) -> bytes:
         )
     starts = chunks.offsets(chunk.size for chunk in index.chunks)
     positions = chunks.touched(starts, offset, size)
-    async with contextlib.aclosing(reader.read(rank, positions)) as fetched:
-        return b"".join([data async for data, _ in fetched])[offset - starts[positions.start] :][:size]
+    fetched = [(await reader.read(index.chunks[position]))[0] for position in positions]
+    return b"".join(fetched)[offset - starts[positions.start] :][:size]
 
 
 class KeyLister:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...core.messages import Inventory
 from ...core.records import Contact, body_of
@@ -14,7 +14,7 @@ from ...repository import salvage
 from ...repository.history import History, Unflushed
 from ...repository.salvage import Salvaged
 from ..node import Node
-from ..peers.protocol import INVENTORY, Header, Place, Question
+from ..peers.protocol import INVENTORY, Header, Places, Question
 from ..runs.queries import Runs
 
 _FRESH_FOR = 60.0
@@ -36,11 +36,21 @@ class Survey:
     attempts: frozenset[str]
     # Whether some node did not answer.
     has_gaps: bool
+    # Every node of a restore asks for them.
+    _places: dict[str, Places] = field(default_factory=dict)
 
-    def place(self, id: str, rank: int) -> Place:
-        stored = self.salvaged[id].tally.copies.get(rank, {}).get(STORE) if id in self.salvaged else None
-        holders = tuple(self.contacts[node] for node in self.holders.get(id, {}).get(rank, ()))
-        return Place(holders, stored.upload.index if stored and stored.upload else None)
+    def places(self, id: str) -> Places:
+        if id not in self._places:
+            held = self.holders.get(id, {})
+            numbers = {node: at for at, node in enumerate({node for nodes in held.values() for node in nodes})}
+            copies = self.salvaged[id].tally.copies if id in self.salvaged else {}
+            uploads = {rank: by_node[STORE].upload for rank, by_node in copies.items() if STORE in by_node}
+            self._places[id] = Places(
+                tuple(self.contacts[node] for node in numbers),
+                {rank: tuple(numbers[node] for node in nodes) for rank, nodes in held.items()},
+                {rank: upload.index for rank, upload in uploads.items() if upload},
+            )
+        return self._places[id]
 
 
 def assemble(
@@ -132,8 +142,8 @@ class ShardLocator:
             return None
         return Header(found.checkpoint.world_size, body_of(found.layout))
 
-    async def place(self, run: str, id: str, rank: int) -> Place:
-        return (await self._knowing(run, id)).place(id, rank)
+    async def places(self, run: str, id: str) -> Places:
+        return (await self._knowing(run, id)).places(id)
 
     def knows_peers(self, run: str, id: str) -> bool:
         """Whether the last survey found anything of the checkpoint that its commit and this node can't tell."""

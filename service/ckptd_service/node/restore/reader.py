@@ -1,25 +1,22 @@
-"""One checkpoint that is being read. A chunk that lies in a file of this host is read there, any other by windows."""
+"""One checkpoint that is being read. A chunk that lies in a file of this host is read there, any other by the cache."""
 
 import asyncio
 import contextlib
 import functools
-import itertools
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
-from ckptd_common.chunks import groups
 from ckptd_common.names import attempt_of, step_of
-from ckptd_proto.wire import MAX_STAGE_BYTES
 
 from ...buffer import files
+from ...buffer.cache import Source
 from ...buffer.chunk_file import ChunkFile, Span, reading
 from ...core.records import body_of
 from ...errors import Corrupt, NotFound
-from ...repository import download, holds, layouts
+from ...repository import holds, layouts
 from ..node import Node
 from ..peers.protocol import Header
 from .read_hold import HoldKeeper
-from .sources import Located, Source, Sources, at_positions
-from .windows import Staged, Windows
+from .sources import Located, Sources
+from .staging import Staging
 
 
 def _copy_from_pack(chunk: Located) -> bytes:
@@ -30,12 +27,12 @@ def _copy_from_pack(chunk: Located) -> bytes:
 class CheckpointReader:
     """Shared by the checkpoint's readers on this node. It owns their hold. Only the event loop may touch it."""
 
-    def __init__(self, node: Node, sources: Sources) -> None:
+    def __init__(self, node: Node, sources: Sources, staging: Staging) -> None:
         self.users = 0
         self.sources = sources
-        self.windows = Windows(node, sources)
         self.hold: HoldKeeper | None = None
         self._node = node
+        self._staging = staging
         self._lock = asyncio.Lock()
         self._header: Header | None = None
 
@@ -43,6 +40,7 @@ class CheckpointReader:
         """Raises unless the checkpoint is complete. From then on the store keeps it, if it is needed from there."""
         async with self._lock:
             self._header = self._header or await self._find_header()
+            self.sources.world_size = self._header.world_size
             return self._header
 
     async def _find_header(self) -> Header:
@@ -73,43 +71,18 @@ class CheckpointReader:
         self.hold = self.hold or HoldKeeper(self._node, run, id)
         await self.hold.taken()
         async with self.sources.explained(damage):
-            commit = await self.sources.commit()
-            size, name = len(commit.indexes), commit.layout
-            if name is None:
-                return Header(size, b"")
-            return Header(size, await self._node.pools.records.run(lambda: run.checked_layout(name, size)))
+            return await self.sources.header_from_store()
 
-    async def read(self, rank: int, positions: Sequence[int]) -> AsyncGenerator[tuple[bytes, Source]]:
-        """Yield each chunk in turn, verified."""
-        chunks, done = at_positions((await self.sources.index(rank)).chunks, positions), 0
-        if slot := self.sources.slots().get(rank):
+    async def read(self, chunk: Located) -> tuple[bytes, Source]:
+        """The chunk, verified."""
+        if slot := self.sources.slots().get(chunk.rank):
             try:
                 with slot.pinned():
-                    for position in positions:
-                        yield await self._node.pools.cpu.run(functools.partial(slot.copy_chunk, position)), "memory"
-                        done += 1
+                    return await self._node.pools.cpu.run(functools.partial(slot.copy_chunk, chunk.position)), "memory"
             except Corrupt as error:
-                self.sources.note_damaged_slot(rank, error)
-        else:
-            # These are in a store on a local disk. The way by a window names any damage.
+                self.sources.note_damaged_slot(chunk.rank, error)
+        elif chunk.file:
+            # It is in a store on a local disk. The way by a window names any damage.
             with contextlib.suppress(Corrupt):
-                for chunk in itertools.takewhile(lambda chunk: chunk.file, chunks):
-                    yield await self._node.pools.transfers.run(functools.partial(_copy_from_pack, chunk)), "store"
-                    done += 1
-        rest = chunks[done:]
-        for group in groups([chunk.size for chunk in rest], download.RANGE_BYTES):
-            async with contextlib.aclosing(self.windows.read(rank, rest[group])) as fetched:
-                async for one in fetched:
-                    yield one
-
-    @contextlib.asynccontextmanager
-    async def stage(self, rank: int, positions: Sequence[int]) -> AsyncIterator[dict[int, Staged]]:
-        """As `Windows.stage`."""
-        all_chunks = (await self.sources.index(rank)).chunks
-        chunks = at_positions(all_chunks, positions)
-        if sum(chunk.size for chunk in chunks) > MAX_STAGE_BYTES:
-            raise ValueError(f"at most {MAX_STAGE_BYTES} bytes can be staged at once.")
-        await self._node.engine.workers.await_ready(sum(c.size for c in all_chunks) * max(1, self.windows.clients))
-        # A replica may have arrived since the client read the index.
-        async with self.windows.stage(rank, [] if rank in self.sources.slots() else chunks) as places:
-            yield places
+                return await self._node.pools.transfers.run(functools.partial(_copy_from_pack, chunk)), "store"
+        return await self._staging.copy(self.sources, chunk)

@@ -1,48 +1,53 @@
-"""The checkpoints that clients and other nodes are reading."""
+"""The checkpoints that clients are reading."""
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator
 
-from ...buffer.slot import Slot
-from ...core.records import Contact
 from ...errors import NotFound
-from ...repository import download
-from ...transfer.kinds import Send
-from ...typed_json import dump
 from ..node import Node
-from ..peers.protocol import Question, ShardIndex
+from ..peers.protocol import Question
+from ..runtime.signal import Signal
 from .locator import ShardLocator
 from .reader import CheckpointReader
-from .sources import Sources, at_positions
+from .sources import Company, Sources
+from .staging import Staging
+
+_ENDED_REMEMBERED = 64
 
 
 class Reads:
     """Owns a `CheckpointReader` for each checkpoint that some call is using. Only the event loop may touch it."""
 
     def __init__(self, node: Node, locator: ShardLocator) -> None:
+        self.staging = Staging(node)
         self._node = node
         self._locator = locator
         self._readers: dict[tuple[str, str], CheckpointReader] = {}
         self._releasing: set[asyncio.Task[None]] = set()
+        self._opened = Signal()
+        self._ended_restores: deque[str] = deque(maxlen=_ENDED_REMEMBERED)
+        # For `Team`, by run and checkpoint. They last as the cache does, so that a second restore finds the chunks.
+        self._owners: dict[tuple[str, str], dict[str, str]] = {}
 
     @property
     def active(self) -> bool:
         return bool(self._readers or self._releasing)
 
     @contextlib.asynccontextmanager
-    async def open(self, run: str, id: str, guide: Contact | None = None) -> AsyncIterator[CheckpointReader]:
+    async def open(self, run: str, id: str, company: Company | None = None) -> AsyncIterator[CheckpointReader]:
         """Keep the checkpoint's slots from reuse, and its objects from deletion.
 
         Every call that reads does so, as this sidecar may have been restarted since the client's Open.
         """
-        if (run, id) not in self._readers:
-            self._readers[run, id] = CheckpointReader(self._node, Sources(self._node, self._locator, run, id))
-        reader = self._readers[run, id]
-        if guide and guide.node != self._node.peers.node:
-            reader.sources.guide = guide
+        reader = self._readers.get((run, id))
+        reader = reader or CheckpointReader(self._node, Sources(self._node, self._locator, run, id), self.staging)
+        if company:
+            reader.sources.join(company, self._owners.setdefault((run, id), {}))
+        self._readers[run, id] = reader
         reader.users += 1
+        self._opened.fire()
         try:
             with contextlib.ExitStack() as pins:
                 for slot in reader.sources.slots().values():
@@ -52,42 +57,39 @@ class Reads:
         finally:
             reader.users -= 1
             if not reader.users:
-                del self._readers[run, id]
-                reader.windows.close()
-                if hold := reader.hold:
-                    hold.end()
-                    self._releasing.add(hold.task)
-                    hold.task.add_done_callback(self._releasing.discard)
-                self._node.room.fire()
+                self._close(self._readers.pop((run, id)))
+
+    def _close(self, reader: CheckpointReader) -> None:
+        self.staging.stop(reader.sources)
+        self._ended_restores.extend(filter(None, [reader.sources.restore]))
+        if hold := reader.hold:
+            hold.end()
+            self._releasing.add(hold.task)
+            hold.task.add_done_callback(self._releasing.discard)
+        self._opened.fire()
+        self._node.room.fire()
+
+    async def of_restore(self, asked: Question) -> Sources:
+        """For another node, which may be a moment ahead of this one's ranks."""
+
+        def found() -> Sources | None:
+            reader = self._readers.get((asked.run, asked.checkpoint))
+            return reader.sources if reader and reader.sources.restore == asked.restore else None
+
+        await self._opened.until(
+            lambda: found() or asked.restore in self._ended_restores, self._node.waits.peer_read / 2
+        )
+        if sources := found():
+            return sources
+        raise NotFound("none of its ranks is reading for that restore.")
+
+    def tidy(self) -> None:
+        self.staging.room.tidy(self._readers)
+        if self._owners:
+            kept = {(window.run, window.checkpoint) for window in self._node.buffer.cache.windows}
+            self._owners = {key: owners for key, owners in self._owners.items() if key in kept or key in self._readers}
 
     async def released(self, timeout: float) -> None:
         """Wait for the holds of readers that have finished to leave the store."""
         if self._releasing:
             await asyncio.wait(self._releasing, timeout=timeout)
-
-    def _slot(self, asked: Question) -> tuple[Slot, ShardIndex]:
-        slot = self._node.buffer.holding(asked.run, asked.checkpoint).get(asked.rank)
-        if slot is None or slot.seal is None:
-            raise NotFound(f"rank {asked.rank}'s shard is no longer in its buffer.")
-        at_positions(slot.chunks, asked.positions)
-        return slot, ShardIndex(slot.seal.shard.tree, slot.seal.chunks)
-
-    async def index_for_peer(self, asked: Question) -> ShardIndex:
-        return self._slot(asked)[1]
-
-    async def verify_for_peer(self, asked: Question) -> None:
-        slot, _ = self._slot(asked)
-        with slot.pinned():
-            for position in asked.positions:
-                await self._node.pools.cpu.run(functools.partial(slot.copy_chunk, position))
-
-    async def lend_to_peer(self, asked: Question) -> AsyncGenerator[bytes]:
-        slot, _ = self._slot(asked)
-        spans = slot.spans(asked.positions)
-        # A node that reads only the tree, or a few values, is not worth a worker.
-        if sum(span.size for span in spans) >= download.RANGE_BYTES:
-            self._node.engine.workers.expect(slot.capacity)
-        with slot.pinned(), slot.reading() as file:
-            async with self._node.bulk.expecting(Send, file, spans) as expected:
-                yield dump(expected.ticket)
-                await asyncio.Event().wait()

@@ -4,39 +4,34 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from ckptd_common.names import attempt_of, step_of
-from ckptd_proto.wire import MAX_STAGE_BYTES
 
-from ...buffer.chunk_file import ChunkFile, Span
+from ...buffer.cache import Source, Window
 from ...buffer.slot import Slot
 from ...core import records
-from ...core.records import CommitRecord, Contact, IndexRecord
+from ...core.records import CommitRecord, Contact, IndexRecord, Member
+from ...core.roster import Roster
 from ...errors import Corrupt, NotFound, PeerError, ServiceError
 from ...logs import about
-from ...repository import download, holds
-from ...transfer.engine import MAX_CHUNKS
-from ...transfer.kinds import GetRange, Receive
-from ...transfer.together import wait_for_all
-from ...typed_json import dump, parse
+from ...repository import holds
 from ..node import Node
-from ..peers.protocol import HEADER, INDEX, LEND, PLACE, VERIFY, Header, Place, Question, Ticket
+from ..peers.protocol import HEADER, INDEX, PLACES, ROSTER, Header, Places, Query, Question
 from .locator import ShardLocator
+from .team import Means, Team
 
 log = logging.getLogger(__name__)
 
-# A bulk connection may fail once for a reason that passes, such as the end of a worker.
-_BULK_TRIES = 2
-
-Source = Literal["memory", "peer", "store"]
 T = TypeVar("T")
 
 
 class Located(NamedTuple):
     """A chunk, and a file of this host that has it as it is, if there is one."""
 
+    rank: int
     position: int
     size: int
     digest: str
@@ -51,6 +46,16 @@ class Index(NamedTuple):
     is_spilled: bool = False
 
 
+class Company(NamedTuple):
+    """Whom a rank reads with. `Reading` in sidecar.proto says what the fields mean."""
+
+    guide: Contact
+    restore: str
+    members: Iterable[Member]
+    # Whether it comes with the rank's Open. If a later call is the first, this sidecar has been restarted.
+    is_opening: bool
+
+
 def at_positions(chunks: Sequence[T], positions: Sequence[int]) -> list[T]:
     if positions and not 0 <= min(positions) <= max(positions) < len(chunks):
         raise ValueError(f"the shard has only {len(chunks)} chunks.")
@@ -63,33 +68,84 @@ class Sources:
     def __init__(self, node: Node, locator: ShardLocator, run: str, id: str) -> None:
         self.run = node.catalog.run(run)
         self.id = id
-        # The sidecar that planned the restore, which knows where the shards are.
-        self.guide: Contact | None = None
+        # How many ranks saved it, once its header is known.
+        self.world_size = 0
+        # Names the restore whose nodes share what they fetch, if there is one.
+        self.restore = ""
+        # The windows that were filled for this read, and whether the buffer's volume has refused one.
+        self.fetched = weakref.WeakSet[Window]()
+        self.lacks_volume = False
         self._node = node
-        self._patience = node.settings.waits.peer_read
         self._locator = locator
-        self._commit: CommitRecord | None = None
-        self._places: dict[int, Place] = {}
-        self._stored: dict[int, IndexRecord] = {}
-        self._indexes: dict[int, Index] = {}
+        # The sidecar that planned the restore, which knows where the shards are, unless this is that one.
+        self._guide: Contact | None = None
+        self._team: asyncio.Task[Team | None] | None = None
+        # What has been asked for, so that the node's ranks share each answer.
+        self._asked: dict[object, asyncio.Task[Any]] = {}
         # By rank: what is wrong with this node's own slot.
         self._damage: dict[int, ServiceError] = {}
         # By node: those that are not asked again.
         self._unreachable: dict[str, PeerError] = {}
 
+    def detach(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        return self._node.tasks.detach("reading", self.run.name, work)
+
+    async def _once(self, what: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """It goes on if its first caller does not, and is done again if it has failed."""
+        task: asyncio.Task[T] | None = self._asked.get(what)
+        if task is None or (task.done() and task.exception()):
+            task = self._asked[what] = self.detach(work())
+        return await asyncio.shield(task)
+
+    def question(self, rank: int = 0, positions: Sequence[int] = ()) -> Question:
+        return Question(self.run.name, self.id, rank=rank, positions=tuple(positions), restore=self.restore)
+
+    async def ask(self, peer: Contact, query: Query[T], question: Question) -> T:
+        return await self._node.peers.ask(peer, query, question, self._node.waits.peer_read)
+
+    def join(self, company: Company, owners: dict[str, str]) -> None:
+        """`owners` is for `Team`."""
+        if company.guide.node != self._node.peers.node:
+            self._guide = company.guide
+        members = list(company.members) if company.restore != self.restore else []
+        if company.restore not in ("", self.restore) and (members or self._guide):
+            self.restore, roster = company.restore, Roster.of(members) if members else None
+            self._team = self.detach(self._form_team(company, roster, owners))
+
+    async def _form_team(self, company: Company, roster: Roster | None, owners: dict[str, str]) -> Team | None:
+        node, question = self._node, self.question()
+        try:
+            roster = roster or await self.ask(company.guide, ROSTER, question)
+        except ServiceError as error:
+            self.warn_of(error, "is read without the other nodes")
+            return None
+        if all(contact.node != node.peers.node for contact in roster.nodes):
+            return None
+
+        def has_chunk(digest: str) -> bool:
+            return bool((cached := node.buffer.cache.find(question.run, digest)) and cached.source)
+
+        means = Means(self.ask, node.pools.records.run, self.detach, has_chunk)
+        team = Team(self.run, question, roster, node.peers.node, owners, means)
+        if not company.is_opening:
+            # The others have turned to its stand-in, which now knows more than it does.
+            team.failed.add(team.own)
+        return team
+
+    async def team(self) -> Team | None:
+        return await asyncio.shield(self._team) if self._team else None
+
     def slots(self) -> dict[int, Slot]:
         return self._node.buffer.holding(self.run.name, self.id)
 
     def note_damaged_slot(self, rank: int, error: Corrupt) -> None:
+        if rank not in self._damage:
+            self.warn_of(error)
         self._damage[rank] = error
-        self._warn_of(error)
 
-    def _warn_of(self, error: ServiceError) -> None:
+    def warn_of(self, error: Exception, effect: str = "needs another copy") -> None:
         step = step_of(self.id)
-        log.warning("step %d needs another copy, as %s", step, error, extra=about(self.run.name, step))
-
-    def _question(self, rank: int = 0, positions: Sequence[int] = ()) -> Question:
-        return Question(self.run.name, self.id, rank=rank, positions=tuple(positions))
+        log.warning("step %d %s, as %s", step, effect, error, extra=about(self.run.name, step))
 
     @property
     def _may_be_elsewhere(self) -> bool:
@@ -102,24 +158,34 @@ class Sources:
 
     async def header_from_buffers(self) -> Header | None:
         """For a checkpoint that has no commit yet, and whose shards are not all in this node's slots."""
-        if self.guide:
-            return await self._node.peers.ask(self.guide, HEADER, self._question(), self._patience)
+        if self._guide:
+            return await self.ask(self._guide, HEADER, self.question())
         return await self._locator.header(self.run.name, self.id) if self._may_be_elsewhere else None
 
-    async def _place(self, rank: int) -> Place:
-        if rank not in self._places:
-            place = Place()
-            if self.guide:
-                # The store may have it all the same.
-                with contextlib.suppress(PeerError):
-                    place = await self._node.peers.ask(self.guide, PLACE, self._question(rank), self._patience)
-            elif self._may_be_elsewhere:
-                place = await self._locator.place(self.run.name, self.id, rank)
-            self._places[rank] = place
-        return self._places[rank]
+    async def header_from_store(self) -> Header:
+        commit = await self._commit()
+        size, name = len(commit.indexes), commit.layout
+        if name is None:
+            return Header(size, b"")
+        data = await team.layout(name) if (team := await self.team()) else b""
+        return Header(size, await self._node.pools.records.run(lambda: self.run.checked_layout(name, size, data)))
+
+    async def _find_places(self) -> Places:
+        if self._guide:
+            # The store may have it all the same.
+            with contextlib.suppress(PeerError):
+                return await self.ask(self._guide, PLACES, self.question())
+        elif self._may_be_elsewhere:
+            return await self._locator.places(self.run.name, self.id)
+        return Places()
 
     async def _holders(self, rank: int) -> list[Contact]:
-        return [c for c in (await self._place(rank)).holders if c.address and c.node != self._node.peers.node]
+        places = await self._once("places", self._find_places)
+        holders = (places.nodes[number] for number in places.holders.get(rank, ()))
+        return [contact for contact in holders if contact.address and contact.node != self._node.peers.node]
+
+    async def is_on_a_peer(self, rank: int) -> bool:
+        return any(peer.node not in self._unreachable for peer in await self._holders(rank))
 
     @contextlib.asynccontextmanager
     async def explained(self, earlier: ServiceError | None) -> AsyncGenerator[None]:
@@ -131,20 +197,19 @@ class Sources:
                 raise holds.deleted(self.run, self.id) from None
             raise earlier if earlier and isinstance(error, NotFound) else error from None
 
-    async def commit(self) -> CommitRecord:
-        self._commit = self._commit or await self._node.pools.records.run(lambda: self.run.commit(self.id))
-        return self._commit
+    async def _commit(self) -> CommitRecord:
+        return await self._once("commit", lambda: self._node.pools.records.run(lambda: self.run.commit(self.id)))
 
-    async def _stored_index(self, rank: int) -> IndexRecord:
-        if rank not in self._stored:
-            if digest := (await self._place(rank)).index:
-                work = functools.partial(self.run.index_named, self.id, rank, digest)
-            else:
-                work = functools.partial(self.run.index, await self.commit(), rank)
-            self._stored[rank] = await self._node.pools.records.run(work)
-        return self._stored[rank]
+    async def _read_index(self, rank: int) -> IndexRecord:
+        digest, commit, data = (await self._once("places", self._find_places)).indexes.get(rank), None, b""
+        if digest is None:
+            digest = (commit := await self._commit()).index_of(rank)
+        if team := await self.team():
+            data = await team.index(self.world_size, rank, digest)
+        read = functools.partial(self.run.index_named, self.id, rank, digest, commit, data)
+        return await self._node.pools.records.run(read)
 
-    async def _from_nearest(
+    async def from_nearest(
         self, rank: int, from_peer: Callable[[Contact], Awaitable[T]], from_store: Callable[[IndexRecord], Awaitable[T]]
     ) -> T:
         """The ladder: each other node that has the shard, and then the store."""
@@ -158,78 +223,44 @@ class Sources:
                 if isinstance(error, PeerError):
                     self._unreachable[peer.node] = error
                 if not isinstance(error, NotFound):
-                    self._warn_of(error)
+                    self.warn_of(error)
         # A node that is out of reach may have a sound copy, so the shard does not count as damaged.
         unreachable = (self._unreachable[peer.node] for peer in holders if peer.node in self._unreachable)
         async with self.explained(next(unreachable, failure)):
-            return await from_store(await self._stored_index(rank))
+            return await from_store(await self._once(("stored", rank), lambda: self._read_index(rank)))
 
-    async def index(self, rank: int) -> Index:
-        if (slot := self.slots().get(rank)) and slot.seal:
-            file = str(slot.path)
-            located = [Located(at, c.size, c.digest, file, slot.offsets[at]) for at, c in enumerate(slot.chunks)]
-            return Index(slot.seal.shard.tree, located, "memory", slot.is_spilled)
-
+    async def _index_from_afar(self, rank: int) -> Index:
         async def from_peer(peer: Contact) -> Index:
-            reply = await self._node.peers.ask(peer, INDEX, self._question(rank), self._patience)
-            return Index(reply.tree, [Located(at, c.size, c.digest) for at, c in enumerate(reply.chunks)], "peer")
+            reply = await self.ask(peer, INDEX, self.question(rank))
+            return Index(reply.tree, [Located(rank, at, c.size, c.digest) for at, c in enumerate(reply.chunks)], "peer")
 
         async def from_store(index: IndexRecord) -> Index:
             run, is_near = self.run, self._node.store_is_near
             files = [run.store.local_path(run.pack_key(pack.name)) if is_near else None for pack in index.packs]
             located = [
-                Located(at, c.size, c.digest, (files[c.pack] or "") if c.codec == records.RAW else "", c.offset)
+                Located(rank, at, c.size, c.digest, (files[c.pack] or "") if c.codec == records.RAW else "", c.offset)
                 for at, c in enumerate(index.chunks)
             ]
             return Index(index.shard.tree, located, "store")
 
-        if rank not in self._indexes:
-            self._indexes[rank] = await self._from_nearest(rank, from_peer, from_store)
-        return self._indexes[rank]
+        return await self.from_nearest(rank, from_peer, from_store)
 
-    async def bytes_ahead(self, rank: int) -> int:
-        """How much of a shard must be on its way to keep the connections busy."""
-        engine = self._node.engine
-        if any(peer.node not in self._unreachable for peer in await self._holders(rank)):
-            return engine.dials.limit * MAX_STAGE_BYTES
-        return engine.downloads.limit * engine.range_bytes
+    async def index(self, rank: int) -> Index:
+        if rank >= self.world_size:
+            raise NotFound(f"checkpoint {self.id} has no rank {rank}: {self.world_size} saved it.")
+        if (slot := self.slots().get(rank)) and slot.seal:
+            file, starts = str(slot.path), slot.offsets
+            located = [Located(rank, at, c.size, c.digest, file, starts[at]) for at, c in enumerate(slot.chunks)]
+            return Index(slot.seal.shard.tree, located, "memory", slot.is_spilled)
+        return await self._once(("index", rank), lambda: self._index_from_afar(rank))
 
-    async def fill(
-        self, rank: int, positions: Sequence[int], window: ChunkFile, spans: Sequence[Span], *, verify: bool
-    ) -> Source:
-        """Fetch chunks into `spans`, which lie end to end. Without `verify`, the store's may arrive damaged."""
-        engine = self._node.engine
+    async def indexes(self, ranks: Sequence[int]) -> list[Index]:
+        """They are fetched together."""
+        if len(ranks) > self.world_size:
+            raise ValueError(f"only {self.world_size} ranks saved the checkpoint.")
+        return await asyncio.gather(*map(self.index, ranks))
 
-        async def from_peer(peer: Contact) -> Source:
-            await self._borrow(peer, self._question(rank, positions), window, spans)
-            return "peer"
-
-        async def from_store(index: IndexRecord) -> Source:
-            chunks = at_positions(index.chunks, positions)
-
-            async def get(group: list[int]) -> None:
-                some, offset = tuple(chunks[at] for at in group), spans[group[0]].offset
-                request = GetRange(self.run.name, index.packs[some[0].pack].name, some, window.path, offset, verify)
-                with await engine.turn(request) as turn:
-                    await engine.download(request, window.fd, turn)
-
-            await wait_for_all(
-                map(get, download.plan_ranges(chunks, range(len(chunks)), engine.range_bytes, MAX_CHUNKS))
-            )
-            return "store"
-
-        return await self._from_nearest(rank, from_peer, from_store)
-
-    async def _borrow(self, peer: Contact, asked: Question, window: ChunkFile, spans: Sequence[Span]) -> None:
-        """Raises `Corrupt` only if the other node's slot is damaged, and not for a fault on the way."""
-        for _ in range(_BULK_TRIES):
-            with self._node.peers.call(peer, LEND, dump(asked)) as call:
-                try:
-                    ticket = parse(Ticket, await asyncio.wait_for(call.read(), self._patience))
-                    return await self._node.bulk.carry(peer, ticket, Receive, window, spans)
-                except asyncio.TimeoutError:
-                    raise PeerError(f"the sidecar on {peer.host} ({peer.address}) does not answer.") from None
-                except (Corrupt, PeerError) as error:
-                    failure = error
-            await self._node.peers.ask(peer, VERIFY, asked, self._patience)
-        raise PeerError(f"rank {asked.rank}'s shard can't be fetched from {peer.host}: {failure}")
+    async def locate(self, ranks: Sequence[int], positions: Sequence[int]) -> list[Located]:
+        distinct = list(dict.fromkeys(ranks))
+        indexes = dict(zip(distinct, await self.indexes(distinct), strict=True))
+        return [at_positions(indexes[rank].chunks, [at])[0] for rank, at in zip(ranks, positions, strict=True)]

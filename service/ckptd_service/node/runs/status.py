@@ -77,6 +77,7 @@ def _buffer(node: Node, buffer: Pool) -> BufferStatus:
         budget_bytes=buffer.size,
         used_bytes=buffer.used,
         busy_bytes=sum(slot.cost for slot in busy),
+        cache_bytes=buffer.cache.size,
         slots=len(buffer.slots),
         waiting_saves=sum(attempt.ranks.starved for attempt in node.attempts.values()),
         in_memory=buffer.in_memory,

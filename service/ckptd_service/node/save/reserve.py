@@ -225,7 +225,7 @@ class Reservations:
         if len(attempt.ranks.known) < world_size and not attempt.announcement.seats:
             ranks = max(ranks, min(world_size, _USUAL_RANKS))
         # The volume may be shared, and have less room than the budget.
-        total = min(memory.size, memory.used + memory.volume_free)
+        total = min(memory.size, memory.used + memory.cache.size + memory.volume_free)
         total = tiers.room_for_windows(total, is_alone=self._node.demands(memory).keys() <= {attempt.run})
         share = total * search.wish.cost // attempt.needs.of_own(ranks).total
         if (size := tiers.window(search.wish.size, share, memory.size - self._busy(memory).total())) is None:

@@ -76,7 +76,11 @@ def test_well_formed_nonsense_is_refused(shared_sidecar, run):
         refused("already rank 0", stub.Reserve, pb.ReserveRequest(writer=writer(client="b"), checkpoint=ID, size=1))
         refused("the id of an attempt", stub.Attend, pb.Job(run=run, id="../up"))
         refused("a job ends as", stub.JobEnded, pb.JobEndedRequest(start=pb.Job(run=run, id=ATTEMPT), ending="../up"))
-        refused("not a checkpoint id", stub.Index, pb.IndexRequest(run=run, checkpoint="../../../etc/passwd"))
+        refused(
+            "not a checkpoint id",
+            stub.Index,
+            pb.IndexRequest(reading={"run": run, "checkpoint": "../../../etc/passwd"}),
+        )
 
         slot = stub.Reserve(pb.ReserveRequest(writer=writer(), checkpoint=ID, size=10)).slot.id
         refused("longer than", stub.Write, iter([pb.WriteRequest(writer=writer(), slot=slot, data=bytes(11))]))
