@@ -14,6 +14,7 @@ import torch
 from . import (
     age,
     clouds,
+    cold,
     cpu,
     frameworks,
     harness,
@@ -24,6 +25,7 @@ from . import (
     leading,
     lock,
     memory,
+    native,
     pacing,
     page,
     replicas,
@@ -47,6 +49,8 @@ PARTS = {
     "restore": restore.run,
     "s3": s3.run,
     "link": s3.run_slow,
+    "cold": cold.run,
+    "native": native.run,
     "clouds": clouds.run,
     "cpu": cpu.run,
     "health": health.run,
@@ -69,7 +73,7 @@ PARTS = {
     "votes": votes.run,
 }
 PROGRAMS = dict.fromkeys(
-    ("s3", "link", "cpu", "lock", "memory", "through", "pacing", "rest", "age", "latency"), "minio"
+    ("s3", "link", "cold", "native", "cpu", "lock", "memory", "through", "pacing", "rest", "age", "latency"), "minio"
 )
 PROGRAMS["clouds"] = "azurite-blob"
 

@@ -86,7 +86,8 @@ def _certify(folder: Path) -> Path:
     """Give MinIO a certificate. Returns a bundle of the usual authorities and that one, as long as a real node's."""
     folder.mkdir()
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=benchmark"]
-    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "private.key", "-out", "public.crt"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    command += ["-keyout", "private.key", "-out", "public.crt"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
     (bundle := folder / "bundle.pem").write_text(
         Path(certifi.where()).read_text() + (folder / "public.crt").read_text()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -23,7 +24,7 @@ SMALL_PARTS = {"threads": 1, "throughput_target_gbps": 400, "part_size": 5 << 20
 
 # Each times itself, and is given the step.
 Work = Callable[[int], float]
-Methods = dict[str, tuple[Work, Work]]
+Methods = dict[str, tuple[Work, Work | None]]
 
 
 def connector(state: dict, endpoint: str, label: str, threads: int, **settings: float) -> Methods:
@@ -63,7 +64,9 @@ def timed_from_store(restore: Callable[[], ckptd.Checkpoint]) -> float:
     return seconds
 
 
-def _compare(state: dict, env: dict[str, str], where: str, peers: Mapping[str, dict], repeats: int) -> None:
+def _compare(
+    state: dict, folder: Path, env: dict[str, str], where: str, peers: Mapping[str, dict], repeats: int
+) -> None:
     saves, loads = defaultdict(list), defaultdict(list)
     with (
         mock.patch.dict(os.environ, env, clear=True),
@@ -77,27 +80,38 @@ def _compare(state: dict, env: dict[str, str], where: str, peers: Mapping[str, d
             with serving.sidecar("s3://bucket", env) as new, ckptd.Checkpointer("run", address=new.address) as other:
                 return timed_from_store(lambda: other.restore(state))
 
+        def first_save(step: int) -> float:
+            with serving.sidecar("s3://bucket", env) as new, ckptd.Checkpointer("new", address=new.address) as other:
+                other.prepare(state)
+                harness.settle()
+                seconds = harness.timed(lambda: other.save(step, state).wait())
+            shutil.rmtree(folder / "minio/bucket/new")
+            return seconds
+
         ckpt.prepare(state)
-        methods: Methods = {"ckptd": (lambda step: harness.timed(lambda: ckpt.save(step, state).wait()), restore)}
+        methods: Methods = {
+            "ckptd": (lambda step: harness.timed(lambda: ckpt.save(step, state).wait()), None),
+            "ckptd, a new sidecar": (first_save, restore),
+        }
         for label, settings in peers.items() if importlib.util.find_spec("s3torchconnector") else ():
             methods |= connector(state, env["AWS_ENDPOINT_URL"], label, **settings)
-        for step in range(1 + min(repeats, 3)):
+        for step in range(1 + repeats):
             for name, works in methods.items():
                 harness.change(state)
                 for work, seconds in zip(works, (saves, loads), strict=True):
-                    harness.settle()
-                    seconds[name].append(work(step))
-    first = {"ckptd, a sidecar's first save": saves["ckptd"][:1]}
-    for title, seconds, more in ((f"Time to durable {where}", saves, first), (f"Restore {where}", loads, {})):
+                    if work:
+                        harness.settle()
+                        seconds[name].append(work(step))
+    for title, seconds in ((f"Time to durable {where}", saves), (f"Restore {where}", loads)):
         steady = {name: some[1:] for name, some in seconds.items()}
-        best = harness.best(steady, list(methods)[1:] or methods)
-        harness.timings(f"{title}: {harness.describe(state)}", steady | more, best)
+        best = harness.best(steady, list(methods)[2:] or steady)
+        harness.timings(f"{title}: {harness.describe(state)}", steady, best)
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     with harness.minio(folder) as minio:
         peers = {"": ON_LOOPBACK}
-        _compare(harness.training_state(tiny), minio.env, "on loopback", peers, repeats)
+        _compare(harness.training_state(tiny), folder, minio.env, "on loopback", peers, repeats)
 
 
 def run_slow(folder: Path, repeats: int, tiny: bool) -> None:
@@ -108,4 +122,5 @@ def run_slow(folder: Path, repeats: int, tiny: bool) -> None:
         harness.minio(Path(memory)) as minio,
         relay(minio.port, each=CONNECTION_RATE, delay=DELAY) as port,
     ):
-        _compare(harness.tensors(1e6 if tiny else 800e6), minio.through(port), "over slow connections", peers, repeats)
+        state = harness.tensors(1e6 if tiny else 800e6)
+        _compare(state, Path(memory), minio.through(port), "over slow connections", peers, repeats)

@@ -1,10 +1,12 @@
 """A simulation: the real leader, commit and catalog code, driven by made-up nodes over a store in memory."""
 
+import asyncio
 import dataclasses
+import itertools
 import json
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ckptd_common.names import CheckpointId
@@ -12,10 +14,12 @@ from ckptd_service.core import records
 from ckptd_service.core.events import Began, Event, Settled, Team, Tick
 from ckptd_service.core.leader import Leader
 from ckptd_service.core.messages import Announcement, Holding, Inventory, Report, Summary
-from ckptd_service.core.records import AttemptRecord, Chunk, Contact, Retention, Shard
+from ckptd_service.core.records import AttemptRecord, Chunk, Contact, Member, Retention, Shard
+from ckptd_service.core.roster import Roster
 from ckptd_service.errors import NotFound
-from ckptd_service.node.peers.protocol import PieceLists
+from ckptd_service.node.peers.protocol import CLAIM, PieceLists, Query, Question
 from ckptd_service.node.restore import locator
+from ckptd_service.node.restore import team as restoring
 from ckptd_service.repository import commits, download, holds, prune, refs, upload
 from ckptd_service.repository.catalog import Catalog, describe
 from ckptd_service.repository.history import History
@@ -160,7 +164,7 @@ class Job:
                 self.report(node)
 
     def restore(self) -> None:
-        """Every rank reads its own shard: from a peer if it is buffered, and else from the store."""
+        """Every node needs every shard: from a peer if it is buffered, and else from the store."""
         replies = {}
         for node in self.nodes:
             report = self.snapshot(node)
@@ -171,15 +175,41 @@ class Job:
         contacts = {node: Contact(node=node, host=node, address=node) for node in self.nodes}
         history, survey = locator.assemble(History.stored(Catalog(self.store), "run"), begun, inventories, contacts)
         id = refs.resolve(history, "latest")
-        for rank in range(self.attempt.world_size):
-            self.send(survey.place(id, rank))
-        self.cost.update(seconds=time.process_time() - began, messages=self.attempt.world_size + len(self.nodes))
-        for ranks in self.nodes.values() if id in history.durable else ():
-            lease, commit = holds.hold_for_reading(self.run, id), self.run.commit(id)
-            self.store.get(self.run.layout_key(commit.layout))
-            for rank in ranks:
-                download.read_range(self.run, self.run.index(commit, rank), 0, 1)
-            holds.release(self.run, lease)
+        roster = Roster.of(Member(contact=contacts[node], ranks=tuple(ranks)) for node, ranks in self.nodes.items())
+        for _ in self.nodes:
+            self.send(survey.places(id))
+            self.send(roster)
+        self.cost.update(seconds=time.process_time() - began, messages=3 * len(self.nodes))
+        if id in history.durable:
+            asyncio.run(self.read_together(id, roster))
+
+    async def read_together(self, id: str, roster: Roster) -> None:
+        async def ask(contact: Contact, query: Query, question: Question) -> object:
+            team = teams[contact.node]
+            answer = team.award(question) if query is CLAIM else await team.records_for_peer(question)
+            self.send(question)
+            self.send(answer)
+            return answer
+
+        async def at_once(work: Callable[[], bytes]) -> bytes:
+            return work()
+
+        means = restoring.Means(ask, at_once, asyncio.ensure_future, lambda digest: False)
+        teams = {node: restoring.Team(self.run, Question("run", id), roster, node, {}, means) for node in self.nodes}
+        size, parsed = self.attempt.world_size, {}
+        for team in teams.values():
+            hold, commit = holds.hold_for_reading(self.run, id), self.run.commit(id)
+            await team.layout(commit.layout)
+            found = await asyncio.gather(*(team.index(size, *named) for named in enumerate(commit.indexes)))
+            # Each real node parses them all, which here would only take time.
+            parsed = parsed or {
+                n: self.run.index_named(id, n, commit.indexes[n], commit, found[n]) for n in range(size)
+            }
+            for home, ranks in enumerate(self.nodes.values()):
+                owners = await team.claim(home, [parsed[rank].chunks[0].digest + str(rank) for rank in ranks], None)
+                for rank in itertools.compress(ranks, (owner == team.own for owner in owners)):
+                    download.read_range(self.run, parsed[rank], 0, 1)
+            holds.release(self.run, hold)
 
     def measure(self, *work) -> list[str]:
         self.cost.clear()

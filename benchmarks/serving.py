@@ -49,9 +49,11 @@ def sidecar(
     flags: Sequence[str] = (),
     within: Path = _MEMORY,
     launcher: Sequence[str] = (),
+    in_place_of: Sidecar | None = None,
 ) -> Iterator[Sidecar]:
     """`at_home` puts it where the store's clients look for an embedded one."""
-    with in_memory(within) as folder:
+    with in_memory(within) as new:
+        folder = Path(in_place_of.address.removeprefix("unix:")).parent if in_place_of else new
         address = places.home_address(store_names.store_url(store)) if at_home else f"unix:{folder}/grpc.sock"
         command = [
             *launcher,

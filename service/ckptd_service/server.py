@@ -31,6 +31,7 @@ from .node.node import Node
 from .node.runtime.tasks import RestartingTask
 from .node.services import Services
 from .stores import Store, open_store
+from .transfer.workers import BYTES_FOR_EACH
 
 log = logging.getLogger(__name__)
 
@@ -184,6 +185,10 @@ class _Server:
 
     async def run(self, on_ready: Callable[[], None]) -> int:
         settings, node = self._settings, self._node
+        if not (node.store_is_near or settings.store_only):
+            # A buffer is meant for two checkpoints. An embedded sidecar's size says nothing about its job.
+            size = settings.buffer_size // 2 if settings.idle_exit is None else BYTES_FOR_EACH
+            node.engine.workers.expect_soon(size, settings.waits.warm_up)
         peer_port = PeerPort(self._services, self._on_call)
         calls = Calls(self._services, self._hello, peer_port.introduce)
         self._handler = handler(calls, self._admit)

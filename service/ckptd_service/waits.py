@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Waits:
     # Between rounds of housekeeping, which also announce small changes to other nodes.
     tick: float = 0.2
+    # From the start, before workers are made ready for a store that is not on this host.
+    warm_up: float = 0.0
     # Before a failed flush or task is tried again. The pause doubles from the first to the longest.
     first_retry: float = 0.25
     longest_retry: float = 5.0

@@ -118,6 +118,10 @@ class Store(abc.ABC):
         """
         return
 
+    def sign_in(self) -> None:
+        """Get credentials and a client ahead of the first call, which raises any error."""
+        return
+
     def local_path(self, key: str) -> str | None:
         """The object's file, if it has one that a process on this host could read."""
         return None

@@ -144,6 +144,10 @@ class RemoteStore(Store, Generic[Client]):
         self._has_worked = True
         return result
 
+    def sign_in(self) -> None:
+        with contextlib.suppress(Failure):
+            self._try(lambda client: None)
+
     def _call_once(self, verb: str, key: str, call: Callable[[Client], T]) -> T:
         """As `_call`, but it does not wait for a store that is busy."""
         try:

@@ -18,7 +18,8 @@ _ROUNDS_AT_REST = 8
 _TELLING_BYTES = 1 << 20
 
 # If none of the first few transfers has ended by then, rounds would take long, and the limit grows without them.
-_SLOW_SECONDS = 0.3
+# A new sidecar hardly waits, as a job is waiting for it.
+_SLOW_SECONDS, _FIRST_SLOW_SECONDS = 0.3, 0.05
 # It may be the link that is slow. So it grows only while transfers are seen to move their first bytes this soon.
 _SOON_SECONDS = 0.5
 # A limit that was found in that way is a guess. It is checked when work next begins, and then this often.
@@ -78,8 +79,10 @@ class Concurrency:
 
     def hurry(self, now: float) -> None:
         """All connections are in use, and more work is waiting."""
-        if self._trial and now - self._trial[0] >= _SLOW_SECONDS and 3 * self._flowing > self.limit:
-            self.limit = min(max(4 * self.limit, self._trial[1]), self.most)
+        if self._trial and 3 * self._flowing > self.limit:
+            began, guess = self._trial
+            if now - began >= (_SLOW_SECONDS if guess > FEW else _FIRST_SLOW_SECONDS):
+                self.limit = min(max(4 * self.limit, guess), self.most)
 
     def note_done(self, round: int, size: int, seconds: float, running: int, now: float) -> None:
         """`running` counts the transfers that were under way at its end, itself included."""

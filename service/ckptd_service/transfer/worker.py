@@ -61,6 +61,7 @@ def main(fd: int) -> None:
 
     threads = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="transfer")
     tell(0, "ready")
+    threads.submit(tools.store.sign_in)
     with contextlib.suppress(ConnectionError):
         while (received := socket.recv_fds(sidecar, messages.MAX_BYTES, 2))[0]:
             threads.submit(work, *messages.unpack(received[0]), received[1])

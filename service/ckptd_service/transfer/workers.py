@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # For less, starting a process takes longer than the transfer does.
 _WORTH_A_WORKER = 32 << 20
-_BYTES_FOR_EACH = 256 << 20
+BYTES_FOR_EACH = 256 << 20
 # The first worker to die is replaced. Each further one is not, for this long, in case memory is short.
 _CAUTIOUS_SECONDS = 600.0
 _MOST_THREADS = 128
@@ -49,13 +49,19 @@ class Workers:
     def expect(self, size: int) -> None:
         """Start as many as suit a transfer of `size` bytes. They stay for the next one."""
         self._deaths = [at for at in self._deaths if time.monotonic() - at < _CAUTIOUS_SECONDS]
-        self._wanted = max(self._wanted, math.ceil(size / _BYTES_FOR_EACH) if size > _WORTH_A_WORKER else 0)
+        self._wanted = max(self._wanted, math.ceil(size / BYTES_FOR_EACH) if size > _WORTH_A_WORKER else 0)
         try:
             while len(self._processes) < min(self._wanted, self._most - max(0, len(self._deaths) - 1)):
                 setup = messages.Setup(self._tools.store.url, self._tools.tls)
                 self._processes.append(WorkerProcess(setup, self._note_change))
         except OSError as error:
             self._note_death(f"it could not be started: {error.strerror}")
+
+    def expect_soon(self, size: int, delay: float) -> None:
+        if delay:
+            asyncio.get_running_loop().call_later(delay, self.expect, size)
+        else:
+            self.expect(size)
 
     async def await_ready(self, size: int) -> None:
         """Return once a transfer of `size` bytes had best begin."""

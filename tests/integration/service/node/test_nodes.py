@@ -55,7 +55,7 @@ def test_three_nodes_commit_as_one_and_restore_from_the_nearest_copy(serve_s3, p
     reads = len([line for line in proxy.requests if line.startswith("GET") and ".pack" in line])
     moved = job([c, a, a, b])
     assert moved(restore) == [(4, "peer")] * 4
-    assert job([b, c, c], transport="stream")(restore, skip=["own"]) == [(4, "peer")] * 3
+    assert job([b, c, c], transport="stream")(restore, skip=["own"]) == [(4, "peer"), *[(4, "memory")] * 2]
     assert len([line for line in proxy.requests if line.startswith("GET") and ".pack" in line]) == reads
     hold.lift()
     moved.reach(5)
