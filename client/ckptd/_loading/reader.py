@@ -124,7 +124,7 @@ class Reader:
         room = _KEPT_BYTES
         for rank, offset, size in ranges:
             for position, span in self._chunks(rank, offset, offset + size) if size else ():
-                digest = self._fetcher.index(rank).reply.chunks[position].digest
+                digest = self._fetcher.index(rank).chunks[position].digest
                 if digest not in self._kept and digest not in reads and len(span) <= room:
                     reads[digest] = ChunkRead(rank, position, into=np.empty(len(span), np.uint8).data)
                     room -= len(span)
@@ -137,7 +137,7 @@ class Reader:
 
     def _range(self, rank: int, offset: int, size: int) -> Iterator[memoryview]:
         for position, chunk in self._chunks(rank, offset, offset + size) if size else ():
-            if (digest := self._fetcher.index(rank).reply.chunks[position].digest) not in self._kept:
+            if (digest := self._fetcher.index(rank).chunks[position].digest) not in self._kept:
                 start = max(offset, chunk.start)
                 self._keep([(rank, start, offset + size - start)])
             self._kept.move_to_end(digest)
@@ -145,7 +145,7 @@ class Reader:
 
     def trees(self, ranks: Sequence[int]) -> Iterator[bytes]:
         self._fetcher.load_indexes(ranks)
-        ranges = [(rank, (tree := self._fetcher.index(rank).reply.tree).offset, tree.size) for rank in ranks]
+        ranges = [(rank, (tree := self._fetcher.index(rank).tree).offset, tree.size) for rank in ranks]
         for group in groups([size for _, _, size in ranges], _KEPT_BYTES // 2):
             self._keep(ranges[group])
             yield from (b"".join(self._range(*each)) for each in ranges[group])
@@ -167,7 +167,7 @@ class Reader:
         size = piece.box.volume * width
         parts = list(self._chunks(piece.rank, piece.offset, piece.offset + size)) if size else []
         if parts and parts[0][1].start == piece.offset and size >= LARGE:
-            chunks = self._fetcher.index(piece.rank).reply.chunks
+            chunks = self._fetcher.index(piece.rank).chunks
             return piece.box, [chunks[position].digest for position, _ in parts]
         return piece.box, xxhash.xxh3_128_digest(b"".join(self._range(piece.rank, piece.offset, size)))
 
@@ -227,7 +227,7 @@ class Reader:
                 targets[piece.rank, position].append(target)
         chunk_reads = []
         for (rank, position), (first, *rest) in targets.items():
-            size = self._fetcher.index(rank).reply.chunks[position].size
+            size = self._fetcher.index(rank).chunks[position].size
             if not rest and isinstance(first, _Span) and len(first.into) == size:
                 chunk_reads.append(ChunkRead(rank, position, into=first.into))
             else:

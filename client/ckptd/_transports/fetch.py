@@ -1,12 +1,13 @@
 """Fetches chunks of one checkpoint, and verifies each where it has landed."""
 
+import contextlib
+import operator
 import os
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -26,28 +27,37 @@ from .._rpc.connection import Options, Sidecar
 
 _THREADS = 8
 # It is checksummed while it is still in the core's own cache.
-_BLOCK_BYTES = 512 << 10
+_BLOCK_BYTES = 1 << 20
 # What a thread takes at a time, of chunks that are on this host already.
 _BATCH_BYTES = 16 << 20
-
-
-@dataclass(frozen=True)
-class Index:
-    reply: pb.ShardIndex
-    # Where each chunk starts, and where the last one ends.
-    offsets: list[int]
 
 
 class _Place(NamedTuple):
     """Where this process can read a chunk itself."""
 
-    path: Path
+    path: str
     offset: int
     source: str
 
 
-@dataclass(frozen=True)
-class ChunkRead:
+class Chunk(NamedTuple):
+    size: int
+    digest: bytes
+    # Whether the sidecar's host has it in a slot, or in a local store's pack.
+    is_near: bool
+    place: _Place | None
+
+
+class Index(NamedTuple):
+    """Plain tuples, as the threads that read would wait for each other while one of them looks into a message."""
+
+    tree: pb.Range
+    chunks: list[Chunk]
+    # Where each chunk starts, and where the last one ends.
+    offsets: list[int]
+
+
+class ChunkRead(NamedTuple):
     """A chunk is read straight `into` its place, or else into scratch memory that `then` is shown."""
 
     rank: int
@@ -102,29 +112,34 @@ class Fetcher:
             request = pb.IndexRequest(reading=self._reading, ranks=missing)
             reply = self._sidecar.call(lambda stub, options: stub.Index(request, **options))
             for rank, shard in zip(missing, reply.shards, strict=True):
-                self._indexes[rank] = Index(shard, chunks.offsets(chunk.size for chunk in shard.chunks))
+                self._indexes[rank] = self._unpack(shard)
+
+    def _unpack(self, shard: pb.ShardIndex) -> Index:
+        folder, source, paths = self._sidecar.buffer_dir, shard.source, list(shard.files)
+        if not (self._direct and folder) or (shard.is_spilled and not self._sidecar.spill_dir):
+            paths = []
+        elif source == "memory" and not shard.is_spilled:
+            paths = [str(folder / Path(path).name) for path in paths]
+        found = [
+            Chunk(
+                c.size, c.digest, file > 0, _Place(paths[file - 1], c.file_offset, source) if file and paths else None
+            )
+            for c in shard.chunks
+            for file in [c.file]
+        ]
+        return Index(shard.tree, found, chunks.offsets(chunk.size for chunk in found))
 
     def index(self, rank: int) -> Index:
         if rank not in self._indexes:
             self.load_indexes([rank])
         return self._indexes[rank]
 
-    def _chunk(self, read: ChunkRead) -> pb.Chunk:
-        return self.index(read.rank).reply.chunks[read.position]
+    def _chunk(self, read: ChunkRead) -> Chunk:
+        return self.index(read.rank).chunks[read.position]
 
     def _request(self, reads: Iterable[ChunkRead]) -> pb.ReadRequest:
         ranks, positions = zip(*((read.rank, read.position) for read in reads), strict=True)
         return pb.ReadRequest(reading=self._reading, ranks=ranks, positions=positions)
-
-    def _place(self, read: ChunkRead) -> _Place | None:
-        """For a chunk in a slot, or in a local store's pack."""
-        index, folder = self.index(read.rank).reply, self._sidecar.buffer_dir
-        if not (self._direct and folder) or (index.is_spilled and not self._sidecar.spill_dir):
-            return None
-        chunk = index.chunks[read.position]
-        path = Path(index.files[chunk.file - 1])
-        is_in_buffer = index.source == "memory" and not index.is_spilled
-        return _Place(folder / path.name if is_in_buffer else path, chunk.file_offset, index.source)
 
     def fetch(self, reads: Sequence[ChunkRead], allocate: Callable[[int], memoryview] | None = None) -> None:
         """`allocate` gives each thread its scratch memory."""
@@ -134,25 +149,22 @@ class Fetcher:
             if not hasattr(local, "scratch"):
                 local.scratch = allocate(size) if allocate and size else np.empty(size, np.uint8).data
             # The sidecar has the other copies of a chunk that fails here, and can name the damage.
-            failed = (read for read, place in batch if not (place and self._read_file(read, place, local.scratch)))
-            self._stream(deque(failed), local.scratch)
+            self._stream(deque(self._read_files(batch, local.scratch)), local.scratch)
 
-        def take_near(batch: list[ChunkRead]) -> None:
-            take([(read, self._place(read)) for read in batch])
-
-        near = sorted((read for read in reads if self._chunk(read).file), key=lambda read: (read.rank, read.position))
-        afar = {(read.rank, read.position): read for read in reads if not self._chunk(read).file}
-        batches = [near[group] for group in chunks.groups([self._chunk(read).size for read in near], _BATCH_BYTES)]
+        found = [(read, self._chunk(read)) for read in sorted(reads, key=operator.itemgetter(0, 1))]
+        afar = {(read.rank, read.position): read for read, chunk in found if not chunk.is_near}
+        near = [(read, chunk.place) for read, chunk in found if chunk.is_near]
+        batches = [near[group] for group in chunks.groups([c.size for _, c in found if c.is_near], _BATCH_BYTES)]
         if len(batches) == 1 and not afar:
-            return take_near(batches[0])
+            return take(batches[0])
         # Files keep a core busy, while streams mostly wait.
         threads = min(_THREADS, len(os.sched_getaffinity(0))) if self._direct else _THREADS
         pool = ThreadPoolExecutor(threads, thread_name_prefix="ckptd-read")
         try:
-            taking = [pool.submit(take_near, batch) for batch in batches]
+            taking = [pool.submit(take, batch) for batch in batches]
             while afar:
                 self._sidecar.call(lambda stub, options: self._stage(stub, options, afar, pool, take))
-            for each in taking:
+            for each in wait(taking, return_when=FIRST_EXCEPTION).done:
                 each.result()
         finally:
             pool.shutdown(cancel_futures=True)
@@ -176,7 +188,7 @@ class Fetcher:
         call = cast(grpc.RpcContext, replies)
 
         def take_reply(number: int, reply: pb.StageReply) -> None:
-            path = folder / reply.file if folder and reply.file else None
+            path = str(folder / reply.file) if folder and reply.file else None
             places = {
                 (c.rank, c.position): _Place(path, c.offset, c.source) if path and c.source else None
                 for c in reply.chunks
@@ -215,14 +227,21 @@ class Fetcher:
             read.then(data)
         return True
 
-    def _read_file(self, read: ChunkRead, place: _Place, scratch: memoryview) -> bool:
-        """Returns whether that gave sound bytes."""
-        target = scratch[: self._chunk(read).size] if read.into is None else read.into
+    def _read_files(self, batch: _Batch, scratch: memoryview) -> Iterator[ChunkRead]:
+        """Yield the chunks for which that gives no sound bytes."""
+        files: dict[str, int] = {}
         try:
-            digest = _read_and_sum(place.path, place.offset, target)
-        except OSError:
-            return False
-        return self._accept(read, target, digest, place.source)
+            for read, place in batch:
+                target, digest = scratch[: self._chunk(read).size] if read.into is None else read.into, b""
+                with contextlib.suppress(OSError):
+                    if place and place.path not in files:
+                        files[place.path] = os.open(place.path, os.O_RDONLY)
+                    digest = _read_and_sum(files[place.path], place.offset, target) if place else b""
+                if not (place and self._accept(read, target, digest, place.source)):
+                    yield read
+        finally:
+            for fd in files.values():
+                os.close(fd)
 
     def _stream(self, reads: deque[ChunkRead], scratch: memoryview) -> None:
         def receive(stub: SidecarStub, options: Options) -> None:
@@ -251,17 +270,13 @@ class Fetcher:
                     raise
 
 
-def _read_and_sum(path: Path, offset: int, target: memoryview) -> bytes:
-    # A file object would add system calls for each chunk.
-    fd, digest = os.open(path, os.O_RDONLY), xxhash.xxh3_128()
-    try:
-        for start in range(0, len(target), _BLOCK_BYTES):
-            block = target[start : start + _BLOCK_BYTES]
-            if os.preadv(fd, [block], offset + start) < len(block):
-                raise OSError("the file is too short")
-            digest.update(block)
-    finally:
-        os.close(fd)
+def _read_and_sum(fd: int, offset: int, target: memoryview) -> bytes:
+    digest = xxhash.xxh3_128()
+    for start in range(0, len(target), _BLOCK_BYTES):
+        block = target[start : start + _BLOCK_BYTES]
+        if os.preadv(fd, [block], offset + start) < len(block):
+            raise OSError("the file is too short")
+        digest.update(block)
     return digest.digest()
 
 

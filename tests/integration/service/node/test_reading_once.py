@@ -240,14 +240,14 @@ def test_damage_on_the_way_to_an_owner_is_mended_and_lasting_damage_goes_back_a_
 
 def _restore_late(me, gate, megabytes):
     """Rank 1 takes no chunk until `gate` exists."""
-    take = fetch.Fetcher._read_file
+    take = fetch._read_and_sum
 
-    def late(fetcher, read, place, scratch):
-        if me.rank and read.into and len(read.into) > 1 << 19:
+    def late(fd, offset, target):
+        if me.rank and len(target) > 1 << 19:
             eventually(gate.exists)
-        return take(fetcher, read, place, scratch)
+        return take(fd, offset, target)
 
-    with mock.patch.object(fetch.Fetcher, "_read_file", late):
+    with mock.patch.object(fetch, "_read_and_sum", late):
         return restore(me, "replicated", megabytes)
 
 
