@@ -22,6 +22,7 @@ import ckptd
 from . import harness
 
 DCP_PROCESS = "dcp.async_save, process, reused stager"
+DLROVER = "DLRover, to memory"
 
 
 class Pending(NamedTuple):
@@ -116,7 +117,7 @@ def asynchronous(stack: contextlib.ExitStack, folder: Path, state: dict) -> dict
         stack.enter_context(register_optimizer_step_pre_hook(lambda *_: wait(staged) and None))
         savers["dcp.async_save, process, background staging"] = dcp_async(folder, state, in_process=True, staged=staged)
     if importlib.util.find_spec("dlrover"):
-        savers["DLRover, to memory"] = stack.enter_context(dlrover(folder, state))
+        savers[DLROVER] = stack.enter_context(dlrover(folder, state))
     return savers
 
 
@@ -132,6 +133,6 @@ def ours(stack: contextlib.ExitStack, address: str, state: dict, **options: obje
                 return bool(handle.wait(timeout=0))
             return False
 
-        return Pending(is_done, handle.wait)
+        return Pending(is_done, lambda: handle.wait("buffered" if step and "persist_every" in options else "durable"))
 
     return save

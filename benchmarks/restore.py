@@ -87,6 +87,6 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
         for _ in range(repeats):
             for name, arguments in loaders.items():
                 seconds[name].append(harness.in_new_process(_load, *arguments, state["model"].config))
-        warmed = _warm(folder / "torch.pt", warm.address, state, repeats)
+        warmed = _warm(folder / "torch.pt", warm.address, state, 3 * repeats)
     harness.timings(f"Restore into warm memory: {harness.describe(state)}", warmed, "warm copy")
     harness.timings(f"Restore in a new process: {harness.describe(state)}", seconds, "torch.load")

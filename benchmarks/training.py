@@ -1,6 +1,8 @@
 """What a save costs a real training loop, on the accelerator if there is one."""
 
 import contextlib
+import ctypes
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -15,10 +17,21 @@ TITLE = "Stall in a training loop"
 WARM_UP = 2
 TOKENS = 128
 IN_A_ROW = 4
+FLUSHED_ROUNDS = 3
+# These figures are noisy, so they get so many times the usual samples.
+MORE = 3
+
+
+def _keep_freed_memory() -> None:
+    """As a GPU's allocator does. glibc would return a step's memory at some later `free`, whoever calls that."""
+    trim_threshold, most_mappings = -1, -4
+    for option, value in ((trim_threshold, -1), (most_mappings, 0)):
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 class Loop:
     def __init__(self, tiny: bool) -> None:
+        _keep_freed_memory()
         self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         self.model = harness.gpt2(tiny).to(self.device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
@@ -61,20 +74,23 @@ def _seconds_a_step(loop: Loop, save: peers.Saver, first: int, steps: int, *, fl
 
 
 def _every_step(loop: Loop, savers: dict[str, tuple[peers.Saver, bool]], repeats: int) -> None:
-    seconds = defaultdict(list)
+    """The ways that only copy differ by less than steps do, so they get more rounds."""
+    ways = {"no saves": (lambda _: peers.Pending(), False)} | savers
+    seconds, order = {name: [] for name in ways}, random.Random(0)
     for round in range(repeats):
-        for name, (save, flushes) in ({"no saves": (lambda _: peers.Pending(), False)} | savers).items():
-            harness.settle()
-            seconds[name].append(_seconds_a_step(loop, save, 100 + 10 * round, IN_A_ROW, flushes=flushes))
+        for name, (save, flushes) in order.sample(list(ways.items()), len(ways)):
+            if not flushes or round < FLUSHED_ROUNDS:
+                harness.settle()
+                seconds[name].append(_seconds_a_step(loop, save, 100 + 10 * round, IN_A_ROW, flushes=flushes))
     unit, rows = statistics.median(seconds["no saves"]), []
     for name, some in seconds.items():
-        median, least, most = (f"{1 - unit / pick(some):.0%}" for pick in (statistics.median, min, max))
+        median, least, most = (f"{1 - unit / pick(some):.1%}" for pick in (statistics.median, min, max))
         rows.append([name, harness.milliseconds(statistics.median(some)), median, f"{least} to {most}"])
     harness.table("With a save at every step", ["", "a step, ms", "throughput lost", "range"], rows)
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
-    loop = Loop(tiny)
+    loop, repeats = Loop(tiny), repeats * (1 if tiny else MORE)
     for _ in range(WARM_UP):
         loop.step()
     stalls, lost, usual = defaultdict(list), defaultdict(list), []
@@ -101,13 +117,13 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
                     stalls[name].append(stall + steps[0][1])
                     lost[name].append((stall + sum(took for took, _ in steps), len(steps)))
         _report(loop, stalls, lost, usual, others)
-        ways = {name: (save, True) for name, save in savers.items() if name != "ckptd"}
+        ways = {name: (save, name != peers.DLROVER) for name, save in savers.items() if name != "ckptd"}
         ways["ckptd, overlap, each flushed"] = ways.pop("ckptd, overlap")
         for name, overlap in (("ckptd, to memory", False), ("ckptd, overlap, to memory", True)):
             save = peers.ours(stack, sidecar.address, loop.state, overlap=overlap, persist_every=86400)
             save(0).wait()
             ways[name] = save, False
-        _every_step(loop, ways, min(repeats, 3))
+        _every_step(loop, ways, repeats)
     for hook in loop.hooks:
         hook.remove()
 

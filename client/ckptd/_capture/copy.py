@@ -1,5 +1,6 @@
 """Copies tensors into a slot, from wherever they are, and keeps every bit."""
 
+import contextlib
 import ctypes
 import operator
 from collections import defaultdict
@@ -9,6 +10,7 @@ import torch
 
 from .._exceptions import Stuck
 from .._state.tree.flat import INTEGERS
+from .._threads import start_daemon
 from .._transports.area import Area
 from .._transports.destination import Destination
 from . import cuda
@@ -18,6 +20,8 @@ _COMMON = {torch.float32, torch.bfloat16, torch.float16, torch.int64}
 _DTYPE, _DEVICE, _IS_CPU = map(operator.attrgetter, ("dtype", "device", "is_cpu"))
 # From this size on torch would use a team of threads.
 _PARALLEL_BYTES = 64 << 10
+# What one thread of a background copy takes at a time.
+_MOVE_BYTES = 16 << 20
 
 Tensors = Sequence[torch.Tensor]
 Lanes = Mapping[torch.device, devices.Lane]
@@ -52,14 +56,29 @@ def _with_all_cores(targets: Tensors, sources: Tensors) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
-def _with_one_core(targets: Tensors, sources: Tensors) -> None:
-    """Beside training, a second team of threads would only make both teams spin."""
-    rest = []
+def _beside_training(targets: Tensors, sources: Tensors) -> None:
+    """With as many threads as torch computes with. Its threads wait for each other, so a copy that takes one core
+    from them slows them all, for longer. A second team of torch's own would make both teams spin."""
+    rest, moves = [], []
     for target, source in zip(targets, sources, strict=True):
-        if source.nbytes >= _PARALLEL_BYTES and lies_as_saved(source):
-            ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        if (size := source.nbytes) >= _PARALLEL_BYTES and lies_as_saved(source):
+            to, start = target.data_ptr(), source.data_ptr()
+            moves += [(to + at, start + at, min(_MOVE_BYTES, size - at)) for at in range(0, size, _MOVE_BYTES)]
         else:
             rest.append((target, source))
+    left, helpers = iter(moves), []
+
+    def move() -> None:
+        for each in left:
+            ctypes.memmove(*each)
+
+    # No thread may start while Python exits.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(min(torch.get_num_threads(), sum(size for _, _, size in moves) // _MOVE_BYTES) - 1):
+            helpers.append(start_daemon("copy", move))
+    move()
+    for helper in helpers:
+        helper.join()
     if rest:
         _with_all_cores(*zip(*rest, strict=True))
 
@@ -97,7 +116,7 @@ def start(area: Area, targets: Tensors, sources: Tensors, after: Events, *, in_b
                 for target, source in pairs:
                     target.copy_(source)
         if sources:
-            (_with_one_core if in_background else _with_all_cores)(targets, sources)
+            (_beside_training if in_background else _with_all_cores)(targets, sources)
     return ends
 
 

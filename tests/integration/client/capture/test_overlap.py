@@ -23,7 +23,7 @@ def brake(monkeypatch):
     brake = types.SimpleNamespace(held=0, go=threading.Semaphore(0))
     real_wait = threading.Event.wait
 
-    def with_one_core(*arguments, real=copying._with_one_core):
+    def beside_training(*arguments, real=copying._beside_training):
         brake.is_new = True
         real(*arguments)
 
@@ -39,7 +39,7 @@ def brake(monkeypatch):
         return real_wait(event, timeout)
 
     monkeypatch.setattr(copying, "ctypes", types.SimpleNamespace(memmove=memmove))
-    monkeypatch.setattr(copying, "_with_one_core", with_one_core)
+    monkeypatch.setattr(copying, "_beside_training", beside_training)
     monkeypatch.setattr(threading.Event, "wait", wait)
     yield brake
     brake.go.release(100)
