@@ -152,7 +152,7 @@ def parse_waits(value: str) -> Waits:
         if (name := typed.strip().lower().replace("-", "_")) not in known:
             raise ValueError(f"there is no wait called {typed.strip()!r}. The names: {', '.join(known)}.")
         chosen[name] = parse_seconds(duration)
-        if not chosen[name]:
+        if not chosen[name] and getattr(Waits, name):
             raise ValueError(f"{name} must be more than 0. Write it like {name}=10ms.")
     return Waits(**chosen)
 

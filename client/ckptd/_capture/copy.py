@@ -22,6 +22,7 @@ _DTYPE, _DEVICE, _IS_CPU = map(operator.attrgetter, ("dtype", "device", "is_cpu"
 _PARALLEL_BYTES = 64 << 10
 # What one thread of a background copy takes at a time.
 _MOVE_BYTES = 16 << 20
+_THREADS_FOR_EACH, _MOST_THREADS = 3, 64
 
 Tensors = Sequence[torch.Tensor]
 Lanes = Mapping[torch.device, devices.Lane]
@@ -57,8 +58,11 @@ def _with_all_cores(targets: Tensors, sources: Tensors) -> None:
 
 
 def _beside_training(targets: Tensors, sources: Tensors) -> None:
-    """With as many threads as torch computes with. Its threads wait for each other, so a copy that takes one core
-    from them slows them all, for longer. A second team of torch's own would make both teams spin."""
+    """With several plain threads for each of torch's, so that it is soon over.
+
+    Torch's threads wait for each other, so all of them are slow for as long as the copy has one of their cores.
+    A second team of torch's own would make both teams spin.
+    """
     rest, moves = [], []
     for target, source in zip(targets, sources, strict=True):
         if (size := source.nbytes) >= _PARALLEL_BYTES and lies_as_saved(source):
@@ -66,7 +70,7 @@ def _beside_training(targets: Tensors, sources: Tensors) -> None:
             moves += [(to + at, start + at, min(_MOVE_BYTES, size - at)) for at in range(0, size, _MOVE_BYTES)]
         else:
             rest.append((target, source))
-    left, helpers = iter(moves), []
+    left, helpers, threads = iter(moves), [], min(_MOST_THREADS, _THREADS_FOR_EACH * torch.get_num_threads())
 
     def move() -> None:
         for each in left:
@@ -74,7 +78,7 @@ def _beside_training(targets: Tensors, sources: Tensors) -> None:
 
     # No thread may start while Python exits.
     with contextlib.suppress(RuntimeError):
-        for _ in range(min(torch.get_num_threads(), sum(size for _, _, size in moves) // _MOVE_BYTES) - 1):
+        for _ in range(min(threads, sum(size for _, _, size in moves) // _MOVE_BYTES) - 1):
             helpers.append(start_daemon("copy", move))
     move()
     for helper in helpers:

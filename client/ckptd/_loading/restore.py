@@ -142,10 +142,8 @@ class Restore:
             filling = _Filling(self._request)
 
             def check() -> list[str]:
-                company = {"guide": chosen.guide, "restore": name, "members": self._discovery.members}
-                opened = self._run.open(
-                    checkpoint.id, self._rendezvous.note_progress, **company if chosen.guide else {}
-                )
+                members, on_progress = self._discovery.members if chosen.guide else (), self._rendezvous.note_progress
+                opened = self._run.open(checkpoint.id, on_progress, guide=chosen.guide, restore=name, members=members)
                 return filling.check(stack.enter_context(opened), self._group, self._run.allow_pickle)
 
             unclaimed = vote(check, _union)
@@ -175,7 +173,10 @@ class Restore:
         if not (reply.HasField("checkpoint") or request.may_be_new):
             raise self._run.nothing_saved()
         messages = reply, discovery.own or pb.Contact()
-        return [*(message.SerializeToString().hex() for message in messages), secrets.token_hex(8)]
+        return [
+            *(message.SerializeToString().hex() for message in messages),
+            "" if request.alone else secrets.token_hex(8),
+        ]
 
     def _attempt_from_nothing(self) -> str | None:
         """An id for the attempt, unless the run has already been started over with this value."""

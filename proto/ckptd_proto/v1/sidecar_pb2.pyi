@@ -1904,14 +1904,16 @@ class Reading(google.protobuf.message.Message):
     run: builtins.str
     checkpoint: builtins.str
     restore: builtins.str
-    """Random for each restore that spans nodes. Its nodes share what they fetch, until their ranks cancel Open."""
+    """Random for each restore, and empty for a process that reads alone. The nodes of a restore share what they fetch,
+    until their ranks cancel Open.
+    """
     @property
     def guide(self) -> global___Contact:
         """The sidecar that resolved it for a restore, which knows where its shards are."""
 
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]:
-        """From its rank 0. The other nodes ask the guide for them."""
+        """From its rank 0, if it has a guide. The other nodes ask the guide for them."""
 
     def __init__(
         self,

@@ -351,7 +351,9 @@ class Calls:
     def _reading(
         self, request: pb.Reading, *, is_opening: bool = False
     ) -> contextlib.AbstractAsyncContextManager[CheckpointReader]:
-        return self._reads.open(*messages.checkpoint_of(request), messages.company(request, is_opening))
+        return self._reads.open(
+            *messages.checkpoint_of(request), request.restore, messages.company(request, is_opening)
+        )
 
     async def Index(self, request: pb.IndexRequest) -> pb.IndexReply:
         async with self._reading(request.reading) as reader:

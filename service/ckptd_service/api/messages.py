@@ -96,7 +96,7 @@ def _member(message: pb.Member) -> Member:
 def company(request: pb.Reading, is_opening: bool) -> Company | None:
     if not request.HasField("guide"):
         return None
-    return Company(contact(request.guide), request.restore, map(_member, request.members), is_opening)
+    return Company(contact(request.guide), map(_member, request.members), is_opening)
 
 
 def writer(node: Node, message: pb.Writer) -> Writer:

@@ -24,7 +24,8 @@ class Reads:
         self.staging = Staging(node)
         self._node = node
         self._locator = locator
-        self._readers: dict[tuple[str, str], CheckpointReader] = {}
+        # By run, checkpoint and restore. Those who read alone share one.
+        self._readers: dict[tuple[str, str, str], CheckpointReader] = {}
         self._releasing: set[asyncio.Task[None]] = set()
         self._opened = Signal()
         self._ended_restores: deque[str] = deque(maxlen=_ENDED_REMEMBERED)
@@ -36,16 +37,18 @@ class Reads:
         return bool(self._readers or self._releasing)
 
     @contextlib.asynccontextmanager
-    async def open(self, run: str, id: str, company: Company | None = None) -> AsyncIterator[CheckpointReader]:
+    async def open(
+        self, run: str, id: str, restore: str = "", company: Company | None = None
+    ) -> AsyncIterator[CheckpointReader]:
         """Keep the checkpoint's slots from reuse, and its objects from deletion.
 
         Every call that reads does so, as this sidecar may have been restarted since the client's Open.
         """
-        reader = self._readers.get((run, id))
-        reader = reader or CheckpointReader(self._node, Sources(self._node, self._locator, run, id), self.staging)
+        if (reader := self._readers.get(key := (run, id, restore))) is None:
+            reader = CheckpointReader(self._node, Sources(self._node, self._locator, *key), self.staging)
         if company:
             reader.sources.join(company, self._owners.setdefault((run, id), {}))
-        self._readers[run, id] = reader
+        self._readers[key] = reader
         reader.users += 1
         self._opened.fire()
         try:
@@ -57,7 +60,7 @@ class Reads:
         finally:
             reader.users -= 1
             if not reader.users:
-                self._close(self._readers.pop((run, id)))
+                self._close(self._readers.pop(key))
 
     def _close(self, reader: CheckpointReader) -> None:
         self.staging.stop(reader.sources)
@@ -73,8 +76,8 @@ class Reads:
         """For another node, which may be a moment ahead of this one's ranks."""
 
         def found() -> Sources | None:
-            reader = self._readers.get((asked.run, asked.checkpoint))
-            return reader.sources if reader and reader.sources.restore == asked.restore else None
+            reader = self._readers.get((asked.run, asked.checkpoint, asked.restore))
+            return reader.sources if reader and reader.sources.has_joined else None
 
         await self._opened.until(
             lambda: found() or asked.restore in self._ended_restores, self._node.waits.peer_read / 2
@@ -84,10 +87,10 @@ class Reads:
         raise NotFound("none of its ranks is reading for that restore.")
 
     def tidy(self) -> None:
-        self.staging.room.tidy(self._readers)
+        self.staging.room.tidy(being_read := {key[:2] for key in self._readers})
         if self._owners:
-            kept = {(window.run, window.checkpoint) for window in self._node.buffer.cache.windows}
-            self._owners = {key: owners for key, owners in self._owners.items() if key in kept or key in self._readers}
+            kept = being_read | {(window.run, window.checkpoint) for window in self._node.buffer.cache.windows}
+            self._owners = {key: owners for key, owners in self._owners.items() if key in kept}
 
     async def released(self, timeout: float) -> None:
         """Wait for the holds of readers that have finished to leave the store."""

@@ -50,7 +50,6 @@ class Company(NamedTuple):
     """Whom a rank reads with. `Reading` in sidecar.proto says what the fields mean."""
 
     guide: Contact
-    restore: str
     members: Iterable[Member]
     # Whether it comes with the rank's Open. If a later call is the first, this sidecar has been restarted.
     is_opening: bool
@@ -65,13 +64,13 @@ def at_positions(chunks: Sequence[T], positions: Sequence[int]) -> list[T]:
 class Sources:
     """Owns what is known of one checkpoint's copies, and of those that have failed. Only the event loop touches it."""
 
-    def __init__(self, node: Node, locator: ShardLocator, run: str, id: str) -> None:
+    def __init__(self, node: Node, locator: ShardLocator, run: str, id: str, restore: str) -> None:
         self.run = node.catalog.run(run)
         self.id = id
         # How many ranks saved it, once its header is known.
         self.world_size = 0
-        # Names the restore whose nodes share what they fetch, if there is one.
-        self.restore = ""
+        # Empty for those who read alone.
+        self.restore = restore
         # The windows that were filled for this read, and whether the buffer's volume has refused one.
         self.fetched = weakref.WeakSet[Window]()
         self.lacks_volume = False
@@ -107,10 +106,12 @@ class Sources:
         """`owners` is for `Team`."""
         if company.guide.node != self._node.peers.node:
             self._guide = company.guide
-        members = list(company.members) if company.restore != self.restore else []
-        if company.restore not in ("", self.restore) and (members or self._guide):
-            self.restore, roster = company.restore, Roster.of(members) if members else None
-            self._team = self.detach(self._form_team(company, roster, owners))
+        if self.restore and not self.has_joined and ((members := list(company.members)) or self._guide):
+            self._team = self.detach(self._form_team(company, Roster.of(members) if members else None, owners))
+
+    @property
+    def has_joined(self) -> bool:
+        return self._team is not None
 
     async def _form_team(self, company: Company, roster: Roster | None, owners: dict[str, str]) -> Team | None:
         node, question = self._node, self.question()

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import time
-from collections import Counter, OrderedDict, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,18 +15,20 @@ from ...buffer import budget
 from ...buffer.cache import Cached, Source, Window
 from ...buffer.chunk_file import Span
 from ...errors import BufferFull, Corrupt
-from ...transfer.engine import MAX_CHUNKS
 from ...transfer.together import cancel_all
 from ..node import Node
 from ..runtime.signal import Signal
 from .fetching import Fetch
 from .room import PRIVATE_BYTES, CacheRoom
 from .sources import Located, Sources
+from .wish import Wish
 
 # A window costs a few milliseconds of CPU, but a rank gets none of its chunks until all are there.
 _WINDOW_BYTES, _MOST_WINDOW_BYTES = 16 << 20, 64 << 20
 # The share of the room for chunks that are on their way, which a save can't take.
 _UNDER_WAY = 1 / 2
+# Of what keeps the store's connections busy. The engine takes on more only while transfers are waiting.
+_AHEAD = 1.25
 # The share of the room that a node reads for the others before it turns to their chunks.
 _ROUND = 1 / 4
 # A client has no more threads. The later windows are named only when it needs them, as a save may remove them.
@@ -43,40 +44,6 @@ class Staged(NamedTuple):
     source: Source | None
 
 
-class _Wish:
-    """What one call of Stage still wants. It goes by digests, as equal chunks are fetched once."""
-
-    def __init__(self, chunks: Iterable[Located]) -> None:
-        self.copies: dict[str, list[Located]] = defaultdict(list)
-        for chunk in chunks:
-            self.copies[chunk.digest].append(chunk)
-        self.size = sum(copies[0].size for copies in self.copies.values())
-        self.homes: dict[str, int] = {}
-        # Those that are in no window, in the order in which to fetch them.
-        self.missing: OrderedDict[str, None] = OrderedDict()
-        # Those that are, and that the client has not heard of.
-        self.untold: dict[Window, list[str]] = defaultdict(list)
-        # By the number of its reply: the windows that the client is reading.
-        self.told: dict[int, Window | None] = {}
-        self.heard_at = time.monotonic()
-
-    def await_in(self, window: Window, digests: Iterable[str]) -> None:
-        for digest in digests:
-            if digest in self.missing:
-                del self.missing[digest]
-                self.untold[window].append(digest)
-
-    def next_batch(self, most: int) -> list[Located]:
-        """Missing chunks of one home."""
-        batch, home = list[Located](), self.homes[next(iter(self.missing))]
-        for digest in itertools.islice(self.missing, MAX_CHUNKS):
-            chunk = self.copies[digest][0]
-            if self.homes[digest] != home or (most := most - chunk.size) < 0:
-                break
-            batch.append(chunk)
-        return batch
-
-
 class Staging:
     """Owns the wishes of all readers, and the windows that are being filled. Only the event loop may touch it."""
 
@@ -86,17 +53,15 @@ class Staging:
         self.changed = Signal()
         self._node = node
         self._cache = node.buffer.cache
-        self._wishes: dict[_Wish, Sources] = {}
+        self._wishes: dict[Wish, Sources] = {}
         self._filling: dict[Window, tuple[Sources, asyncio.Task[bool]]] = {}
-        # What failed a window, until the wishes that waited for it have heard.
-        self._errors: dict[_Wish, BaseException] = {}
 
     async def stage(
         self, sources: Sources, chunks: Sequence[Located], done: AsyncIterator[int]
     ) -> AsyncGenerator[tuple[str, list[Staged]]]:
         """Yield the name of each window's file, with its chunks. `done` gives the replies that the client has taken."""
-        numbers, wish = itertools.count(), _Wish(chunk for chunk in chunks if not chunk.file)
-        await self._put_in_order(wish, sources)
+        numbers, wish = itertools.count(), Wish(chunk for chunk in chunks if not chunk.file)
+        await wish.put_in_order(sources, _ROUND * max(self.room.size(), PRIVATE_BYTES))
         self._wishes[wish] = sources
         self._look_in_cache(wish, list(wish.missing))
         tasks = [asyncio.ensure_future(work) for work in (self._fetch_missing(wish), self._listen(wish, done))]
@@ -108,7 +73,7 @@ class Staging:
                 wish.told[next(numbers)] = None
                 yield "", near
             while wish.missing or wish.untold or wish.told:
-                if error := self._errors.get(wish) or next((task.exception() for task in tasks if task.done()), None):
+                if error := wish.error or next((task.exception() for task in tasks if task.done()), None):
                     raise error
                 if window := self._next_to_tell(wish):
                     wish.heard_at = wish.heard_at if wish.told else time.monotonic()
@@ -118,44 +83,24 @@ class Staging:
                     await self.changed.wait()
         finally:
             del self._wishes[wish]
-            self._errors.pop(wish, None)
             self.changed.fire()
             await cancel_all(tasks)
 
-    async def _put_in_order(self, wish: _Wish, sources: Sources) -> None:
-        """Each node begins with the chunks whose home it is, so all read different ones from the store at once.
-
-        The nodes go through their stretches in rounds, so that none has to keep more for the others than it can.
-        """
-        team, ranks = await sources.team(), list({copies[0].rank for copies in wish.copies.values()})
-        indexes = dict(zip(ranks, await sources.indexes(ranks), strict=True)) if team else {}
-        starts = {rank: offsets(chunk.size for chunk in index.chunks) for rank, index in indexes.items()}
-        round_bytes, before, turns = _ROUND * max(self.room.size(), PRIVATE_BYTES), Counter[int](), {}
-        for chunk in sorted(copies[0] for copies in wish.copies.values()):
-            home = distance = 0
-            if team:
-                share = starts[chunk.rank][chunk.position] / starts[chunk.rank][-1]
-                home = team.roster.home(sources.world_size, chunk.rank, share)
-                distance = (home - team.own) % len(team.roster.nodes)
-            wish.homes[chunk.digest], turns[chunk.digest] = home, (before[home] // round_bytes, distance)
-            before[home] += chunk.size
-        wish.missing = OrderedDict.fromkeys(sorted(turns, key=turns.__getitem__))
-
-    def _look_in_cache(self, wish: _Wish, digests: Iterable[str]) -> None:
+    def _look_in_cache(self, wish: Wish, digests: Iterable[str]) -> None:
         sources = self._wishes[wish]
         for digest in digests:
             if cached := self._cache.find(sources.run.name, digest):
                 wish.await_in(cached.window, [digest])
                 self._cache.note_use(cached.window, sources.id)
 
-    async def _listen(self, wish: _Wish, done: AsyncIterator[int]) -> None:
+    async def _listen(self, wish: Wish, done: AsyncIterator[int]) -> None:
         async for number in done:
             wish.told.pop(number, None)
             wish.heard_at = time.monotonic()
             self.changed.fire()
         raise ValueError("the client has stopped saying which chunks it has taken.")
 
-    def _next_to_tell(self, wish: _Wish) -> Window | None:
+    def _next_to_tell(self, wish: Wish) -> Window | None:
         while len(wish.told) < _REPLIES_AHEAD:
             window = next((window for window in wish.untold if window not in self._filling), None)
             if window is None or window in self._cache.windows:
@@ -166,7 +111,7 @@ class Staging:
             self.changed.fire()
         return None
 
-    def _places(self, wish: _Wish, window: Window) -> list[Staged]:
+    def _places(self, wish: Wish, window: Window) -> list[Staged]:
         sources, found = self._wishes[wish], (window.chunks[digest] for digest in wish.untold.pop(window))
         return [
             Staged(copy.rank, copy.position, cached.span.offset, source_of(cached, sources))
@@ -185,12 +130,12 @@ class Staging:
         engine, coming = self._node.engine, [c for w in self._filling for c in w.chunks.values() if not c.source]
         promised = sum(chunk.span.size for chunk in coming if chunk.is_promised)
         return (
-            promised >= 1.25 * engine.downloads.limit * engine.range_bytes
+            promised >= _AHEAD * engine.downloads.limit * engine.range_bytes
             or sum(chunk.span.size for chunk in coming) - promised >= engine.dials.limit * _MOST_WINDOW_BYTES
             or sum(window.size for window in self._filling) >= _UNDER_WAY * room
         )
 
-    async def _fetch_missing(self, wish: _Wish) -> None:
+    async def _fetch_missing(self, wish: Wish) -> None:
         sources = self._wishes[wish]
         if wish.missing:
             await self._node.engine.workers.await_ready(sum(other.size for other in self._wishes))
@@ -247,7 +192,7 @@ class Staging:
         self._cache.forget([chunk for chunk in window.chunks.values() if not chunk.source])
         for wish, its in self._wishes.items():
             if error and its is sources and window in wish.untold:
-                self._errors[wish] = error
+                wish.error = error
         self.changed.fire()
         self._node.room.fire()
 

@@ -198,7 +198,7 @@ def test_a_short_outage_is_a_wait(serve_s3, proxy, aside):
     assert_same(ckpt.load(), weights(1, 9))
 
 
-@pytest.mark.parametrize(("how", "timeout", "error"), [("refuse", 60, ckptd.Unavailable), ("outage", 1, ckptd.Timeout)])
+@pytest.mark.parametrize(("how", "timeout", "error"), [("refuse", 60, ckptd.Unavailable), ("outage", 3, ckptd.Timeout)])
 def test_a_store_that_takes_nothing_fails_the_save_and_is_named(serve_s3, proxy, how, timeout, error):
     sidecar = serve_s3(*SMALL)
     fault = getattr(proxy, how)(PACKS)

@@ -312,3 +312,34 @@ def test_the_cache_goes_once_the_run_has_a_newer_checkpoint_and_never_brings_bac
     sidecar.process.terminate()
     assert sidecar.process.wait() == 0
     assert not sidecar.windows()
+
+
+def test_a_follower_and_a_rollback_fetch_only_what_the_cache_lacks(serve_s3, meter):
+    def state(step):
+        return {"frozen": weights(0, 8), "trained": weights(step, 1)}
+
+    trainer, reader = serve_s3().client(), serve_s3().client()
+    for step in (1, 2):
+        trainer.save(step, state(step)).wait()
+    following = reader.follow(timeout=60)
+    assert_same(reader.load(next(following)), state(1))
+    with meter.counting():
+        assert_same(reader.load(next(following)), state(2))
+    assert 1 << 20 < meter.bytes < 2 << 20
+    following.close()
+    trainer.close()
+    reader.rollback(1)
+    with meter.counting():
+        found = reader.restore(restored := state(9))
+    assert (found.step, found.source, meter.packs) == (1, "memory", [])
+    assert_same(restored, state(1))
+
+
+def test_the_indexes_of_many_ranks_are_fetched_together(serve_s3, job, proxy):
+    """No answer comes until the store has been asked for all three."""
+    sidecar, together = serve_s3(), threading.Barrier(3)
+    job([sidecar] * 4)(save)
+    ckpt = serve_s3().client()
+    waiting = proxy.inject(r"^GET .*/data/.*/[123]-\w+\.json$", rewrite=lambda request: together.wait(60))
+    assert ckpt.load()["step"] == 1
+    assert waiting.fired == 3 and not together.broken

@@ -115,8 +115,8 @@ def test_another_nodes_damaged_slot_gives_way_to_the_store_or_is_named(serve, cl
     assert swapped(restore, 0) == [(1, "peer"), (1, "store")]
     assert re.search("needs another copy, as the sidecar on .* is damaged", nodes[0].log)
 
-    for index in (tmp_path / "store").rglob("1-*.json"):
-        index.unlink()
+    for copy in (*(tmp_path / "store").rglob("1-*.json"), *nodes[0].windows()):
+        copy.unlink()
     assert re.match("Corrupt: .*is damaged", error_of(lambda: swapped(restore, 0)))
 
 

@@ -83,6 +83,13 @@ def test_a_small_job_starts_no_worker(serve):
     assert not workers_of(sidecar)
 
 
+def test_a_sidecar_for_a_bucket_has_its_workers_before_any_trainer_comes(serve_s3):
+    sidecar = serve_s3("--waits", "warm_up=0", "--buffer-size", "100MB")
+    eventually(lambda: sidecar.get("/v1/status")["transfers"]["workers"] == 1)
+    sidecar.client().save(1, weights(1)).wait()
+    assert len(workers_of(sidecar)) == 1
+
+
 @pytest.mark.slow
 def test_over_tls_and_not_with_a_certificate_that_is_not_trusted(serve, fast_folder, cleanup):
     need("minio")
@@ -271,4 +278,4 @@ def test_a_restore_needs_no_room_in_the_buffer(serve_s3, transport):
     for size in ("1Mi", "20Mi"):
         sidecar = serve_s3("--buffer-size", size)
         assert_same(sidecar.client(transport=transport).load(), weights(1, MEGABYTES))
-        eventually(lambda sidecar=sidecar: not sidecar.slots())
+        assert sum(map(os.path.getsize, sidecar.windows())) <= 1 << 20

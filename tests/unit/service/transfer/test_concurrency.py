@@ -79,7 +79,18 @@ def test_long_transfers_raise_it_early_unless_the_link_is_choked(first_bytes_aft
         concurrency.note_flowing(first_bytes_after)
     # A shard's small last pack says nothing about the others.
     concurrency.note_done(concurrency.round, 5000, 0.04, FEW, 0.04)
-    concurrency.hurry(0.1)
+    concurrency.hurry(0.04)
     assert concurrency.limit == FEW
     concurrency.hurry(3)
     assert (concurrency.limit > FEW) == grows
+
+
+def test_a_new_sidecar_guesses_sooner_and_checks_its_guess_at_its_next_work():
+    concurrency = Concurrency(256)
+    for now, is_raised in ((0, True), (10, False)):
+        concurrency.note_start(now)
+        for _ in range(FEW):
+            concurrency.note_flowing(0.05)
+        concurrency.hurry(now + 0.1)
+        assert (concurrency.limit > FEW) == is_raised
+        concurrency.note_done(concurrency.round, 4 * MB, 0.2, FEW, now + 0.2)
