@@ -104,8 +104,14 @@ class Rendezvous:
             before, self._progress_seen = self._progress_seen, store.add(self.prefix + "progress", 0)
             if self._progress_seen == before:
                 # Each rank finds out by itself. A verdict would still be there for the next launch.
+                absent = text.ranks(roll.absent() or [0])
+                if self._round > _ROUNDS_IN_DOUBT:
+                    raise Timeout(
+                        f"{absent} began the restore, but then made no progress for {self._timeout:g} s. "
+                        "See that rank's log: it may have died."
+                    )
                 raise Timeout(
-                    f"{text.ranks(roll.absent() or [0])} did not take part in the restore within {self._timeout:g} s. "
+                    f"{absent} did not take part in the restore within {self._timeout:g} s. "
                     "Every rank must call restore() with the same run name; to restore in one process alone, pass "
                     'process_group="local".'
                 )

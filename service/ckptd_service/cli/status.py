@@ -63,6 +63,8 @@ def _tiers(found: SidecarStatus) -> Iterator[tuple[str, object]]:
         if pool:
             used = f"{text.size(pool.used_bytes)} of {text.size(pool.budget_bytes)}"
             yield name, f"{used} in {pool.folder}, {text.size(pool.busy_bytes)} of it busy"
+    if found.buffer.cache_bytes:
+        yield "cache", f"{text.size(found.buffer.cache_bytes)} that reads have fetched, in the buffer's free room"
     if (shards := found.shards).spill or shards.through:
         yield "shards", f"{shards.memory} to memory, {shards.spill} spilled, {shards.through} written through"
     for one in found.writing_through:

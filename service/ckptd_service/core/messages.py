@@ -194,3 +194,5 @@ class Inventory:
     contacts: tuple[Contact, ...]
     # The highest attempt that has begun to save here, which the store and the other nodes may never have heard of.
     newest_attempt: str = ""
+    # The checkpoints of which its cache has chunks.
+    fetched: tuple[str, ...] = ()

@@ -108,7 +108,7 @@ def _look_for_loop(history: History, wish: Wish, id: str, chosen: Chosen) -> Non
     last = next(job for job in past if job.id == failed[-1].id)
     said = (
         f"run {history.name!r} has been resumed from step {step} {times(len(failed))}, and no later step was saved. "
-        f"The last job {jobs.outcome(last) if last.ending else 'was not seen to end'}."
+        f"The last job {jobs.outcome(last).rstrip('.') if last.ending else 'was not seen to end'}."
     )
     earlier = [other for other in history.complete.difference(wish.damaged) if step_of(other) < step]
     before = _not_suspect(history, earlier)

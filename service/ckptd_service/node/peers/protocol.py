@@ -87,6 +87,8 @@ class Places:
     # By rank: which of `nodes` have it in a slot, and the digest of an index that no commit names yet.
     holders: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     indexes: Mapping[int, Digest] = field(default_factory=dict)
+    # The names of the nodes that have some of it in their caches.
+    caches: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class Fetch:
 
         await wait_for_all(itertools.starmap(from_one, by_owner.items()))
 
-    async def _from_cache(self, owner: Contact, chunks: list[Located]) -> None:
+    async def _from_cache(self, owner: Contact, chunks: list[Located], tries: int = _BULK_TRIES) -> None:
         """Take those that the owner has. It is waited for while it reads the store, as its own ranks must wait too."""
         by_digest = {chunk.digest: chunk for chunk in chunks}
 
@@ -101,7 +101,12 @@ class Fetch:
                 await self._node.bulk.carry(owner, loan.ticket, Receive, self._file, self._spans(lent))
             except Corrupt:
                 return
-            self._mark(lent, "store" if loan.is_new else "peer")
+            except PeerError:
+                if tries == 1:
+                    raise
+                await self._from_cache(owner, lent, tries - 1)
+            else:
+                self._mark(lent, "store" if loan.is_new else "peer")
 
         asked = Question(self._window.run, self._sources.id, restore=self._sources.restore, digests=tuple(by_digest))
         with self._node.peers.call(owner, SHARE, dump(asked)) as call:

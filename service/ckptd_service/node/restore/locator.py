@@ -36,6 +36,8 @@ class Survey:
     attempts: frozenset[str]
     # Whether some node did not answer.
     has_gaps: bool
+    # By node: the checkpoints of which its cache has chunks.
+    fetched: Mapping[str, Sequence[str]]
     # Every node of a restore asks for them.
     _places: dict[str, Places] = field(default_factory=dict)
 
@@ -49,6 +51,7 @@ class Survey:
                 tuple(self.contacts[node] for node in numbers),
                 {rank: tuple(numbers[node] for node in nodes) for rank, nodes in held.items()},
                 {rank: upload.index for rank, upload in uploads.items() if upload},
+                tuple(node for node, ids in self.fetched.items() if id in ids),
             )
         return self._places[id]
 
@@ -77,6 +80,7 @@ def assemble(
         begun=frozenset(begun),
         attempts=frozenset(attempts),
         has_gaps=len(inventories) < len(contacts),
+        fetched={node: inventory.fetched for node, inventory in inventories.items()},
     )
 
 
@@ -93,6 +97,7 @@ class ShardLocator:
             tuple((seal.shard.checkpoint, seal.shard.rank) for seal in seals if seal and seal.run == run),
             tuple(self._node.contacts(run)),
             max((attempt.record.id for attempt in self._node.of_run(run) if attempt.started), default=""),
+            tuple({window.checkpoint for window in self._node.buffer.cache.windows if window.run == run}),
         )
 
     async def _ask(self, contact: Contact, run: str, *, is_member: bool) -> Inventory | None:

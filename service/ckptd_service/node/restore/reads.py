@@ -63,7 +63,7 @@ class Reads:
                 self._close(self._readers.pop(key))
 
     def _close(self, reader: CheckpointReader) -> None:
-        self.staging.stop(reader.sources)
+        self.staging.room.note_read(reader.sources.run.name, reader.sources.id)
         self._ended_restores.extend(filter(None, [reader.sources.restore]))
         if hold := reader.hold:
             hold.end()

@@ -28,6 +28,8 @@ class CacheRoom:
         self._node = node
         self._pool, self._cache = node.buffer.memory, node.buffer.cache
         self._most, self._measured_at = 0, -math.inf
+        # By run and checkpoint: the run's newest on this node when it was read. After a rollback that is a later one.
+        self._newest_at_read: dict[tuple[str, str], str] = {}
         self._memory_to_spare = _SHORT * (host.memory_limit() - node.settings.buffer_memory)
 
     def _host_allows(self) -> int:
@@ -74,8 +76,20 @@ class CacheRoom:
                 pool.remove(slot)
         return pool.used + cache.size + size <= pool.size
 
-    def _may_be_restored(self, run: str, id: str) -> bool:
-        return not any(attempt.checkpoints.has_complete_after(id) for attempt in self._node.of_run(run))
+    def _current(self) -> set[tuple[str, str]]:
+        """Each run's checkpoint that was read last, unless one has been saved here since. A restart would read it."""
+        known, self._newest_at_read, current = self._newest_at_read, {}, set()
+        for run, id in {window.run: window.checkpoint for window in self._cache.windows}.items():
+            complete = filter(None, (attempt.checkpoints.newest_complete for attempt in self._node.of_run(run)))
+            newest = max((checkpoint.id for checkpoint in complete), default="")
+            self._newest_at_read[run, id] = known.get((run, id), newest)
+            if newest <= self._newest_at_read[run, id]:
+                current.add((run, id))
+        return current
+
+    def note_read(self, run: str, id: str) -> None:
+        self._newest_at_read.pop((run, id), None)
+        self._current()
 
     def tidy(self, being_read: Collection[tuple[str, str]]) -> None:
         """Give back what the host is short of, and the windows that have been idle for as long as a slot may be."""
@@ -83,8 +97,7 @@ class CacheRoom:
         if not cache.windows:
             return
         cache.shrink(self._host_allows())
-        last_read = {window.run: window.checkpoint for window in cache.windows}
-        current = {named for named in last_read.items() if self._may_be_restored(*named)}
+        current = self._current()
         training = {attempt.run for attempt in node.attempts.values() if attempt.ranks.watchers}
         for window in list(cache.windows):
             named = window.run, window.checkpoint

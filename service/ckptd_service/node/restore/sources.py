@@ -78,7 +78,8 @@ class Sources:
         self._locator = locator
         # The sidecar that planned the restore, which knows where the shards are, unless this is that one.
         self._guide: Contact | None = None
-        self._team: asyncio.Task[Team | None] | None = None
+        # It is put off, as a restore from this node's slots needs no team.
+        self._forming: Callable[[], Coroutine[Any, Any, Team | None]] | None = None
         # What has been asked for, so that the node's ranks share each answer.
         self._asked: dict[object, asyncio.Task[Any]] = {}
         # By rank: what is wrong with this node's own slot.
@@ -107,18 +108,18 @@ class Sources:
         if company.guide.node != self._node.peers.node:
             self._guide = company.guide
         if self.restore and not self.has_joined and ((members := list(company.members)) or self._guide):
-            self._team = self.detach(self._form_team(company, Roster.of(members) if members else None, owners))
+            self._forming = functools.partial(self._form_team, company, Roster.of(members) if members else None, owners)
 
     @property
     def has_joined(self) -> bool:
-        return self._team is not None
+        return self._forming is not None
 
     async def _form_team(self, company: Company, roster: Roster | None, owners: dict[str, str]) -> Team | None:
         node, question = self._node, self.question()
         try:
             roster = roster or await self.ask(company.guide, ROSTER, question)
         except ServiceError as error:
-            self.warn_of(error, "is read without the other nodes")
+            self.warn_of(error, "is read without sharing among the nodes")
             return None
         if all(contact.node != node.peers.node for contact in roster.nodes):
             return None
@@ -128,13 +129,14 @@ class Sources:
 
         means = Means(self.ask, node.pools.records.run, self.detach, has_chunk)
         team = Team(self.run, question, roster, node.peers.node, owners, means)
+        team.note_caches((await self._once("places", self._find_places)).caches)
         if not company.is_opening:
             # The others have turned to its stand-in, which now knows more than it does.
             team.failed.add(team.own)
         return team
 
     async def team(self) -> Team | None:
-        return await asyncio.shield(self._team) if self._team else None
+        return await self._once("team", self._forming) if self._forming else None
 
     def slots(self) -> dict[int, Slot]:
         return self._node.buffer.holding(self.run.name, self.id)

@@ -54,7 +54,7 @@ class Staging:
         self._node = node
         self._cache = node.buffer.cache
         self._wishes: dict[Wish, Sources] = {}
-        self._filling: dict[Window, tuple[Sources, asyncio.Task[bool]]] = {}
+        self._filling: dict[Window, Sources] = {}
 
     async def stage(
         self, sources: Sources, chunks: Sequence[Located], done: AsyncIterator[int]
@@ -92,6 +92,8 @@ class Staging:
             if cached := self._cache.find(sources.run.name, digest):
                 wish.await_in(cached.window, [digest])
                 self._cache.note_use(cached.window, sources.id)
+                if cached.window in self._filling:
+                    sources.fetched.add(cached.window)
 
     async def _listen(self, wish: Wish, done: AsyncIterator[int]) -> None:
         async for number in done:
@@ -162,9 +164,9 @@ class Staging:
             if its.run.name == window.run:
                 wish.await_in(window, window.chunks)
         window.pins += 1
-        # A task of its own, as other ranks and nodes may still wait for it when this rank has gone.
+        # It goes on when this rank has gone, for other ranks and nodes, or for the job's next start.
         task = sources.detach(self._fill(sources, window, batch, home))
-        self._filling[window] = sources, task
+        self._filling[window] = sources
         task.add_done_callback(lambda _: self._end(window, task))
 
     async def _fill(self, sources: Sources, window: Window, batch: list[Located], home: int) -> bool:
@@ -184,7 +186,7 @@ class Staging:
         return True
 
     def _end(self, window: Window, task: asyncio.Task[bool]) -> None:
-        sources, _ = self._filling.pop(window)
+        sources = self._filling.pop(window)
         window.pins -= 1
         error = None if task.cancelled() else task.exception()
         if task.cancelled() or error or not task.result():
@@ -195,12 +197,6 @@ class Staging:
                 wish.error = error
         self.changed.fire()
         self._node.room.fire()
-
-    def stop(self, sources: Sources) -> None:
-        """Call it once nobody reads that checkpoint."""
-        for its, task in self._filling.values():
-            if its is sources:
-                task.cancel()
 
     async def copy(self, sources: Sources, chunk: Located) -> tuple[bytes, Source]:
         """The chunk, verified. Raises `Corrupt`, naming the damage, if it has no sound copy."""

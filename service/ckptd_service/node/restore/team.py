@@ -8,7 +8,7 @@ All of this only spares the store. Whatever fails here is read from there.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -55,17 +55,28 @@ class Team:
         self._run = run
         self._owners = owners
         self._means = means
+        self._likely_owner: int | None = None
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
         # By key: the records that this node has for the others.
         self._kept: dict[str, asyncio.Task[bytes]] = {}
         # By node: the indexes for a call that has yet to be made.
         self._unasked: dict[int, tuple[dict[int, str], asyncio.Task[dict[int, bytes]]]] = {}
 
+    def note_caches(self, nodes: Collection[str]) -> None:
+        """A node that replaces another knows no owners, but the others may have its stretch from their last read."""
+        lacking = {number for node, number in self._numbers.items() if node not in nodes}
+        self._likely_owner = self.roster.stand_in(self.own, lacking) if self.own in lacking else None
+
     def note_failure(self, number: int, error: ServiceError) -> None:
         if number not in self.failed:
             self.failed.add(number)
             step = step_of(self.about.checkpoint)
-            log.warning("step %d is read without a node's help, as %s", step, error, extra=about(self._run.name, step))
+            log.warning(
+                "the other nodes take over a share of reading step %d, as %s",
+                step,
+                error,
+                extra=about(self._run.name, step),
+            )
 
     def _stand_in(self, home: int) -> int | None:
         return self.roster.stand_in(home, self.failed) if len(self.failed) < _MOST_FAILED else None
@@ -154,7 +165,7 @@ class Team:
         owners = []
         for digest in asked.digests:
             known = self._numbers.get(self._owners.get(digest, ""))
-            candidates = known, self.own if self._means.has_chunk(digest) else None
+            candidates = known, self.own if self._means.has_chunk(digest) else self._likely_owner
             owners.append(next((c for c in candidates if c is not None and c not in asked.failed), asked.node))
             self._owners[digest] = self.roster.nodes[owners[-1]].node
         return Claims(tuple(owners))

@@ -141,8 +141,7 @@ def test_another_number_of_ranks_and_a_node_that_is_replaced(serve_s3, job, mete
     wipe(sidecars[1:2])
     with meter.counting():
         assert {step for step, _ in job(sidecars)(restore, "replicated")} == {1}
-    # At most the stretch whose home has forgotten its owners.
-    assert meter.bytes < 0.6 * size
+    assert not meter.packs
 
 
 @pytest.mark.slow
@@ -197,7 +196,7 @@ def test_an_owner_that_is_killed_costs_its_share_at_most(stalled, victim):
     sidecars, end = stalled(victim)
     eventually(lambda: sum(map(os.path.getsize, sidecars[1].windows())) >= 64 << 20)
     sidecars[victim].kill()
-    eventually(lambda: all("without a node's help" in s.log for s in sidecars if s is not sidecars[victim]))
+    eventually(lambda: all("take over a share" in s.log for s in sidecars if s is not sidecars[victim]))
     sidecars[victim].start()
     assert 1 <= end() < 1.3
 
@@ -206,7 +205,7 @@ def test_an_owner_that_is_killed_costs_its_share_at_most(stalled, victim):
 def test_an_owner_that_is_frozen_is_passed_over(stalled):
     sidecars, end = stalled(3, "--waits", "peer_read=3s")
     os.kill(sidecars[3].process.pid, signal.SIGSTOP)
-    eventually(lambda: all("without a node's help" in sidecar.log for sidecar in sidecars[:3]))
+    eventually(lambda: all("take over a share" in sidecar.log for sidecar in sidecars[:3]))
     os.kill(sidecars[3].process.pid, signal.SIGCONT)
     assert end() >= 1
 
@@ -265,6 +264,25 @@ def test_ranks_of_a_node_share_however_far_one_lags(serve_s3, job, meter, tmp_pa
     assert size <= meter.bytes < 1.1 * size
 
 
+@pytest.mark.slow
+def test_a_restore_that_is_cut_short_names_the_rank_and_keeps_what_was_on_its_way(serve_s3, job, meter, proxy):
+    sidecars = [serve_s3(), serve_s3()]
+    ranks, size = cold(job, sidecars, timeout=8)
+    hold = proxy.inject(PACKS, when=_is_large)
+    with meter.counting():
+        for rank in ranks:
+            rank.send(restore)
+        eventually(lambda: all(cached(sidecar) >= MEGABYTES << 20 for sidecar in sidecars) and hold.fired)
+        ranks[1].kill()
+        hold.lift()
+        with pytest.raises(ckptd.Timeout, match="rank 1 began the restore, but then made no progress"):
+            ranks[0].result()
+        ranks.close()
+        assert job(sidecars)(restore) == [(1, "memory")] * 2
+    assert size <= meter.bytes < 1.1 * size
+    assert re.search(r"cache +16\.\d MiB", cli("status", "--address", sidecars[1].address).stdout)
+
+
 def cached(sidecar):
     return sidecar.get("/v1/status")["buffer"]["cache_bytes"]
 
@@ -312,6 +330,26 @@ def test_the_cache_goes_once_the_run_has_a_newer_checkpoint_and_never_brings_bac
     sidecar.process.terminate()
     assert sidecar.process.wait() == 0
     assert not sidecar.windows()
+
+
+def test_after_a_rollback_the_cache_outlasts_the_later_checkpoints_that_were_saved_here(serve_s3):
+    sidecar = serve_s3("--waits", "spare=1ms", "--buffer-size", "7Mi")
+    with sidecar.client() as ckpt:
+        for step in (1, 2, 3):
+            ckpt.save(step, weights(step, 2)).wait()
+    ckpt = sidecar.client()
+    ckpt.rollback(1)
+    assert ckpt.restore(weights(0, 2)).source == "store"
+    # Housekeeping has been round once it has removed another run's windows.
+    other = serve_s3().client("other")
+    for step in (1, 2):
+        other.save(step, weights(step, 0.01)).wait()
+    reader, before = sidecar.client("other"), set(sidecar.windows())
+    reader.load(1)
+    first = set(sidecar.windows()) - before
+    reader.load(2)
+    eventually(lambda: not first.issubset(sidecar.windows()))
+    assert ckpt.restore(weights(0, 2)).source == "memory"
 
 
 def test_a_follower_and_a_rollback_fetch_only_what_the_cache_lacks(serve_s3, meter):
