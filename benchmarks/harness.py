@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import shutil
 import socket
 import statistics
 import subprocess
@@ -115,6 +116,12 @@ def minio(folder: Path, *, tls: bool = False) -> Iterator[Minio]:
             yield Minio("s3://bucket", port, env)
         finally:
             server.kill()
+
+
+def empty_trash(folder: Path) -> None:
+    """MinIO keeps deleted objects for minutes."""
+    for deleted in (folder / "minio/.minio.sys/tmp/.trash").glob("*"):
+        shutil.rmtree(deleted, ignore_errors=True)
 
 
 def settle() -> None:

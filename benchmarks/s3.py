@@ -100,6 +100,7 @@ def _compare(
                 harness.change(state)
                 for work, seconds in zip(works, (saves, loads), strict=True):
                     if work:
+                        harness.empty_trash(folder)
                         harness.settle()
                         seconds[name].append(work(step))
     for title, seconds in ((f"Time to durable {where}", saves), (f"Restore {where}", loads)):
