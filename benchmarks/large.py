@@ -92,9 +92,7 @@ def _rounds(state: dict, works: Mapping[str, s3.Work], repeats: int, folder: Pat
     for step in range(1 + min(repeats, 3)):
         for name, work in works.items():
             harness.change(state)
-            # MinIO would keep what has been deleted for minutes, and fill the disk.
-            for deleted in folder.glob("minio/.minio.sys/tmp/.trash/*"):
-                shutil.rmtree(deleted, ignore_errors=True)
+            harness.empty_trash(folder)
             harness.settle()
             seconds[name].append(work(step))
     return {name: some[1:] for name, some in seconds.items()}

@@ -176,6 +176,7 @@ class S3Store(RemoteStore[_Clients]):
         client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
         client.meta.events.register("before-sign.s3.PutObject", s3_http.drop_needless_expect)
         s3_http.load_authorities_once(client)
+        s3_http.queue_little(client)
         return client
 
     def _as_failure(self, error: Exception) -> Failure | None:

@@ -52,6 +52,11 @@ def drop_needless_expect(request: Any, **_: object) -> None:
         del request.headers["Expect"]
 
 
+def queue_little(client: Any) -> None:
+    with contextlib.suppress(AttributeError, KeyError):
+        client._endpoint.http_session._manager.connection_pool_kw["socket_options"] += [wire.LITTLE_UNSENT]
+
+
 def load_authorities_once(client: Any) -> None:
     with contextlib.suppress(AttributeError, KeyError):
         wire.load_authorities_once(client._endpoint.http_session._manager.connection_pool_kw["ssl_context"])

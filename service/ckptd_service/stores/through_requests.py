@@ -51,7 +51,8 @@ class _Connections(requests.adapters.HTTPAdapter):
 
     def init_poolmanager(self, *args: Any, **options: Any) -> None:
         wire.load_authorities_once(context := urllib3.util.create_urllib3_context())
-        super().init_poolmanager(*args, **options, ssl_context=context)
+        for_sockets = [*urllib3.connection.HTTPConnection.default_socket_options, wire.LITTLE_UNSENT]
+        super().init_poolmanager(*args, **options, ssl_context=context, socket_options=for_sockets)
 
 
 class RequestsStore(RemoteStore[Client]):

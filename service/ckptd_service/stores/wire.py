@@ -2,11 +2,16 @@
 
 import functools
 import http.client
+import socket
 import ssl
 import threading
 from typing import Any
 
-from .base import Listener, fill
+from .base import WRITE_BYTES, Listener, fill
+
+# A socket would take megabytes ahead of a slow link. Then the first uploads of a flush keep the last from starting.
+# Not every build of Python has this option's name, TCP_NOTSENT_LOWAT.
+LITTLE_UNSENT = socket.IPPROTO_TCP, 25, WRITE_BYTES // 2
 
 
 def certificate_failure(error: BaseException) -> str | None:

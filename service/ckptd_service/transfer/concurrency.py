@@ -82,7 +82,7 @@ class Concurrency:
         if self._trial and 3 * self._flowing > self.limit:
             began, guess = self._trial
             if now - began >= (_SLOW_SECONDS if guess > FEW else _FIRST_SLOW_SECONDS):
-                self.limit = min(max(4 * self.limit, guess), self.most)
+                self.limit = min(max(8 * self.limit, guess), self.most)
 
     def note_done(self, round: int, size: int, seconds: float, running: int, now: float) -> None:
         """`running` counts the transfers that were under way at its end, itself included."""
