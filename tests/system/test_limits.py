@@ -81,7 +81,7 @@ def test_connections(serve):
         opened = 0
         with pytest.raises(grpc.RpcError, match="4096 calls open"):
             for opened in range(5000):  # noqa: B007
-                call = SidecarStub(channel).Open(pb.OpenRequest(run="run", checkpoint=saved.id))
+                call = SidecarStub(channel).Open(pb.Reading(run="run", checkpoint=saved.id))
                 stack.callback(call.cancel)
                 next(call)
         # The client that saved has two open: for its job, and for the news of its saves.

@@ -26,7 +26,9 @@ def released(request, tmp_path_factory):
     if archive.returncode:
         pytest.skip(f"needs a git checkout that has {commit}")
     subprocess.run(["tar", "--extract"], cwd=folder, input=archive.stdout, check=True)
-    return {"PYTHONPATH": os.pathsep.join(map(str, [*(folder / part for part in parts), TESTS]))}
+    path = os.pathsep.join(map(str, [*(folder / part for part in parts), TESTS]))
+    # It would refuse the names of later waits.
+    return {"PYTHONPATH": path, "CKPTD_WAITS": "tick=50ms,first_retry=25ms,longest_retry=200ms"}
 
 
 @pytest.fixture

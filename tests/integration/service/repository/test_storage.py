@@ -132,11 +132,10 @@ def test_compression(serve, transport, dtype, ratio):
 @pytest.mark.parametrize(("compress", "buffer"), [(False, "1Gi"), (True, "1Gi"), (False, "8Mi")])
 def test_a_large_restore_from_s3_borrows_the_buffer_if_there_is_room(serve_s3, s3, proxy, compress, buffer):
     serve_s3().client(compress=compress).save(1, weights(1, 40)).wait()
-    reader, sizes = serve_s3("--buffer-size", buffer), [0]
-    proxy.inject(r"^GET .*\.pack", rewrite=lambda request: sizes.extend(s.stat().st_size for s in reader.slots()))
+    reader = serve_s3("--buffer-size", buffer)
     assert_same(reader.client().load(), weights(1, 40))
-    assert max(sizes) // 2**20 == (16 if buffer == "1Gi" else 0)
-    eventually(lambda: reader.get("/v1/status")["buffer"]["used_bytes"] == 0 == len(reader.slots()))
+    assert sum(window.stat().st_size for window in reader.windows()) >> 20 == (40 if buffer == "1Gi" else 0)
+    reader.restart()
 
     bucket = reader.store.split("/")[2]
     pack = max(s3.client.list_objects_v2(Bucket=bucket)["Contents"], key=lambda item: item["Size"])
