@@ -27,6 +27,8 @@ from .slot import BEING_WRITTEN, DATA, Slot
 log = logging.getLogger(__name__)
 
 _LOOK_AGAIN = 0.02
+# The cache does not fill the buffer to the brim beside slots, as their flush is when a sidecar needs most memory.
+_LEFT_FREE = 64 << 20
 
 # A run and a rank.
 Owner = tuple[str, int]
@@ -146,7 +148,7 @@ class Pool:
         for id in plan.evict:
             self.remove(self.slots[id])
         self.slots[slot.id] = slot
-        self.cache.shrink(self.size - self.used)
+        self.cache.shrink(self.size - self.used - min(_LEFT_FREE, self.size // 16))
         try:
             with slot.pinned():
                 await self._freed()
