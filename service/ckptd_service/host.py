@@ -77,6 +77,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def return_freed_memory() -> None:
+    """Streaming chunks leaves tens of megabytes of holes in the heap, which a flush's memory would come on top of."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def nearest(folder: Path) -> Path:
     """The folder, or else the one in which it would be made."""
     return next(path for path in (folder, *folder.parents) if os.path.exists(path))

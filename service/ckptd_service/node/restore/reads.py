@@ -5,6 +5,7 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncIterator
 
+from ... import host
 from ...errors import NotFound
 from ..node import Node
 from ..peers.protocol import Question
@@ -69,6 +70,8 @@ class Reads:
             hold.end()
             self._releasing.add(hold.task)
             hold.task.add_done_callback(self._releasing.discard)
+        if reader.sources.fetched:
+            reader.sources.detach(self._node.pools.cpu.run(host.return_freed_memory))
         self._opened.fire()
         self._node.room.fire()
 
