@@ -20,6 +20,7 @@ from ...logs import about
 from ...repository import holds
 from ..node import Node
 from ..peers.protocol import HEADER, INDEX, PLACES, ROSTER, Header, Places, Query, Question
+from ..runtime.tasks import SharedWork
 from .locator import ShardLocator
 from .team import Means, Team
 
@@ -81,7 +82,7 @@ class Sources:
         # It is put off, as a restore from this node's slots needs no team.
         self._forming: Callable[[], Coroutine[Any, Any, Team | None]] | None = None
         # What has been asked for, so that the node's ranks share each answer.
-        self._asked: dict[object, asyncio.Task[Any]] = {}
+        self._once = SharedWork(self.detach)
         # By rank: what is wrong with this node's own slot.
         self._damage: dict[int, ServiceError] = {}
         # By node: those that are not asked again.
@@ -89,13 +90,6 @@ class Sources:
 
     def detach(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         return self._node.tasks.detach("reading", self.run.name, work)
-
-    async def _once(self, what: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """It goes on if its first caller does not, and is done again if it has failed."""
-        task: asyncio.Task[T] | None = self._asked.get(what)
-        if task is None or (task.done() and task.exception()):
-            task = self._asked[what] = self.detach(work())
-        return await asyncio.shield(task)
 
     def question(self, rank: int = 0, positions: Sequence[int] = ()) -> Question:
         return Question(self.run.name, self.id, rank=rank, positions=tuple(positions), restore=self.restore)

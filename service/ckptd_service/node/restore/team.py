@@ -21,6 +21,7 @@ from ...errors import NotFound, PeerError, ServiceError
 from ...logs import about
 from ...repository.run import StoredRun
 from ..peers.protocol import CLAIM, RECORDS, Claims, Query, Question, Records
+from ..runtime.tasks import SharedWork
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Team:
         self._likely_owner: int | None = None
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
         # By key: the records that this node has for the others.
-        self._kept: dict[str, asyncio.Task[bytes]] = {}
+        self._keep = SharedWork(means.detach)
         # By node: the indexes for a call that has yet to be made.
         self._unasked: dict[int, tuple[dict[int, str], asyncio.Task[dict[int, bytes]]]] = {}
 
@@ -91,12 +92,6 @@ class Team:
         return answer
 
     # Records.
-
-    def _keep(self, key: str, read: Callable[[], Awaitable[bytes]]) -> Awaitable[bytes]:
-        known = self._kept.get(key)
-        if known is None or (known.done() and known.exception()):
-            known = self._kept[key] = self._means.detach(read())
-        return asyncio.shield(known)
 
     async def _from_store(self, key: str, digest: str) -> bytes:
         return await self._means.in_thread(lambda: self._run.bytes_named(key, digest))

@@ -81,6 +81,20 @@ class Supervisor:
         return task
 
 
+class SharedWork:
+    """Does each piece of work once for all who ask. It goes on without its first caller, and again if it has failed."""
+
+    def __init__(self, detach: Callable[[Any], asyncio.Task[Any]]) -> None:
+        self._detach = detach
+        self._tasks: dict[object, asyncio.Task[Any]] = {}
+
+    async def __call__(self, what: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        task: asyncio.Task[T] | None = self._tasks.get(what)
+        if task is None or (task.done() and task.exception()):
+            task = self._tasks[what] = self._detach(work())
+        return await asyncio.shield(task)
+
+
 class RestartingTask:
     """Runs `work` in one task at a time. If it raises, it is run again after a pause, until it returns."""
 
