@@ -160,6 +160,8 @@ class Team:
         owners = []
         for digest in asked.digests:
             known = self._numbers.get(self._owners.get(digest, ""))
+            # The node that asks lacks it, even if it was the owner in an earlier restore.
+            known = None if known == asked.node else known
             candidates = known, self.own if self._means.has_chunk(digest) else self._likely_owner
             owners.append(next((c for c in candidates if c is not None and c not in asked.failed), asked.node))
             self._owners[digest] = self.roster.nodes[owners[-1]].node
