@@ -59,8 +59,14 @@ def eventually(condition, timeout=PATIENCE):
     return result
 
 
-# Below the range that the kernel hands out, so that no other socket gets one before the test has bound it.
-_ports = itertools.cycle(random.SystemRandom().sample(range(20_000, 32_768), 4096))
+def _own_ports():
+    """Neither the kernel nor another worker of pytest hands these out, so each stays free until its server binds it."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20_000 + worker, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    return random.SystemRandom().sample(ports, len(ports))
+
+
+_ports = itertools.cycle(_own_ports())
 
 
 def free_port():

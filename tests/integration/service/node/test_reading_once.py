@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -144,19 +145,36 @@ def test_another_number_of_ranks_and_a_node_that_is_replaced(serve_s3, job, mete
     assert not meter.packs
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("buffer", ["1Mi", "48Mi"])
-def test_buffers_that_are_smaller_than_the_checkpoint_share_it_too(serve_s3, job, meter, buffer):
-    sidecars = [serve_s3("--buffer-size", buffer) for _ in range(4)]
-    ranks, size = cold(job, sidecars, "replicated", 80, savers=[serve_s3()] * 4)
-    with meter.counting():
-        assert ranks(restore, "replicated", 80) == [(1, "store")] * 4
-    assert size <= meter.bytes < 1.1 * size
-
-
 def _is_large(request):
     first, _, last = request.headers.get("Range", "bytes=0-0")[6:].partition("-")
     return int(last or 0) - int(first) > 1 << 19
+
+
+def _in_windows(sidecar):
+    """Bytes, in the buffer and in the sidecar's own memory."""
+    private = {}
+    for fd in Path(f"/proc/{sidecar.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if re.match("/memfd:.*window", os.readlink(fd)):
+                found = fd.stat()
+                private[found.st_ino] = found.st_size
+    return sum(private.values()) + sum(map(os.path.getsize, sidecar.windows()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("buffer", ["1Mi", "56Mi"])
+def test_buffers_that_are_smaller_than_the_checkpoint_share_it_too(serve_s3, job, meter, proxy, buffer):
+    sidecars = [serve_s3("--buffer-size", buffer) for _ in range(4)]
+    ranks, size = cold(job, sidecars, "replicated", 68, savers=[serve_s3()] * 4)
+    # All must have begun. A node that is alone would read more for the others than it can keep.
+    hold = proxy.inject(PACKS, when=_is_large)
+    with meter.counting():
+        for rank in ranks:
+            rank.send(restore, "replicated", 68)
+        eventually(lambda: hold.fired and all(_in_windows(sidecar) >= 24 << 20 for sidecar in sidecars))
+        hold.lift()
+        assert [rank.result() for rank in ranks] == [(1, "store")] * 4
+    assert size <= meter.bytes < 1.1 * size
 
 
 @pytest.fixture
