@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import secrets
 import signal
-import statistics
 import time
 import warnings
 from collections import defaultdict
@@ -110,11 +109,6 @@ def _theirs(settings: dict, *, is_load: bool) -> Work:
     return work
 
 
-def _spread(figures: Sequence[float], form: str) -> str:
-    median, least, most = (format(pick(figures), form) for pick in (statistics.median, min, max))
-    return f"{median} ({least} to {most})"
-
-
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     traffic, size, repeats = Traffic(), 1e6 if tiny else 200e6, min(repeats, 3)
     counts, timed_nodes = ((2,), 2) if tiny else (NODES, TIMED_NODES)
@@ -138,7 +132,9 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
                     took = cluster.run(nodes, _theirs(settings, is_load=True), is_load=True)
                     seconds[f"dcp.load through s3torchconnector, {name}"].append(took)
             times, shares, requests = zip(*whole, strict=True)
-            rows.append([nodes, _spread(shares, ".2f"), _spread(killed, ".2f"), _spread(requests, ".0f")])
+            rows.append(
+                [nodes, harness.spread(shares), harness.spread(killed), harness.spread(requests, "{:.0f}".format)]
+            )
             seconds |= {"ckptd": times} if nodes == timed_nodes else {}
     headings = ["sidecars", "bytes read", "if one is killed halfway", "requests other than for packs"]
     harness.table(f"A cold restore of {size / 1e6:.0f} MB. Bytes are in multiples of that", headings, rows)

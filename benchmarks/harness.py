@@ -186,6 +186,11 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.{0 if abs(seconds) >= 0.02 else 1}f}"
 
 
+def spread(figures: Sequence[float], write: Callable[[float], str] = "{:.2f}".format) -> str:
+    """The median, with the range."""
+    return f"{write(statistics.median(figures))} ({write(min(figures))} to {write(max(figures))})"
+
+
 def timings(title: str, seconds: Mapping[str, Sequence[float]], baseline: str) -> None:
     Results.seconds[title] = seconds
     unit = statistics.median(seconds[baseline])

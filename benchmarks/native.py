@@ -27,6 +27,6 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     rows = []
     for way, name in sorted(found, key=lambda key: key[0], reverse=True):
         seconds, cpu, peaks = ([costs[what] for costs in found[way, name]] for what in ("seconds", "cpu", "memory"))
-        spread = f"{statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})"
+        spread = harness.spread(seconds)
         rows.append([f"{way}, {name}", spread, f"{statistics.median(cpu) / size * 1e9:.2f}", f"{max(peaks) / 1e6:.0f}"])
     harness.table(f"Over TLS: {size / 1e9:.2f} GB", ["", "time, s", "CPU, s/GB", "memory, MB"], rows)

@@ -129,11 +129,6 @@ def _measure(*arguments: object) -> None:
             process.kill()
 
 
-def _spread(seconds: list[float]) -> str:
-    median, least, most = (harness.milliseconds(pick(seconds)) for pick in (statistics.median, min, max))
-    return f"{median} ({least} to {most})"
-
-
 def run(folder: Path, repeats: int, tiny: bool) -> None:
     # Once, for all the ranks that are forked.
     import tests.support.plain_deepspeed  # noqa: F401
@@ -154,7 +149,7 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
                 _measure(case, method, folder, sidecar.address, repeats, tiny)
                 times[method], size = json.loads((folder / "result").read_text())
             stock = statistics.median(times["stock"])
-            cells = [_spread(some) for some in times.values()]
+            cells = [harness.spread(some, harness.milliseconds) for some in times.values()]
             ratios = [f"{statistics.median(some) / stock:.3f}" for some in list(times.values())[1:]]
             name = f"{'Trainer' if framework is trainer else 'Accelerate'}, {layout}"
             rows.append([name, f"{size / 1e9:.2f}", cells[0], cells[1], ratios[0], ratios[1] if ratios[1:] else ""])
