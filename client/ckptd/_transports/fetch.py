@@ -1,6 +1,5 @@
 """Fetches chunks of one checkpoint, and verifies each where it has landed."""
 
-import contextlib
 import operator
 import os
 import queue
@@ -120,13 +119,10 @@ class Fetcher:
             paths = []
         elif source == "memory" and not shard.is_spilled:
             paths = [str(folder / Path(path).name) for path in paths]
-        found = [
-            Chunk(
-                c.size, c.digest, file > 0, _Place(paths[file - 1], c.file_offset, source) if file and paths else None
-            )
-            for c in shard.chunks
-            for file in [c.file]
-        ]
+        found = []
+        for chunk in shard.chunks:
+            place = _Place(paths[chunk.file - 1], chunk.file_offset, source) if chunk.file and paths else None
+            found.append(Chunk(chunk.size, chunk.digest, chunk.file > 0, place))
         return Index(shard.tree, found, chunks.offsets(chunk.size for chunk in found))
 
     def index(self, rank: int) -> Index:
@@ -149,7 +145,7 @@ class Fetcher:
             if not hasattr(local, "scratch"):
                 local.scratch = allocate(size) if allocate and size else np.empty(size, np.uint8).data
             # The sidecar has the other copies of a chunk that fails here, and can name the damage.
-            self._stream(deque(self._read_files(batch, local.scratch)), local.scratch)
+            self._stream(self._read_files(batch, local.scratch), local.scratch)
 
         found = [(read, self._chunk(read)) for read in sorted(reads, key=operator.itemgetter(0, 1))]
         afar = {(read.rank, read.position): read for read, chunk in found if not chunk.is_near}
@@ -227,18 +223,22 @@ class Fetcher:
             read.then(data)
         return True
 
-    def _read_files(self, batch: _Batch, scratch: memoryview) -> Iterator[ChunkRead]:
-        """Yield the chunks for which that gives no sound bytes."""
+    def _read_files(self, batch: _Batch, scratch: memoryview) -> deque[ChunkRead]:
+        """Returns the chunks for which that gives no sound bytes."""
         files: dict[str, int] = {}
+
+        def is_read(read: ChunkRead, place: _Place) -> bool:
+            target = scratch[: self._chunk(read).size] if read.into is None else read.into
+            try:
+                if place.path not in files:
+                    files[place.path] = os.open(place.path, os.O_RDONLY)
+                digest = _read_and_sum(files[place.path], place.offset, target)
+            except OSError:
+                return False
+            return self._accept(read, target, digest, place.source)
+
         try:
-            for read, place in batch:
-                target, digest = scratch[: self._chunk(read).size] if read.into is None else read.into, b""
-                with contextlib.suppress(OSError):
-                    if place and place.path not in files:
-                        files[place.path] = os.open(place.path, os.O_RDONLY)
-                    digest = _read_and_sum(files[place.path], place.offset, target) if place else b""
-                if not (place and self._accept(read, target, digest, place.source)):
-                    yield read
+            return deque(read for read, place in batch if not (place and is_read(read, place)))
         finally:
             for fd in files.values():
                 os.close(fd)
