@@ -193,6 +193,7 @@ def test_a_store_that_takes_no_writes_does_not_hold_up_a_restore(serve_s3, proxy
     refusal = proxy.refuse("^PUT .*/jobs/")
     with sidecar.client() as ckpt:
         assert ckpt.restore(weights(0)).step == 1
-    eventually(lambda: refusal.fired)
+        eventually(lambda: refusal.fired and len(past_jobs(sidecar)) == 2)
+    # The sidecar gives the reader up once the store has refused its end too.
+    eventually(lambda: len(past_jobs(sidecar)) == 1)
     assert sidecar.get("/v1/status")["store"]["healthy"]
-    assert len(past_jobs(sidecar)) == 1
