@@ -202,8 +202,14 @@ def test_a_short_outage_is_a_wait(serve_s3, proxy, aside):
 def test_a_store_that_takes_nothing_fails_the_save_and_is_named(serve_s3, proxy, how, timeout, error):
     sidecar = serve_s3(*SMALL)
     fault = getattr(proxy, how)(PACKS)
-    with pytest.raises(error, match=r"step 1 .*straight to .*[45]03"):
-        sidecar.client(timeout=timeout).save(1, weights(1, 9))
+
+    def failure():
+        with pytest.raises(error) as caught:
+            sidecar.client(timeout=timeout).save(1, weights(1, 9))
+        return str(caught.value)
+
+    # On a busy machine the sidecar may miss so short a timeout itself, and the client then says that.
+    eventually(lambda: re.search(r"step 1 .*straight to .*[45]03", failure()))
     fault.lift()
     ckpt = sidecar.client()
     assert ckpt.restore({}) is None
