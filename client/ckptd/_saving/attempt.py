@@ -47,13 +47,20 @@ class Attempt:
         self._acted_on: dict[str, str] = {}
         discovery.serve(writer, tracker.wake)
         self._watching = HeldCall(sidecar, "watching the saves", self._watch, tracker.hear, tracker.note_silence)
-        # Until the sidecar has seen this rank it might exit as idle, or give its share away.
-        tracker.wait_for(lambda: tracker.has_heard or tracker.silence, sidecar.timeout)
+        self._await_first_news()
+
+    def _await_first_news(self) -> None:
+        """Until the sidecar has seen this rank it might exit as idle, or give its share away."""
+        tracker, sidecar = self.tracker, self._sidecar
+
+        def refusal() -> Exception | None:
+            # The held call reports a silence within seconds, but a slow or restarting sidecar has the whole timeout.
+            return None if isinstance(cause := tracker.silence, Timeout | Unavailable) else cause
+
+        tracker.wait_for(lambda: tracker.has_heard or refusal(), sidecar.timeout)
         if not tracker.has_heard:
             self.close()
-            raise tracker.silence or Timeout(
-                f"the sidecar at {sidecar.address} did not answer in {sidecar.timeout:g} s."
-            )
+            raise refusal() or Timeout(f"the sidecar at {sidecar.address} did not answer in {sidecar.timeout:g} s.")
 
     def _watch(self, stub: SidecarStub, options: Options) -> object:
         # The sidecar may have been restarted, and have lost what it kept in memory.

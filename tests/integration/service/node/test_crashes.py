@@ -136,6 +136,31 @@ def test_a_sidecar_that_stays_away_is_an_error(serve):
     assert ckpt.save(3, weights(3)).wait(timeout=60).step == 3
 
 
+def test_a_sidecar_that_is_away_at_the_end_of_a_restore_has_the_whole_timeout(serve, monkeypatch):
+    sidecar, note_silence, silences = serve(), Tracker.note_silence, []
+
+    class Killer:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, saved):
+            sidecar.kill()
+
+    def start_again(tracker, cause):
+        note_silence(tracker, cause)
+        silences.append(cause)
+        if len(silences) == 1:
+            sidecar.start()
+
+    with sidecar.client() as ckpt:
+        ckpt.save(1, {"killer": Killer()})
+    monkeypatch.setattr(Tracker, "note_silence", start_again)
+    with sidecar.client() as ckpt:
+        assert ckpt.restore({"killer": Killer()}).step == 1
+        assert ckpt.save(2, weights(2)).wait().status == "durable"
+    assert isinstance(silences[0], ckptd.Unavailable)
+
+
 def test_damage_to_both_copies_of_a_seal_record_is_announced(serve_s3, proxy, caplog):
     sidecar = serve_s3()
     ckpt = sidecar.client()
