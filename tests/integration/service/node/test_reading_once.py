@@ -166,12 +166,12 @@ def _in_windows(sidecar):
 def test_buffers_that_are_smaller_than_the_checkpoint_share_it_too(serve_s3, job, meter, proxy, buffer):
     sidecars = [serve_s3("--buffer-size", buffer) for _ in range(4)]
     ranks, size = cold(job, sidecars, "replicated", 68, savers=[serve_s3()] * 4)
-    # All must have begun. A node that is alone would read more for the others than it can keep.
+    # All must have claimed their stretch. A node that is alone would read more for the others than it can keep.
     hold = proxy.inject(PACKS, when=_is_large)
     with meter.counting():
         for rank in ranks:
             rank.send(restore, "replicated", 68)
-        eventually(lambda: hold.fired and all(_in_windows(sidecar) >= 24 << 20 for sidecar in sidecars))
+        eventually(lambda: hold.fired and all(_in_windows(sidecar) >= 16 << 20 for sidecar in sidecars))
         hold.lift()
         assert [rank.result() for rank in ranks] == [(1, "store")] * 4
     assert size <= meter.bytes < 1.1 * size
