@@ -59,8 +59,9 @@ class Attempt:
 
         tracker.wait_for(lambda: tracker.has_heard or refusal(), sidecar.timeout)
         if not tracker.has_heard:
+            kind = Unavailable if isinstance(tracker.silence, Unavailable) else Timeout
             self.close()
-            raise refusal() or Timeout(f"the sidecar at {sidecar.address} did not answer in {sidecar.timeout:g} s.")
+            raise refusal() or kind(f"the sidecar at {sidecar.address} did not answer in {sidecar.timeout:g} s.")
 
     def _watch(self, stub: SidecarStub, options: Options) -> object:
         # The sidecar may have been restarted, and have lost what it kept in memory.

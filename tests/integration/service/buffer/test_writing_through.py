@@ -206,10 +206,10 @@ def test_a_store_that_takes_nothing_fails_the_save_and_is_named(serve_s3, proxy,
     def failure():
         with pytest.raises(error) as caught:
             sidecar.client(timeout=timeout).save(1, weights(1, 9))
-        return str(caught.value)
+        # On a busy machine the sidecar may miss so short a timeout itself.
+        return None if "did not answer within 3 s" in str(caught.value) else caught
 
-    # On a busy machine the sidecar may miss so short a timeout itself, and the client then says that.
-    eventually(lambda: re.search(r"step 1 .*straight to .*[45]03", failure()))
+    eventually(failure).match(r"step 1 .*straight to .*[45]03")
     fault.lift()
     ckpt = sidecar.client()
     assert ckpt.restore({}) is None

@@ -136,15 +136,29 @@ def test_a_sidecar_that_stays_away_is_an_error(serve):
     assert ckpt.save(3, weights(3)).wait(timeout=60).step == 3
 
 
+class KillsOnLoad:
+    def __init__(self, sidecar):
+        self.sidecar = sidecar
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, saved):
+        self.sidecar.kill()
+
+
+@pytest.mark.slow
+def test_a_sidecar_that_stays_away_from_the_end_of_a_restore_is_unavailable(serve):
+    sidecar = serve()
+    state = {"killer": KillsOnLoad(sidecar)}
+    with sidecar.client() as ckpt:
+        ckpt.save(1, state)
+    with pytest.raises(ckptd.Unavailable, match="did not answer in 10 s"):
+        sidecar.client(timeout=10).restore(state)
+
+
 def test_a_sidecar_that_is_away_at_the_end_of_a_restore_has_the_whole_timeout(serve, monkeypatch):
     sidecar, note_silence, silences = serve(), Tracker.note_silence, []
-
-    class Killer:
-        def state_dict(self):
-            return {}
-
-        def load_state_dict(self, saved):
-            sidecar.kill()
 
     def start_again(tracker, cause):
         note_silence(tracker, cause)
@@ -153,10 +167,10 @@ def test_a_sidecar_that_is_away_at_the_end_of_a_restore_has_the_whole_timeout(se
             sidecar.start()
 
     with sidecar.client() as ckpt:
-        ckpt.save(1, {"killer": Killer()})
+        ckpt.save(1, {"killer": KillsOnLoad(sidecar)})
     monkeypatch.setattr(Tracker, "note_silence", start_again)
     with sidecar.client() as ckpt:
-        assert ckpt.restore({"killer": Killer()}).step == 1
+        assert ckpt.restore({"killer": KillsOnLoad(sidecar)}).step == 1
         assert ckpt.save(2, weights(2)).wait().status == "durable"
     assert isinstance(silences[0], ckptd.Unavailable)
 
