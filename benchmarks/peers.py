@@ -13,13 +13,12 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ckptd
 
-from . import harness
+from . import harness, stager
 
 DCP_PROCESS = "dcp.async_save, process, reused stager"
 DLROVER = "DLRover, to memory"
@@ -70,13 +69,8 @@ def torch_save(folder: Path, state: dict) -> Saver:
 def dcp_async(folder: Path, state: dict, *, in_process: bool, staged: list[Future] | None = None) -> Saver:
     """With `staged` it copies in the background, and adds to that list what the next step must wait for."""
     on_gpu = harness.tensors_of(state)[0].is_cuda
-    staging = StagingOptions(
-        use_pinned_memory=on_gpu,
-        use_shared_memory=True,
-        use_async_staging=staged is not None,
-        use_non_blocking_copy=on_gpu,
-    )
-    options = {"async_checkpointer_type": AsyncCheckpointerType.PROCESS, "async_stager": DefaultStager(staging)}
+    reused = stager.reused(on_gpu=on_gpu, shared=True, in_background=staged is not None)
+    options = {"async_checkpointer_type": AsyncCheckpointerType.PROCESS, "async_stager": reused}
 
     def save(step: int) -> Pending:
         started = dcp.async_save(harness.plain(state), checkpoint_id=folder / "next", **options if in_process else {})

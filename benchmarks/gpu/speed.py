@@ -29,20 +29,19 @@ def _plain_copies(trial: Trial, tensors: list[torch.Tensor]) -> Seconds:
 
 def _dcp(trial: Trial, state: dict) -> Seconds:
     """With pinned memory that it keeps, which is its quickest way. Each save writes it all, so there are only three."""
-    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+    # Here, as an older torch lacks it, and the other checks need none.
+    from .. import stager
 
-    on_gpu, folder, seconds, started = trial.device.type == "cuda", trial.folder / "dcp", [], []
-    options = {"use_pinned_memory": on_gpu, "use_non_blocking_copy": on_gpu}
-    stager = DefaultStager(StagingOptions(use_shared_memory=False, use_async_staging=False, **options))
+    folder, seconds, started = trial.folder / "dcp", [], []
+    reused = stager.reused(on_gpu=trial.device.type == "cuda", shared=False)
     # It knows a tensor's pinned copy by its storage, for as long as that lives.
     saved = {"model": state["model"].state_dict()}
     warnings.simplefilter("ignore")
     for _ in range(3):
-        how = {"storage_writer": dcp.FileSystemWriter(folder, sync_files=False), "async_stager": stager}
+        how = {"storage_writer": dcp.FileSystemWriter(folder, sync_files=False), "async_stager": reused}
         seconds.append(trial.timed(lambda how=how: started.append(dcp.async_save(saved, no_dist=True, **how))))
         getattr(started[-1], "upload_completion", started[-1]).result()
         shutil.rmtree(folder)
-    stager.close()
     return {"dcp.async_save": seconds[1:]}
 
 
