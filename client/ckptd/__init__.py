@@ -30,7 +30,8 @@ from ._exceptions import (
     Unhealthy,
     UnsupportedValue,
 )
-from ._models import Checkpoint, Replicated
+from ._models import Checkpoint, Replicated, Run
+from ._runs import runs
 from ._saving.handle import Save
 from ._settings import Best
 from ._state.objects.rng import RNG
@@ -47,6 +48,7 @@ __all__ = [
     "Fenced",
     "NotFound",
     "Replicated",
+    "Run",
     "RunExists",
     "Save",
     "Sharded",
@@ -55,12 +57,14 @@ __all__ = [
     "Unavailable",
     "Unhealthy",
     "UnsupportedValue",
+    "runs",
 ]
+_ADAPTERS = "accelerate", "adapter", "dcp", "deepspeed", "huggingface", "lightning", "megatron", "ray", "torchtitan"
 
 
 def __getattr__(name: str) -> object:
     # Adapters load on first use, as what they adapt is slow to import.
-    if name in ("accelerate", "adapter", "dcp", "deepspeed", "huggingface", "lightning", "megatron", "torchtitan"):
+    if name in _ADAPTERS:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
 

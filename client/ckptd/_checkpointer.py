@@ -3,6 +3,7 @@
 import datetime
 import math
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal
@@ -13,22 +14,24 @@ import torch.distributed as dist
 from ckptd_common import names, spelling, store_names, text
 from ckptd_proto import places
 
-from . import _interrupts
-from ._exceptions import from_wire
+from . import _interrupts, _threads
+from ._exceptions import CkptdError
 from ._interrupts import deferring
 from ._loading.restore import Request
-from ._loading.run_client import Ref, ref_text
+from ._loading.run_client import Ref, described, ref_text
 from ._loading.tensors import tensors
 from ._log import log
-from ._models import Checkpoint, from_message
+from ._models import Checkpoint
 from ._saving.arguments import check_metrics, check_step
 from ._saving.handle import Save
 from ._session import Session
-from ._settings import Best, Settings, as_seconds, flag, patience, policy, start_over_word, whole_number
+from ._settings import Best, Settings, as_seconds, flag, interval, patience, policy, start_over_word, whole_number
 from ._state.flatten.walk import check_state
 
 # How long a save that waits for room keeps a signal handler, which may itself save, from running.
 _SAVE_FIRST = 10.0
+
+_makers: "weakref.WeakKeyDictionary[Save, Checkpointer]" = weakref.WeakKeyDictionary()
 
 
 class Checkpointer:
@@ -149,7 +152,9 @@ class Checkpointer:
         """
         step = check_step(step)
         labels = {"metrics": metrics, "tags": tags, "aliases": aliases, "persist": persist, "metadata": metadata}
-        return _interrupts.run(lambda: self._session.writer().save(step, state, **labels), _SAVE_FIRST)
+        save = _interrupts.run(lambda: self._session.writer().save(step, state, **labels), _SAVE_FIRST)
+        _makers[save] = self
+        return save
 
     @deferring
     def restore(
@@ -233,7 +238,17 @@ class Checkpointer:
 
         Every rank calls it at each step, from the main thread. The first call installs the signal handlers.
         """
-        return self._session.should_stop(check_step(step))
+        if not _threads.in_main_thread() and not self._session.timing().hears_signals:
+            raise CkptdError("call should_stop() from the main thread, as only that one can handle signals.")
+        return self._session.timing().should_stop(check_step(step))
+
+    def should_save(self, step: int, *, every: float | str | datetime.timedelta | None = None) -> bool:
+        """Whether to save now. It is true at the same step on all ranks, and runs no collective.
+
+        It is true once `every` has passed since the last save, once after each `ckptd save`, and whenever
+        `should_stop` is. Every rank calls it at each step. The first call installs the signal handlers.
+        """
+        return self._session.timing().should_save(check_step(step), interval("every", every))
 
     @deferring
     def load(self, ref: Ref = "latest", *, keys: Iterable[str] | None = None, rank: int = 0) -> dict[Any, Any]:
@@ -248,10 +263,7 @@ class Checkpointer:
     @deferring
     def get(self, ref: Ref = "latest") -> Checkpoint:
         """Describe one checkpoint. Any process may call it, alone. Raises `NotFound`."""
-        found = self._session.reader().run.require(ref_text(ref)).checkpoint
-        if found.HasField("error") and not found.world_size:
-            raise from_wire(found.error.kind, found.error.message)
-        return from_message(found)
+        return described(self._session.reader().run.require(ref_text(ref)).checkpoint)
 
     @deferring
     def checkpoints(self) -> list[Checkpoint]:
@@ -323,3 +335,8 @@ class Checkpointer:
 def session_of(ckpt: Checkpointer) -> Session:
     """Return what lies beneath a Checkpointer, for the other facade and for the rest of this package."""
     return ckpt._session  # noqa: SLF001
+
+
+def checkpointer_of(save: Save) -> Checkpointer:
+    """Return the one that has made a save."""
+    return _makers[save]

@@ -62,11 +62,8 @@ class _Deferral:
 
     def begin(self) -> None:
         for number in _SIGNALS:
-            # `_signal` is `signal` without its enums, which would add to each save's stall.
-            handler = _signal.getsignal(number)
-            # One is left over if an interruption came in the middle of `end`.
-            handler = handler.handlers[number] if isinstance(handler, _Deferral) else handler
-            if callable(handler):
+            # A deferral is left over if an interruption came in the middle of `end`.
+            if callable(handler := handler_of(number)):
                 self.handlers[number] = handler
                 _set_handler(number, self)
 
@@ -117,6 +114,13 @@ class _Deferral:
 
 
 _current: list[_Deferral] = []
+
+
+def handler_of(number: int) -> Any:
+    """The program's handler for a signal, even while that is put off."""
+    # `_signal` is `signal` without its enums, which would add to each save's stall.
+    handler = _signal.getsignal(number)
+    return handler.handlers[number] if isinstance(handler, _Deferral) else handler
 
 
 def _on_tick(number: int, frame: FrameType | None) -> None:

@@ -1,11 +1,15 @@
 """Tells the sidecar that this job is running, where it has resumed from, and how it has ended."""
 
+import contextlib
+import operator
 import secrets
 import signal
 import socket
 import sys
 import time
 import traceback
+from collections import deque
+from collections.abc import Iterable
 
 from ckptd_common import limits, processes, text
 from ckptd_common.hiding import scrub
@@ -13,6 +17,7 @@ from ckptd_common.stop_notice import STOP_SIGNALS
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from . import _exit
+from ._log import log
 from ._ranks.group import Group
 from ._rpc.connection import BRIEF_SECONDS, Sidecar
 from ._rpc.held import ENDLESS, HeldCall
@@ -60,6 +65,10 @@ class JobReports:
         self._job = pb.Job(tentative=True)
         self._attending: HeldCall | None = None
         self._last_step: int | None = None
+        self._listeners = 0
+        # The ids of requests to save, and those with their tags that are yet to be taken. The held call adds them.
+        self._heard: set[str] = set()
+        self._requests: deque[tuple[str, str]] = deque()
         # Only its id, as an exception keeps its frames' tensors alive.
         self._earlier_error = id(sys.exc_info()[1])
 
@@ -113,11 +122,59 @@ class JobReports:
             host=text.printable(socket.gethostname()),
             instead_of=instead_of,
             tentative=tentative,
+            listens=bool(self._listeners),
+            answers={} if is_another else self._job.answers,
         )
         self._attending = self._attending or HeldCall(
-            self._sidecar, "attending", lambda stub, options: stub.Attend.future(self._job, **options | ENDLESS)
+            self._sidecar, "attending", lambda stub, options: stub.Attend(self._job, **options | ENDLESS), self._hear
         )
         self._attending.renew()
+
+    # Requests to save.
+
+    def listen(self, group: Group, writer: pb.Writer) -> None:
+        """Have the sidecar pass requests on. A job that listens is no mere reader, so this confirms it."""
+        self._listeners += 1
+        if self._job.tentative:
+            self._begin(group, writer.attempt, writer.parent, tentative=False)
+        else:
+            self._tell_whether_listening()
+
+    def stop_listening(self) -> None:
+        self._listeners -= 1
+        self._tell_whether_listening()
+
+    def _tell_whether_listening(self) -> None:
+        if self._attending and self._job.listens != bool(self._listeners):
+            self._job.listens = bool(self._listeners)
+            self._attending.renew()
+
+    def _hear(self, request: pb.SaveWanted) -> None:
+        """The sidecar repeats a request until it is answered."""
+        if request.id not in self._heard:
+            self._heard.add(request.id)
+            self._requests.append((request.id, request.tag))
+            log.info("someone has asked run %r to save%s", self._run, request.tag and f", with the tag {request.tag!r}")
+
+    def take_requests(self) -> tuple[tuple[str, str], ...]:
+        """Return those that are new. Any thread may call it."""
+        taken = []
+        with contextlib.suppress(IndexError):
+            while self._requests:
+                taken.append(self._requests.popleft())
+        return tuple(taken)
+
+    def answer(self, requests: Iterable[str], checkpoint: str) -> None:
+        if self._attending and self._job.rank == 0:
+            answers = {**self._job.answers, **dict.fromkeys(requests, checkpoint)}
+            # A new message, as another thread may be sending the old one.
+            (job := pb.Job()).CopyFrom(self._job)
+            job.answers.clear()
+            job.answers.update(sorted(answers.items(), key=operator.itemgetter(1))[-limits.MAX_ANSWERS :])
+            self._job = job
+            self._attending.renew()
+
+    # The end.
 
     def error_on_its_way(self) -> BaseException | None:
         """Return the error that a `close` is running under, as in a `finally` block or an exit hook."""

@@ -80,6 +80,13 @@ class Lineage:
     def is_saving(self) -> bool:
         return isinstance(self._state, _Saving)
 
+    @property
+    def is_at_start(self) -> bool:
+        """Whether the next save would go on from no checkpoint of this run."""
+        if isinstance(now := self._state, _Saving):
+            return not (now.start.parent or now.newest)
+        return self._loaded is None
+
     def note_load(self, id: str, attempt: str, *, chosen: bool, unread: frozenset[str] = frozenset()) -> bool:
         """Note a load that left the keys `unread` out. Returns whether the next save now goes on from it."""
         if unread := unread & self._unread.pop(id, unread):

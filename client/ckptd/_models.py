@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar, cast
 
+from ckptd_common.names import Origin
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 Status = Literal["incomplete", "buffered", "durable", "failed"]
@@ -47,6 +48,31 @@ class Checkpoint:
 
     def __hash__(self) -> int:
         return hash(self.id)
+
+    @property
+    def origin(self) -> Origin | None:
+        """The checkpoint of another run that its run has started from."""
+        return Origin.of(self.metadata)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One of a store's runs."""
+
+    name: str
+    state: str
+    """That of its last job, such as "training", "closed" or "crashed"."""
+    checkpoint_count: int
+    latest: Checkpoint | None
+    best: Checkpoint | None
+    metric: str | None
+    """What the two scores are of."""
+    best_score: float | None
+    latest_score: float | None
+    """That of the newest checkpoint that has one."""
+    origin: Origin | None
+    problem: str | None
+    """Why it can't be read."""
 
 
 def from_message(message: pb.Checkpoint) -> Checkpoint:

@@ -11,11 +11,9 @@ from ._exceptions import CkptdError
 from ._interrupts import deferring
 from ._loading.run_client import RunClient
 from ._log import log
-from ._ranks.group import Group
-from ._ranks.rendezvous import Rendezvous
-from ._ranks.stop import Stopper
 from ._rpc.connection import check_not_forked
 from ._settings import Settings, patience
+from ._timing import Timing
 from ._writer import RunWriter
 
 # An adapter's call that looks at its folders. With a timeout, it raises unless their changes reach the store.
@@ -28,7 +26,7 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._writer: RunWriter | None = None
-        self._stopper: Stopper | None = None
+        self._timing: Timing | None = None
         self._looks: list[Look] = []
         self._closed = False
         self._pid = os.getpid()
@@ -80,15 +78,10 @@ class Session:
         for look in self._looks:
             look(timeout)
 
-    def should_stop(self, step: int) -> bool:
-        if self._stopper is None or self._stopper.group.is_outdated:
-            _interrupts.run(self.writer)
-            timeout = self.settings.timeout
-            rendezvous = Rendezvous(Group.of(self.settings.group), f"{self.settings.run}/stop", timeout)
-            self._stopper = Stopper(rendezvous, timeout, self._stopper.stop_agreeing() if self._stopper else None)
-        if (stops := self._stopper.should_stop(step)) and self._writer:
-            self._writer.job.was_stopped = True
-        return stops
+    def timing(self) -> Timing:
+        if self._timing is None or self._closed:
+            self._timing = Timing(_interrupts.run(self.writer))
+        return self._timing
 
     @deferring
     def flush(self, timeout: float, *, with_retention: bool = False) -> None:
@@ -113,9 +106,9 @@ class Session:
         finally:
             self._closed = True
             _exit.forget(self.end)
-            # Outside any deferral, which would have its own signal handlers in place of the stopper's.
-            if self._stopper:
-                self._stopper.stop_agreeing().close()
+            # Outside any deferral, which would have its own signal handlers in place of these.
+            if self._timing:
+                self._timing.close()
             if self._writer:
                 _interrupts.run(self._writer.close)
 

@@ -65,6 +65,13 @@ def patience(timeout: float | None, default: float) -> float:
     return default if timeout is None else min(timeout, _LONGEST_TIMEOUT)
 
 
+def interval(name: str, value: Any) -> float:
+    """Return a duration in seconds. `None` is never."""
+    if (seconds := as_seconds(name, value)) is not None and not _is_seconds(seconds):
+        raise ValueError(f"{name} must be seconds, a timedelta or text such as '20m', not {value!r}.")
+    return math.inf if seconds is None else float(seconds)
+
+
 def start_over_word(value: object) -> str:
     """Return the argument `start_over` as an attempt records it. It is empty for False."""
     if not isinstance(value, str):

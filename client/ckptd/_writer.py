@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
-from ckptd_common import names, processes
+from ckptd_common import limits, names, processes
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ._capture.overlap import Overlap
@@ -22,11 +24,13 @@ from ._loading.restore import Request, Restore, Restored
 from ._loading.run_client import RunClient, is_chosen
 from ._loading.tensors import load_tree
 from ._log import log
-from ._models import Checkpoint
+from ._models import Checkpoint, from_message
 from ._ranks.discovery import PeerDiscovery
 from ._ranks.group import Group
 from ._ranks.rendezvous import Moved, Rendezvous
 from ._rpc.connection import Sidecar
+from ._saving.arguments import Added
+from ._saving.attempt import Attempt
 from ._saving.checks import Checks
 from ._saving.handle import Save
 from ._saving.open_attempts import AWAIT_OTHERS, OpenAttempts
@@ -60,6 +64,12 @@ class RunWriter:
         # The current attempt's saver, and the settings that it began with.
         self._saver: Saver | None = None
         self._began_with = settings
+        # By the monotonic clock, or 0.
+        self.saved_at = 0.0
+        # The requests that the next save answers, each with its tag, and whether that save must be flushed.
+        self._owed: dict[str, str] = {}
+        self._must_persist = False
+        self._origin: names.Origin | None = None
         # Kept while a first start fails, so that a rank that tries again still meets the others.
         self._first_meeting: tuple[Settings, Rendezvous] | None = None
 
@@ -98,7 +108,19 @@ class RunWriter:
                 if self._restored:
                     self._restored.discovery.close()
                 self._restored = restored
+                if client is not self.run and (found := restored.checkpoint) and not restored.is_glance:
+                    self._note_origin(names.Origin(client.name, found.id, found.step), request)
                 return restored
+
+    def _note_origin(self, origin: names.Origin, request: Request) -> None:
+        """A run starts from what it has restored last, before it has any checkpoint of its own to go on from."""
+        if self._lineage.is_at_start and request.state and not request.quiet:
+            self._origin = origin
+
+    def _go_on_from(self, reply: pb.ResolveReply) -> None:
+        self._checks.go_on_from(reply.baseline if reply.HasField("baseline") else None)
+        if reply.checkpoint.id:
+            self._origin = from_message(reply.checkpoint).origin
 
     def resume(self, restored: Restored) -> int:
         """Have the next save go on from what was read. Returns the least step that it may have."""
@@ -110,7 +132,7 @@ class RunWriter:
         elif not start.deliberate and group.rank == 0:
             said = f"run {run.name!r} has no checkpoints, so it starts from nothing. They will go to {run.place}"
             run.once.say(said, level=logging.INFO)
-        self._checks.go_on_from(reply.baseline if reply.HasField("baseline") else None)
+        self._go_on_from(reply)
         self._begin(start, restored.discovery)
         return start.least_step
 
@@ -140,7 +162,7 @@ class RunWriter:
     def note_load(self, id: str, ref: str, reply: pb.ResolveReply, unread: frozenset[str] = frozenset()) -> None:
         """Note a load by this process alone, which a first save may go on from. It left the keys `unread` out."""
         if self._lineage.note_load(id, reply.attempt, chosen=is_chosen(ref, reply), unread=unread):
-            self._checks.go_on_from(reply.baseline if reply.HasField("baseline") else None)
+            self._go_on_from(reply)
 
     def rollback(self, id: str) -> Checkpoint:
         done = self.run.rollback(id)
@@ -242,12 +264,37 @@ class RunWriter:
             raise RunExists(refusal.value.format(run=self.run.name, store=self.run.sidecar.hello.store))
         return saver
 
+    def listen(self) -> None:
+        """Hear of requests to save from now on."""
+        attempt = self.ready_to_save().attempt
+        self.job.listen(attempt.group, attempt.writer)
+
+    def owe(self, requests: Iterable[tuple[str, str]], *, persist: bool) -> None:
+        """Have the next save answer these requests."""
+        self._owed.update(requests)
+        self._must_persist |= persist
+
+    def _answering(self) -> dict[str, str]:
+        """However many requests there are, their tags must leave room for the caller's."""
+        return dict(itertools.islice(self._owed.items(), limits.MAX_TAGS // 4))
+
+    def _added(self) -> Added:
+        tags = tuple(filter(None, self._answering().values()))
+        return Added(tags, self._must_persist or bool(self._owed), self._origin)
+
+    def _note_save(self, attempt: Attempt, id: str) -> None:
+        self._lineage.note_save(id)
+        self.job.note_save(attempt.group, attempt.writer, names.step_of(id))
+        self.saved_at, self._must_persist = time.monotonic(), False
+        if answered := self._answering():
+            self._owed = {request: tag for request, tag in self._owed.items() if request not in answered}
+            self.job.answer(answered, id)
+
     def save(self, step: int, state: Mapping[Any, Any], **labels: Any) -> Save:
         """Do what `Checkpointer.save` says. `labels` are the arguments of `Labels`."""
         saver, is_first = self.ready_to_save(), not self.attempts.newest_id
-        save = saver.save(id := self._lineage.next_id(step), state, **labels)
-        self._lineage.note_save(id)
-        self.job.note_save(saver.attempt.group, saver.attempt.writer, step)
+        save = saver.save(id := self._lineage.next_id(step), state, **labels, added=self._added())
+        self._note_save(saver.attempt, id)
         if saver.attempt.group.rank == 0:
             if is_first:
                 log.info("saving step %d of run %r, like all later ones, to %s", step, self.run.name, self.run.place)
@@ -260,10 +307,9 @@ class RunWriter:
         """Count a save of `step` as this rank's, and return what another process of this host needs to make it."""
         attempt, id = self.ready_to_save().attempt, self._lineage.next_id(step)
         attempt.track(Progress(Checkpoint(id, step, "incomplete", (), {}, attempt.group.size, 0, 0)))
-        self._lineage.note_save(id)
-        self.job.note_save(attempt.group, attempt.writer, step)
-        settings = dataclasses.replace(self.settings, group=None)
-        return SubprocessSaver(settings, attempt.writer, attempt.group.members, id, self._checks.parent)
+        settings, added = dataclasses.replace(self.settings, group=None), self._added()
+        self._note_save(attempt, id)
+        return SubprocessSaver(settings, attempt.writer, attempt.group.members, id, self._checks.parent, added)
 
     def release_alias(self, alias: str) -> None:
         """Tell retention that a framework has removed `alias` from every checkpoint up to the newest."""

@@ -19,6 +19,8 @@ MAX_METADATA_BYTES = 64 << 10
 MAX_METADATA_DEPTH = 32
 # For a mark's reason, and for the error that ended a job.
 MAX_NOTE_LENGTH = 1000
+# A job remembers which checkpoint has answered each of its last requests to save.
+MAX_ANSWERS = 128
 # For one shard: the tensors that have NaN or Inf by design, and the samples of replicas.
 MAX_TOLERATED = 1024
 MAX_SAMPLES = 256

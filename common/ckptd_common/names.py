@@ -11,6 +11,8 @@ from .text import printable
 
 HEALTHY = "healthy"
 RESERVED_TAGS = ("latest", "best", HEALTHY)
+# In a checkpoint's metadata: the key of what ckptd records, and under it that of where the run has started from.
+OWN_KEY, ORIGIN_KEY = "ckptd", "origin"
 HOW_TO_START_OVER = "To begin the run again, pass start_over=True, or a new word if that is set already."
 # It sorts before every checkpoint's id.
 BEFORE_ALL = "000000-00000000-000000000000-0000"
@@ -203,3 +205,21 @@ def is_at_or_below(path: str, key: str) -> bool:
     """`key` is a key path as typed. "model/head" also covers "model/head.bias", and an empty one covers all."""
     key = key.strip().strip("/")
     return not key or path == key or path.startswith((key + "/", key + "."))
+
+
+class Origin(NamedTuple):
+    """The checkpoint of another run that a run has started from."""
+
+    run: str
+    id: str
+    step: int
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, object]) -> "Origin | None":
+        """Each checkpoint has it in its metadata."""
+        own = metadata.get(OWN_KEY)
+        found = own.get(ORIGIN_KEY) if isinstance(own, Mapping) else None
+        run, id = (found.get("run"), found.get("id")) if isinstance(found, Mapping) else (None, None)
+        return (
+            cls(run, id, step_of(id)) if isinstance(run, str) and isinstance(id, str) and is_checkpoint_id(id) else None
+        )

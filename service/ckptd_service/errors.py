@@ -102,6 +102,12 @@ class Changed(ServiceError):
     kind = "changed"
 
 
+class Unanswered(ServiceError):
+    """No job takes a request to save, or the one that was asked has made no checkpoint for it."""
+
+    kind = "unanswered"
+
+
 class Unauthorized(ServiceError):
     kind = "unauthorized"
 

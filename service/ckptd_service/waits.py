@@ -20,6 +20,8 @@ class Waits:
     commits: float = 2.0
     # Between a follower's looks for checkpoints that other nodes have committed.
     follow: float = 2.0
+    # Between the looks for requests to save, while a job listens for those.
+    requests: float = 3.0
     # For a store that hangs, before a dashboard or a client is answered from the last listing.
     dashboard: float = 3.0
     listing: float = 10.0

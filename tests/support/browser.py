@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+WIDE, PHONE = {"width": 1360, "height": 900}, {"width": 390, "height": 740}
+
 # The lowest contrast of any text that shows, as WCAG defines it, and that text.
 CONTRAST = """() => {
   const channels = (colour) => colour.match(/[\\d.]+/g).map(Number);

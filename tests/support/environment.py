@@ -26,7 +26,8 @@ os.environ |= {
     "no_proxy": "127.0.0.1,localhost",
     # Only pauses between tries are shortened. A shorter deadline would make tests depend on the machine's speed.
     # Most tests move too little for a worker, which takes half a second to start.
-    "CKPTD_WAITS": "tick=50ms,first_retry=25ms,longest_retry=200ms,redial=50ms,commits=200ms,probe=1s,warm_up=1h",
+    "CKPTD_WAITS": "tick=50ms,first_retry=25ms,longest_retry=200ms,redial=50ms,commits=200ms,probe=1s,warm_up=1h"
+    ",requests=500ms",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -1,5 +1,7 @@
 """The tutorial's loops resume to the weights of an unbroken run, and the traps that it warns of are real."""
 
+import collections
+import json
 import os
 import re
 import sys
@@ -54,6 +56,25 @@ def train(launch, shared_sidecar, run, tmp_path):
 def test_the_port_trains_as_the_old_loop_did_wherever_it_is_killed(train, ranks):
     # Twice in one epoch, at an epoch's end, and in a later epoch.
     assert train(AFTER, kills=[4, 12, 32, 44], ranks=ranks) == train(BEFORE, ranks=ranks)
+
+
+@pytest.mark.parametrize(("workers", "kills"), [(0, [4, 8, 12]), (1, [8, 16, 20])], ids=["in an epoch", "across"])
+def test_the_script_is_resized_as_it_stands(launch, shared_sidecar, run, tmp_path, workers, kills):
+    noting = f"    open({str(tmp_path / 'seen')!r}, 'a').write(f'{{state[\"epoch\"]}} {{inputs[:, 0].tolist()}}\\n')\n"
+    source = EXAMPLE.replace("    loss.backward()\n", "    loss.backward()\n" + noting)
+    source = source.replace("batch_size=32", f"batch_size=32, num_workers={workers}")
+    for ranks, step in zip((2, 3, 1, 4), (*kills, None), strict=True):
+        job = launch(
+            run_script, source, tmp_path, run, step, ranks=ranks, env={"CKPTD_ADDRESS": shared_sidecar.address}
+        )
+        assert (job.wait() == 0) == (step is None), job.output
+    epochs = collections.defaultdict(list)
+    for epoch, batch in (line.split(maxsplit=1) for line in (tmp_path / "seen").read_text().splitlines()):
+        epochs[int(epoch)] += json.loads(batch)
+    whole = [epochs[epoch] for epoch in range(max(epochs))]
+    assert len(whole) > 5 and all(set(seen) == set(whole[-1]) and len(set(seen)) == 1024 for seen in whole)
+    # Fewer than one for each rank repeat at a resize, and as many fill up an epoch's last round.
+    assert sum(map(len, whole)) - 1024 * len(whole) <= 2 + 0 + 3 + 2
 
 
 def test_a_loader_with_workers(train):

@@ -1,8 +1,10 @@
 """An adapter's way to a run."""
 
 import contextlib
+import math
+import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -18,9 +20,11 @@ from .._log import log
 from .._models import Checkpoint
 from .._ranks.group import Group
 from .._saving.arguments import check_step
+from .._saving.metadata import spelt
 from .._saving.subprocess_saver import SubprocessSaver
 from .._session import Session
 from .._settings import whole_number
+from .._timing import Timing
 from .parts import PartReader
 
 T = TypeVar("T")
@@ -53,6 +57,22 @@ class Found:
             raise CkptdError("the run has been resumed from this already. Call find() or read() again.")
         self._resumed = True
         return self._session.writer().resume(self._restored)
+
+
+class Listener:
+    """Tells a framework when to save and stop. Every rank makes each call, at each step."""
+
+    def __init__(self, timing: Timing, stop: Callable[[], NoReturn]) -> None:
+        self._timing = timing
+        self._stop = stop
+
+    def should_save(self, step: int) -> bool:
+        return self._timing.should_save(check_step(step), math.inf)
+
+    def exit_if_stopping(self, step: int) -> None:
+        """Call it once that step is saved."""
+        if self._timing.should_stop(step):
+            self._stop()
 
 
 class Connector:
@@ -211,9 +231,8 @@ class Connector:
         For a framework that tries again from where it began. Every rank calls it. The next save abandons the others.
         """
         latest = self._read(Request.of({}, "latest", None, (), cast=False, quiet=True))
-        reply = pb.ResolveReply(
-            attempt=latest.reply.attempt, checkpoint=pb.Checkpoint(id=checkpoint.id if checkpoint else "")
-        )
+        parent = pb.Checkpoint(id=checkpoint.id, metadata=spelt(checkpoint.metadata)) if checkpoint else None
+        reply = pb.ResolveReply(attempt=latest.reply.attempt, checkpoint=parent)
         self._session.writer().resume(Restored(reply, None, latest.discovery, is_chosen=True))
 
     @deferring
@@ -251,6 +270,27 @@ class Connector:
         It counts once this process has made a save, and its newest so far is durable.
         """
         self._session.writer().release_alias(names.alias_name(alias))
+
+    @contextlib.contextmanager
+    def listening(self, exit: type[SystemExit] = SystemExit) -> Iterator[Listener]:
+        """Answer `ckptd save` and SIGTERM within a block, which every rank enters once the run is resumed or begun.
+
+        SIGTERM ends in `exit`, once the saves are durable. A script that handles it itself is left to do so.
+        """
+
+        def stop() -> NoReturn:
+            self.finish()
+            if self.rank == 0:
+                log.info("run %r has stopped on SIGTERM, and its last save is durable.", self.run)
+            # The signal's own status, so that neither the script nor its scheduler takes the training for finished.
+            raise exit(128 + signal.SIGTERM)
+
+        timing = Timing(deferring(self._session.writer)(), only_unhandled=True)
+        with contextlib.closing(timing):
+            timing.listen()
+            yield Listener(timing, stop)
+        if timing.was_signalled:
+            stop()
 
     def finish(self) -> None:
         """`flush`, and wait for retention. For the end of training, where the Checkpointer stays open."""

@@ -12,6 +12,7 @@ from ckptd_common import names, text
 from .._checkpointer import Checkpointer, session_of
 from .._exceptions import NotFound
 from .._loading.reader import Reader
+from .._loading.run_client import described
 from .._models import Checkpoint
 from .._pieces import Box
 from .._state.restore.merged import MergedTreeBuilder
@@ -189,15 +190,19 @@ def _changes(first: Mapping[str, object], second: Mapping[str, object]) -> list[
     return [change for change in changes if change.before != change.after]
 
 
-def _about(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"id": checkpoint.id, "step": checkpoint.step, "health": checkpoint.health, "findings": checkpoint.findings}
+def _about(run: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    return {"run": run} | {name: getattr(checkpoint, name) for name in ("id", "step", "health", "findings")}
 
 
-def compare(ckpt: Checkpointer, first: str, second: str, *, key: str, rank: int, on_progress: OnProgress) -> Difference:
-    old, new, run = ckpt.get(first), ckpt.get(second), session_of(ckpt).run
+def compare(
+    ckpt: Checkpointer, first: str, second: str, *, other_run: str, key: str, rank: int, on_progress: OnProgress
+) -> Difference:
+    """`second` is a checkpoint of `other_run`."""
+    other = (run := session_of(ckpt).run).other(other_run)
+    old, new = ckpt.get(first), described(other.require(second).checkpoint)
     metadata = _changes(text.flat(old.metadata), text.flat(new.metadata))
-    found = Difference(_about(old), _about(new), _changes(old.metrics, new.metrics), metadata)
-    with run.open(old.id) as old_reader, run.open(new.id) as new_reader:
+    found = Difference(_about(run.name, old), _about(other.name, new), _changes(old.metrics, new.metrics), metadata)
+    with run.open(old.id) as old_reader, other.open(new.id) as new_reader:
         sides = [_Side(reader, rank, key, allow_pickle=run.allow_pickle) for reader in (old_reader, new_reader)]
         if key and not (sides[0].nodes or sides[1].nodes):
             raise NotFound(f"neither checkpoint has the key {key!r}. `ckptd show --keys` lists them.")

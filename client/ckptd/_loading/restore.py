@@ -10,6 +10,7 @@
 If 3 or 5 finds damage, all go back to 2 for the checkpoint before.
 """
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -43,6 +44,8 @@ from .reader import Reader
 from .run_client import Ref, RunClient, is_chosen, ref_text
 
 State = MutableMapping[Any, Any]
+# The saved keys that a rank has no place for, and its `Resizing.seeds`.
+_Checked = tuple[list[str], dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -141,15 +144,15 @@ class Restore:
         with contextlib.ExitStack() as stack:
             filling = _Filling(self._request)
 
-            def check() -> list[str]:
+            def check() -> _Checked:
                 members, on_progress = self._discovery.members if chosen.guide else (), self._rendezvous.note_progress
                 opened = self._run.open(checkpoint.id, on_progress, guide=chosen.guide, restore=name, members=members)
-                return filling.check(stack.enter_context(opened), self._group, self._run.allow_pickle)
+                return filling.check(stack.enter_context(opened), checkpoint.id, self._group, self._run.allow_pickle)
 
-            unclaimed = vote(check, _union)
+            unclaimed, apart = vote(check, _join_checks)
             elsewhere = vote(lambda: filling.claim(unclaimed), _check_claims) if unclaimed else []
             is_glance = vote(lambda: filling.read(elsewhere), all)
-            vote(filling.apply, lambda _: None)
+            vote(lambda: filling.apply(apart), lambda _: None)
             reader = filling.reader
             checkpoint = dataclasses.replace(checkpoint, source=reader.source, world_size=reader.world_size)
         self._log(checkpoint, began)
@@ -207,8 +210,7 @@ class _Filling:
         self._request = request
         self._state = request.state
 
-    def check(self, reader: Reader, group: Group, allow_pickle: bool) -> list[str]:
-        """Returns the saved keys that this rank has no place for."""
+    def check(self, reader: Reader, id: str, group: Group, allow_pickle: bool) -> _Checked:
         self.reader = reader
         resized = reader.world_size != group.size
         saved = StoredTree(reader, None if resized else group.rank, allow_pickle=allow_pickle)
@@ -217,9 +219,11 @@ class _Filling:
         self._builder = Builder(saved, self._request.skip, Ranks(group.rank, group.members))
         self._builder.casts = self._request.cast
         with _collector.paused():
-            self._plan = RestorePlan(self._builder, self._state, resized)
+            self._plan = RestorePlan(self._builder, self._state, id)
         self._rest = self._builder.rest(self._state) if self._request.rest else {}
-        return sorted(self._plan.unclaimed | self._plan.offered)
+        # The generators of a process that has been training no longer show how the script seeds them.
+        seeds = {} if self._request.job else self._plan.resizing.seeds
+        return sorted(self._plan.unclaimed | self._plan.offered), seeds
 
     def claim(self, unclaimed: list[str]) -> tuple[list[str], list[str]]:
         """Given the keys that any rank has no place for, returns those that it has, and those that another must."""
@@ -239,9 +243,16 @@ class _Filling:
         taken = {*self._state, *self._rest}
         return bool(taken) and not tensors and not taken.issuperset(self._builder.saved.root().child_keys())
 
-    def apply(self) -> None:
+    def apply(self, apart: list[str]) -> None:
+        self._plan.resizing.apart = apart
         self._plan.apply()
         self._state.update(self._rest)
+
+
+def _join_checks(checks: Sequence[_Checked]) -> tuple[list[str], list[str]]:
+    """Returns the keys that any rank has no place for, and the generators that the ranks have seeded apart."""
+    distinct = collections.Counter(path for path, _ in {item for _, seeds in checks for item in seeds.items()})
+    return _union([keys for keys, _ in checks]), [path for path, count in distinct.items() if count > 1]
 
 
 def _check_claims(claims: Sequence[tuple[list[str], list[str]]]) -> list[str]:

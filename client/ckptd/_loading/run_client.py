@@ -9,7 +9,7 @@ from typing import Any
 from ckptd_common import names, schemes
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from .._exceptions import Corrupt, NotFound
+from .._exceptions import Corrupt, NotFound, from_wire
 from .._log import Once
 from .._models import Checkpoint, from_message
 from .._rpc.added import Added
@@ -36,6 +36,13 @@ def ref_text(ref: Any) -> str:
 def is_chosen(ref: str, reply: pb.ResolveReply) -> bool:
     """Say whether `ref` has been resolved to anything but the plain latest."""
     return ref != "latest" or bool(reply.passed_over)
+
+
+def described(found: pb.Checkpoint) -> Checkpoint:
+    """Raises if its commit can't be read."""
+    if found.HasField("error") and not found.world_size:
+        raise from_wire(found.error.kind, found.error.message)
+    return from_message(found)
 
 
 class RunClient:

@@ -30,7 +30,7 @@ class Added:
         self.sidecar.call(lambda stub, options: stub.Add(request, **options))
 
     def give_notice(self, paths: Iterable[str]) -> None:
-        """Have retention spare the checkpoint until `add` has stored these paths."""
+        """Have retention spare the checkpoint until it has these paths or tags."""
         request = pb.AddRequest(run=self.run, checkpoint=self.id, paths=paths, is_notice=True)
         self.sidecar.notify(lambda stub, options: stub.Add(request, **options))
 

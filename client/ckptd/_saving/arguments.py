@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -58,11 +58,24 @@ def _tags(tags: Iterable[str], check: Callable[[object], str] = names.tag_name) 
     return names.tag_names([tags] if isinstance(tags, str) else tags or (), check)
 
 
+class Added(NamedTuple):
+    """What ckptd adds to the arguments of a save."""
+
+    # For requests that the save answers.
+    tags: tuple[str, ...] = ()
+    persist: bool = False
+    origin: names.Origin | None = None
+
+
 class Labels:
     """What a save is called and how it scored. A metric on a device stays a tensor until the save is sealed."""
 
-    def __init__(self, metrics: Any, tags: Iterable[str], aliases: Iterable[str], persist: bool, metadata: Any) -> None:
-        self.tags, self.aliases, self.persist = _tags(tags), _tags(aliases, names.alias_name), flag("persist", persist)
+    def __init__(
+        self, metrics: Any, tags: Iterable[str], aliases: Iterable[str], persist: bool, metadata: Any, added: Added
+    ) -> None:
+        self.tags, self.aliases = _tags(tags), _tags(aliases, names.alias_name)
+        self.tags = _tags(self.tags + added.tags) if added.tags else self.tags
+        self.persist, self.origin = flag("persist", persist) or added.persist, added.origin
         self.metrics, self.metadata = _take_metrics(metrics), check_metadata(metadata)
         self.on_devices = [value for value in self.metrics.values() if isinstance(value, torch.Tensor)]
 

@@ -17,12 +17,12 @@ import torch
 
 from ckptd_common import hiding, text
 from ckptd_common.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH
+from ckptd_common.names import OWN_KEY
 
 from .._models import Checkpoint
 from .._state.tree.values import Json
 
-OWN_KEY = "ckptd"
-# Under it: how many ranks the job had, if not all of them saved.
+# Under `OWN_KEY`: how many ranks the job had, if not all of them saved.
 RANKS_KEY = "job_ranks"
 # So that an ordinary word is never taken for a secret.
 _SHORTEST_SECRET = 16

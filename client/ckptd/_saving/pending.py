@@ -51,7 +51,9 @@ class PendingSave:
         self._checks, self._samples, self._job_size = checks, samples, capture.flat.job.size
         label_bytes = names.label_bytes(self._metrics, labels.tags, labels.aliases)
         label_bytes += checks.label_bytes + samples.label_bytes
-        label_bytes += provenance.LABEL_BYTES + metadata.size_of(labels.metadata) if writer.rank == 0 else 0
+        self._origin = {names.ORIGIN_KEY: labels.origin._asdict()} if labels.origin else {}
+        if writer.rank == 0:
+            label_bytes += provenance.LABEL_BYTES + metadata.size_of(labels.metadata) + metadata.size_of(self._origin)
         self.destination = Destination(transport, id, capture.size, label_bytes)
         known = {name: value for name, value in labels.metrics.items() if isinstance(value, float)}
         step, ranks = names.step_of(id), writer.world_size
@@ -112,7 +114,7 @@ class PendingSave:
         described = {}
         if self._writer.rank == 0:
             job = {metadata.RANKS_KEY: self._job_size} if self._job_size != self._writer.world_size else {}
-            described = {**labels.metadata, metadata.OWN_KEY: provenance.provenance() | job}
+            described = {**labels.metadata, names.OWN_KEY: provenance.provenance() | job | self._origin}
         return pb.SealRequest(
             writer=self._writer,
             checkpoint=self.id,

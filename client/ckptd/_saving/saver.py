@@ -40,13 +40,14 @@ class Saver:
         if attempt.group.rank == 0:
             provenance.find_out()
 
-    def _capture(self, state: Mapping[Any, Any]) -> Capture:
+    def _capture(self, state: Mapping[Any, Any], *, is_trial: bool = False) -> Capture:
         if not self._ranks.have_drifted and (self._checks.have_drifted or self.attempt.tracker.news.differing):
             # From now on the first rank saves its replicas whole, so what was worked out before no longer holds.
             self._ranks.have_drifted, self._memo = True, Memo()
         # Only here: while a save waits for room, other threads' garbage must still be collected.
         with _collector.paused():
-            capture = Capture(flatten(state, self._ranks, self._memo, allow_pickle=self._allow_pickle), self._plan)
+            flat = flatten(state, self._ranks, self._memo, allow_pickle=self._allow_pickle, is_trial=is_trial)
+            capture = Capture(flat, self._plan)
         self._plan, numa_node = capture.plan, cuda.nearest_numa_node(next(iter(capture.lanes), None))
         self.attempt.transport.filler = Filler(any(map(cuda.can_pin, capture.lanes)), numa_node)
         for path in capture.flat.bulky:
@@ -57,7 +58,7 @@ class Saver:
         return capture
 
     def prepare(self, state: Mapping[Any, Any]) -> None:
-        capture = self._capture(state)
+        capture = self._capture(state, is_trial=True)
         # The optimizer's entries lengthen the tree as well.
         growth = capture.flat.growth and capture.flat.growth + 4 * len(capture.tree)
         for area in self.attempt.transport.warm(capture.size, growth):

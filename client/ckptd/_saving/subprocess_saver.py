@@ -11,6 +11,7 @@ from .._ranks.group import Group
 from .._ranks.rendezvous import Rendezvous
 from .._rpc.connection import Sidecar
 from .._settings import Settings
+from .arguments import Added
 from .attempt import Attempt
 from .checks import Checks
 from .handle import Save
@@ -30,6 +31,7 @@ class SubprocessSaver:
     _checkpoint: str
     # Of the checkpoint that the run goes on from.
     _baseline: pb.Baseline | None
+    _added: Added
 
     def save(
         self,
@@ -52,8 +54,7 @@ class SubprocessSaver:
             checks.go_on_from(self._baseline)
             _savers[writer.client] = Saver(attempt, settings.allow_pickle, checks)
         saver = _savers[writer.client]
-        save = saver.save(
-            self._checkpoint, state, metrics=metrics, tags=tags, aliases=(), persist=persist, metadata=metadata
-        )
+        labels = {"metrics": metrics, "tags": tags, "aliases": (), "persist": persist, "metadata": metadata}
+        save = saver.save(self._checkpoint, state, **labels, added=self._added)
         saver.attempt.await_handover(settings.timeout)
         return save

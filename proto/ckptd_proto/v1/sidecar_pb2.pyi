@@ -1547,6 +1547,22 @@ class Job(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class AnswersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RUN_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
@@ -1558,6 +1574,8 @@ class Job(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     INSTEAD_OF_FIELD_NUMBER: builtins.int
     TENTATIVE_FIELD_NUMBER: builtins.int
+    LISTENS_FIELD_NUMBER: builtins.int
+    ANSWERS_FIELD_NUMBER: builtins.int
     run: builtins.str
     id: builtins.str
     """The id of the attempt in which it began. Its number is 000000 if the job failed before it had an attempt."""
@@ -1575,6 +1593,12 @@ class Job(google.protobuf.message.Message):
     """If it has gone back because of a crash loop: the id of the checkpoint that it has passed over."""
     tentative: builtins.bool
     """It has neither resumed nor saved yet. The store then hears of it only if it crashes or vanishes."""
+    listens: builtins.bool
+    """It takes requests to save."""
+    @property
+    def answers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """From rank 0: the checkpoint that it has saved for each of the last requests."""
+
     def __init__(
         self,
         *,
@@ -1589,10 +1613,31 @@ class Job(google.protobuf.message.Message):
         host: builtins.str = ...,
         instead_of: builtins.str = ...,
         tentative: builtins.bool = ...,
+        listens: builtins.bool = ...,
+        answers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "host", b"host", "id", b"id", "instead_of", b"instead_of", "parent", b"parent", "process", b"process", "rank", b"rank", "run", b"run", "tentative", b"tentative", "time", b"time", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "attempt", b"attempt", "host", b"host", "id", b"id", "instead_of", b"instead_of", "listens", b"listens", "parent", b"parent", "process", b"process", "rank", b"rank", "run", b"run", "tentative", b"tentative", "time", b"time", "world_size", b"world_size"]) -> None: ...
 
 global___Job = Job
+
+@typing.final
+class SaveWanted(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TAG_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    tag: builtins.str
+    """May be empty."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        tag: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "tag", b"tag"]) -> None: ...
+
+global___SaveWanted = SaveWanted
 
 @typing.final
 class JobEndedRequest(google.protobuf.message.Message):
@@ -1738,6 +1783,66 @@ class CheckpointRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "run", b"run"]) -> None: ...
 
 global___CheckpointRequest = CheckpointRequest
+
+@typing.final
+class RunsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEST_FIELD_NUMBER: builtins.int
+    @property
+    def best(self) -> global___Best:
+        """What to score the runs by. By default, what each was saved with."""
+
+    def __init__(
+        self,
+        *,
+        best: global___Best | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["best", b"best"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best"]) -> None: ...
+
+global___RunsRequest = RunsRequest
+
+@typing.final
+class Run(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    CHECKPOINT_COUNT_FIELD_NUMBER: builtins.int
+    LATEST_FIELD_NUMBER: builtins.int
+    BEST_FIELD_NUMBER: builtins.int
+    METRIC_FIELD_NUMBER: builtins.int
+    LATEST_SCORE_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    state: builtins.str
+    checkpoint_count: builtins.int
+    metric: builtins.str
+    """With `best`: its metric, and the newest value of that."""
+    latest_score: builtins.float
+    problem: builtins.str
+    """Why it can't be read, if so."""
+    @property
+    def latest(self) -> global___Checkpoint: ...
+    @property
+    def best(self) -> global___Checkpoint: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        state: builtins.str = ...,
+        checkpoint_count: builtins.int = ...,
+        latest: global___Checkpoint | None = ...,
+        best: global___Checkpoint | None = ...,
+        metric: builtins.str = ...,
+        latest_score: builtins.float = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["best", b"best", "latest", b"latest"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "checkpoint_count", b"checkpoint_count", "latest", b"latest", "latest_score", b"latest_score", "metric", b"metric", "name", b"name", "problem", b"problem", "state", b"state"]) -> None: ...
+
+global___Run = Run
 
 @typing.final
 class ListRequest(google.protobuf.message.Message):

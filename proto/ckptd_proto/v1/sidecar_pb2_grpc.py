@@ -144,10 +144,10 @@ class SidecarStub(object):
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
                 )
-        self.Attend = channel.unary_unary(
+        self.Attend = channel.unary_stream(
                 '/ckptd.v1.Sidecar/Attend',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Job.SerializeToString,
-                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.SaveWanted.FromString,
                 )
         self.JobEnded = channel.unary_unary(
                 '/ckptd.v1.Sidecar/JobEnded',
@@ -168,6 +168,11 @@ class SidecarStub(object):
                 '/ckptd.v1.Sidecar/Unfollow',
                 request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
                 response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
+                )
+        self.Runs = channel.unary_stream(
+                '/ckptd.v1.Sidecar/Runs',
+                request_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RunsRequest.SerializeToString,
+                response_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Run.FromString,
                 )
         self.List = channel.unary_stream(
                 '/ckptd.v1.Sidecar/List',
@@ -381,7 +386,8 @@ class SidecarServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Attend(self, request, context):
-        """Never answers. Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes.
+        """Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes. If rank 0 listens,
+        it is sent each request to save that it has yet to answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -410,6 +416,13 @@ class SidecarServicer(object):
 
     def Unfollow(self, request, context):
         """Lets go of all that a follower holds, and answers once retention has caught up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Runs(self, request, context):
+        """Lists the store's runs, by name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -590,10 +603,10 @@ def add_SidecarServicer_to_server(servicer, server):
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.CheckpointRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
             ),
-            'Attend': grpc.unary_unary_rpc_method_handler(
+            'Attend': grpc.unary_stream_rpc_method_handler(
                     servicer.Attend,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Job.FromString,
-                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.SaveWanted.SerializeToString,
             ),
             'JobEnded': grpc.unary_unary_rpc_method_handler(
                     servicer.JobEnded,
@@ -614,6 +627,11 @@ def add_SidecarServicer_to_server(servicer, server):
                     servicer.Unfollow,
                     request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.FromString,
                     response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.SerializeToString,
+            ),
+            'Runs': grpc.unary_stream_rpc_method_handler(
+                    servicer.Runs,
+                    request_deserializer=ckptd__proto_dot_v1_dot_sidecar__pb2.RunsRequest.FromString,
+                    response_serializer=ckptd__proto_dot_v1_dot_sidecar__pb2.Run.SerializeToString,
             ),
             'List': grpc.unary_stream_rpc_method_handler(
                     servicer.List,
@@ -1108,9 +1126,9 @@ class Sidecar(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Attend',
+        return grpc.experimental.unary_stream(request, target, '/ckptd.v1.Sidecar/Attend',
             ckptd__proto_dot_v1_dot_sidecar__pb2.Job.SerializeToString,
-            ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.SaveWanted.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -1179,6 +1197,23 @@ class Sidecar(object):
         return grpc.experimental.unary_unary(request, target, '/ckptd.v1.Sidecar/Unfollow',
             ckptd__proto_dot_v1_dot_sidecar__pb2.FollowRequest.SerializeToString,
             ckptd__proto_dot_v1_dot_sidecar__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Runs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/ckptd.v1.Sidecar/Runs',
+            ckptd__proto_dot_v1_dot_sidecar__pb2.RunsRequest.SerializeToString,
+            ckptd__proto_dot_v1_dot_sidecar__pb2.Run.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -175,11 +175,13 @@ class SidecarStub:
         ckptd_proto.v1.sidecar_pb2.Empty,
     ]
 
-    Attend: grpc.UnaryUnaryMultiCallable[
+    Attend: grpc.UnaryStreamMultiCallable[
         ckptd_proto.v1.sidecar_pb2.Job,
-        ckptd_proto.v1.sidecar_pb2.Empty,
+        ckptd_proto.v1.sidecar_pb2.SaveWanted,
     ]
-    """Never answers. Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes."""
+    """Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes. If rank 0 listens,
+    it is sent each request to save that it has yet to answer.
+    """
 
     JobEnded: grpc.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.JobEndedRequest,
@@ -204,6 +206,12 @@ class SidecarStub:
         ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Lets go of all that a follower holds, and answers once retention has caught up."""
+
+    Runs: grpc.UnaryStreamMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.RunsRequest,
+        ckptd_proto.v1.sidecar_pb2.Run,
+    ]
+    """Lists the store's runs, by name."""
 
     List: grpc.UnaryStreamMultiCallable[
         ckptd_proto.v1.sidecar_pb2.ListRequest,
@@ -394,11 +402,13 @@ class SidecarAsyncStub:
         ckptd_proto.v1.sidecar_pb2.Empty,
     ]
 
-    Attend: grpc.aio.UnaryUnaryMultiCallable[
+    Attend: grpc.aio.UnaryStreamMultiCallable[
         ckptd_proto.v1.sidecar_pb2.Job,
-        ckptd_proto.v1.sidecar_pb2.Empty,
+        ckptd_proto.v1.sidecar_pb2.SaveWanted,
     ]
-    """Never answers. Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes."""
+    """Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes. If rank 0 listens,
+    it is sent each request to save that it has yet to answer.
+    """
 
     JobEnded: grpc.aio.UnaryUnaryMultiCallable[
         ckptd_proto.v1.sidecar_pb2.JobEndedRequest,
@@ -423,6 +433,12 @@ class SidecarAsyncStub:
         ckptd_proto.v1.sidecar_pb2.Empty,
     ]
     """Lets go of all that a follower holds, and answers once retention has caught up."""
+
+    Runs: grpc.aio.UnaryStreamMultiCallable[
+        ckptd_proto.v1.sidecar_pb2.RunsRequest,
+        ckptd_proto.v1.sidecar_pb2.Run,
+    ]
+    """Lists the store's runs, by name."""
 
     List: grpc.aio.UnaryStreamMultiCallable[
         ckptd_proto.v1.sidecar_pb2.ListRequest,
@@ -670,8 +686,10 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         self,
         request: ckptd_proto.v1.sidecar_pb2.Job,
         context: _ServicerContext,
-    ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
-        """Never answers. Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes."""
+    ) -> typing.Union[collections.abc.Iterator[ckptd_proto.v1.sidecar_pb2.SaveWanted], collections.abc.AsyncIterator[ckptd_proto.v1.sidecar_pb2.SaveWanted]]:
+        """Every rank keeps it open for as long as its job runs, and opens it anew when the Job changes. If rank 0 listens,
+        it is sent each request to save that it has yet to answer.
+        """
 
     @abc.abstractmethod
     def JobEnded(
@@ -704,6 +722,14 @@ class SidecarServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[ckptd_proto.v1.sidecar_pb2.Empty, collections.abc.Awaitable[ckptd_proto.v1.sidecar_pb2.Empty]]:
         """Lets go of all that a follower holds, and answers once retention has caught up."""
+
+    @abc.abstractmethod
+    def Runs(
+        self,
+        request: ckptd_proto.v1.sidecar_pb2.RunsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[ckptd_proto.v1.sidecar_pb2.Run], collections.abc.AsyncIterator[ckptd_proto.v1.sidecar_pb2.Run]]:
+        """Lists the store's runs, by name."""
 
     @abc.abstractmethod
     def List(

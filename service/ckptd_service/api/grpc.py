@@ -21,11 +21,12 @@ from ..buffer.slot import Slot
 from ..core.records import Contact, Mark, MetricsRecord
 from ..errors import Unavailable
 from ..node.restore.reader import CheckpointReader
+from ..node.runs.queries import LOOKS_AT_ONCE
 from ..node.save import advice, receive
 from ..node.save.reserve import Wish
 from ..node.save.writer import Writer
 from ..node.services import Services
-from ..repository import beginning, choosing
+from ..repository import beginning, choosing, resuming
 from ..repository.history import History
 from . import handlers, health_messages, messages
 
@@ -67,6 +68,7 @@ class Calls:
         self._edits = services.edits
         self._recovery = services.recovery
         self._job_notes = services.job_notes
+        self._requests = services.requests
         self._followers = services.followers
         self._status = services.status
         self._outlooks = services.outlooks
@@ -253,9 +255,12 @@ class Calls:
     async def GetPart(self, request: pb.Part) -> pb.Part:
         return pb.Part(data=await self._edits.part(*messages.checkpoint_of(request), _digest(request.digest)))
 
-    async def Attend(self, request: pb.Job) -> pb.Empty:
-        with self._job_notes.attending(health_messages.job(request, self._node.settings.store)):
-            return await asyncio.Future[pb.Empty]()
+    async def Attend(self, request: pb.Job) -> AsyncIterator[pb.SaveWanted]:
+        with self._job_notes.attending(job := health_messages.job(request, self._node.settings.store)):
+            if job.record.listens and job.rank == 0:
+                async for id, tag in self._requests.for_job(job):
+                    yield pb.SaveWanted(id=id, tag=tag or "")
+            await asyncio.Event().wait()
 
     async def JobEnded(self, request: pb.JobEndedRequest) -> pb.Empty:
         job = health_messages.job(request.start, self._node.settings.store)
@@ -291,6 +296,19 @@ class Calls:
         await self._reads.released(self._store_wait)
         await self._edits.delete(*messages.checkpoint_of(request), _patience.get())
         return pb.Empty()
+
+    async def Runs(self, request: pb.RunsRequest) -> AsyncIterator[pb.Run]:
+        rule = messages.best(request.best) if request.HasField("best") else None
+
+        def describe(history: History) -> pb.Run:
+            run = resuming.summary_or_problem(history, rule)
+            return messages.run(run, history.checkpoint(run.score.best_id) if run.score else None)
+
+        found = await self._runs.ask_store(self._node.catalog.run_names)
+        for start in range(0, len(found), LOOKS_AT_ONCE):
+            some = found[start : start + LOOKS_AT_ONCE]
+            for run in await asyncio.gather(*(self._runs.read(name, describe) for name in some)):
+                yield run
 
     async def List(self, request: pb.ListRequest) -> AsyncIterator[pb.ListReply]:
         found = await self._runs.read(names.run_name(request.run), History.checkpoints, patience=self._store_wait)

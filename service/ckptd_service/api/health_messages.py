@@ -91,6 +91,8 @@ def job(message: pb.Job, store: str) -> JobAccount:
         instead_of=message.instead_of or None,
         process=message.process[:200],
         attempt=message.attempt,
+        listens=message.listens,
+        answers=dict(message.answers),
     )
     start = JobStart(message.id, int(message.time * 1000), _id_or_none(message.parent) or None)
     run = names.run_name(message.run)

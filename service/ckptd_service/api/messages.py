@@ -13,7 +13,7 @@ from ckptd_proto import places
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..core.attempt.ranks import RankCall
-from ..core.models import Checkpoint
+from ..core.models import Checkpoint, Run
 from ..core.records import AttemptRecord, Best, Chunk, Contact, KeepNamed, KeepNewest, Member, Retention, Shard
 from ..node.node import Node
 from ..node.restore.sources import Company, Index
@@ -181,6 +181,19 @@ def checkpoint(value: Checkpoint) -> pb.Checkpoint:
         metadata=json.dumps(value.metadata) if value.metadata else "",
         error=pb.Error(kind=value.problem.error, message=value.problem.message) if value.problem else None,
         **_other_fields(pb.Checkpoint, value, "metadata", "error"),
+    )
+
+
+def run(value: Run, best: Checkpoint | None) -> pb.Run:
+    return pb.Run(
+        name=value.name,
+        state=value.state,
+        checkpoint_count=value.checkpoint_count,
+        latest=checkpoint(value.latest) if value.latest else None,
+        best=checkpoint(best) if best else None,
+        metric=value.score.metric if value.score else "",
+        latest_score=value.score.latest if value.score else 0,
+        problem=value.problem.message if value.problem else "",
     )
 
 

@@ -39,6 +39,8 @@ OF_READS = _documented(
     }
 )
 OF_WRITES = OF_READS | _documented({504: "A checkpoint did not become durable in time."})
+OF_REQUESTS = _documented({409: "No job is listening, or it has ended without an answer. Or a record is damaged."})
+_BODIES = {"mark": '{"health": "ok"}', "save": '{"tag": "name"}'}
 
 
 def response(code: int, error: str, message: str) -> JSONResponse:
@@ -64,7 +66,7 @@ async def translate(request: Request, error: Exception) -> JSONResponse:
         first = error.errors()[0]
         hint = "/openapi.json lists the parameters."
         if first["loc"][0] == "body":
-            body = '{"health": "ok"}' if request.url.path.endswith("/mark") else '{"ref": "latest"}'
+            body = _BODIES.get(request.url.path.rpartition("/")[2], '{"ref": "latest"}')
             hint = f"Send {body} or the like, as Content-Type: application/json."
         return response(400, "invalid", f"{'.'.join(map(str, first['loc'][:2]))}: {first['msg']}. {hint}")
     if isinstance(error, ValueError):

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from ckptd_common import names
 
-from ..core.models import Attempt, Checkpoint, Job, Key, Outlook, PastJob, Run, SidecarStatus
+from ..core.models import Attempt, Checkpoint, Job, Key, Outlook, PastJob, Run, SaveRequest, SidecarStatus
 from ..core.records import Mark, Model
 from ..node.runs import status
 from ..node.services import Services
@@ -36,6 +36,10 @@ Wait = Annotated[float, Query(ge=0, le=3600, description="How many seconds to wa
 
 class Target(Model):
     ref: str | StrictInt = Field(description="`latest`, `best`, `healthy`, a step, a tag, an id, or `REF~N`.")
+
+
+class Wanted(Model):
+    tag: str | None = Field(default=None, description="For the new checkpoint.")
 
 
 class Probe(Model):
@@ -164,6 +168,14 @@ def _writes(services: Services) -> APIRouter:
     async def roll_back(run: str, target: Target, timeout: Wait = 600) -> Checkpoint:
         """Make a checkpoint the latest, and fence the running job."""
         return await services.edits.rollback(names.run_name(run), str(target.ref), timeout)
+
+    @router.post("/v1/runs/{run}/save", responses=problems.OF_REQUESTS)
+    async def request_save(
+        run: str, wanted: Wanted | None = None, wait: bool = False, timeout: Wait = 600
+    ) -> SaveRequest:
+        """Ask the running job to save, and to flush that. With `wait`, it answers once the checkpoint is durable."""
+        tag = None if wanted is None or wanted.tag is None else names.tag_name(wanted.tag)
+        return await services.requests.make(names.run_name(run), tag, timeout if wait else None)
 
     @router.post("/v1/flush")
     async def flush(timeout: Wait = 600) -> SidecarStatus:

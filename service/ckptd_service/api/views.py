@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from ckptd_common import names, text
 
 from ..core import records
-from ..core.models import Attempt, Checkpoint, PastJob
+from ..core.models import Attempt, Checkpoint, Origin, PastJob
 from ..core.records import Mark
 from ..errors import Corrupt, NotFound
 from ..node.runs.overview import RunList
@@ -37,13 +37,14 @@ def _revision(history: History, id: str) -> str:
 def _outline(history: History) -> Json:
     """A run's whole history, as far as a listing tells it."""
     line: list[str] | None = None
-    best, rule, attempts = None, None, list[Attempt]()
+    best, rule, origin, attempts = None, None, None, list[Attempt]()
     with contextlib.suppress(Corrupt), history.skipping_uncached():
         line = list(history.line(history.complete))
     with contextlib.suppress(Corrupt, NotFound), history.skipping_uncached():
         if line and (rule := refs.best_rule(history)):
             best = refs.best_of(history, line, rule)
     with history.skipping_uncached():
+        origin = Origin.of(history.as_saved(line[0])) if line else None
         attempts = pages.describe_attempts(history, sorted(history.attempts)[-pages.MAX_PAGE :])
     return {
         "checkpoints": [
@@ -54,6 +55,7 @@ def _outline(history: History) -> Json:
         "latest": line[0] if line else None,
         "best": best,
         "best_by": rule,
+        "origin": origin,
         # If the lineage can't be read, abandoned checkpoints may pass for live ones.
         "knows_line": line is not None,
     }

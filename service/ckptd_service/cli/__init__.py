@@ -9,7 +9,7 @@ import typer
 
 from .. import flags
 from ..errors import ServiceError
-from . import convert, doctor, helping, history, removal, runs, serve, show, status, stores
+from . import convert, doctor, helping, history, removal, runs, save, serve, show, status, stores
 
 # typer does not export it, and only some versions take it from click.
 _UsageError: Any = typer.BadParameter.__base__
@@ -24,7 +24,7 @@ app = typer.Typer(
 for command in (
     *(serve.serve, serve.dashboard, doctor.doctor, status.status),
     *(runs.ls, show.show, convert.diff, stores.du, history.tag, history.mark, history.rollback, history.verify),
-    *(removal.prune, removal.rm, stores.cp, convert.export, convert.import_),
+    *(save.save, removal.prune, removal.rm, stores.cp, convert.export, convert.import_),
 ):
     app.command(command.__name__.rstrip("_"), cls=helping.Command)(command)
 

@@ -168,6 +168,9 @@ def diff(
     run: options.Run,
     first: Annotated[str, typer.Argument(metavar="A", help=options.REFS)],
     second: Annotated[str, typer.Argument(metavar="B", help="The one to compare it with.")],
+    other_run: Annotated[
+        str | None, typer.Option("--run", metavar="OTHER", show_default="RUN", help="The run that B belongs to.")
+    ] = None,
     key: Annotated[str, typer.Option(metavar="PATH", show_default="everything", help="What to compare.")] = "",
     rank: Annotated[int, typer.Option(metavar="RANK", min=0, help="Whose values to take where the ranks' differ.")] = 0,
     every: Annotated[bool, typer.Option("--all", "-a", help="List every change, not only the largest.")] = False,
@@ -177,12 +180,15 @@ def diff(
 ) -> None:
     """Show what changed from one durable checkpoint to another, and by how much, whatever layouts saved them."""
     history = open_run(store, run)
-    ids = resolve_to_read(history, first), resolve_to_read(history, second)
+    other = history if other_run is None else open_run(store, other_run)
+    ids = resolve_to_read(history, first), resolve_to_read(other, second)
     url = history.catalog.store.url
     with _client(history.name, url, allow_pickle) as ckpt, output.progress("comparing") as on_progress:
         from ckptd._convert.diff import compare
 
-        found = dataclasses.asdict(compare(ckpt, *ids, key=key, rank=rank, on_progress=on_progress))
+        found = dataclasses.asdict(
+            compare(ckpt, *ids, other_run=other.name, key=key, rank=rank, on_progress=on_progress)
+        )
     if json:
         print(jsonlib.dumps(found, indent=2))
     else:

@@ -41,16 +41,15 @@ def _table(headings: list[str], rows: list[list[str]], *, every: bool) -> None:
 
 
 def show(found: Mapping[str, Any], *, every: bool) -> None:
-    steps = f"STEP {found['first']['step']}", f"STEP {found['second']['step']}"
+    sides = found["first"], found["second"]
+    runs = [f" of {side['run']!r}" * (sides[0]["run"] != sides[1]["run"]) for side in sides]
+    old, new = (f"{side['step']}{run}" for side, run in zip(sides, runs, strict=True))
     tensors = found["tensors"] if every else sorted(found["tensors"], key=_weight, reverse=True)
     changed = f"{text.count(len(tensors), 'tensor')} and {text.count(len(found['values']), 'other key')}"
-    print(
-        f"From step {found['first']['step']} to step {found['second']['step']}, {changed} changed. "
-        f"{found['unchanged']:,} stayed the same."
-    )
+    print(f"From step {old} to step {new}, {changed} changed. {found['unchanged']:,} stayed the same.")
     _table(["TENSOR", "RELATIVE", "LARGEST", "CHANGED", ""], list(map(_tensor_row, tensors)), every=every)
     for heading, part in (("KEY", "values"), ("METRIC", "metrics"), ("METADATA", "metadata")):
-        _table([heading, *steps], list(map(_value_row, found[part])), every=every)
-    for side in (found["first"], found["second"]):
+        _table([heading, f"STEP {old}", f"STEP {new}"], list(map(_value_row, found[part])), every=every)
+    for side, name in zip(sides, (old, new), strict=True):
         if side["findings"]:
-            print(f"\nStep {side['step']} is suspect: {'; '.join(side['findings'])}.")
+            print(f"\nStep {name} is suspect: {'; '.join(side['findings'])}.")

@@ -4,7 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
+from ckptd_common import spelling
+
 from .. import flags
+from ..core.records import Best
 
 
 def _setting(name: str, flag: flags.Flag) -> Any:
@@ -15,6 +18,12 @@ def _setting(name: str, flag: flags.Flag) -> Any:
 
 def of_sidecar(name: str) -> Any:
     return _setting(name, flags.FLAGS[name])
+
+
+def best_rule(flag: str, value: str) -> Best:
+    if (rule := spelling.best_rule(value)) is None or not 0 < rule[2] < 2**31:
+        raise ValueError(f"{flag}: {value!r} is not a rule. Write it like loss:min or accuracy:max:3.")
+    return Best(metric=rule[0], mode=rule[1], count=rule[2])
 
 
 REFS = "latest, best, healthy, a step, a tag or an id. REF~N is N checkpoints before REF."

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from ckptd_common import names, text
 
+from ..core.models import Origin
 from ..core.records import Model
 from ..errors import ServiceError
 
@@ -42,7 +43,7 @@ def _print(table: Table, rows: Iterable[Sequence[object]]) -> None:
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     result = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        result.add_column(heading, justify="right" if heading in _NUMBERS else "left", overflow="fold")
+        result.add_column(Text(heading), justify="right" if heading in _NUMBERS else "left", overflow="fold")
     _print(result, rows)
 
 
@@ -84,6 +85,10 @@ def moment(value: datetime | None) -> str:
 def checkpoints(ids: Sequence[str]) -> str:
     steps = text.listing([names.step_of(id) for id in ids])
     return text.count(len(ids), "checkpoint") + (steps and f" (step {steps})")
+
+
+def origin(value: Origin) -> str:
+    return f"step {value.step} of run {value.run!r} ({value.id})"
 
 
 def metrics(values: Mapping[str, float]) -> str:

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from ckptd_common import names, spelling, text
+from ckptd_common import names, text
 
 from ..core import retention
 from ..core.models import Removal
-from ..core.records import Best, Retention
+from ..core.records import Retention
 from ..repository import copies, erase, refs
 from ..repository import prune as pruning
 from . import options, output
@@ -48,12 +48,6 @@ def _carry_out(
         print(f"Compacted the run's history, which removed {text.count(removal.compacted, 'small object')}.")
 
 
-def _best(value: str) -> Best:
-    if (rule := spelling.best_rule(value)) is None or not 0 < rule[2] < 2**31:
-        raise ValueError(f"--keep-best: {value!r} is not a rule. Write it like loss:min or accuracy:max:3.")
-    return Best(metric=rule[0], mode=rule[1], count=rule[2])
-
-
 def prune(
     run: options.Run,
     keep_last: Annotated[int | None, typer.Option(min=1, max=2**50, metavar="N", help="Keep the newest N.")] = None,
@@ -68,7 +62,11 @@ def prune(
     json: options.Json = False,
 ) -> None:
     """Apply the run's retention policy, or the --keep options in its place, and clear what crashes and history left."""
-    given = Retention(keep_last=keep_last, keep_every=keep_every, keep_best=_best(keep_best) if keep_best else None)
+    given = Retention(
+        keep_last=keep_last,
+        keep_every=keep_every,
+        keep_best=options.best_rule("--keep-best", keep_best) if keep_best else None,
+    )
     history = open_run(store, run)
     if given.keep_best:
         # A mistyped metric would keep nothing.

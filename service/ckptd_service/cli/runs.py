@@ -1,7 +1,6 @@
 """`ckptd ls`, and opening a run for the other commands. They read the store, so they see what is durable."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated
@@ -12,13 +11,13 @@ from ckptd_common import names, store_names, text
 
 from ..core import lineage
 from ..core.jobs import LOOP, times
-from ..core.models import Checkpoint, PastJob, Run
+from ..core.models import Checkpoint, Origin, PastJob
 from ..errors import Corrupt, NotFound
-from ..repository import jobs, refs, resuming
+from ..repository import jobs, refs
 from ..repository.catalog import Catalog
 from ..repository.history import History
 from ..stores import open_store
-from . import graph, options, output
+from . import graph, options, output, run_list
 from .status import sidecars_view
 
 _JOBS_SHOWN = 5
@@ -59,35 +58,25 @@ def as_seen_here(history: History, stored: Iterable[PastJob]) -> list[PastJob]:
 
 def ls(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="List this run's checkpoints.")] = None,
+    sort: Annotated[
+        run_list.Order | None,
+        typer.Option(metavar="ORDER", case_sensitive=False, show_default="name", help=run_list.ORDERS),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(metavar="METRIC:min|max", show_default="each run's keep_best", help="What to score the runs by."),
+    ] = None,
     store: options.Store = None,
     json: options.Json = False,
 ) -> None:
     """List the runs in a store, or a run's durable checkpoints and their lineage, newest first."""
     if run is None:
-        _list_runs(open_catalog(store), json)
+        rule = None if metric is None else options.best_rule("--metric", metric)
+        run_list.show(open_catalog(store), sort or run_list.Order.by_name, rule, json=json)
+    elif sort or metric:
+        raise ValueError("--sort and --metric are for the list of runs. Leave RUN out.")
     else:
         _list_checkpoints(open_run(store, run), json)
-
-
-def _run_row(run: Run) -> list[object]:
-    c, job = run.latest, text.printable(jobs.outcome(run.last_job), 80) if run.last_job else run.state
-    latest = [c.step, text.size(c.nbytes), output.moment(c.saved_at), c.health] if c else ["-", "", "", ""]
-    return [run.name, run.checkpoint_count, *latest, job]
-
-
-def _list_runs(catalog: Catalog, json: bool) -> None:
-    runs = [resuming.summary_or_problem(History.stored(catalog, name)) for name in catalog.run_names()]
-    seen = {name: {"state": one.state, "last_job": one.job} for name, one in sidecars_view(catalog.store.url).items()}
-    runs = [run.model_copy(update=seen.get(run.name)) for run in runs]
-    if json:
-        output.as_json(runs)
-    elif not runs:
-        print(f"No runs in {catalog.store.url}.")
-    else:
-        output.table(["RUN", "CHECKPOINTS", "LATEST", "SIZE", "SAVED", "HEALTH", "LAST JOB"], map(_run_row, runs))
-        for run in runs:
-            if run.problem:
-                print(f"Run {run.name!r} can't be read: {run.problem.message}", file=sys.stderr)
 
 
 def _list_checkpoints(history: History, json: bool) -> None:
@@ -111,6 +100,8 @@ def _list_checkpoints(history: History, json: bool) -> None:
 
 def _remarks(history: History) -> Iterator[str]:
     line = list(history.line(history.durable))
+    if line and (origin := Origin.of(history.checkpoint(line[0]))):
+        yield f"It started from {output.origin(origin)}."
     if line and (latest := history.checkpoint(line[0])).health == "suspect":
         healthy = history.healthy(line)
         way_back = f"The newest healthy one is step {names.step_of(healthy)}." if healthy else "None is healthy."

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from ckptd_common import text
-from ckptd_common.names import AWAITS_FILES, LINK, attempt_of
+from ckptd_common.names import AWAITS_FILES, LINK, ORIGIN_KEY, OWN_KEY, attempt_of
 
 from ..core import trees
 from ..core.jobs import times
 from ..core.lineage import are_one_job
-from ..core.models import Checkpoint, Key
+from ..core.models import Checkpoint, Key, Origin
 from ..errors import Corrupt, NotFound
 from ..repository import jobs, refs
 from ..repository.history import History
@@ -88,10 +88,11 @@ def _fields(history: History, checkpoint: Checkpoint) -> Iterator[tuple[str, obj
     yield "lacks", "files that were written after its save" * (AWAITS_FILES in checkpoint.paths)
     yield "saved to", ", ".join(path for path in checkpoint.paths if not path.startswith(("./", LINK, AWAITS_FILES)))
     yield "line", "abandoned" if checkpoint.abandoned else ""
+    yield "started from", output.origin(origin) if (origin := Origin.of(checkpoint)) else ""
     yield "metrics", output.metrics(checkpoint.metrics)
-    users = {key: value for key, value in checkpoint.metadata.items() if key != "ckptd"}
-    for label, values in (("metadata", users), ("saved by", checkpoint.metadata.get("ckptd"))):
-        lines = output.settings(values) if isinstance(values, dict) else []
+    parts = ("metadata", checkpoint.metadata, OWN_KEY), ("saved by", checkpoint.metadata.get(OWN_KEY), ORIGIN_KEY)
+    for label, values, shown in parts:
+        lines = output.settings({k: v for k, v in values.items() if k != shown}) if isinstance(values, dict) else []
         yield from ((label * (number == 0), line) for number, line in enumerate(lines))
     past = as_seen_here(history, jobs.of(history).all)
     own = [job for job in past if are_one_job(job.id, attempt_of(checkpoint.id))]

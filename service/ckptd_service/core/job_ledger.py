@@ -35,10 +35,20 @@ class JobAccount(Record):
         return self.run, self.start.id
 
     @property
+    def progress(self) -> tuple[bool, str, str]:
+        """Of two accounts of one job, the later never has less."""
+        return not self.is_tentative, self.record.attempt, max(self.record.answers.values(), default="")
+
+    @property
     def is_for_store(self) -> bool:
         """Rank 0 speaks for the job, except that any rank's crash counts."""
         is_of_note = self.ending == "vanished" or self.was_stored or not self.is_tentative
         return self.ending == "crashed" or (self.rank == 0 and is_of_note)
+
+    @property
+    def has_left(self) -> bool:
+        """One that has only vanished may yet return."""
+        return self.ending not in (None, "vanished")
 
     @property
     def has_left_traces(self) -> bool:
@@ -81,7 +91,7 @@ class JobLedger:
         """The node's lowest rank speaks for the job. Calls may overtake each other, so it only moves forward."""
         entry = self._entries.setdefault(told.key, _Entry(told, now))
         job = entry.job
-        is_newer = (not told.is_tentative, told.record.attempt) >= (not job.is_tentative, job.record.attempt)
+        is_newer = told.progress >= job.progress
         if job.ending != "crashed" and (told.rank < job.rank or (told.rank == job.rank and is_newer)):
             record = told.record.model_copy(update=job.record.model_dump(include={"seen_at", "alive_until"}))
             entry.change(rank=told.rank, start=told.start, record=record, is_tentative=told.is_tentative)

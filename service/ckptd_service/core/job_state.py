@@ -96,6 +96,7 @@ def _describe(job: Evidence, state: JobState) -> PastJob:
         started_at=_moment(start.time),
         **(job.record.model_dump(include={"host", "world_size", "instead_of"}) if job.record else {}),
         state=state,
+        listens=bool(job.record and job.record.listens) and state in ("training", "unknown"),
         ending="vanished" if state == "vanished" else job.ending,
         ended_at=_moment(end.time) if end else None,
         error=end.error if end and state == "crashed" else None,

@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 from ckptd_common import text
 from ckptd_common.names import ATTEMPT_PATTERN, CHECKPOINT_PATTERN, step_of
 
-from .records import Ending
+from .records import REQUEST_PATTERN, Ending
 
 # So many resumes from one step, none of which got further, are a loop.
 LOOP = 3
@@ -17,6 +17,7 @@ _NOTHING = "none"
 # The number of a job that failed before it had an attempt.
 _UNNUMBERED = "000000"
 _START = re.compile(rf"({ATTEMPT_PATTERN})\.([0-9]{{13}})\.({CHECKPOINT_PATTERN}|{_NOTHING})")
+_REQUEST = re.compile(rf"({ATTEMPT_PATTERN})\.request\.({REQUEST_PATTERN})")
 # The first that a job has counts: rank 0 may close in good order after another rank has crashed.
 _BY_WEIGHT: Sequence[Ending] = ("crashed", "stopped", "closed", "vanished")
 
@@ -44,9 +45,19 @@ def end_name(job: str, ending: Ending) -> str:
     return f"{job}.{ending}"
 
 
+def request_name(job: str, request: str) -> str:
+    return f"{job}.request.{request}"
+
+
+def requests_to(job: str, keys: Iterable[str]) -> list[str]:
+    """The ids of the requests that ask this job to save."""
+    return sorted(match[2] for match in map(_REQUEST.fullmatch, keys) if match and match[1] == job)
+
+
 def is_job_key(name: str) -> bool:
     job, _, ending = name.partition(".")
-    return bool(JobStart.parse(name) or (re.fullmatch(ATTEMPT_PATTERN, job) and ending in get_args(Ending)))
+    is_end = re.fullmatch(ATTEMPT_PATTERN, job) and ending in get_args(Ending)
+    return bool(JobStart.parse(name) or is_end or _REQUEST.fullmatch(name))
 
 
 def in_order(begun: Iterable[JobStart]) -> list[JobStart]:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from ckptd_common import names
+
 from .records import Baseline, Ending, Health, Mark, Metric, Model
 
 Status = Literal["incomplete", "buffered", "durable", "failed"]
@@ -82,6 +84,17 @@ class PastJob(Model):
     error: str | None = Field(default=None, description="What it crashed with.")
     rank: int | None = Field(default=None, description="The rank that crashed first.")
     last_step: int | None = Field(default=None, description="That of its last save, if it has said.")
+    listens: bool = Field(default=False, description="It is running, and takes requests to save.")
+
+
+class SaveRequest(Model):
+    """A request that a job save."""
+
+    id: str
+    run: str
+    job: str = Field(description="The id of the job that was asked.")
+    tag: str | None
+    checkpoint: Checkpoint | None = Field(default=None, description="For a caller that waits: the durable answer.")
 
 
 class Key(Model):
@@ -96,6 +109,29 @@ class Key(Model):
     tied_to: str | None = Field(default=None, description="The path under which the same tensor is stored.")
 
 
+class Origin(Model):
+    """The checkpoint of another run that a run has started from."""
+
+    run: str
+    id: str
+    step: int
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Origin | None":
+        return cls(**found._asdict()) if (found := names.Origin.of(checkpoint.metadata)) else None
+
+
+class Score(Model):
+    """How well a run has done, among the checkpoints that are left on its line."""
+
+    metric: str
+    mode: Literal["min", "max"]
+    best: Metric
+    best_id: str
+    best_step: int
+    latest: Metric = Field(description="That of the newest checkpoint that has one.")
+
+
 class Run(Model):
     name: str
     latest: Checkpoint | None
@@ -106,6 +142,8 @@ class Run(Model):
     problem: Problem | None = Field(default=None, description="In a list of runs: why this one can't be read.")
     state: RunState = Field(default="unknown", description="As in its outlook.")
     last_job: PastJob | None = Field(default=None, description="The job that `state` is about.")
+    origin: Origin | None = None
+    score: Score | None = Field(default=None, description="By the rule `keep_best` that it was last saved with.")
 
 
 class ResumePoint(Model):

@@ -22,6 +22,8 @@ RAW = "raw"
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
 AttemptId = Annotated[str, StringConstraints(pattern=f"^{names.ATTEMPT_PATTERN}$")]
 CheckpointId = Annotated[str, StringConstraints(pattern=f"^{names.CHECKPOINT_PATTERN}$")]
+REQUEST_PATTERN = "[0-9a-f]{16}"
+RequestId = Annotated[str, StringConstraints(pattern=f"^{REQUEST_PATTERN}$")]
 # "OWNER/DIGEST": the checkpoint that uploaded a pack or a layout, and the object's name.
 PackName = Annotated[str, StringConstraints(pattern=f"^{names.CHECKPOINT_PATTERN}/[0-9a-f]{{32}}$")]
 # These become parts of keys, whoever wrote the record.
@@ -343,6 +345,16 @@ class JobStartRecord(Record):
     # Its last sign of life, and until when that holds. Its sidecar renews both while the job is connected.
     seen_at: Time = 0.0
     alive_until: Time = 0.0
+    # Whether it takes requests to save, and by request the checkpoints that it has saved for the last ones.
+    listens: bool = False
+    answers: Annotated[dict[RequestId, CheckpointId], Field(max_length=limits.MAX_ANSWERS)] = {}
+
+
+class RequestRecord(Record):
+    """Asks a job to save."""
+
+    kind: Literal["request"] = "request"
+    tag: Annotated[str, pydantic.AfterValidator(names.tag_name)] | None = None
 
 
 class JobEndRecord(Record):

@@ -14,6 +14,7 @@ from .runs.job_notes import JobNotes
 from .runs.outlook import Outlooks
 from .runs.overview import Overview
 from .runs.queries import Runs
+from .runs.requests import Requests
 from .runs.store_health import StoreHealth
 from .save.replicas import Replicas
 from .save.reserve import Reservations
@@ -34,6 +35,7 @@ class Services:
         self.outlooks = Outlooks(node, self.runs, ledger)
         self.overview = Overview(node, self.runs, self.outlooks)
         self.edits = Edits(node, self.runs)
+        self.requests = Requests(node, self.runs)
         self.locator = ShardLocator(node, self.runs)
         self.recovery = Recovery(node, self.locator)
         self.reads = Reads(node, self.locator)

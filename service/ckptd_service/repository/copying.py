@@ -8,6 +8,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
+from ckptd_common import names
 from ckptd_common.names import step_of
 
 from ..core import jobs, records
@@ -120,6 +121,10 @@ class _Copy:
 
     def _copy_checkpoint(self, original: CommitRecord) -> None:
         commit = original.model_copy(update={"attempt": self._lineage.record(original.attempt)})
+        if is_branch := bool(self._only) and self._from.name != self._to.name:
+            origin = names.Origin(self._from.name, commit.id, step_of(commit.id))
+            own = {**commit.metadata.get(names.OWN_KEY, {}), names.ORIGIN_KEY: origin._asdict()}
+            commit = commit.model_copy(update={"metadata": commit.metadata | {names.OWN_KEY: own}})
         id, indexes = commit.id, self._indexes(commit)
         chunks: dict[Pack, set[StoredChunk]] = defaultdict(set)
         for index in indexes:
@@ -137,7 +142,7 @@ class _Copy:
             self._commit_alone(commit, indexes, sum(pack.size for pack in by_name.values()))
         else:
             each(self._copy_record, [self._from.index_key(id, *entry) for entry in enumerate(commit.indexes)])
-            if commit.attempt.parent == original.attempt.parent:
+            if commit.attempt.parent == original.attempt.parent and not is_branch:
                 self._copy_record(self._from.commit_key(id))
             else:
                 self._put(self._to.commit_key(id), records.encode(commit))
@@ -182,7 +187,8 @@ class _Copy:
     def _copy_jobs(self) -> None:
         """One that has not ended would seem to be running in the copy."""
         keys = self._source.listing.jobs
-        running = {str(start) for start in jobs.starts(keys) if not jobs.ending_of(start.id, keys)}
+        ids = {start.id for start in jobs.starts(keys) if not jobs.ending_of(start.id, keys)}
+        running = {key for key in keys if key.partition(".")[0] in ids}
         for name in sorted(keys - running - self._target.listing.jobs, reverse=True):
             with contextlib.suppress(Corrupt, NotFound):
                 self._copy_record(self._from.job_key(name))

@@ -26,13 +26,17 @@ def write(catalog: Catalog, job: JobAccount) -> None:
     stored = next((start for start in jobs.starts(keys) if start.id == id), None)
     if not stored and (run.was_removed(id) or (job.was_stored and not run.attempts())):
         return
-    if not (stored and job.ending):
+    # A job's last answers may come with its end.
+    if not (stored and job.ending) or job.record.answers:
         run.write(run.job_key(stored or job.start), job.record)
     # Another node's crash came first if it is there already, and so has the cause.
     if job.ending and job.end and jobs.end_name(id, job.ending) not in keys:
         run.write(run.job_key(jobs.end_name(id, job.ending)), job.end)
     if not job.ending and (mistaken := jobs.end_name(id, "vanished")) in keys:
         run.store.delete([run.job_key(mistaken)])
+    if settled := [one for one in jobs.requests_to(id, keys) if one in job.record.answers or job.has_left]:
+        with contextlib.suppress(StoreError):
+            run.store.delete([run.job_key(jobs.request_name(id, one)) for one in settled])
     if not stored and len(jobs.starts(keys)) >= jobs.KEPT:
         # Here and not only in retention, as a job that keeps crashing never gets that far.
         with contextlib.suppress(StoreError):

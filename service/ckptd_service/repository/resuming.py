@@ -1,12 +1,14 @@
 """Describes a run as it stands: its state, and where a restore of `latest` would resume it."""
 
+import contextlib
 from collections.abc import Container
 
 from ckptd_common.names import is_rollback, step_of
 
-from ..core.models import Outlook, Problem, ResumePoint, Run
+from ..core.models import Origin, Outlook, Problem, ResumePoint, Run, Score
+from ..core.records import Best
 from ..errors import Corrupt, NewerFormat, NotFound
-from . import choosing, jobs
+from . import choosing, jobs, refs
 from .history import History
 
 
@@ -75,25 +77,39 @@ def assess(history: History, in_memory: Container[str]) -> tuple[Outlook, dict[s
     return outlook, damaged
 
 
-def summary(history: History) -> Run:
+def _score(history: History, rule: Best | None) -> Score | None:
+    """Damage may hide the best, and then there is no score."""
+    with contextlib.suppress(Corrupt, NotFound), history.skipping_uncached():
+        if (line := list(history.line(history.complete))) and (rule := rule or refs.best_rule(history)):
+            best, scores = refs.best_of(history, line, rule), history.scores(rule.metric, line)[0]
+            values = {"best": scores[best], "latest": scores[max(scores)]}
+            return Score(metric=rule.metric, mode=rule.mode, best_id=best, best_step=step_of(best), **values)
+    return None
+
+
+def summary(history: History, rule: Best | None = None) -> Run:
+    """`rule` takes the place of the run's own for its score."""
     latest, durable = (next(history.line(among), None) for among in (history.complete, history.durable))
     state, current, _ = jobs.of(history, 1)
+    newest = history.checkpoint(latest) if latest else None
     return Run(
         name=history.name,
-        latest=history.checkpoint(latest) if latest else None,
+        latest=newest,
         latest_durable=history.checkpoint(durable) if durable else None,
         checkpoint_count=len(history.complete),
         tags=history.tags,
         stale=str(history.stale) if history.stale else None,
         state=state,
         last_job=current,
+        origin=Origin.of(newest) if newest else None,
+        score=_score(history, rule),
     )
 
 
-def summary_or_problem(history: History) -> Run:
+def summary_or_problem(history: History, rule: Best | None = None) -> Run:
     """For a list of runs, where one that can't be read must not hide the others."""
     try:
-        return summary(history)
+        return summary(history, rule)
     except (Corrupt, NewerFormat) as error:
         problem = Problem(error=error.kind, message=str(error))
     count = len(history.complete)

@@ -44,11 +44,9 @@ def told():
 
 @pytest.fixture
 def job(told, monkeypatch):
-    stub = SimpleNamespace(
-        Attend=SimpleNamespace(future=lambda job, **_: told.attended.append(copy.copy(job))), JobEnded=told.ended.append
-    )
+    stub = SimpleNamespace(Attend=lambda job, **_: told.attended.append(copy.copy(job)), JobEnded=told.ended.append)
 
-    def held(sidecar, doing, make):
+    def held(sidecar, doing, make, on_news):
         return SimpleNamespace(renew=lambda: make(stub, {}), end=lambda: None, is_broken=False)
 
     monkeypatch.setattr(_job, "HeldCall", held)

@@ -103,19 +103,20 @@ class _AttachedAccelerator:
         changed = saving.weights if accelerator.is_main_process else [None] * len(sources)
         models = [changed[at] if source is None else parts.models[source] for at, source in enumerate(sources)]
         state = parts.tensors(parts.models if parts.is_fsdp else models) | saving.state | parts.for_export()
-        state |= {ABOUT: self._about(len(models))} if accelerator.is_main_process else {}
+        state |= {ABOUT: self._about(len(models), saving)} if accelerator.is_main_process else {}
         folders.remove_stale(writing, bulk)
         step = folders.save(writing, step_in(path), state, leave_out=bulk, aliases=aliases).checkpoint.step
         if writing.writes_files:
             # By the time of a second save, only the files are sure to have the weights that the subclass means.
             bulk = [name for name in bulk if name not in weight_files(len(models), safe_serialization)]
-            state = state | ({ABOUT: self._about(0)} if accelerator.is_main_process else {})
+            state = state | ({ABOUT: self._about(0, saving)} if accelerator.is_main_process else {})
         self._save_again = functools.partial(folders.save, writing, step, state, leave_out=bulk, aliases=aliases)
         return result
 
-    def _about(self, models: int) -> dict[str, Any]:
+    def _about(self, models: int, saving: SaveCall) -> dict[str, Any]:
         accelerator, parts = self._accelerator, self._parts
         return {
+            "places": saving.places,
             "is_in_project": self._folders.root is not None,
             "models": models,
             "step": accelerator.step,

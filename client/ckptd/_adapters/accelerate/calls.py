@@ -16,10 +16,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ckptd import RNG, Replicated, StateMismatch, UnsupportedValue
-from ckptd.adapter import Agreed, Connector, Folders, LaidOut, Serving, Verbatim, beneath, replacing
+from ckptd.adapter import Agreed, Connector, Folders, LaidOut, Serving, Verbatim, beneath, replacing, reseed_after
 
 from ..._log import log
+from ..._state.objects.loaders import Place
+from ..._state.objects.seeding import salt_of
 from .folders import ABOUT, SHARDED
+from .loaders import go_on, place_of
 from .parts import AcceleratorParts, any_sharded, keyed
 
 SAVERS = "save_fsdp_model", "save_fsdp_optimizer", "save_accelerator_state", "save_custom_state"
@@ -61,6 +64,8 @@ class SaveCall:
         # What the hooks have left to save. For each, the number of the model whose own unchanged weights they are.
         self.weights: list[Any] = []
         self.sources: list[int | None] = []
+        # By key, for the loaders that have a global position.
+        self.places: dict[str, list[Any]] = {}
         self._taken: list[tuple[Any, Any, dict[str, Any]]] = []
 
     def run(self, save_state: Callable[[], Any]) -> Any:
@@ -103,6 +108,10 @@ class SaveCall:
         if self._parts.accelerator.is_main_process or any_sharded(tree_leaves(saved)):
             self.state[key] = Agreed(Verbatim(saved))
 
+    def _note_place(self, key: str, one: Any, saved: Any) -> None:
+        if place := place_of(one, saved):
+            self.places[key] = list(place)
+
     def _most(self, stock: Any, folder: Any, weights: Any, optimizers: Any, *rest: Any, **options: Any) -> Any:
         schedulers, loaders, rank, step, scaler = rest
         self.weights, self.sources = weights, [self._source(left) for left in weights]
@@ -110,7 +119,10 @@ class SaveCall:
         self.bulk += [f"{key}.bin" for key in self._parts.optimizers]
         for key, one in _objects(schedulers, scaler).items():
             self._add(key, one.state_dict())
-        self.state |= {key: Verbatim(one.state_dict()) for key, one in _stateful(loaders).items()} | {"rng": RNG()}
+        for key, one in _stateful(loaders).items():
+            self.state[key] = Verbatim(saved := one.state_dict())
+            self._note_place(key, one, saved)
+        self.state["rng"] = RNG()
         # Accelerate would have all ranks write a loader's one file at once.
         loaders = loaders if self._parts.accelerator.is_local_main_process else []
         bulk = (weights, optimizers) if self._writes_files else ([], [])
@@ -118,6 +130,7 @@ class SaveCall:
 
     def _registered(self, stock: Any, registered: Any, folder: Any, number: int, **options: Any) -> None:
         self._add(key := f"custom_checkpoint_{number}", saved := registered.state_dict())
+        self._note_place(key, registered, saved)
         # Such as an average of the model.
         if has_weights := any(isinstance(leaf, torch.Tensor) and leaf.dim() for leaf in tree_leaves(saved)):
             self.bulk.append(f"{key}.pkl")
@@ -179,11 +192,11 @@ class LoadCall:
         (schedulers, loaders, rank, scaler, *rest), parts = rest, self._parts  # type: ignore[assignment]
         is_resized = self._about["ranks"] != parts.accelerator.num_processes
         own: dict[str, Any] = {}
-        if is_resized and rank == 0:
-            log.warning("the number of ranks has changed, so the random generators are not restored")
-        elif not is_resized and (rank == 0 or self._laid_out.checkpoint.world_size > 1):
+        if is_resized:
+            reseed_after(self._laid_out.checkpoint)
+        elif rank == 0 or self._laid_out.checkpoint.world_size > 1:
             own["rng"] = RNG()
-        elif not is_resized:
+        else:
             # Rank 0 saved alone, but the folder may have a file with this rank's generators.
             stock(folder, [], [], [], [], rank, None, *rest)
         saved = keyed("model", models[: self._about.get("models")])
@@ -214,6 +227,9 @@ class LoadCall:
         return False
 
     def _read_if_it_fits(self, key: str, one: Any) -> None:
+        place = self._about.get("places", {}).get(key)
+        if place and not self._restart_loaders and go_on(one, Place(*place), salt_of(self._laid_out.checkpoint.id)):
+            return
         try:
             self._laid_out.check(self._connector.read({key: one}, self._laid_out.ref, quiet=True))
         except StateMismatch as error:

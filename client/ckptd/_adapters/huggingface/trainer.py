@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from ckptd import Checkpoint, Checkpointer, CkptdError, NotFound, RunExists
-from ckptd.adapter import FellBack, LaidOut, Writing, check_hooks, numbers_in, own_code, replacing
+from ckptd.adapter import FellBack, LaidOut, Writing, check_hooks, numbers_in, own_code, replacing, reseed_after
 
 from . import readers, resuming
+from .answering import Answering
 from .resuming import ABOUT, PREFIX, STATE_FILE, WEIGHT_FILES
 from .ways import FsdpWay, WholeWay
 
@@ -268,6 +269,12 @@ class _Beneath(transformers.Trainer):
         if not (laid_out and adapter.about["optimizer"]) or self.is_deepspeed_enabled:
             super()._load_optimizer_and_scheduler(checkpoint)
 
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if (laid_out := self._ckptd.loading(checkpoint)) and laid_out.checkpoint.world_size != self.args.world_size:
+            reseed_after(laid_out.checkpoint)
+        else:
+            super()._load_rng_state(checkpoint)
+
     def _load_best_model(self) -> None:
         has_read = (adapter := self._ckptd).loading(self.state.best_model_checkpoint) and not self.is_deepspeed_enabled
         if not has_read or adapter.has_weight_files:
@@ -289,7 +296,7 @@ class TrainerMixin(_Base):
             cls.__bases__ = *(base for base in cls.__bases__ if base is not transformers.Trainer), _Beneath
 
     def __init__(self, *args: Any, checkpointer: Checkpointer, write_files: bool | None = None, **kwargs: Any) -> None:
-        hooks = *readers.WEIGHT_METHODS, *readers.OPTIMIZER_METHODS, "_get_output_dir"
+        hooks = *readers.WEIGHT_METHODS, *readers.OPTIMIZER_METHODS, "_get_output_dir", "_maybe_log_save_evaluate"
         check_hooks("transformers", _TESTED, transformers.Trainer, *hooks)
         check_hooks("transformers", _TESTED, transformers.trainer, "rotate_checkpoints", "deepspeed_load_checkpoint")
         self.checkpointer = checkpointer
@@ -310,6 +317,7 @@ class TrainerMixin(_Base):
         with (
             replacing(handler, "on_train_begin", functools.partial(adapter.begin_try, handler.on_train_begin)),
             replacing(handler, "on_save", functools.partial(adapter.after_on_save, handler.on_save)),
+            Answering(self, adapter.connector),
             replacing(transformers.trainer, "deepspeed_load_checkpoint", adapter.load_partitions),
         ):
             try:

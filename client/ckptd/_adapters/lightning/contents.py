@@ -16,6 +16,8 @@ SHARDED_KEY, LEFT_OUT_KEY = "ckptd_sharded", "ckptd_left_out"
 _FLATTENED_KEY = "ckptd_flattened"
 # In format 2, a callback's checkpoint has its folder.
 FOLDER_KEY = "ckptd_folder"
+# In the fit loop's state: its loader's global position.
+PLACE_KEY = "ckptd_place"
 _OWN_KEYS = (SHARDED_KEY, LEFT_OUT_KEY, _FLATTENED_KEY, FOLDER_KEY)
 _ARGUMENT_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 
@@ -63,13 +65,16 @@ def from_saved(saved: Mapping[str, Any], *, to_construct: bool = False) -> dict[
     return loaded
 
 
-def places_in_data(tree: Any) -> Iterator[Any]:
-    """The stateful loaders' states in a checkpoint. An empty one has its loader start from the beginning."""
+def places_in_data(tree: Any, *, but_global: bool) -> Iterator[Any]:
+    """The stateful loaders' states in a checkpoint. An empty one has its loader start from the beginning.
+
+    `but_global` leaves out the one that has a global position.
+    """
     if isinstance(tree, dict) and is_loaders(tree):
         yield tree
-    elif isinstance(tree, dict):
+    elif isinstance(tree, dict) and not (but_global and PLACE_KEY in tree):
         for key, value in tree.items():
-            yield from [value] if key == "combined_loader" else places_in_data(value)
+            yield from [value] if key == "combined_loader" else places_in_data(value, but_global=but_global)
     elif isinstance(tree, list):
         for value in tree:
-            yield from places_in_data(value)
+            yield from places_in_data(value, but_global=but_global)

@@ -43,6 +43,11 @@ def is_requeue(path: Any) -> bool:
     return re.fullmatch(r"hpc_ckpt_\d+\.ckpt", Path(path).name) is not None
 
 
+def requested_path(callback: Any) -> str:
+    """Where a save on request goes. It is none of the callback's own, and Lightning takes it for a last one."""
+    return os.path.join(callback.dirpath, f"{callback.CHECKPOINT_NAME_LAST}-requested{callback.FILE_EXTENSION}")
+
+
 def is_in_folder(callback: Any, path: Any) -> bool:
     return Files.place_of(path).is_relative_to(Files.place_of(callback.dirpath).resolve())
 
@@ -163,12 +168,18 @@ class TrainerFiles(Files):
         loaded = contents.from_saved(saved)
         before, now = job_size(found), dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         is_evaluating = self.trainer and not self.is_resuming
-        for place in list(contents.places_in_data(loaded)) if before != now and not is_evaluating else ():
-            if not self.restart_loaders:
-                raise StateMismatch(
-                    f"step {found.step} was saved by {before} processes, and on {now} its loaders would skip or repeat "
-                    f"samples. Resume on {before}, or pass restart_loaders=True to ckptd's CheckpointIO or "
-                    "ModelParallelStrategy to have them start again."
-                )
+        places = contents.places_in_data(loaded, but_global=self.is_resuming and not self.restart_loaders)
+        for place in list(places) if before != now and not is_evaluating else ():
+            self.check_may_restart(found.step, before, now)
             place.clear()
         return loaded
+
+    def check_may_restart(self, step: int, before: int, now: int) -> None:
+        """For loaders that can't go on with another number of processes."""
+        if not self.restart_loaders:
+            raise StateMismatch(
+                f"step {step} was saved by {before} processes, and on {now} its loaders would skip or repeat samples. "
+                "Only a Trainer's one StatefulDataLoader can go on, if it has a DistributedSampler in both jobs. "
+                f"Resume on {before}, or pass restart_loaders=True to ckptd's CheckpointIO or ModelParallelStrategy "
+                "to have them start again."
+            )

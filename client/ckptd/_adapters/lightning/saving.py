@@ -3,14 +3,26 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Set
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from ckptd.adapter import numbers_in, own_code
 
 from . import contents
+from .answering import answering
 from .callback import KNOWN, ModelCheckpoint, best_tag, has_own_saving, held_by, next_last
-from .finding import LIMITED, REQUEUE, RESUMABLE, WEIGHTS_ONLY, TrainerFiles, is_in_folder, is_requeue, name_of
+from .finding import (
+    LIMITED,
+    REQUEUE,
+    RESUMABLE,
+    WEIGHTS_ONLY,
+    TrainerFiles,
+    is_in_folder,
+    is_requeue,
+    name_of,
+    requested_path,
+)
 
 _STEP_KEYS = ("global_step", "step", "step_count", "iter_num", "iteration")
 # Makes this rank's state from rank 0's values. It is `None` where rank 0 saves without the others.
@@ -38,8 +50,11 @@ class SavingFiles(TrainerFiles):
     # The paths that the callbacks had at the last save.
     _held: Set[str] = frozenset()
 
-    def begin_training(self, plugin: Any, way: Any) -> None:
-        """Before all epochs, once the callbacks have their state. `way` is what has taken over the strategy's save."""
+    def begin_training(self, plugin: Any, way: Any) -> AbstractContextManager[None] | None:
+        """Before all epochs, once the callbacks have their state. Returns a context for those.
+
+        `way` is what has taken over the strategy's save.
+        """
         trainer, self._held = self.trainer, held_by(self.callbacks)
         # The tuner's trials have no callbacks.
         if (active := [one for one in self.callbacks if one.save_top_k or one.save_last]) and not trainer.fast_dev_run:
@@ -51,6 +66,7 @@ class SavingFiles(TrainerFiles):
                     # Lightning's own checkpoint can't be made without running the user's hooks.
                     way.prepare([] if all(one.save_weights_only for one in active) else list(trainer.optimizers))
         self._make_real(way, self._held, plugin.reader)
+        return answering(self, active[0]) if active and not trainer.fast_dev_run else None
 
     def end_training(self, way: Any) -> None:
         """Before the end of training, where callbacks copy or upload the best checkpoint."""
@@ -71,6 +87,8 @@ class SavingFiles(TrainerFiles):
         owners += [one for one in self.callbacks if is_failing and one.save_on_exception and is_in_folder(one, path)]
         if is_requeue(path) or self.place_of(path) in self.on_exception:
             plan.aliases, plan.persist = [*plan.aliases, REQUEUE if is_requeue(path) else kind], True
+        elif path in map(requested_path, self.callbacks):
+            plan.aliases, plan.persist = [self.alias_of(path), kind], True
         elif is_fitting and (owner := next(iter(owners), None)):
             is_ranked = owner.monitor is not None and path in owner.best_k_models
             is_limited = owner.save_top_k != -1 and self.connector.has_retention

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._adapting.overrides import stand_in_for
-from . import packages
+from . import loaders, packages
 from .callback import overrides
 from .sharded import ShardSaver
 from .split import SplitSaver
@@ -58,6 +58,7 @@ def take_over(trainer: Any) -> None:
     strategy.ckptd_saving = way = vars(strategy).get("ckptd_saving") or _choose(trainer)
     for name in way.replaces if way else ():
         _step_in(way.base, name)
+    loaders.take_over(files, fit)
     fit.run = functools.partial(_run, fit, "run", functools.partial(files.begin_training, plugin, way))
     fit.on_run_end = functools.partial(_run, fit, "on_run_end", functools.partial(files.end_training, way))
     for loop in (fit.epoch_loop, fit.epoch_loop.val_loop):

@@ -17,7 +17,7 @@ from ckptd_common.limits import MAX_DEPTH
 
 from ..._exceptions import UnsupportedValue
 from ..._models import Replicated
-from ..objects import fsdp1_optimizer, rng, subclasses
+from ..objects import fsdp1_optimizer, loaders, rng, subclasses
 from ..objects.fsdp1 import Flattened
 from ..objects.memo import Memo
 from ..objects.modules import ModuleEntry, ModuleNames
@@ -49,11 +49,11 @@ def check_state(state: object) -> None:
         raise TypeError(f"the state must be a dict, such as {{'model': model}}, not a {type(state).__name__}.")
 
 
-def flatten(state: Mapping[Any, Any], ranks: Ranks, memo: Memo, *, allow_pickle: bool) -> Flat:
-    """`memo` goes from one save to the next, with the same `ranks`."""
+def flatten(state: Mapping[Any, Any], ranks: Ranks, memo: Memo, *, allow_pickle: bool, is_trial: bool) -> Flat:
+    """`memo` goes from one save to the next, with the same `ranks`. A trial only finds out what a save will need."""
     check_state(state)
     try:
-        return _Flattener(ranks, memo, allow_pickle).run(state)
+        return _Flattener(ranks, memo, allow_pickle, is_trial).run(state)
     finally:
         memo.end_walk()
 
@@ -85,8 +85,9 @@ class _Walked(NamedTuple):
 class _Flattener:
     """One walk through one state. Only the thread that saves uses it."""
 
-    def __init__(self, ranks: Ranks, memo: Memo, allow_pickle: bool) -> None:
+    def __init__(self, ranks: Ranks, memo: Memo, allow_pickle: bool, is_trial: bool) -> None:
         self._memo = memo
+        self._is_trial = is_trial
         self._ranks = ranks
         self._allow_pickle = allow_pickle
         self._flat = Flat(job=ranks.job)
@@ -181,8 +182,12 @@ class _Flattener:
         if isinstance(owner, torch.optim.Optimizer):
             self._optimizers.append(({}, owner, path, scope._replace(by_shard=quantizes_shards(owner))))
             return self._optimizers[-1][0]
+        if self._is_trial and loaders.is_loader(owner):
+            # Asking for its state would begin a pass, before the script has set the epoch.
+            return None
         if access := rng.stateful(owner):
-            return {"t": "object", "v": self._node(access.state_dict(), path, scope)}
+            node = {"t": "object", "v": self._node(state := access.state_dict(), path, scope)}
+            return node | {"place": list(place)} if (place := loaders.place_of(owner, state)) else node
         return self._node(owner.value, path, scope)
 
     def _plain_list(self, value: Any, path: Path) -> Json:

@@ -22,14 +22,12 @@ class ObjectPlan:
     A device has no room for a second copy of those. They are read into the object's own, as DCP does it.
     """
 
-    def __init__(
-        self, builder: Builder, live: Any, access: Stateful, cursor: Cursor, resized: bool, fill: Fill
-    ) -> None:
+    def __init__(self, builder: Builder, live: Any, access: Stateful, cursor: Cursor, fill: Fill) -> None:
         self._builder, self._live, self._access, self._cursor, self._fill = builder, live, access, cursor, fill
         self._nested: list[Callable[[], Any]] = []
         self._refilled: list[torch.Tensor] = []
         self._new: Any = None
-        nodes = list(cursor.sample.walk())
+        nodes, resized = list(cursor.sample.walk()), cursor.saved.rank is None
         tensors = [node.tensor for node in nodes if node.tensor]
         self.is_heavy = any(t.device != "cpu" and t.nbytes >= devices.WORTH_SPARING for t in tensors)
         # Asked only when needed: a data loader's state_dict() starts its workers.

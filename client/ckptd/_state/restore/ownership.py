@@ -17,6 +17,8 @@ from . import state_dicts
 
 _OF_THE_JOB = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
 _MISPLACED = "Its place in the data would make this job skip or repeat samples"
+_CARRIED = "Other ranks can go on only from a StatefulDataLoader over a DistributedSampler that is itself in the state"
+_AT_START = "at the start of its epoch"
 
 
 def _is_loader(live: object) -> bool:
@@ -68,9 +70,7 @@ def _is_of_the_job(live: Any, cursor: Cursor) -> bool:
         return True
     saved = cursor.sample
     is_empty = saved.is_container and not saved.children
-    # Ranks that were seeded alike stay so. Those that were not are refused, as any values that differ are.
-    is_generator = isinstance(live, rng.RNG) or rng.generator_kind(live) is not None
-    return is_empty or is_generator or cursor.within("replicated") or _has_weights(saved)
+    return is_empty or cursor.within("replicated") or _has_weights(saved)
 
 
 def misplaced_loader(cursor: Cursor) -> str | None:
@@ -89,13 +89,18 @@ def check(live: Any, cursor: Cursor, skip: Prefixes) -> None:
     for path, node in _containers(cursor.path, saved, skip):
         # Even at an epoch's end, a sampler keeps its count, and would skip that many samples of the next.
         if state_dicts.is_loaders(node.children) or (node is saved and is_object and _is_loader(live)):
-            raise _refusal(path, f"{change}. {_MISPLACED}", "at the start of its epoch", may_share=False)
+            raise _refusal(path, f"{change}. {_MISPLACED}. {_CARRIED}", _AT_START, may_share=False)
         is_generator = state_dicts.is_rngs(node.children) or "class" in node.roles.get("object", {})
         if is_borrowed and (is_generator or (node is saved and rng.generator_kind(live))):
             raise _refusal(path, f"{change}, so they would draw the same random numbers", "as the script seeded it")
     if cursor.saved.rank is None and is_object and not _is_of_the_job(live, cursor):
         doubt = f"ckptd can't tell whether a {type(live).__name__} depends on the number of ranks, as a loader does"
         raise _refusal(cursor.path, f"{change}. {doubt}", "as it is")
+
+
+def misplaced(cursor: Cursor, problem: str) -> StateMismatch:
+    """For a loader that would go on if it were not for this problem."""
+    return _refusal(cursor.path, f"{problem}. On these ranks, {_MISPLACED.lower()}", _AT_START, may_share=False)
 
 
 def _refusal(path: Path, problem: str, kept: str, *, may_share: bool = True) -> StateMismatch:

@@ -27,6 +27,7 @@ from .in_place import InPlace, is_fillable
 from .module_plan import ModulePlan
 from .object_plan import ObjectPlan
 from .optimizer_plan import OptimizerPlan, has_names, is_optimizer_state
+from .resizing import Resizing
 
 # Run after the reads. It changes the live value where it can, and returns what belongs in its place.
 Finish = Callable[[], Any]
@@ -54,10 +55,10 @@ def _is_array(value: Any) -> bool:
 class RestorePlan:
     """Matches a live state with a saved tree. The builder collects the reads, and `apply` comes after them."""
 
-    def __init__(self, builder: Builder, state: MutableMapping[Any, Any], resized: bool) -> None:
+    def __init__(self, builder: Builder, state: MutableMapping[Any, Any], checkpoint_id: str) -> None:
         self._builder = builder
         self._skip = builder.skip
-        self._resized = resized
+        self.resizing = Resizing(builder, checkpoint_id)
         # The modules that give parameters their names. Those that are skipped do so too.
         self._named: list[ModuleNames] = []
         # They are planned once all modules are known.
@@ -68,8 +69,6 @@ class RestorePlan:
         # The objects and plain values that get their saved tree whole.
         self._whole: list[tuple[Any, Cursor]] = []
         self._missing: list[Path] = []
-        # The refusals of top-level values that belong to other ranks, so that one message can name them all.
-        self._of_other_ranks: list[StateMismatch] = []
         # Saved keys that this rank has no place for, and those it has. Another stage may take the former.
         self.unclaimed: set[str] = set()
         self.claimed: set[str] = set()
@@ -79,12 +78,17 @@ class RestorePlan:
         # Objects with large tensors on a device. They are planned once all are known.
         self._heavy: list[ObjectPlan] = []
         builder.homes = devices.homes_of(state)
-        self._finishes = self._children(state, builder.saved.root())
-        self._refuse_other_ranks_values()
-        self._plan_heavy_objects()
+        with builder.saved.refusing_together():
+            self._finishes = self._children(state, builder.saved.root())
+            self._plan_heavy_objects()
+            self._check_keys()
+            self._converting = [plan for plan in self._modules if plan.converts]
+            self._plan_optimizers()
+
+    def _check_keys(self) -> None:
         for prefix in sorted(self._skip.unused):
             top, dot, rest = prefix.partition(".")
-            if dot and top in state:
+            if dot and top in self._state:
                 raise ValueError(f"skip={prefix!r} matches nothing. Write it with a slash: '{top}/{rest}'.")
         if self._missing:
             missing = [show(path) for path in self._missing]
@@ -92,13 +96,14 @@ class RestorePlan:
                 f"the checkpoint lacks {text.listing(missing)}, which the state has. "
                 f"Pass skip=[{missing[0]!r}{', ...' if missing[1:] else ''}] to keep the current value."
             )
-        self._converting = [plan for plan in self._modules if plan.converts]
+
+    def _plan_optimizers(self) -> None:
         skipped = {key for plan in self._modules for key in plan.skipped}
         unsettled = {id(parameter) for plan in self._converting for parameter in members.parameters(plan.module)}
         names = ParameterNames((module, None) for module in self._named if self._optimizers)
         for live, cursor in self._optimizers:
             kind = FlatOptimizerPlan if names.has_originals(live) and has_names(cursor) else OptimizerPlan
-            self._optimizer_plans.append(optimizer := kind(builder, live, cursor, self._whole))
+            self._optimizer_plans.append(optimizer := kind(self._builder, live, cursor, self._whole))
             optimizer.plan(names, skipped, unsettled)
             self.claimed |= optimizer.claimed
             self.unclaimed |= optimizer.unclaimed
@@ -121,11 +126,6 @@ class RestorePlan:
             if (value := finish()) is not self._state[key]:
                 self._state[key] = value
 
-    def _refuse_other_ranks_values(self) -> None:
-        if keys := [error.to_skip for error in self._of_other_ranks]:
-            more = f" Nor does {text.listing(keys[1:])} fit these ranks, so in all: skip={keys!r}." * bool(keys[1:])
-            raise StateMismatch(f"{self._of_other_ranks[0]}{more} Skip only in the launch that changes the ranks.")
-
     def _plan_heavy_objects(self) -> None:
         refillable = devices.safe_to_fill(self._state, [plan.like for plan in self._heavy]) if self._heavy else {}
         while self._heavy:
@@ -143,9 +143,9 @@ class RestorePlan:
                 try:
                     finishes[key] = self._fill(value, child)
                 except StateMismatch as error:
-                    if cursor.path or not error.to_skip:
+                    if not error.to_skip:
                         raise
-                    self._of_other_ranks.append(error)
+                    cursor.saved.refuse(error)
             elif not (isinstance(value, IfSaved) or (cursor.sample.is_dcps and dcp_keys.is_left_out(value))):
                 self._missing.append(child.path)
         return finishes
@@ -258,8 +258,10 @@ class RestorePlan:
 
     def _object(self, live: Any, access: Stateful, cursor: Cursor) -> Finish:
         self._whole.append((live, cursor))
+        if finish := self.resizing.plan(live, access, cursor):
+            return finish
         ownership.check(live, cursor, self._skip)
-        plan = ObjectPlan(self._builder, live, access, cursor, self._resized, self._fill)
+        plan = ObjectPlan(self._builder, live, access, cursor, self._fill)
         if plan.is_heavy:
             self._heavy.append(plan)
         else:

@@ -10,12 +10,13 @@ from ckptd_common.limits import MAX_DEPTH
 
 from ..._exceptions import UnsupportedValue
 from ..._models import Replicated
+from ..objects import loaders
 from ..tree import containers, layout
 from ..tree.paths import Path, Prefixes, show
 from .in_place import is_fillable
 
 # What torchdata's loaders, with workers or without, and its distributed sampler put in their state dicts.
-_LOADER_KEY, _SAMPLER_KEYS = "_iterator_finished", {"yielded"}
+_LOADER_KEY, _SAMPLER_KEYS = loaders.FINISHED, {"yielded"}
 _RNG_KEYS = {"torch", "numpy", "python"}
 
 

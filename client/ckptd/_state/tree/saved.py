@@ -13,9 +13,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ckptd_common import text
 from ckptd_common.limits import MAX_DEPTH
 
 from ..._exceptions import CkptdError, Corrupt, NotFound, StateMismatch, of_other_ranks
+from ..._patching import replacing
 from ..._pieces import Box
 from . import containers, schema, values
 from .layout import PlaceInJob
@@ -258,6 +260,31 @@ class StoredTree:
         self._vouched: set[Stored] = set()
         self._claimed: Counter[int] = Counter()
         self._memory_left = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._refusals: dict[str, StateMismatch] | None = None
+
+    def refuse(self, error: StateMismatch) -> None:
+        """For a value that belongs to other ranks. It raises, unless within `refusing_together`."""
+        if self._refusals is None:
+            raise error
+        self._refusals.setdefault(error.to_skip, error)
+
+    def refusing_at_once(self) -> contextlib.AbstractContextManager[None]:
+        return replacing(self, "_refusals", None)
+
+    @contextlib.contextmanager
+    def refusing_together(self) -> Iterator[None]:
+        """Raises at its end, with one message that names all the values that were refused."""
+        refusals: dict[str, StateMismatch] = {}
+        try:
+            with replacing(self, "_refusals", refusals):
+                yield
+        except CkptdError as error:
+            # Any other mismatch may only follow from going on with a refused value.
+            if not (refusals and isinstance(error, StateMismatch)):
+                raise
+        if keys := list(refusals):
+            more = f" Nor does {text.listing(keys[1:])} fit these ranks, so in all: skip={keys!r}." * bool(keys[1:])
+            raise StateMismatch(f"{refusals[keys[0]]}{more} Skip only in the launch that changes the ranks.")
 
     def tree(self, rank: int) -> RankTree:
         return self.trees([rank])[0]
@@ -372,9 +399,8 @@ class Cursor:
             return first
         if len(distinct := dict.fromkeys(node.stored for node in self.everyone if node.stored)) > 1:
             self.saved.shards.expect(distinct)
-        for other in others:
-            if not first.same_as(other):
-                raise self.differs(first, other)
+        if odd := next((other for other in others if not first.same_as(other)), None):
+            self.saved.refuse(self.differs(first, odd))
         return first
 
     def check_shape_agreed(self) -> None:

@@ -65,6 +65,11 @@ def check_role(node: Json) -> None:
     _require(all(isinstance(node.get(key, ""), str) for key in ("class", "config")), "text")
     order = node.get("order", [])
     _require(type(order) is list and all(type(group) is list for group in order), "an order of parameters")
+    if (place := node.get("place")) is not None:
+        _require(type(place) is list and len(place) == 5, "a loader's place")
+        samples, seed, epoch, ranks, taken = place
+        is_whole = all(type(number) is int for number in (samples, seed or 0, epoch, ranks, taken))
+        _require(is_whole and ranks > 0 and 0 <= taken <= samples, "a loader's place")
 
 
 def check_container(node: Json) -> None:

@@ -2,6 +2,7 @@
 
 import { showMetrics } from "./charts.js";
 import { banner, button, byId, cell, fact, html, longCell, note, pill, show, table } from "./dom.js";
+import { saveButton } from "./request.js";
 import { badges, jobHere, outlookOf } from "./runs.js";
 import { showTable } from "./table.js";
 import { showTimeline } from "./timeline.js";
@@ -106,6 +107,10 @@ function rankTable(status, job, behind) {
   ];
 }
 
+function startedFrom({ run, id, step }) {
+  return note("It started from ", html("a", { href: `#${new URLSearchParams({ run, checkpoint: id })}` }, `step ${whole(step)} of ${run}`), ".");
+}
+
 function summary(state, waiting) {
   const { status, run } = state, attempt = jobHere(status, run.name), outlook = outlookOf(state, run.name);
   const { view, outline } = run.history;
@@ -113,7 +118,8 @@ function summary(state, waiting) {
   const error = run.error && run.error.kind !== "offline" && run.error.message;
   const asOf = outlook?.checked_at ? `as it was at ${moment(outlook.checked_at)}` : "as far as this node knows it";
   return [
-    html("div", { class: "title" }, html("h3", {}, run.name), outlook ? badges(outlook) : run.error?.kind === "unavailable" && pill("muted", "unknown"), isStale && pill("warn", "last known")),
+    html("div", { class: "title" }, html("h3", {}, run.name), outlook ? badges(outlook) : run.error?.kind === "unavailable" && pill("muted", "unknown"), isStale && pill("warn", "last known"), saveButton(outlook, state.access)),
+    outline?.origin && startedFrom(outline.origin),
     outlook ? facts(status, outlook) : !error && note("Loading…"),
     isStale && banner("warn", `The store does not answer, so this shows the run ${asOf}${attempt ? ", with what has been saved here since" : ""}.`),
     outlook && [ending(outlook), suspicion(outlook)],

@@ -63,6 +63,8 @@ class Edits:
     async def tag(self, run: str, name: str, ref: str, patience: float, check: Check = None) -> Checkpoint:
         id = await self.resolve_for_good(run, ref, patience)
         await self._write(run, lambda history: edits.tag(history, name, id), check)
+        for pruner in self._all_pruners(run):
+            pruner.note_stored(id, [name])
         return await self._described(run, id)
 
     async def untag(self, run: str, name: str, check: Check = None) -> Checkpoint:

@@ -20,10 +20,11 @@ class Noting(nn.Linear):
 
     def __init__(self):
         super().__init__(1, 1)
-        self.seen = []
+        self.seen, self.drawn = [], []
 
     def forward(self, labels):
         self.seen += labels.tolist()
+        self.drawn.append(torch.rand(1).item())
         return {"loss": super().forward(labels[:, None].float()).mean()}
 
 
@@ -32,10 +33,11 @@ def everyones(seen):
     return sorted(sample for part in parts for sample in part)
 
 
-def stateful_loader():
+def stateful_loader(workers=0):
     from torchdata.stateful_dataloader import StatefulDataLoader, sampler
 
-    return StatefulDataLoader(range(SAMPLES), BATCH, sampler=sampler.StatefulDistributedSampler(range(SAMPLES)))
+    order = sampler.StatefulDistributedSampler(range(SAMPLES))
+    return StatefulDataLoader(range(SAMPLES), BATCH, sampler=order, num_workers=workers)
 
 
 def trainer(address, run, folder, saves):
@@ -54,7 +56,7 @@ def trainer(address, run, folder, saves):
         with ckptd.Checkpointer(run, address=address) as ckpt:
             job = ckptd.huggingface.Trainer(model, args, train_dataset=rows, callbacks=[Cut()], checkpointer=ckpt)
             job.train(resume_from_checkpoint=True)
-        return everyones(model.seen)
+        return everyones(model.seen), model.drawn
 
     ranks = dist.get_world_size()
     if saves:
@@ -67,8 +69,11 @@ def trainer(address, run, folder, saves):
 
 
 def test_the_trainer_goes_on_with_as_many_samples_in_a_step(shared_sidecar, launch, run, tmp_path):
-    (first,) = launch(trainer, shared_sidecar.address, run, tmp_path, True, ranks=1).results()
-    for refusal, rest in launch(trainer, shared_sidecar.address, run, tmp_path, False, ranks=2).results():
+    ((first, drawn),) = launch(trainer, shared_sidecar.address, run, tmp_path, True, ranks=1).results()
+    later = launch(trainer, shared_sidecar.address, run, tmp_path, False, ranks=2).results()
+    # The Trainer seeds all ranks alike.
+    assert later[0][1][1] == later[1][1][1] and set(drawn).isdisjoint(later[0][1][1])
+    for refusal, (rest, _) in later:
         assert "4 samples in each step" in refusal and "ignore_data_skip=True" in refusal
         assert (len(first), sorted(first + rest)) == (CUT, list(range(SAMPLES)))
 
@@ -79,9 +84,11 @@ def accelerated(address, run, folder, saves):
     import ckptd.accelerate
 
     def start(name):
-        config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+        torch.manual_seed(dist.get_rank() if name == "in order" else 0)
+        config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True, use_seedable_sampler=name == "seeded")
         accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
-        _, loader = accelerator.prepare(Noting(), torch.utils.data.DataLoader(range(SAMPLES), BATCH))
+        given = torch.utils.data.DataLoader(range(SAMPLES), BATCH, shuffle=name != "in order")
+        _, loader = accelerator.prepare(Noting(), given)
         if name == "registered":
             accelerator._dataloaders.clear()
             accelerator.register_for_checkpointing(loader := stateful_loader())
@@ -89,75 +96,102 @@ def accelerated(address, run, folder, saves):
         return accelerator, loader, ckpt
 
     said = {}
-    for name in ("prepared", "registered"):
+    for name in ("in order", "seeded", "registered", "unseeded"):
         accelerator, loader, ckpt = start(name)
+        if not saves and name == "unseeded":
+            said["refusal"] = error_of(accelerator.load_state)
+        if not saves:
+            accelerator.load_state(restart_loaders=name == "unseeded")
+        said.setdefault("drawn", torch.rand(1).item())
+        batches = list(itertools.islice(loader, CUT // BATCH // dist.get_world_size() if saves else None))
+        said[name] = everyones(torch.cat(batches).tolist())
         if saves:
-            list(itertools.islice(loader, 2))
             accelerator.save_state(f"{folder}/{name}")
-        else:
-            refusal = error_of(accelerator.load_state)
-            accelerator.load_state(restart_loaders=True)
-            said[name] = refusal, everyones(torch.cat(list(loader)).tolist())
         ckpt.close()
     return said
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
-def test_accelerate_refuses_a_place_in_the_data(shared_sidecar, launch, run, tmp_path, before, after):
-    launch(accelerated, shared_sidecar.address, run, tmp_path, True, ranks=before).results()
-    for said in launch(accelerated, shared_sidecar.address, run, tmp_path, False, ranks=after).results():
-        assert [seen for _, seen in said.values()] == [list(range(SAMPLES))] * 2
-        assert all("restart_loaders=True" in said[name][0] for name in ("prepared", "registered"))
+def test_accelerate_goes_on_if_the_order_is_known(shared_sidecar, launch, run, tmp_path, before, after):
+    first = launch(accelerated, shared_sidecar.address, run, tmp_path, True, ranks=before).results()
+    later = launch(accelerated, shared_sidecar.address, run, tmp_path, False, ranks=after).results()
+    for said in later:
+        for name in ("in order", "seeded", "registered"):
+            assert (len(first[0][name]), sorted(first[0][name] + said[name])) == (CUT, list(range(SAMPLES))), name
+        assert "restart_loaders=True" in said["refusal"] and said["unseeded"] == list(range(SAMPLES))
+    assert len({said["drawn"] for said in first + later}) == 3
 
 
-def lightning(address, run, folder, saves):
+def lightning(address, run, folder, cases):
+    """Each case is a name, the steps to reach or else the epochs, and options. Returns the samples of each epoch."""
     import lightning as L
+    from torchdata.stateful_dataloader import StatefulDataLoader
 
     import ckptd.lightning
 
     class Module(L.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net = Noting()
+            self.net, self.epochs = Noting(), [[], [], []]
 
         def training_step(self, batch):
+            self.epochs[self.current_epoch] += batch.tolist()
             return self.net(batch)
-
-        test_step = training_step
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.0)
 
-    def start(steps, **options):
-        ranks, ckpt = dist.get_world_size(), ckptd.Checkpointer(run, address=address)
-        return L.Trainer(
-            accelerator="cpu",
-            devices=ranks,
-            strategy="ddp" if ranks > 1 else "auto",
-            max_steps=steps,
-            logger=False,
-            enable_progress_bar=False,
-            use_distributed_sampler=False,
-            plugins=[ckptd.lightning.CheckpointIO(ckpt, **options)],
-            callbacks=[
-                ckptd.lightning.ModelCheckpoint(folder, every_n_train_steps=2 if saves else 99, save_last=saves)
-            ],
-        )
+    def fit(name, limit, every=None, own_sampler=True, workers=0, **options):
+        ranks, module = dist.get_world_size(), Module()
+        loader = stateful_loader(workers) if own_sampler else StatefulDataLoader(range(SAMPLES), BATCH, shuffle=True)
+        with ckptd.Checkpointer(f"{run} {name}", address=address) as ckpt:
+            L.Trainer(
+                accelerator="cpu",
+                devices=ranks,
+                strategy="ddp" if ranks > 1 else "auto",
+                logger=False,
+                enable_progress_bar=False,
+                plugins=[ckptd.lightning.CheckpointIO(ckpt, **options)],
+                callbacks=[ckptd.lightning.ModelCheckpoint(f"{folder}/{name}", every_n_train_steps=every)],
+                **limit,
+            ).fit(module, loader, ckpt_path="last")
+        return [everyones(seen) for seen in module.epochs]
 
-    if saves:
-        start(2).fit(Module(), stateful_loader())
-        return None
-    start(4).test(Module(), stateful_loader(), ckpt_path="ckptd:latest", verbose=False)
-    refusal = error_of(lambda: start(4).fit(Module(), stateful_loader(), ckpt_path="last"))
-    (job := start(4, restart_loaders=True)).fit(module := Module(), stateful_loader(), ckpt_path="last")
-    assert module.net.seen == torch.cat(list(stateful_loader())[:2]).tolist()
-    return refusal, job.global_step
+    said = {}
+    for name, limit, options in cases:
+        try:
+            said[name] = fit(name, limit, **options)
+        except ckptd.StateMismatch as error:
+            said[name] = str(error)
+    return said
 
 
-def test_lightning_refuses_a_place_in_the_data(shared_sidecar, launch, run, tmp_path):
-    launch(lightning, shared_sidecar.address, run, tmp_path, True, ranks=2).results()
-    for refusal, step in launch(lightning, shared_sidecar.address, run, tmp_path, False, ranks=1).results():
-        assert ("restart_loaders=True" in refusal, step) == (True, 4)
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2), (2, 2)])
+def test_lightning_takes_each_sample_once_in_each_epoch(shared_sidecar, launch, run, tmp_path, before, after):
+    epoch = SAMPLES // BATCH // before
+    cuts = {
+        "within": (epoch + CUT // BATCH // before, {"every": 1}),
+        "with a worker": (epoch + CUT // BATCH // before, {"every": 1, "workers": 1}),
+        "at the last batch": (epoch, {"every": epoch}),
+        "after the epoch": (epoch, {}),
+    }
+    cases = [(name, {"max_steps": steps}, options) for name, (steps, options) in cuts.items()]
+    first, *_ = launch(lightning, shared_sidecar.address, run, tmp_path, cases, ranks=before).results()
+    cases = [(name, {"max_epochs": 3}, options | {"every": 99}) for name, (_, options) in cuts.items()]
+    rest, *_ = launch(lightning, shared_sidecar.address, run, tmp_path, cases, ranks=after).results()
+    for name in cuts:
+        assert [sorted(a + b) for a, b in zip(first[name], rest[name], strict=True)] == [list(range(SAMPLES))] * 3, name
+
+
+def test_lightning_refuses_a_loader_that_has_lost_its_distributed_sampler(shared_sidecar, launch, run, tmp_path):
+    """Lightning adds one by itself, but not on one device."""
+    shuffled = {"every": 2, "own_sampler": False}
+    cases = [(name, {"max_steps": 2}, shuffled) for name in ("refused", "restarted")]
+    launch(lightning, shared_sidecar.address, run, tmp_path, cases, ranks=2).results()
+    restarting = shuffled | {"restart_loaders": True}
+    cases = [("refused", {"max_steps": 4}, shuffled), ("restarted", {"max_steps": 4}, restarting)]
+    (said,) = launch(lightning, shared_sidecar.address, run, tmp_path, cases, ranks=1).results()
+    assert "restart_loaders=True" in said["refused"] and len(said["restarted"][0]) == 2 * BATCH
 
 
 def through_dcp(address, run, saves):

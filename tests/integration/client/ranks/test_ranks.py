@@ -60,8 +60,8 @@ def test_four_ranks(serve, launch):
     assert_same(busy.load(rank=3), weights(3 + 9, 0.1))
     own = sidecar.client("own")
     assert own.load(keys=["loader"], rank=2) == {"loader": {"position": 2, "worker 2": 1}}
-    with pytest.raises(ckptd.StateMismatch, match=r"rng/torch was saved per rank.*skip=\['rng'\]"):
-        own.restore({"rng": ckptd.RNG()})
+    with pytest.raises(ckptd.StateMismatch, match=r"w was saved per rank.*skip=\['w'\]"):
+        own.restore({"w": weights(9)["w"]})
 
 
 def misbehave(address):

@@ -9,50 +9,19 @@ import shutil
 
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from safetensors.torch import load_file
 
 import ckptd
-from support.browser import assert_readable, choose, fact, picture, press, sign_in, steps_in_table
+from support.browser import PHONE, WIDE, assert_readable, choose, fact, picture, press, sign_in, steps_in_table
 from support.cluster import Ranks, close, restore, save, wait
-from support.processes import Dashboard, cli, eventually, flip, free_port, need
+from support.processes import Dashboard, cli, eventually, flip, free_port
 from support.states import assert_same, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
-expect.set_options(timeout=60_000)
 
 MARKUP = '<img src=x onerror="window.ran=1"><b>&amp;'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 TOKENS = {"CKPTD_TOKEN": "open-sesame", "CKPTD_READ_TOKEN": "only-looking"}
-WIDE, PHONE = {"width": 1360, "height": 900}, {"width": 390, "height": 740}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=need("chromium"), args=QUIET)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a sidecar's page. No script may fail or log, and nothing may be loaded from elsewhere."""
-    faults = []
-    with browser.new_context(viewport=WIDE) as context:
-        context.set_default_timeout(60_000)
-
-        def open_page(sidecar, fragment="", token=None):
-            page = context.new_page()
-            page.on("pageerror", lambda error: faults.append(error.stack))
-            page.on("console", lambda said: "Failed to load resource" in said.text or faults.append(said.text))
-            page.on("request", lambda request: request.url.startswith(sidecar.url) or faults.append(request.url))
-            page.on("response", lambda reply: reply.status == 500 and faults.append(reply.url))
-            page.goto(sidecar.url + fragment)
-            if token:
-                sign_in(page, token)
-            return page
-
-        yield open_page
-    assert faults == []
 
 
 def test_from_locked_to_empty_to_live_to_offline_and_back(serve, visit):

@@ -1,0 +1,46 @@
+"""Has a Trainer save on request, and save and stop on SIGTERM."""
+
+import contextlib
+from typing import Any
+
+from ckptd.adapter import Connector, Listener, replacing
+
+
+class Answering(contextlib.ExitStack):
+    """Around one call of `train`. It listens once training begins, unless the Trainer is set never to save."""
+
+    def __init__(self, trainer: Any, connector: Connector) -> None:
+        super().__init__()
+        self._trainer, self._connector, handler = trainer, connector, trainer.callback_handler
+        self._listener: Listener | None = None
+        self._begin, self._on_save, self._end_step = (
+            handler.on_train_begin,
+            handler.on_save,
+            trainer._maybe_log_save_evaluate,
+        )
+        self._is_due = False
+        if trainer.args.save_strategy != "no":
+            self.enter_context(replacing(handler, "on_train_begin", self._on_train_begin))
+            self.enter_context(replacing(handler, "on_save", self._after_save))
+            self.enter_context(replacing(trainer, "_maybe_log_save_evaluate", self._after_step))
+
+    def _on_train_begin(self, *args: Any) -> Any:
+        control = self._begin(*args)
+        self._listener = self._listener or self.enter_context(self._connector.listening())
+        return control
+
+    def _after_save(self, *args: Any) -> Any:
+        self._is_due = False
+        return self._on_save(*args)
+
+    def _after_step(self, *args: Any, **kwargs: Any) -> None:
+        trainer, listener, step = self._trainer, self._listener, self._trainer.state.global_step
+        self._is_due = listener is not None and listener.should_save(step)
+        trainer.control.should_save |= self._is_due
+        self._end_step(*args, **kwargs)
+        if self._is_due:
+            # With save_strategy="best", an evaluation has taken the flag back.
+            trainer.control.should_save = True
+            self._end_step(*args, **kwargs)
+        if listener:
+            listener.exit_if_stopping(step)
