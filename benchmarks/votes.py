@@ -1,6 +1,9 @@
 """The ranks' real agreements against a real TCPStore. Each rank is a thread with a connection of its own."""
 
 import contextlib
+import itertools
+import json
+import math
 import multiprocessing
 import os
 import resource
@@ -17,14 +20,16 @@ from types import SimpleNamespace
 import psutil
 import torch.distributed as dist
 
+import ckptd
 from ckptd._loading import restore
 from ckptd._ranks import discovery as discovering
-from ckptd._ranks import rendezvous, stop
+from ckptd._ranks import rendezvous
+from ckptd._ranks.cues import Cue, Cues
 from ckptd._ranks.discovery import PeerDiscovery
 from ckptd._ranks.group import Group
 from ckptd_proto.v1 import sidecar_pb2 as pb
 
-from . import harness
+from . import harness, serving
 
 RANKS_PER_NODE = 8
 STAGES, KEYS_PER_STAGE = 8, 40
@@ -49,18 +54,47 @@ def _restore(group: Group, meeting: rendezvous.Rendezvous, await_start: Callable
         meeting.vote(lambda: "latest", lambda refs: len(set(refs)))
         meeting.vote(lambda: discovery.assemble() if group.rank else None, lambda _: discovery.assemble())
         assert group.rank or len(discovery.peers) == group.size // RANKS_PER_NODE - 1
-        assert len(meeting.vote(lambda: others, restore._union)) == len(keys)
+        assert len(meeting.vote(lambda: (others, {}), restore._join_checks)[0]) == len(keys)
         meeting.vote(lambda: (own, others), restore._check_claims)
         for _ in ("read", "apply"):
             meeting.vote(lambda: None, lambda _: None)
 
 
-def _stop(group: Group, meeting: rendezvous.Rendezvous, await_start: Callable[[], None]) -> None:
-    stopper = stop.Stopper(meeting, TIMEOUT)
+class _OneRound(Cues):
+    def _agree(self, *args: object) -> None:
+        super()._agree(*args)
+        self._alone_after = self._passed
+
+
+def _agree(wish: Cue, group: Group, meeting: rendezvous.Rendezvous, await_start: Callable[[], None]) -> None:
+    wishes = SimpleNamespace(take=lambda _: Cue(), seconds_left=lambda: math.inf, note_cue=lambda: None)
+    cues = _OneRound(meeting, TIMEOUT, wishes)
     await_start()
-    stopper._signals.caught = group.rank == group.size - 1
-    stopper._thread.join()
-    assert stopper.should_stop(1)
+    wishes.take = lambda _: wish
+    cues._thread.join()
+    assert any(cues.reach(1, takes=True, looks=False))
+
+
+def _stop(group: Group, *args: object) -> None:
+    """One rank is signalled."""
+    _agree(Cue(stops=group.rank == group.size - 1), group, *args)
+
+
+def _request(group: Group, *args: object) -> None:
+    _agree(Cue(requests=(("0123456789abcdef", "tag"),) * (group.rank == 0)), group, *args)
+
+
+def _time_up(*args: object) -> None:
+    """On all ranks at once."""
+    _agree(Cue(is_time=True), *args)
+
+
+AGREEMENTS = {
+    "a restore's six votes, and discovery": _restore,
+    "agreeing to stop": _stop,
+    "agreeing to save, on request": _request,
+    "agreeing to save, by the clock": _time_up,
+}
 
 
 def _be_ranks(ranks: range, size: int, port: int, pipe: Connection) -> None:
@@ -71,7 +105,6 @@ def _be_ranks(ranks: range, size: int, port: int, pipe: Connection) -> None:
     stderr = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     discovering.HeldCall = lambda *_: SimpleNamespace(end=lambda: None)
-    stop.StopSignals = lambda: SimpleNamespace(caught=False)
     members, timeout = tuple(range(size)), timedelta(seconds=TIMEOUT)
     groups = [Group(rank, members, dist.TCPStore("127.0.0.1", port, timeout=timeout)) for rank in ranks]
     os.dup2(stderr, 2)
@@ -146,11 +179,36 @@ def _measure(size: int) -> Iterator[list[object]]:
 
         for _, pipe in hosts:
             pipe.recv()
-        for name, work in (("a restore's six votes, and discovery", _restore), ("agreeing to stop", _stop)):
+        for name, work in AGREEMENTS.items():
             tell_all(work)
             before = spent()
             tell_all("go")
             yield [f"{size:,}", name, *(f"{now - then:.2f}" for now, then in zip(spent(), before, strict=True))]
+
+
+def _time_calls(rank: int, folder: Path, address: str, repeats: int, calls: int) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    with ckptd.Checkpointer("run", address=address) as ckpt:
+        ways = {"should_stop(step)": ckpt.should_stop, "should_save(step)": ckpt.should_save}
+        ways['should_save(step, every="20m")'] = lambda step: ckpt.should_save(step, every="20m")
+        steps, seconds = itertools.count(), {name: [] for name in ways}
+        for _, (name, ask) in itertools.product(range(1 + repeats), ways.items()):
+            dist.barrier()
+            seconds[name].append(harness.timed(lambda ask=ask: any(map(ask, itertools.islice(steps, calls)))))
+    if rank == 0:
+        (folder / "calls.json").write_text(json.dumps({name: some[1:] for name, some in seconds.items()}))
+
+
+def _calls(folder: Path, repeats: int, calls: int) -> None:
+    with serving.sidecar(folder / "store") as sidecar:
+        harness.on_ranks(2, _time_calls, folder, sidecar.address, repeats, calls)
+    seconds = json.loads((folder / "calls.json").read_text())
+    rows = [
+        [f"`{name}`", harness.spread([one / calls * 1e6 for one in some], "{:.1f}".format)]
+        for name, some in seconds.items()
+    ]
+    harness.table("One call, on two real ranks", ["", "µs, with the range"], rows)
 
 
 def run(folder: Path, repeats: int, tiny: bool) -> None:
@@ -158,3 +216,4 @@ def run(folder: Path, repeats: int, tiny: bool) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     rows = [row for size in ((16,) if tiny else (64, 1024, 8192)) for row in _measure(size)]
     harness.table("Simulated ranks", ["ranks", "", "the store's CPU, s", "rank 0's CPU, s", "start to end, s"], rows)
+    _calls(folder, repeats, 100 if tiny else 100_000)

@@ -166,6 +166,8 @@ class Settings:
     group: GroupChoice
     # A framework's own rule, which adds to those of `policy`.
     limit: pb.Retention | None = None
+    # Whether it is an adapter that has made `group` local. The framework's ranks must still save at one step.
+    acts_alone: bool = False
 
     @property
     def best(self) -> pb.Best | None:

@@ -25,16 +25,21 @@ class Timing:
         self._every = math.inf
         # When the caller was last told to save, or else when the time began to count.
         self._told_at = writer.saved_at or time.monotonic()
-        self._listens = False
+        self._group = writer.settings.group
+        self._has_begun = self._listens = False
         self._asked_at: int | None = None
         self._cues = self._meet()
         self._catch_signals()
 
     def _meet(self) -> Cues:
         settings = self._writer.settings
-        group, topic = Group.of(settings.group), f"{settings.run}/cues{'/adapter' * self._only_unhandled}"
+        group, topic = Group.of(self._group), f"{settings.run}/cues{'/adapter' * self._only_unhandled}"
         self._rank = group.members[group.rank]
         return Cues(Rendezvous(group, topic, settings.timeout), settings.timeout, self)
+
+    def _meet_anew(self) -> None:
+        self._cues.close()
+        self._cues = self._meet()
 
     def _catch_signals(self) -> None:
         if self._signals is None and _threads.in_main_thread():
@@ -63,15 +68,20 @@ class Timing:
     def _reach(self, step: int, *, takes: bool, looks: bool = True) -> Cue:
         self._catch_signals()
         if self._cues.group.is_outdated:
-            self._cues.close()
-            self._cues = self._meet()
+            self._meet_anew()
         return self._cues.reach(step, takes=takes, looks=looks)
 
     def listen(self) -> None:
-        """Take requests from now on."""
-        if not self._listens:
+        """Take requests from now on. Where an adapter has rank 0 save for all, all ranks agree, and that one listens."""
+        if self._has_begun:
+            return
+        if (acts_alone := self._writer.settings.acts_alone) and self._group is not None:
+            self._group = None
+            self._meet_anew()
+        if not (acts_alone and self._rank):
             _interrupts.run(self._writer.listen)
             self._listens = True
+        self._has_begun = True
 
     def should_save(self, step: int, every: float) -> bool:
         self.listen()

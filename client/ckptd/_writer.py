@@ -266,7 +266,7 @@ class RunWriter:
 
     def listen(self) -> None:
         """Hear of requests to save from now on."""
-        attempt = self.ready_to_save().attempt
+        attempt = self.current_saver().attempt
         self.job.listen(attempt.group, attempt.writer)
 
     def owe(self, requests: Iterable[tuple[str, str]], *, persist: bool) -> None:

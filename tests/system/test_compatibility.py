@@ -114,14 +114,16 @@ def _callable(name, function):
 
 
 def library():
-    assert sorted(name for name in vars(ckptd) if name[0].isupper()) == sorted(ckptd.__all__)
+    assert sorted(name for name in vars(ckptd) if name[0].isupper() or name == "runs") == sorted(ckptd.__all__)
     for module, name in ((each, name) for each in (ckptd, ckptd.adapter) for name in each.__all__):
         value, label = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.isclass(value) and issubclass(value, Exception):
             yield f"{label} is a {value.__base__.__name__}"
-        elif name in ("Checkpoint", "Save", "Found", "PartReader", "SubprocessSaver"):
+        elif name in ("Checkpoint", "Run", "Save", "Found", "Listener", "PartReader", "SubprocessSaver"):
             # Users get these, and do not make them.
-            yield from (f"{label}.{f.name}" for f in (dataclasses.fields(value) if value is ckptd.Checkpoint else ()))
+            yield from (
+                f"{label}.{f.name}" for f in (dataclasses.fields(value) if name in ("Checkpoint", "Run") else ())
+            )
         else:
             yield from _callable(label, value)
         inherited = vars(value.__base__) if value is ckptd.adapter.Folders else {}
@@ -132,7 +134,7 @@ def library():
                 yield f"{label}.{member}"
 
 
-ADAPTERS = "accelerate", "dcp", "deepspeed", "huggingface", "lightning", "megatron", "torchtitan"
+ADAPTERS = "accelerate", "dcp", "deepspeed", "huggingface", "lightning", "megatron", "ray", "torchtitan"
 
 
 def adapters():
@@ -141,7 +143,9 @@ def adapters():
             value, label = getattr(module, name), f"{module.__name__}.{name}"
             function = value if inspect.isfunction(value) else value.__init__
             # Inherited arguments are the framework's to keep.
-            yield from _callable(label, function) if function.__module__.startswith("ckptd") else [label]
+            yield from (
+                _callable(label, function) if getattr(function, "__module__", "").startswith("ckptd") else [label]
+            )
     yield from (
         f"ckptd.torchtitan.CheckpointManager.Config({name})"
         for name in ckptd.torchtitan.CheckpointManager.Config.__annotations__

@@ -133,8 +133,9 @@ SETTINGS = {
 
 
 def test_every_python_sample_is_run():
-    # The samples of these two pages have tests of their own.
-    places = [*SETTINGS, "format.md", "tutorial.md"]
+    # The samples of these pages have tests of their own.
+    places = [*SETTINGS, "format.md", "ray.md", "tutorial.md"]
+    assert all(sample in (ROOT / "examples" / "with_ray.py").read_text() for sample in samples("ray.md", "python"))
     run = [sample for place in places for sample in samples(place, "python")]
     assert sorted(run) == sorted(sample for page in PAGES for sample in samples(page.name, "python"))
 

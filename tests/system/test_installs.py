@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("installs")]
 EXTRAS = installs.PROJECT["optional-dependencies"]
 # The others are for a sidecar, and bring no torch.
 STORES = {"": "s3", "gcs": "gcs", "azure": "azurite"}
-ADAPTERS = sorted(EXTRAS.keys() - {"dev", *STORES})
+ADAPTERS = sorted(EXTRAS.keys() - {"dev", "ray", *STORES})
 
 
 def cases(extras):
@@ -51,6 +51,12 @@ def test_an_adapter_saves_and_resumes(install, embedded, tmp_path, extra):
     if extra in ("huggingface", "accelerate"):
         output_of(programs / "ckptd", "export", "run", "latest", "out", "--format=files", cwd=tmp_path, env=env)
         assert (tmp_path / "out" / "model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("versions", ["lowest"])
+def test_the_extra_for_ray_has_all_that_the_example_imports(install, tmp_path):
+    output = output_of(install("ray") / "python", TESTS.parent / "examples" / "with_ray.py", "--help", cwd=tmp_path)
+    assert "--tune" in output
 
 
 @pytest.mark.parametrize(("extra", "versions"), cases(STORES), ids=lambda extra: extra or "none")

@@ -123,12 +123,12 @@ class Connector:
 
     def act_alone(self) -> None:
         """Have the Checkpointer act for this process alone from now on, for a framework that saves on one rank."""
-        self._session.change_settings(group="local")
+        self._session.change_settings(group="local", acts_alone=True)
 
     def act_together(self) -> None:
         """Undo `act_alone`. If a rank has saved alone, all must resume before they save together."""
         if self._session.settings.group == "local":
-            self._session.change_settings(group=None)
+            self._session.change_settings(group=None, acts_alone=False)
 
     @contextlib.contextmanager
     def together(self, from_rank_0: Callable[[Any], Any]) -> Iterator[None]:

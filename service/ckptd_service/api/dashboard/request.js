@@ -18,7 +18,7 @@ onAction("request", (run) => {
   show("request-title", `Have ${run} save now?`);
   show("request-outcome");
   field.value = "";
-  yes.disabled = field.disabled = false;
+  yes.hidden = yes.disabled = field.disabled = false;
   dialog.showModal();
 });
 
@@ -31,7 +31,8 @@ dialog.addEventListener("submit", async (event) => {
   if (mine !== asked) return;
   const [tone, said] = answer.kind ? [answer.kind === "timeout" ? "warn" : "bad", sentence(answer.message)] : ["good", `Step ${whole(answer.checkpoint.step)} is durable.`];
   show("request-outcome", html("span", { class: tone }, said));
-  yes.disabled = field.disabled = !answer.kind || answer.kind === "timeout";
+  // After a refusal the person may try again.
+  yes.hidden = yes.disabled = field.disabled = !answer.kind || answer.kind === "timeout";
 });
 
 onAction("close-request", () => dialog.close());

@@ -108,7 +108,7 @@ function rankTable(status, job, behind) {
 }
 
 function startedFrom({ run, id, step }) {
-  return note("It started from ", html("a", { href: `#${new URLSearchParams({ run, checkpoint: id })}` }, `step ${whole(step)} of ${run}`), ".");
+  return html("p", { class: "muted origin" }, "It started from ", html("a", { href: `#${new URLSearchParams({ run, checkpoint: id })}` }, `step ${whole(step)} of ${run}`), ".");
 }
 
 function summary(state, waiting) {

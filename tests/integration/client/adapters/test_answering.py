@@ -1,5 +1,6 @@
 """The Trainer and Lightning save on request, and save and stop on SIGTERM, with no code of the user's."""
 
+import itertools
 import os
 import signal
 import time
@@ -118,3 +119,40 @@ def with_own_handler(address, run, folder):
 
 def test_a_script_that_handles_sigterm_is_left_to_it(shared_sidecar, launch, run, tmp_path):
     assert launch(with_own_handler, shared_sidecar.address, run, tmp_path, ranks=1).results() == [[6, 3]]
+
+
+def own_loop(framework, address, run, folder):
+    """Returns the steps that it has saved, by the clock and at last on request."""
+    import accelerate
+    import lightning as L
+
+    with ckptd.Checkpointer(run, address=address, persist_every="1h") as ckpt:
+        net, saved = Net(folder), []
+        if framework == "fabric":
+            fabric = L.Fabric(
+                accelerator="cpu", strategy="ddp", devices=2, plugins=[ckptd.lightning.CheckpointIO(ckpt)]
+            )
+            fabric.launch()
+        else:
+            (accelerator := accelerate.Accelerator(cpu=True)).prepare(net)
+            ckptd.accelerate.attach(accelerator, ckpt)
+        for step in itertools.count(1):
+            dist.all_reduce(is_done := torch.tensor(float(Path(folder, "done").exists())))
+            if is_done:
+                return saved
+            if ckpt.should_save(step, every=0.01 * (1 + 5 * dist.get_rank()) if len(saved) < 3 else None):
+                path = f"{folder}/step_{step}"
+                fabric.save(path, {"net": net, "step": step}) if framework == "fabric" else accelerator.save_state(path)
+                saved.append(step)
+                Path(folder, f"saved-{len(saved)}").touch()
+
+
+@pytest.mark.parametrize("framework", ["fabric", "accelerate"])
+def test_a_loop_of_ones_own_asks_should_save(shared_sidecar, launch, run, tmp_path, ckpt, framework):
+    job = launch(own_loop, framework, shared_sidecar.address, run, tmp_path, ranks=2)
+    eventually(lambda: (tmp_path / "saved-3").exists() or job.process.poll() is not None)
+    ask = "save", run, "--wait", "--tag", "asked", "--store", shared_sidecar.store
+    eventually(lambda: job.process.poll() or cli(*ask).returncode == 0)
+    (tmp_path / "done").touch()
+    first, second = job.results()
+    assert first == second and ckpt.get("asked").step in first[3:]

@@ -55,10 +55,11 @@ def test_a_bad_interval_is_named(ckpt, every):
         ckpt.should_save(1, every=every)
 
 
-def test_a_job_that_would_bury_checkpoints_hears_so_at_once(connect):
+def test_it_does_not_lift_the_guard_against_burying_checkpoints(connect):
     connect().save(1, {}).wait()
+    assert (ckpt := connect()).should_save(1, every=0)
     with pytest.raises(ckptd.RunExists):
-        connect().should_save(1)
+        ckpt.save(1, {})
 
 
 def signal_between_the_two_calls(address, run):
