@@ -13,8 +13,9 @@ import torch
 
 import ckptd
 from ckptd_common.names import CheckpointId
+from ckptd_service.core.job_records import JobEndRecord, JobStartRecord
 from ckptd_service.core.jobs import JobStart, end_name
-from ckptd_service.core.records import AttemptRecord, JobEndRecord, JobStartRecord
+from ckptd_service.core.records import AttemptRecord
 from ckptd_service.repository import prune
 from ckptd_service.repository.catalog import Catalog
 from ckptd_service.repository.run import StoredRun

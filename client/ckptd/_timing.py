@@ -72,7 +72,7 @@ class Timing:
         return self._cues.reach(step, takes=takes, looks=looks)
 
     def listen(self) -> None:
-        """Take requests from now on. Where an adapter has rank 0 save for all, all ranks agree, and that one listens."""
+        """Take requests from now on. Where an adapter has rank 0 save alone, all ranks agree and that one listens."""
         if self._has_begun:
             return
         if (acts_alone := self._writer.settings.acts_alone) and self._group is not None:

@@ -14,8 +14,9 @@ from ckptd_proto.v1 import sidecar_pb2 as pb
 
 from ..core.floats import Floats, width_of
 from ..core.job_ledger import JobAccount
+from ..core.job_records import Ending, JobEndRecord, JobStartRecord
 from ..core.jobs import JobStart
-from ..core.records import Baseline, Ending, JobEndRecord, JobStartRecord
+from ..core.records import Baseline
 from ..node.save.examine import AskedChecks
 from ..repository.following import Position
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .job_records import Ending, JobEndRecord, JobStartRecord
 from .job_state import IN_GOOD_ORDER, Evidence
 from .jobs import JobStart, heaviest
-from .records import Count, Ending, JobEndRecord, JobStartRecord, Record, RunName
+from .records import Count, Record, RunName
 
 # A sign of life holds for so many heartbeats.
 _BEATS = 3

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from ckptd_common.names import attempt_of, step_of
 
+from .job_records import Ending, JobEndRecord, JobStartRecord
 from .jobs import JobStart, heaviest, in_order
 from .lineage import are_one_job
 from .models import JobState, PastJob, ResumePoint, RunState
-from .records import Ending, JobEndRecord, JobStartRecord
 
 IN_GOOD_ORDER = ("closed", "stopped")
 

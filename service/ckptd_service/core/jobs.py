@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 from ckptd_common import text
 from ckptd_common.names import ATTEMPT_PATTERN, CHECKPOINT_PATTERN, step_of
 
-from .records import REQUEST_PATTERN, Ending
+from .job_records import REQUEST_PATTERN, Ending
 
 # So many resumes from one step, none of which got further, are a loop.
 LOOP = 3

@@ -7,7 +7,8 @@ from pydantic import Field
 
 from ckptd_common import names
 
-from .records import Baseline, Ending, Health, Mark, Metric, Model
+from .job_records import Ending
+from .records import Baseline, Health, Mark, Metric, Model
 
 Status = Literal["incomplete", "buffered", "durable", "failed"]
 JobState = Literal["training", "crashed", "vanished", "silent", "stopped", "closed", "unknown"]

@@ -22,8 +22,6 @@ RAW = "raw"
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
 AttemptId = Annotated[str, StringConstraints(pattern=f"^{names.ATTEMPT_PATTERN}$")]
 CheckpointId = Annotated[str, StringConstraints(pattern=f"^{names.CHECKPOINT_PATTERN}$")]
-REQUEST_PATTERN = "[0-9a-f]{16}"
-RequestId = Annotated[str, StringConstraints(pattern=f"^{REQUEST_PATTERN}$")]
 # "OWNER/DIGEST": the checkpoint that uploaded a pack or a layout, and the object's name.
 PackName = Annotated[str, StringConstraints(pattern=f"^{names.CHECKPOINT_PATTERN}/[0-9a-f]{{32}}$")]
 # These become parts of keys, whoever wrote the record.
@@ -38,7 +36,6 @@ JsonRange = tuple[Count, Annotated[int, Field(ge=0, le=limits.MAX_TREE_BYTES)]]
 Time = Annotated[float, Field(ge=0, le=2.5e11)]
 
 Health = Literal["ok", "suspect", "unchecked"]
-Ending = Literal["closed", "stopped", "crashed", "vanished"]
 
 # JSON has no NaN, and a diverged loss must still be saved.
 Metric = Annotated[
@@ -331,39 +328,6 @@ class MetricsRecord(Record):
         """A later record overrides it in those that they share."""
         kinds = {"mark": [""] * bool(self.mark), "metric": self.metrics, "path": self.paths + self.gone}
         return {(kind, name) for kind, some in (kinds | {"file": self.files}).items() for name in some}
-
-
-class JobStartRecord(Record):
-    kind: Literal["job start"] = "job start"
-    host: str
-    world_size: Count
-    # The checkpoint that it has passed over to leave a crash loop.
-    instead_of: CheckpointId | None = None
-    # Rank 0's process, and the attempt in which it saves.
-    process: str = ""
-    attempt: AttemptId | Literal[""] = ""
-    # Its last sign of life, and until when that holds. Its sidecar renews both while the job is connected.
-    seen_at: Time = 0.0
-    alive_until: Time = 0.0
-    # Whether it takes requests to save, and by request the checkpoints that it has saved for the last ones.
-    listens: bool = False
-    answers: Annotated[dict[RequestId, CheckpointId], Field(max_length=limits.MAX_ANSWERS)] = {}
-
-
-class RequestRecord(Record):
-    """Asks a job to save."""
-
-    kind: Literal["request"] = "request"
-    tag: Annotated[str, pydantic.AfterValidator(names.tag_name)] | None = None
-
-
-class JobEndRecord(Record):
-    kind: Literal["job end"] = "job end"
-    time: Time
-    error: str = ""
-    rank: Count = 0
-    # That of its last save.
-    step: Count | None = None
 
 
 class CompactionRecord(Record):

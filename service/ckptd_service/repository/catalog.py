@@ -14,16 +14,9 @@ from ckptd_common import names
 
 from ..core import health, jobs
 from ..core.compaction import CompactionName, DeletedIds
+from ..core.job_records import JobEndRecord, JobStartRecord
 from ..core.models import Checkpoint, Problem
-from ..core.records import (
-    AttemptRecord,
-    CommitRecord,
-    CompactionRecord,
-    JobEndRecord,
-    JobStartRecord,
-    MetricsRecord,
-    ScoresRecord,
-)
+from ..core.records import AttemptRecord, CommitRecord, CompactionRecord, MetricsRecord, ScoresRecord
 from ..core.tags import TagEntry
 from ..errors import Corrupt, NotFound, StoreError
 from ..stores import Store

@@ -5,9 +5,9 @@ import time
 from ckptd_common.names import attempt_of
 
 from ..core import jobs
+from ..core.job_records import JobStartRecord
 from ..core.lineage import are_one_job
 from ..core.models import Removal
-from ..core.records import JobStartRecord
 from ..errors import Protected
 from ..stores.parallel import each
 from .catalog import Catalog

@@ -9,10 +9,10 @@ from ckptd_common.names import attempt_of, is_rollback, step_of
 
 from ..core import job_state, jobs
 from ..core.job_ledger import JobAccount
+from ..core.job_records import JobEndRecord, JobStartRecord
 from ..core.job_state import Evidence, RunJobs
 from ..core.jobs import JobStart
 from ..core.models import PastJob, ResumePoint
-from ..core.records import JobEndRecord, JobStartRecord
 from ..errors import StoreError
 from ..stores.parallel import each
 from .catalog import Catalog

@@ -10,8 +10,8 @@ from collections.abc import Collection
 from ckptd_common import names
 
 from ..core import jobs as job_keys
+from ..core.job_records import JobStartRecord, RequestRecord
 from ..core.models import Checkpoint, PastJob, SaveRequest
-from ..core.records import JobStartRecord, RequestRecord
 from ..errors import Corrupt, NewerFormat, NotFound, Timeout, Unanswered
 from . import jobs
 from .history import History

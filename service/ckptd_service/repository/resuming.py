@@ -80,7 +80,7 @@ def assess(history: History, in_memory: Container[str]) -> tuple[Outlook, dict[s
 def _score(history: History, rule: Best | None) -> Score | None:
     """Damage may hide the best, and then there is no score."""
     with contextlib.suppress(Corrupt, NotFound), history.skipping_uncached():
-        if (line := list(history.line(history.complete))) and (rule := rule or refs.best_rule(history)):
+        if (rule := rule or history.retention().keep_best) and (line := list(history.line(history.complete))):
             best, scores = refs.best_of(history, line, rule), history.scores(rule.metric, line)[0]
             values = {"best": scores[best], "latest": scores[max(scores)]}
             return Score(metric=rule.metric, mode=rule.mode, best_id=best, best_step=step_of(best), **values)

@@ -11,7 +11,7 @@ from ckptd_common import processes
 
 from ...buffer.kept import KeptRecords
 from ...core.job_ledger import JobAccount, JobLedger
-from ...core.records import Ending, JobEndRecord
+from ...core.job_records import Ending, JobEndRecord
 from ...errors import StoreError
 from ...logs import about
 from ...repository import jobs

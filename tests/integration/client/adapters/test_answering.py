@@ -139,12 +139,13 @@ def own_loop(framework, address, run, folder):
         for step in itertools.count(1):
             dist.all_reduce(is_done := torch.tensor(float(Path(folder, "done").exists())))
             if is_done:
-                return saved
+                break
             if ckpt.should_save(step, every=0.01 * (1 + 5 * dist.get_rank()) if len(saved) < 3 else None):
                 path = f"{folder}/step_{step}"
                 fabric.save(path, {"net": net, "step": step}) if framework == "fabric" else accelerator.save_state(path)
                 saved.append(step)
                 Path(folder, f"saved-{len(saved)}").touch()
+    return saved
 
 
 @pytest.mark.parametrize("framework", ["fabric", "accelerate"])

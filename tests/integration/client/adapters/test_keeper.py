@@ -49,7 +49,8 @@ def test_the_users_rules_apply_only_once_the_pointer_is_gone(connect, reporter, 
     report(40, removes=ids[:2])
     ckpt.save(50, {})
     ckpt.close()
-    assert steps_left(reader := connect()) == [20, 30, 40, 50]
+    reader = connect()
+    assert steps_left(reader) == [20, 30, 40, 50]
     assert cli("prune", run, "--keep-last", "1", "--yes", "--store", shared_sidecar.store).returncode == 0
     assert (steps_left(reader), reader.get(30).metrics) == ([30, 40, 50], {"loss": 30})
     assert_same(reader.load(ids[2]), weights(30))

@@ -57,7 +57,8 @@ def test_a_bad_interval_is_named(ckpt, every):
 
 def test_it_does_not_lift_the_guard_against_burying_checkpoints(connect):
     connect().save(1, {}).wait()
-    assert (ckpt := connect()).should_save(1, every=0)
+    ckpt = connect()
+    assert ckpt.should_save(1, every=0)
     with pytest.raises(ckptd.RunExists):
         ckpt.save(1, {})
 

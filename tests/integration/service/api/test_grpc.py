@@ -74,7 +74,11 @@ def test_well_formed_nonsense_is_refused(shared_sidecar, run):
         refused("not a checkpoint id", stub.Reserve, pb.ReserveRequest(writer=writer(), checkpoint="../x", size=1))
         refused("not a shard's size", stub.Reserve, pb.ReserveRequest(writer=writer(), checkpoint=ID, size=2**63))
         refused("already rank 0", stub.Reserve, pb.ReserveRequest(writer=writer(client="b"), checkpoint=ID, size=1))
-        refused("the id of an attempt", stub.Attend, pb.Job(run=run, id="../up"))
+        refused(
+            "the id of an attempt",
+            lambda *given, **options: next(stub.Attend(*given, **options)),
+            pb.Job(run=run, id="../up"),
+        )
         refused("a job ends as", stub.JobEnded, pb.JobEndedRequest(start=pb.Job(run=run, id=ATTEMPT), ending="../up"))
         refused(
             "not a checkpoint id",

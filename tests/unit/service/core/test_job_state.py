@@ -11,10 +11,10 @@ import pytest
 
 from ckptd_service.core import jobs as job_keys
 from ckptd_service.core.job_ledger import JobAccount, JobLedger
+from ckptd_service.core.job_records import JobEndRecord, JobStartRecord
 from ckptd_service.core.job_state import Evidence, judge
 from ckptd_service.core.jobs import JobStart
 from ckptd_service.core.models import ResumePoint
-from ckptd_service.core.records import JobEndRecord, JobStartRecord
 from ckptd_service.repository import jobs
 from ckptd_service.repository.catalog import Catalog
 from ckptd_service.repository.history import History
