@@ -28,7 +28,7 @@ class JobStartRecord(Record):
     alive_until: Time = 0.0
     # Whether it takes requests to save, and by request the checkpoints that it has saved for the last ones.
     listens: bool = False
-    answers: Annotated[dict[RequestId, CheckpointId], Field(max_length=limits.MAX_ANSWERS)] = {}
+    answers: dict[RequestId, CheckpointId] = Field(default={}, max_length=limits.MAX_ANSWERS)
 
 
 class RequestRecord(Record):
