@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -10,13 +11,14 @@ import xxhash
 from ckptd_common import names
 
 from .._checkpointer import Checkpointer, session_of
-from .._exceptions import CkptdError, NotFound
+from .._exceptions import CkptdError, NotFound, Timeout
 from .._interrupts import deferring
 from .._log import log
-from .._models import Checkpoint
+from .._models import Checkpoint, from_message
 from .._saving.tracker import Stage
 
 Wait = Callable[[Stage], Checkpoint]
+_PAUSE_SECONDS = 0.2
 
 
 class Keeper:
@@ -55,14 +57,28 @@ class Keeper:
 
         self._session.add_look(look)
 
-    def secure(self, id: str, wait: Wait, metrics: Mapping[str, float]) -> Future[None]:
-        """The result comes once the checkpoint is tagged and durable. Call it before the next save."""
+    def wait_for(self, id: str, stage: Stage) -> Checkpoint:
+        """As `Save.wait`, for a checkpoint that an earlier job has left in memory."""
+        deadline = time.monotonic() + self._run.settings.timeout
+        while (found := from_message(self._run.require(id).checkpoint)).status not in (stage, "durable"):
+            if found.status == "failed":
+                raise NotFound(f"step {found.step} could not be flushed. `ckptd ls` says why.")
+            if time.monotonic() > deadline:
+                raise Timeout(f"step {found.step} did not become durable in time. `ckptd ls` says why.")
+            time.sleep(_PAUSE_SECONDS)
+        return found
+
+    def expect(self, id: str) -> None:
+        """Its pointer is yet to come, so it is not released for the lack of one."""
         self._run.added(id).give_notice([self.tag_of(id)])
         self._coming.add(id)
 
+    def secure(self, id: str, wait: Wait, metrics: Mapping[str, float]) -> Future[None]:
+        """The result comes once the checkpoint is tagged and durable. Call it before the next save."""
+        self.expect(id)
+
         def work() -> None:
             had = wait("buffered").metrics
-            # These come before the tag, so that a restart finds them if it must report this one again.
             if new := {name: value for name, value in metrics.items() if not (math.isnan(value) or name in had)}:
                 self._run.record(id, new)
             self._run.tag(self.tag_of(id), id)

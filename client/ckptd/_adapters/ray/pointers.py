@@ -23,9 +23,10 @@ class Pointer(NamedTuple):
     step: int
 
 
-def in_new_folder(where: Pointer) -> str:
-    """Returns a temporary folder for Ray to upload."""
-    folder = tempfile.mkdtemp(prefix="ckptd-pointer-")
+def in_new_folder(where: Pointer, scratch: str) -> str:
+    """Returns a folder for Ray to upload. It is among Ray's temporary files, as a kill leaves it behind."""
+    os.makedirs(scratch, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix="ckptd-pointer-", dir=scratch)
     Path(folder, _FILE).write_text(json.dumps(where._asdict(), indent=2))
     return folder
 

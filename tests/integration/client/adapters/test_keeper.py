@@ -1,6 +1,7 @@
 """A checkpoint lasts as long as its pointer, whatever the run's own settings. A set stands for Ray's folder."""
 
 import contextlib
+import functools
 
 import pytest
 
@@ -72,6 +73,26 @@ def test_a_restart_after_a_rollback_releases_what_was_removed_meanwhile(connect,
     (ckpt := connect()).restore({})
     reporter(ckpt)(30)
     assert {found.id for found in ckpt.checkpoints() if found.step % 10 == 0} == pointers
+
+
+def test_what_an_earlier_job_left_in_memory_is_flushed_before_it_is_reported(connect, pointers):
+    first = connect(persist_every="1h")
+    first.save(1, weights(1)).wait()
+    left = first.save(2, weights(2)).wait("buffered")
+    keeper = Keeper(later := connect(), "ray", "results", pointers.copy)
+    assert later.get(left.id).status == "buffered"
+    keeper.secure(left.id, functools.partial(keeper.wait_for, left.id), {"loss": 2}).result()
+    assert (later.get(left.id).status, later.get(left.id).metrics) == ("durable", {"loss": 2})
+
+
+def test_one_that_is_yet_to_be_reported_again_is_not_released(connect, reporter, pointers):
+    report = reporter(connect())
+    _, first, second = report(10), report(20), report(30)
+    pointers.discard(second)
+    keeper = Keeper(ckpt := connect(), "ray", "results", pointers.copy)
+    keeper.expect(second)
+    keeper.tidy(first).result()
+    assert ckpt.get(second).tags
 
 
 @pytest.mark.parametrize("place", ["results", "another experiment"])

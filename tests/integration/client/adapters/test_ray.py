@@ -4,6 +4,7 @@ import contextlib
 import os
 import runpy
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 import ckptd
 from support.cluster import Namespace, Network
-from support.processes import ROOT, cli_json, die, error_of, eventually
+from support.processes import ROOT, cli_json, die, error_of
 from support.states import raw
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not Network.is_possible(), reason="needs network namespaces")]
@@ -30,18 +31,19 @@ def weights_of(model):
 
 
 def dying_once(folder, name, step, is_reported):
-    """Ends this process at that step: once the checkpoint has its tag, or else once Ray has heard of it."""
+    """Ends this process after that step's report. Unless it `is_reported`, Ray misses that and the one before."""
     report, restore, died = ckptd.ray.report, ckptd.ray.restore, Path(folder, f"{name} died")
+    written = threading.Event()
 
     def report_and_die(save, metrics):
+        if save.checkpoint.step == step - 1 and not (is_reported or died.exists()):
+            stop_hearing(written)
+        report(save, metrics)
         if save.checkpoint.step == step and not died.exists():
-            if not is_reported:
-                # The pointer is never written.
-                ckptd.ray.pointer.__globals__["in_new_folder"] = lambda _: die_when_tagged(save, died)
-            report(save, metrics)
+            save.wait("buffered")
+            assert is_reported or written.wait(300)
             died.touch()
             die()
-        report(save, metrics)
 
     def note_source(*args):
         if (found := restore(*args)) and died.exists():
@@ -52,14 +54,19 @@ def dying_once(folder, name, step, is_reported):
     return lambda: vars(ckptd.ray).update(report=report, restore=restore)
 
 
-def die_when_tagged(save, died):
-    import ray.train
+def stop_hearing(written):
+    """The next pointer is written, and then its report hangs."""
+    from ray.train.v2._internal.execution.context import TrainContext, get_train_context
 
-    # Ray would never remove an earlier pointer that it had not heard of.
-    ray.train.get_all_reported_checkpoints()
-    eventually(lambda: ckptd.adapter.checkpointer_of(save).get(save.checkpoint.id).tags)
-    died.touch()
-    die()
+    stock, heard = TrainContext._wait_then_report, get_train_context().report_call_index
+
+    def hang(self, report, index):
+        if index > heard:
+            written.set()
+            threading.Event().wait()
+        stock(self, report, index)
+
+    TrainContext._wait_then_report = hang
 
 
 def in_ray(folder):
@@ -71,7 +78,7 @@ def in_ray(folder):
         if dist.get_rank() == 0:
             with ckptd.Checkpointer("stray", process_group="local") as stray:
                 Path(folder, "refusal").write_text(error_of(lambda: ckptd.ray.restore(stray, {})))
-            dying_once(folder, "worker", EPOCHS - 2, is_reported=False)
+            dying_once(folder, "worker", EPOCHS - 1, is_reported=False)
         example(folder)["worker"](config)
 
     def trial(config):
@@ -90,6 +97,7 @@ def in_ray(folder):
             name: {
                 "weights": weights_of(names["open_model"](result)),
                 "metrics": {key: result.metrics[key] for key in ("loss", "epoch")},
+                "epochs": [metrics["epoch"] for _, metrics in result.best_checkpoints],
                 "pointers": [ckptd.ray.pointer(one.path)._asdict() for one, _ in result.best_checkpoints],
             }
             for name, result in results.items()
@@ -123,8 +131,8 @@ def test_train_and_tune_go_on_after_a_kill_and_their_pointers_open(launch, clean
         # Ray's retention has applied to the run too.
         kept = cli_json("ls", found[name]["pointers"][0]["run"], "--store", store)
         assert [(one["id"], one["step"]) for one in kept] == [(p["id"], p["step"]) for p in found[name]["pointers"]]
-        assert [one["step"] for one in kept] == [EPOCHS - 1, EPOCHS]
-    assert (tmp_path / "worker resumed").read_text() == f"{EPOCHS - 2} memory"
+        assert [one["step"] for one in kept] == found[name]["epochs"] == [EPOCHS - 1, EPOCHS]
+    assert (tmp_path / "worker resumed").read_text() == f"{EPOCHS - 1} memory"
     assert (tmp_path / "trial resumed").read_text() == "3 memory"
     assert "is in Ray's temporary folder" in (tmp_path / "refusal").read_text()
     ranked = cli_json("ls", "--store", store, "--metric", "loss:min", "--sort", "latest")
