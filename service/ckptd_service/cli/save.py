@@ -26,16 +26,20 @@ def _await(catalog: Catalog, request: SaveRequest, patience: float) -> SaveReque
 
 def save(
     run: options.Run,
-    tag: Annotated[str | None, typer.Option(metavar="NAME", help="A tag for the new checkpoint.")] = None,
+    tags: Annotated[list[str] | None, typer.Option("--tag", metavar="NAME", help="A tag for the checkpoint.")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="End only once the checkpoint is durable.")] = False,
-    timeout: Annotated[str, typer.Option(metavar="DURATION", help="How long --wait waits at most.")] = "10m",
+    timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="The limit of --wait. Default: 10m.")] = None,
     store: options.Store = None,
     json: options.Json = False,
 ) -> None:
     """Ask the running job to save at its next step, and to flush that checkpoint."""
-    tag = None if tag is None else names.tag_name(tag)
+    if tags and tags[1:]:
+        raise ValueError("a request takes one --tag. Add more with `ckptd tag` once it has saved.")
+    if timeout is not None and not wait:
+        raise ValueError("--timeout limits --wait. Add --wait, or leave --timeout out.")
+    tag = names.tag_name(tags[0]) if tags else None
     try:
-        patience = spelling.parse_seconds(timeout)
+        patience = spelling.parse_seconds("10m" if timeout is None else timeout)
     except ValueError as error:
         raise ValueError(f"--timeout: {error}") from None
     request = requests.ask(history := open_run(store, run), tag)

@@ -188,6 +188,7 @@ class TestOnRequest:
         eventually(lambda: jobs_of(sidecar, "run"))
         assert "no job of run 'run' is listening" in (said := refusal("--wait")) and "should_save()" in said
         assert post(sidecar).json()["error"] == "unanswered"
+        assert "takes one --tag" in refusal("--tag", "a", "--tag", "b") and "Add --wait" in refusal("--timeout", "1m")
         ckpt.should_save(2)
         eventually(lambda: is_listening(sidecar))
         with ThreadPoolExecutor(1) as pool:
