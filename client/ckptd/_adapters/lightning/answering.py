@@ -1,4 +1,4 @@
-"""Has a Trainer save on request, and save and stop on SIGTERM. Lightning has no flag for that, so a callback does."""
+"""Has a Trainer save on request, and save and stop on SIGTERM. Lightning has no flag for that."""
 
 import contextlib
 import importlib
@@ -6,6 +6,8 @@ import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+from ckptd.adapter import replacing
 
 from . import packages
 from .finding import TrainerFiles, requested_path
@@ -32,21 +34,33 @@ def answering(files: TrainerFiles, callback: Any) -> Iterator[None]:
     package = packages.package_of(trainer := files.trainer)
     exit = importlib.import_module(f"{package.__name__}.utilities.exceptions").SIGTERMException
 
-    class Answer(package.Callback):  # type: ignore[name-defined]
-        step = trainer.global_step
+    fit, answered = trainer.fit_loop, trainer.global_step
+    end_batch, count_epoch = fit.epoch_loop.on_advance_end, fit.epoch_progress.increment_completed
 
-        def on_train_batch_end(self, *_: object) -> None:
-            # Only once the optimizer has stepped, as gradients are not saved.
-            if self.step != trainer.global_step:
-                self.step = trainer.global_step
-                if listener.should_save(self.step):
-                    trainer.save_checkpoint(requested_path(callback))
-                listener.exit_if_stopping(self.step)
+    def answer() -> None:
+        nonlocal answered
+        # Only once the optimizer has stepped, as gradients are not saved.
+        if answered != trainer.global_step and not fit.epoch_loop._should_accumulate():
+            answered = trainer.global_step
+            if listener.should_save(answered):
+                trainer.save_checkpoint(requested_path(callback))
+            listener.exit_if_stopping(answered)
+
+    # Both come after any validation, which a resume would otherwise leave out.
+    def after_batch(*args: Any) -> None:
+        end_batch(*args)
+        if not fit.epoch_loop._is_training_done:
+            answer()
+
+    def after_epoch() -> None:
+        # Lightning's own saves at an epoch's end come before the count too, and its resume expects that.
+        answer()
+        count_epoch()
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_without_lightnings_handler(trainer))
         with files.together():
             listener = stack.enter_context(files.connector.listening(exit))
-        trainer.callbacks.append(answer := Answer())
-        stack.callback(lambda: answer in trainer.callbacks and trainer.callbacks.remove(answer))
+        stack.enter_context(replacing(fit.epoch_loop, "on_advance_end", after_batch))
+        stack.enter_context(replacing(fit.epoch_progress, "increment_completed", after_epoch))
         yield

@@ -180,6 +180,7 @@ class TrainerFiles(Files):
             raise StateMismatch(
                 f"step {step} was saved by {before} processes, and on {now} its loaders would skip or repeat samples. "
                 "Only a Trainer's one StatefulDataLoader can go on, if it has a DistributedSampler in both jobs. "
+                "Lightning adds none on one device, and the one it adds for shuffle=True does not count. "
                 f"Resume on {before}, or pass restart_loaders=True to ckptd's CheckpointIO or ModelParallelStrategy "
                 "to have them start again."
             )

@@ -40,7 +40,7 @@ def _count_as_done(progress: Any, batches: int) -> None:
 
 
 def _go_on(fit: Any, loader: Any, place: Place) -> None:
-    progress, sampler = fit.epoch_loop.batch_progress, loader.sampler
+    progress, sampler = fit.epoch_loop.batch_progress, (batching := loaders.batching_of(loader)).sampler
     # Lightning begins the first pass before it sets the epoch, and would have the epoch 0's order.
     if progress.is_last_batch or not progress.current.ready:
         sampler.set_epoch(place.epoch + bool(place.taken or progress.is_last_batch))
@@ -48,8 +48,8 @@ def _go_on(fit: Any, loader: Any, place: Place) -> None:
         return
     saved = fit._combined_loader_states_to_load[0] if place.ranks == sampler.num_replicas else None
     loaders.go_on(loader, place, seeding.salt_of(str(place)), saved)
-    left = (len(sampler) - loaders.share_of(place, sampler)) / (loader.batch_size or 1)
-    _count_as_done(progress, len(loader) - (math.floor(left) if loader.drop_last else math.ceil(left)))
+    left = (len(sampler) - loaders.share_of(place, sampler)) / loaders.batch_size_of(loader)
+    _count_as_done(progress, len(loader) - (math.floor(left) if batching.drop_last else math.ceil(left)))
 
 
 def _give_states(files: TrainerFiles, fit: Any) -> None:

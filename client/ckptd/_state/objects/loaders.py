@@ -57,13 +57,23 @@ def _has_methods_of(value: object, cls: Any, *names: str) -> bool:
     return isinstance(value, cls) and all(getattr(type(value), name) is getattr(cls, name) for name in names)
 
 
+def batching_of(loader: Any) -> Any:
+    """What has the loader's `sampler`, `batch_size` and `drop_last`. Lightning remakes one around its batch sampler."""
+    is_known = _has_methods_of(loader.batch_sampler, _torchdatas(".sampler", "BatchSampler"), "__iter__")
+    return loader.batch_sampler if is_known else loader
+
+
+def batch_size_of(loader: Any) -> int:
+    return batching_of(loader).batch_size or 1
+
+
 def sampler_of(value: Any) -> DistributedSampler[Any] | None:
     """The distributed sampler that a loader or a sampler goes by, if that alone decides its place."""
     methods = "__iter__", "state_dict", "load_state_dict"
     if _has_methods_of(value, _torchdatas("", "StatefulDataLoader"), *methods):
         if hasattr(value.dataset, "state_dict") or not getattr(value, "in_order", True):
             return None
-        value = value.sampler
+        value = batching_of(value).sampler
         if _has_methods_of(value, DistributedSampler, "__iter__") and not hasattr(value, "state_dict"):
             return value  # type: ignore[no-any-return]
     return value if _has_methods_of(value, _torchdatas(".sampler", "StatefulDistributedSampler"), *methods) else None
@@ -95,7 +105,7 @@ def place_of(value: Any, state: State) -> Place | None:
     if value is sampler:
         own = state["yielded"]
     else:
-        own = 0 if state[FINISHED] else _samples_counted(state) + state.get(_SINCE, 0) * (value.batch_size or 1)
+        own = 0 if state[FINISHED] else _samples_counted(state) + state.get(_SINCE, 0) * batch_size_of(value)
     order, ranks = order_of(sampler), int(sampler.num_replicas)
     return Place(*order, int(sampler.epoch), ranks, min(order.samples, own * ranks))
 
@@ -143,11 +153,11 @@ def fits(value: Any, place: Place) -> bool:
 
 def go_on(value: Any, place: Place, salt: int, saved: State | None = None) -> None:
     """Have a loader or a sampler go on from `place`. `saved` is its state dict, if as many ranks shared the samples."""
-    sampler = value.sampler if is_loader(value) else value
+    sampler = batching_of(value).sampler if is_loader(value) else value
     # Before the script does, as a loader with workers shuffles as soon as it is asked for its state.
     sampler.set_epoch(place.epoch)
     own = share_of(place, sampler)
     if value is sampler:
         value.load_state_dict(saved or {"yielded": own})
     else:
-        value.load_state_dict(_mended(saved) if saved else moved(value, own // (value.batch_size or 1), own, salt))
+        value.load_state_dict(_mended(saved) if saved else moved(value, own // batch_size_of(value), own, salt))

@@ -108,6 +108,79 @@ def test_a_request_and_then_sigterm_to_one_rank(shared_sidecar, launch, run, tmp
     assert f"restored step {last.step} " in resumed.output
 
 
+def lightning_events(ckpt, folder, events, limit, stop_at):
+    import lightning as L
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    import ckptd.lightning
+
+    class Module(L.LightningModule):
+        def training_step(self, batch):
+            events.append([self.current_epoch, batch.sum().item(), self.lr_schedulers().get_last_lr()])
+            if self.global_step + 1 == stop_at:
+                signal.raise_signal(signal.SIGTERM)
+            return self.net(batch).mean()
+
+        def validation_step(self, _):
+            events.append(["validated", self.global_step])
+
+        def configure_optimizers(self):
+            return [optimizer := torch.optim.SGD(self.parameters())], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+    (module := Module()).net = nn.Linear(4, 1)
+    options = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "num_sanity_val_steps": 0}
+    options |= {"plugins": ckptd.lightning.CheckpointIO(ckpt), "callbacks": ckptd.lightning.ModelCheckpoint(folder)}
+    job = L.Trainer(val_check_interval=2, **{limit: 2 if limit == "max_epochs" else 8}, **options)
+    job.fit(module, StatefulDataLoader(ROWS, 16), torch.utils.data.DataLoader([0]), ckpt_path="last")
+
+
+def trainer_events(ckpt, folder, events, limit, stop_at):
+    import transformers
+
+    import ckptd.huggingface
+
+    class Noting(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            events.append(["step", state.global_step])
+            if state.global_step + 1 == stop_at:
+                signal.raise_signal(signal.SIGTERM)
+
+        def on_evaluate(self, args, state, control, **_):
+            events.append(["evaluated", state.global_step])
+
+    options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "per_device_train_batch_size": 16}
+    options |= {"num_train_epochs": 2} if limit == "max_epochs" else {"max_steps": 8}
+    args = transformers.TrainingArguments(folder, eval_strategy="epoch", save_strategy="epoch", **options)
+    rows = [{"x": row} for row in ROWS]
+    data = {"train_dataset": rows, "eval_dataset": rows[:2]}
+    ckptd.huggingface.Trainer(Net(folder), args, **data, callbacks=[Noting()], checkpointer=ckpt).train(True)
+
+
+def stopped_everywhere(framework, address, run, folder):
+    """An epoch has 4 steps. Returns what happened in an unbroken run, and in one that SIGTERM ends again and again."""
+
+    def events_of(limit, stops):
+        events, exits, name = [], [], f"{limit} {len(stops)}"
+        Path(folder, name).mkdir()
+        for stop_at in (*stops, None):
+            with ckptd.Checkpointer(f"{run} {name}", address=address) as ckpt:
+                try:
+                    globals()[f"{framework}_events"](ckpt, f"{folder}/{name}", events, limit, stop_at)
+                except SystemExit:
+                    exits.append(ckpt.get().step)
+        assert exits == list(stops)
+        return events
+
+    return [[events_of(limit, stops) for stops in ((), (1, 2, 4, 5, 8))] for limit in ("max_epochs", "max_steps")]
+
+
+@pytest.mark.parametrize("framework", ["lightning", "trainer"])
+def test_sigterm_costs_no_batch_and_no_evaluation(shared_sidecar, launch, run, tmp_path, framework):
+    (found,) = launch(stopped_everywhere, framework, shared_sidecar.address, run, tmp_path, ranks=1).results()
+    for unbroken, stopped in found:
+        assert len(unbroken) > 8 and stopped == unbroken
+
+
 def with_own_handler(address, run, folder):
     heard, net = [], Net(folder)
     signal.signal(signal.SIGTERM, lambda *_: heard.append(True))

@@ -141,9 +141,11 @@ def lightning(address, run, folder, cases):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.0)
 
-    def fit(name, limit, every=None, own_sampler=True, workers=0, **options):
+    def fit(name, limit, every=None, sampler="own", workers=0, **options):
         ranks, module = dist.get_world_size(), Module()
-        loader = stateful_loader(workers) if own_sampler else StatefulDataLoader(range(SAMPLES), BATCH, shuffle=True)
+        # Lightning adds one with the same order, but not on one device.
+        is_own = sampler == "own" or (sampler == "added" and ranks == 1)
+        loader = stateful_loader(workers) if is_own else StatefulDataLoader(range(SAMPLES), BATCH, sampler == "random")
         with ckptd.Checkpointer(f"{run} {name}", address=address) as ckpt:
             L.Trainer(
                 accelerator="cpu",
@@ -172,6 +174,7 @@ def test_lightning_takes_each_sample_once_in_each_epoch(shared_sidecar, launch, 
     cuts = {
         "within": (epoch + CUT // BATCH // before, {"every": 1}),
         "with a worker": (epoch + CUT // BATCH // before, {"every": 1, "workers": 1}),
+        "with Lightning's sampler": (epoch + CUT // BATCH // before, {"every": 1, "sampler": "added"}),
         "at the last batch": (epoch, {"every": epoch}),
         "after the epoch": (epoch, {}),
     }
@@ -183,9 +186,8 @@ def test_lightning_takes_each_sample_once_in_each_epoch(shared_sidecar, launch, 
         assert [sorted(a + b) for a, b in zip(first[name], rest[name], strict=True)] == [list(range(SAMPLES))] * 3, name
 
 
-def test_lightning_refuses_a_loader_that_has_lost_its_distributed_sampler(shared_sidecar, launch, run, tmp_path):
-    """Lightning adds one by itself, but not on one device."""
-    shuffled = {"every": 2, "own_sampler": False}
+def test_lightning_refuses_a_loader_that_shuffles_by_itself(shared_sidecar, launch, run, tmp_path):
+    shuffled = {"every": 2, "sampler": "random"}
     cases = [(name, {"max_steps": 2}, shuffled) for name in ("refused", "restarted")]
     launch(lightning, shared_sidecar.address, run, tmp_path, cases, ranks=2).results()
     restarting = shuffled | {"restart_loaders": True}
