@@ -179,16 +179,17 @@ class TestOnRequest:
     def test_it_says_when_no_job_is_listening(self, serve):
         sidecar = serve()
 
-        def refusal(*flags):
+        def refusal(*flags, status=1):
             done = cli("save", "run", *flags, "--store", sidecar.store)
-            assert done.returncode == 1
+            assert done.returncode == status
             return done.stderr
 
         (ckpt := sidecar.client()).save(1, {}).wait()
         eventually(lambda: jobs_of(sidecar, "run"))
         assert "no job of run 'run' is listening" in (said := refusal("--wait")) and "should_save()" in said
         assert post(sidecar).json()["error"] == "unanswered"
-        assert "takes one --tag" in refusal("--tag", "a", "--tag", "b") and "Add --wait" in refusal("--timeout", "1m")
+        assert "takes one --tag" in refusal("--tag", "a", "--tag", "b", status=2)
+        assert "Add --wait" in refusal("--timeout", "1m", status=2)
         ckpt.should_save(2)
         eventually(lambda: is_listening(sidecar))
         with ThreadPoolExecutor(1) as pool:
