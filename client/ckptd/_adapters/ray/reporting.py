@@ -64,7 +64,8 @@ class _Reporter:
     def unheard_after(self, last: str, ckpt: Checkpointer) -> list[tuple[str, dict[str, Any]]]:
         """What an earlier job reported in vain, if its checkpoint is still there."""
         self._unheard.forget_up_to(last)
-        if not (reports := self._unheard.read()):
+        # This process's own are still on their way.
+        if not (reports := {id: one for id, one in self._unheard.read().items() if id > self._last}):
             return []
         ids = [one.id for one in ckpt.checkpoints() if one.id in reports and not one.abandoned]
         for id in ids:
