@@ -22,7 +22,8 @@ class StopSignals:
         self.caught = False
         self._pid = os.getpid()
         self._only_unhandled = only_unhandled
-        numbers = [signal.SIGTERM] if only_unhandled else STOP_SIGNALS
+        is_unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        numbers = [signal.SIGTERM] * is_unhandled if only_unhandled else STOP_SIGNALS
         self._previous: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
         self._notice: int | None = stop_notice.put_up()
         for number in numbers:
@@ -33,7 +34,7 @@ class StopSignals:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         previous, is_first = self._previous[number], _interrupts.handler_of(number) == self._handle
         if self._notice is not None:
-            self.caught |= not self._only_unhandled or (is_first and previous == signal.SIG_DFL)
+            self.caught |= not self._only_unhandled or is_first
         elif os.getpid() != self._pid and stop_notice.is_up(self._pid):
             # A DataLoader worker that has yet to set its own handlers up.
             return

@@ -194,8 +194,11 @@ class LoadCall:
         own: dict[str, Any] = {}
         if is_resized:
             reseed_after(self._laid_out.checkpoint)
-        elif rank == 0 or self._laid_out.checkpoint.world_size > 1:
+        elif self._laid_out.checkpoint.world_size > 1:
             own["rng"] = RNG()
+        elif rank == 0:
+            # It saved alone, which must not pass for a resize.
+            own["rng"] = Replicated(RNG())
         else:
             # Rank 0 saved alone, but the folder may have a file with this rank's generators.
             stock(folder, [], [], [], [], rank, None, *rest)

@@ -184,7 +184,7 @@ def test_one_copy_is_stored_and_it_resumes_on_another_number_of_ranks(
     assert connect().get().nbytes == pytest.approx(12 * 1_000_000, rel=0.02)
     job = launch(saved_or_found, shared_sidecar.address, tmp_path, layout, run, False, ranks=3)
     assert job.results() == [expected] * 3
-    assert "the random generators are not restored" in job.output
+    assert "so dl_state_dict starts again" in job.output
 
 
 def with_hooks(script, style):
