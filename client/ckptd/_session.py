@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,7 @@ class Session:
         self._timing: Timing | None = None
         self._looks: list[Look] = []
         self._closed = False
+        self._closing = threading.RLock()
         self._pid = os.getpid()
 
     @property
@@ -95,9 +97,13 @@ class Session:
 
     def end(self, error: BaseException | None, timeout: float | None = None) -> None:
         """Close. `error` is what has ended the `with` block or the script, if anything has."""
-        if not self.is_open:
-            return
-        timeout = patience(timeout, self.settings.timeout)
+        if self.is_open:
+            # The exit hook waits for a daemon thread that is closing, as one of Ray's may be.
+            with self._closing:
+                if self.is_open:
+                    self._end(error, patience(timeout, self.settings.timeout))
+
+    def _end(self, error: BaseException | None, timeout: float) -> None:
         try:
             if self._writer and (error is None or (isinstance(error, SystemExit) and error.code in (None, 0))):
                 self._finish(self._writer, timeout)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import ckptd
+from ckptd._checkpointer import session_of
 from support.processes import free_port
 from support.states import assert_same, weights
 
@@ -183,6 +184,23 @@ def test_pickling_carries_the_settings_only(ckpt):
     with pickle.loads(pickle.dumps(ckpt)) as twin:
         assert twin.load() == {"n": 1}
     assert ckpt.save(2, {}).wait().step == 2
+
+
+def test_a_second_close_waits_for_the_first(ckpt):
+    ckpt.save(1, {})
+    second, closers = threading.Thread(target=ckpt.close), set()
+
+    def meanwhile(_):
+        if not closers:
+            closers.add(threading.current_thread())
+            second.start()
+            second.join(0.3)
+        closers.add(threading.current_thread())
+
+    session_of(ckpt).add_look(meanwhile)
+    ckpt.close()
+    second.join()
+    assert closers == {threading.current_thread()}
 
 
 def test_close_is_final_and_may_repeat(ckpt):
