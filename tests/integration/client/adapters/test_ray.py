@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import runpy
 import tempfile
 import threading
@@ -134,6 +135,8 @@ def test_train_and_tune_go_on_after_a_kill_and_their_pointers_open(launch, clean
         assert [one["step"] for one in kept] == found[name]["epochs"] == [EPOCHS - 1, EPOCHS]
     assert (tmp_path / "worker resumed").read_text() == f"{EPOCHS - 1} memory"
     assert (tmp_path / "trial resumed").read_text() == "3 memory"
-    assert "is in Ray's temporary folder" in (tmp_path / "refusal").read_text()
+    refused = re.search("the store (.*) is in Ray's temporary folder", (tmp_path / "refusal").read_text())
+    # So that its sidecar's folder is cleared away too.
+    embedded(Path(refused[1]))
     ranked = cli_json("ls", "--store", store, "--metric", "loss:min", "--sort", "latest")
     assert next(run["name"] for run in ranked if "sweep" in run["name"]) == found["tune"]["pointers"][0]["run"]
