@@ -1,6 +1,7 @@
 """Has a Trainer save on request, and save and stop on SIGTERM."""
 
 import contextlib
+import functools
 from typing import Any
 
 from ckptd.adapter import Connector, Listener, replacing
@@ -16,11 +17,19 @@ class Answering(contextlib.ExitStack):
         self._begin, self._on_save, self._end_epoch = handler.on_train_begin, handler.on_save, handler.on_epoch_end
         self._end_step = trainer._maybe_log_save_evaluate
         self._is_due = self._epoch_has_ended = False
+        self.enter_context(replacing(trainer, "_run_epoch", functools.partial(self._unless_done, trainer._run_epoch)))
         if trainer.args.save_strategy != "no":
             self.enter_context(replacing(handler, "on_train_begin", self._on_train_begin))
             self.enter_context(replacing(handler, "on_save", self._after_save))
             self.enter_context(replacing(handler, "on_epoch_end", self._on_epoch_end))
             self.enter_context(replacing(trainer, "_maybe_log_save_evaluate", self._after_step))
+
+    def _unless_done(self, run_epoch: Any, *args: Any, **kwargs: Any) -> None:
+        """The Trainer looks at `max_steps` only after a step, so a resume from the last would take one more."""
+        if self._trainer.state.global_step < self._trainer.state.max_steps:
+            run_epoch(*args, **kwargs)
+        else:
+            self._trainer.control.should_training_stop = True
 
     def _on_train_begin(self, *args: Any) -> Any:
         control = self._begin(*args)

@@ -297,7 +297,7 @@ class TrainerMixin(_Base):
 
     def __init__(self, *args: Any, checkpointer: Checkpointer, write_files: bool | None = None, **kwargs: Any) -> None:
         hooks = *readers.WEIGHT_METHODS, *readers.OPTIMIZER_METHODS, "_get_output_dir", "_maybe_log_save_evaluate"
-        check_hooks("transformers", _TESTED, transformers.Trainer, *hooks)
+        check_hooks("transformers", _TESTED, transformers.Trainer, *hooks, "_run_epoch")
         check_hooks("transformers", _TESTED, transformers.trainer, "rotate_checkpoints", "deepspeed_load_checkpoint")
         self.checkpointer = checkpointer
         super().__init__(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptd.adapter import replacing
 
-from . import packages
+from . import packages, requested
 from .finding import TrainerFiles, requested_path
 
 
@@ -37,24 +37,38 @@ def answering(files: TrainerFiles, callback: Any) -> Iterator[None]:
     fit, answered = trainer.fit_loop, trainer.global_step
     end_batch, count_epoch = fit.epoch_loop.on_advance_end, fit.epoch_progress.increment_completed
 
-    def answer() -> None:
-        nonlocal answered
+    is_due = False
+    # Where the loaders were a batch ago.
+    before: dict[str, Any] | None = None
+
+    def answer(*, is_midway: bool) -> None:
+        nonlocal answered, is_due
         # Only once the optimizer has stepped, as gradients are not saved.
-        if answered != trainer.global_step and not fit.epoch_loop._should_accumulate():
-            answered = trainer.global_step
-            if listener.should_save(answered):
+        if answered == trainer.global_step or fit.epoch_loop._should_accumulate():
+            return
+        answered = trainer.global_step
+        is_due |= listener.should_save(answered)
+        if is_due:
+            if is_midway and requested.runs_ahead(fit) and before is None:
+                return
+            places = before if before and is_midway else requested.places(fit)
+            with replacing(fit, "ckptd_requested", requested.gather(trainer, places, is_midway=is_midway)):
                 trainer.save_checkpoint(requested_path(callback))
-            listener.exit_if_stopping(answered)
+            is_due = False
+        listener.exit_if_stopping(answered)
 
     # Both come after any validation, which a resume would otherwise leave out.
     def after_batch(*args: Any) -> None:
+        nonlocal before
         end_batch(*args)
         if not fit.epoch_loop._is_training_done:
-            answer()
+            answer(is_midway=True)
+        # A loader that is a batch ahead is now where the save after the next batch must find it.
+        before = requested.places(fit) if is_due and requested.runs_ahead(fit) else None
 
     def after_epoch() -> None:
         # Lightning's own saves at an epoch's end come before the count too, and its resume expects that.
-        answer()
+        answer(is_midway=False)
         count_epoch()
 
     with contextlib.ExitStack() as stack:

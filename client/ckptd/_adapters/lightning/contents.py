@@ -16,8 +16,8 @@ SHARDED_KEY, LEFT_OUT_KEY = "ckptd_sharded", "ckptd_left_out"
 _FLATTENED_KEY = "ckptd_flattened"
 # In format 2, a callback's checkpoint has its folder.
 FOLDER_KEY = "ckptd_folder"
-# In the fit loop's state: its loader's global position.
-PLACE_KEY = "ckptd_place"
+# In the fit loop's state: its loader's global position, and what each rank adds to a save on request.
+PLACE_KEY, REQUESTED_KEY = "ckptd_place", "ckptd_requested"
 _OWN_KEYS = (SHARDED_KEY, LEFT_OUT_KEY, _FLATTENED_KEY, FOLDER_KEY)
 _ARGUMENT_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 

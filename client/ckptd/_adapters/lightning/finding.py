@@ -179,8 +179,8 @@ class TrainerFiles(Files):
         if not self.restart_loaders:
             raise StateMismatch(
                 f"step {step} was saved by {before} processes, and on {now} its loaders would skip or repeat samples. "
-                "Only a Trainer's one StatefulDataLoader can go on, if it has a DistributedSampler in both jobs. "
-                "Lightning adds none on one device, and the one it adds for shuffle=True does not count. "
+                "Only a Trainer's one loader can go on, if it has a DistributedSampler in both jobs. "
+                "Lightning adds none on one device, and what it adds to a shuffling StatefulDataLoader does not count. "
                 f"Resume on {before}, or pass restart_loaders=True to ckptd's CheckpointIO or ModelParallelStrategy "
                 "to have them start again."
             )

@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler
 _PACKAGE = "torchdata.stateful_dataloader"
 FINISHED = "_iterator_finished"
 _SNAPSHOT, _SINCE = "_snapshot", "_steps_since_snapshot"
+_METHODS = "__iter__", "state_dict", "load_state_dict"
 
 State = dict[str, Any]
 
@@ -53,13 +54,17 @@ def is_loader(value: object) -> bool:
     return isinstance(value, _torchdatas("", "StatefulDataLoader"))
 
 
-def _has_methods_of(value: object, cls: Any, *names: str) -> bool:
+def has_methods_of(value: object, cls: Any, *names: str) -> bool:
     return isinstance(value, cls) and all(getattr(type(value), name) is getattr(cls, name) for name in names)
+
+
+def is_stock_loader(value: object) -> bool:
+    return has_methods_of(value, _torchdatas("", "StatefulDataLoader"), *_METHODS)
 
 
 def batching_of(loader: Any) -> Any:
     """What has the loader's `sampler`, `batch_size` and `drop_last`. Lightning remakes one around its batch sampler."""
-    is_known = _has_methods_of(loader.batch_sampler, _torchdatas(".sampler", "BatchSampler"), "__iter__")
+    is_known = has_methods_of(loader.batch_sampler, _torchdatas(".sampler", "BatchSampler"), "__iter__")
     return loader.batch_sampler if is_known else loader
 
 
@@ -69,14 +74,13 @@ def batch_size_of(loader: Any) -> int:
 
 def sampler_of(value: Any) -> DistributedSampler[Any] | None:
     """The distributed sampler that a loader or a sampler goes by, if that alone decides its place."""
-    methods = "__iter__", "state_dict", "load_state_dict"
-    if _has_methods_of(value, _torchdatas("", "StatefulDataLoader"), *methods):
+    if is_stock_loader(value):
         if hasattr(value.dataset, "state_dict") or not getattr(value, "in_order", True):
             return None
         value = batching_of(value).sampler
-        if _has_methods_of(value, DistributedSampler, "__iter__") and not hasattr(value, "state_dict"):
+        if has_methods_of(value, DistributedSampler, "__iter__") and not hasattr(value, "state_dict"):
             return value  # type: ignore[no-any-return]
-    return value if _has_methods_of(value, _torchdatas(".sampler", "StatefulDistributedSampler"), *methods) else None
+    return value if has_methods_of(value, _torchdatas(".sampler", "StatefulDistributedSampler"), *_METHODS) else None
 
 
 def order_of(sampler: Any) -> Order:
@@ -106,6 +110,11 @@ def place_of(value: Any, state: State) -> Place | None:
         own = state["yielded"]
     else:
         own = 0 if state[FINISHED] else _samples_counted(state) + state.get(_SINCE, 0) * batch_size_of(value)
+    return place_after(sampler, own)
+
+
+def place_after(sampler: DistributedSampler[Any], own: int) -> Place:
+    """Once each rank has taken `own` samples."""
     order, ranks = order_of(sampler), int(sampler.num_replicas)
     return Place(*order, int(sampler.epoch), ranks, min(order.samples, own * ranks))
 

@@ -18,6 +18,8 @@ from support.states import raw
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 PRELOAD = FRAMEWORKS
 ENDLESS = 10**6
+# The last step, by what limits the training.
+LAST = {"max_epochs": 8, "max_steps": 7}
 ROWS = torch.rand(64, 4, generator=torch.Generator().manual_seed(0))
 
 
@@ -130,7 +132,7 @@ def lightning_events(ckpt, folder, events, limit, stop_at):
     (module := Module()).net = nn.Linear(4, 1)
     options = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "num_sanity_val_steps": 0}
     options |= {"plugins": ckptd.lightning.CheckpointIO(ckpt), "callbacks": ckptd.lightning.ModelCheckpoint(folder)}
-    job = L.Trainer(val_check_interval=2, **{limit: 2 if limit == "max_epochs" else 8}, **options)
+    job = L.Trainer(val_check_interval=2, **{limit: 2 if limit == "max_epochs" else LAST[limit]}, **options)
     job.fit(module, StatefulDataLoader(ROWS, 16), torch.utils.data.DataLoader([0]), ckpt_path="last")
 
 
@@ -149,7 +151,7 @@ def trainer_events(ckpt, folder, events, limit, stop_at):
             events.append(["evaluated", state.global_step])
 
     options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "per_device_train_batch_size": 16}
-    options |= {"num_train_epochs": 2} if limit == "max_epochs" else {"max_steps": 8}
+    options |= {"num_train_epochs": 2} if limit == "max_epochs" else {"max_steps": LAST[limit]}
     args = transformers.TrainingArguments(folder, eval_strategy="epoch", save_strategy="epoch", **options)
     rows = [{"x": row} for row in ROWS]
     data = {"train_dataset": rows, "eval_dataset": rows[:2]}
@@ -171,7 +173,7 @@ def stopped_everywhere(framework, address, run, folder):
         assert exits == list(stops)
         return events
 
-    return [[events_of(limit, stops) for stops in ((), (1, 2, 4, 5, 8))] for limit in ("max_epochs", "max_steps")]
+    return [[events_of(limit, stops) for stops in ((), (1, 2, 4, 5, last))] for limit, last in LAST.items()]
 
 
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])

@@ -1,0 +1,209 @@
+"""Notes how a loader begins each pass and how far it gets, so that another process can go on from there.
+
+That process sets the generators as they were, checks that the loader begins alike, and passes over what was taken.
+"""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from ckptd import RNG
+from ckptd.adapter import replacing
+
+from ..._state.objects import loaders, rng
+from .contents import leaves
+
+# Where loaders, samplers and their wrappers keep what they take their order from.
+_INNER = "batch_sampler", "sampler", "_sampler", "dataset"
+_DEPTH = 4
+# The parts of a pass's start: what the generators were in `iter` and in the first `next`, and what came first.
+_AT_ITER, _AT_NEXT, _FIRST = "at_iter", "at_next", "first"
+
+
+def _generators_in(value: object, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
+    for name, one in getattr(value, "__dict__", {}).items():
+        if rng.generator_kind(one):
+            yield f"{path}.{name}", one
+        elif name in _INNER and depth:
+            yield from _generators_in(one, f"{path}.{name}", depth - 1)
+
+
+class Generators:
+    """The global ones, and those that these loaders or samplers have of their own."""
+
+    def __init__(self, *owners: object) -> None:
+        own = (found for number, one in enumerate(owners) for found in _generators_in(one, str(number)))
+        self._all = {name: access for name, one in [("global", RNG()), *own] if (access := rng.stateful(one))}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: one.state_dict() for name, one in self._all.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in state.keys() & self._all.keys():
+            self._all[name].load_state_dict(state[name])
+
+
+def _digest(item: object) -> str:
+    found = xxhash.xxh3_64()
+    for leaf in leaves(item):
+        if type(leaf) is torch.Tensor and leaf.layout is torch.strided and not leaf.is_nested:
+            leaf = leaf.detach().cpu().flatten().clone().view(torch.uint8).numpy()
+        found.update(leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode())
+    return found.hexdigest()
+
+
+class Earlier(NamedTuple):
+    """A pass to go on with."""
+
+    taken: int
+    # Empty if the order is known to be the same.
+    start: Mapping[str, Any] = {}
+    # Is called if the pass begins otherwise. If it returns, nothing is passed over.
+    differs: Callable[[], object] = lambda: None
+
+
+class _Order:
+    """Stands for a sampler or a stream."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.start: dict[str, Any] = {}
+        self.earlier: Earlier | None = None
+        self.passed_over = 0
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @contextlib.contextmanager
+    def _drawing(self, moment: str) -> Iterator[None]:
+        """The block draws as the earlier pass did, and then leaves the global generators as it found them."""
+        generators, found = Generators(self.source), RNG().state_dict() if self.earlier else None
+        generators.load_state_dict(self.earlier.start.get(moment, {}) if self.earlier else {})
+        before = generators.state_dict()
+        yield
+        # Only those that were drawn from, as each rank's are saved.
+        now = generators.state_dict()
+        self.start[moment] = {name: one for name, one in before.items() if _digest(one) != _digest(now[name])}
+        if found:
+            RNG().load_state_dict(found)
+
+    def _begin(self, items: Iterator[Any]) -> Iterator[Any]:
+        with self._drawing(_AT_NEXT):
+            first = list(itertools.islice(items, 1))
+            self.start[_FIRST] = _digest(first)
+            if self.earlier and self.earlier.start.get(_FIRST, self.start[_FIRST]) != self.start[_FIRST]:
+                self.earlier.differs()
+            elif self.earlier and self.earlier.taken:
+                collections.deque(itertools.islice(items, self.earlier.taken - 1), maxlen=0)
+                self.passed_over, first = self.earlier.taken, []
+        yield from first
+
+    def __iter__(self) -> Iterator[Any]:
+        self.start, self.passed_over = {}, 0
+        with self._drawing(_AT_ITER):
+            items: Iterator[Any] = iter(self.source)
+        return items if hasattr(items, "state_dict") else itertools.chain(self._begin(items), items)
+
+
+def _is_unordered(loader: Any) -> bool:
+    """Whether it gives batches as its workers finish them."""
+    return not getattr(loader, "in_order", True) and loader.num_workers > 1
+
+
+def _home_of_sampler(loader: Any) -> tuple[Any, str] | None:
+    """The object and the attribute that have the sampler, if the loader gives just what that names."""
+    is_known = loaders.has_methods_of(loader, DataLoader, "__iter__") or loaders.is_stock_loader(loader)
+    if not is_known or isinstance(loader.dataset, IterableDataset) or _is_unordered(loader):
+        return None
+    if loaders.has_methods_of(loader.batch_sampler, BatchSampler, "__iter__"):
+        return loader.batch_sampler, "sampler"
+    batching = loaders.batching_of(loader)
+    return batching, "batch_sampler" if batching is loader and loader.batch_sampler is not None else "sampler"
+
+
+class Passes:
+    """Stands for a loader. Samples are passed over in its sampler if it has one, and are then not loaded."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader, self._home = loader, _home_of_sampler(loader)
+        # Such a loader finds its own place, though maybe not its order.
+        self.has_state = rng.stateful(loader) is not None
+        source = self.sampler if self._home else loader
+        self._order = None if self.has_state and rng.stateful(source) else _Order(source)
+        self._earlier: Earlier | None = None
+        self._batches: Iterator[Any] = iter(())
+        self._taken = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_batches": iter(())}
+
+    @property
+    def batching(self) -> Any:
+        """What has the `sampler`, `batch_size` and `drop_last`: PyTorch's own batch sampler, or else the loader."""
+        return self._home[0] if self._home else self.loader
+
+    @property
+    def sampler(self) -> Any:
+        """`None` for a stream. It may be a batch sampler of the script's own."""
+        return getattr(*self._home) if self._home else None
+
+    @property
+    def count(self) -> int:
+        """How much of what its sampler or its stream gives has been taken."""
+        size: int = 1 if self.batching is self.loader else self.batching.batch_size
+        return 0 if self.has_state or self._order is None else self._order.passed_over + self._taken * size
+
+    @property
+    def start(self) -> dict[str, Any]:
+        if self._order is None:
+            return {}
+        return {_FIRST: "unknown"} if _is_unordered(self.loader) else dict(self._order.start)
+
+    def load_between_passes(self, state: Any) -> None:
+        """Give a stateful loader what outlasts a pass, such as a stream's cursor."""
+        if not loaders.is_loader(self.loader):
+            self.loader.load_state_dict(state)
+        elif isinstance(self.loader.dataset, IterableDataset) and rng.stateful(self.loader.dataset):
+            self.loader.load_state_dict(state)
+            # This one goes on with the pass that has ended.
+            iter(self.loader)
+
+    def go_on(self, earlier: Earlier) -> None:
+        """In the next pass."""
+        self._earlier = earlier
+
+    def _standing_in(self) -> contextlib.AbstractContextManager[None]:
+        """Only while the loader reaches for its sampler, so that the script always finds its own there."""
+        if self._home is None or self._order is None:
+            return contextlib.nullcontext()
+        self._order.source = self.sampler
+        # With persistent workers, a loader keeps its iterator.
+        if self.batching is self.loader and self.loader._iterator is not None:
+            self.loader._iterator._index_sampler = self._order
+        return replacing(*self._home, self._order)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._order is not None:
+            self._order.earlier, self._earlier = self._earlier, None
+        with self._standing_in():
+            self._batches, self._taken = iter(self.loader if self._home or self._order is None else self._order), 0
+        return self
+
+    def __next__(self) -> Any:
+        if self._taken:
+            batch = next(self._batches)
+        else:
+            with self._standing_in():
+                batch = next(self._batches)
+        self._taken += 1
+        return batch
