@@ -4,7 +4,9 @@ import collections
 import functools
 import json
 import shutil
+import signal
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -79,7 +81,7 @@ def trainer(name, folder, ckpt=None, *more, epochs=4, saving=(), write_files=Non
     )
 
 
-def fitted(job, model, path=None):
+def fitted(job, model, path=None, loader=None):
     """The weights as the last epoch leaves them."""
     found = {}
 
@@ -89,7 +91,7 @@ def fitted(job, model, path=None):
         assert on_cpu.is_sharded(job.strategy.model) == (shards or getattr(job.strategy, "zero_stage_3", False))
 
     job.callbacks.insert(0, callbacks.LambdaCallback(on_train_end=look))
-    job.fit(model, data(), ckpt_path=path)
+    job.fit(model, loader or data(), ckpt_path=path)
     return found
 
 
@@ -324,3 +326,32 @@ def test_rank_0_may_still_save_alone(shared_sidecar, launch, connect, run, tmp_p
     launch(rank_0_alone, shared_sidecar.address, tmp_path, run, ranks=2).results()
     found = [(c.step, c.world_size, c.status) for c in connect().checkpoints() if not c.abandoned]
     assert found == [(step, size, "durable") for step, size in ((2, 1), (4, 1), (5, 1), (6, 2))]
+
+
+def stopped_within_an_epoch(address, run, folder, name):
+    """Returns the weights of an unbroken run, the step of the stop, and the weights after the resume."""
+
+    def stop(job, *_):
+        if job.global_step == 1:
+            signal.raise_signal(signal.SIGTERM)
+        # However long the ranks take to agree, the epoch has steps left.
+        time.sleep(0.02 * 2**job.global_step)
+
+    def weights(ckpt, seed, *more):
+        rows, model = torch.randn(64, 8, generator=torch.Generator().manual_seed(dist.get_rank())), Model()
+        torch.manual_seed(seed + dist.get_rank())
+        job = trainer(name, f"{folder}/{bool(ckpt)}", ckpt, *more, epochs=1)
+        return fitted(job, model, ckpt and "last", torch.utils.data.DataLoader(rows, 4, shuffle=True))
+
+    on_cpu.lightning_shards()
+    with ckptd.Checkpointer(run, address=address, overlap=True) as ckpt, pytest.raises(SystemExit):
+        weights(ckpt, 0, callbacks.LambdaCallback(on_train_batch_end=stop))
+    with ckptd.Checkpointer(run, address=address, overlap=True) as ckpt:
+        return weights(None, 0), ckpt.get().step, weights(ckpt, 10)
+
+
+@pytest.mark.parametrize("name", ["fsdp", "fsdp2", "zero2", "zero3"])
+def test_after_sigterm_each_rank_goes_on_in_its_own_order(shared_sidecar, launch, run, tmp_path, name):
+    job = launch(stopped_within_an_epoch, shared_sidecar.address, run, tmp_path, name, ranks=2)
+    for unbroken, step, resumed in job.results():
+        assert 0 < step < 16 and resumed == unbroken
