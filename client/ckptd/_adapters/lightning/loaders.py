@@ -11,7 +11,7 @@ from ckptd.adapter import replacing
 from ..._adapting.overrides import stand_in_for
 from ..._state.objects import loaders, seeding
 from ..._state.objects.loaders import Place
-from . import packages, requested
+from . import hooks, packages, requested
 from .contents import PLACE_KEY, REQUESTED_KEY
 from .finding import TrainerFiles
 from .passes import Earlier, Passes
@@ -48,6 +48,7 @@ def _save(fit: Any) -> dict[str, Any]:
 
 def _load(fit: Any, state: dict[str, Any]) -> None:
     fit.ckptd_saved = state
+    fit.ckptd_resumed = Requested(fit, state[REQUESTED_KEY]) if REQUESTED_KEY in state else None
     type(fit).on_load_checkpoint(fit, state)
 
 
@@ -97,41 +98,50 @@ def _set_epoch(fit: Any) -> None:
         packages.fabric_part("utilities.data")._set_sampler_epoch(loader, epochs.processed + is_ending)
 
 
-def _give_states(files: TrainerFiles, fit: Any) -> None:
+def _give_states(files: TrainerFiles, fit: Any, midway: Requested | None = None) -> None:
     saved, fit.ckptd_saved = fit.ckptd_saved, None
     if fit.is_resuming:
         _set_epoch(fit)
-    if saved and REQUESTED_KEY in saved:
-        if (found := Requested(fit, saved[REQUESTED_KEY])).is_midway:
-            fit.ckptd_midway = found
-        else:
-            found.begin_epoch()
     if saved and fit.restarting:
-        _find_places(files, fit, saved, fit.ckptd_midway)
+        _find_places(files, fit, saved, midway)
     type(fit)._load_combined_loader_states(fit)
 
 
 def _once_made(files: TrainerFiles, fit: Any) -> None:
-    fit._combined_loader.ckptd_passes = [Passes(loader) for loader in fit._combined_loader.flattened]
-    _give_states(files, fit)
+    """After a save on request, the first pass waits for the hooks of the epoch's start, as it had in that epoch."""
+    combined, is_idle = fit._combined_loader, fit.ckptd_resumed is not None
+    combined.ckptd_passes = [Passes(loader, is_idle=is_idle) for loader in combined.flattened]
+    if not is_idle:
+        _give_states(files, fit)
 
 
 def _reset_fit(files: TrainerFiles, fit: Any) -> None:
-    # `estimated_stepping_batches` has the first pass begin before the checkpoint's loops are loaded.
-    has_epochs = any(hasattr(one.sampler, "set_epoch") for one in requested.passes_of(fit))
-    if (saved := fit.ckptd_saved) is not None and (has_epochs or {REQUESTED_KEY, "combined_loader"} & {*saved}):
-        _give_states(files, fit)
-        iter(fit._data_fetcher)
-    fit.ckptd_saved = None
+    if fit.ckptd_resumed:
+        fit.ckptd_resumed.before_epochs()
+    elif fit.ckptd_saved is not None:
+        # `estimated_stepping_batches` has had the first pass begin before the checkpoint's loops were loaded.
+        has_epochs = any(hasattr(one.sampler, "set_epoch") for one in requested.passes_of(fit))
+        if has_epochs or fit._combined_loader_states_to_load:
+            _give_states(files, fit)
+            iter(fit._data_fetcher)
+        fit.ckptd_saved = None
     type(fit).reset(fit)
 
 
-def _reset_epoch(fit: Any) -> None:
-    midway, fit.ckptd_midway = fit.ckptd_midway, None
-    if midway:
-        midway.carry_on()
-    else:
-        type(fit.epoch_loop).reset(fit.epoch_loop)
+def _reset_epoch(files: TrainerFiles, fit: Any) -> None:
+    resumed, fit.ckptd_resumed = fit.ckptd_resumed, None
+    for one in requested.passes_of(fit):
+        one.is_idle = False
+    if resumed and resumed.is_midway:
+        hooks.start_epoch_again(fit.trainer)
+        _give_states(files, fit, resumed)
+        iter(fit._data_fetcher)
+        resumed.carry_on()
+        return
+    if resumed:
+        resumed.begin_epoch()
+        fit.ckptd_saved = None
+    type(fit.epoch_loop).reset(fit.epoch_loop)
 
 
 def _begin_pass(stock: Any, combined: Any) -> Any:
@@ -152,7 +162,8 @@ def _install_in(package: Any) -> None:
 
 def take_over(files: TrainerFiles, fit: Any) -> None:
     _install_in(packages.package_of(fit.trainer))
-    fit.ckptd_saved = fit.ckptd_requested = fit.ckptd_midway = None
+    fit.ckptd_saved = fit.ckptd_requested = fit.ckptd_resumed = None
     fit.on_save_checkpoint, fit.on_load_checkpoint = functools.partial(_save, fit), functools.partial(_load, fit)
     fit._load_combined_loader_states = functools.partial(_once_made, files, fit)
-    fit.reset, fit.epoch_loop.reset = functools.partial(_reset_fit, files, fit), functools.partial(_reset_epoch, fit)
+    fit.reset = functools.partial(_reset_fit, files, fit)
+    fit.epoch_loop.reset = functools.partial(_reset_epoch, files, fit)

@@ -1,6 +1,6 @@
 """Notes how a loader begins each pass and how far it gets, so that another process can go on from there.
 
-That process sets the generators as they were, checks that the loader begins alike, and passes over what was taken.
+That process sets the generators as they were, checks that the order is the same, and passes over what was taken.
 """
 
 import collections
@@ -23,8 +23,8 @@ from .contents import leaves
 # Where loaders, samplers and their wrappers keep what they take their order from.
 _INNER = "batch_sampler", "sampler", "_sampler", "dataset"
 _DEPTH = 4
-# The parts of a pass's start: what the generators were in `iter` and in the first `next`, and what came first.
-_AT_ITER, _AT_NEXT, _FIRST = "at_iter", "at_next", "first"
+# What is noted of a pass: the generators in `iter` and in the first `next`, and what came first and last.
+_AT_ITER, _AT_NEXT, _FIRST, _LAST = "at_iter", "at_next", "first", "last"
 
 
 def _generators_in(value: object, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
@@ -65,7 +65,7 @@ class Earlier(NamedTuple):
     taken: int
     # Empty if the order is known to be the same.
     start: Mapping[str, Any] = {}
-    # Is called if the pass begins otherwise. If it returns, nothing is passed over.
+    # Is called if the order is another. If it returns, a pass that begins otherwise is taken from its start.
     differs: Callable[[], object] = lambda: None
 
 
@@ -77,6 +77,8 @@ class _Order:
         self.start: dict[str, Any] = {}
         self.earlier: Earlier | None = None
         self.passed_over = 0
+        # What it gave last, after its number.
+        self.last: tuple[int, Any] | None = None
 
     def __len__(self) -> int:
         return len(self.source)
@@ -94,22 +96,40 @@ class _Order:
         if found:
             RNG().load_state_dict(found)
 
+    def _pass_over(self, items: Iterator[Any], first: list[Any], earlier: Earlier) -> list[Any]:
+        """Returns what it has had to read beyond what was taken."""
+        if earlier.start.get(_FIRST, self.start[_FIRST]) != self.start[_FIRST]:
+            earlier.differs()
+            return first
+        # A loader's workers were ahead, so the last that its sampler gave may come later.
+        given, digest = earlier.start.get(_LAST, (0, None))
+        read = itertools.islice(itertools.chain(first, items), max(given, earlier.taken, 1))
+        last = collections.deque(itertools.islice(read, earlier.taken), maxlen=1)
+        last += (ahead := list(read))
+        if digest and given >= earlier.taken and _digest(list(last)) != digest:
+            earlier.differs()
+        self.passed_over = earlier.taken
+        return ahead
+
     def _begin(self, items: Iterator[Any]) -> Iterator[Any]:
         with self._drawing(_AT_NEXT):
-            first = list(itertools.islice(items, 1))
-            self.start[_FIRST] = _digest(first)
-            if self.earlier and self.earlier.start.get(_FIRST, self.start[_FIRST]) != self.start[_FIRST]:
-                self.earlier.differs()
-            elif self.earlier and self.earlier.taken:
-                collections.deque(itertools.islice(items, self.earlier.taken - 1), maxlen=0)
-                self.passed_over, first = self.earlier.taken, []
-        yield from first
+            ahead = list(itertools.islice(items, 1))
+            self.start[_FIRST] = _digest(ahead)
+            if self.earlier:
+                ahead = self._pass_over(items, ahead, self.earlier)
+        yield from ahead
+
+    def _note(self, given: tuple[int, Any]) -> Any:
+        self.last = given
+        return given[1]
 
     def __iter__(self) -> Iterator[Any]:
-        self.start, self.passed_over = {}, 0
+        self.start, self.passed_over, self.last = {}, 0, None
         with self._drawing(_AT_ITER):
             items: Iterator[Any] = iter(self.source)
-        return items if hasattr(items, "state_dict") else itertools.chain(self._begin(items), items)
+        if hasattr(items, "state_dict"):
+            return items
+        return map(self._note, enumerate(itertools.chain(self._begin(items), items), 1))
 
 
 def _is_unordered(loader: Any) -> bool:
@@ -131,7 +151,9 @@ def _home_of_sampler(loader: Any) -> tuple[Any, str] | None:
 class Passes:
     """Stands for a loader. Samples are passed over in its sampler if it has one, and are then not loaded."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, *, is_idle: bool) -> None:
+        # While it is, its passes are empty and the loader is left alone.
+        self.is_idle = is_idle
         self.loader, self._home = loader, _home_of_sampler(loader)
         # Such a loader finds its own place, though maybe not its order.
         self.has_state = rng.stateful(loader) is not None
@@ -139,7 +161,7 @@ class Passes:
         self._order = None if self.has_state and rng.stateful(source) else _Order(source)
         self._earlier: Earlier | None = None
         self._batches: Iterator[Any] = iter(())
-        self._taken = 0
+        self._taken, self._has_loaded = 0, False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_batches": iter(())}
@@ -164,7 +186,13 @@ class Passes:
     def start(self) -> dict[str, Any]:
         if self._order is None:
             return {}
-        return {_FIRST: "unknown"} if _is_unordered(self.loader) else dict(self._order.start)
+        if _is_unordered(self.loader):
+            return {_FIRST: "unknown"}
+        # A stream's later batches may be augmented otherwise, and still have the same samples.
+        if self._home is None or self._order.last is None:
+            return dict(self._order.start)
+        number, last = self._order.last
+        return self._order.start | {_LAST: (self._order.passed_over + number, _digest([last]))}
 
     def load_between_passes(self, state: Any) -> None:
         """Give a stateful loader what outlasts a pass, such as a stream's cursor."""
@@ -173,7 +201,15 @@ class Passes:
         elif isinstance(self.loader.dataset, IterableDataset) and rng.stateful(self.loader.dataset):
             self.loader.load_state_dict(state)
             # This one goes on with the pass that has ended.
-            iter(self.loader)
+            with torch.random.fork_rng(devices=()):
+                iter(self.loader)
+            self._forget_state()
+
+    def _forget_state(self) -> None:
+        """A stream of Hugging Face's datasets would begin each later pass where its loaded state says."""
+        if hasattr(self.loader.dataset, "_starting_state_dict"):
+            # Persistent workers have their own copy of it.
+            self.loader.dataset._starting_state_dict = self.loader._iterator = None
 
     def go_on(self, earlier: Earlier) -> None:
         """In the next pass."""
@@ -193,6 +229,11 @@ class Passes:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
+        if self.is_idle:
+            return self
+        if self._has_loaded:
+            self._forget_state()
+        self._has_loaded = loaders.is_loader(self.loader) and self.loader.next_iter_state is not None
         if self._order is not None:
             self._order.earlier, self._earlier = self._earlier, None
         with self._standing_in():

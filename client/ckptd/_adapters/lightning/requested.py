@@ -58,44 +58,53 @@ def gather(trainer: Any, own_places: dict[str, Any], *, is_midway: bool) -> dict
     if trainer.world_size > 1:
         dist.gather_object(own, everyones, dst=0)
     records = dict(enumerate(everyones)) if everyones else {trainer.global_rank: own}
-    return {"processes": trainer.world_size, "is_midway": is_midway, "records": records}
+    alike = {"should_stop": bool(trainer.should_stop), "loaders_made_in": trainer.fit_loop._last_train_dl_reload_epoch}
+    return alike | {"processes": trainer.world_size, "is_midway": is_midway, "records": records}
 
 
 def _differs(files: TrainerFiles, step: int, has_length: bool) -> None:
     # A stream with no length runs to its end in any case, so no sample is skipped.
     if has_length and not files.restart_loaders:
         raise StateMismatch(
-            f"step {step} was saved within an epoch, and the training loader does not begin that epoch as it did then, "
+            f"step {step} was saved within an epoch, and the training loader does not give that epoch's order again, "
             "so it would skip or repeat samples. Give it the same data, seed and batch size. If it finds its own "
             "place, or the rest of this epoch may come in a new order, pass restart_loaders=True to ckptd's "
             "CheckpointIO or ModelParallelStrategy."
         )
-    log.info("the training loader does not begin as it did before step %d, so it is taken from its start", step)
+    log.info("after step %d, the training loader gives the epoch in another order than before", step)
 
 
 class Requested:
     """What `gather` returned, as one rank resumes from it."""
 
     def __init__(self, fit: Any, saved: dict[str, Any]) -> None:
-        self._fit, records = fit, saved["records"]
-        self.processes: int = saved["processes"]
+        self._fit, self._saved, records = fit, saved, saved["records"]
         self._record = records.get(fit.trainer.global_rank) or records[0]
+        self.processes: int = saved["processes"]
         self.is_midway: bool = saved["is_midway"]
         self._is_resized = self.processes != fit.trainer.world_size
+        # As after early stopping, which the relaunch must not undo.
+        fit.trainer.should_stop = saved["should_stop"]
 
     def _set_generators(self) -> None:
         if not self._is_resized:
             _generators(self._fit).load_state_dict(self._record["generators"])
 
+    def before_epochs(self) -> None:
+        fit = self._fit
+        fit._last_train_dl_reload_epoch = self._saved["loaders_made_in"]
+        if not self.is_midway:
+            # Or, with `max_steps`, Lightning would end the epoch again.
+            fit._restarting = fit.epoch_loop.restarting = False
+            self._set_generators()
+
     def begin_epoch(self) -> None:
-        """After an epoch's end, before the loaders' first pass. With `max_steps`, Lightning would end it again."""
-        fit, states = self._fit, self._record["places"]["states"]
-        fit._restarting = fit.epoch_loop.restarting = False
-        stateful = [one for one in passes_of(fit) if one.has_state]
+        """After an epoch's end. Lightning then begins the loaders' pass, as in any epoch."""
+        states, stateful = self._record["places"]["states"], [one for one in passes_of(self._fit) if one.has_state]
         if not self._is_resized and len(stateful) == len(states):
             for one, state in zip(stateful, states, strict=True):
                 one.load_between_passes(state)
-        self._set_generators()
+        self._fit._resuming_from_checkpoint = False
 
     def find_places(self, files: TrainerFiles) -> None:
         """Within an epoch and on as many ranks as saved, before the loaders' first pass."""

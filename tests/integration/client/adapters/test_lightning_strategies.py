@@ -340,7 +340,10 @@ def stopped_within_an_epoch(address, run, folder, name):
     def weights(ckpt, seed, *more):
         rows, model = torch.randn(64, 8, generator=torch.Generator().manual_seed(dist.get_rank())), Model()
         torch.manual_seed(seed + dist.get_rank())
-        job = trainer(name, f"{folder}/{bool(ckpt)}", ckpt, *more, epochs=1)
+        slowing = callbacks.LambdaCallback(
+            on_train_epoch_start=lambda job, _: job.lr_scheduler_configs[0].scheduler.step()
+        )
+        job = trainer(name, f"{folder}/{bool(ckpt)}", ckpt, slowing, *more, epochs=1)
         return fitted(job, model, ckpt and "last", torch.utils.data.DataLoader(rows, 4, shuffle=True))
 
     on_cpu.lightning_shards()

@@ -57,6 +57,12 @@ class Batches(data.Sampler):
         return iter([order[at : at + 2] for at in range(0, 12, 2)])
 
 
+def from_datasets():
+    import datasets
+
+    return datasets.Dataset.from_dict({"id": range(12)}).to_iterable_dataset(3)
+
+
 def loader_of(kind, launch):
     """Most have 6 batches on each rank."""
     from torchdata.stateful_dataloader import StatefulDataLoader
@@ -77,6 +83,14 @@ def loader_of(kind, launch):
         "stateful, shuffled": lambda: StatefulDataLoader(samples, 2, True),
         "stateful, weighted": lambda: StatefulDataLoader(samples, 2, sampler=weighted, num_workers=1),
         "stateful, a stream": lambda: StatefulDataLoader(Cursor(), 2),
+        "datasets": lambda: data.DataLoader(from_datasets().shuffle(0, buffer_size=5), 2),
+        "stateful datasets": lambda: StatefulDataLoader(from_datasets(), 2),
+        "with persistent workers": lambda: StatefulDataLoader(
+            from_datasets(), 2, num_workers=1, persistent_workers=True
+        ),
+        "partly by chance": lambda: data.DataLoader(
+            samples, 2, sampler=[0, 1, *random.Random(launch).sample(samples[2:], 10)]
+        ),
         "by chance": lambda: data.DataLoader(samples, batch_sampler=Batches(Hidden(launch))),
         "a stream by chance": lambda: data.DataLoader(Stream(Hidden(launch).shuffle), 2),
     }[kind]()
@@ -92,7 +106,7 @@ class Hidden:
         random.Random(self.launch).shuffle(values)
 
 
-def fit(ckpt, folder, events, kind, launch, stop_at, *, plans=False, restart_loaders=False, **options):
+def fit(ckpt, folder, events, kind, launch, stop_at, *, plans=False, last_epoch=None, restart_loaders=False, **options):
     import lightning as L
 
     import ckptd.lightning
@@ -100,7 +114,7 @@ def fit(ckpt, folder, events, kind, launch, stop_at, *, plans=False, restart_loa
     class Module(L.LightningModule):
         def training_step(self, batch, number):
             rates = [one.param_groups[0]["lr"] for one in self.trainer.optimizers]
-            seen = torch.cat(batch) if isinstance(batch, list) else batch
+            seen = torch.cat(batch) if isinstance(batch, list) else batch["id"] if isinstance(batch, dict) else batch
             events.append(["trained", self.current_epoch, number, seen.tolist(), rates, torch.rand(1).item()])
             if self.global_step + 1 == stop_at and self.trainer.is_global_zero:
                 signal.raise_signal(signal.SIGTERM)
@@ -113,8 +127,20 @@ def fit(ckpt, folder, events, kind, launch, stop_at, *, plans=False, restart_loa
             events.append(["validated", self.global_step, self.trainer.fit_loop.epoch_loop._batches_that_stepped])
             self.log("loss", 1.0, batch_size=1)
 
+        def on_train_epoch_start(self):
+            # The first two are in the checkpoint, and the others are not.
+            self.weight.data += 1
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.75
+            self.began = self.current_epoch
+            if kind == "datasets":
+                self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
+
         def on_train_epoch_end(self):
-            events.append(["ended", self.global_step])
+            events.append(["ended", self.global_step, self.began, self.weight.item()])
+            self.trainer.should_stop = self.current_epoch == last_epoch
+
+        def on_train_end(self):
+            events.append(["finished"])
 
         def configure_optimizers(self):
             assert not plans or self.trainer.estimated_stepping_batches
@@ -177,6 +203,10 @@ ALONE = [
     ("with a generator", AT_THE_END, {"plans": True}),
     ("shuffled", WITHIN, {"limit_train_batches": 5, "reload_dataloaders_every_n_epochs": 1}),
     ("stateful, shuffled", [6, 8], {"plans": True}),
+    ("datasets", [6, 8], {}),
+    ("stateful datasets", [6, 8], {}),
+    ("with persistent workers", [2], {}),
+    ("shuffled", [12], {"last_epoch": 1}),
     ("stateful, a stream", [4], {"limit_train_batches": 4, "max_steps": 6}),
 ]
 TOGETHER = [
@@ -190,7 +220,7 @@ def test_it_goes_on_as_an_unbroken_run_does(shared_sidecar, launch, run, tmp_pat
     for found in launch(both_ways, shared_sidecar.address, run, tmp_path, cases, ranks=ranks).results():
         for case, ((unbroken, _), (stopped, ends)) in zip(cases, found, strict=True):
             assert [type(end) for end in ends] == [int] * len(case[1]) + [type(None)], (case, ends)
-            assert stopped == unbroken and unbroken[-1][0] == "ended", (case, ends)
+            assert stopped == unbroken and unbroken[-1] == ["finished"], (case, ends)
 
 
 def samples_in(events, epoch):
@@ -208,13 +238,14 @@ def otherwise(address, run, folder):
     return {
         "sampler": after_a_stop("by chance", *[("by chance", [None], {"restart_loaders": one}, 1) for one in (0, 1)]),
         "stream": after_a_stop("a stream by chance", ("a stream by chance", [None], {}, 1)),
+        "the rest": after_a_stop("partly by chance", ("partly by chance", [None], {}, 1)),
         "batch size": after_a_stop("shuffled", ("larger batches", [None], {})),
     }
 
 
 def test_a_loader_that_begins_otherwise_is_refused_if_samples_would_be_skipped(shared_sidecar, launch, run, tmp_path):
     (found,) = launch(otherwise, shared_sidecar.address, run, tmp_path, ranks=1).results()
-    for name in ("sampler", "batch size"):
+    for name in ("sampler", "the rest", "batch size"):
         events, (refusal,) = found[name][1]
         assert not events and "step 2 was saved within an epoch" in refusal and "restart_loaders=True" in refusal
     events, ends = found["sampler"][2]
