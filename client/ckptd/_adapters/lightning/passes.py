@@ -5,6 +5,7 @@ That process sets the generators as they were, checks that the order is the same
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -32,11 +33,13 @@ def _generators_in(value: object, path: str, depth: int = _DEPTH) -> Iterator[tu
         if rng.generator_kind(one):
             yield f"{path}.{name}", one
         elif name in _INNER and depth:
+            if name == "dataset" and hasattr(one, "set_epoch") and type(getattr(one, "epoch", None)) is int:
+                yield f"{path}.epoch", rng.Stateful(functools.partial(getattr, one, "epoch"), one.set_epoch)
             yield from _generators_in(one, f"{path}.{name}", depth - 1)
 
 
 class Generators:
-    """The global ones, and those that these loaders or samplers have of their own."""
+    """The global ones, and those that these loaders or samplers have of their own. A dataset's epoch counts as one."""
 
     def __init__(self, *owners: object) -> None:
         own = (found for number, one in enumerate(owners) for found in _generators_in(one, str(number)))
@@ -72,8 +75,8 @@ class Earlier(NamedTuple):
 class _Order:
     """Stands for a sampler or a stream."""
 
-    def __init__(self, source: Any) -> None:
-        self.source = source
+    def __init__(self, source: Any, *, is_for_stateful: bool) -> None:
+        self.source, self._is_for_stateful = source, is_for_stateful
         self.start: dict[str, Any] = {}
         self.earlier: Earlier | None = None
         self.passed_over = 0
@@ -127,7 +130,8 @@ class _Order:
         self.start, self.passed_over, self.last = {}, 0, None
         with self._drawing(_AT_ITER):
             items: Iterator[Any] = iter(self.source)
-        if hasattr(items, "state_dict"):
+        # The loader saves that state itself, and must find it.
+        if self._is_for_stateful and hasattr(items, "state_dict"):
             return items
         return map(self._note, enumerate(itertools.chain(self._begin(items), items), 1))
 
@@ -158,7 +162,9 @@ class Passes:
         # Such a loader finds its own place, though maybe not its order.
         self.has_state = rng.stateful(loader) is not None
         source = self.sampler if self._home else loader
-        self._order = None if self.has_state and rng.stateful(source) else _Order(source)
+        self._order = (
+            None if self.has_state and rng.stateful(source) else _Order(source, is_for_stateful=self.has_state)
+        )
         self._earlier: Earlier | None = None
         self._batches: Iterator[Any] = iter(())
         self._taken, self._has_loaded = 0, False

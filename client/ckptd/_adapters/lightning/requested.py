@@ -112,6 +112,7 @@ class Requested:
         if _lengths(fit) != saved["lengths"]:
             _differs(files, step, has_length=True)
             return
+        self._set_generators()
         fit._combined_loader_states_to_load, fit._combined_loader.ckptd_ended = saved["states"], saved["ended"]
         for one, earlier, length in zip(passes_of(fit), saved["passes"], saved["lengths"], strict=True):
             differs = functools.partial(_differs, files, step, has_length=length is not None)

@@ -65,7 +65,7 @@ def from_datasets():
 
 def loader_of(kind, launch):
     """Most have 6 batches on each rank."""
-    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchdata.stateful_dataloader import StatefulDataLoader, sampler
 
     samples = range(12 * dist.get_world_size())
     weighted = data.WeightedRandomSampler([1 + one for one in samples], len(samples))
@@ -75,6 +75,7 @@ def loader_of(kind, launch):
         "shuffled": lambda: data.DataLoader(samples, 2, True),
         "with a worker": lambda: data.DataLoader(samples, 2, True, num_workers=1, persistent_workers=True),
         "with a generator": lambda: data.DataLoader(samples, 2, True, generator=torch.Generator().manual_seed(launch)),
+        "torchdata's sampler": lambda: data.DataLoader(samples, 2, sampler=sampler.RandomSampler(samples)),
         "weighted": lambda: data.DataLoader(samples, 2, sampler=weighted),
         "own batches": lambda: data.DataLoader(samples, batch_sampler=Batches(random.Random(launch))),
         "a stream": lambda: data.DataLoader(Stream(), 2),
@@ -93,7 +94,7 @@ def loader_of(kind, launch):
         ),
         "by chance": lambda: data.DataLoader(samples, batch_sampler=Batches(Hidden(launch))),
         "a stream by chance": lambda: data.DataLoader(Stream(Hidden(launch).shuffle), 2),
-    }[kind]()
+    }[kind.removesuffix(", set ahead")]()
 
 
 class Hidden:
@@ -115,7 +116,9 @@ def fit(ckpt, folder, events, kind, launch, stop_at, *, plans=False, last_epoch=
         def training_step(self, batch, number):
             rates = [one.param_groups[0]["lr"] for one in self.trainer.optimizers]
             seen = torch.cat(batch) if isinstance(batch, list) else batch["id"] if isinstance(batch, dict) else batch
-            events.append(["trained", self.current_epoch, number, seen.tolist(), rates, torch.rand(1).item()])
+            # Those are started once more, which draws a seed.
+            drawn = None if kind == "with persistent workers" else torch.rand(1).item()
+            events.append(["trained", self.current_epoch, number, seen.tolist(), rates, drawn])
             if self.global_step + 1 == stop_at and self.trainer.is_global_zero:
                 signal.raise_signal(signal.SIGTERM)
             # Ranks agree on a stop in the background. However long that takes, they have steps left.
@@ -137,6 +140,8 @@ def fit(ckpt, folder, events, kind, launch, stop_at, *, plans=False, last_epoch=
 
         def on_train_epoch_end(self):
             events.append(["ended", self.global_step, self.began, self.weight.item()])
+            if kind == "datasets, set ahead":
+                self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch + 1)
             self.trainer.should_stop = self.current_epoch == last_epoch
 
         def on_train_end(self):
@@ -204,6 +209,7 @@ ALONE = [
     ("shuffled", WITHIN, {"limit_train_batches": 5, "reload_dataloaders_every_n_epochs": 1}),
     ("stateful, shuffled", [6, 8], {"plans": True}),
     ("datasets", [6, 8], {}),
+    *[(kind, [8], {}) for kind in ("datasets, set ahead", "torchdata's sampler")],
     ("stateful datasets", [6, 8], {}),
     ("with persistent workers", [2], {}),
     ("shuffled", [12], {"last_epoch": 1}),
