@@ -105,6 +105,8 @@ def unbroken_then_killed(address, folder, name):
     def kill(job, *_):
         if job.current_epoch == 2:
             ckpt.flush()
+            # The replaced checkpoint is deleted in the background, and would stay for good if the kill came first.
+            eventually(lambda: len(ckpt.checkpoints()) == 1)
             dist.barrier()
             die()
 
