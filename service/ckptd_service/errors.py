@@ -20,6 +20,10 @@ class Deleted(NotFound):
     kind = "deleted"
 
 
+class Outdated(NotFound):
+    """A checkpoint that the answer rests on was deleted after the run was listed. A new listing will do."""
+
+
 class Corrupt(ServiceError):
     kind = "corrupt"
 

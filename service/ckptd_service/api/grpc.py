@@ -21,7 +21,7 @@ from ..buffer.slot import Slot
 from ..core.records import Contact, Mark, MetricsRecord
 from ..errors import Unavailable
 from ..node.restore.reader import CheckpointReader
-from ..node.runs.queries import LOOKS_AT_ONCE
+from ..node.runs.queries import LOOKS_AT_ONCE, until_current
 from ..node.save import advice, receive
 from ..node.save.reserve import Wish
 from ..node.save.writer import Writer
@@ -344,17 +344,20 @@ class Calls:
                 leaves_loop=chosen.leaves_loop,
             )
 
+        async def ask() -> pb.ResolveReply:
+            if request.fresh:
+                history, warnings = await self._gather(run, request.peers)
+                reply = await self._node.pools.records.run(lambda: question(history))
+                reply.warnings.extend(warnings)
+                return reply
+            if request.to_read and self._recovery.is_in_doubt(run):
+                history = await self._recovery.look_around(run)
+                return await self._node.pools.records.run(lambda: question(history))
+            return await self._runs.read(run, question, patience=self._store_wait)
+
         if request.to_resume:
             await self._job_notes.written(run)
-        if request.fresh:
-            history, warnings = await self._gather(run, request.peers)
-            reply = await self._node.pools.records.run(lambda: question(history))
-            reply.warnings.extend(warnings)
-        elif request.to_read and self._recovery.is_in_doubt(run):
-            history = await self._recovery.look_around(run)
-            reply = await self._node.pools.records.run(lambda: question(history))
-        else:
-            reply = await self._runs.read(run, question, patience=self._store_wait)
+        reply = await until_current(ask)
         if request.to_read and reply.HasField("checkpoint") and not self._node.store_is_near:
             # They start while the checkpoint is opened and the ranks plan.
             self._node.engine.workers.expect(reply.checkpoint.nbytes // max(1, reply.checkpoint.world_size))

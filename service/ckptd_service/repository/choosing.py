@@ -10,7 +10,7 @@ from ckptd_common.names import HOW_TO_START_OVER, is_step_or_id, step_of
 from ..core.jobs import LOOP, times
 from ..core.models import Checkpoint, PastJob
 from ..core.records import Best
-from ..errors import NotFound, Unhealthy
+from ..errors import NotFound, Outdated, Unhealthy
 from . import jobs, refs
 from .history import History
 
@@ -141,6 +141,8 @@ def as_named(history: History, wish: Wish) -> Chosen:
         return Chosen(history.latest(wish.damaged))
     try:
         return Chosen(refs.resolve(history, wish.ref, wish.best, prefers_healthy=wish.skip_unhealthy))
+    except Outdated:
+        raise
     except NotFound:
         if wish.unless_followed and history.run.holds().followed(history.line(history.complete), time.time()):
             return Chosen(None)

@@ -9,7 +9,7 @@ from ckptd_common import names, text
 
 from ..core import lineage, retention
 from ..core.records import Best
-from ..errors import Corrupt, NotFound
+from ..errors import Corrupt, NotFound, Outdated
 from .history import History
 
 
@@ -128,6 +128,9 @@ def _best(history: History, rule: Best | None) -> str | None:
 def best_of(history: History, line: list[str], rule: Best) -> str:
     scores, unknown = history.scores(rule.metric, line)
     if unknown:
+        # It may have been the best, and have made way for one that the listing lacks.
+        if history.run.is_deleted(max(unknown)):
+            raise Outdated(f"retention changed run {history.name!r} while 'best' was being looked up. Try again.")
         raise Corrupt(
             f"'best' is unknown, as the metrics of step {names.step_of(max(unknown))} are damaged. "
             f"`ckptd verify {history.name}` names the object."

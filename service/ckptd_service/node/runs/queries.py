@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from ckptd_common.names import step_of
 
 from ...core.job_ledger import JobLedger
 from ...core.models import Checkpoint, Problem
-from ...errors import Corrupt, StoreError
+from ...errors import Corrupt, Outdated, StoreError
 from ...repository.catalog import Listing
 from ...repository.history import History, Unflushed
 from ..attempt.runner import AttemptRunner
@@ -30,6 +30,13 @@ def _as_it_stands(attempt: AttemptRunner, checkpoint: Checkpoint) -> Checkpoint:
     """Without a leader, nobody can vouch that the other nodes still have their shards."""
     doubtful = checkpoint.status == "buffered" and attempt.is_leaderless
     return checkpoint.model_copy(update={"status": "incomplete"}) if doubtful else checkpoint
+
+
+async def until_current(ask: Callable[[], Awaitable[T]]) -> T:
+    """`ask` lists a run and answers by that. It is called again if retention has overtaken its listing."""
+    while True:
+        with contextlib.suppress(Outdated):
+            return await ask()
 
 
 class Runs:
@@ -110,6 +117,11 @@ class Runs:
 
         So is any that is known at all, for a caller that `shows_stale` answers as such.
         """
+        return await until_current(lambda: self._read_once(run, question, patience, shows_stale))
+
+    async def _read_once(
+        self, run: str, question: Callable[[History], T], patience: float | None, shows_stale: bool
+    ) -> T:
         unflushed, stale = self._unflushed(run), None
         if patience is None or not (shows_stale or self._is_live(run)):
             return await self._ask(run, question, await self._list(run), unflushed)

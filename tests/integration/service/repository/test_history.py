@@ -2,6 +2,7 @@
 
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -103,6 +104,26 @@ def test_best_is_not_latest_and_nan_never_wins(connect):
     assert_same(connect().load("best"), weights(1))
     connect().record(1, {"loss": 0.4})
     assert ckpt.get("best").step == 3
+
+
+def test_best_is_looked_up_again_if_retention_deletes_it_meanwhile(serve_s3, proxy):
+    job, reader = serve_s3().client(keep_best=ckptd.Best("loss"), keep_last=1), serve_s3().client()
+    for step, loss in ((100, 0.2), (200, 0.3)):
+        job.save(step, {}, metrics={"loss": loss}).wait()
+    hold, removed = proxy.inject("^GET .*/commits/.*0100-", when=lambda _: not hold.fired), []
+
+    def note(request, *answer):
+        removed.extend(re.findall("/commits/[^<]*0100-", request.line + request.body.decode()))
+        return answer
+
+    proxy.inject("^DELETE |^POST .*delete", answer=note)
+    with ThreadPoolExecutor(1) as pool:
+        best = pool.submit(reader.get, "best")
+        eventually(lambda: hold.fired)
+        job.save(300, {}, metrics={"loss": 0.1}).wait()
+        eventually(lambda: removed)
+        hold.lift()
+        assert best.result().step == 300
 
 
 def test_a_rollback_sticks_although_a_late_upload_lands(serve_s3, proxy):
