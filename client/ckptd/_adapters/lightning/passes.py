@@ -141,6 +141,15 @@ def _is_unordered(loader: Any) -> bool:
     return not getattr(loader, "in_order", True) and loader.num_workers > 1
 
 
+def _has_shuffle_buffer(stream: object) -> bool:
+    """For a stream of Hugging Face's datasets, whose state leaves that buffer out."""
+    parts = getattr(stream, "__dict__", {})
+    inner = [parts[name] for name in ("_ex_iterable", "ex_iterable") if name in parts] + [
+        *parts.get("ex_iterables", ())
+    ]
+    return type(stream).__name__ == "BufferShuffledExamplesIterable" or any(map(_has_shuffle_buffer, inner))
+
+
 def _home_of_sampler(loader: Any) -> tuple[Any, str] | None:
     """The object and the attribute that have the sampler, if the loader gives just what that names."""
     is_known = loaders.has_methods_of(loader, DataLoader, "__iter__") or loaders.is_stock_loader(loader)
@@ -162,9 +171,11 @@ class Passes:
         # Such a loader finds its own place, though maybe not its order.
         self.has_state = rng.stateful(loader) is not None
         source = self.sampler if self._home else loader
-        self._order = (
-            None if self.has_state and rng.stateful(source) else _Order(source, is_for_stateful=self.has_state)
+        self._is_state_enough = self.has_state and not (
+            loaders.is_loader(loader) and _has_shuffle_buffer(loader.dataset)
         )
+        is_left_alone = self._is_state_enough and rng.stateful(source)
+        self._order = None if is_left_alone else _Order(source, is_for_stateful=self._is_state_enough)
         self._earlier: Earlier | None = None
         self._batches: Iterator[Any] = iter(())
         self._taken, self._has_loaded = 0, False
@@ -186,11 +197,14 @@ class Passes:
     def count(self) -> int:
         """How much of what its sampler or its stream gives has been taken."""
         size: int = 1 if self.batching is self.loader else self.batching.batch_size
-        return 0 if self.has_state or self._order is None else self._order.passed_over + self._taken * size
+        # A pass that began at a loaded state can't be read again from its start.
+        if self._is_state_enough or self._has_loaded or self._order is None:
+            return 0
+        return self._order.passed_over + self._taken * size
 
     @property
     def start(self) -> dict[str, Any]:
-        if self._order is None:
+        if self._order is None or (self._has_loaded and self._home is None):
             return {}
         if _is_unordered(self.loader):
             return {_FIRST: "unknown"}

@@ -38,13 +38,15 @@ def _generators(fit: Any) -> Generators:
 
 def places(fit: Any) -> dict[str, Any]:
     """Where this rank's loaders are."""
-    combined = fit._combined_loader
+    passes = [
+        {"start": one.start, "count": one.count, "state": one.loader.state_dict() if one.has_state else None}
+        for one in passes_of(fit)
+    ]
     return {
         "lengths": _lengths(fit),
-        "passes": [{"start": one.start, "count": one.count} for one in passes_of(fit)],
-        "states": copy.deepcopy(combined._state_dicts()),
+        "passes": copy.deepcopy(passes),
         # Which of several have come to their end and begun again.
-        "ended": list(getattr(combined._iterator, "_consumed", ())),
+        "ended": list(getattr(fit._combined_loader._iterator, "_consumed", ())),
     }
 
 
@@ -62,9 +64,8 @@ def gather(trainer: Any, own_places: dict[str, Any], *, is_midway: bool) -> dict
     return alike | {"processes": trainer.world_size, "is_midway": is_midway, "records": records}
 
 
-def _differs(files: TrainerFiles, step: int, has_length: bool) -> None:
-    # A stream with no length runs to its end in any case, so no sample is skipped.
-    if has_length and not files.restart_loaders:
+def _differs(files: TrainerFiles, step: int) -> None:
+    if not files.restart_loaders:
         raise StateMismatch(
             f"step {step} was saved within an epoch, and the training loader does not give that epoch's order again, "
             "so it would skip or repeat samples. Give it the same data, seed and batch size. If it finds its own "
@@ -100,23 +101,30 @@ class Requested:
 
     def begin_epoch(self) -> None:
         """After an epoch's end. Lightning then begins the loaders' pass, as in any epoch."""
-        states, stateful = self._record["places"]["states"], [one for one in passes_of(self._fit) if one.has_state]
-        if not self._is_resized and len(stateful) == len(states):
-            for one, state in zip(stateful, states, strict=True):
-                one.load_between_passes(state)
+        passes, saved = passes_of(self._fit), self._record["places"]["passes"]
+        if not self._is_resized and len(passes) == len(saved):
+            for one, earlier in zip(passes, saved, strict=True):
+                if one.has_state and earlier["state"] is not None:
+                    one.load_between_passes(earlier["state"])
         self._fit._resuming_from_checkpoint = False
 
     def find_places(self, files: TrainerFiles) -> None:
         """Within an epoch and on as many ranks as saved, before the loaders' first pass."""
         fit, saved, step = self._fit, self._record["places"], self._fit.trainer.global_step
         if _lengths(fit) != saved["lengths"]:
-            _differs(files, step, has_length=True)
+            _differs(files, step)
             return
         self._set_generators()
-        fit._combined_loader_states_to_load, fit._combined_loader.ckptd_ended = saved["states"], saved["ended"]
-        for one, earlier, length in zip(passes_of(fit), saved["passes"], saved["lengths"], strict=True):
-            differs = functools.partial(_differs, files, step, has_length=length is not None)
-            one.go_on(Earlier(earlier["count"], earlier["start"], differs))
+        fit._combined_loader_states_to_load, fit._combined_loader.ckptd_ended = [], saved["ended"]
+        for one, earlier in zip(passes_of(fit), saved["passes"], strict=True):
+            # A stateful loader has a count only if its state would lose samples. It is then read again.
+            if earlier["state"] is not None and one.has_state and (files.restart_loaders or not earlier["count"]):
+                one.loader.load_state_dict(earlier["state"])
+                if earlier["count"]:
+                    continue
+            elif (earlier["state"] is not None) != one.has_state:
+                _differs(files, step)
+            one.go_on(Earlier(earlier["count"], earlier["start"], functools.partial(_differs, files, step)))
         if fit.trainer.is_global_zero and any(one["count"] for one in saved["passes"]):
             log.info("passing over the first %d batches of the epoch", fit.epoch_loop.batch_progress.current.ready)
 

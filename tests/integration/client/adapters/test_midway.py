@@ -85,6 +85,7 @@ def loader_of(kind, launch):
         "stateful, weighted": lambda: StatefulDataLoader(samples, 2, sampler=weighted, num_workers=1),
         "stateful, a stream": lambda: StatefulDataLoader(Cursor(), 2),
         "datasets": lambda: data.DataLoader(from_datasets().shuffle(0, buffer_size=5), 2),
+        "stateful datasets, shuffled": lambda: StatefulDataLoader(from_datasets().shuffle(0, buffer_size=5), 2),
         "stateful datasets": lambda: StatefulDataLoader(from_datasets(), 2),
         "with persistent workers": lambda: StatefulDataLoader(
             from_datasets(), 2, num_workers=1, persistent_workers=True
@@ -211,6 +212,7 @@ ALONE = [
     ("datasets", [6, 8], {}),
     *[(kind, [8], {}) for kind in ("datasets, set ahead", "torchdata's sampler")],
     ("stateful datasets", [6, 8], {}),
+    ("stateful datasets, shuffled", [1, 3, 8], {}),
     ("with persistent workers", [2], {}),
     ("shuffled", [12], {"last_epoch": 1}),
     ("stateful, a stream", [4], {"limit_train_batches": 4, "max_steps": 6}),
@@ -243,21 +245,31 @@ def otherwise(address, run, folder):
 
     return {
         "sampler": after_a_stop("by chance", *[("by chance", [None], {"restart_loaders": one}, 1) for one in (0, 1)]),
-        "stream": after_a_stop("a stream by chance", ("a stream by chance", [None], {}, 1)),
+        "stream": after_a_stop(
+            "a stream by chance", *[("a stream by chance", [None], {"restart_loaders": one}, 1) for one in (0, 1)]
+        ),
+        "buffer": after_a_stop(
+            "stateful datasets, shuffled", ("stateful datasets, shuffled", [None], {"restart_loaders": True})
+        ),
         "the rest": after_a_stop("partly by chance", ("partly by chance", [None], {}, 1)),
         "batch size": after_a_stop("shuffled", ("larger batches", [None], {})),
     }
 
 
-def test_a_loader_that_begins_otherwise_is_refused_if_samples_would_be_skipped(shared_sidecar, launch, run, tmp_path):
+def test_a_loader_that_begins_otherwise_is_refused(shared_sidecar, launch, run, tmp_path):
     (found,) = launch(otherwise, shared_sidecar.address, run, tmp_path, ranks=1).results()
-    for name in ("sampler", "the rest", "batch size"):
+    for name in ("sampler", "the rest", "batch size", "stream"):
         events, (refusal,) = found[name][1]
-        assert not events and "step 2 was saved within an epoch" in refusal and "restart_loaders=True" in refusal
+        assert not events and "restart_loaders=True" in refusal
+        # A stream is a batch ahead, so it is saved a step later.
+        assert f"step {3 if name == 'stream' else 2} was saved within an epoch" in refusal
     events, ends = found["sampler"][2]
     assert (len(samples_in(events, 0)), ends) == (8, [None])
-    events, ends = found["stream"][1]
+    events, ends = found["stream"][2]
     assert (sorted(samples_in(events, 0)), ends) == (list(range(12)), [None])
+    # It has gone on from its own state, as it was told to, and that has no buffer.
+    (first, _), (rest, ends) = found["buffer"]
+    assert {*samples_in(first + rest, 0)} < {*range(12)} and ends == [None]
 
 
 def resized(address, run, folder, stop_at):
